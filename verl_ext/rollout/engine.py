@@ -1,0 +1,69 @@
+"""What a generation engine must do. Token ids go in; ids, log-probs and a finish reason come out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = -1
+    stop_ids: tuple[int, ...] = ()
+    """The only tokens that end an answer; the one that did stays in it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    seed: int
+    priority: int = 0
+    """Lower goes first."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    log_probs: list[float]
+    """Under the distribution that was sampled: after temperature, top-k and top-p."""
+    finish_reason: FinishReason
+
+
+class Engine(Protocol):
+    tokens_generated: int
+    """Rises while the engine works, which tells a slow engine from a stalled one."""
+    notes: list[str]
+    """What the user should know about how this engine runs this model."""
+
+    async def generate(self, request: Request) -> Completion: ...
+
+    async def abort(self, request_ids: list[str]) -> None:
+        """Make these calls of `generate` return what they have so far. Unknown ids are ignored."""
+
+    async def load_weights(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
+        """Overwrite weights in place and forget cached prefixes. No request may be running.
+
+        Tensors are whole, on the CPU, read-only, and named as in `named_parameters()` of the
+        transformers model, so a tied head comes once. With LoRA they are the adapters alone,
+        as `<layer>.lora_A.weight` and `<layer>.lora_B.weight`.
+        """
+
+    async def sleep(self) -> None:
+        """Give the GPU's memory back. The weights may be lost; with LoRA the base weights are kept."""
+
+    async def wake(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
+        """Take the memory again, with these weights."""
+
+    async def close(self) -> None: ...
