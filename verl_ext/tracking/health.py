@@ -1,0 +1,114 @@
+"""Signs that a run is going wrong, read from its metrics. Trends must persist, since first steps are always rough."""
+
+from collections import deque
+from collections.abc import Iterator
+from statistics import fmean, median
+
+from verl_ext.config.plan import Plan
+from verl_ext.tracking.history import Row, is_finite
+
+
+class Health:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._rows: deque[Row] = deque(maxlen=20)
+        self._first_entropies: list[float] = []
+
+    def observe(self, row: Row) -> None:
+        if all(name == "step" or name.startswith(("val-", "timing_s/")) for name in row):
+            return  # a validation alone is not a training step
+        self._rows.append(row)
+        if len(self._first_entropies) < 3:
+            self._first_entropies += self._last("actor/entropy", 1)
+
+    def findings(self) -> Iterator[tuple[str, str]]:
+        """A key and a message for each sign that the latest steps show."""
+        checks = {
+            "truncation": self._truncation,
+            "keep_rate": self._keep_rate,
+            "entropy_collapse": self._entropy_collapse,
+            "log_prob_gap": self._log_prob_gap,
+            "reward_failures": self._reward_failures,
+            "reward_timeouts": self._reward_timeouts,
+        }
+        return ((key, message) for key, check in checks.items() if (message := check()))
+
+    def _last(self, name: str, steps: int) -> list[float]:
+        """A metric over the last `steps` steps; empty unless all of them have it."""
+        values = [row[name] for row in list(self._rows)[-steps:] if is_finite(row.get(name))]
+        return values if len(values) == steps else []
+
+    def _truncation(self) -> str | None:
+        shares, config = self._last("sampling/truncated_share", 6), self._plan.config
+        if not shares or min(shares) <= 0.5 or config.rollout.ignore_eos:
+            return None
+        return (
+            f"Most answers are cut off: {fmean(shares):.0%} reached the limit of {config.data.max_response_length} "
+            f"tokens in the last {len(shares)} steps. Raise data.max_response_length, ask for shorter answers in the "
+            "prompt, or check that the chat template suits the model."
+        )
+
+    def _keep_rate(self) -> str | None:
+        examined, cap = self._last("sampling/prompts_examined", 3), self._plan.draw_cap
+        # A cap barely above the batch size is near at any keep rate, so measure the room above the batch.
+        batch = self._plan.config.data.train_batch_size
+        if not examined or not cap or min(median(examined), examined[-1]) <= batch + 0.65 * (cap - batch):
+            return None
+        wrong, right = (sum(self._last(f"sampling/groups_all_{kind}", 3)) for kind in ("wrong", "right"))
+        advice = "harder prompts" if right > wrong else "easier prompts, check the reward on the dumped answers"
+        return (
+            f"Sampling is heading for its cap: the last step examined {examined[-1]:.0f} prompts and the cap is {cap}. "
+            f"Of late, {wrong / sum(examined):.0%} of groups were all wrong and {right / sum(examined):.0%} all right. "
+            f"Use {advice}, or raise actor_rollout_ref.rollout.n or algorithm.filter_groups.max_num_gen_batches."
+        )
+
+    def _entropy_collapse(self) -> str | None:
+        entropies, scores = self._last("actor/entropy", 10), self._last("sampling/score_mean", 20)
+        examined = sum(self._last("sampling/prompts_examined", 10))
+        if not entropies or not scores:
+            return None
+        # Entropy falls in a healthy run too. It is a collapse when learning stops with it.
+        first, now = fmean(self._first_entropies), fmean(entropies)
+        improving = fmean(scores[10:]) - fmean(scores[:10]) > 0.02 * max(map(abs, scores))
+        alike = sum(sum(self._last(f"sampling/groups_{kind}", 10)) for kind in ("all_wrong", "all_right", "flat"))
+        if improving or now >= first * (0.2 if alike > 0.6 * examined else 0.05):
+            return None
+        return (
+            f"Entropy has collapsed from {first:.2g} to {now:.2g}, and the reward has stopped rising. Unless the task "
+            "is solved, lower actor_rollout_ref.actor.optim.lr, or raise its clip_ratio_high or entropy_coeff."
+        )
+
+    def _log_prob_gap(self) -> str | None:
+        plan, rollout = self._plan, self._plan.config.rollout
+        stale = any(
+            self._last("training/off_policy/trajectory_staleness/max", 2) or [plan.config.trainer.max_staleness]
+        )
+        if stale or rollout.top_p < 1 or rollout.top_k > 0:
+            return None  # the two sides then describe different distributions by design
+        # In bfloat16 single tokens stray far, so only the mean tells.
+        exact = plan.engine_dtype == plan.compute_dtype == "float32"
+        statistic, limit = ("max", 0.02) if exact else ("mean", 0.1)
+        gaps = self._last(f"rollout/log_prob_gap_{statistic}", 2)
+        if not gaps or min(gaps) <= limit:
+            return None
+        return (
+            f"The engine and the learner disagree: rollout/log_prob_gap_{statistic} is {gaps[-1]:.2g}, where rounding "
+            f"explains less than {limit}. Look for a setting that changes one side only, such as quantisation in "
+            "engine_kwargs, or set algorithm.rollout_correction.rollout_is=token to correct for the gap."
+        )
+
+    def _reward_failures(self) -> str | None:
+        if not (count := sum(self._last("reward/failures", 1))):
+            return None
+        return (
+            f"The reward failed on {count:.0f} of this step's answers. Make the function return a score for any "
+            "text, an empty or cut-off answer included; reward/failures counts further cases."
+        )
+
+    def _reward_timeouts(self) -> str | None:
+        if not (count := sum(self._last("reward/timeouts", 1))):
+            return None
+        return (
+            f"The reward timed out on {count:.0f} of this step's answers, at {self._plan.config.reward.timeout_s:g} s. "
+            "Bound its work or raise reward.timeout_s: a result that depends on a deadline cannot be reproduced."
+        )

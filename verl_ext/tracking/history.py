@@ -1,0 +1,100 @@
+"""The JSONL files of a run folder: reading them, appending to them, and rewinding them for a resume."""
+
+import json
+import math
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from verl_ext.errors import UserError
+
+Row = dict[str, Any]
+
+METRICS, DIGESTS, WARNINGS = "metrics.jsonl", "digests.jsonl", "warnings.jsonl"
+DUMP_FOLDERS = ("rollouts", "validation")
+
+
+def is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The objects in a JSONL file, if it exists. A line torn by a crash, or still being written, is passed over."""
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:  # also when a resume removes it just now
+        return
+    with file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict):
+                yield row
+
+
+def read_steps(path: Path) -> Iterator[Row]:
+    return (row for row in read_rows(path) if isinstance(row.get("step"), int))
+
+
+def dump_files(folder: Path) -> dict[int, Path]:
+    """The `<step>.jsonl` files of a folder, in step order."""
+    return dict(sorted((int(path.stem), path) for path in folder.glob("*.jsonl") if path.stem.isdecimal()))
+
+
+def require_run(run_dir: Path) -> None:
+    if not (run_dir / METRICS).is_file():
+        raise UserError(f"{run_dir} is not a run folder: it has no {METRICS}. Give a run's trainer.default_local_dir.")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
+    try:
+        _write_durably(draft, "w", text)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_durably(path: Path, mode: str, text: str) -> None:
+    with path.open(mode, encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class StepLog:
+    """A JSONL file in which each step stands once, in order."""
+
+    def __init__(self, path: Path, keep_through: int | None) -> None:
+        """Drop the lines after step `keep_through`, or all of them."""
+        self._path = path
+        self._last = -1
+        lines = []
+        if keep_through is not None:
+            for row in read_steps(path):
+                if self._last < row["step"] <= keep_through:
+                    self._last = row["step"]
+                    lines.append(self._line(self._last, row))
+        write_atomically(path, "".join(lines))
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add a step, or merge `values` into the last one."""
+        if step < self._last:
+            raise ValueError(f"Step {step} was logged after step {self._last}.")
+        if step == self._last:
+            # Rare, so the file is replaced whole: a crash cannot lose a line that a checkpoint counts on.
+            *earlier, last = self._path.read_text(encoding="utf-8").splitlines(keepends=True)
+            write_atomically(self._path, "".join(earlier) + self._line(step, {**json.loads(last), **values}))
+        else:
+            _write_durably(self._path, "a", self._line(step, values))
+        self._last = step
+
+    @staticmethod
+    def _line(step: int, values: Mapping[str, Any]) -> str:
+        row = {"step": step} | {key: values[key] for key in sorted(values) if key != "step"}
+        row |= {key: None for key, value in row.items() if isinstance(value, float) and not math.isfinite(value)}
+        return json.dumps(row, allow_nan=False) + "\n"

@@ -1,0 +1,183 @@
+"""TensorBoard, Weights & Biases and MLflow, through their own clients, which are imported only when asked for."""
+
+import importlib.util
+import logging
+import os
+import queue
+import re
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from verl_ext.config.plan import Plan
+from verl_ext.config.schema import Config
+from verl_ext.tracking.history import is_finite, write_atomically
+
+_CLOSE_TIMEOUT_S = 60
+
+
+class Client(Protocol):
+    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, plan: Plan, resumed_step: int | None) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._events: Any = event_pb2
+        self._writer = EventFileWriter(str(plan.run_dir / "tensorboard"))
+        # A START event makes readers forget what earlier files hold from its step on.
+        purge_step = 0 if resumed_step is None else resumed_step + 1
+        self._add(step=purge_step, session_log={"status": self._events.SessionLog.START})
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._add(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]})
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _add(self, **fields: Any) -> None:
+        self._writer.add_event(self._events.Event(wall_time=time.time(), **fields))
+        self._writer.flush()
+
+
+class Wandb:
+    def __init__(self, plan: Plan, resumed_step: int | None) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        id_file = plan.run_dir / "wandb_run_id.txt"
+        if resumed_step is None or not id_file.exists():
+            write_atomically(id_file, secrets.token_hex(8))
+        self._run = wandb.init(
+            project=plan.config.trainer.project_name,
+            name=plan.config.trainer.experiment_name,
+            id=id_file.read_text().strip(),
+            resume="allow",
+            dir=plan.run_dir,
+            config=_settings(plan.config),
+            settings=wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True),
+        )
+        # wandb's own counter cannot go back to a checkpoint's step, so curves get an axis of ours.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({**metrics, "step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Mlflow:
+    def __init__(self, plan: Plan, resumed_step: int | None) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits minutes for a dead server
+        import mlflow
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        self._entities = mlflow.entities
+        self._client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or (plan.run_dir / "mlruns").as_uri())
+        trainer, id_file = plan.config.trainer, plan.run_dir / "mlflow_run_id.txt"
+        if resumed_step is not None and id_file.exists():
+            self._id = id_file.read_text().strip()
+            self._client.update_run(self._id, status="RUNNING")
+            return
+        known = self._client.get_experiment_by_name(trainer.project_name)
+        experiment = known.experiment_id if known else self._client.create_experiment(trainer.project_name)
+        self._id = self._client.create_run(experiment, run_name=trainer.experiment_name).info.run_id
+        write_atomically(id_file, self._id)
+        params = [self._entities.Param(self._name(key), str(value)) for key, value in _settings(plan.config).items()]
+        self._client.log_batch(self._id, params=params)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        now = int(time.time() * 1000)
+        points = [self._entities.Metric(self._name(name), value, now, step) for name, value in metrics.items()]
+        self._client.log_batch(self._id, metrics=points)
+
+    def close(self) -> None:
+        self._client.set_terminated(self._id)
+
+    @staticmethod
+    def _name(name: str) -> str:
+        """MLflow takes few signs in a name, and wants it to be a tidy relative path."""
+        name = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
+        return "/".join(part.strip(".") or "_" for part in name.split("/"))
+
+
+CLIENTS: dict[str, Callable[[Plan, int | None], Client]] = {
+    "tensorboard": TensorBoard,
+    "wandb": Wandb,
+    "mlflow": Mlflow,
+}
+
+
+def missing_loggers(config: Config) -> list[str]:
+    """A message for each logger in `trainer.logger` whose client is not installed."""
+    specs = {name: importlib.util.find_spec(name) for name in config.trainer.logger if name in CLIENTS}
+    return [
+        f"trainer.logger asks for {name}, which is not installed. Run: pip install 'verl-ext[{name}]'"
+        for name, spec in specs.items()
+        if spec is None or spec.origin is None  # a mere folder of that name, such as wandb/, has no origin
+    ]
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """The config under dotted keys, less the free-form parts in which people put access tokens."""
+
+    def flatten(prefix: str, section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for key, value in section.items():
+            if not isinstance(value, dict):
+                yield prefix + key, value
+            elif key not in ("ray_kwargs", "reward_kwargs", "engine_kwargs") or prefix == "reward.":
+                yield from flatten(f"{prefix}{key}.", value)
+
+    return dict(flatten("", config.model_dump(mode="json")))
+
+
+class Logger:
+    """Feeds one client from a thread of its own, so that neither its errors nor its delays reach training."""
+
+    def __init__(self, name: str, plan: Plan, resumed_step: int | None, warn: Callable[[str, str], None]) -> None:
+        self._name, self._warn = name, warn
+        self._queue: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        with self._guard():
+            client = CLIENTS[name](plan, resumed_step)  # on this thread, since it may ask the user to log in
+            self._thread = threading.Thread(target=self._feed, args=(client,), name=f"logger-{name}", daemon=True)
+            self._thread.start()
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._thread:
+            self._queue.put((step, {name: value for name, value in metrics.items() if is_finite(value)}))
+
+    def close(self) -> None:
+        if self._thread:
+            self._queue.put(None)
+            self._thread.join(_CLOSE_TIMEOUT_S)
+            if self._thread.is_alive():
+                self._complain(f"no answer within {_CLOSE_TIMEOUT_S} s")
+
+    def _feed(self, client: Client) -> None:
+        while entry := self._queue.get():
+            with self._guard():  # later steps are still tried: an outage may end
+                client.log(*entry)
+        with self._guard():
+            client.close()
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._complain(f"{type(error).__name__}: {error}")
+
+    def _complain(self, cause: str) -> None:
+        message = f"The {self._name} logger failed ({cause}). Training goes on, and metrics.jsonl has every step."
+        self._warn(f"logger_{self._name}", message)

@@ -1,0 +1,96 @@
+"""What the console shows: a line a step, and on a terminal a bar below the lines."""
+
+import logging
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Column
+
+logger = logging.getLogger(__name__)
+
+_SHOWN = {
+    "sampling/score_mean": "reward {:.3f}",
+    "response_length/mean": "length {:.1f}",
+    "actor/entropy": "entropy {:.3f}",
+    "timing_s/step": "{:.1f} s",
+}
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+class Progress:
+    def __init__(self, step: int, total: int | None) -> None:
+        self._total = total
+        self._marks = deque([(step, time.monotonic())], maxlen=21)
+        self._bar: bars.Progress | None = None
+        self._diverted: list[tuple[logging.StreamHandler, Any]] = []
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        if sys.stderr.isatty() and console.is_interactive:
+            self._open_bar(console, step)
+
+    def _open_bar(self, console: Console, step: int) -> None:
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.BarColumn(bar_width=16),
+            bars.TextColumn("{task.description}", markup=False),
+            bars.TextColumn("{task.fields[status]}", "dim", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+            console=console,
+            expand=True,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task(self._position(step), total=self._total, completed=step, status="")
+        terminal = sys.stderr
+        self._bar.start()
+        # rich has replaced sys.stderr with a stream that prints above the bar; handlers still hold the old one.
+        for handler in logging.getLogger("verl_ext").handlers + logging.getLogger().handlers:
+            if isinstance(handler, logging.StreamHandler) and handler.stream is terminal:
+                self._diverted.append((handler, handler.setStream(sys.stderr)))
+
+    def show(self, step: int, metrics: Mapping[str, float]) -> None:
+        if parts := [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]:
+            if {"sampling/groups_kept", "sampling/prompts_examined"} <= metrics.keys():
+                parts.insert(
+                    1, f"kept {metrics['sampling/groups_kept']:.0f}/{metrics['sampling/prompts_examined']:.0f}"
+                )
+            eta = self._eta(step)
+            logger.info("  ".join([self._position(step), *parts, *([] if self._bar else eta)]))
+            if self._bar:
+                description = "  ".join([self._position(step), parts[0], *eta])
+                self._bar.update(self._task, completed=step, description=description, refresh=True)
+        for name, value in sorted(metrics.items()):
+            if name.startswith("val-core/") and not name.endswith("/std"):
+                label = printable(name.removeprefix("val-core/").removesuffix("/mean"))
+                logger.info("%s  validation  %s %.3f", self._position(step), label, value)
+
+    def status(self, text: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, status=printable(text))
+
+    def close(self) -> None:
+        for handler, stream in self._diverted:
+            handler.setStream(stream)
+        if self._bar:
+            self._bar.stop()
+
+    def _position(self, step: int) -> str:
+        return f"step {step:>{len(str(self._total))}}/{self._total}" if self._total else f"step {step}"
+
+    def _eta(self, step: int) -> list[str]:
+        """From the wall time of recent steps, so validation and saves count too."""
+        (first, then), now = self._marks[0], time.monotonic()
+        self._marks.append((step, now))
+        if not self._total or not first < step < self._total:
+            return []
+        minutes, seconds = divmod(math.ceil((now - then) / (step - first) * (self._total - step)), 60)
+        return [f"ETA {minutes // 60}:{minutes % 60:02}:{seconds:02}"]

@@ -1,0 +1,81 @@
+"""The report: one HTML file that holds its data, its script and its chart library."""
+
+import base64
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from verl_ext.errors import UserError
+from verl_ext.tracking.history import require_run, write_atomically
+from verl_ext.tracking.report_data import describe_runs
+
+
+def write_report(run_dirs: list[Path], output: Path) -> None:
+    """Write the report of one run, or of several overlaid."""
+    if not run_dirs:
+        raise UserError("Name at least one run folder to report on.")
+    for run_dir in run_dirs:
+        require_run(run_dir)
+    script, style = _assets("uPlot.iife.min.js", "charts.js", "groups.js"), _assets("uPlot.min.css", "report.css")
+    script = f"/*\n{_assets('uPlot.LICENSE')}*/\n{script}"
+    page = Template(_assets("report.html")).substitute(
+        script=script,
+        script_hash=_hash(script),
+        style=style,
+        style_hash=_hash(style),
+        # Without a "<", no text can end the element that holds it.
+        data=json.dumps(describe_runs(run_dirs), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(output, page)
+    except OSError as error:
+        raise UserError(f"Cannot write the report to {output}: {error.strerror}.") from error
+
+
+def _assets(*names: str) -> str:
+    return "\n".join((files(__package__) / "page" / name).read_text(encoding="utf-8") for name in names)
+
+
+def _hash(text: str) -> str:
+    """The page's content security policy allows this text and nothing else."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+class LiveReport:
+    """Keeps a run's report.html current from a thread, which rests 200 times as long as it works."""
+
+    def __init__(self, run_dir: Path, warn: Callable[[str, str], None]) -> None:
+        self._run_dir, self._warn = run_dir, warn
+        self._stale, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_current, name="report", daemon=True)
+        self._thread.start()
+
+    def refresh(self) -> None:
+        self._stale.set()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._stale.set()
+        self._thread.join()
+        self._write()
+
+    def _keep_current(self) -> None:
+        while not self._closing.is_set():
+            self._stale.wait()
+            self._stale.clear()
+            if not self._closing.is_set():
+                began = time.thread_time()
+                self._write()
+                self._closing.wait(max(2.0, 200 * (time.thread_time() - began)))
+
+    def _write(self) -> None:
+        try:
+            write_report([self._run_dir], self._run_dir / "report.html")
+        except Exception as error:
+            self._warn("report", f"report.html could not be updated, which does not affect training. {error}")

@@ -1,0 +1,106 @@
+"""The one object through which a run tells the world how it is going."""
+
+import json
+import logging
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Integral
+
+from verl_ext.config.plan import Plan
+from verl_ext.tracking import history
+from verl_ext.tracking.health import Health
+from verl_ext.tracking.history import Row, StepLog
+from verl_ext.tracking.loggers import CLIENTS, Logger
+from verl_ext.tracking.progress import Progress, printable
+from verl_ext.tracking.report import LiveReport
+
+logger = logging.getLogger(__name__)
+
+
+class Tracker:
+    """Touches nothing until `start`. Only a failure to write metrics.jsonl or digests.jsonl raises."""
+
+    def __init__(self, plan: Plan, total_steps: int | None) -> None:
+        self._plan, self._total_steps = plan, total_steps
+        self._step: int | None = None
+        self._warnings: dict[str, Row] = {}
+        self._warnings_lock = threading.Lock()  # loggers and the report warn from their own threads
+        self._loggers: list[Logger] = []
+        self._progress: Progress | None = None
+        self._report: LiveReport | None = None
+
+    def start(self, step: int | None) -> None:
+        """Begin afresh (None) or go on after `step`, dropping whatever the run folder records of later steps."""
+        self.close()
+        run_dir, names = self._plan.run_dir, dict.fromkeys(self._plan.config.trainer.logger)
+        run_dir.mkdir(parents=True, exist_ok=True)
+        self._step = step
+        self._metrics = StepLog(run_dir / history.METRICS, step)
+        self._digests = StepLog(run_dir / history.DIGESTS, step)
+        for folder in history.DUMP_FOLDERS:
+            for dumped, path in history.dump_files(run_dir / folder).items():
+                if step is None or dumped > step:
+                    path.unlink()
+        self._health = Health(self._plan)
+        for row in history.read_steps(run_dir / history.METRICS):
+            self._health.observe(row)
+        with self._warnings_lock:
+            if step is not None:
+                earlier = {row["key"]: row for row in history.read_rows(run_dir / history.WARNINGS) if "key" in row}
+                self._warnings = earlier | self._warnings
+            self._save_warnings()
+        self._report = LiveReport(run_dir, self.warn)
+        self._loggers = [Logger(name, self._plan, step, self.warn) for name in names if name in CLIENTS]
+        if "console" in names:
+            self._progress = Progress(step or 0, self._total_steps)
+
+    def log(self, step: int, metrics: Mapping[str, float], digests: Mapping[str, str] | None = None) -> None:
+        """Record a step. Logging the last step again adds to its line."""
+        if not self._report:
+            raise RuntimeError("Tracker.log needs Tracker.start first.")
+        values = {name: int(value) if isinstance(value, Integral) else float(value) for name, value in metrics.items()}
+        if digests:
+            self._digests.write(step, digests)
+        self._metrics.write(step, values)
+        if self._progress:
+            self._progress.show(step, values)
+        for each in self._loggers:
+            each.log(step, values)
+        if step != self._step:
+            self._step = step
+            self._health.observe(values)
+            for key, message in self._health.findings():
+                self.warn(key, message)
+        self._report.refresh()
+
+    def status(self, text: str) -> None:
+        """Say what the run is doing now, in the terminal's bar."""
+        if self._progress:
+            self._progress.status(text)
+
+    def warn(self, key: str, message: str) -> None:
+        """Put a warning in the log and the report, once for each key in the life of the run."""
+        with self._warnings_lock:
+            if key in self._warnings:
+                return
+            self._warnings[key] = {"key": key, "step": self._step, "message": message}
+            logger.warning("%s", "\n".join(map(printable, message.split("\n"))))
+            if report := self._report:
+                self._save_warnings()
+                report.refresh()
+
+    def close(self) -> None:
+        """Close the loggers and write the final report. Safe to call at any time, and twice."""
+        if self._progress:
+            self._progress.close()
+        for each in self._loggers:
+            each.close()
+        if self._report:
+            self._report.close()
+        self._progress, self._loggers, self._report = None, [], None
+
+    def _save_warnings(self) -> None:
+        text = "".join(json.dumps(row) + "\n" for row in self._warnings.values())
+        with suppress(OSError):  # the warning may well be about a full disk, and it is in the log already
+            history.write_atomically(self._plan.run_dir / history.WARNINGS, text)
