@@ -16,6 +16,8 @@ class Plan:
     deterministic: bool
     """Whether to pay for bit-for-bit kernels."""
     device: Literal["cpu", "cuda"]
+    gpus_per_node: int
+    """GPUs that the run uses on each learner node; 0 on CPU."""
     engine: Literal["torch", "vllm"]
     num_learners: int
     num_rollout_workers: int
@@ -95,6 +97,7 @@ def make_plan(config: Config, gpus_per_node: int, seed: int | None = None) -> Pl
         seed=(seed or 0) if trainer.seed is None else trainer.seed,
         deterministic=nearly_free if trainer.deterministic == "auto" else trainer.deterministic,
         device="cuda" if on_gpu else "cpu",
+        gpus_per_node=gpus if on_gpu else 0,
         engine=engine,
         num_learners=learners,
         num_rollout_workers=replicas,

@@ -382,7 +382,7 @@ class OverlongBuffer(Section):
     enable: bool = False
     """Penalise answers that come near the length limit."""
     len: NonNegativeInt = 0
-    """Tokens before the limit at which the penalty starts."""
+    """Tokens before the limit at which the penalty starts. Null: a fifth of the limit, 4,096 at most."""
     penalty_factor: NonNegativeFloat = 1.0
     """The penalty at the limit."""
     log: bool = False

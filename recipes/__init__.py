@@ -1,0 +1,1 @@
+"""Training recipes, each run as `python -m recipes.<name>`."""

@@ -1,0 +1,254 @@
+"""Refuse combinations that cannot work, and point out settings that would do nothing."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from verl_ext.config.correction import parse_rejection, parse_weight_threshold
+from verl_ext.config.keys import settings_of
+from verl_ext.config.plan import Plan
+from verl_ext.config.schema import Config
+from verl_ext.config.verl_keys import ARR, CORRECTION, OVERLONG, expand
+from verl_ext.errors import UserError
+
+ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae")
+LOSSES = ("vanilla", "gspo", "cispo")
+
+
+def check_config(config: Config) -> list[str]:
+    """Everything that needs no hardware. Raises one `UserError` with all the problems, or returns notes."""
+    _refuse([*_inputs(config), *_objective(config), *_sampling(config), *_rewards(config), *_running(config)])
+    parse_rejection(config.algorithm.rollout_correction)
+    parse_weight_threshold(config.algorithm.rollout_correction)
+    return list(_config_notes(config))
+
+
+def check_plan(plan: Plan) -> list[str]:
+    """Everything that depends on the kind and number of devices. Whether they exist is not checked here."""
+    _refuse([*_placement(plan), *_determinism(plan)])
+    notes: list[str] = []
+    if plan.device == "cpu":
+        offload = f"{ARR}.{{actor,ref}}.fsdp_config.*_offload"
+        notes += _idle(plan.config, "on CPU", offload, f"{ARR}.rollout.{{n_gpus_per_node,gpu_memory_utilization}}")
+    if plan.engine == "torch":
+        notes += _idle(plan.config, "with the torch engine", f"{ARR}.rollout.{{enforce_eager,engine_kwargs.vllm}}")
+    return notes
+
+
+def guarantee(plan: Plan) -> str:
+    """One sentence on how far this run can be reproduced."""
+    if plan.config.trainer.schedule == "free":
+        return "Not reproducible: under the free schedule, timing decides which weights write each token."
+    if plan.device == "cpu" and plan.engine == "vllm":
+        return "Seeded, but not bit for bit: the last bits of vLLM's results on CPU depend on how requests are batched."
+    if plan.device == "cuda" and plan.engine == "torch":
+        return "Seeded, but not bit for bit: the torch engine is not batch-invariant on GPUs."
+    if not plan.deterministic:
+        kernels = (
+            "vLLM's batch-invariant mode and CUDA's deterministic flags" if plan.device == "cuda" else "exact kernels"
+        )
+        return f"Seeded, but not bit for bit: trainer.deterministic=true turns on {kernels}."
+    if plan.device == "cuda":
+        return (
+            "Meant to be bit for bit, through vLLM's batch-invariant mode and CUDA's deterministic flags, "
+            "but this has never been run on a GPU."
+        )
+    return (
+        "Bit for bit on the same machine and learner count, whatever the timing, rollout workers, crashes or resumes."
+    )
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def _inputs(config: Config) -> Iterator[str]:
+    data, trainer = config.data, config.trainer
+    if not config.model.path:
+        yield f"No model: set {ARR}.model.path, or try experiment=quickstart."
+    if not data.train_files and not (trainer.val_only and data.val_files):
+        yield "No data: set data.train_files, or try experiment=quickstart."
+    if data.train_max_samples == 0:
+        yield "data.train_max_samples=0 leaves nothing to train on; -1 uses all rows."
+    if data.apply_chat_template is False and (data.apply_chat_template_kwargs or config.model.custom_chat_template):
+        yield "data.apply_chat_template=false does not go with apply_chat_template_kwargs or custom_chat_template."
+    if not (data.val_files or data.val_split) or data.val_max_samples == 0:
+        for key in ("val_only", "keep_best_metric"):
+            if getattr(trainer, key):
+                yield f"trainer.{key} needs validation rows: set data.val_files."
+
+
+def _objective(config: Config) -> Iterator[str]:
+    algorithm, correction = config.algorithm, config.algorithm.rollout_correction
+    loss = config.actor.policy_loss.loss_mode
+    for key, value, known in (
+        ("algorithm.adv_estimator", algorithm.adv_estimator, ESTIMATORS),
+        (f"{ARR}.actor.policy_loss.loss_mode", loss, LOSSES),
+    ):
+        if value not in known and ":" not in value:
+            yield f"{key}={value}: it should be one of {', '.join(known)}, or your own as file.py:function."
+    if algorithm.adv_estimator == "grpo" and config.rollout.n == 1 and not config.trainer.val_only:
+        yield f"grpo compares the answers to a prompt: raise {ARR}.rollout.n, or use reinforce_plus_plus or gae."
+    if config.trainer.critic_warmup > 1 and algorithm.adv_estimator != "gae":
+        yield "trainer.critic_warmup would hold the policy still, with no critic to train: only gae has one."
+    if config.ref.update_freq and not (algorithm.use_kl_in_reward or config.actor.use_kl_loss):
+        yield f"{ARR}.ref.update_freq moves a reference that nothing uses: set use_kl_loss or use_kl_in_reward."
+    if config.ref.update_freq and config.model.lora_rank:
+        yield f"{ARR}.ref.update_freq does not go with LoRA, whose reference is the frozen base model."
+    if correction.loss_type == "reinforce" and not (correction.bypass_mode and loss == "vanilla"):
+        yield f"{CORRECTION}.loss_type=reinforce needs bypass_mode=true, and no other policy_loss.loss_mode."
+    if _truncates_sampling(config) and _uses_engine_log_probs(config):
+        yield (
+            f"{ARR}.rollout.top_p and top_k renormalise the engine's log-probs but not the learner's, so their ratio "
+            f"means nothing. Sample with top_p=1 and top_k=-1, or set {CORRECTION}.rollout_is=null "
+            "and use no rejection or bypass_mode."
+        )
+
+
+def _sampling(config: Config) -> Iterator[str]:
+    rule, data, trainer = config.algorithm.filter_groups, config.data, config.trainer
+    if not rule.enable:
+        return
+    if 0 < (cap := rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)) < data.train_batch_size:
+        yield (
+            f"algorithm.filter_groups.max_num_gen_batches x data.gen_batch_size allows {cap} prompts a step, "
+            f"which cannot fill data.train_batch_size={data.train_batch_size}. Raise either."
+        )
+    if rule.function and ":" not in rule.function:
+        yield f"algorithm.filter_groups.function={rule.function}: write it as file.py:function."
+    optimizers = {f"{ARR}.actor.optim": config.actor.optim}
+    if config.algorithm.adv_estimator == "gae":
+        optimizers["critic.optim"] = config.critic.optim
+    for key, optim in optimizers.items():
+        by_ratio = optim.lr_warmup_steps <= 0 and optim.lr_warmup_steps_ratio > 0
+        if (by_ratio or optim.lr_scheduler_type == "cosine") and not trainer.total_training_steps:
+            yield (
+                f"{key}.{'lr_warmup_steps_ratio' if by_ratio else 'lr_scheduler_type=cosine'} needs the number of "
+                "steps, which the group filter makes unknown: set trainer.total_training_steps."
+            )
+    if rule.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward and trainer.max_staleness:
+        yield (
+            "algorithm.filter_groups.metric=seq_final_reward with KL in the reward needs the learner while sampling: "
+            "set trainer.max_staleness=0, or filter on seq_reward."
+        )
+
+
+def _rewards(config: Config) -> Iterator[str]:
+    reward = config.reward
+    overlong = reward.reward_kwargs.overlong_buffer_cfg
+    limit = reward.reward_kwargs.max_resp_len or config.data.max_response_length
+    if overlong.enable and not 0 < overlong.len <= limit:
+        yield f"{OVERLONG}.len={overlong.len}: it should be from 1 to the response limit of {limit} tokens."
+    if reward.reward_model.enable and not reward.reward_model.model_path:
+        yield "reward.reward_model.enable needs reward.reward_model.model_path."
+    custom = reward.custom_reward_function
+    if not custom.path and (custom.name != "compute_score" or custom.reward_kwargs):
+        yield "reward.custom_reward_function.name and reward_kwargs need reward.custom_reward_function.path."
+
+
+def _running(config: Config) -> Iterator[str]:
+    trainer = config.trainer
+    if trainer.schedule == "free" and not trainer.max_staleness:
+        yield "trainer.schedule=free needs trainer.max_staleness of 1 or more."
+    if trainer.schedule == "free" and trainer.deterministic is True:
+        yield "trainer.deterministic=true cannot hold under trainer.schedule=free, where timing matters: use fixed_lag."
+    if trainer.val_only and not trainer.val_before_train:
+        yield "trainer.val_only needs trainer.val_before_train=true."
+    if (trainer.resume_mode == "resume_path") != bool(trainer.resume_from_path):
+        yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together: set both, or neither."
+    elif trainer.resume_from_path and not re.fullmatch(r"global_step_\d+", Path(trainer.resume_from_path).name):
+        yield f"trainer.resume_from_path={trainer.resume_from_path}: it should end in global_step_<N>."
+    if not {"model", "optimizer", "extra"} <= set(config.actor.checkpoint.save_contents):
+        yield f"{ARR}.actor.checkpoint.save_contents must keep model, optimizer and extra, which a resume needs."
+    if trainer.device == "cuda" and trainer.n_gpus_per_node == 0:
+        yield "trainer.device=cuda does not go with trainer.n_gpus_per_node=0."
+
+
+def _truncates_sampling(config: Config) -> bool:
+    return config.rollout.top_p < 1 or config.rollout.top_k > 0
+
+
+def _uses_engine_log_probs(config: Config) -> bool:
+    correction = config.algorithm.rollout_correction
+    weighted = config.trainer.max_staleness if correction.rollout_is == "auto" else correction.rollout_is
+    return bool(weighted or correction.rollout_rs or correction.rollout_token_veto_threshold or correction.bypass_mode)
+
+
+def _config_notes(config: Config) -> Iterator[str]:
+    algorithm, actor = config.algorithm, config.actor
+    if _truncates_sampling(config):
+        yield "With top_p or top_k, the engine's log-probs cover fewer tokens than the learner's: expect a log-prob gap."
+    overlong = config.reward.reward_kwargs.overlong_buffer_cfg
+    if overlong.enable and not overlong.penalty_factor:
+        yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."
+    unless = (
+        (
+            algorithm.filter_groups.enable,
+            "without the filter",
+            "{data.gen_batch_size,algorithm.filter_groups.function}",
+        ),
+        (actor.use_kl_loss, "without use_kl_loss", f"{ARR}.actor.kl_loss_*"),
+        (algorithm.use_kl_in_reward, "without use_kl_in_reward", "algorithm.kl_{penalty,ctrl.*}"),
+        (config.ref.update_freq, "with a frozen reference", f"{ARR}.ref.{{update_alpha,on_load_failure}}"),
+        (algorithm.adv_estimator == "gae", "without a critic", "{critic.*,algorithm.lam}"),
+        (config.model.lora_rank, "without lora_rank", f"{ARR}.model.{{lora_alpha,target_modules}}"),
+        (actor.optim.lr_warmup_steps <= 0, "while lr_warmup_steps is positive", f"{ARR}.actor.optim.*_steps_ratio"),
+        (
+            actor.optim.lr_scheduler_type == "cosine",
+            "at a constant LR",
+            f"{ARR}.actor.optim.{{min_lr_ratio,num_cycles}}",
+        ),
+        (actor.loss_agg_mode.endswith("-norm"), f"under {actor.loss_agg_mode}", f"{ARR}.actor.loss_scale_factor"),
+        (None in (actor.clip_ratio_low, actor.clip_ratio_high), "while both sides are set", f"{ARR}.actor.clip_ratio"),
+        (algorithm.rollout_correction.rollout_rs, "without rollout_rs", f"{CORRECTION}.rollout_rs_threshold"),
+        (_uses_engine_log_probs(config), "without rollout_is", f"{CORRECTION}.rollout_is_*"),
+        (config.reward.reward_model.enable, "while it is off", "reward.reward_model.*"),
+    )
+    for active, why, pattern in unless:
+        if not active:
+            yield from _idle(config, why, pattern)
+
+
+def _idle(config: Config, why: str, *patterns: str) -> Iterator[str]:
+    """A note on the keys that were changed in vain. A zero is not one: it says "off" a second time."""
+    defaults, globs = settings_of(Config()), expand(*patterns)
+    changed = [key for key, value in settings_of(config).items() if value and value != defaults[key]]
+    if keys := [key for key in changed if any(fnmatchcase(key, glob) for glob in globs)]:
+        yield f"Without effect {why}: {', '.join(keys)}."
+
+
+def _placement(plan: Plan) -> Iterator[str]:
+    trainer, rollout = plan.config.trainer, plan.config.rollout
+    width, shard = rollout.tensor_model_parallel_size, plan.config.actor.fsdp_config.fsdp_size
+    split = f"{ARR}.rollout.tensor_model_parallel_size={width}"
+    if 0 < shard < plan.num_learners and plan.num_learners % shard:
+        sizes = [size for size in range(1, plan.num_learners + 1) if plan.num_learners % size == 0]
+        yield f"{ARR}.actor.fsdp_config.fsdp_size={shard} does not divide {plan.num_learners} learners; {sizes} do."
+    if width > 1 and (plan.device == "cpu" or plan.engine == "torch"):
+        yield f"{split} needs vLLM on GPUs. Set it to 1."
+    elif plan.device == "cuda":
+        if plan.num_learners > trainer.nnodes * plan.gpus_per_node:
+            yield f"trainer.num_learners={plan.num_learners} is more than the {trainer.nnodes * plan.gpus_per_node} GPUs."
+        nodes = rollout.nnodes or trainer.nnodes
+        each = rollout.n_gpus_per_node or plan.gpus_per_node if rollout.nnodes else -(-plan.num_learners // nodes)
+        pool = nodes * each if rollout.nnodes else plan.num_learners
+        if plan.num_rollout_workers * width > pool:
+            yield f"{plan.num_rollout_workers} rollout workers with {split} need more than the {pool} GPUs of their pool."
+        elif plan.num_rollout_workers > nodes * (each // width):
+            yield f"{split} would spread a replica over nodes, which have {each} GPUs each. Use a divisor of {each}."
+    if plan.shares_gpus and trainer.max_staleness and trainer.schedule == "fixed_lag":
+        yield (
+            f"trainer.max_staleness={trainer.max_staleness} overlaps generation with training, which cannot happen "
+            f"on shared GPUs: give rollout a pool with {ARR}.rollout.nnodes."
+        )
+
+
+def _determinism(plan: Plan) -> Iterator[str]:
+    if plan.config.trainer.deterministic is True and (plan.engine == "vllm") != (plan.device == "cuda"):
+        better = "vllm" if plan.device == "cuda" else "torch"
+        yield (
+            f"trainer.deterministic=true cannot hold: the {plan.engine} engine is not batch-invariant on {plan.device}. "
+            f"Set {ARR}.rollout.name={better}, or trainer.deterministic=auto."
+        )

@@ -1,0 +1,106 @@
+"""Hydra's command line. Hydra only composes: a sweep's jobs are all checked before the first one runs."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from verl_ext.config.keys import nest, settings_of
+from verl_ext.config.loading import (
+    CONFIG_DIR,
+    GROUPS,
+    config_from_dict,
+    hydra_errors,
+    override_keys,
+    prepare_override,
+    resolve,
+)
+from verl_ext.config.plan import make_plan
+from verl_ext.config.schema import Config
+from verl_ext.errors import UserError
+
+HELP = """Train a language model with DAPO.
+
+usage: python -m recipes.dapo [PRESET=NAME ...] [KEY=VALUE ...] [FLAG ...]
+
+  python -m recipes.dapo experiment=quickstart
+  python -m recipes.dapo actor_rollout_ref.model.path=MODEL data.train_files=FILE trainer.dry_run=true
+
+presets:
+{presets}
+
+common keys (docs/configuration.md has them all):
+  actor_rollout_ref.model.path         hub name or folder
+  data.train_files, data.val_files     parquet, JSONL, JSON, CSV or TSV
+  data.train_batch_size                prompts a step
+  actor_rollout_ref.rollout.n          answers a prompt
+  data.max_response_length             tokens an answer
+  reward.custom_reward_function.path   Python file with your own reward
+  trainer.total_training_steps         when to stop
+  trainer.default_local_dir            the run folder; a run in it is resumed
+  trainer.dry_run=true                 check everything, show the plan and exit
+
+flags:
+  --cfg job            show every setting and exit
+  --config-name verl   start from verl's defaults, not the DAPO paper's
+  --config-dir DIR     look for configs and presets in DIR too
+  --multirun           run each combination of KEY=A,B in turn
+  --hydra-help         Hydra's other flags"""
+
+
+def read_command_line(arguments: list[str]) -> list[tuple[Config, list[str]]]:
+    """The config and notes of each job: one, several for `--multirun`, none for flags that only print."""
+    overrides = [argument for argument in arguments if argument[:1] == "~" or ("=" in argument and argument[0] != "-")]
+    flags = [argument for argument in arguments if argument not in overrides]
+    jobs: list[tuple[DictConfig, list[str]]] = []
+
+    @hydra.main(config_path=str(CONFIG_DIR), config_name="dapo", version_base="1.3")
+    def collect(composed: DictConfig) -> None:
+        jobs.append((composed, list(HydraConfig.get().overrides.task)))
+
+    if any(key.startswith("hydra/launcher") for key in override_keys(overrides)):
+        raise UserError("hydra/launcher is not supported: to run on a cluster, submit this command as a Ray job.")
+    with hydra_errors():
+        with _hydra_process([*map(prepare_override, overrides), *flags]):
+            collect()
+        trees = [resolve(composed) for composed, _ in jobs]
+    loaded = [config_from_dict(tree, given=override_keys(overrides)) for tree in trees]
+    if len(loaded) > 1:
+        shared = set.intersection(*(set(task) for _, task in jobs))
+        for number, ((config, notes), (_, task)) in enumerate(zip(loaded, jobs, strict=True)):
+            swept = " ".join(override.lstrip("+") for override in task if override not in shared)
+            loaded[number] = _in_own_folder(config, number), [f"Job {number} of the sweep: {swept}", *notes]
+    return loaded
+
+
+def _in_own_folder(config: Config, number: int) -> Config:
+    folder = make_plan(config, gpus_per_node=0).run_dir / str(number)
+    names = {
+        "trainer.default_local_dir": str(folder),
+        "trainer.experiment_name": f"{config.trainer.experiment_name}-{number}",
+    }
+    return Config.model_validate(nest(settings_of(config) | names))
+
+
+@contextmanager
+def _hydra_process(arguments: list[str]) -> Iterator[None]:
+    """Hand Hydra its arguments, and keep its folders, logging and error reports out of the user's way."""
+    names = {group: sorted(path.stem for path in (CONFIG_DIR / group).glob("*.yaml")) for group in GROUPS}
+    presets = "\n".join(f"  {group + '=':<12} {', '.join(options)}" for group, options in names.items())
+    node = {"app_name": "", "header": "", "footer": "", "template": HELP.format(presets=presets)}
+    ConfigStore.instance().store(group="hydra/help", name="short", node=node)
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR", "0")
+    with tempfile.TemporaryDirectory() as scratch:
+        quiet = [f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'", "hydra.output_subdir=null"]
+        quiet += ["hydra/help=short", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+        sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *quiet, *arguments], "1"
+        try:
+            yield
+        finally:
+            sys.argv, os.environ["HYDRA_FULL_ERROR"] = argv, full_error

@@ -1,0 +1,46 @@
+"""Settings as flat dotted keys."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from verl_ext.config.schema import Config, Section
+
+Flat = dict[str, Any]
+
+
+def _fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(_fields(Config))
+
+
+def flatten(tree: Mapping[str, Any], is_leaf: Callable[[str], bool] = FIELDS.__contains__, prefix: str = "") -> Flat:
+    """A setting whose value is a dict, such as `override_config`, stays whole."""
+    flat = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        flat |= flatten(value, is_leaf, f"{key}.") if isinstance(value, Mapping) and not is_leaf(key) else {key: value}
+    return flat
+
+
+def nest(flat: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
+    return tree
+
+
+def settings_of(config: Config) -> Flat:
+    return flatten(config.model_dump(mode="json"))

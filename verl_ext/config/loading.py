@@ -1,0 +1,94 @@
+"""From Hydra overrides, or a dict, to a checked config and the notes that go with it."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from verl_ext.config.checks import check_config
+from verl_ext.config.keys import FIELDS, flatten, nest
+from verl_ext.config.schema import Config
+from verl_ext.config.translation import translate
+from verl_ext.errors import UserError
+
+# A wheel carries the checkout's config/ inside the package.
+_PACKAGED = Path(__file__).resolve().parents[1] / "presets"
+CONFIG_DIR = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[1] / "config"
+GROUPS = ("experiment", "model", "data", "cluster")
+
+ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"))
+
+
+def load_config(overrides: list[str], config_name: str = "dapo") -> tuple[Config, list[str]]:
+    """Compose and check a config as the command line does. Returns it with notes for the user."""
+    with hydra_errors(), initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        tree = resolve(compose(config_name, [prepare_override(override) for override in overrides]))
+    return config_from_dict(tree, given=override_keys(overrides))
+
+
+def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = None) -> tuple[Config, list[str]]:
+    """Check nested settings, such as a run's config.yaml; the schema supplies what is missing.
+
+    `given` names the keys that the user chose, as against a preset's. By default that is all of them.
+    """
+    settings, notes = translate(tree, flatten(tree) if given is None else given)
+    try:
+        config = Config.model_validate(nest(settings))
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
+    return config, notes + check_config(config)
+
+
+def prepare_override(override: str) -> str:
+    """Make `+` and `++` optional. Hydra then takes any key, and the translation judges it."""
+    key, equals, value = override.lstrip("+").partition("=")
+    if key in GROUPS:
+        return key + equals + value
+    if not equals or "." not in key or key.startswith(("~", "hydra.")):
+        return override
+    if key.endswith(("threshold", "_name")) and re.fullmatch(r"[\d.e-]+(_[\d.e-]+)+", value):
+        value = f"'{value}'"  # Hydra would read the range 0.5_2 as the number 0.52
+    return f"++{key}={value}"
+
+
+def override_keys(overrides: Collection[str]) -> set[str]:
+    return {override.lstrip("+").partition("=")[0] for override in overrides}
+
+
+def resolve(composed: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    """Turn what Hydra finds wrong with the overrides or a YAML file into one plain message."""
+    try:
+        yield
+    except OverrideParseException as error:
+        raise UserError(
+            f"cannot read the argument {error.override.lstrip('+')!r}. Write KEY=VALUE, and quote text that has "
+            "brackets, commas or other punctuation twice, as in KEY=\"'some {text}'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        message = str(error).split("Config search path:")[0].split("\n    full_key:")[0].strip()
+        raise UserError(f"{message}: {error.__cause__}" if error.__cause__ else message) from None
+
+
+def _explain(error: ValidationError) -> str:
+    """One line a setting; pydantic reports each member of a union apart."""
+    reasons: dict[str, list[str]] = {}
+    for problem in error.errors():
+        path = [str(part) for part in problem["loc"]]
+        prefixes = (".".join(path[: end + 1]) for end in range(len(path)))
+        key = next((prefix for prefix in prefixes if prefix in FIELDS and prefix != "reward.functions"), ".".join(path))
+        reasons.setdefault(f"{key}={problem['input']!r}", []).append(problem["msg"].replace("Input ", "it ", 1))
+    return "\n".join(f"{setting}: {', or '.join(messages)}." for setting, messages in reasons.items())

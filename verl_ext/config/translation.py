@@ -1,0 +1,231 @@
+"""Apply the table in `verl_keys.py`: every key is honoured, refused by name, or listed as without effect."""
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+
+from verl_ext.config import verl_keys as table
+from verl_ext.config.keys import FIELDS, Flat, flatten, settings_of
+from verl_ext.config.schema import Config
+from verl_ext.config.verl_keys import ARR, CORRECTION, MANAGER, OVERLONG
+from verl_ext.errors import UserError
+
+
+@dataclass
+class Draft:
+    """Settings on their way to the schema."""
+
+    values: Flat
+    given: set[str]
+    notes: list[str] = field(default_factory=list)
+    without_effect: list[str] = field(default_factory=list)
+
+    def read(self, key: str, kind: Any) -> Any:
+        """A value that a rule computes with before the schema has seen it; None if unset."""
+        value = self.values.get(key)
+        try:
+            return None if value is None else TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            raise UserError(f"{key}={value!r}: {error.errors()[0]['msg'].replace('Input ', 'it ', 1)}.") from None
+
+    def imply(self, key: str, value: Any, cause: str) -> None:
+        """Overrule a default, but never the user."""
+        if key in self.given and self.values.get(key) != value:
+            raise UserError(f"{cause} means {key}={value}, which is also set to {self.values.get(key)}. Remove one.")
+        self.values[key] = value
+        self.given.add(key)
+
+
+def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, list[str]]:
+    """Return a value for each key of the schema, and notes. `given` are the keys that the user chose."""
+    flat = flatten(tree, lambda key: _rename(key) in FIELDS)
+    draft = Draft(settings_of(Config()) | {key: flat[key] for key in flat if _rename(key) == key}, set(given))
+    for key, value in flat.items():
+        if _rename(key) != key and value is not None:
+            draft.imply(_rename(key), value, f"{key}={value}")
+    for key, spellings in table.RESPELLED_VALUES.items():
+        if key in draft.values and isinstance(draft.values[key], str | None):
+            draft.values[key] = spellings.get(draft.values[key], draft.values[key])
+    extra = {key: value for key, value in draft.values.items() if key not in FIELDS and key not in table.COMPUTED}
+    extra |= flatten({f"{ARR}.rollout.engine_kwargs.vllm": draft.values[f"{ARR}.rollout.engine_kwargs.vllm"]}, _never)
+    if problems := [problem for key, value in extra.items() if (problem := _judge(draft, key, value))]:
+        raise UserError("\n".join(problems))
+    for rule in (_trainer_mode, _rejection, _overlong, _critic, _sizes, _dumps, _python_executable):
+        rule(draft)
+    if draft.without_effect:
+        draft.notes.append(f"Without effect here: {', '.join(draft.without_effect)}.")
+    return {key: draft.values[key] for key in FIELDS}, draft.notes
+
+
+def _never(key: str) -> bool:
+    return False
+
+
+def _rename(key: str) -> str:
+    for old, new in table.RENAMED.items():
+        if key == old or key.startswith(f"{old}."):
+            return new + key.removeprefix(old)
+    return key
+
+
+def _match(key: str, patterns: Iterable[str]) -> str | None:
+    return next(
+        (pattern for pattern in patterns if key == pattern or ("*" in pattern and fnmatchcase(key, pattern))), None
+    )
+
+
+def _judge(draft: Draft, key: str, value: Any) -> str | None:
+    """What is wrong with a key that the schema lacks, if anything."""
+    if pattern := _match(key, table.ONLY):
+        allowed, reason = table.ONLY[pattern]
+        if value is not None and value not in allowed:
+            return f"{key}={value} is not supported: {reason}."
+    elif leader := table.FOLLOWS.get(key):
+        if value not in (None, draft.values[leader]):
+            return f"{key}={value} is not supported: it follows {leader}, which is {draft.values[leader]}."
+    elif key in table.ALWAYS:
+        if not value:
+            draft.notes.append(f"{key}={value} changes nothing: {table.ALWAYS[key]}.")
+    elif _match(key, table.WITHOUT_EFFECT):
+        draft.without_effect.append(key)
+    elif not key.startswith(f"{ARR}.rollout.engine_kwargs.vllm"):
+        return _unknown(key)
+    return None
+
+
+def _unknown(key: str) -> str:
+    if inside := [name for name in FIELDS if name.startswith(f"{key}.")]:
+        return f"{key} is a section, not a setting. Set a key in it, such as {inside[0]}."
+    others = [*table.RENAMED, *table.ONLY, *table.FOLLOWS, *table.ALWAYS, *table.WITHOUT_EFFECT, *table.COMPUTED]
+    known = [*FIELDS, *(name for name in others if "*" not in name)]
+    # A key in the wrong section is as common as a slip of the finger.
+    misplaced = [name for name in known if name.endswith(f".{key}")]
+    misplaced = misplaced or [name for name in FIELDS if name.endswith(f".{key.rpartition('.')[2]}")]
+    guesses = (
+        difflib.get_close_matches(key, known, n=1, cutoff=0.93)
+        or difflib.get_close_matches(key, misplaced, n=1, cutoff=0)
+        or difflib.get_close_matches(key, known, n=1, cutoff=0.75)
+    )
+    return f"Unknown key {key}. " + (f"Did you mean {guesses[0]}?" if guesses else "`--cfg job` lists the keys.")
+
+
+def _trainer_mode(draft: Draft) -> None:
+    mode = draft.read("trainer.v1.trainer_mode", str)
+    cause = f"trainer.v1.trainer_mode={mode}"
+    if mode not in (None, "sync", "colocate_async", "separate_async"):
+        raise UserError(f"{cause}: it should be 'sync', 'colocate_async' or 'separate_async'.")
+    overlaps = mode not in (None, "sync")
+    used = ("trainer.v1.trainer_mode", *((f"trainer.v1.{mode}.", "trainer.v1.sampler.") if overlaps else ()))
+    draft.without_effect += [
+        key
+        for key in table.COMPUTED
+        if key in draft.values and key.startswith("trainer.v1") and not key.startswith(used)
+    ]
+    if mode == "sync":
+        draft.imply("trainer.max_staleness", 0, cause)
+    if not overlaps:
+        return
+    if mode == "colocate_async":
+        draft.imply(f"{ARR}.rollout.nnodes", 0, cause)
+    elif not draft.values[f"{ARR}.rollout.nnodes"]:
+        raise UserError(f"{cause} needs a rollout pool: set {ARR}.rollout.nnodes to 1 or more.")
+    elif updates := draft.read(key := "trainer.v1.separate_async.parameter_sync_step", PositiveInt):
+        batch = draft.read("data.train_batch_size", PositiveInt)
+        if batch != updates * (draft.read(f"{ARR}.actor.ppo_mini_batch_size", PositiveInt) or batch or 0):
+            raise UserError(f"{key}={updates}: times ppo_mini_batch_size, it must give data.train_batch_size={batch}.")
+    if (strategy := draft.values.get("trainer.v1.sampler.max_off_policy_strategy")) not in (None, "drop", "wait"):
+        raise UserError(f"trainer.v1.sampler.max_off_policy_strategy={strategy}: it should be 'drop' or 'wait'.")
+    # One number bounds both the lead and the age of an answer, so take the stricter. verl counts a fresh answer as 1.
+    lead = draft.read(f"trainer.v1.{mode}.num_warmup_batches", NonNegativeInt)
+    threshold = draft.read("trainer.v1.sampler.max_off_policy_threshold", PositiveInt)
+    bounds = [bound for bound in (lead, threshold and threshold - 1) if bound is not None]
+    staleness = min(bounds, default=draft.values["trainer.max_staleness"] or 1)
+    schedule = "free" if staleness else "fixed_lag"
+    draft.imply("trainer.max_staleness", staleness, cause)
+    draft.imply("trainer.schedule", schedule, cause)
+    draft.notes.append(
+        f"{cause} runs as trainer.schedule={schedule} with trainer.max_staleness={staleness}. "
+        "Under either max_off_policy_strategy, a group that grows too stale is generated again."
+    )
+
+
+def _rejection(draft: Draft) -> None:
+    """The removed forms bound exp(z). As k1 is -z, the bounds invert and swap."""
+    removed = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
+    form = draft.read(f"{CORRECTION}.rollout_rs", str)
+    lower = draft.read(f"{CORRECTION}.rollout_rs_threshold_lower", PositiveFloat)
+    if form in removed:
+        upper = draft.read(f"{CORRECTION}.rollout_rs_threshold", PositiveFloat)
+        if upper is None or (lower or 1 / upper) >= upper:
+            raise UserError(f"{CORRECTION}.rollout_rs={form} needs a rollout_rs_threshold above the lower one.")
+        bounds = f"{1 / upper}_{1 / lower if lower else upper}"
+        draft.values |= {f"{CORRECTION}.rollout_rs": removed[form], f"{CORRECTION}.rollout_rs_threshold": bounds}
+    elif lower and form:
+        raise UserError(
+            f"{CORRECTION}.rollout_rs_threshold_lower does not go with {form}: write the threshold as lo_hi."
+        )
+    elif lower:
+        draft.without_effect.append(f"{CORRECTION}.rollout_rs_threshold_lower")
+
+
+def _overlong(draft: Draft) -> None:
+    manager = draft.values.get(MANAGER)
+    if manager not in (None, "naive", "dapo"):
+        raise UserError(f"{MANAGER}={manager} is not supported: use naive or dapo, with reward.custom_reward_function.")
+    if manager == "naive":
+        draft.imply(f"{OVERLONG}.enable", False, f"{MANAGER}=naive")
+    if draft.values[f"{OVERLONG}.len"] is None:
+        limit = draft.read("reward.reward_kwargs.max_resp_len", PositiveInt)
+        limit = limit or draft.read("data.max_response_length", PositiveInt) or 0
+        draft.values[f"{OVERLONG}.len"] = max(1, min(4096, limit // 5))  # the paper's 4,096 of 20,480
+
+
+def _critic(draft: Draft) -> None:
+    enable, estimator = draft.read("critic.enable", bool), draft.values["algorithm.adv_estimator"]
+    if enable not in (None, estimator == "gae"):
+        raise UserError(
+            f"critic.enable={enable} does not go with {estimator}: gae needs a critic, and no other uses one."
+        )
+
+
+def _sizes(draft: Draft) -> None:
+    dynamic, sequences = f"{ARR}.actor.use_dynamic_bsz", f"{ARR}.actor.ppo_micro_batch_size_per_gpu"
+    by_tokens = draft.read(dynamic, bool)
+    if by_tokens and draft.values[sequences] is not None:
+        draft.values[sequences] = None
+        draft.without_effect.append(sequences)
+    elif by_tokens is False and draft.values[sequences] is None:
+        draft.without_effect.append(dynamic)
+    if split := [key for key in table.SEQUENCE_PARALLEL if draft.read(key, PositiveInt) not in (None, 1)]:
+        draft.notes.append(
+            f"Sequence parallelism is not supported ({', '.join(split)}): each sequence stays on one GPU, "
+            "and the token budget is not multiplied."
+        )
+    if window := draft.read(key := f"{ARR}.rollout.max_model_len", PositiveInt):
+        needed = sum(draft.read(f"data.max_{part}_length", PositiveInt) or 0 for part in ("prompt", "response"))
+        if window < needed:
+            raise UserError(f"{key}={window} would cut answers short: prompt and response take up to {needed} tokens.")
+        draft.without_effect.append(key)
+
+
+def _dumps(draft: Draft) -> None:
+    for key, folder in (("trainer.rollout_data_dir", "rollouts"), ("trainer.validation_data_dir", "validation")):
+        if draft.values.get(key):
+            if "trainer.dump_prompts" not in draft.given:
+                draft.values["trainer.dump_prompts"] = -1
+            draft.notes.append(f"{key}: the answers are written to {folder}/ in the run folder instead.")
+
+
+def _python_executable(draft: Draft) -> None:
+    """`uv run` in a verl script names verl's own project environment."""
+    arguments = draft.read("ray_kwargs.ray_init", dict) or {}
+    environment = arguments.get("runtime_env")
+    if isinstance(environment, dict) and str(environment.get("py_executable")).startswith("uv "):
+        rest = {name: value for name, value in environment.items() if name != "py_executable"}
+        arguments = {name: value for name, value in arguments.items() if name != "runtime_env"}
+        draft.values["ray_kwargs.ray_init"] = arguments | ({"runtime_env": rest} if rest else {})
+        draft.without_effect.append("ray_kwargs.ray_init.runtime_env.py_executable")
