@@ -1,0 +1,125 @@
+"""Three ways to hand weights to vLLM's workers: shared memory, CUDA IPC, and a LoRA adapter."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import safetensors.torch
+import torch
+from torch.multiprocessing.reductions import reduce_tensor
+
+from verl_ext.config.schema import Model
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+Bucket = dict[str, torch.Tensor]
+ALIGNMENT = 64
+
+
+async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
+    await llm.collective_rpc("begin_shared_update")
+    async for bucket in fetch(buckets):
+        # A new file each time: the worker still reads the last one if a fused layer spans the two.
+        with memory_file() as (file, path):
+            layout = await asyncio.to_thread(write_bucket, file, bucket)
+            await llm.collective_rpc("load_shared_bucket", args=(path, file.tell(), layout))
+    await llm.collective_rpc("end_shared_update")
+
+
+def write_bucket(file: BinaryIO, bucket: Bucket) -> list[tuple[str, str, list[int], int, int]]:
+    layout = []
+    for name, tensor in bucket.items():
+        start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+        file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        layout.append((name, dtype_name(tensor), list(tensor.shape), start, file.tell()))
+    file.flush()
+    return layout
+
+
+async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
+    """Feed vLLM's IPC engine. Its own sender serves one GPU a process and needs pickle; this one serves all."""
+    await llm.start_weight_update()
+    async for bucket in fetch(buckets):
+        update, copies = await asyncio.to_thread(export_bucket, bucket, gpus)
+        await llm.collective_rpc("load_ipc_bucket", args=(update,))
+        copies.clear()  # torch keeps the memory of those that a worker still holds
+    await llm.finish_weight_update()
+    torch.cuda.ipc_collect()
+    torch.cuda.empty_cache()
+
+
+def export_bucket(bucket: Bucket, gpus: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    """Copy a bucket to every GPU, since each rank cuts its shard from whole tensors on its own."""
+    handles: list[dict[str, list[Any]]] = [{} for _ in bucket]
+    copies = []
+    for index in range(gpus):
+        gpu = str(torch.cuda.get_device_properties(index).uuid)
+        for by_gpu, tensor in zip(handles, bucket.values(), strict=True):
+            copies.append(tensor.detach().contiguous().to(f"cuda:{index}"))
+            by_gpu[gpu] = plain_ipc_handle(reduce_tensor(copies[-1])[1])
+        torch.cuda.synchronize(index)
+    return describe_ipc_update(bucket, handles), copies
+
+
+def describe_ipc_update(bucket: Bucket, handles: list[dict[str, list[Any]]]) -> dict[str, Any]:
+    return {
+        "names": list(bucket),
+        "dtype_names": [dtype_name(tensor) for tensor in bucket.values()],
+        "shapes": [list(tensor.shape) for tensor in bucket.values()],
+        "ipc_handles": handles,
+    }
+
+
+def plain_ipc_handle(arguments: tuple[Any, ...]) -> list[Any]:
+    """The arguments of torch's `rebuild_cuda_tensor`, less those that only pickle could carry."""
+    _tensor_class, size, stride, offset, _storage_class, _dtype, *storage = arguments
+    return [list(size), list(stride), offset, *storage]
+
+
+async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], model: Model, number: int) -> LoRARequest:
+    """Put a new adapter in vLLM's one slot. The base weights are never written, so they cannot drift."""
+    from vllm.lora.request import LoRARequest
+
+    tensors = {
+        f"base_model.model.{name}": tensor.detach().clone(memory_format=torch.contiguous_format)
+        async for bucket in fetch(buckets)
+        for name, tensor in bucket.items()
+    }
+    settings = {"r": model.lora_rank, "lora_alpha": model.lora_alpha, "target_modules": model.target_modules}
+    # vLLM takes adapters from a folder only, so it gets one whose weights are a link to memory.
+    with tempfile.TemporaryDirectory() as folder, memory_file() as (file, path):
+        await asyncio.to_thread(lambda: file.write(safetensors.torch.save(tensors)))
+        file.flush()
+        Path(folder, "adapter_model.safetensors").symlink_to(path)
+        Path(folder, "adapter_config.json").write_text(json.dumps(settings))
+        adapter = LoRARequest(lora_name=f"policy-{number}", lora_int_id=number, lora_path=folder)
+        await llm.add_lora(adapter)
+    return adapter
+
+
+async def fetch(buckets: Iterable[Bucket]) -> AsyncIterator[Bucket]:
+    """Iterate off the event loop: the next bucket may have to cross the network."""
+    iterator = iter(buckets)
+    while (bucket := await asyncio.to_thread(next, iterator, None)) is not None:
+        if bucket:
+            yield bucket
+
+
+@contextmanager
+def memory_file() -> Iterator[tuple[BinaryIO, str]]:
+    """A nameless file and a path to it. Unlike one in /dev/shm, it has no size limit and cannot be left behind."""
+    with os.fdopen(os.memfd_create("weights"), "wb") as file:
+        yield file, f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
