@@ -1,0 +1,97 @@
+"""From a row to a prompt: transform, template, tokenise, check the length."""
+
+import threading
+from dataclasses import dataclass, replace
+from typing import Any
+
+from verl_ext.config.plan import Plan
+from verl_ext.data.layout import BadRow, Layout
+from verl_ext.data.prompt import Prompt
+from verl_ext.errors import UserError
+from verl_ext.seeding import derive_seed, seeded
+from verl_ext.user_code import UserCode, describe
+
+GLOBAL_GENERATORS = threading.Lock()
+OVERLONG_FIX = (
+    "Raise data.max_prompt_length, drop such prompts with data.filter_overlong_prompts=true, "
+    "or cut them with data.truncation=left, right or middle."
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that is needed to build one draw, so that loader processes need no copy of the data."""
+
+    draw: int
+    epoch: int
+    row: int
+    where: str
+    values: dict[str, Any]
+    layout: Layout
+
+
+class PromptBuilder:
+    def __init__(self, plan: Plan, tokenizer: Any, code: UserCode | None) -> None:
+        self.plan, self.data, self.tokenizer, self.code = plan, plan.config.data, tokenizer, code
+        self._transform = code.load() if code else None
+        self.chat = bool(tokenizer.chat_template) and self.data.apply_chat_template is not False
+        if self.data.apply_chat_template and not self.chat:
+            raise UserError(
+                f"data.apply_chat_template is true, but {plan.model_path} has no chat template. "
+                "Unset it, or give one in actor_rollout_ref.model.custom_chat_template."
+            )
+
+    def transform(self, values: dict[str, Any], epoch: int, row: int, where: str) -> dict[str, Any]:
+        if self._transform is None:
+            return values
+        try:
+            with GLOBAL_GENERATORS, seeded(derive_seed(self.plan.seed, "transform", epoch, row)):
+                result = self._transform(values)
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{where}: the transform {self.code} failed:\n{describe(error)}") from None
+        if not isinstance(result, dict):
+            raise UserError(f"{where}: the transform {self.code} returned {type(result).__name__}. Return the row.")
+        return result
+
+    def encode(self, messages: list[dict[str, Any]]) -> tuple[str, list[int]]:
+        if self.chat:
+            options = {"add_generation_prompt": True} | self.data.apply_chat_template_kwargs | {"tokenize": False}
+            try:
+                text = self.tokenizer.apply_chat_template(messages, **options)
+            except Exception as error:  # templates raise whatever they like
+                raise BadRow(f"the chat template fails: {error}. Fix the messages or the template.") from None
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
+        if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
+            raise BadRow("the prompt holds half of a Unicode surrogate pair. Remove that character.")
+        # A template writes its own special tokens; letting the tokenizer add them too would double the BOS.
+        has_specials = self.chat or text.startswith(self.tokenizer.bos_token or "\0")
+        ids = self.tokenizer.encode(text, add_special_tokens=not has_specials, verbose=False)
+        if not ids:
+            raise BadRow("the prompt has no tokens after templating. Fix the row or the template.")
+        return text, ids
+
+    def build_whole(self, job: Job) -> Prompt:
+        """The prompt, however long it is."""
+        values, layout = self.transform(job.values, job.epoch, job.row, job.where), job.layout
+        try:
+            messages = layout.messages(values)
+            text, ids = self.encode(messages)
+            truth, extra = layout.ground_truth(values), layout.extra_info(values)
+        except BadRow as error:
+            raise UserError(f"{job.where}: {error}") from None
+        source = layout.data_source(values.get(layout.source or ""))
+        return Prompt(job.draw, job.row, ids, text, source, truth, extra, messages)
+
+    def build(self, job: Job) -> Prompt:
+        prompt = self.build_whole(job)
+        ids, limit = prompt.token_ids or [], self.data.max_prompt_length
+        if len(ids) <= limit:
+            return prompt
+        if self.data.filter_overlong_prompts:
+            return replace(prompt, token_ids=None)
+        if self.data.truncation == "error":
+            raise UserError(f"{job.where}: the prompt has {len(ids)} tokens, over the limit of {limit}. {OVERLONG_FIX}")
+        head = {"left": 0, "middle": limit // 2, "right": limit}[self.data.truncation]
+        ids = ids[:head] + ids[len(ids) - (limit - head) :]
+        return replace(prompt, token_ids=ids, text=self.tokenizer.decode(ids))

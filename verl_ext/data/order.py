@@ -1,0 +1,48 @@
+"""Which row each draw takes. It is a pure function, so the draw cursor is all that a resume needs."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from verl_ext.seeding import derive_seed
+
+
+class Position(NamedTuple):
+    epoch: int
+    position: int
+
+
+@lru_cache(maxsize=4)
+def permutation(size: int, seed: int) -> np.ndarray:
+    # RandomState, unlike Generator, promises the same numbers in every NumPy version.
+    return np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32]).permutation(size)
+
+
+@dataclass(frozen=True)
+class Order:
+    size: int
+    seed: int
+    shuffle: bool
+
+    def position(self, draw: int) -> Position:
+        if draw < 0:
+            raise ValueError(f"Draws are numbered from 0, not {draw}.")
+        return Position(*divmod(draw, self.size))
+
+    def draw(self, at: Position) -> int:
+        if at.epoch < 0 or not 0 <= at.position < self.size:
+            raise ValueError(f"{at} lies outside epochs of {self.size} rows.")
+        return at.epoch * self.size + at.position
+
+    def move(self, at: Position, draws: int) -> Position:
+        """The position so many draws later. Both ends are checked, and `at` is never changed."""
+        return self.position(self.draw(at) + draws)
+
+    def locate(self, draw: int) -> tuple[int, int, int]:
+        """The epoch, position and row of a draw."""
+        epoch, position = self.position(draw)
+        if not self.shuffle:
+            return epoch, position, position
+        return epoch, position, int(permutation(self.size, derive_seed(self.seed, "order", epoch))[position])

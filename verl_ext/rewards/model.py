@@ -1,0 +1,44 @@
+"""A Hugging Face sequence-classification model as a reward."""
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from verl_ext.data.prompt import Prompt
+from verl_ext.errors import UserError
+
+
+class RewardModel:
+    """Scores one answer at a time, on one CPU thread, so that no neighbour or padding can change a score."""
+
+    def __init__(self, path: str, trust_remote_code: bool) -> None:
+        torch.set_num_threads(1)
+        fix = "Set reward.reward_model.model_path to a trained sequence-classification model with one or two labels."
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+            self._model, report = AutoModelForSequenceClassification.from_pretrained(
+                path, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot load the reward model '{path}': {str(error).splitlines()[0]}\n{fix}") from None
+        config = self._model.config
+        if report["missing_keys"]:
+            raise UserError(f"'{path}' lacks {min(report['missing_keys'])}, so its scores would be random. {fix}")
+        if config.num_labels > 2:
+            raise UserError(f"'{path}' has {config.num_labels} labels. {fix}")
+        self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**31))
+        self._tokenizer.truncation_side = "left"  # the end of the answer matters most
+
+    def __call__(self, prompt: Prompt, response: str) -> float:
+        messages = prompt.messages or [{"role": "user", "content": prompt.text}]
+        chat = bool(self._tokenizer.chat_template)
+        if chat:
+            turns = [*messages, {"role": "assistant", "content": response}]
+            texts = [self._tokenizer.apply_chat_template(turns, tokenize=False)]
+        else:
+            texts = ["\n\n".join(message["content"] for message in messages), response]
+        inputs = self._tokenizer(
+            *texts, add_special_tokens=not chat, truncation=True, max_length=self._limit, return_tensors="pt"
+        )
+        with torch.inference_mode():
+            logits = self._model(**inputs).logits[0]
+        return float(logits[0] if len(logits) == 1 else logits[1] - logits[0])
