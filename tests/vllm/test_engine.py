@@ -1,0 +1,301 @@
+"""The vLLM engine against transformers. Starting it is slow, so tests share three engines."""
+
+import asyncio
+import inspect
+import ipaddress
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import create_autospec
+
+import psutil
+import pytest
+import torch
+from torch.multiprocessing.reductions import rebuild_cuda_tensor
+from vllm import AsyncEngineArgs, envs
+from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.worker.gpu_worker import Worker
+
+from tests.tiny import VOCAB_SIZE, save_tiny, tiny_model
+from verl_ext.config.plan import make_plan
+from verl_ext.config.schema import Config
+from verl_ext.rollout.engine import Request, Sampling
+from verl_ext.rollout.vllm_engine import VllmEngine
+from verl_ext.rollout.vllm_options import OWNER_VARIABLE, engine_arguments, environment
+from verl_ext.rollout.vllm_weights import describe_ipc_update, plain_ipc_handle
+from verl_ext.rollout.vllm_worker import WeightReceiver, restore_ipc_update
+
+PROMPT = [4 + index % 40 for index in range(70)]  # long enough to leave whole blocks in the prefix cache
+TEMPERATURE = 0.7
+
+
+def plan_for(path, gpus=0, model=None, **rollout):
+    rollout = {"name": "vllm", "kv_cache_gib": 0.01, "max_num_seqs": 8, "max_num_batched_tokens": 64} | rollout
+    settings = {
+        "data": {"max_prompt_length": 128, "max_response_length": 512},
+        "actor_rollout_ref": {"model": {"path": path} | (model or {}), "rollout": rollout},
+    }
+    return make_plan(Config.model_validate(settings), gpus)
+
+
+def request(name="a", seed=1, prompt=PROMPT, priority=0, **sampling):
+    sampling = Sampling(**{"max_tokens": 12, "temperature": TEMPERATURE} | sampling)
+    return Request(id=name, prompt=prompt, sampling=sampling, seed=seed, priority=priority)
+
+
+@contextmanager
+def started(plan):
+    with asyncio.Runner() as runner:
+        engine = runner.run(VllmEngine.start(plan, threads=1))
+        try:
+            yield engine, runner.run
+        finally:
+            runner.run(engine.close())
+
+
+@torch.no_grad()
+def logits_of(model, prompt, answer):
+    return model(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1] / TEMPERATURE
+
+
+def gap(model, answer, prompt=PROMPT):
+    expected = logits_of(model, prompt, answer).log_softmax(-1)[range(len(answer.tokens)), answer.tokens]
+    return (expected - torch.tensor(answer.log_probs)).abs().max().item()
+
+
+@torch.no_grad()
+def perturb(model):
+    for parameter in model.parameters():
+        parameter.add_(0.03 * torch.randn_like(parameter))
+
+
+def buckets_of(tensors, size=2):
+    """So small that fused layers span buckets."""
+    tensors = list(tensors)
+    return (dict(tensors[start : start + size]) for start in range(0, len(tensors), size))
+
+
+def check_updates(engine, run, model):
+    for _ in range(3):
+        before = run(engine.generate(request()))
+        assert gap(model, before) < 1e-3
+        perturb(model)
+        assert gap(model, before) > 1e-2
+        run(engine.sleep())
+        run(engine.wake(buckets_of(model.named_parameters())))
+    assert gap(model, run(engine.generate(request()))) < 1e-3
+
+
+def engine_core(owner=None):
+    (core,) = (child for child in psutil.Process(owner).children() if "EngineCor" in child.name())
+    return core
+
+
+async def until_more_tokens(engine, count):
+    target = engine.tokens_generated + count
+    while engine.tokens_generated < target:
+        await asyncio.sleep(0.001)
+
+
+@pytest.fixture(scope="class")
+def model():
+    return tiny_model("qwen2", rms_norm_eps=0.01)
+
+
+@pytest.fixture(scope="class")
+def running(tmp_path_factory):
+    path = save_tiny(tmp_path_factory.mktemp("tied"), "qwen2")
+    with started(plan_for(path, model={"override_config": {"rms_norm_eps": 0.01}})) as pair:
+        yield pair
+
+
+class TestTiedModel:
+    def test_log_probs_follow_the_weights(self, running, model):
+        check_updates(*running, model)
+
+    def test_a_seed_decides_the_answer(self, running):
+        engine, run = running
+        first, again, other = (run(engine.generate(request(seed=seed))).tokens for seed in (2**64 - 1, 2**64 - 1, 2))
+        assert first == again != other
+
+    def test_only_the_given_ids_stop_an_answer(self, running):
+        engine, run = running
+        whole = run(engine.generate(request(max_tokens=400, temperature=2.0)))
+        assert (len(whole.tokens), whole.finish_reason) == (400, "length")
+        assert {0, 3, VOCAB_SIZE - 1} <= set(whole.tokens)  # the model's stop ids, and one that has no text
+        cut = run(engine.generate(request(max_tokens=400, temperature=2.0, stop_ids=(7,))))
+        assert (cut.tokens, cut.finish_reason) == (whole.tokens[: whole.tokens.index(7) + 1], "stop")
+
+    def test_greedy_top_k_and_top_p(self, running, model):
+        engine, run = running
+        greedy = run(engine.generate(request(temperature=0.0)))
+        assert greedy.tokens == logits_of(model, PROMPT, greedy).argmax(-1).tolist()
+        assert run(engine.generate(request(top_p=1e-6))).tokens == greedy.tokens
+        answer = run(engine.generate(request(top_k=3)))
+        logits = logits_of(model, PROMPT, answer)
+        expected = logits[range(12), answer.tokens] - logits.topk(3).values.logsumexp(-1)
+        assert answer.log_probs == pytest.approx(expected.tolist(), abs=1e-3)
+
+    def test_an_aborted_answer_can_be_continued(self, running, model):
+        engine, run = running
+
+        async def interrupt():
+            task = asyncio.create_task(engine.generate(request(max_tokens=500)))
+            await until_more_tokens(engine, 3)
+            with pytest.raises(RuntimeError, match="requests are running"):
+                await engine.load_weights([])
+            await engine.abort(["a", "unknown"])
+            return await task
+
+        part = run(interrupt())
+        assert part.finish_reason == "abort" and 3 <= len(part.tokens) < 500
+        assert gap(model, part) < 1e-3
+        run(engine.load_weights(buckets_of(model.named_parameters())))
+        prompt = PROMPT + part.tokens
+        assert gap(model, run(engine.generate(request(prompt=prompt))), prompt) < 1e-3
+
+    @pytest.mark.parametrize("turns", range(4))
+    def test_an_abort_that_races_with_submission(self, running, turns):
+        engine, run = running
+
+        async def race():
+            task = asyncio.create_task(engine.generate(request(max_tokens=500)))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            await engine.abort(["a"])
+            return await task
+
+        assert run(race()).finish_reason == "abort"
+
+    def test_a_flood_of_long_prompts_is_served_by_priority(self, running, model):
+        engine, run = running
+        prompts = [[4 + index, *PROMPT, *PROMPT, *PROMPT] for index in range(33)]  # three fill a forward pass
+        order = []
+
+        async def serve(index):
+            answer = await engine.generate(request(str(index), index, prompts[index], -index, max_tokens=30))
+            order.append(index)
+            return gap(model, answer, prompts[index])
+
+        async def flood():
+            return await asyncio.gather(*map(serve, range(33)))
+
+        assert max(run(flood())) < 1e-3
+        assert order.index(32) < order.index(16)
+
+    def test_bad_requests_leave_the_engine_alive(self, running):
+        engine, run = running
+        for prompt in ([], [-1], [VOCAB_SIZE]):
+            with pytest.raises(ValueError, match="token ids"):
+                run(engine.generate(request(prompt=prompt)))
+        assert run(engine.generate(request(max_tokens=0))).tokens == []
+        assert len(run(engine.generate(request(prompt=[VOCAB_SIZE - 1]))).tokens) == 12
+
+    def test_it_uses_loopback_only(self, running):
+        for connection in engine_core().net_connections() + psutil.Process().net_connections():
+            assert ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:")).is_loopback
+
+    def test_a_core_that_dies_in_an_update_raises(self, running, model):
+        engine, run = running
+
+        def buckets():
+            engine_core().kill()
+            yield dict(model.named_parameters())
+
+        with pytest.raises(EngineDeadError):
+            run(engine.load_weights(buckets()))
+        with pytest.raises(EngineDeadError):
+            run(engine.generate(request()))
+
+
+def test_lora_follows_the_adapters_and_a_dead_core_fails_requests(tmp_path):
+    plan = plan_for(save_tiny(tmp_path, "qwen3"), model={"lora_rank": 4, "lora_alpha": 6})
+    with started(plan) as (engine, run):
+        base = run(engine.generate(request()))
+        assert gap(tiny_model("qwen3"), base) < 1e-3
+        for spread in (0.1, 0.1, 0.1, 0.0):
+            merged, adapters = tiny_model("qwen3"), {}
+            for name, layer in merged.named_modules():
+                if name.endswith("_proj"):
+                    down, up = 0.1 * torch.randn(4, layer.in_features), spread * torch.randn(layer.out_features, 4)
+                    adapters |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+                    layer.weight.data += 6 / 4 * up @ down
+            run(engine.load_weights(buckets_of(adapters.items(), 3)))
+            answer = run(engine.generate(request()))
+            assert gap(merged, answer) < 1e-3
+        assert answer.log_probs == pytest.approx(base.log_probs, abs=1e-5)
+
+        async def kill_in_mid_answer():
+            task = asyncio.create_task(engine.generate(request(max_tokens=500)))
+            await until_more_tokens(engine, 1)
+            engine_core().kill()
+            await task
+
+        with pytest.raises(EngineDeadError):
+            run(kill_in_mid_answer())
+
+
+def test_an_untied_head_and_closing(tmp_path):
+    with started(plan_for(save_tiny(tmp_path, "gpt2", tie_word_embeddings=False))) as (engine, run):
+        check_updates(engine, run, tiny_model("gpt2", tie_word_embeddings=False))
+        core = engine_core()
+    assert not core.is_running()
+
+
+def test_vllm_processes_end_with_a_killed_owner(monkeypatch):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as owner:
+        monkeypatch.setenv(OWNER_VARIABLE, str(owner.pid))
+        code = "import verl_ext.rollout.vllm_worker; print('ready', flush=True); input()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[2], **pipes) as core:
+            assert b"ready\n" in core.stdout
+            owner.kill()
+            assert core.wait(timeout=120) == 1
+
+
+def test_gpu_options_are_vllms(tmp_path):
+    plan = plan_for(save_tiny(tmp_path), gpus=2, tensor_model_parallel_size=2, engine_kwargs={"vllm": {"seed": 5}})
+    arguments = AsyncEngineArgs(**engine_arguments(plan))
+    assert arguments.weight_transfer_config.backend == "ipc"
+    assert (arguments.enable_sleep_mode, arguments.distributed_executor_backend, arguments.seed) == (True, "mp", 5)
+    assert environment(replace(plan, deterministic=True), 2)["VLLM_BATCH_INVARIANT"] == "1"
+    for each in (plan, plan_for(str(tmp_path))):
+        assert {name for name in environment(each, 2) if name.startswith("VLLM_")} <= set(envs.environment_variables)
+
+
+def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch):
+    llm = create_autospec(AsyncLLM, instance=True)  # refuses a call that the real method would
+    llm.errored = False
+    llm.model_config = llm.vllm_config = type("Settings", (), {"enable_sleep_mode": True, "world_size": 2})
+    llm.vllm_config.parallel_config = llm.vllm_config
+    monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
+    engine = VllmEngine(plan_for("model", gpus=2, tensor_model_parallel_size=2), llm)
+    asyncio.run(engine.sleep())
+    asyncio.run(engine.wake([]))
+    assert [(name, keywords) for name, _, keywords in llm.method_calls] == [
+        ("sleep", {"level": 2}),
+        ("wake_up", {"tags": ["weights"]}),
+        ("start_weight_update", {}),
+        ("finish_weight_update", {}),
+        ("wake_up", {}),
+        ("resume_generation", {}),
+    ]
+
+
+def test_ipc_handles_reach_vllms_engine_without_pickle():
+    values = dict.fromkeys(inspect.signature(rebuild_cuda_tensor).parameters, 0)
+    values |= {"tensor_cls": torch.Tensor, "tensor_size": torch.Size([2, 3]), "tensor_stride": (3, 1)}
+    values |= {"storage_cls": torch.storage.TypedStorage, "dtype": torch.bfloat16, "storage_handle": b"\0memory"}
+    handle = tuple(values.values())
+    inspect.signature(rebuild_cuda_tensor).bind(*handle)
+    update = describe_ipc_update({"w": torch.zeros(2, 3).bfloat16()}, [{"gpu": plain_ipc_handle(handle)}])
+    restored = restore_ipc_update(MsgpackDecoder().decode(MsgpackEncoder().encode(update)))
+    assert IPCWeightTransferUpdateInfo(**restored).ipc_handles == [{"gpu": handle}]
+    worker = create_autospec(Worker, instance=True)
+    WeightReceiver.load_ipc_bucket(worker, update)
+    worker.update_weights.assert_called_once_with(restored)
