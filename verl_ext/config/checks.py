@@ -44,19 +44,13 @@ def guarantee(plan: Plan) -> str:
         return "Seeded, but not bit for bit: the last bits of vLLM's results on CPU depend on how requests are batched."
     if plan.device == "cuda" and plan.engine == "torch":
         return "Seeded, but not bit for bit: the torch engine is not batch-invariant on GPUs."
+    gpu_kernels = "vLLM's batch-invariant mode and CUDA's deterministic flags"
     if not plan.deterministic:
-        kernels = (
-            "vLLM's batch-invariant mode and CUDA's deterministic flags" if plan.device == "cuda" else "exact kernels"
-        )
+        kernels = gpu_kernels if plan.device == "cuda" else "batch-invariant kernels"
         return f"Seeded, but not bit for bit: trainer.deterministic=true turns on {kernels}."
     if plan.device == "cuda":
-        return (
-            "Meant to be bit for bit, through vLLM's batch-invariant mode and CUDA's deterministic flags, "
-            "but this has never been run on a GPU."
-        )
-    return (
-        "Bit for bit on the same machine and learner count, whatever the timing, rollout workers, crashes or resumes."
-    )
+        return f"Meant to be bit for bit, through {gpu_kernels}, but this has never been run on a GPU."
+    return "Bit for bit on the same machine and learner count, whatever the timing, rollout workers or resumes."
 
 
 def _refuse(problems: list[str]) -> None:
@@ -179,7 +173,7 @@ def _uses_engine_log_probs(config: Config) -> bool:
 def _config_notes(config: Config) -> Iterator[str]:
     algorithm, actor = config.algorithm, config.actor
     if _truncates_sampling(config):
-        yield "With top_p or top_k, the engine's log-probs cover fewer tokens than the learner's: expect a log-prob gap."
+        yield "With top_p or top_k, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
     if overlong.enable and not overlong.penalty_factor:
         yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."
@@ -229,13 +223,13 @@ def _placement(plan: Plan) -> Iterator[str]:
     if width > 1 and (plan.device == "cpu" or plan.engine == "torch"):
         yield f"{split} needs vLLM on GPUs. Set it to 1."
     elif plan.device == "cuda":
-        if plan.num_learners > trainer.nnodes * plan.gpus_per_node:
-            yield f"trainer.num_learners={plan.num_learners} is more than the {trainer.nnodes * plan.gpus_per_node} GPUs."
+        if plan.num_learners > (gpus := trainer.nnodes * plan.gpus_per_node):
+            yield f"trainer.num_learners={plan.num_learners} is more than the {gpus} GPUs of the learners' nodes."
         nodes = rollout.nnodes or trainer.nnodes
         each = rollout.n_gpus_per_node or plan.gpus_per_node if rollout.nnodes else -(-plan.num_learners // nodes)
         pool = nodes * each if rollout.nnodes else plan.num_learners
         if plan.num_rollout_workers * width > pool:
-            yield f"{plan.num_rollout_workers} rollout workers with {split} need more than the {pool} GPUs of their pool."
+            yield f"{plan.num_rollout_workers} rollout workers with {split} need more than their {pool} GPUs."
         elif plan.num_rollout_workers > nodes * (each // width):
             yield f"{split} would spread a replica over nodes, which have {each} GPUs each. Use a divisor of {each}."
     if plan.shares_gpus and trainer.max_staleness and trainer.schedule == "fixed_lag":
@@ -249,6 +243,6 @@ def _determinism(plan: Plan) -> Iterator[str]:
     if plan.config.trainer.deterministic is True and (plan.engine == "vllm") != (plan.device == "cuda"):
         better = "vllm" if plan.device == "cuda" else "torch"
         yield (
-            f"trainer.deterministic=true cannot hold: the {plan.engine} engine is not batch-invariant on {plan.device}. "
+            f"trainer.deterministic=true cannot hold: engine {plan.engine} is not batch-invariant on {plan.device}. "
             f"Set {ARR}.rollout.name={better}, or trainer.deterministic=auto."
         )

@@ -1,5 +1,6 @@
 """Hydra's command line. Hydra only composes: a sweep's jobs are all checked before the first one runs."""
 
+import argparse
 import os
 import sys
 import tempfile
@@ -7,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
@@ -17,6 +17,7 @@ from verl_ext.config.loading import (
     GROUPS,
     config_from_dict,
     hydra_errors,
+    load_config,
     override_keys,
     prepare_override,
     resolve,
@@ -26,8 +27,6 @@ from verl_ext.config.schema import Config
 from verl_ext.errors import UserError
 
 HELP = """Train a language model with DAPO.
-
-usage: python -m recipes.dapo [PRESET=NAME ...] [KEY=VALUE ...] [FLAG ...]
 
   python -m recipes.dapo experiment=quickstart
   python -m recipes.dapo actor_rollout_ref.model.path=MODEL data.train_files=FILE trainer.dry_run=true
@@ -58,14 +57,38 @@ def read_command_line(arguments: list[str]) -> list[tuple[Config, list[str]]]:
     """The config and notes of each job: one, several for `--multirun`, none for flags that only print."""
     overrides = [argument for argument in arguments if argument[:1] == "~" or ("=" in argument and argument[0] != "-")]
     flags = [argument for argument in arguments if argument not in overrides]
+    known, other_flags = _parser().parse_known_args(flags)
+    if any(key.startswith("hydra/launcher") for key in override_keys(overrides)):
+        raise UserError("hydra/launcher is not supported: to run on a cluster, submit this command as a Ray job.")
+    if other_flags and not other_flags[0].startswith("-"):
+        raise UserError(f"cannot read the argument {other_flags[0]!r}. Write KEY=VALUE, with no space around the =.")
+    if not other_flags:  # hydra.main composes everything twice, which would delay an error by a second
+        return [load_config(overrides, known.config_name)]
+    return _read_with_flags(overrides, flags)
+
+
+def _parser() -> argparse.ArgumentParser:
+    names = {group: sorted(path.stem for path in (CONFIG_DIR / group).glob("*.yaml")) for group in GROUPS}
+    presets = "\n".join(f"  {group + '=':<12} {', '.join(options)}" for group, options in names.items())
+    parser = argparse.ArgumentParser(
+        usage="python -m recipes.dapo [PRESET=NAME ...] [KEY=VALUE ...] [FLAG ...]",
+        description=HELP.format(presets=presets),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+    parser.add_argument("--config-name", default="dapo", help=argparse.SUPPRESS)
+    return parser
+
+
+def _read_with_flags(overrides: list[str], flags: list[str]) -> list[tuple[Config, list[str]]]:
     jobs: list[tuple[DictConfig, list[str]]] = []
 
     @hydra.main(config_path=str(CONFIG_DIR), config_name="dapo", version_base="1.3")
     def collect(composed: DictConfig) -> None:
         jobs.append((composed, list(HydraConfig.get().overrides.task)))
 
-    if any(key.startswith("hydra/launcher") for key in override_keys(overrides)):
-        raise UserError("hydra/launcher is not supported: to run on a cluster, submit this command as a Ray job.")
     with hydra_errors():
         with _hydra_process([*map(prepare_override, overrides), *flags]):
             collect()
@@ -91,14 +114,10 @@ def _in_own_folder(config: Config, number: int) -> Config:
 @contextmanager
 def _hydra_process(arguments: list[str]) -> Iterator[None]:
     """Hand Hydra its arguments, and keep its folders, logging and error reports out of the user's way."""
-    names = {group: sorted(path.stem for path in (CONFIG_DIR / group).glob("*.yaml")) for group in GROUPS}
-    presets = "\n".join(f"  {group + '=':<12} {', '.join(options)}" for group, options in names.items())
-    node = {"app_name": "", "header": "", "footer": "", "template": HELP.format(presets=presets)}
-    ConfigStore.instance().store(group="hydra/help", name="short", node=node)
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR", "0")
     with tempfile.TemporaryDirectory() as scratch:
         quiet = [f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'", "hydra.output_subdir=null"]
-        quiet += ["hydra/help=short", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+        quiet += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
         sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *quiet, *arguments], "1"
         try:
             yield

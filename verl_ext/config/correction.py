@@ -42,7 +42,8 @@ def _rejection(name: str, threshold: str) -> Rejection:
     match = re.fullmatch(r"(token|seq_sum|seq_mean|seq_max)_(k[123])", name)
     if not match or name == "seq_max_k1":
         raise UserError(
-            f"{PREFIX}.rollout_rs has no form {name!r}: use {{token,seq_sum,seq_mean}}_{{k1,k2,k3}} or seq_max_{{k2,k3}}."
+            f"{PREFIX}.rollout_rs has no form {name!r}: "
+            "use {token,seq_sum,seq_mean}_{k1,k2,k3} or seq_max_{k2,k3}."
         )
     level, estimator = cast(Level, match[1]), cast(Estimator, match[2])
     low, high = _bounds("rollout_rs_threshold", threshold)

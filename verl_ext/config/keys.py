@@ -24,7 +24,7 @@ FIELDS = dict(_fields(Config))
 
 def flatten(tree: Mapping[str, Any], is_leaf: Callable[[str], bool] = FIELDS.__contains__, prefix: str = "") -> Flat:
     """A setting whose value is a dict, such as `override_config`, stays whole."""
-    flat = {}
+    flat: Flat = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
         flat |= flatten(value, is_leaf, f"{key}.") if isinstance(value, Mapping) and not is_leaf(key) else {key: value}

@@ -30,9 +30,12 @@ ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"
 
 def load_config(overrides: list[str], config_name: str = "dapo") -> tuple[Config, list[str]]:
     """Compose and check a config as the command line does. Returns it with notes for the user."""
+    return config_from_dict(compose_settings(overrides, config_name), given=override_keys(overrides))
+
+
+def compose_settings(overrides: list[str], config_name: str) -> dict[str, Any]:
     with hydra_errors(), initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        tree = resolve(compose(config_name, [prepare_override(override) for override in overrides]))
-    return config_from_dict(tree, given=override_keys(overrides))
+        return resolve(compose(config_name, [prepare_override(override) for override in overrides]))
 
 
 def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = None) -> tuple[Config, list[str]]:

@@ -14,6 +14,8 @@ from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR, CORRECTION, MANAGER, OVERLONG
 from verl_ext.errors import UserError
 
+VLLM_ARGUMENTS = f"{ARR}.rollout.engine_kwargs.vllm"
+
 
 @dataclass
 class Draft:
@@ -51,7 +53,8 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
         if key in draft.values and isinstance(draft.values[key], str | None):
             draft.values[key] = spellings.get(draft.values[key], draft.values[key])
     extra = {key: value for key, value in draft.values.items() if key not in FIELDS and key not in table.COMPUTED}
-    extra |= flatten({f"{ARR}.rollout.engine_kwargs.vllm": draft.values[f"{ARR}.rollout.engine_kwargs.vllm"]}, _never)
+    vllm = draft.read(VLLM_ARGUMENTS, dict) or {}
+    extra |= {key: vllm[name] for name in vllm if _match(key := f"{VLLM_ARGUMENTS}.{name}", table.ONLY)}
     if problems := [problem for key, value in extra.items() if (problem := _judge(draft, key, value))]:
         raise UserError("\n".join(problems))
     for rule in (_trainer_mode, _rejection, _overlong, _critic, _sizes, _dumps, _python_executable):
@@ -59,10 +62,6 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
     if draft.without_effect:
         draft.notes.append(f"Without effect here: {', '.join(draft.without_effect)}.")
     return {key: draft.values[key] for key in FIELDS}, draft.notes
-
-
-def _never(key: str) -> bool:
-    return False
 
 
 def _rename(key: str) -> str:
@@ -92,7 +91,7 @@ def _judge(draft: Draft, key: str, value: Any) -> str | None:
             draft.notes.append(f"{key}={value} changes nothing: {table.ALWAYS[key]}.")
     elif _match(key, table.WITHOUT_EFFECT):
         draft.without_effect.append(key)
-    elif not key.startswith(f"{ARR}.rollout.engine_kwargs.vllm"):
+    else:
         return _unknown(key)
     return None
 
@@ -120,11 +119,8 @@ def _trainer_mode(draft: Draft) -> None:
         raise UserError(f"{cause}: it should be 'sync', 'colocate_async' or 'separate_async'.")
     overlaps = mode not in (None, "sync")
     used = ("trainer.v1.trainer_mode", *((f"trainer.v1.{mode}.", "trainer.v1.sampler.") if overlaps else ()))
-    draft.without_effect += [
-        key
-        for key in table.COMPUTED
-        if key in draft.values and key.startswith("trainer.v1") and not key.startswith(used)
-    ]
+    present = [key for key in table.COMPUTED if key in draft.values and key.startswith("trainer.v1.")]
+    draft.without_effect += [key for key in present if not key.startswith(used)]
     if mode == "sync":
         draft.imply("trainer.max_staleness", 0, cause)
     if not overlaps:
@@ -165,9 +161,7 @@ def _rejection(draft: Draft) -> None:
         bounds = f"{1 / upper}_{1 / lower if lower else upper}"
         draft.values |= {f"{CORRECTION}.rollout_rs": removed[form], f"{CORRECTION}.rollout_rs_threshold": bounds}
     elif lower and form:
-        raise UserError(
-            f"{CORRECTION}.rollout_rs_threshold_lower does not go with {form}: write the threshold as lo_hi."
-        )
+        raise UserError(f"{CORRECTION}.rollout_rs_threshold_lower does not go with {form}: use a lo_hi threshold.")
     elif lower:
         draft.without_effect.append(f"{CORRECTION}.rollout_rs_threshold_lower")
 
@@ -187,9 +181,7 @@ def _overlong(draft: Draft) -> None:
 def _critic(draft: Draft) -> None:
     enable, estimator = draft.read("critic.enable", bool), draft.values["algorithm.adv_estimator"]
     if enable not in (None, estimator == "gae"):
-        raise UserError(
-            f"critic.enable={enable} does not go with {estimator}: gae needs a critic, and no other uses one."
-        )
+        raise UserError(f"critic.enable={enable} does not go with {estimator}: gae, and only gae, has a critic.")
 
 
 def _sizes(draft: Draft) -> None:

@@ -20,7 +20,7 @@ def expand(*patterns: str) -> list[str]:
             keys += expand(*(pattern.replace(match[0], option, 1) for option in match[1].split(",")))
         else:
             keys.append(pattern)
-    return keys
+    return list(dict.fromkeys(keys))
 
 
 def _each(table: dict[str, Any]) -> dict[str, Any]:

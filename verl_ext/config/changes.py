@@ -1,0 +1,47 @@
+"""The settings that a resumed run must share with its checkpoint."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from verl_ext.config.keys import settings_of
+from verl_ext.config.plan import Plan
+from verl_ext.config.verl_keys import ARR, CORRECTION, expand
+
+# A list of exceptions, so that a new setting is guarded until someone decides otherwise.
+FREE_TO_CHANGE = expand(
+    "data.{train_files,val_files,val_max_samples,gen_batch_size,dataloader_num_workers,transform.path}",
+    f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing}}",
+    f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,checkpoint.*}}",
+    f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",
+    f"{ARR}.ref.on_load_failure",
+    f"{ARR}.rollout.{{val_kwargs.*,num_workers,tensor_model_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",
+    f"{ARR}.rollout.{{kv_cache_gib,gpu_memory_utilization,enable_*,enforce_eager,free_cache_engine,weight_bucket_mib}}",
+    "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
+    "reward.{custom_reward_function.path,num_workers,timeout_s,reward_kwargs.overlong_buffer_cfg.log}",
+    "trainer.{project_name,experiment_name,default_local_dir,total_*,dry_run,deterministic,logger,profile_steps}",
+    "trainer.{device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",
+    "trainer.{val_*,test_freq,dump_prompts,save_*,async_save,max_actor_ckpt_to_keep,keep_best_*}",
+    "trainer.{resume_*,allow_changes,overwrite}",
+    "{transfer_queue,ray_kwargs}.*",
+)
+USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
+
+
+def result_settings(plan: Plan) -> dict[str, Any]:
+    """Dotted key to JSON value, with each `auto` resolved. Files are left to be compared by their content."""
+    settings: dict[str, Any] = settings_of(plan.config) | {
+        "trainer.seed": plan.seed,
+        f"{ARR}.rollout.name": plan.engine,
+        f"{ARR}.rollout.dtype": plan.engine_dtype,
+        f"{ARR}.actor.fsdp_config.dtype": plan.compute_dtype,
+        f"{ARR}.actor.ppo_mini_batch_size": plan.mini_batch_groups,
+        f"{CORRECTION}.rollout_is": plan.importance_level,
+    }
+    if plan.config.data.val_files:
+        del settings["data.val_split"]  # otherwise it decides which rows are trained on
+    for key in USER_CODE:
+        if settings[key] and ":" in settings[key]:
+            settings[key] = f":{settings[key].rpartition(':')[2]}"
+    for function in settings["reward.functions"].values():
+        del function["path"]
+    return {key: value for key, value in settings.items() if not any(fnmatchcase(key, free) for free in FREE_TO_CHANGE)}
