@@ -17,7 +17,7 @@ DUMP_FOLDERS = ("rollouts", "validation")
 
 
 def is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, (float, int)) and math.isfinite(value)
 
 
 def read_rows(path: Path) -> Iterator[Row]:

@@ -62,7 +62,9 @@ class Wandb:
             resume="allow",
             dir=plan.run_dir,
             config=_settings(plan.config),
-            settings=wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True),
+            settings=wandb.Settings(
+                console="off", x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
+            ),
         )
         # wandb's own counter cannot go back to a checkpoint's step, so curves get an axis of ours.
         self._run.define_metric("*", step_metric="step")

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rich import progress as bars
@@ -67,7 +68,7 @@ class Progress:
             logger.info("  ".join([self._position(step), *parts, *([] if self._bar else eta)]))
             if self._bar:
                 description = "  ".join([self._position(step), parts[0], *eta])
-                self._bar.update(self._task, completed=step, description=description, refresh=True)
+                self._bar.update(self._task, completed=step, description=description)
         for name, value in sorted(metrics.items()):
             if name.startswith("val-core/") and not name.endswith("/std"):
                 label = printable(name.removeprefix("val-core/").removesuffix("/mean"))
@@ -81,7 +82,8 @@ class Progress:
         for handler, stream in self._diverted:
             handler.setStream(stream)
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):  # the terminal may have gone, which is often why the run ends
+                self._bar.stop()
 
     def _position(self, step: int) -> str:
         return f"step {step:>{len(str(self._total))}}/{self._total}" if self._total else f"step {step}"

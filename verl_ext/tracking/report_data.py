@@ -1,7 +1,6 @@
 """What the report shows of a run folder, cut down to a size that a browser opens at once."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby, islice
@@ -141,7 +140,7 @@ def _text(value: Any, limit: int = MAX_CHARACTERS) -> str:
 def _rounded(value: Any) -> float | None:
     if not is_finite(value):
         return None
-    return int(value) if value == math.floor(value) else float(f"{value:.4g}")
+    return float(f"{value:.4g}") if value % 1 or abs(value) > 1e9 else int(value)
 
 
 def _spread(items: Sequence[T], limit: int) -> Sequence[T]:

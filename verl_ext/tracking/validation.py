@@ -15,7 +15,7 @@ import numpy as np
 from verl_ext.tracking.history import is_finite
 from verl_ext.tracking.progress import printable
 
-_RESAMPLES = 4096
+_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)

@@ -31,15 +31,17 @@ function curve(run, name) {
   return found ? [found.steps ?? found.values.map((_, index) => found.first + index), found.values] : null;
 }
 
-// A trailing mean. Validation is left as measured.
+// A trailing mean. Validation and rare events are left as measured.
 function smooth([steps, values], name = "") {
   const span = Number(byId("smoothing").value);
-  if (span === 1 || name.startsWith("val-")) return [steps, values];
-  let sum = 0, count = 0, tail = 0;
+  if (span === 1 || /^val-|^reward\/(failures|timeouts)$/.test(name)) return [steps, values];
+  const sums = [0], counts = [0];
+  let tail = 0;
   return [steps, values.map((value, index) => {
-    if (value != null) { sum += value; count++; }
-    for (; steps[tail] <= steps[index] - span; tail++) if (values[tail] != null) { sum -= values[tail]; count--; }
-    return value == null ? null : sum / count;
+    sums.push(sums[index] + (value ?? 0));
+    counts.push(counts[index] + (value != null));
+    while (steps[tail] <= steps[index] - span) tail++;
+    return value == null ? null : (sums[index + 1] - sums[tail]) / (counts[index + 1] - counts[tail]);
   })];
 }
 
@@ -83,9 +85,9 @@ function plot(parent, title, note, data, series, { format = number, fromZero = f
   const legend = (write) => (_, __, line, index) => write(index == null ? shown[line].findLast((value) => value != null) : shown[line][index]);
   const margin = data[0].length > 1 ? pad : 1;
   plots.push(new uPlot({
-    width: card.clientWidth - 28,
+    width: card.clientWidth - 30,
     height: 170,
-    padding: [12, 14, 0, 0],
+    padding: [12, 22, 0, 0],
     cursor: { sync: { key: "step" }, points: { show: !pad } },
     scales: {
       x: { time: false, range: (_, low, high) => (low < high ? [low - margin, high + margin] : [data[0][0] - 1, data[0][0] + 1]) },
@@ -116,11 +118,12 @@ function lines(title, note, labels, options) {
       points: { show: points[0].length <= 30, size: 5, fill: stroke },
     });
   }));
+  if (several && present.length === 1) note += ` (${present[0][1]})`;
   if (tables.length) plot("curve-charts", title, note, uPlot.join(tables), series, options);
 }
 
-// Parts of a whole, as [label, colour, metrics]. What they leave of the metrics in `whole` is drawn as "other".
-function stack(run, title, note, whole, parts) {
+// Parts of a whole, as [label, colour, metrics]. What they leave of the metrics in `whole` is drawn as `other`.
+function stack(run, title, note, whole, parts, other = "other") {
   const steps = curve(run, whole[0])?.[0];
   if (!steps) return;
   const total = (names) => {
@@ -129,7 +132,7 @@ function stack(run, title, note, whole, parts) {
   };
   let layers = parts.map(([label, fill, names]) => ({ label, fill, values: total(names) }));
   const rest = total(whole).map((all, i) => Math.max(0, layers.reduce((left, layer) => left - layer.values[i], all)));
-  layers = [...layers, { label: "other", fill: "#aab2c0", values: rest }].filter((layer) => layer.values.some((value) => value > 1e-9));
+  layers = [...layers, { label: other, fill: "#aab2c0", values: rest }].filter((layer) => layer.values.some((value) => value > 1e-9));
   if (!layers.length) return;
   const values = layers.map((layer) => smooth([steps, layer.values])[1]);
   let height = steps.map(() => 0);
@@ -148,29 +151,31 @@ function showCharts() {
   const share = { format: percent, fromZero: true }, size = { fromZero: true };
   const validation = labelled(/^val-core\/(.*\/(?:mean|best|maj)@\d+)(?:\/mean)?$/);
   const accuracy = Object.keys(validation).every((name) => name.includes("/acc/"));
-  lines("Reward", "Mean score of an answer", { "sampling/score_mean": "before the filter", "critic/score/mean": "after the filter" });
+  lines("Reward", "Mean score of an answer", { "sampling/score_mean": "before filter", "critic/score/mean": "after" });
   lines(accuracy ? "Validation accuracy" : "Validation", "On the validation prompts", validation, accuracy ? share : {});
   lines("Answer length", "Tokens, in trained groups", { "response_length/mean": "mean", "response_length/max": "longest" }, size);
   lines("Truncation", "Answers that hit the length limit", { "sampling/truncated_share": "of all examined" }, share);
-  lines("Entropy", "Nats a token; near 0, answers stop varying", { "actor/entropy": "entropy" }, size);
+  lines("Entropy", "Near 0, answers stop varying", { "actor/entropy": "nats a token" }, size);
   lines("KL", "How far the policy has moved", { "actor/ppo_kl": "within the step", "actor/kl_loss": "to the reference (loss)", "actor/reward_kl_penalty": "to the reference (reward)" });
-  lines("Clip share", "Tokens whose ratio was clipped", { "actor/pg_clipfrac": "clipped" }, share);
-  lines("Gradient norm", "Before clipping", { "actor/grad_norm": "norm" }, size);
+  lines("Clip share", "Tokens whose ratio was clipped", { "actor/pg_clipfrac": "of trained tokens" }, share);
+  lines("Gradient norm", "Of the policy", { "actor/grad_norm": "before clipping" }, size);
   lines("Log-prob gap", "Engine against learner, on sampled tokens", { "rollout/log_prob_gap_max": "largest", "rollout/log_prob_gap_mean": "mean" }, size);
-  lines("Learning rate", "Of the policy", { "actor/lr": "rate" }, size);
+  lines("Learning rate", "Of the policy", { "actor/lr": "for the next step" }, size);
   lines("Reward extras", "Means of what the reward returns", labelled(/^reward\/(.+)\/mean$/));
   if (runs.some((run) => ["failures", "timeouts"].some((kind) => run.curves[`reward/${kind}`]?.values.some(Boolean))))
     lines("Reward trouble", "Answers that could not be scored", { "reward/failures": "failures", "reward/timeouts": "timeouts" }, size);
   const timing = (...names) => names.map((name) => `timing_s/${name}`);
   for (const run of runs) {
+    // Without the filter every group is kept, so only the kinds are worth drawing.
+    const unfiltered = String(run.curves["sampling/groups_kept"]?.values) === String(run.curves["sampling/prompts_examined"]?.values);
     stack(run, "Where the prompts went", "Prompts examined in a step", ["sampling/prompts_examined"], [
-      ["kept", COLORS[0], ["sampling/groups_kept"]],
+      ["kept", COLORS[0], unfiltered ? [] : ["sampling/groups_kept"]],
       ["all wrong", COLORS[4], ["sampling/groups_all_wrong"]],
       ["all right", COLORS[2], ["sampling/groups_all_right"]],
       ["all alike", COLORS[6], ["sampling/groups_flat"]],
       ["reward failed", COLORS[3], ["sampling/groups_failed"]],
       ["dropped", COLORS[1], ["sampling/prompts_dropped"]],
-    ]);
+    ], unfiltered ? "varied" : "other");
     stack(run, "Where the time went", "Seconds in a step", timing("step", "testing", "save_checkpoint"), [
       ["waiting for answers", COLORS[0], timing("gen")],
       ["log-probs and values", COLORS[5], timing("old_log_prob", "ref", "values")],

@@ -22,9 +22,9 @@ function answerCards(group, query) {
     facts(
       element("b", "", `score ${number(answer.score)}`),
       answer.advantage != null && `advantage ${answer.advantage > 0 ? "+" : ""}${number(answer.advantage)}`,
-      answer.truncated && "cut off",
-      ...Object.entries(answer.extras).filter(([name, value]) => name !== "score" && value).map((pair) => pair.join(" "))),
-    highlighted("text", answer.text, query)));
+      answer.truncated && "cut off"),
+    highlighted("text", answer.text, query),
+    facts(...Object.entries(answer.extras).filter(([name, value]) => name !== "score" && value).map((pair) => pair.join(" ")))));
   const more = group.size > cards.length && element("p", "note", `The first ${cards.length} of ${group.size} answers.`);
   return element("div", "side-by-side", ...cards, more);
 }
@@ -40,8 +40,8 @@ function browser(section, kind, prepare, find) {
   const control = (name) => byId(`${section}-${name}`);
   let dumps, limit;
   const show = () => {
-    const typed = control("search").value.trim();
-    const found = find(dumps.groups, typed && new RegExp(`(${typed.replace(/[^\w\s]/g, (sign) => `\\u${sign.charCodeAt(0).toString(16).padStart(4, "0")}`)})`, "i"));
+    const literal = control("search").value.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    const found = find(dumps.groups, literal && new RegExp(`(${literal})`, "i"));
     control("list").replaceChildren(...found.slice(0, limit).map((card) => card()));
     control("more").hidden = found.length <= limit;
     control("note").textContent = dumps.groups.length
