@@ -26,9 +26,11 @@ def launch(plan: Plan, threads: int) -> AsyncLLM:
 
         from verl_ext.rollout.vllm_worker import ParallelExecutor, SingleExecutor
 
+        if plan.device == "cpu":
+            import_model_class(plan.model_path)
         config = AsyncEngineArgs(**engine_arguments(plan)).create_engine_config()
         parallel = config.parallel_config
-        # Inside an actor vLLM picks these up, and its processes would import Ray to unpickle them.
+        # Inside an actor vLLM picks these up, but its processes have no business with Ray.
         parallel.placement_group = parallel.ray_runtime_env = None
         executor = ParallelExecutor if parallel.world_size > 1 else SingleExecutor
         return AsyncLLM(config, executor, log_stats=False, log_requests=False)
@@ -39,6 +41,16 @@ def launch(plan: Plan, threads: int) -> AsyncLLM:
                 os.environ[name] = before[name]
             else:
                 del os.environ[name]
+
+
+def import_model_class(path: str) -> None:
+    """vLLM inspects an unfamiliar class in a fresh interpreter, to keep CUDA out of this one. That takes 15 s."""
+    from transformers import PreTrainedConfig
+    from vllm import ModelRegistry
+
+    for name in PreTrainedConfig.get_config_dict(path)[0].get("architectures") or []:
+        if name in ModelRegistry.models:
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 class VllmEngine:

@@ -59,7 +59,12 @@ def engine_arguments(plan: Plan) -> dict[str, Any]:
 
 def environment(plan: Plan, threads: int) -> dict[str, str]:
     """What vLLM's processes must start with."""
-    preferences = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    preferences = {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "PYTHONWARNINGS": "ignore::FutureWarning",
+    }
     required = {
         OWNER_VARIABLE: str(os.getpid()),
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
@@ -82,6 +87,8 @@ def environment(plan: Plan, threads: int) -> dict[str, str]:
         }
         # Let glibc reuse activations' memory instead of faulting it in on every step.
         preferences |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+        # The cores are shared: a thread that spins for long keeps the one it waits for from running.
+        preferences["GOMP_SPINCOUNT"] = "5000"
     return {name: os.environ.get(name, value) for name, value in preferences.items()} | required
 
 
