@@ -79,9 +79,8 @@ def _content(cells: pa.Array) -> Iterator[Any]:
     elif is_text(cells.type):
         cells = cells.cast(pa.large_string())
         yield pc.binary_length(cells).to_numpy().tobytes()
-        yield pc.binary_join(pa.LargeListArray.from_arrays([0, len(cells)], cells), pa.scalar("", cells.type))[
-            0
-        ].as_buffer()
+        whole = pa.LargeListArray.from_arrays([0, len(cells)], cells)
+        yield pc.binary_join(whole, pa.scalar("", cells.type))[0].as_buffer()
     elif pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         yield cells.to_numpy().tobytes()
     else:

@@ -33,9 +33,8 @@ def scorer_for(source: str) -> Scorer:
             f"No built-in scorer applies to the data source '{source}', whose answers are not mathematics. "
             "Give your own in reward.custom_reward_function.path."
         )
-    if scorer := {"openai/gsm8k": gsm8k, "addition": addition}.get(source):
-        return scorer
-    return forgiving
+    named: dict[str, Scorer] = {"openai/gsm8k": gsm8k, "addition": addition}
+    return named.get(source, forgiving)
 
 
 def forgiving(response: str, truth: str, truncated: bool) -> dict[str, Any]:

@@ -92,8 +92,9 @@ class Scoring:
                 owners = [name for name in values if key in values[name]]
                 if len(owners := [name for name in owners if name in explicit] or owners) == 1:
                     extras[key] = values[owners[0]][key]
-        penalty = self._spec.overlong_penalty(request.response_length)
-        if self._spec.overlong.enable and self._spec.overlong.log:
+        overlong = self._spec.overlong
+        penalty = overlong.penalty(request.response_length) if overlong else 0.0
+        if overlong and overlong.log:
             extras |= {"overlong_reward": penalty, "overlong": penalty < 0}
         return RewardResult(total + penalty, extras)
 

@@ -4,14 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from verl_ext.config.plan import locate_model
-from verl_ext.config.schema import Config, OverlongBuffer, RewardFunction
 from verl_ext.data.prompt import Prompt
 from verl_ext.errors import UserError
 from verl_ext.rewards.scorers import scorer_for
 from verl_ext.user_code import UserCode
+
+if TYPE_CHECKING:  # scoring processes import this file, and start sooner without the schema
+    from verl_ext.config.schema import Config, RewardFunction
 
 
 @dataclass(frozen=True)
@@ -52,15 +53,28 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Overlong:
+    limit: int
+    buffer: int
+    factor: float
+    log: bool
+
+    def penalty(self, length: int) -> float:
+        excess = length - (self.limit - self.buffer)
+        return -self.factor * excess / self.buffer if excess > 0 else 0.0
+
+
+@dataclass(frozen=True)
 class RewardSpec:
     parts: tuple[Part, ...]
-    overlong: OverlongBuffer
-    max_length: int
+    overlong: Overlong | None
     timeout_s: float
     trust_remote_code: bool
 
     @classmethod
-    def from_config(cls, config: Config) -> "RewardSpec":
+    def from_config(cls, config: "Config") -> "RewardSpec":
+        from verl_ext.config.plan import locate_model
+
         reward, custom, model = config.reward, config.reward.custom_reward_function, config.reward.reward_model
         parts = [_part(name, function, f"reward.functions.{name}") for name, function in reward.functions.items()]
         if custom.path or not (parts or model.enable):
@@ -79,13 +93,14 @@ class RewardSpec:
                 f"response limit of {max_length}, or turn the penalty off with overlong_buffer_cfg.enable=false."
             )
         parts.sort(key=lambda part: part.name)  # the order of a sum shows in its last bit
-        return cls(tuple(parts), overlong, max_length, reward.timeout_s, config.model.trust_remote_code)
+        shaping = Overlong(max_length, overlong.len, overlong.penalty_factor, overlong.log) if overlong.enable else None
+        return cls(tuple(parts), shaping, reward.timeout_s, config.model.trust_remote_code)
 
     @property
     def digest(self) -> str:
         """Changes with whatever can change a score, but not with the place of a function's file."""
         parts = [(p.name, p.weight, p.code and p.code.digest, p.kwargs, p.model_path) for p in self.parts]
-        shaping = (self.overlong.len, self.overlong.penalty_factor, self.max_length) if self.overlong.enable else None
+        shaping = self.overlong and (self.overlong.limit, self.overlong.buffer, self.overlong.factor)
         return hashlib.sha256(json.dumps([parts, shaping], sort_keys=True, default=str).encode()).hexdigest()
 
     @property
@@ -97,16 +112,10 @@ class RewardSpec:
             for source in sorted(data_sources):
                 scorer_for(source)
 
-    def overlong_penalty(self, length: int) -> float:
-        excess = length - (self.max_length - self.overlong.len)
-        return (
-            -self.overlong.penalty_factor * excess / self.overlong.len if self.overlong.enable and excess > 0 else 0.0
-        )
 
-
-def _part(name: str, function: RewardFunction, key: str) -> Part:
+def _part(name: str, function: "RewardFunction", key: str) -> Part:
     if function.path:
         return Part(name, function.weight, UserCode.read(function.path, function.name), function.reward_kwargs)
-    if function.reward_kwargs or function.name != RewardFunction().name:
+    if function.reward_kwargs or function.name != type(function)().name:
         raise UserError(f"{key} has a name or reward_kwargs but no file. Set {key}.path.")
     return Part(name, function.weight)
