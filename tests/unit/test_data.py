@@ -90,6 +90,7 @@ def test_a_fresh_stream_continues_mid_epoch_and_at_an_epoch_end(load):
     ("name", "content"),
     [
         ("a.csv", CLEAN),
+        ("a.csv", CLEAN.replace(" ", "\xa0")),
         ("a.csv", codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode()),
         ("a.CSV", "sep=;\n Question ;ANSWER;\none, two;007;\n;;\n\nhalf;1/2;\n"),
         ("a.csv", "My questions,\nExported, today\n\n" + CLEAN),

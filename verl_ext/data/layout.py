@@ -140,7 +140,8 @@ def find_layout(config: Config, file: str, columns: Sequence[str], notes: list[s
 def as_text(value: Any) -> str:
     if isinstance(value, float):  # a column of integers turns into floats on its way through a data frame
         return "" if math.isnan(value) else np.format_float_positional(value, trim="-")
-    return "" if value is None else str(value)
+    # Pasted text brings no-break spaces and exports bring NULs: invisible, but other tokens to the model.
+    return "" if value is None else str(value).replace("\xa0", " ").replace("\0", "")
 
 
 def as_messages(value: Any, column: str) -> list[dict[str, Any]]:
