@@ -19,6 +19,10 @@ class SamplingExhausted(RunError):
     exit_status = 3
 
 
+class RewardFailures(RunError):
+    """Scoring failed for most of a step's answers."""
+
+
 class WorkerLost(RunError):
     """A worker that holds state died or stalled; the job can go on from its last checkpoint."""
 

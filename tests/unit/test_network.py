@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.tiny import tiny_model
+from verl_ext.learner import log_probs
+from verl_ext.learner.network import Network
+from verl_ext.learner.packing import PrefixTree, Row, micro_batches, rank_of_each
+from verl_ext.learner.tree_attention import BlockAttention
+
+CPU = torch.device("cpu")
+
+
+def rows():
+    """Long and short branches, a duplicate, an answer that is a prefix of another, and a lone token."""
+    rng = np.random.default_rng(0)
+    shared, long = rng.integers(4, 44, 20), rng.integers(4, 44, 110)
+    first, second = np.append(shared, [5, 6]), np.append(shared, [7])
+    answers = [long, long, long[:9], np.append(long[:30], rng.integers(4, 44, 100)), np.array([0])]
+    short = [rng.integers(4, 7, length) for length in (2, 3, 5, 8)]
+    return [Row(first, a) for a in answers] + [Row(second, a) for a in short] + [Row(np.array([9]), short[1])]
+
+
+def outputs_and_gradients(network):
+    chosen, entropy = network(rows(), 0.7)
+    weights = torch.linspace(-1, 1, len(chosen))
+    network.zero_grad()
+    ((chosen * weights).mean() + 0.3 * (entropy * weights.flip(0)).mean()).backward()
+    return [chosen, entropy, *(parameter.grad.clone() for parameter in network.parameters())]
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": False}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("gpt2", {}),
+        ("phi", {}),  # a head with a bias
+        ("granite", {"logits_scaling": 4.0}),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": 0.5}),
+    ],
+)
+def test_packed_and_chunked_match_plain_in_values_and_gradients(family, config, monkeypatch):
+    monkeypatch.setitem(log_probs.CHUNK_LOGITS, "cpu", 48 * 50)
+    network = Network(tiny_model(family, **config), CPU, torch.float32)
+    expected = outputs_and_gradients(network)
+    assert network.choose_path(True, 300) == []
+    assert network.packed and network.chunked
+    torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "config"), [("mistral", {"sliding_window": 4}), ("bloom", {}), ("gemma2", {})])
+def test_what_cannot_be_packed_exactly_takes_the_plain_path_and_says_so(family, config):
+    network = Network(tiny_model(family, **config), CPU, torch.float32)
+    expected = outputs_and_gradients(network)
+    [note] = network.choose_path(True, 300)
+    assert "plain" in note and not network.packed
+    torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_the_probe_catches_an_unknown_transform_of_the_logits():
+    model = tiny_model()
+    model.register_forward_hook(lambda _, inputs, output: setattr(output, "logits", output.logits * 2))
+    network = Network(model, CPU, torch.float32)
+    assert "full logits" in network.choose_path(True, 300)[0]
+
+
+def test_no_mask_spans_the_pack():
+    answers = np.random.default_rng(0).integers(4, 44, (4, 4096))
+    attention = BlockAttention(PrefixTree([Row(np.arange(50), answer) for answer in answers]), torch.float32)
+    assert all(piece.mask is None for piece in attention.own + attention.inherited)
+
+
+tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(np.array)
+row_lists = st.lists(st.builds(Row, tokens, tokens), min_size=1, max_size=8)
+
+
+@given(row_lists, st.integers(1, 30))
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+def test_the_tree_holds_each_prefix_once_and_micro_batches_keep_the_budget(batch, budget):
+    tree = PrefixTree(batch)
+    assert len(tree.tokens) == len({tuple(row.inputs[: end + 1]) for row in batch for end in range(len(row.inputs))})
+    contexts = [row.inputs[: len(row.prompt) + index].tolist() for row in batch for index in range(len(row.response))]
+    nodes = np.arange(len(tree.tokens))
+    assert [tree.tokens[(nodes <= q) & (q < tree.subtree_end)].tolist() for q in tree.predictors] == contexts
+    parts = micro_batches(batch, budget, None, packed=True)
+    assert sorted(index for part in parts for index in part) == list(range(len(batch)))
+    assert all(len(part) == 1 or len(PrefixTree([batch[i] for i in part]).tokens) <= budget for part in parts)
+
+
+def test_micro_batches_can_be_limited_by_sequences_and_count_padding_on_the_plain_path():
+    batch = [Row(np.arange(4), np.arange(length)) for length in (1, 1, 1, 7)]
+    assert micro_batches(batch, 100, 3, packed=True) == [[0, 1, 2], [3]]
+    assert micro_batches(batch, 30, None, packed=False) == [[0, 1, 2], [3]]
+
+
+def test_rank_shares_are_balanced_by_tokens():
+    assert rank_of_each([90, 10, 10, 10, 30, 30], 2) == [0, 1, 1, 1, 1, 1]
+    assert len(set(rank_of_each([5, 5], 8))) == 2

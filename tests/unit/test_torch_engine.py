@@ -1,0 +1,168 @@
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.plans import tiny_plan
+from tests.tiny import tiny_model
+from verl_ext.rollout import invariant_layers
+from verl_ext.rollout.engine import Request, Sampling
+from verl_ext.rollout.token_choice import choose_tokens
+from verl_ext.rollout.torch_engine import TorchEngine
+from verl_ext.rollout.torch_model import TorchModel
+
+SAMPLING = Sampling(max_tokens=12, temperature=0.7, stop_ids=(0, 3))
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def requests(count=4, siblings=3, sampling=SAMPLING):
+    rng = random.Random(0)
+    shared = rng.choices(range(4, 44), k=37)
+    prompts = [shared[: rng.choice([5, 37])] + rng.choices(range(4, 44), k=rng.randint(1, 30)) for _ in range(count)]
+    return [
+        Request(id=f"{draw}/{j}", prompt=prompt, sampling=sampling, seed=100 * draw + j, priority=draw)
+        for draw, prompt in enumerate(prompts)
+        for j in range(siblings)
+    ]
+
+
+def complete(engine, batch):
+    for request in batch:
+        engine.batcher.add(request)
+    ended = {}
+    while engine.batcher.busy:
+        ended |= engine.batcher.step()
+    return ended
+
+
+def largest_gap(model, batch, ended):
+    gaps = []
+    for request in batch:
+        answer = ended[request.id]
+        logits = model(torch.tensor([request.prompt + answer.tokens])).logits[0, len(request.prompt) - 1 : -1]
+        expected = (logits / 0.7).log_softmax(-1)[range(len(answer.tokens)), answer.tokens]
+        gaps.append((expected - torch.tensor(answer.log_probs)).abs().max())
+    return max(gaps)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("llama", {}), ("llama", {"tie_word_embeddings": False}), ("qwen2", {}), ("qwen3", {}), ("gpt2", {})],
+)
+def test_log_probs_match_transformers_before_and_after_new_weights(model_folder, family, config):
+    engine, batch = TorchModel(tiny_plan(model_folder(family, **config))), requests(2)
+    assert engine.notes == []
+    assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < 1e-4
+    other = tiny_model(family, seed=1, **config)
+    engine.load_weights([{name: value.data} for name, value in other.named_parameters()])
+    assert largest_gap(other, batch, complete(engine, batch)) < 1e-4
+
+
+def test_an_architecture_that_cannot_share_prefixes_runs_plainly_and_says_so(model_folder):
+    engine, batch = TorchModel(tiny_plan(model_folder("mistral", sliding_window=4))), requests(1, 2)
+    assert "sliding_window" in engine.notes[0]
+    assert largest_gap(tiny_model("mistral", sliding_window=4), batch, complete(engine, batch)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_a_sample_does_not_depend_on_neighbours_sharing_eviction_or_threads(model_folder, family):
+    folder, batch = model_folder(family), requests()
+    expected = complete(
+        TorchModel(tiny_plan(folder, "rollout.enable_prefix_caching=false", "rollout.max_num_seqs=1")), batch
+    )
+    roomy = TorchModel(tiny_plan(folder))
+    assert complete(roomy, batch) == expected
+    torch.set_num_threads(3)
+    assert complete(roomy, batch[::-1]) == expected  # from cached prompts
+    torch.set_num_threads(1)
+    cramped = ["rollout.kv_cache_gib=1e-9", "data.max_prompt_length=80", "data.max_response_length=20"]
+    assert complete(TorchModel(tiny_plan(folder, *cramped)), batch) == expected
+
+
+def test_preempted_sequences_go_on_with_the_same_bits(model_folder):
+    sampling = Sampling(max_tokens=50)
+    batch = [Request(id=str(j), prompt=[5, 6], sampling=sampling, seed=j) for j in range(3)]
+    cramped = ["rollout.kv_cache_gib=1e-9", "data.max_prompt_length=2", "data.max_response_length=50"]
+    engine = TorchModel(tiny_plan(model_folder(), *cramped))
+    assert engine.batcher.cache.capacity < 3 * 50
+    assert complete(engine, batch) == complete(TorchModel(tiny_plan(model_folder())), batch)
+    assert engine.batcher.cache.available == engine.batcher.cache.capacity
+
+
+def test_late_joiners_and_aborts_leave_the_others_unchanged(model_folder):
+    engine, batch = TorchModel(tiny_plan(model_folder())), requests()
+    expected, ended = complete(engine, batch), {}
+    engine.batcher.cache.reset()
+    for index, request in enumerate(batch):
+        engine.batcher.add(request)
+        ended |= engine.batcher.step()
+        if index % 4 == 1:
+            ended |= engine.batcher.abort({batch[index - 1].id})
+    ended |= complete(engine, [])
+    assert "abort" in {answer.finish_reason for answer in ended.values()}
+    for name, answer in ended.items():
+        assert answer == expected[name] or answer.finish_reason == "abort"
+        assert answer.log_probs == expected[name].log_probs[: len(answer.tokens)]
+
+
+def test_a_shared_prefix_is_computed_and_stored_once(model_folder):
+    engine, rows = TorchModel(tiny_plan(model_folder())), []
+    engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, out: rows.append(ids[0].numel()))
+    greedy = Sampling(max_tokens=3, temperature=0)
+    complete(
+        engine, [Request(id=f"{j}", prompt=[*range(4, 24), 30 + j % 2], sampling=greedy, seed=j) for j in range(8)]
+    )
+    assert rows == [22, 2, 2]
+
+
+def test_every_stop_id_ends_an_answer_and_stays_in_it(model_folder):
+    sampling = Sampling(max_tokens=25, stop_ids=(0, 3))
+    answers = complete(TorchModel(tiny_plan(model_folder())), requests(3, 10, sampling)).values()
+    assert {answer.tokens[-1] for answer in answers if answer.finish_reason == "stop"} == {0, 3}
+    assert {len(answer.tokens) for answer in answers if answer.finish_reason == "length"} == {25}
+    assert not any({0, 3} & set(answer.tokens[:-1]) for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, [0.1, 0.4, 0.2, 0.3]), ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]), ({"top_p": 0.8}, [0, 4 / 9, 2 / 9, 3 / 9])],
+)
+def test_tokens_follow_the_truncated_distribution(options, expected):
+    logits, uniforms = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), [(i + 0.5) / 630 for i in range(630)]
+    choices = choose_tokens(logits, [0] * 630, uniforms, Sampling(max_tokens=1, **options))
+    counts = Counter(token for token, _ in choices)
+    assert [counts[token] / 630 for token in range(4)] == pytest.approx(expected)
+    assert all(torch.tensor(log_prob).exp() == pytest.approx(expected[token]) for token, log_prob in set(choices))
+
+
+def test_the_fallback_product_is_invariant_too():
+    generator = torch.Generator().manual_seed(0)
+    weight, rows = torch.randn(100, 64, generator=generator), torch.randn(40, 64, generator=generator)
+    product = invariant_layers.tiled_product(weight)
+    torch.testing.assert_close(product(rows), rows @ weight.T)
+    assert all(torch.equal(product(rows[3 : 3 + size]), product(rows)[3 : 3 + size]) for size in (1, 2, 7, 20))
+
+
+def test_the_async_engine_aborts_and_reports_errors(model_folder):
+    async def scenario():
+        engine = await TorchEngine.start(tiny_plan(model_folder()), threads=1)
+        endless = Request(id="a", prompt=[5], sampling=Sampling(max_tokens=900), seed=0)
+        running = asyncio.create_task(engine.generate(endless))
+        finished = await engine.generate(Request(id="b", prompt=[5], sampling=Sampling(max_tokens=3), seed=0))
+        await engine.abort(["a", "unknown"])
+        aborted = await running
+        with pytest.raises(ValueError, match="empty"):
+            await engine.generate(Request(id="c", prompt=[], sampling=SAMPLING, seed=0))
+        await engine.close()
+        return finished, aborted
+
+    finished, aborted = asyncio.run(scenario())
+    assert (finished.finish_reason, aborted.finish_reason) == ("length", "abort")
+    assert aborted.tokens[:3] == finished.tokens

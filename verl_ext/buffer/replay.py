@@ -1,0 +1,207 @@
+"""The replay buffer: it starts draws, admits their groups in draw order, and clears the keys of all the others."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from verl_ext.buffer.admission import Admission
+from verl_ext.buffer.batch import Batch
+from verl_ext.buffer.group_filter import GroupFilter, Verdict
+from verl_ext.config.plan import Plan
+from verl_ext.errors import RewardFailures, SamplingExhausted, WorkerLost
+from verl_ext.records import Group
+
+logger = logging.getLogger(__name__)
+_CLEAR_AT = 2048
+
+
+class Source(Protocol):
+    async def produce(self, draw: int) -> Group:
+        """Generate, score and store a group. If cancelled, it leaves no key behind."""
+
+    async def final_rewards(self, group: Group) -> list[float]: ...
+
+    async def clear(self, keys: list[str]) -> None: ...
+
+    def take_waste(self) -> dict[str, int]:
+        """Return and reset `tokens_wasted` by cancelled draws and `draws_redone` after a worker's death."""
+
+
+@dataclass
+class _Draw:
+    task: asyncio.Task[None]
+    group: Group | None = None
+    outcome: Verdict | Exception | None = None
+
+
+class ReplayBuffer:
+    def __init__(self, plan: Plan, source: Source, group_filter: GroupFilter, cursor: int, end: int | None) -> None:
+        config = plan.config
+        self._plan, self._source, self._filter = plan, source, group_filter
+        self._carry_over = config.trainer.schedule == "free"
+        self._admission = Admission(
+            cursor=cursor,
+            quota=config.data.train_batch_size,
+            cap=plan.draw_cap,
+            end=end,
+            places=plan.num_rollout_workers * plan.engine_slots / config.rollout.n,
+            filtering=config.algorithm.filter_groups.enable,
+        )
+        self._draws: dict[int, _Draw] = {}
+        self._unneeded: list[str] = []
+        self._oldest_version = 0
+        self._changed = asyncio.Event()
+        self.batch = Batch(plan)
+        """The one being collected."""
+
+    def describe(self) -> str:
+        return f"{self.batch.describe()}; waiting for draws {sorted(self._admission.running)[:8]}"
+
+    def poke(self) -> None:
+        """Say that `batches_ahead` has changed."""
+        self._changed.set()
+
+    async def collect(self, oldest_version: int = 0, batches_ahead: Callable[[], int] = lambda: 0) -> Batch | None:
+        """Return the next batch, or None when the last epoch ends first. The caller clears the batch's keys."""
+        self.batch = batch = Batch(self._plan)
+        self._oldest_version, admission = oldest_version, self._admission
+        for draw, entry in list(self._draws.items()):
+            if entry.outcome and self._too_stale(entry):
+                admission.redo(draw)
+                self._start(draw)
+        try:
+            while True:
+                await self._decide(batches_ahead)
+                done = admission.full or (admission.at_cap and self._settles_for_less())
+                ran_out = not admission.full and not admission.at_cap
+                batch.cursor = admission.cursor
+                if not self._carry_over or ran_out:
+                    await self._abandon()
+                admission.next_batch(self._carry_over)
+                if ran_out:
+                    self._unneeded += batch.keys
+                if done or ran_out:
+                    await self._clear()
+                    batch.counts.update(self._source.take_waste())
+                    return batch if done else None
+        except BaseException:
+            self._unneeded += batch.keys  # `close` clears them
+            raise
+
+    async def close(self) -> None:
+        await self._abandon()
+        await self._clear()
+
+    async def _decide(self, batches_ahead: Callable[[], int]) -> None:
+        admission = self._admission
+        while True:
+            self._changed.clear()
+            for draw in admission.advance():
+                self._examine(self._draws.pop(draw))
+            if admission.decided:
+                return self._check_failures()
+            if not self._carry_over:
+                for draw in admission.surplus():
+                    self._draws[draw].task.cancel()
+            for draw in admission.launch(batches_ahead()):
+                self._start(draw)
+            if len(self._unneeded) >= _CLEAR_AT:
+                await self._clear()
+            await self._changed.wait()
+            for entry in self._draws.values():
+                if isinstance(entry.outcome, WorkerLost):
+                    raise entry.outcome
+
+    def _start(self, draw: int) -> None:
+        self._draws[draw] = _Draw(asyncio.create_task(self._produce(draw)))
+
+    async def _produce(self, draw: int) -> None:
+        entry = self._draws[draw]
+        try:
+            while entry.group is None or self._too_stale(entry):
+                entry.group = await self._source.produce(draw)
+            scored = self._plan.filter_needs_kl and any(not tag.error for tag in entry.group.tags)
+            entry.outcome = self._filter(entry.group, await self._source.final_rewards(entry.group) if scored else None)
+        except Exception as error:
+            entry.outcome = error  # it counts only if the cursor gets here
+        if draw in self._admission.running:
+            self._admission.record(draw, entry.outcome is Verdict.KEPT)
+        self._changed.set()
+
+    def _too_stale(self, entry: _Draw) -> bool:
+        """If so, discard the group."""
+        if not entry.group or all(tag.versions[0] >= self._oldest_version for tag in entry.group.tags):
+            return False
+        self.batch.counts["draws_redone"] += 1
+        self._waste(entry)
+        return True
+
+    def _waste(self, entry: _Draw) -> None:
+        if entry.group:
+            self.batch.counts["tokens_wasted"] += entry.group.tokens
+            self._unneeded += entry.group.keys
+            entry.group = None
+
+    def _examine(self, entry: _Draw) -> None:
+        if isinstance(entry.outcome, Exception):
+            raise entry.outcome
+        assert entry.group is not None and entry.outcome is not None
+        if not self.batch.add(entry.group, entry.outcome):
+            self._unneeded += entry.group.keys
+        if self.batch.counts["prompts_examined"] >= self._plan.config.data.train_batch_size:
+            self._check_failures()
+
+    def _check_failures(self) -> None:
+        counts = self.batch.counts
+        if 2 * counts["failures"] > counts["answers"]:
+            raise RewardFailures(
+                f"Scoring failed for {counts['failures']} of {counts['answers']} answers, so the run stops. Fix the "
+                f"reward function or raise reward.timeout_s, then start again. The first failure:\n{self.batch.first_failure}"
+            )
+
+    def _settles_for_less(self) -> bool:
+        """Follow `on_exhausted`: true to train on a short batch, false to skip on."""
+        batch, rule = self.batch, self._plan.config.algorithm.filter_groups
+        problem = f"Sampling reached its cap of {self._plan.draw_cap} prompts a step, with {batch.describe()}."
+        if rule.on_exhausted == "train_partial" and batch.groups:
+            logger.warning("%s Training on those kept.", problem)
+            return True
+        if rule.on_exhausted == "stop":
+            raise SamplingExhausted(f"{problem} {self._advice()}, or set algorithm.filter_groups.on_exhausted.")
+        if batch.counts["skips"] == rule.max_consecutive_skips:
+            raise SamplingExhausted(
+                f"{problem} That makes {rule.max_consecutive_skips} skips in a row. {self._advice()}."
+            )
+        logger.warning("%s Skipping them.", problem)
+        batch.counts.update({"skips": 1, Verdict.KEPT: -len(batch.groups)})
+        dumped = {group.draw for group in batch.dumped}
+        self._unneeded += [key for group in batch.groups if group.draw not in dumped for key in group.keys]
+        batch.groups = []
+        return False
+
+    def _advice(self) -> str:
+        too_easy = self.batch.counts[Verdict.ALL_RIGHT] > self.batch.counts[Verdict.ALL_WRONG]
+        first = (
+            "harder prompts" if too_easy else "easier prompts, a longer data.max_response_length, a check of the reward"
+        )
+        return (
+            f"Try {first}, a larger actor_rollout_ref.rollout.n or a higher algorithm.filter_groups.max_num_gen_batches"
+        )
+
+    async def _abandon(self) -> None:
+        entries = list(self._draws.values())
+        for entry in entries:
+            if not entry.task.cancelling():  # a second cancellation would cut its cleaning up short
+                entry.task.cancel()
+        if entries:
+            await asyncio.wait([entry.task for entry in entries])
+        self._draws.clear()
+        for entry in entries:
+            self._waste(entry)
+
+    async def _clear(self) -> None:
+        keys = list(self._unneeded)
+        await self._source.clear(keys)
+        del self._unneeded[: len(keys)]

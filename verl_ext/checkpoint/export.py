@@ -1,0 +1,81 @@
+"""Writing a checkpoint's policy as a Hugging Face folder, one bucket of weights at a time."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from verl_ext.checkpoint import layout
+from verl_ext.checkpoint.files import damaged_files, seal, sync, write_durably
+from verl_ext.checkpoint.shards import ShardReader, buckets_of, write_tensors
+
+CHECKSUMS = "checksums.json"
+_FILE_NUMBERS = 1 << 29  # 2 GiB of float32
+_METADATA = {"format": "pt"}
+
+
+def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
+    """A LoRA checkpoint gives its adapter or, with `merge`, the base model with the adapter added in."""
+    partial = output.with_name(f"{layout.PARTIAL}{os.getpid()}-{output.name}")
+    try:
+        shutil.copytree(checkpoint / layout.DESCRIPTION, partial, dirs_exist_ok=True)
+        reader = ShardReader(checkpoint / layout.POLICY)
+        if (partial / "adapter_config.json").exists():
+            _write_adapter(reader, partial, merge)
+        else:
+            _write_model(reader, partial)
+        checksums = seal(partial, sorted(path for path in partial.rglob("*") if path.is_file()))
+        write_durably(partial / CHECKSUMS, json.dumps(checksums, indent=1))
+        partial.rename(output)
+        sync(output.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def ensure_export(checkpoint: Path) -> bool:
+    """Give the checkpoint a whole Hugging Face folder. Return whether a damaged one was replaced."""
+    output = checkpoint / layout.EXPORT
+    try:
+        if not damaged_files(output, dict(json.loads((output / CHECKSUMS).read_text()))):
+            return False
+    except (OSError, ValueError, TypeError):
+        pass
+    existed = output.exists()
+    shutil.rmtree(output, ignore_errors=True)
+    export(checkpoint, output)
+    return existed
+
+
+def _write_model(reader: ShardReader, folder: Path) -> None:
+    buckets, weight_map, size = buckets_of(reader.shapes, _FILE_NUMBERS), {}, 0
+    for number, names in enumerate(buckets, 1):
+        file = f"model-{number:05}-of-{len(buckets):05}.safetensors" if len(buckets) > 1 else "model.safetensors"
+        write_tensors(folder / file, {name: reader.read(name) for name in names}, _METADATA)
+        weight_map |= dict.fromkeys(names, file)
+        size += (folder / file).stat().st_size
+    if len(buckets) > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def _write_adapter(reader: ShardReader, folder: Path, merge: bool) -> None:
+    weights = folder / "adapter_model.safetensors"
+    write_tensors(weights, {f"base_model.model.{name}": reader.read(name) for name in reader.shapes}, _METADATA)
+    if not merge:
+        (folder / "config.json").unlink()  # beside it, transformers would look for full weights here
+        return
+    from peft import PeftConfig, PeftModel
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    base_name, generation = (
+        PeftConfig.from_pretrained(str(folder)).base_model_name_or_path,
+        folder / "generation_config.json",
+    )
+    base = AutoModelForCausalLM.from_pretrained(
+        str(base_name), config=AutoConfig.from_pretrained(folder), dtype="float32"
+    )
+    merged, stop_tokens = PeftModel.from_pretrained(base, folder).merge_and_unload(), generation.read_text()
+    weights.unlink()
+    (folder / "adapter_config.json").unlink()
+    merged.save_pretrained(folder)
+    generation.write_text(stop_tokens)

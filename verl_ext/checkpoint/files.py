@@ -1,0 +1,52 @@
+"""Durable writes and checksums."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+Checksums = dict[str, str]
+"""SHA-256 by relative path."""
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def seal(folder: Path, files: Iterable[Path]) -> Checksums:
+    """Force the files and their folders to disk, and return their checksums."""
+    checksums = {file.relative_to(folder).as_posix(): checksum(file) for file in files}
+    for path in {*map(Path, checksums), *(parent for name in checksums for parent in Path(name).parents)}:
+        sync(folder / path)
+    return checksums
+
+
+def damaged_files(folder: Path, checksums: Checksums) -> dict[str, str]:
+    """Return what is wrong, by relative path."""
+
+    def problem(name: str) -> str | None:
+        try:
+            return None if checksum(folder / name) == checksums[name] else f"{name} does not match its checksum"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
+
+    with ThreadPoolExecutor(8) as threads:
+        return {name: found for name, found in zip(checksums, threads.map(problem, checksums), strict=True) if found}
+
+
+def write_durably(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text)
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)

@@ -1,0 +1,33 @@
+"""The names in a run folder and in a checkpoint. A part is stored as `<part>_rank_<r>.safetensors`."""
+
+import re
+from pathlib import Path
+
+FORMAT_VERSION = 1
+LATEST = "latest_checkpointed_iteration.txt"
+MANIFEST = "manifest.json"
+STATE = "state.json"
+POLICY, POLICY_OPTIMIZER = "actor/model", "actor/optimizer"
+CRITIC, CRITIC_OPTIMIZER = "critic/model", "critic/optimizer"
+REFERENCE = "ref/model"
+DESCRIPTION = "actor/description"
+EXPORT = "actor/huggingface"
+PARTIAL = ".partial-"
+
+
+def version(number: int) -> str:
+    return f"versions/{number}"
+
+
+def random_state(rank: int) -> str:
+    return f"actor/random_rank_{rank}.json"
+
+
+def checkpoint_folder(run_dir: Path, step: int) -> Path:
+    return run_dir / f"global_step_{step}"
+
+
+def checkpoints(run_dir: Path) -> dict[int, Path]:
+    """By step, newest first."""
+    matches = (re.fullmatch(r"global_step_(\d+)", path.name) for path in run_dir.glob("global_step_*"))
+    return dict(sorted(((int(match[1]), run_dir / match[0]) for match in matches if match), reverse=True))

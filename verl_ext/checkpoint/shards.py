@@ -1,0 +1,79 @@
+"""Tensors cut along their first dimension, one safetensors file a rank. Reading them runs no code."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from verl_ext.errors import UserError
+
+
+class Shard(NamedTuple):
+    values: Tensor
+    first_row: int
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"{path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
+
+
+def write_shards(part: Path, rank: int, shards: dict[str, Shard]) -> Path:
+    path = part.with_name(f"{part.name}_rank_{rank}.safetensors")
+    path.parent.mkdir(exist_ok=True)
+    places = {name: [shard.first_row, shard.shape] for name, shard in shards.items()}
+    write_tensors(path, {name: shard.values for name, shard in shards.items()}, {"places": json.dumps(places)})
+    return path
+
+
+def buckets_of(shapes: dict[str, tuple[int, ...]], most_numbers: int) -> list[list[str]]:
+    """Cut names into runs of bounded size. A larger tensor goes alone."""
+    buckets: list[list[str]] = []
+    used = 0
+    for name, shape in shapes.items():
+        size = torch.Size(shape).numel()
+        if not buckets or used + size > most_numbers:
+            buckets.append([])
+            used = 0
+        buckets[-1].append(name)
+        used += size
+    return buckets
+
+
+class ShardReader:
+    """Reads any rows of any tensor of a part, however many ranks wrote it."""
+
+    def __init__(self, part: Path) -> None:
+        self._part = part
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._pieces: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+        for path in sorted(part.parent.glob(f"{part.name}_rank_*.safetensors")):
+            file = safe_open(path, "pt")
+            for name, (first_row, shape) in json.loads(file.metadata()["places"]).items():
+                self.shapes[name] = tuple(shape)
+                self._pieces[name][first_row] = file
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        if self.shapes.get(name) != shape:
+            raise UserError(
+                f"{self._part} does not fit the model: {name} should have the shape {shape}, but has "
+                f"{self.shapes.get(name, 'none')}. Resume with the model and LoRA settings that wrote it."
+            )
+
+    def read(self, name: str, rows: range | None = None) -> Tensor:
+        pieces = [(first, file.get_tensor(name)) for first, file in sorted(self._pieces[name].items())]
+        wanted = [
+            piece if rows is None else piece[max(rows.start - first, 0) : max(rows.stop - first, 0)]
+            for first, piece in pieces
+        ]
+        return wanted[0] if len(wanted) == 1 else torch.cat(wanted)

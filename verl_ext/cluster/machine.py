@@ -1,0 +1,53 @@
+"""What this machine has, and what a run needs of it. Nothing here initialises CUDA."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from verl_ext.config.plan import Plan
+
+
+def core_count() -> int:
+    if os.environ.get("OMP_NUM_THREADS", "").isdecimal() and "RAY_JOB_ID" not in os.environ:  # Ray sets it for itself
+        return max(int(os.environ["OMP_NUM_THREADS"]), 1)
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(int(quota) // int(period), 1))
+    return min(limits)
+
+
+def gpu_count() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return present if visible is None else min(present, sum(name not in ("", "-1") for name in visible.split(",")))
+
+
+def gpus_needed(plan: Plan) -> list[int]:
+    """For each node, the learners' first."""
+    pool = (plan.config.rollout.n_gpus_per_node or plan.gpus_per_node) if plan.device == "cuda" else 0
+    return [plan.gpus_per_node] * plan.config.trainer.nnodes + [pool] * plan.rollout_nodes
+
+
+def shortfall(plan: Plan, gpus_here: int) -> str | None:
+    """Say what a run on this machine alone would lack. A rollout pool may be this machine's other GPUs."""
+    needed = gpus_needed(plan)
+    nodes = len(needed) - (plan.device == "cuda" and plan.rollout_nodes == 1)
+    if nodes == 1 and sum(needed) <= gpus_here:
+        return None
+    return (
+        f"The run needs {nodes} node(s) and {sum(needed)} GPU(s); available: this machine, with {gpus_here} GPU(s). "
+        "Lower trainer.nnodes and trainer.n_gpus_per_node, set trainer.device=cpu, or give a cluster in RAY_ADDRESS."
+    )

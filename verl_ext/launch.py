@@ -1,0 +1,185 @@
+"""From a config to a finished run: check everything, claim the run folder, start Ray, supervise."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from verl_ext.checkpoint import layout, run_folder
+from verl_ext.checkpoint.manifest import Checkpoint
+from verl_ext.cluster.machine import gpu_count, shortfall
+from verl_ext.cluster.session import environment, joins_cluster, ray_session
+from verl_ext.config.checks import check_plan, guarantee
+from verl_ext.config.describe import describe_plan, read_model_shape
+from verl_ext.config.plan import Plan, make_plan
+from verl_ext.config.schema import Config
+from verl_ext.errors import UserError
+from verl_ext.stages.inputs import Inputs
+from verl_ext.stages.stop import Signals, StopRequest
+from verl_ext.tracking.history import METRICS, read_steps
+from verl_ext.tracking.loggers import missing_loggers
+from verl_ext.tracking.progress import printable
+from verl_ext.tracking.tracker import Tracker
+
+if TYPE_CHECKING:
+    from verl_ext.supervisor import Job
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run_dir: Path
+    steps: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The last line of `metrics.jsonl`."""
+    model_dir: Path | None = None
+    """The final model, for `from_pretrained`."""
+
+
+def launch(config: Config, notes: Sequence[str] = ()) -> RunResult:
+    for note in notes:
+        logger.info("%s", note)
+    signals = Signals()
+    with signals.installed(), quiet_libraries(), ExitStack() as stack:
+        if config.trainer.dry_run:
+            return RunResult(dry_run(config))
+        with planned(config, stack) as plan:
+            job = stack.enter_context(open_job(plan))
+        with signals.installed():  # again, because Ray installs a handler of its own
+            steps = _supervise(job, signals)
+    model_dir = layout.checkpoint_folder(plan.run_dir, steps) / layout.EXPORT
+    rows = list(read_steps(plan.run_dir / METRICS))
+    result = RunResult(plan.run_dir, steps, rows[-1] if rows else {}, model_dir if model_dir.exists() else None)
+    logger.info(
+        "Done.%s\nReport: %s", f"\nModel: {model_dir}" if result.model_dir else "", plan.run_dir / "report.html"
+    )
+    return result
+
+
+def quiet_libraries() -> Any:
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
+    return environment(quiet | {"TQ_NUM_THREADS": "1", "TQ_LOGGING_LEVEL": "CRITICAL"})
+
+
+@contextmanager
+def planned(config: Config, stack: ExitStack) -> Iterator[Plan]:
+    """Yield the plan; afterwards Ray runs until `stack` closes. A private Ray starts only if the block succeeds."""
+    if joins_cluster(config):
+        stack.enter_context(ray_session(config))
+        from verl_ext.cluster.placement import cluster_gpus_per_node
+
+        yield _checked(make_plan(config, cluster_gpus_per_node()))
+        return
+    plan = _checked(make_plan(config, gpus := gpu_count()))
+    if problem := shortfall(plan, gpus) or _missing_engine(plan):
+        raise UserError(problem)
+    yield plan
+    stack.enter_context(ray_session(config))
+
+
+@contextmanager
+def open_job(plan: Plan) -> Iterator[Job]:
+    """Read the inputs, find where to start, and take over the run folder."""
+    if missing := missing_loggers(plan.config):
+        raise UserError(" ".join(missing))
+    with run_folder.locked(plan.run_dir):
+        warnings: list[tuple[str, str]] = []
+        start = run_folder.find_start(plan, lambda *warning: warnings.append(warning))
+        plan = make_plan(plan.config, plan.gpus_per_node, _seed(plan, start))
+        inputs = Inputs.read(plan)
+        with closing(inputs.data), closing(Tracker(plan, plan.total_steps(len(inputs.data.train)))) as tracker:
+            inputs.try_reward(plan)
+            for note in [*inputs.data.notes, guarantee(plan)]:
+                logger.info("%s", printable(note))
+            warnings += [("validation_overlap", warning) for warning in inputs.data.warnings]
+            settings = inputs.settings(plan)
+            for change in run_folder.changed_settings(plan, start.state.settings, settings) if start else ():
+                warnings.append((change, f"Changed on resume, as trainer.allow_changes permits: {change}"))
+            for warning in warnings:
+                tracker.warn(*warning)
+            run_folder.claim(plan, start, settings, tracker.warn)
+            resolved = plan.config.model_dump(mode="json")
+            resolved["trainer"]["seed"] = plan.seed
+            (plan.run_dir / "config.yaml").write_text(yaml.safe_dump(resolved, sort_keys=False))
+            logger.info(
+                "Starting %d rollout worker(s) (%s) and %d learner(s) on %s.",
+                plan.num_rollout_workers,
+                plan.engine,
+                plan.num_learners,
+                plan.device,
+            )
+            from verl_ext.supervisor import Job
+
+            yield Job(plan, inputs, tracker, start)
+
+
+def dry_run(config: Config) -> Path:
+    plan = _checked(make_plan(config, gpus := gpu_count()))
+    inputs = Inputs.read(plan)
+    with closing(inputs.data) as data:
+        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), read_model_shape(plan)), *data.notes]
+        for prompt in inputs.first_prompts(2):
+            lines += ["", f"Prompt of draw {prompt.draw} (row {prompt.row}, {len(prompt.token_ids or ())} tokens):"]
+            lines += [f"  {printable(line)}" for line in prompt.text.splitlines()]
+            lines.append(f"Ground truth: {printable(repr(prompt.ground_truth))[:200]}")
+        result = inputs.try_reward(plan)
+    lines += ["", f"The reward, called once on a trial answer: {result.score:g} {printable(repr(result.extras))}"]
+    print("\n".join(lines))  # noqa: T201 (it is the command's output)
+    lacking = None if joins_cluster(config) else shortfall(plan, gpus)
+    for warning in filter(None, [*data.warnings, lacking, _missing_engine(plan), *missing_loggers(config)]):
+        logger.warning("%s", warning)
+    return plan.run_dir
+
+
+def _checked(plan: Plan) -> Plan:
+    for note in check_plan(plan):
+        logger.info("%s", note)
+    return plan
+
+
+def _missing_engine(plan: Plan) -> str | None:
+    if plan.engine == "vllm" and not importlib.util.find_spec("vllm"):
+        return "vLLM is not installed. Install the `vllm` extra, or set actor_rollout_ref.rollout.name=torch."
+    return None
+
+
+def _seed(plan: Plan, start: Checkpoint | None) -> int:
+    """What an unset `trainer.seed` stands for."""
+    if plan.config.trainer.deterministic is not False:
+        return 0
+    if start:
+        return start.state.seed
+    earlier = run_folder.recorded(plan.run_dir) if plan.config.trainer.resume_mode == "auto" else {}
+    return earlier.get("seed", secrets.randbits(31))
+
+
+def _supervise(job: Job, signals: Signals) -> int:
+    async def main() -> int:
+        stop, loop = StopRequest(), asyncio.get_running_loop()
+        # Tasks that are cut off by a lost worker fail too; the first error is the one that is reported.
+        loop.set_exception_handler(lambda _, context: logger.debug("%s", context))
+        signals.target = loop, stop
+        try:
+            return (await job.supervise(stop)).step
+        finally:
+            signals.target = None
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own loop occupies this thread
+            return thread.submit(asyncio.run, main()).result()
+    return asyncio.run(main())

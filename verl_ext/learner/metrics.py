@@ -1,0 +1,53 @@
+"""A step's learner metrics, under verl's names."""
+
+from verl_ext.learner.ranks import Ranks
+from verl_ext.learner.sample import Sample
+from verl_ext.learner.stats import Stats
+
+
+def step_metrics(samples: list[Sample], stats: Stats, updates: int, ranks: Ranks) -> dict[str, float]:
+    """In `stats`, a name under `sum/` adds up within an update; any other with a slash is a mean."""
+    for sample in samples:
+        _observe(sample, stats)
+    stats, metrics = stats.pooled(ranks), {}
+    for name, moments in stats.items():
+        if name.startswith("sum/"):
+            metrics[name.removeprefix("sum/")] = moments.total / updates
+        elif "/" in name:
+            metrics[name] = moments.mean
+    for name in stats.keys() & {"rewards", "advantages", "returns", "values"}:
+        metrics |= {f"critic/{name}/{figure}": getattr(stats[name], figure) for figure in ("mean", "max", "min")}
+    if "residuals" in stats:
+        metrics["critic/vf_explained_var"] = 1 - stats["residuals"].variance / (stats["returns"].variance + 1e-5)
+    if (weights := stats["importance"]).count:
+        metrics["rollout_corr/rollout_is_mean"], metrics["rollout_corr/rollout_is_max"] = weights.mean, weights.max
+        metrics["rollout_corr/rollout_is_eff_sample_size"] = weights.total * weights.mean / max(weights.squares, 1e-30)
+    gap, probability_gap = stats["gap"], stats["probability_gap"]
+    return metrics | {
+        "rollout/log_prob_gap_max": gap.max,
+        "rollout/log_prob_gap_mean": gap.mean,
+        "training/rollout_probs_diff_max": probability_gap.max,
+        "training/rollout_probs_diff_mean": probability_gap.mean,
+        "training/rollout_probs_diff_std": probability_gap.variance**0.5,
+    }
+
+
+def _observe(sample: Sample, stats: Stats) -> None:
+    stats.add("rewards", sample["rewards"].sum())
+    for column in sample.keys() & {"advantages", "returns", "values"}:
+        stats.add(column, sample[column][sample["mask"]])
+    if "values" in sample:
+        stats.add("residuals", (sample["returns"] - sample["values"])[sample["mask"]])
+    stats.add("actor/entropy", sample["entropy"])
+
+
+def observe_gap(samples: list[Sample], stats: Stats) -> None:
+    """Compare the engine with the learner. Call it before an update has moved the weights."""
+    for sample in samples:
+        if "old_log_probs" in sample:
+            old, rollout = sample["old_log_probs"], sample["rollout_log_probs"]
+            log_ratio = (old - rollout).double()
+            stats.add("gap", log_ratio.abs())
+            stats.add("probability_gap", (old.exp() - rollout.exp()).abs())
+            stats.add("rollout_corr/kl", -log_ratio)
+            stats.add("rollout_corr/k3_kl", log_ratio.clamp(-20, 20).expm1() - log_ratio.clamp(-20, 20))

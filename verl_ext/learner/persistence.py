@@ -1,0 +1,107 @@
+"""A learner rank's part of a checkpoint."""
+
+import copy
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from verl_ext.checkpoint import layout
+from verl_ext.checkpoint.files import Checksums, seal
+from verl_ext.checkpoint.shards import Shard, ShardReader, write_shards
+from verl_ext.data.tokenizer import load_tokenizer
+from verl_ext.learner.learner import Learner
+
+
+class Snapshot:
+    """With `copied`, training may go on while it is written."""
+
+    def __init__(self, learner: Learner, versions: dict[int, dict[str, Shard]], copied: bool) -> None:
+        self._learner, self._random = learner, _random_state(learner.ranks.device)
+        parts = {}
+        if learner.ranks.owns_shard:
+            buffers = (
+                learner.policy.buffers() if learner.ranks.rank == 0 and not learner.plan.config.model.lora_rank else {}
+            )
+            parts[layout.POLICY] = learner.policy.weights() | buffers
+            parts[layout.POLICY_OPTIMIZER] = learner.policy.optimizer_state()
+            if learner.critic:
+                parts[layout.CRITIC], parts[layout.CRITIC_OPTIMIZER] = (
+                    learner.critic.weights(),
+                    learner.critic.optimizer_state(),
+                )
+            if learner.reference and learner.plan.config.ref.update_freq:
+                parts[layout.REFERENCE] = learner.reference.weights()
+        self._parts = {
+            part: {name: shard._replace(values=shard.values.to("cpu", copy=copied)) for name, shard in shards.items()}
+            for part, shards in parts.items()
+        }
+        self._parts |= {layout.version(number): shards for number, shards in versions.items() if shards}
+
+    def write(self, folder: Path) -> Checksums:
+        rank = self._learner.ranks.rank
+        files = [write_shards(folder / part, rank, shards) for part, shards in self._parts.items()]
+        files.append(folder / layout.random_state(rank))
+        files[-1].parent.mkdir(exist_ok=True)
+        files[-1].write_text(json.dumps(self._random))
+        if rank == 0:
+            files += self._write_description(folder / layout.DESCRIPTION)
+        return seal(folder, files)
+
+    def _write_description(self, folder: Path) -> list[Path]:
+        """Everything of a Hugging Face folder but the weights, so that an export needs nothing else."""
+        model = self._learner.policy.network.model
+        config = copy.deepcopy(model.config)
+        config.dtype, config.architectures = torch.float32, [type(model).__name__]
+        config.save_pretrained(folder)
+        model.generation_config.to_json_file(folder / "generation_config.json")
+        load_tokenizer(self._learner.plan).save_pretrained(folder)
+        if self._learner.plan.config.model.lora_rank:
+            adapter = copy.deepcopy(model.peft_config["default"])
+            if isinstance(adapter.target_modules, set):
+                adapter.target_modules = sorted(adapter.target_modules)
+            adapter.save_pretrained(folder)
+        return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
+    """Load a verified checkpoint, written by any number of ranks."""
+    with learner.on_device():
+        learner.policy.load_weights(ShardReader(folder / layout.POLICY))
+        learner.policy.load_optimizer(ShardReader(folder / layout.POLICY_OPTIMIZER))
+        if learner.critic and (folder / "critic").exists():
+            learner.critic.load_weights(ShardReader(folder / layout.CRITIC))
+            learner.critic.load_optimizer(ShardReader(folder / layout.CRITIC_OPTIMIZER))
+        if learner.reference and with_reference:
+            learner.reference.load_weights(ShardReader(folder / layout.REFERENCE))
+    if (file := folder / layout.random_state(learner.ranks.rank)).exists():  # a rank that is new keeps its seed
+        _set_random_state(json.loads(file.read_text()), learner.ranks.device)
+
+
+def read_version(learner: Learner, folder: Path, number: int) -> dict[str, Shard]:
+    reader, shards = ShardReader(folder / layout.version(number)), {}
+    for name, shard in learner.policy.weights().items():
+        shards[name] = shard._replace(values=reader.read(name, learner.ranks.own_rows(shard.shape[0])))
+    return shards
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    kind, words, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": [kind, np.asarray(words).tolist(), *rest],
+        "torch": torch.get_rng_state().tolist(),
+    }
+    return state | ({"cuda": torch.cuda.get_rng_state(device).tolist()} if device.type == "cuda" else {})
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(torch.tensor(state["torch"], dtype=torch.uint8))
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8), device)

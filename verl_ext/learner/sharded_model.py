@@ -1,0 +1,148 @@
+"""A network and its optimizer on one rank: passes in step with the other ranks, and this rank's shards."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from verl_ext.checkpoint.shards import Shard, ShardReader
+from verl_ext.config.plan import Plan
+from verl_ext.config.schema import Optim
+from verl_ext.learner.network import Network
+from verl_ext.learner.packing import Row, micro_batches
+from verl_ext.learner.ranks import Ranks
+from verl_ext.learner.sample import Sample
+from verl_ext.timeline import span
+
+_FILLER = [Row(np.array([0]), np.array([0]))]
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+class ShardedModel:
+    def __init__(self, network: Network, plan: Plan, ranks: Ranks, optim: Optim | None = None) -> None:
+        self.network, self._plan, self._ranks, self._optim = network, plan, ranks, optim
+        self.passes = 0
+        self.notes = network.choose_path(plan.config.model.use_remove_padding, plan.max_length)
+        self._reshard()
+        # Names are the transformers model's own, without our wrapper's or peft's additions.
+        self.parameters = {
+            name.removeprefix("model.").replace(".default.", "."): parameter
+            for name, parameter in network.named_parameters()
+            if parameter.requires_grad or optim is None
+        }
+        if optim:
+            self._optimizer = torch.optim.AdamW(
+                self.parameters.values(), optim.lr, optim.betas, weight_decay=optim.weight_decay, fused=True
+            )
+
+    def run(self, samples: list[Sample], use: Callable[..., Tensor | None], backward: bool = False) -> None:
+        """Call `use(micro_batch, *outputs)` for each micro-batch; with `backward`, it returns the loss."""
+        most_rows, temperature = (
+            self._plan.config.actor.ppo_micro_batch_size_per_gpu,
+            self._plan.config.rollout.temperature,
+        )
+        parts = micro_batches([s.row for s in samples], self._plan.micro_batch_tokens, most_rows, self.network.packed)
+        # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
+        parts += [[]] * (max(self._ranks.gather(len(parts))) - len(parts))
+        for part in parts:
+            batch = [samples[index] for index in part]
+            with torch.set_grad_enabled(backward), span("forward"):
+                outputs = self.network([sample.row for sample in batch] or _FILLER, temperature)
+                loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
+            if backward and loss is not None:
+                with span("backward"):
+                    (loss * self._ranks.count).backward()  # FSDP averages over ranks what we want summed
+            self.passes += 1
+        self._reshard()
+
+    def step(self, lr: float) -> float:
+        """Clip, update and return the gradient's norm. A non-finite norm skips the update."""
+        assert self._optim is not None
+        parameters = list(self.parameters.values())
+        for parameter in parameters:
+            if parameter.grad is None:  # momentum and weight decay still act
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        squares = torch.stack([torch.dot(grad.flatten(), grad.flatten()) for grad in gradients]).double().sum().item()
+        norm = sum(self._ranks.gather(squares)[: self._ranks.shard_count]) ** 0.5
+        if np.isfinite(norm):
+            if norm > self._optim.clip_grad:
+                torch._foreach_mul_(gradients, self._optim.clip_grad / (norm + 1e-6))
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def weights(self) -> dict[str, Shard]:
+        return {name: self._shard(parameter) for name, parameter in self.parameters.items()}
+
+    def buffers(self) -> dict[str, Shard]:
+        """Untrained tensors that belong in a saved model. Each rank has them whole."""
+        saved = self.network.model.state_dict().keys()
+        return {name: Shard(b, 0, tuple(b.shape)) for name, b in self.network.model.named_buffers() if name in saved}
+
+    def optimizer_state(self) -> dict[str, Shard]:
+        shards = {}
+        for name, parameter in self.parameters.items():
+            if state := self._optimizer.state.get(parameter):
+                shards |= {f"{name}/{moment}": self._shard(state[moment]) for moment in _MOMENTS}
+                shards["step"] = Shard(state["step"].reshape(1), 0, (1,))
+        return shards
+
+    def load_weights(self, reader: ShardReader) -> None:
+        for name, parameter in self.parameters.items():
+            self._load(parameter, reader, name)
+
+    def load_optimizer(self, reader: ShardReader) -> None:
+        for name, parameter in self.parameters.items() if "step" in reader.shapes else ():
+            state = self._optimizer.state[parameter]
+            state["step"] = reader.read("step")[0].clone().to(self._ranks.device)
+            for moment in _MOMENTS:
+                state[moment] = torch.zeros_like(parameter)
+                self._load(state[moment], reader, f"{name}/{moment}")
+
+    def fingerprint(self, frozen_too: bool = False) -> str:
+        """A hash of each tensor's bits summed: quick enough for every step, and the same for any rank count."""
+        tensors = self.network.parameters() if frozen_too else self.parameters.values()
+        sums = torch.stack([local(tensor).view(torch.int32).sum(dtype=torch.int32) for tensor in tensors]).cpu().numpy()
+        total = np.sum(self._ranks.gather(sums)[: self._ranks.shard_count], axis=0, dtype=np.int32)
+        return hashlib.sha256(total.tobytes()).hexdigest()[:32]
+
+    def move(self, device: torch.device, weights: bool, optimizer: bool = False) -> None:
+        if weights:
+            self.network.to(device)
+        for state in self._optimizer.state.values() if optimizer else ():
+            state.update({moment: state[moment].to(device) for moment in _MOMENTS})
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        layers: list[Any] = [module for module in self.network.modules() if hasattr(module, "lora_A")]
+        for layer in layers:
+            layer.set_scale("default", 0)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.set_scale("default", 1)
+
+    def _reshard(self) -> None:
+        if isinstance(self.network, FSDPModule):  # FSDP keeps the root whole after a pass without backward
+            self.network.reshard()
+
+    def _shard(self, tensor: Tensor) -> Shard:
+        return Shard(local(tensor), self._ranks.own_rows(len(tensor)).start, tuple(tensor.shape))
+
+    def _load(self, tensor: Tensor, reader: ShardReader, name: str) -> None:
+        reader.require(name, tuple(tensor.shape))
+        if rows := self._ranks.own_rows(len(tensor)):
+            local(tensor).copy_(reader.read(name, rows))

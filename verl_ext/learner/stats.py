@@ -1,0 +1,46 @@
+"""Running statistics that add up across micro-batches and ranks."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from verl_ext.learner.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    min: float = float("inf")
+    max: float = float("-inf")
+
+    def __add__(self, other: "Moments") -> "Moments":
+        sums = self.count + other.count, self.total + other.total, self.squares + other.squares
+        return Moments(*sums, min(self.min, other.min), max(self.max, other.max))
+
+    @property
+    def mean(self) -> float:
+        return self.total / max(self.count, 1)
+
+    @property
+    def variance(self) -> float:
+        return max(self.squares / max(self.count, 1) - self.mean**2, 0.0)
+
+
+class Stats(dict[str, Moments]):
+    def __missing__(self, name: str) -> Moments:
+        return Moments()
+
+    def add(self, name: str, values: Tensor) -> None:
+        if values.numel():
+            array = values.detach().double().cpu().numpy()
+            figures = array.sum(), (array * array).sum(), array.min(), array.max()
+            self[name] += Moments(array.size, *map(float, figures))
+
+    def pooled(self, ranks: Ranks) -> "Stats":
+        pooled = Stats()
+        for stats in ranks.gather(self):
+            for name, moments in stats.items():
+                pooled[name] += moments
+        return pooled

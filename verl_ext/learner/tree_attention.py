@@ -1,0 +1,139 @@
+"""Attention within a prefix tree, without a mask or a score matrix over the whole pack."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from verl_ext.learner.packing import Branch, PrefixTree
+
+NAME = "verl_ext_tree"
+_BUNDLE_TOKENS = 96  # shorter branches share one masked call, since a call costs more than their arithmetic
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+class _Piece(NamedTuple):
+    """Some queries against some of their keys. A query's pieces are merged by their log-sum-exp."""
+
+    queries: slice
+    keys: Tensor
+    causal: bool = False
+    mask: Tensor | None = None
+
+
+class BlockAttention:
+    """For CPUs: each branch attends to itself causally and to its ancestors freely."""
+
+    def __init__(self, tree: PrefixTree, dtype: torch.dtype) -> None:
+        bundles: list[list[Branch]] = []
+        for branch in tree.branches:
+            if not bundles or branch.stop - bundles[-1][0].start > _BUNDLE_TOKENS:
+                bundles.append([])
+            bundles[-1].append(branch)
+        self.own: list[_Piece] = []
+        self.inherited: list[_Piece] = []
+        for bundle in bundles:
+            # In depth-first order, whatever a bundle sees before it is an ancestor of its first node.
+            start, stop, ancestors = bundle[0].start, bundle[-1].stop, bundle[0].ancestors
+            nodes, queries = np.arange(start, stop), slice(start, stop)
+            if len(bundle) == 1:
+                self.own.append(_Piece(queries, torch.from_numpy(nodes), causal=True))
+                if len(ancestors):
+                    self.inherited.append(_Piece(queries, torch.from_numpy(ancestors)))
+                continue
+            keys = np.concatenate([ancestors, nodes])
+            visible = (keys <= nodes[:, None]) & (nodes[:, None] < tree.subtree_end[keys])
+            mask = torch.from_numpy(np.where(visible, 0.0, -np.inf)).to(dtype)
+            self.own.append(_Piece(queries, torch.from_numpy(keys), mask=mask))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        return _Blocks.apply(*(part.transpose(1, 2).contiguous() for part in (query, key, value)), self, scale)
+
+
+def _operands(piece: _Piece, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    parts = query[:, piece.queries], key.index_select(1, piece.keys), value.index_select(1, piece.keys)
+    return [part.transpose(1, 2) for part in parts]
+
+
+class _Blocks(torch.autograd.Function):
+    """Gathers keys again in the backward pass, so it stores no more than plain attention does.
+
+    Tensors are [1, nodes, heads, width].
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: BlockAttention, scale: float | None
+    ) -> Tensor:
+        def attend(piece: _Piece) -> list[Tensor]:
+            results = _flash(*_operands(piece, query, key, value), 0.0, piece.causal, attn_mask=piece.mask, scale=scale)
+            return [result.transpose(1, 2) for result in results]
+
+        output, log_sum = (torch.cat(parts, dim=1) for parts in zip(*map(attend, plan.own), strict=True))
+        for piece in plan.inherited:
+            extra, extra_log_sum = attend(piece)
+            merged = torch.logaddexp(log_sum[:, piece.queries], extra_log_sum)
+            output[:, piece.queries].lerp_(extra, (extra_log_sum - merged).exp()[..., None].to(extra.dtype))
+            log_sum[:, piece.queries] = merged
+        ctx.save_for_backward(query, key, value, output, log_sum)
+        ctx.plan, ctx.scale = plan, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, log_sum = ctx.saved_tensors
+        grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
+        for piece in ctx.plan.own + ctx.plan.inherited:
+            own_grad, *results = (part[:, piece.queries].transpose(1, 2) for part in (grad, output, log_sum))
+            operands = _operands(piece, query, key, value)
+            grads = _flash_backward(
+                own_grad, *operands, *results, 0.0, piece.causal, attn_mask=piece.mask, scale=ctx.scale
+            )
+            grad_query[:, piece.queries] += grads[0].transpose(1, 2)
+            grad_key[0].index_add_(0, piece.keys, grads[1][0].transpose(0, 1))
+            grad_value[0].index_add_(0, piece.keys, grads[2][0].transpose(0, 1))
+        return grad_query, grad_key, grad_value, None, None
+
+
+class FlexAttention:
+    """For GPUs: a block-sparse kernel that skips the blocks in which no node is an ancestor."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        size = len(tree.tokens)
+        subtree_end = torch.from_numpy(np.pad(tree.subtree_end, (0, -size % 128))).to(device)
+
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < subtree_end[key])
+
+        self._mask = _compiled(create_block_mask, device.type)(visible, None, None, size, size, device=device)
+        self._attend = _compiled(flex_attention, device.type)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        return self._attend(query, key, value, block_mask=self._mask, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True) if device_type == "cuda" else function
+
+
+def _attention(
+    layer: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *_: Any,
+    tree: Callable[..., Tensor],
+    **options: Any,
+) -> tuple[Tensor, None]:
+    return tree(query, key, value, options.get("scaling")), None
+
+
+AttentionInterface.register(NAME, _attention)

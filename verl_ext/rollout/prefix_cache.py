@@ -1,0 +1,69 @@
+"""A trie of tokens in which each node owns one slot of the KV cache, so a shared prefix is stored once."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable
+
+
+class Node:
+    __slots__ = ("children", "computed", "key", "parent", "reusable", "slot", "users")
+
+    def __init__(self, parent: Node | None, key: Hashable, slot: int, reusable: bool) -> None:
+        self.parent, self.key, self.slot, self.reusable = parent, key, slot, reusable
+        self.children: dict[Hashable, Node] = {}
+        self.users = 0
+        self.computed = False
+
+
+class PrefixCache:
+    """Unused prompt nodes stay until their slots are needed; unused answer nodes go at once."""
+
+    def __init__(self, capacity: int, share: bool = True) -> None:
+        self.capacity, self._share = capacity, share
+        self.reset()
+
+    def reset(self) -> None:
+        self._root = Node(None, None, -1, True)
+        self._touched = 0  # slots are handed out from the bottom, so unused memory is never paged in
+        self._free: list[int] = []
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self._touched + len(self._free) + len(self._idle)
+
+    def extend(self, path: list[Node], token: int, in_prompt: bool) -> None:
+        """Add a token to `path`. At least one slot must be available."""
+        parent = path[-1] if path else self._root
+        # Prompt and answer positions go through different kernels, so their bits are not interchangeable.
+        key = (token, in_prompt) if self._share else object()
+        node = parent.children.get(key)
+        if node is None:
+            node = parent.children[key] = Node(parent, key, self._take_slot(), in_prompt and self._share)
+        elif node.users == 0:
+            del self._idle[node]
+        node.users += 1
+        path.append(node)
+
+    def release(self, path: list[Node]) -> None:
+        while path:  # leaves first, so eviction never takes a parent before its child
+            node = path.pop()
+            node.users -= 1
+            if node.users == 0 and node.reusable:
+                self._idle[node] = None
+            elif node.users == 0:
+                self._remove(node)
+
+    def _take_slot(self) -> int:
+        if not self._free and self._touched < self.capacity:
+            self._touched += 1
+            return self._touched - 1
+        if not self._free:
+            self._remove(self._idle.popitem(last=False)[0])
+        return self._free.pop()
+
+    def _remove(self, node: Node) -> None:
+        assert node.parent is not None
+        del node.parent.children[node.key]
+        self._free.append(node.slot)

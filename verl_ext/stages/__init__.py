@@ -1,0 +1,1 @@
+"""What the training loop calls: the feed of batches, validation and saving."""

@@ -1,0 +1,36 @@
+"""Timed spans of this process, for the timing metrics and for `trainer.profile_steps`."""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_spans: deque[tuple[str, float, float]] = deque(maxlen=100_000)
+_ids = itertools.count()
+
+
+@contextmanager
+def span(name: str, metrics: dict[str, float] | None = None) -> Iterator[None]:
+    """Time a block. With `metrics`, also add the seconds to `timing_s/<name>`."""
+    start, started = time.time(), time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds = time.perf_counter() - started
+        _spans.append((name, start, start + seconds))
+        if metrics is not None:
+            metrics[f"timing_s/{name}"] = metrics.get(f"timing_s/{name}", 0.0) + seconds
+
+
+def trace_events(process: str, since: float) -> list[dict[str, Any]]:
+    """Return the spans that ended after `since` in Chrome's trace format, as async events since they may overlap."""
+    where = {"pid": os.getpid(), "tid": 0}
+    events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "args": {"name": process}, **where}]
+    for name, start, end in list(_spans):
+        if end >= since:
+            common = {"name": name, "cat": process, "id2": {"local": hex(next(_ids))}, **where}
+            events += [{"ph": "b", "ts": start * 1e6, **common}, {"ph": "e", "ts": end * 1e6, **common}]
+    return events
