@@ -19,7 +19,7 @@ def derive_seed(*identity: int | str) -> int:
 def seed_globals(seed: int) -> None:
     """Seed Python, NumPy and, if this process has imported it, torch's CPU generator."""
     random.seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # with Python's key it would be Python's stream
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
 

@@ -45,7 +45,6 @@ class Job:
                 await _dismiss(fleet)
             if restart > limit:
                 break
-            # Nothing was checkpointed here since a start from elsewhere, if the folder holds none.
             self.start = run_folder.newest_usable(self.plan, self.tracker.warn) or self.start
             run_folder.rewind(self.plan.run_dir, self.start, keep_aside=True)
             step = self.start.state.step if self.start else 0
@@ -161,10 +160,10 @@ async def _report_waits(describe: Callable[[], str]) -> None:
 
 
 async def _dismiss(fleet: Fleet) -> None:
-    """End the workers, and every task that still waits for one."""
-    fleet.kill()
+    """End every task that still waits for a worker, and then the workers."""
     while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=0.1)
-    fleet.close()
+    await fleet.kill()
+    fleet.disconnect()

@@ -30,5 +30,4 @@ reward:
 
 trainer:
   experiment_name: quickstart
-  total_training_steps: 10
-  test_freq: 5
+  total_training_steps: 6

@@ -58,7 +58,8 @@ class Batch:
         others = {"equal but in between": Verdict.FLAT, "not scored": Verdict.FAILED, "too long": Verdict.DROPPED}
         return (
             f"{len(self.groups)} of {self._plan.config.data.train_batch_size} groups kept from "
-            f"{counts['prompts_examined']} prompts: {counts[Verdict.ALL_WRONG]} all wrong, {counts[Verdict.ALL_RIGHT]} all right"
+            f"{counts['prompts_examined']} prompts: {counts[Verdict.ALL_WRONG]} all wrong, "
+            f"{counts[Verdict.ALL_RIGHT]} all right"
         ) + "".join(f", {counts[verdict]} {label}" for label, verdict in others.items() if counts[verdict])
 
     def metrics(self, step: int) -> dict[str, float]:

@@ -158,7 +158,7 @@ class ReplayBuffer:
         if 2 * counts["failures"] > counts["answers"]:
             raise RewardFailures(
                 f"Scoring failed for {counts['failures']} of {counts['answers']} answers, so the run stops. Fix the "
-                f"reward function or raise reward.timeout_s, then start again. The first failure:\n{self.batch.first_failure}"
+                f"reward function or raise reward.timeout_s. The first failure:\n{self.batch.first_failure}"
             )
 
     def _settles_for_less(self) -> bool:

@@ -78,8 +78,7 @@ class Store:
 
 
 def _jagged(rows: list[Tensor]) -> Tensor:
-    offsets = torch.tensor([0, *map(len, rows)]).cumsum(0)
-    return torch.nested.nested_tensor_from_jagged(torch.cat(rows), offsets)
+    return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
 
 
 def _rows(column: Any) -> tuple[Tensor, ...]:

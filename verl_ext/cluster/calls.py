@@ -12,7 +12,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from verl_ext.errors import RunError, WorkerLost
 
 
-class _Host:
+class Worker:
     """Imports the real actor class in the worker, which spares the driver the modelling libraries."""
 
     def __init__(self, module: str, name: str) -> None:
@@ -28,7 +28,7 @@ class Remote:
 
     @classmethod
     def spawn(cls, name: str, module: str, class_name: str, options: dict[str, Any]) -> "Remote":
-        return cls(name, ray.remote(_Host).options(max_concurrency=1_000_000, **options).remote(module, class_name))
+        return cls(name, ray.remote(Worker).options(max_concurrency=1_000_000, **options).remote(module, class_name))
 
     def call(self, method: str, *arguments: Any) -> asyncio.Task[Any]:
         """The call is sent at once, so calls arrive in the order in which they are made."""

@@ -68,13 +68,15 @@ class Fleet:
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps({"traceEvents": events}))
 
-    def kill(self) -> None:
+    async def kill(self) -> None:
+        if self._spawned:  # engines and scoring processes get a moment to end in good order
+            with suppress(TimeoutError, WorkerLost):
+                await asyncio.wait_for(together(remote.call("close") for remote in self.rollouts.remotes), 5)
         for remote in self.rollouts.remotes + self._stateful if self._spawned else ():
             remote.kill()
         self._placement.release()
 
-    def close(self) -> None:
-        self.kill()
+    def disconnect(self) -> None:
         if store := vars(self).pop("store", None):
             store.close()
 

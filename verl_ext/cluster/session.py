@@ -43,6 +43,7 @@ def private_environment() -> Iterator[str]:
     variables = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_COLOR_PREFIX": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_enable_worker_prestart": "0",  # our actors have environments of their own, so these would idle

@@ -33,16 +33,22 @@ def put_shards(shards: dict[str, Shard], plan: Plan) -> list[Any]:
 
 
 def get_shards(references: list[Any]) -> dict[str, Tensor]:
-    return {name: _to_tensor(array) for bucket in ray.get(references) for name, array in bucket.items()}
+    return {name: _to_tensor(array) for bucket in _fetch(references) for name, array in bucket.items()}
 
 
 def whole_buckets(version: Version) -> Iterator[dict[str, Tensor]]:
     for references in version:
-        pieces = ray.get(references)
+        pieces = _fetch(references)
         yield {
             name: _to_tensor(array if len(pieces) == 1 else np.concatenate([piece[name] for piece in pieces]))
             for name, array in pieces[0].items()
         }
+
+
+def _fetch(references: list[Any]) -> list[dict[str, np.ndarray]]:
+    """Callers are on threads of their own, where `ray.get` would wrongly warn of blocking the actor's event loop."""
+    futures = [reference.future() for reference in references]
+    return [future.result() for future in futures]
 
 
 # Ray maps NumPy arrays without a copy. NumPy has no bfloat16, so those bits travel as int16.

@@ -143,7 +143,7 @@ class Learner:
         stats: Stats,
         metrics: dict[str, float],
     ) -> None:
-        """Give each sample what the losses need. `first` is the first update's draws, whose own pass is the old policy's."""
+        """Add what the losses need. The first update's own pass is the old policy's, so its draws need no other."""
         plan, correction = self.plan, self._correction
         bypass = correction.settings.bypass_mode
         if not plan.filter_needs_kl:  # else both passes ran before the filter

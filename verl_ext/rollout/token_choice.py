@@ -14,10 +14,7 @@ def choose_tokens(
 ) -> list[tuple[int, float]]:
     """Return a token and its log-prob for each entry of `rows`. Several entries may name one row of `logits`."""
     log_probs = _distribution(logits, sampling)
-    if sampling.temperature == 0:
-        tokens = log_probs.argmax(-1)[rows]
-    else:
-        tokens = _invert_cdf(log_probs, rows, uniforms)
+    tokens = _invert_cdf(log_probs, rows, uniforms) if sampling.temperature else log_probs.argmax(-1)[rows]
     chosen = log_probs[rows, tokens]
     if not chosen.isfinite().all():
         raise RunError("The model's logits are not finite. Lower actor_rollout_ref.actor.optim.lr, or use float32.")
