@@ -9,21 +9,21 @@ import secrets
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import yaml
 
 from verl_ext.checkpoint import layout, run_folder
 from verl_ext.checkpoint.manifest import Checkpoint
-from verl_ext.cluster.machine import gpu_count, shortfall
+from verl_ext.cluster.machine import QUIET_LIBRARIES, gpu_count, shortfall
 from verl_ext.cluster.session import environment, joins_cluster, ray_session
 from verl_ext.config.checks import check_plan, guarantee
 from verl_ext.config.describe import describe_plan, read_model_shape
 from verl_ext.config.plan import Plan, make_plan
 from verl_ext.config.schema import Config
 from verl_ext.errors import UserError
+from verl_ext.records import RunResult
 from verl_ext.stages.inputs import Inputs
 from verl_ext.stages.stop import Signals, StopRequest
 from verl_ext.tracking.history import METRICS, read_steps
@@ -37,21 +37,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class RunResult:
-    run_dir: Path
-    steps: int = 0
-    metrics: dict[str, Any] = field(default_factory=dict)
-    """The last line of `metrics.jsonl`."""
-    model_dir: Path | None = None
-    """The final model, for `from_pretrained`."""
-
-
 def launch(config: Config, notes: Sequence[str] = ()) -> RunResult:
     for note in notes:
         logger.info("%s", note)
     signals = Signals()
-    with signals.installed(), quiet_libraries(), ExitStack() as stack:
+    with signals.installed(), environment(QUIET_LIBRARIES), ExitStack() as stack:
         if config.trainer.dry_run:
             return RunResult(dry_run(config))
         with planned(config, stack) as plan:
@@ -67,11 +57,6 @@ def launch(config: Config, notes: Sequence[str] = ()) -> RunResult:
     return result
 
 
-def quiet_libraries() -> Any:
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_VERBOSITY": "error", "TRANSFORMERS_VERBOSITY": "error"}
-    return environment(quiet | {"TQ_NUM_THREADS": "1", "TQ_LOGGING_LEVEL": "CRITICAL"})
-
-
 @contextmanager
 def planned(config: Config, stack: ExitStack) -> Iterator[Plan]:
     """Yield the plan; afterwards Ray runs until `stack` closes. A private Ray starts only if the block succeeds."""
@@ -79,10 +64,10 @@ def planned(config: Config, stack: ExitStack) -> Iterator[Plan]:
         stack.enter_context(ray_session(config))
         from verl_ext.cluster.placement import cluster_gpus_per_node
 
-        yield _checked(make_plan(config, cluster_gpus_per_node()))
+        yield checked(make_plan(config, cluster_gpus_per_node()))
         return
-    plan = _checked(make_plan(config, gpus := gpu_count()))
-    if problem := shortfall(plan, gpus) or _missing_engine(plan):
+    plan = checked(make_plan(config, gpus := gpu_count()))
+    if problem := shortfall(plan, gpus) or missing_engine(plan):
         raise UserError(problem)
     yield plan
     stack.enter_context(ray_session(config))
@@ -125,7 +110,7 @@ def open_job(plan: Plan) -> Iterator[Job]:
 
 
 def dry_run(config: Config) -> Path:
-    plan = _checked(make_plan(config, gpus := gpu_count()))
+    plan = checked(make_plan(config, gpus := gpu_count()))
     inputs = Inputs.read(plan)
     with closing(inputs.data) as data:
         lines = [describe_plan(plan, len(data.train), len(data.validation or ()), read_model_shape(plan)), *data.notes]
@@ -137,18 +122,18 @@ def dry_run(config: Config) -> Path:
     lines += ["", f"The reward, called once on a trial answer: {result.score:g} {printable(repr(result.extras))}"]
     print("\n".join(lines))  # noqa: T201 (it is the command's output)
     lacking = None if joins_cluster(config) else shortfall(plan, gpus)
-    for warning in filter(None, [*data.warnings, lacking, _missing_engine(plan), *missing_loggers(config)]):
+    for warning in filter(None, [*data.warnings, lacking, missing_engine(plan), *missing_loggers(config)]):
         logger.warning("%s", warning)
     return plan.run_dir
 
 
-def _checked(plan: Plan) -> Plan:
+def checked(plan: Plan) -> Plan:
     for note in check_plan(plan):
         logger.info("%s", note)
     return plan
 
 
-def _missing_engine(plan: Plan) -> str | None:
+def missing_engine(plan: Plan) -> str | None:
     if plan.engine == "vllm" and not importlib.util.find_spec("vllm"):
         return "vLLM is not installed. Install the `vllm` extra, or set actor_rollout_ref.rollout.name=torch."
     return None

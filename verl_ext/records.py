@@ -1,6 +1,7 @@
 """The small records that pass between the driver and the workers. Tokens and text stay in TransferQueue."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -54,3 +55,13 @@ class Update:
     kl_coefficient: float
     """For the next step."""
     fingerprint: str
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run_dir: Path
+    steps: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The last line of `metrics.jsonl`."""
+    model_dir: Path | None = None
+    """The final model, for `from_pretrained`."""

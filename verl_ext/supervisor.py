@@ -21,6 +21,7 @@ from verl_ext.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 _REPORT_EVERY_S = 60
+_KL_COEFFICIENT = "algorithm.kl_ctrl.kl_coef"
 
 
 @dataclass
@@ -37,12 +38,12 @@ class Job:
         for restart in range(1, limit + 2):
             fleet = Fleet()
             try:
-                await self._starting(stop, fleet.spawn(self.plan), "the workers to start")
+                await while_starting(self.plan, stop, fleet.spawn(self.plan), "the workers to start")
                 return await self.run_on(fleet, stop)
             except Exception as error:
                 loss = await self._loss_behind(error, fleet)
             finally:
-                await _dismiss(fleet)
+                await dismiss(fleet)
             if restart > limit:
                 break
             self.start = run_folder.newest_usable(self.plan, self.tracker.warn) or self.start
@@ -58,13 +59,13 @@ class Job:
     async def run_on(self, fleet: Fleet, stop: StopRequest) -> State:
         plan, inputs = self.plan, self.inputs
         loading = fleet.load(plan, inputs.reward, inputs.code, plan.total_steps(len(inputs.data.train)))
-        for note in await self._starting(stop, loading, "the models to load"):
+        for note in await while_starting(self.plan, stop, loading, "the models to load"):
             logger.info("%s", note)
-        state = await self._starting(stop, self._restore(fleet), "the checkpoint to load")
+        state = await while_starting(self.plan, stop, self._restore(fleet), "the checkpoint to load")
         self.tracker.start(state.step if self.start else None)
         trainer = Trainer(plan, inputs, fleet, self.tracker, state, stop)
         training = trainer.run(self.start.folder if self.start else None)
-        await _first(
+        await first_of(
             training,
             fleet.watch(),
             _raise_if_insisted(stop),
@@ -82,8 +83,8 @@ class Job:
                 state.inexact = f"the moving reference of step {state.step} was lost"
                 self.tracker.warn(
                     f"reference_lost_{state.step}",
-                    f"The moving reference in {start.folder} is unusable: {start.reference_problem}. The run goes on with "
-                    "the base model as the reference, and is no longer exact (actor_rollout_ref.ref.on_load_failure).",
+                    f"The moving reference in {start.folder} is unusable: {start.reference_problem}. The run goes "
+                    "on with the base model in its place, and is no longer exact (see ref.on_load_failure).",
                 )
             await fleet.learners.all("restore", start.folder, moving and not start.reference_problem)
             if state.settings.get(_KL_COEFFICIENT) != plan.config.algorithm.kl_ctrl.kl_coef:  # an allowed change
@@ -101,19 +102,9 @@ class Job:
         matters = self.plan.uses_reference or config.model.lora_rank
         if matters and state.base_fingerprint != fingerprint and key not in config.trainer.allow_changes:
             raise UserError(
-                f"The weights of {self.plan.model_path} are not those that the run began with, and the reference or the "
-                f"adapters depend on them. Restore them, or accept that with 'trainer.allow_changes=[{key}]'."
+                f"The weights of {self.plan.model_path} are not those that the run began with, and the reference or "
+                f"the adapters depend on them. Restore them, or accept that with 'trainer.allow_changes=[{key}]'."
             )
-
-    async def _starting(self, stop: StopRequest, work: Coroutine[Any, Any, Any], what: str) -> Any:
-        settings = self.plan.config.trainer
-        limit = max(settings.stall_timeout_s, 600) + settings.resource_timeout_s
-        try:
-            return await stop.unless_requested(asyncio.wait_for(_first(work, _report_waits(lambda: what)), limit))
-        except TimeoutError:
-            raise RunError(
-                f"Waited {limit:g} s for {what}. If that is to be expected, raise trainer.stall_timeout_s."
-            ) from None
 
     @staticmethod
     async def _loss_behind(error: Exception, fleet: Fleet) -> WorkerLost:
@@ -127,10 +118,18 @@ class Job:
         raise error
 
 
-_KL_COEFFICIENT = "algorithm.kl_ctrl.kl_coef"
+async def while_starting(plan: Plan, stop: StopRequest, work: Coroutine[Any, Any, Any], what: str) -> Any:
+    settings = plan.config.trainer
+    limit = max(settings.stall_timeout_s, 600) + settings.resource_timeout_s
+    try:
+        return await stop.unless_requested(asyncio.wait_for(first_of(work, _report_waits(lambda: what)), limit))
+    except TimeoutError:
+        raise RunError(
+            f"Waited {limit:g} s for {what}. If that is to be expected, raise trainer.stall_timeout_s."
+        ) from None
 
 
-async def _first(*work: Coroutine[Any, Any, Any]) -> Any:
+async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
     """Return or raise what ends first, and cancel the rest."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
@@ -159,7 +158,7 @@ async def _report_waits(describe: Callable[[], str]) -> None:
             logger.info("Waiting %d s so far for %s.", waited, description)
 
 
-async def _dismiss(fleet: Fleet) -> None:
+async def dismiss(fleet: Fleet) -> None:
     """End every task that still waits for a worker, and then the workers."""
     while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:

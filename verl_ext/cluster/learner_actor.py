@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -64,6 +63,12 @@ class LearnerActor:
         await self._store.put({sample.tag.key: {name: sample[name] for name in _SCORED} for sample in samples})
         return rewards
 
+    async def log_prob_gap(self, tags: list[Tag]) -> tuple[float, float]:
+        return await self._compute(self._learner.log_prob_gap, await self._read_share(tags, _ANSWER))
+
+    async def perturb(self) -> None:
+        await self._compute(self._learner.perturb)
+
     async def update(self, step: int, tags: list[Tag], kl_coefficient: float) -> Update:
         samples = await self._read_share(tags, _ANSWER + _SCORED * self._learner.plan.filter_needs_kl)
         return await self._compute(self._learner.update, step, tags, samples, kl_coefficient)
@@ -97,9 +102,6 @@ class LearnerActor:
 
     async def progress(self) -> int | None:
         return self._ended + self._learner.passes if self._begun > self._ended else None
-
-    async def process_ids(self) -> list[int]:
-        return [os.getpid()]
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
         return trace_events(name, since)

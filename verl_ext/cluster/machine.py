@@ -10,10 +10,18 @@ import psutil
 
 from verl_ext.config.plan import Plan
 
+# TransferQueue's failures reach us as exceptions, and it warns on every call if it has more threads than cores.
+QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TQ_LOGGING_LEVEL": "CRITICAL",
+    "TQ_NUM_THREADS": "1",
+}
+
 
 def core_count() -> int:
-    if os.environ.get("OMP_NUM_THREADS", "").isdecimal() and "RAY_JOB_ID" not in os.environ:  # Ray sets it for itself
-        return max(int(os.environ["OMP_NUM_THREADS"]), 1)
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -21,6 +29,17 @@ def core_count() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(max(int(quota) // int(period), 1))
     return min(limits)
+
+
+def local_threads() -> int:
+    """On the user's own machine, OMP_NUM_THREADS is their wish. On a cluster's nodes it is Ray's guess."""
+    wish = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(wish), 1) if wish.isdecimal() else core_count()
+
+
+def kernel_environment(plan: Plan) -> dict[str, str]:
+    """What must be set before a process that computes imports torch."""
+    return {"MKL_CBWR": "AUTO,STRICT" if plan.deterministic else "AUTO", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def gpu_count() -> int:

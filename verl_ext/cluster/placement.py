@@ -17,7 +17,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from verl_ext.cluster.machine import core_count, gpus_needed
+from verl_ext.cluster.machine import QUIET_LIBRARIES, core_count, gpus_needed, kernel_environment, local_threads
 from verl_ext.cluster.session import joins_cluster
 from verl_ext.config.plan import Plan
 from verl_ext.errors import UserError
@@ -47,26 +47,21 @@ class Seat:
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "OMP_NUM_THREADS": str(self.threads),
             "GOMP_SPINCOUNT": "1000" if contended else "30000",  # spinning threads would starve the other side
-            "MKL_CBWR": "AUTO,STRICT" if plan.deterministic else "AUTO",
-            "THP_MEM_ALLOC_ENABLE": "1",
-            "TQ_NUM_THREADS": "1",
-            "TQ_LOGGING_LEVEL": "CRITICAL",  # its failures reach us as exceptions
-            "TOKENIZERS_PARALLELISM": "false",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "HF_HUB_VERBOSITY": "error",
+            **kernel_environment(plan),
+            **QUIET_LIBRARIES,
         }
         strategy = NodeAffinitySchedulingStrategy(self.node.id, soft=False)
         return {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
 
 
-def _this_node(gpus: list[str]) -> Node:
-    return Node(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpus, core_count())
+def _this_node(gpus: list[str], cores: int) -> Node:
+    return Node(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), gpus, cores)
 
 
 class NodeAgent:
     def describe(self) -> Node:
-        return _this_node(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
+        return _this_node(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), core_count())
 
     def sees(self, path: Path, patience_s: float) -> bool:
         deadline = time.monotonic() + patience_s  # a network file system may lag
@@ -88,7 +83,7 @@ class Placement:
     async def reserve(self, plan: Plan) -> None:
         needed = gpus_needed(plan)
         if needed == [0] and not joins_cluster(plan.config):
-            self.nodes = [_this_node([])]
+            self.nodes = [_this_node([], local_threads())]
             return
         bundles: list[dict[str, float]] = [{"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1} for gpus in needed]
         self._group = placement_group(bundles, "PACK" if any(needed) else "STRICT_SPREAD")
@@ -108,6 +103,9 @@ class Placement:
             )
         self.nodes = await asyncio.gather(*(agent.describe.remote() for agent in self.agents))
         await self._check_shared(plan)
+        for role, seats in (("Learners", self.learner_seats(plan)), ("Rollout workers", self.rollout_seats(plan))):
+            names = dict.fromkeys(f"{seat.node.id[:8]} ({seat.node.address})" for seat in seats)
+            logger.info("%s run on node %s.", role, ", ".join(names))
 
     def learner_seats(self, plan: Plan) -> list[Seat]:
         nodes = self.nodes[: plan.config.trainer.nnodes]

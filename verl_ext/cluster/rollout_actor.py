@@ -1,7 +1,6 @@
 """Ray's shell around a rollout worker."""
 
 import asyncio
-import os
 from typing import Any
 
 from verl_ext.buffer.store import QueueAddress, Store
@@ -40,10 +39,6 @@ class RolloutActor:
 
     async def progress(self) -> int | None:
         return self._worker.progress if "_worker" in vars(self) else None
-
-    async def process_ids(self) -> list[int]:
-        """Its own, then its scoring processes'."""
-        return [os.getpid(), *self._worker.rewards.pids]
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
         return trace_events(name, since)

@@ -69,8 +69,6 @@ class Rollouts:
         await together(self._ready(replica) for replica in self._replicas)
 
     async def produce(self, prompt: Prompt, validation: bool = False) -> Group:
-        if prompt.token_ids is None:
-            return Group(draw=prompt.draw, row=prompt.row, data_source=prompt.data_source)
         rollout = self._plan.config.rollout
         replica = min(self._replicas, key=lambda replica: replica.groups)
         self._count(replica, +1)

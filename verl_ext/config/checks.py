@@ -26,7 +26,7 @@ def check_config(config: Config) -> list[str]:
 
 def check_plan(plan: Plan) -> list[str]:
     """Everything that depends on the kind and number of devices. Whether they exist is not checked here."""
-    _refuse([*_placement(plan), *_determinism(plan)])
+    _refuse([*_placement(plan), *_determinism(plan), *_vllm_limits(plan)])
     notes: list[str] = []
     if plan.device == "cpu":
         offload = f"{ARR}.{{actor,ref}}.fsdp_config.*_offload"
@@ -246,3 +246,13 @@ def _determinism(plan: Plan) -> Iterator[str]:
             f"trainer.deterministic=true cannot hold: engine {plan.engine} is not batch-invariant on {plan.device}. "
             f"Set {ARR}.rollout.name={better}, or trainer.deterministic=auto."
         )
+
+
+def _vllm_limits(plan: Plan) -> Iterator[str]:
+    rollout = plan.config.rollout
+    for key, value in {
+        "temperature": rollout.temperature,
+        "val_kwargs.temperature": rollout.val_kwargs.temperature,
+    }.items():
+        if plan.engine == "vllm" and value and not 0.01 <= value <= 2:
+            yield f"{ARR}.rollout.{key}={value}: vLLM samples only at temperatures from 0.01 to 2."

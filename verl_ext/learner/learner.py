@@ -112,6 +112,22 @@ class Learner:
             metrics["actor/kl_coef"] = config.actor.kl_loss_coef
         return Update(metrics, kl_coefficient, fingerprint)
 
+    def log_prob_gap(self, samples: list[Sample]) -> tuple[float, float]:
+        """The largest and the mean difference between the engine's log-probs and ours."""
+        with self.on_device():
+            self._score_old(samples, {})
+        observe_gap(samples, stats := Stats())
+        gap = stats.pooled(self.ranks)["gap"]
+        return gap.max, gap.mean
+
+    def perturb(self) -> None:
+        """Change every trained tensor, so that a check of weight transfer notices any that goes stale."""
+        generator = torch.Generator().manual_seed(self.ranks.rank % self.ranks.shard_count)
+        for values in map(local, self.policy.parameters.values()):
+            if values.numel():
+                size = 0.1 * values.abs().mean().item() or 0.02
+                values.add_(torch.randn(values.shape, generator=generator).to(values.device), alpha=size)
+
     @contextmanager
     def on_device(self) -> Iterator[None]:
         self.offload(False)

@@ -67,6 +67,8 @@ class RolloutWorker:
 
     async def produce(self, ticket: int, prompt: Prompt, validation: bool) -> Group | int:
         """Return the stored group or, if it was aborted, the number of tokens spent on it."""
+        if prompt.token_ids is None:
+            return Group(draw=prompt.draw, row=prompt.row, data_source=prompt.data_source)
         rollout = self._plan.config.rollout
         settings, stream = (rollout.val_kwargs, "validation") if validation else (rollout, "sample")
         sampling = Sampling(

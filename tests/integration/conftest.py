@@ -1,0 +1,16 @@
+import pytest
+
+from tests.lab import open_lab
+from tests.task import STATEFUL
+
+
+@pytest.fixture(scope="session")
+def lab(ray_cluster, tmp_path_factory, model_folder):
+    with open_lab(tmp_path_factory.mktemp("lab"), model_folder()) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def unbroken(lab):
+    """A run with every kind of state, and a checkpoint of each step."""
+    return lab.run(*STATEFUL, "trainer.save_freq=1")

@@ -1,0 +1,199 @@
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.plans import tiny_plan
+from tests.tiny import CHAT_TEMPLATE, tiny_model
+from verl_ext.checkpoint import export
+from verl_ext.learner import persistence
+from verl_ext.learner.learner import Learner
+from verl_ext.learner.ranks import Ranks
+from verl_ext.learner.sample import Sample
+from verl_ext.records import Tag
+from verl_ext.rollout.engine import Request, Sampling
+from verl_ext.rollout.torch_model import TorchModel
+from verl_ext.seeding import seeded
+from verl_ext.user_code import UserCode
+
+KL_LOSS = "actor.use_kl_loss=true", "actor.kl_loss_coef=0.1"
+
+
+@pytest.fixture(autouse=True)
+def restored_generators():
+    with seeded(0):
+        yield
+
+
+@pytest.fixture
+def build(model_folder):
+    def make(*settings, family="llama", code=None, **config):
+        base = "data.train_batch_size=3", "rollout.temperature=0.7", "actor.optim.lr=1e-2"
+        plan = tiny_plan(model_folder(family, **config), *base, *settings)
+        return Learner(plan, Ranks(plan), code or {}, 10)
+
+    return make
+
+
+def batch(scores=(1, 0, 0, 1, 1, 1, 0, 0.5, 1), truncated=()):
+    rng, samples = np.random.default_rng(0), []
+    prompts = [torch.from_numpy(rng.integers(4, 44, length)) for length in (9, 5, 12)]
+    for index, score in enumerate(scores):
+        prompt, response = prompts[index // 3], torch.from_numpy(rng.integers(0, 6, rng.integers(1, 9)))
+        sizes = {"prompt_length": len(prompt), "response_length": len(response)}
+        tag = Tag(key=str(index), draw=index // 3, score=score, truncated=index in truncated, **sizes)
+        samples.append(
+            Sample(tag, {"prompt": prompt, "response": response, "rollout_log_probs": -torch.ones(len(response))})
+        )
+    return samples
+
+
+def step(learner, number=1, samples=None):
+    samples = samples or batch()
+    return learner.update(number, [sample.tag for sample in samples], samples, 0.1)
+
+
+def gradients(learner, samples=None):
+    seen = []
+    learner.policy._optimizer.register_step_pre_hook(
+        lambda *_: seen.append({name: value.grad.clone() for name, value in learner.policy.parameters.items()})
+    )
+    step(learner, samples=samples)
+    return seen
+
+
+def test_the_update_equals_a_textbook_one_on_the_stock_model(build):
+    learner, model, samples = build("actor.optim.clip_grad=0.01", "actor.entropy_coeff=0.02"), tiny_model(), batch()
+    [actual] = gradients(learner, samples)
+    for sample in samples:
+        logits = model(torch.cat([sample["prompt"], sample["response"]])[None]).logits[
+            0, len(sample["prompt"]) - 1 : -1
+        ]
+        policy = torch.distributions.Categorical(logits=logits / 0.7)
+        loss = -sample["advantages"] * policy.log_prob(sample["response"]) - 0.02 * policy.entropy()
+        (loss.sum() / sum(len(sample["response"]) for sample in samples)).backward()
+    assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
+    torch.testing.assert_close(
+        actual, {name: value.grad for name, value in model.named_parameters()}, atol=1e-8, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("mode", ["token-mean", "seq-mean-token-mean"])
+def test_how_the_batch_is_cut_and_run_does_not_change_the_gradient(build, mode):
+    expected = gradients(build(f"actor.loss_agg_mode={mode}"))
+    for setting in (
+        "actor.ppo_max_token_len_per_gpu=14",  # under any group's size, and under some single sequences'
+        "actor.ppo_micro_batch_size_per_gpu=2",
+        "model.use_remove_padding=false",
+        "model.enable_gradient_checkpointing=true",
+    ):
+        torch.testing.assert_close(
+            gradients(build(f"actor.loss_agg_mode={mode}", setting)), expected, atol=1e-6, rtol=1e-4
+        )
+
+
+def test_skipping_the_backward_pass_of_a_flat_group_changes_nothing(build):
+    thorough = build()
+    thorough._objective.has_gradient = lambda sample: True
+    torch.testing.assert_close(gradients(build()), gradients(thorough), atol=1e-6, rtol=1e-4)
+
+
+def test_old_log_probs_get_a_pass_only_when_the_update_cannot_supply_them(build):
+    assert "timing_s/old_log_prob" not in step(build()).metrics
+    several = "actor.ppo_mini_batch_size=2", "actor.ppo_epochs=2", "actor.optim.lr=1e-4"
+    lazy, eager = build(*several), build(*several, "algorithm.rollout_correction.rollout_token_veto_threshold=1e-30")
+    assert len(updates := gradients(lazy)) == 4
+    torch.testing.assert_close(updates, gradients(eager), atol=1e-5, rtol=1e-3)
+
+
+def test_masked_answers_leave_the_loss_and_an_all_masked_batch_is_harmless(build):
+    masked = batch(truncated=range(3, 9))
+    torch.testing.assert_close(gradients(build("actor.mask_truncated=true"), masked), gradients(build(), batch()[:3]))
+    metrics = step(build("actor.mask_truncated=true"), samples=batch(truncated=range(9))).metrics
+    assert metrics["actor/grad_norm"] == 0 and all(map(math.isfinite, metrics.values()))
+
+
+def test_a_gradient_that_is_not_finite_skips_the_update(build, tmp_path):
+    (tmp_path / "own.py").write_text("def loss(inputs):\n    return inputs.log_probs * float('inf')\n")
+    learner = build(code={"loss": UserCode.parse(f"{tmp_path}/own.py:loss")})
+    assert step(learner).fingerprint == learner.base_fingerprint
+
+
+def test_without_kl_no_reference_is_loaded_or_run(build):
+    learner = build()
+    assert learner.reference is None and "timing_s/ref" not in step(learner).metrics
+
+
+def test_a_reference_stays_frozen_or_moves_by_alpha(build):
+    frozen, moving = build(*KL_LOSS), build(*KL_LOSS, "ref.update_freq=2", "ref.update_alpha=0.25")
+    for learner in (frozen, moving):
+        step(learner)
+        assert learner.reference.fingerprint() == learner.base_fingerprint
+        assert step(learner, 2).metrics["actor/kl_loss"] > 0
+    assert frozen.reference.fingerprint() == frozen.base_fingerprint
+    for name, base in frozen.reference.parameters.items():
+        torch.testing.assert_close(
+            moving.reference.parameters[name], 0.75 * base + 0.25 * moving.policy.parameters[name]
+        )
+
+
+def test_the_critic_trains_alone_during_its_warm_up(build):
+    learner = build("algorithm.adv_estimator=gae", "trainer.critic_warmup=3", "critic.optim.lr=1e-3")
+    first, second, third = (step(learner, number) for number in (1, 2, 3))
+    assert second.metrics["critic/vf_loss"] < first.metrics["critic/vf_loss"]
+    assert second.fingerprint == learner.base_fingerprint != third.fingerprint
+
+
+def saved(learner, folder):
+    folder.mkdir()
+    persistence.Snapshot(learner, {}, copied=True).write(folder)
+    return folder
+
+
+@pytest.mark.parametrize("extra", ["ref.update_freq=1", "algorithm.adv_estimator=gae", "model.lora_rank=2"])
+def test_a_restored_learner_goes_on_with_the_same_bits_and_random_state(build, tmp_path, extra):
+    first = build(*KL_LOSS, extra)
+    step(first)
+    random.random(), np.random.rand(), torch.rand(1)
+    folder = saved(first, tmp_path / "checkpoint")
+    draws = random.random(), np.random.rand(), torch.rand(1)
+    second = build(*KL_LOSS, extra)
+    persistence.restore(second, folder, with_reference="ref" in extra)
+    assert (random.random(), np.random.rand(), torch.rand(1)) == draws
+    assert step(second, 2).fingerprint == step(first, 2).fingerprint
+
+
+@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False), ("gpt2", True)])
+def test_an_export_loads_with_its_head_tokenizer_template_and_stop_ids(build, tmp_path, monkeypatch, family, tied):
+    monkeypatch.setattr(export, "_FILE_NUMBERS", 20_000)
+    learner = build(family=family, tie_word_embeddings=tied)
+    step(learner)
+    export.export(saved(learner, tmp_path / "checkpoint"), tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(model.state_dict(), learner.policy.network.model.state_dict(), atol=0, rtol=0)
+    assert model.generation_config.eos_token_id == [0, 3]
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_lora_trains_sends_and_saves_adapters_alone(build, tmp_path, family):
+    learner = build(*KL_LOSS, "model.lora_rank=2", family=family)
+    assert learner.reference is None and all(".lora_" in name for name in learner.policy.parameters)
+    before, after = batch(), batch()
+    step(learner, 1, before)
+    assert step(learner, 2, after).metrics["actor/kl_loss"] > 0
+    assert torch.equal(after[0]["ref_log_probs"], before[0]["ref_log_probs"])
+    with torch.no_grad():
+        engine = TorchModel(learner.plan)
+        for _ in range(2):  # merging twice must not add the adapter twice
+            engine.load_weights([{name: shard.values} for name, shard in learner.policy.weights().items()])
+        engine.batcher.add(Request(id="a", prompt=[5, 6, 7], sampling=Sampling(max_tokens=1), seed=0))
+        answer = engine.batcher.step()["a"]
+    folder = saved(learner, tmp_path / "checkpoint")
+    for merge in (False, True):
+        export.export(folder, tmp_path / f"merged_{merge}", merge)
+        logits = AutoModelForCausalLM.from_pretrained(tmp_path / f"merged_{merge}")(torch.tensor([[5, 6, 7]])).logits
+        assert logits[0, -1].log_softmax(-1)[answer.tokens[0]].item() == pytest.approx(answer.log_probs[0], abs=1e-4)

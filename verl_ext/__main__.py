@@ -1,0 +1,49 @@
+"""`python -m verl_ext COMMAND`: tools around a run. Each imports what it needs, so `--help` is quick."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+from verl_ext.exit_status import run_command
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser("python -m verl_ext", description="To train, use python -m recipes.dapo.")
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(function=function)
+        return added
+
+    compare = command("compare", "runs.compare", "Say whether two runs are identical, or where they first differ.")
+    compare.add_argument("runs", nargs=2, type=Path, metavar="RUN")
+    report = command("report", "runs.report", "Write a self-contained HTML report of one or several runs.")
+    report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    report.add_argument("-o", "--output", type=Path, help="default: RUN/report.html, or ./report.html for several")
+    export = command("export", "runs.export", "Write a checkpoint as a Hugging Face folder.")
+    export.add_argument(
+        "source", type=Path, metavar="CHECKPOINT", help="a global_step_<N> folder, or a run for its newest"
+    )
+    export.add_argument("output", type=Path, metavar="OUTPUT")
+    export.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base model")
+    evaluate = command("eval", "evaluate.evaluate", "Score a model or a checkpoint: avg@k, pass@k and maj@k.")
+    evaluate.add_argument("model", metavar="MODEL", help="a hub name, a model folder, a checkpoint or a run")
+    evaluate.add_argument("arguments", nargs="*", metavar="FILE|KEY=VALUE", help="default: the run's validation data")
+    evaluate.add_argument("-k", type=int, help="answers a prompt; above 1, a greedy config samples at temperature 1")
+    evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON instead of a table")
+    doctor = command("doctor", "doctor.doctor", "Test the configured engine and placement on this hardware.")
+    doctor.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for python -m recipes.dapo")
+    doctor.add_argument("--config-name", default="dapo")
+    return root
+
+
+def main() -> object:
+    arguments = vars(parser().parse_args())
+    module, function = arguments.pop("function").split(".")
+    return getattr(importlib.import_module(f"verl_ext.commands.{module}"), function)(**arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))
