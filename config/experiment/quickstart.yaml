@@ -11,7 +11,7 @@ actor_rollout_ref:
   actor:
     ppo_mini_batch_size: null
     optim:
-      lr: 1.0e-5
+      lr: 2.0e-5
       lr_warmup_steps: 0
     fsdp_config:
       dtype: float32
@@ -30,4 +30,4 @@ reward:
 
 trainer:
   experiment_name: quickstart
-  total_training_steps: 6
+  total_training_steps: 5

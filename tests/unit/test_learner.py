@@ -105,7 +105,8 @@ def test_old_log_probs_get_a_pass_only_when_the_update_cannot_supply_them(build)
     assert "timing_s/old_log_prob" not in step(build()).metrics
     several = "actor.ppo_mini_batch_size=2", "actor.ppo_epochs=2", "actor.optim.lr=1e-4"
     lazy, eager = build(*several), build(*several, "algorithm.rollout_correction.rollout_token_veto_threshold=1e-30")
-    assert len(updates := gradients(lazy)) == 4
+    updates = gradients(lazy)
+    assert len(updates) == 4
     torch.testing.assert_close(updates, gradients(eager), atol=1e-5, rtol=1e-3)
 
 

@@ -105,7 +105,7 @@ def make_plan(config: Config, gpus_per_node: int, seed: int | None = None) -> Pl
         reward_workers_each=-(-(config.reward.num_workers or (8 if on_gpu else 2)) // replicas),
         storage_units=config.transfer_queue.backend.SimpleStorage.num_data_storage_units
         or trainer.nnodes + rollout.nnodes,
-        engine_slots=rollout.max_num_seqs or (256 if on_gpu else 128),
+        engine_slots=rollout.max_num_seqs or (256 if on_gpu else 96),
         engine_dtype=native if rollout.dtype == "auto" else rollout.dtype,
         compute_dtype=native if actor.fsdp_config.dtype == "auto" else actor.fsdp_config.dtype,
         micro_batch_tokens=actor.ppo_max_token_len_per_gpu or (16384 if on_gpu else 1536),

@@ -247,7 +247,7 @@ class Rollout(Section):
     n_gpus_per_node: PositiveInt | None = None
     """GPUs on each node of that pool. Null: as `trainer.n_gpus_per_node`."""
     max_num_seqs: PositiveInt | None = None
-    """Answers that a replica generates at once. Null: 256 on GPUs, 128 on CPU."""
+    """Answers that a replica generates at once. Null: 256 on GPUs, 96 on CPU."""
     max_num_batched_tokens: PositiveInt = 8192
     """Tokens in one forward pass of the engine."""
     kv_cache_gib: PositiveFloat = 2.0

@@ -12,6 +12,7 @@ import torch
 from verl_ext.config.plan import Plan
 from verl_ext.rollout.engine import Completion, Request
 from verl_ext.rollout.torch_model import TorchModel
+from verl_ext.timeline import span
 
 T = TypeVar("T")
 
@@ -64,6 +65,7 @@ class TorchEngine:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     async def _step_until_idle(self) -> None:
+        await asyncio.sleep(0.01)  # requests come in bursts, and a step costs much the same for few as for many
         while self._results:
             arrived, aborted, self._arrived, self._aborted = self._arrived, self._aborted, [], set()
             ended: dict[str, Completion | Exception]
@@ -88,4 +90,7 @@ class TorchEngine:
         for request in arrived:
             batcher.add(request)
         ended = batcher.abort(aborted) if aborted else {}
-        return ended or (batcher.step() if batcher.busy else {})  # whoever aborts should not wait for a step
+        if ended or not batcher.busy:  # whoever aborts should not wait for a step
+            return ended
+        with span("engine step"):
+            return batcher.step()

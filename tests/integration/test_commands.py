@@ -1,0 +1,109 @@
+"""The real commands in fresh processes. `python -m benchmarks.reproducibility` runs many more such cases."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+import verl_ext
+from tests.commands import ROOT, Command, assert_identical, run, steps_done
+from tests.task import STATEFUL, metrics_of, task_settings
+from verl_ext.checkpoint.layout import checkpoints
+from verl_ext.commands import evaluate, runs
+from verl_ext.errors import UserError
+
+
+def test_other_workers_a_kill_and_ctrl_c_all_end_in_the_unbroken_runs_bytes(lab, unbroken, tmp_path):
+    settings = task_settings(lab.folder, lab.model, folder := tmp_path / "run", *STATEFUL)
+    other = "actor_rollout_ref.rollout.num_workers=2", "data.dataloader_num_workers=1", "trainer.save_freq=1"
+    with Command([*settings, *other], tmp_path / "log", env={"PYTHONHASHSEED": "7", "TASK_JITTER_S": "0.05"}) as killed:
+        killed.until(lambda: steps_done(folder) >= 2 and checkpoints(folder) and any(folder.glob(".partial-*")))
+        killed.survey()
+        killed.process.kill()
+        killed.finish(-signal.SIGKILL)
+    assert killed.listeners and steps_done(folder) < 6
+    with Command(settings, tmp_path / "log", env={"TASK_JITTER_S": "0.1"}) as interrupted:
+        done = steps_done(folder)
+        interrupted.until(lambda: steps_done(folder) > done)
+        os.killpg(interrupted.process.pid, signal.SIGINT)  # as a terminal sends it
+        output = interrupted.finish(130)
+    assert "Traceback" not in output and "pid=" not in output and max(checkpoints(folder)) == steps_done(folder)
+    assert_identical(unbroken, lab.run(*STATEFUL, run_dir=folder))
+    assert run(["compare", unbroken, folder], tmp_path / "log", module="verl_ext") == "identical\n"
+
+
+def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
+    overlapped = *STATEFUL, "trainer.max_staleness=1", "trainer.total_training_steps=9", "trainer.save_freq=1"
+    expected, folder = lab.run(*overlapped), tmp_path / "run"
+    settings = task_settings(lab.folder, lab.model, folder, *overlapped)
+    victims = ["verl_ext.rewards.worker", "ray::RolloutActor", "ray::LearnerActor", "ray::SimpleStorageUnit"]
+    with Command(settings, tmp_path / "log", env={"TASK_JITTER_S": "0.05"}) as job:
+        for step, victim in zip((1, 2, 5, 7), victims, strict=True):
+            job.until(lambda step=step: steps_done(folder) >= step)
+            job.descendants(victim)[0].kill()
+        output = job.finish()
+    for message in ("scoring process died", "Rollout worker 0 died", "Learner rank 0 died", "storage unit 0 died"):
+        assert message in output
+    assert_identical(expected, folder)
+
+
+def test_the_installed_wheel_trains_the_own_data_example_from_any_folder(lab, tmp_path):
+    """The fresh environment borrows this one's dependencies, but not its editable install."""
+    venv, example = tmp_path / "venv", ROOT / "recipes/dapo/own_data"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    subprocess.run([*pip, "--python", venv / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
+    [packages] = venv.glob("lib/*/site-packages")
+    assert {path.name for path in packages.iterdir() if "dist-info" not in path.name} == {"verl_ext", "recipes"}
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    settings = [
+        "experiment=quickstart",
+        f"data.train_files={example}/questions.csv",
+        "data.val_files=[]",
+        "data.val_split=0.2",
+        f"reward.custom_reward_function.path={example}/reward.py",
+        f"actor_rollout_ref.model.path={lab.model}",
+        "data.max_prompt_length=200",
+        "trainer.total_training_steps=2",
+        "algorithm.filter_groups.enable=false",
+    ]
+    output = run(settings, tmp_path / "log", python=venv / "bin/python", cwd=tmp_path)
+    folder = tmp_path / "checkpoints/verl-ext/quickstart"
+    assert steps_done(folder) == 2 and (folder / "report.html").exists() and "pid=" not in output
+
+
+def test_export_and_eval_reproduce_the_last_validation(lab, unbroken, tmp_path, capsys):
+    runs.export(unbroken, tmp_path / "model", merge=False)
+    with pytest.raises(UserError, match="not empty"):
+        runs.export(unbroken, tmp_path / "model", merge=False)
+    settings = task_settings(lab.folder, lab.model, tmp_path / "unused", *STATEFUL)
+    for model, arguments in ((tmp_path / "model", [str(lab.folder / "val.jsonl"), *settings]), (unbroken, [])):
+        evaluate.evaluate(str(model), arguments, k=None, as_json=True)
+        summary = json.loads(capsys.readouterr().out)["default"]
+        assert summary["avg_at_k"]["mean"] == pytest.approx(metrics_of(unbroken)[-1]["val-core/default/acc/mean@1"])
+    evaluate.evaluate(str(unbroken / "global_step_1"), [], k=4, as_json=False)
+    assert "pass@4" in capsys.readouterr().out
+
+
+def test_the_doctor_passes_the_torch_engine(lab, tmp_path):
+    settings = (
+        f"actor_rollout_ref.model.path={lab.model}",
+        f"trainer.default_local_dir={tmp_path}",
+        "data.max_prompt_length=64",
+    )
+    output = run(["doctor", *settings], tmp_path / "log", module="verl_ext")
+    assert output.count("ok    ") == 5 and "are identical" in output
+
+
+def test_the_python_api_dry_runs_and_refuses_what_the_machine_lacks(lab, tmp_path, capsys):
+    settings = task_settings(lab.folder, lab.model, tmp_path / "run", "trainer.nnodes=3")
+    assert verl_ext.train(*settings, "trainer.dry_run=true").steps == 0
+    assert "user: what is" in capsys.readouterr().out
+    with pytest.raises(verl_ext.UserError, match=r"needs 3 node.*available: this machine"):
+        verl_ext.train(*settings)
+    assert not (tmp_path / "run").exists()
