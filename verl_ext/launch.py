@@ -84,6 +84,7 @@ def open_job(plan: Plan) -> Iterator[Job]:
         plan = make_plan(plan.config, plan.gpus_per_node, _seed(plan, start))
         inputs = Inputs.read(plan)
         with closing(inputs.data), closing(Tracker(plan, plan.total_steps(len(inputs.data.train)))) as tracker:
+            require_context(plan)
             inputs.try_reward(plan)
             for note in [*inputs.data.notes, guarantee(plan)]:
                 logger.info("%s", printable(note))
@@ -121,8 +122,12 @@ def dry_run(config: Config) -> Path:
         result = inputs.try_reward(plan)
     lines += ["", f"The reward, called once on a trial answer: {result.score:g} {printable(repr(result.extras))}"]
     print("\n".join(lines))  # noqa: T201 (it is the command's output)
+    from verl_ext.models.loading import context_problem
+
     lacking = None if joins_cluster(config) else shortfall(plan, gpus)
-    for warning in filter(None, [*data.warnings, lacking, missing_engine(plan), *missing_loggers(config)]):
+    for warning in filter(
+        None, [*data.warnings, lacking, context_problem(plan), missing_engine(plan), *missing_loggers(config)]
+    ):
         logger.warning("%s", warning)
     return plan.run_dir
 
@@ -131,6 +136,13 @@ def checked(plan: Plan) -> Plan:
     for note in check_plan(plan):
         logger.info("%s", note)
     return plan
+
+
+def require_context(plan: Plan) -> None:
+    from verl_ext.models.loading import context_problem
+
+    if problem := context_problem(plan):
+        raise UserError(problem)
 
 
 def missing_engine(plan: Plan) -> str | None:

@@ -45,7 +45,7 @@ class Trainer:
             while (self._total_steps is None or state.step < self._total_steps) and await self._step():
                 if self._saver.is_due() and state.step != self._total_steps:
                     self._doing("saving")
-                    with span("save_checkpoint", timing := {}):
+                    with span("save_checkpoint", timing := dict[str, float]()):
                         await self._saver.save()
                     self._tracker.log(state.step, timing)
             if self._data.validation and state.validated_step != state.step:

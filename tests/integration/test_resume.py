@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.commands import assert_identical, steps_done
+from tests.commands import alive, assert_identical, steps_done
 from tests.task import STATEFUL, metrics_of
 from tests.tiny import save_tiny
 from verl_ext.checkpoint import layout, run_folder
@@ -26,6 +26,13 @@ def cut_back(run, copy, step):
             shutil.rmtree(folder)
     (copy / layout.LATEST).write_text(str(step))
     return copy
+
+
+def lab_process(title):
+    [process] = [
+        child for child in psutil.Process().children(recursive=True) if alive(child) and child.name().startswith(title)
+    ]
+    return process
 
 
 def from_step(run, step):
@@ -223,9 +230,7 @@ def test_an_unset_seed_is_drawn_recorded_and_kept_on_resume(lab):
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, unbroken):
     """A limit on the learner's file size fails its writes as a full disk would."""
-    [learner] = [
-        child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Learner")
-    ]
+    learner = lab_process("ray::Learner")
     run, limits = cut_back(unbroken, lab.new_folder(), 4), learner.rlimit(psutil.RLIMIT_FSIZE)
     learner.rlimit(psutil.RLIMIT_FSIZE, (200_000, limits[1]))
     try:
@@ -235,3 +240,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, unbroken):
         learner.rlimit(psutil.RLIMIT_FSIZE, limits)
     assert list(layout.checkpoints(run)) == [4, 3, 2, 1] and not list(run.glob(".partial*")) and steps_done(run) == 6
     assert_identical(unbroken, lab.run(*STATEFUL, run_dir=run))
+
+
+def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_same(lab, unbroken):
+    async def freeze(_, run_dir):
+        while steps_done(run_dir) < 1:
+            await asyncio.sleep(0.01)
+        frozen.suspend()
+
+    frozen = lab_process("ray::Rollout")
+    assert_identical(unbroken, run := lab.run(*STATEFUL, "trainer.stall_timeout_s=10", meanwhile=freeze))
+    assert sum(row.get("sampling/draws_redone", 0) for row in metrics_of(run)) > 0 and not alive(frozen)

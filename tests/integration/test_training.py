@@ -119,6 +119,11 @@ def test_a_metric_that_the_reward_lacks_is_refused_before_any_worker(lab):
         lab.run(f"{FILTER}.metric=f1")
 
 
+def test_sequences_longer_than_the_models_context_are_refused(lab):
+    with pytest.raises(UserError, match="2040 tokens, but the model has 1024 positions"):
+        lab.run("data.max_response_length=2000")
+
+
 OWN = """
 def advantage(rewards):
     return (rewards == rewards.max()).double()

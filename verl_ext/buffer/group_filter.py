@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from enum import StrEnum
 from numbers import Real
+from typing import Any
 
 from verl_ext.algorithms.spread import TOLERANCE, varies
 from verl_ext.config.schema import FilterGroups
@@ -19,12 +20,12 @@ class Verdict(StrEnum):
     DROPPED = "prompts_dropped"
 
 
-def metric_value(metric: str, score: float, extras: dict) -> float:
+def metric_value(metric: str, score: float, extras: dict[str, Any]) -> float:
     """A metric that has a value for each token or part of an answer counts by its sum."""
     if metric in ("seq_reward", "seq_final_reward"):
         return score
     value = extras.get(metric)
-    parts = value if isinstance(value, list) else [value]
+    parts: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(part, Real) for part in parts):
         offered = [name for name, extra in extras.items() if isinstance(extra, Real)]
         raise UserError(

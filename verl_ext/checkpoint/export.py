@@ -47,7 +47,7 @@ def ensure_export(checkpoint: Path) -> bool:
 
 
 def _write_model(reader: ShardReader, folder: Path) -> None:
-    buckets, weight_map, size = buckets_of(reader.shapes, _FILE_NUMBERS), {}, 0
+    buckets, weight_map, size = buckets_of(reader.shapes, _FILE_NUMBERS), dict[str, str](), 0
     for number, names in enumerate(buckets, 1):
         file = f"model-{number:05}-of-{len(buckets):05}.safetensors" if len(buckets) > 1 else "model.safetensors"
         write_tensors(folder / file, {name: reader.read(name) for name in names}, _METADATA)

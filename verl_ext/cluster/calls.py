@@ -28,7 +28,7 @@ class Remote:
 
     @classmethod
     def spawn(cls, name: str, module: str, class_name: str, options: dict[str, Any]) -> "Remote":
-        named = ray.remote(type(class_name, (Worker,), {}))  # as Ray's logs and `ps` will show it
+        named: Any = ray.remote(type(class_name, (Worker,), {}))  # as Ray's logs and `ps` will show it
         return cls(name, named.options(max_concurrency=1_000_000, **options).remote(module, class_name))
 
     def call(self, method: str, *arguments: Any) -> asyncio.Task[Any]:

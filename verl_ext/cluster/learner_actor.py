@@ -86,8 +86,12 @@ class LearnerActor:
         with partial.open("w") as file:
             for start in range(0, len(keys), _DUMP_CHUNK):
                 chunk = keys[start : start + _DUMP_CHUNK]
-                for key, row in zip(chunk, await self._store.get(chunk, ["record"]), strict=True):
-                    outcome = {"advantage": advantages.get(key), "kept": key in advantages} if training else {}
+                for key, row in zip(chunk, await self._store.get(chunk, ["record", "versions"]), strict=True):
+                    outcome: dict[str, Any] = (
+                        {"advantage": advantages.get(key), "kept": key in advantages} if training else {}
+                    )
+                    if training and self._learner.plan.config.trainer.schedule == "free":
+                        outcome["versions"] = row["versions"].tolist()
                     file.write(json.dumps(json.loads(row["record"].numpy().tobytes()) | outcome) + "\n")
         partial.replace(path)
 

@@ -21,7 +21,7 @@ from verl_ext.config.plan import Plan, make_plan
 from verl_ext.data.prompt import Prompt
 from verl_ext.data.stream import PromptStream, open_data
 from verl_ext.errors import UserError
-from verl_ext.launch import checked, missing_engine
+from verl_ext.launch import checked, missing_engine, require_context
 from verl_ext.records import Group
 from verl_ext.rewards import RewardSpec
 from verl_ext.stages.validation import answer_all, scored_answers
@@ -29,6 +29,7 @@ from verl_ext.tracking.validation import evaluation_summary, format_summary
 
 logger = logging.getLogger(__name__)
 _PRESET_GROUPS = {"experiment", "model", "data", "cluster"}
+_PLAIN = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer_cfg.enable=false"]
 
 
 def evaluate(model: str, arguments: list[str], k: int | None, as_json: bool) -> None:
@@ -40,6 +41,7 @@ def evaluate(model: str, arguments: list[str], k: int | None, as_json: bool) -> 
             plan = _plan(Path(model), overrides, files, k, _loadable(model, Path(scratch)))
             if problem := missing_engine(checked(plan)):
                 raise UserError(problem)
+            require_context(plan)
             reward = RewardSpec.from_config(plan.config)
             with closing(open_data(plan)) as data:
                 if not data.validation:
@@ -85,10 +87,7 @@ def _plan(source: Path, overrides: list[str], files: list[str], k: int | None, m
         changes = OmegaConf.to_container(OmegaConf.from_dotlist([override.lstrip("+") for override in overrides]))
         tree = _merged(yaml.safe_load((run / "config.yaml").read_text()), changes)
     else:
-        tree = _merged(
-            compose_settings(overrides, "dapo"),
-            {"reward": {"reward_kwargs": {"overlong_buffer_cfg": {"enable": False}}}},
-        )
+        tree = compose_settings(overrides if override_keys(overrides) & _PRESET_GROUPS else _PLAIN + overrides, "dapo")
     rollout: dict[str, Any] = {"nnodes": 0, "num_workers": 1}
     if k is not None:
         temperature = tree["actor_rollout_ref"]["rollout"]["val_kwargs"]["temperature"]

@@ -69,7 +69,7 @@ def _place(model: Any, plan: Plan, ranks: Ranks, value_head: nn.Module | None = 
     for module in [*blocks, network]:
         for parameter in module.parameters():
             if type(parameter.data) is torch.Tensor:  # not sharded yet
-                parameter.data = parameter.data.float()
+                parameter.data = parameter.data.to(torch.float32, copy=True)  # no longer tied to the file
         if plan.gradient_checkpointing and module is not network:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]

@@ -96,7 +96,7 @@ def _group_advantages(
 ) -> dict[str, float]:
     own = {sample.tag.key: sample["rewards"].sum().item() for sample in samples}
     rewards = {key: reward for share in ranks.gather(own) for key, reward in share.items()}
-    groups, by_key = defaultdict(list), {}
+    groups, by_key = defaultdict(list), dict[str, float]()
     for tag in tags:
         groups[tag.draw].append(tag.key)
     for keys in groups.values():

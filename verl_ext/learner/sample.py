@@ -10,9 +10,9 @@ from verl_ext.records import Tag
 
 
 class Sample(dict[str, Tensor]):
-    """From the queue: prompt, response, rollout_log_probs, versions.
+    """From the queue: prompt, response, rollout_log_probs.
 
-    Added where needed: old_log_probs, entropy, ref_log_probs, values, rewards, advantages, returns, mask, weights.
+    Added where needed: old_log_probs, entropy, ref_log_probs, values, rewards, advantages, returns, mask.
     """
 
     def __init__(self, tag: Tag, columns: dict[str, Tensor]) -> None:

@@ -92,7 +92,7 @@ class ShardedModel:
         return {name: Shard(b, 0, tuple(b.shape)) for name, b in self.network.model.named_buffers() if name in saved}
 
     def optimizer_state(self) -> dict[str, Shard]:
-        shards = {}
+        shards: dict[str, Shard] = {}
         for name, parameter in self.parameters.items():
             if state := self._optimizer.state.get(parameter):
                 shards |= {f"{name}/{moment}": self._shard(state[moment]) for moment in _MOMENTS}

@@ -36,7 +36,7 @@ class Batcher:
         bisect.insort(self._waiting, Sequence(request), key=_priority)
 
     def abort(self, request_ids: set[str]) -> dict[str, Completion]:
-        ended = {}
+        ended: dict[str, Completion] = {}
         for queue in (self._waiting, self._running):
             ended |= {s.request.id: self._finish(s, "abort") for s in queue if s.request.id in request_ids}
             queue[:] = [sequence for sequence in queue if sequence.request.id not in request_ids]

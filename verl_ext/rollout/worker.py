@@ -44,7 +44,7 @@ class RolloutWorker:
         self._generating: dict[str, asyncio.Task[Completion]] = {}
         self._open = asyncio.Event()
         self._open.set()
-        self._version, self._asleep, self._scored = 0, False, 0
+        self._version, self._asleep, self._changing, self._calls_ended = 0, False, False, 0
 
     @classmethod
     async def start(cls, plan: Plan, spec: RewardSpec, threads: int, put: Put) -> "RolloutWorker":
@@ -63,7 +63,8 @@ class RolloutWorker:
     @property
     def progress(self) -> int | None:
         """A count that rises while the worker gets on; None while it has nothing to do."""
-        return self.engine.tokens_generated + self._scored if self._groups and self._open.is_set() else None
+        busy = self._changing or (self._groups and self._open.is_set())
+        return self.engine.tokens_generated + self._calls_ended if busy else None
 
     async def produce(self, ticket: int, prompt: Prompt, validation: bool) -> Group | int:
         """Return the stored group or, if it was aborted, the number of tokens spent on it."""
@@ -100,16 +101,20 @@ class RolloutWorker:
     async def pause(self, sleep: bool) -> None:
         """Take running answers off the engine. They go on from where they are after `load`."""
         self._open.clear()
+        self._changing = True
         await self._stop(dict(self._generating))
         if sleep and not self._asleep:
             await self.engine.sleep()
             self._asleep = True
+        self._changing = False
 
     async def load(self, version: int, buckets: Iterable[dict[str, Tensor]]) -> None:
         await self.pause(sleep=False)
+        self._changing = True
         with span("load weights"):
             await (self.engine.wake if self._asleep else self.engine.load_weights)(buckets)
-        self._version, self._asleep = version, False
+        self._version, self._asleep, self._changing = version, False, False
+        self._calls_ended += 1
         self._open.set()
 
     async def close(self) -> None:
@@ -134,7 +139,7 @@ class RolloutWorker:
         truncated, seed = answer.finish_reason == "length", derive_seed(answer.seed, "reward")
         with span("reward"):
             result = await self.rewards.score(RewardRequest(prompt, answer.text, len(answer.tokens), truncated, seed))
-        self._scored += 1
+        self._calls_ended += 1
         return result
 
     async def _generate(self, answer: _Answer, request: Request) -> None:
@@ -177,7 +182,7 @@ class RolloutWorker:
                     prompt_length=len(prompt_ids),
                     response_length=len(response),
                     truncated=answer.finish_reason == "length",
-                    token_checksum=zlib.crc32(response),
+                    token_checksum=zlib.crc32(response.data),
                     versions=(answer.versions[0], answer.versions[-1]),
                     error=error,
                     timed_out=result.timed_out,
@@ -199,7 +204,7 @@ class RolloutWorker:
             draw=prompt.draw,
             row=prompt.row,
             data_source=prompt.data_source,
-            prompt_checksum=zlib.crc32(prompt_ids),
+            prompt_checksum=zlib.crc32(prompt_ids.data),
             tags=tuple(tags),
         )
 

@@ -14,7 +14,7 @@ from verl_ext.checkpoint.manifest import State
 from verl_ext.checkpoint.run_folder import Warn
 from verl_ext.cluster.learners import Learners
 from verl_ext.config.plan import Plan
-from verl_ext.errors import RunError, UserError
+from verl_ext.errors import RunError, UserError, WorkerLost
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,9 @@ class Saver:
         try:
             partial.mkdir(exist_ok=True)
             calls = [rank.call("write_snapshot", partial) for rank in self._learners.ranks]
-            await asyncio.wait(calls)  # even after one has failed, lest the others write into a deleted folder
+            # Wait for all even if one fails, lest the others write into a deleted folder.
+            if (await asyncio.wait(calls, timeout=self._settings.stall_timeout_s))[1]:
+                raise WorkerLost(f"Writing {partial} took over trainer.stall_timeout_s.")
             checksums = {name: value for call in calls for name, value in call.result().items()}
             folder = await asyncio.to_thread(manifest.publish, partial, state, checksums)
         except OSError:
