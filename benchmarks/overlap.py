@@ -45,9 +45,8 @@ def main() -> None:
         print(f"The update takes {wait_s:.2f} s, and so will the reward.")
         results = [timings(f"staleness_{staleness}", wait_s, 10, staleness) for staleness in (0, 1)]
         for staleness, result in enumerate(results):
-            print(
-                f"staleness {staleness}: {60 / result['step']:.1f} steps a minute (update {result['update_actor']:.2f} s)"
-            )
+            rate, update_s = 60 / result["step"], result["update_actor"]
+            print(f"staleness {staleness}: {rate:.1f} steps a minute (update {update_s:.2f} s)")
         print(f"ratio: {results[0]['step'] / results[1]['step']:.2f}")
 
 

@@ -90,7 +90,7 @@ def rounds(first: int, draws: Draws, slots: int) -> int:
 
 def measure(seeds: int = 3) -> list[str]:
     lines = [
-        "| Slots | Keep rate | Time against rounds: mean | Worst step | Tokens past the cursor: all steps | Worst step |",
+        "| Slots | Keep rate | Time against rounds | Worst step | Tokens past the cursor | Worst step |",
         "|---" * 6 + "|",
     ]
     for name, slots in SLOTS.items():

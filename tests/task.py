@@ -8,6 +8,7 @@ from tests.plans import spell
 REWARD = Path(__file__).with_name("task_reward.py")
 # Everything that has state: filtering, shuffling, adaptive KL and a moving reference.
 STATEFUL = [
+    "algorithm.filter_groups.metric=spread",
     "algorithm.use_kl_in_reward=true",
     "algorithm.kl_ctrl.type=adaptive",
     "algorithm.kl_ctrl.kl_coef=0.05",

@@ -5,14 +5,13 @@ import random
 import time
 
 
-def compute_score(data_source, solution_str, ground_truth, extra_info=None, wait_s=0.0):
-    time.sleep(wait_s + random.SystemRandom().random() * float(os.environ.get("TASK_JITTER_S", 0)))
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    time.sleep(random.SystemRandom().random() * float(os.environ.get("TASK_JITTER_S", 0)))
     digits = sum(character.isdigit() for character in solution_str)
-    return {"score": digits / 8 + random.random() / 100, "acc": digits >= 3}
-
-
-def always_wrong(**_):
-    return 0.0
+    spread = (
+        random.random() if int(ground_truth) < 11 else 0
+    )  # varies for 8 of the 12 training rows, whatever the model
+    return {"score": digits / 8 + random.random() / 100, "acc": digits >= 3, "spread": spread}
 
 
 def sometimes_broken(solution_str, **_):

@@ -41,7 +41,10 @@ def from_step(run, step):
 
 def test_saving_and_logging_do_not_show_in_the_result_but_the_seed_does(lab, unbroken):
     assert_identical(unbroken, lab.run(*STATEFUL, "rollout.max_num_seqs=3", "trainer.logger=[]"))
-    assert "prompts" in compare_runs(unbroken, lab.run(*STATEFUL, "trainer.seed=1", "trainer.total_training_steps=1"))
+    assert "prompts" in compare_runs(
+        unbroken,
+        lab.run(*STATEFUL, "trainer.seed=1", "trainer.total_training_steps=1", "trainer.val_before_train=false"),
+    )
 
 
 def test_validation_does_not_disturb_training(lab, unbroken):

@@ -90,7 +90,7 @@ def test_a_run_by_epochs_ends_with_the_data_and_saves_and_validates_its_last_upd
 
 
 def test_overlong_prompts_keep_their_draw_numbers(lab):
-    settings = "data.max_prompt_length=28", "data.filter_overlong_prompts=true", "data.val_files=[]", "data.val_split=0"
+    settings = "data.max_prompt_length=26", "data.filter_overlong_prompts=true", "data.val_files=[]", "data.val_split=0"
     run = lab.run(*settings, "data.shuffle=false", f"{FILTER}.enable=false", "trainer.total_training_steps=3")
     assert metrics_of(run)[-1]["sampling/prompts_dropped"] == 2
     assert sorted({line["draw"] for line in lines(run / "rollouts/3.jsonl")}) == [8, 9, 12, 13]
