@@ -4,6 +4,8 @@ import importlib
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from verl_ext.cluster import janitor
 from verl_ext.config.schema import Config
 from verl_ext.errors import UserError
 
@@ -97,26 +100,18 @@ def _private(options: dict[str, Any]) -> Iterator[None]:
                 ray.init(**options)
         except (ValueError, TypeError) as error:
             raise UserError(f"Ray does not start with these ray_kwargs.ray_init: {error}") from None
-        daemons = set(psutil.Process().children()) - others
-        try:
-            yield
-        finally:
-            started = [*daemons, *(child for daemon in daemons for child in _descendants(daemon))]
-            ray.shutdown()
-            _end(started)
-
-
-def _descendants(process: psutil.Process) -> list[psutil.Process]:
-    try:
-        return process.children(recursive=True)
-    except psutil.Error:
-        return []
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    """Ray's own shutdown leaves workers to notice in their own time."""
-    for process in processes:
-        try:
-            process.kill()
-        except psutil.Error:
-            continue
+        daemons = list(set(psutil.Process().children()) - others)
+        command = [
+            sys.executable,
+            "-P",
+            janitor.__file__,
+            home,
+            *(str(p.pid) for p in janitor.with_descendants(daemons)),
+        ]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+            try:
+                yield
+            finally:
+                started = janitor.with_descendants(daemons)
+                ray.shutdown()
+                janitor.end(started)  # Ray leaves workers to notice in their own time
