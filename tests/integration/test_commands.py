@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -87,7 +88,7 @@ def test_export_and_eval_reproduce_the_last_validation(lab, unbroken, tmp_path, 
         summary = json.loads(capsys.readouterr().out)["default"]
         assert summary["avg_at_k"]["mean"] == pytest.approx(metrics_of(unbroken)[-1]["val-core/default/acc/mean@1"])
     evaluate.evaluate(str(unbroken / "global_step_1"), [], k=4, as_json=False)
-    assert "pass@4" in capsys.readouterr().out
+    assert re.search(r"pass@k.*\ndefault +acc +3 +4 ", capsys.readouterr().out)
 
 
 def test_the_doctor_passes_the_torch_engine(lab, tmp_path):
