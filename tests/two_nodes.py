@@ -16,7 +16,7 @@ if __name__ == "__main__":
     node = {"num_cpus": 2, "object_store_memory": 200_000_000, "dashboard_agent_listen_port": 0}
     head = node | {"include_dashboard": True, "dashboard_host": "127.0.0.1", "dashboard_port": int(sys.argv[1])}
     cluster = Cluster(initialize_head=True, head_node_args=head)
-    cluster.add_node(**node)
+    cluster.add_node(**node, temp_dir=str(Path.home()))  # in a shared one, each would delete the other's job files
     sys.stdout.write(f"ready at {cluster.address}\n")
     sys.stdout.flush()
     signal.pause()
