@@ -71,10 +71,10 @@ def test_each_epoch_visits_every_row_once_in_its_own_order():
 
 def test_a_move_is_validated():
     order = Order(10, 0, True)
-    assert order.move(Position(0, 7), 3) == Position(1, 0)
-    for at, draws in [(Position(0, 10), 0), (Position(-1, 0), 20), (Position(0, 2), -3)]:
-        with pytest.raises(ValueError):
-            order.move(at, draws)
+    assert order.position(order.advance(7, 3)) == Position(1, 0)
+    for cursor, draws in [(10, 0), (-1, 20), (2, -3)]:
+        with pytest.raises(ValueError, match="cannot move"):
+            order.advance(cursor, draws)
 
 
 def test_a_fresh_stream_continues_mid_epoch_and_at_an_epoch_end(load):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from itertools import accumulate
 
 import pytest
 from hypothesis import given, settings
@@ -85,7 +86,9 @@ def test_batches_are_the_passing_draws_in_order_whatever_the_timing(letters, see
     batches = collect(letters, *overrides, steps=99, end=len(letters), seed=seed)
     passing = [draw for draw, letter in enumerate(letters) if letter == "k"]
     assert draws(batches) == [passing[start : start + 2] for start in range(0, len(passing) - 1, 2)]
-    assert [batch.cursor for batch in batches] == [kept[-1] + 1 for kept in draws(batches)]
+    assert list(accumulate(batch.counts["prompts_examined"] for batch in batches)) == [
+        kept[-1] + 1 for kept in draws(batches)
+    ]
     assert [b.digests for b in batches] == [
         b.digests for b in collect(letters, overrides[1], steps=99, end=len(letters))
     ]
@@ -120,7 +123,12 @@ def test_stop_says_what_became_of_the_prompts():
 
 def test_skip_moves_the_cursor_alone_and_is_bounded():
     [batch] = collect("wkwwkwkk", CAP, "algorithm.filter_groups.on_exhausted=skip")
-    assert (draws([batch]), batch.cursor, batch.counts["skips"], batch.counts[Verdict.KEPT]) == ([[4, 6]], 7, 1, 2)
+    assert (draws([batch]), batch.counts["prompts_examined"], batch.counts["skips"], batch.counts[Verdict.KEPT]) == (
+        [[4, 6]],
+        7,
+        1,
+        2,
+    )
     with pytest.raises(SamplingExhausted, match="10 skips in a row"):
         collect("w", CAP, "algorithm.filter_groups.on_exhausted=skip")
 

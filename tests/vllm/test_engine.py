@@ -87,7 +87,7 @@ def check_updates(engine, run, model):
         perturb(model)
         assert gap(model, before) > 1e-2
         run(engine.sleep())
-        run(engine.wake(buckets_of(model.named_parameters())))
+        run(engine.load_weights(buckets_of(model.named_parameters())))
     assert gap(model, run(engine.generate(request()))) < 1e-3
 
 
@@ -276,7 +276,7 @@ def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch):
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
     engine = VllmEngine(plan_for("model", gpus=2, tensor_model_parallel_size=2), llm)
     asyncio.run(engine.sleep())
-    asyncio.run(engine.wake([]))
+    asyncio.run(engine.load_weights([]))
     assert [(name, keywords) for name, _, keywords in llm.method_calls] == [
         ("sleep", {"level": 2}),
         ("wake_up", {"tags": ["weights"]}),

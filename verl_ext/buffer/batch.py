@@ -18,7 +18,6 @@ class Batch:
         self.groups: list[Group] = []
         self.dumped: list[Group] = []
         """The first groups examined, kept or not, for `rollouts/<step>.jsonl`."""
-        self.cursor = 0
         self.counts: Counter[str] = Counter()
         self.first_failure: str | None = None
         self.first_timeout: int | None = None

@@ -76,7 +76,6 @@ class ReplayBuffer:
                 await self._decide(batches_ahead)
                 done = admission.full or (admission.at_cap and self._settles_for_less())
                 ran_out = not admission.full and not admission.at_cap
-                batch.cursor = admission.cursor
                 if not self._carry_over or ran_out:
                     await self._abandon()
                 admission.next_batch(self._carry_over)

@@ -31,14 +31,11 @@ class Order:
             raise ValueError(f"Draws are numbered from 0, not {draw}.")
         return Position(*divmod(draw, self.size))
 
-    def draw(self, at: Position) -> int:
-        if at.epoch < 0 or not 0 <= at.position < self.size:
-            raise ValueError(f"{at} lies outside epochs of {self.size} rows.")
-        return at.epoch * self.size + at.position
-
-    def move(self, at: Position, draws: int) -> Position:
-        """The position so many draws later. Both ends are checked, and `at` is never changed."""
-        return self.position(self.draw(at) + draws)
+    def advance(self, cursor: int, draws: int) -> int:
+        """The cursor after so many more draws. A move that cannot be right raises before anything takes it."""
+        if cursor < 0 or draws < 1:
+            raise ValueError(f"The cursor cannot move from {cursor} by {draws} draws.")
+        return cursor + draws
 
     def locate(self, draw: int) -> tuple[int, int, int]:
         """The epoch, position and row of a draw."""

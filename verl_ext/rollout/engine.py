@@ -61,9 +61,6 @@ class Engine(Protocol):
         """
 
     async def sleep(self) -> None:
-        """Give the GPU's memory back. The weights may be lost; with LoRA the base weights are kept."""
-
-    async def wake(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
-        """Take the memory again, with these weights."""
+        """Give the GPU's memory back until the next `load_weights`. Only LoRA's base weights are sure to be kept."""
 
     async def close(self) -> None: ...

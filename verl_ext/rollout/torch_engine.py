@@ -52,9 +52,6 @@ class TorchEngine:
     async def sleep(self) -> None:
         await self._on_thread(self._model.release_cache)
 
-    async def wake(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
-        await self.load_weights(buckets)
-
     async def close(self) -> None:
         await self.abort(list(self._results))
         if self._stepping:

@@ -96,7 +96,7 @@ class VllmEngine:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         if self._asleep:
-            raise RuntimeError("vLLM is asleep: wake it before generating")
+            raise RuntimeError("vLLM is asleep: load weights before generating")
         # Having no tokenizer, vLLM does not check this, and a bad id would kill its core.
         rows = self._llm.model_config.get_vocab_size()
         if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= rows:
@@ -155,9 +155,6 @@ class VllmEngine:
             # Level 1 parks the weights in host memory; level 2 drops them.
             await self._while_alive(self._llm.sleep(level=1 if self._plan.config.model.lora_rank else 2))
             self._asleep = True
-
-    async def wake(self, buckets: Iterable[Bucket]) -> None:
-        await self.load_weights(buckets)
 
     async def close(self) -> None:
         if not self._llm.errored:

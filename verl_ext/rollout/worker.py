@@ -37,14 +37,14 @@ class _Answer:
 
 class RolloutWorker:
     def __init__(self, plan: Plan, engine: Engine, rewards: RewardPool, put: Put) -> None:
-        self._plan, self.engine, self.rewards, self._put = plan, engine, rewards, put
+        self._plan, self.engine, self._rewards, self._put = plan, engine, rewards, put
         self._tokenizer = load_tokenizer(plan)
         self._stop_ids = () if plan.config.rollout.ignore_eos else stop_token_ids(plan, self._tokenizer)
         self._groups: dict[int, asyncio.Future[list[RewardResult]]] = {}
         self._generating: dict[str, asyncio.Task[Completion]] = {}
         self._open = asyncio.Event()
         self._open.set()
-        self._version, self._asleep, self._changing, self._calls_ended = 0, False, False, 0
+        self._version, self._changing, self._calls_ended = 0, False, 0
 
     @classmethod
     async def start(cls, plan: Plan, spec: RewardSpec, threads: int, put: Put) -> "RolloutWorker":
@@ -103,22 +103,21 @@ class RolloutWorker:
         self._open.clear()
         self._changing = True
         await self._stop(dict(self._generating))
-        if sleep and not self._asleep:
+        if sleep:
             await self.engine.sleep()
-            self._asleep = True
         self._changing = False
 
     async def load(self, version: int, buckets: Iterable[dict[str, Tensor]]) -> None:
         await self.pause(sleep=False)
         self._changing = True
         with span("load weights"):
-            await (self.engine.wake if self._asleep else self.engine.load_weights)(buckets)
-        self._version, self._asleep, self._changing = version, False, False
+            await self.engine.load_weights(buckets)
+        self._version, self._changing = version, False
         self._calls_ended += 1
         self._open.set()
 
     async def close(self) -> None:
-        await asyncio.gather(self.engine.close(), self.rewards.close())
+        await asyncio.gather(self.engine.close(), self._rewards.close())
 
     async def _answer(self, answer: _Answer, prompt: Prompt, sampling: Sampling, priority: int) -> RewardResult:
         while answer.finish_reason == "abort":
@@ -138,7 +137,7 @@ class RolloutWorker:
         answer.text = self._tokenizer.decode(answer.tokens, skip_special_tokens=True)
         truncated, seed = answer.finish_reason == "length", derive_seed(answer.seed, "reward")
         with span("reward"):
-            result = await self.rewards.score(RewardRequest(prompt, answer.text, len(answer.tokens), truncated, seed))
+            result = await self._rewards.score(RewardRequest(prompt, answer.text, len(answer.tokens), truncated, seed))
         self._calls_ended += 1
         return result
 

@@ -32,11 +32,6 @@ class Feed:
         self._released, self._advanced = -1, asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    @property
-    def earlier_versions(self) -> list[int]:
-        """Those that a checkpoint must hold beside the live weights."""
-        return [] if self._free else sorted(self._fleet.rollouts.versions)[:-1]
-
     async def start(self, checkpoint: Path | None) -> None:
         for number in self._state.versions if checkpoint else ():
             self._fleet.rollouts.versions[number] = await self._fleet.learners.publish(number, 0, checkpoint)
@@ -49,6 +44,7 @@ class Feed:
         for number in [number for number in versions if number < step - self._lag]:
             del versions[number]  # first, so that the object store can use its memory again
         versions[step] = await self._fleet.learners.publish(step, step - self._lag)
+        self._state.versions = [] if self._free else sorted(versions)[:-1]
         if self._free or not self._lag:
             await self._fleet.rollouts.use(step)
 

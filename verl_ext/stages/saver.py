@@ -15,6 +15,7 @@ from verl_ext.checkpoint.run_folder import Warn
 from verl_ext.cluster.learners import Learners
 from verl_ext.config.plan import Plan
 from verl_ext.errors import RunError, UserError, WorkerLost
+from verl_ext.timeline import span
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +49,16 @@ class Saver:
             timer or (settings.save_freq > 0 and step % settings.save_freq == 0) or self._state.best.get("step") == step
         )
 
-    async def save(self) -> None:
-        """Save and go on. If the disk is full, the last checkpoint stands and training continues."""
-        await self.wait()
-        self._last_time = time.monotonic()
-        await self._learners.all("snapshot", self._state.versions, self._settings.async_save)
-        self._writing = asyncio.create_task(self._write(copy.deepcopy(self._state)))
-        if not self._settings.async_save:
+    async def save(self) -> dict[str, float]:
+        """Save, and return how long training was held up. If the disk is full, training goes on all the same."""
+        with span("save_checkpoint", timing := dict[str, float]()):
             await self.wait()
+            self._last_time = time.monotonic()
+            await self._learners.all("snapshot", self._state.versions, self._settings.async_save)
+            self._writing = asyncio.create_task(self._write(copy.deepcopy(self._state)))
+            if not self._settings.async_save:
+                await self.wait()
+        return timing
 
     async def wait(self) -> None:
         if self._writing:
@@ -75,6 +78,7 @@ class Saver:
                 self._warn("export_damaged", f"{self.folder / layout.EXPORT} was damaged, and has been written again.")
         except OSError as error:
             raise RunError(_failure(error)) from None
+        logger.info("Step %d is saved in %s", self._state.step, self.folder)
 
     async def _write(self, state: State) -> None:
         partial = self._plan.run_dir / f"{layout.PARTIAL}{os.getpid()}-{state.step}"

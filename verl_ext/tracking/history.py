@@ -86,7 +86,7 @@ class StepLog:
         if step < self._last:
             raise ValueError(f"Step {step} was logged after step {self._last}.")
         if step == self._last:
-            # Rare, so the file is replaced whole: a crash cannot lose a line that a checkpoint counts on.
+            # The file is replaced whole: a crash cannot lose a line that a checkpoint counts on.
             *earlier, last = self._path.read_text(encoding="utf-8").splitlines(keepends=True)
             write_atomically(self._path, "".join(earlier) + self._line(step, {**json.loads(last), **values}))
         else:
