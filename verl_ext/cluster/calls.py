@@ -1,6 +1,7 @@
 """Making actors and calling them, with Ray's errors turned into ours."""
 
 import asyncio
+import concurrent.futures
 import importlib
 import time
 from collections.abc import Awaitable, Iterable
@@ -10,6 +11,21 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from verl_ext.errors import RunError, WorkerLost
+
+_unanswered: set[concurrent.futures.Future[Any]] = set()
+
+
+def answer(reference: Any) -> Awaitable[Any]:
+    """Await a Ray call through this, never directly, so that `all_answered` knows of it."""
+    future = reference.future()
+    _unanswered.add(future)
+    future.add_done_callback(_unanswered.discard)
+    return asyncio.shield(asyncio.wrap_future(future))
+
+
+async def all_answered() -> None:
+    """An answer that arrives while Ray shuts down ends the whole process, even if nobody awaits it any more."""
+    await asyncio.to_thread(concurrent.futures.wait, list(_unanswered), 10)
 
 
 class Worker:
@@ -37,7 +53,7 @@ class Remote:
 
     async def result(self, reference: Any) -> Any:
         try:
-            return await reference
+            return await answer(reference)
         except RayTaskError as error:
             if isinstance(error.cause, RunError | OSError) and not isinstance(
                 error.cause, ConnectionError | TimeoutError

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from verl_ext.buffer.store import Store
-from verl_ext.cluster.calls import Remote, together, until_lost
+from verl_ext.cluster.calls import Remote, all_answered, together, until_lost
 from verl_ext.cluster.learners import Learners
 from verl_ext.cluster.placement import Placement
 from verl_ext.cluster.queue import queue_address, spawn_queue
@@ -75,6 +75,7 @@ class Fleet:
         for remote in self.rollouts.remotes + self._stateful if self._spawned else ():
             remote.kill()
         self._placement.release()
+        await all_answered()
 
     def disconnect(self) -> None:
         if store := vars(self).pop("store", None):

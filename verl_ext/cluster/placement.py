@@ -17,6 +17,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from verl_ext.cluster.calls import answer
 from verl_ext.cluster.machine import QUIET_LIBRARIES, core_count, gpus_needed, kernel_environment, local_threads
 from verl_ext.cluster.session import joins_cluster
 from verl_ext.config.plan import Plan
@@ -87,7 +88,7 @@ class Placement:
             return
         bundles: list[dict[str, float]] = [{"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1} for gpus in needed]
         self._group = placement_group(bundles, "PACK" if any(needed) else "STRICT_SPREAD")
-        ready, patience = asyncio.ensure_future(self._group.ready()), plan.config.trainer.resource_timeout_s
+        ready, patience = asyncio.ensure_future(answer(self._group.ready())), plan.config.trainer.resource_timeout_s
         if not (await asyncio.wait([ready], timeout=min(patience, 10)))[0]:
             logger.info("Waiting up to %g s for the cluster. %s", patience, _needed_and_available(needed))
             if not (await asyncio.wait([ready], timeout=max(patience - 10, 0)))[0]:
@@ -101,7 +102,7 @@ class Placement:
             self.agents.append(
                 ray.remote(NodeAgent).options(num_cpus=1, num_gpus=gpus, scheduling_strategy=strategy).remote()
             )
-        self.nodes = await asyncio.gather(*(agent.describe.remote() for agent in self.agents))
+        self.nodes = await asyncio.gather(*(answer(agent.describe.remote()) for agent in self.agents))
         await self._check_shared(plan)
         for role, seats in (("Learners", self.learner_seats(plan)), ("Rollout workers", self.rollout_seats(plan))):
             names = dict.fromkeys(f"{seat.node.id[:8]} ({seat.node.address})" for seat in seats)
@@ -133,7 +134,7 @@ class Placement:
         marker = plan.run_dir / f".visible-{secrets.token_hex(8)}"
         marker.touch()
         try:
-            seen = await asyncio.gather(*(agent.sees.remote(marker, 10) for agent in self.agents))
+            seen = await asyncio.gather(*(answer(agent.sees.remote(marker, 10)) for agent in self.agents))
         finally:
             marker.unlink()
         if blind := [node.address for node, sees in zip(self.nodes, seen, strict=True) if not sees]:
