@@ -85,32 +85,39 @@ def overlap(runs: Runs) -> None:
         )
 
 
-def crash(runs: Runs) -> None:
-    """One long run is killed again and again. Every other kill waits for a save to be under way."""
-    long = f"trainer.total_training_steps={4 * KILLS}", "trainer.max_actor_ckpt_to_keep=2", "actor.optim.lr=1e-4"
-    folder, moments = runs.folder / "crashed", random.Random(0)
-    for kill in range(KILLS):
-        with Command(runs.settings("crashed", *long), runs.folder / "crashed.log", env=ONE_THREAD) as job:
-            job.until(lambda job=job: "\nstep " in job.output, 600)
+LONG = f"trainer.total_training_steps={3 * KILLS // 2}", "trainer.max_actor_ckpt_to_keep=2", "actor.optim.lr=1e-4"
+
+
+def killed_again_and_again(runs: Runs, name: str) -> Path:
+    """Every other kill waits for a save to be under way."""
+    folder, moments = runs.folder / name, random.Random(name)
+    for kill in range(KILLS // 2):
+        with Command(runs.settings(name, *LONG), runs.folder / f"{name}.log", env=ONE_THREAD) as job:
+            job.until(lambda job=job: "\nstep " in job.output)
             time.sleep(moments.uniform(0, 0.8))
             if kill % 2:
                 job.until(lambda: any(folder.glob(".partial-*")))
-            job.descendants()
             job.process.kill()
             job.finish(-signal.SIGKILL)
         state = "during a save" if any(folder.glob(".partial-*")) else "between saves"
-        print(
-            f"kill {kill + 1}: after step {steps_done(folder)}, {state}; checkpoints {list(checkpoints(folder))}",
-            flush=True,
-        )
-    runs.expect(f"after {KILLS} kills", runs.train("crashed", *long), runs.train("whole", *long))
+        print(f"{name}: killed after step {steps_done(folder)}, {state}; has {list(checkpoints(folder))}", flush=True)
+    return runs.train(name, *LONG)
+
+
+def crash(runs: Runs) -> None:
+    with ThreadPoolExecutor(2) as threads:  # two runs share the kills, since start-up leaves a core idle
+        crashed = list(threads.map(lambda name: killed_again_and_again(runs, name), "ab"))
+    whole = runs.train("whole", *LONG)
+    for folder in crashed:
+        runs.expect(f"run {folder.name}, after {KILLS // 2} kills", whole, folder)
 
 
 def main() -> None:
     checks = {"repeat": repeat, "overlap": overlap, "crash": crash}
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:  # start-up leaves a core idle
+    with tempfile.TemporaryDirectory() as folder:
         runs = Runs(Path(folder))
-        list(threads.map(lambda name: checks[name](runs), sys.argv[1:] or ["crash", "repeat", "overlap"]))
+        for name in sys.argv[1:] or checks:
+            checks[name](runs)
 
 
 if __name__ == "__main__":
