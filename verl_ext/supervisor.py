@@ -69,7 +69,7 @@ class Job:
             training,
             fleet.watch(),
             _raise_if_insisted(stop),
-            _report_waits(lambda: f"step {state.step + 1}: {trainer.activity()}"),
+            _report_waits(trainer.activity),
         )
         return state
 

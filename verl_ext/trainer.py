@@ -99,5 +99,5 @@ class Trainer:
 
     def activity(self) -> str:
         """What the loop is waiting for."""
-        activity = self._journal.activity
-        return f"sampling ({self._feed.buffer.describe()})" if activity == "sampling" else activity
+        detail = f" ({self._feed.buffer.describe()})" if self._journal.activity == "sampling" else ""
+        return f"{self._journal.activity} after step {self._state.step}{detail}"

@@ -3,6 +3,7 @@
 from verl_ext.checkpoint.manifest import State
 from verl_ext.cluster.fleet import Fleet
 from verl_ext.config.plan import Plan
+from verl_ext.data.prompt import Prompt
 from verl_ext.data.stream import Datasets
 from verl_ext.records import Group
 from verl_ext.stages.feed import Feed
@@ -26,9 +27,12 @@ class Validator:
         self._journal.doing("validating")
         limit = self._plan.config.trainer.dump_prompts
         with span("testing", timing := dict[str, float]()):
-            groups = await self._answer()
-            await self._journal.dump("validation", groups if limit < 0 else groups[:limit])
-            await self._fleet.store.clear([key for group in groups for key in group.keys])
+            keys: list[str] = []
+            try:
+                groups = await self._answer(keys)
+                await self._journal.dump("validation", groups if limit < 0 else groups[:limit])
+            finally:
+                await self._fleet.store.clear(keys)
             metrics = validation_metrics(scored_answers(groups))
         if failures := [tag.error for group in groups for tag in group.tags if tag.error]:
             message = f"{len(failures)} validation answers could not be scored, and count as wrong:\n{failures[0]}"
@@ -36,8 +40,14 @@ class Validator:
         self._state.validated_step = self._state.step
         return metrics | timing
 
-    async def _answer(self) -> list[Group]:
+    async def _answer(self, keys: list[str]) -> list[Group]:
+        """`keys` grows as groups arrive, so that they can be cleared even if this is cut short."""
+
+        async def produce(prompt: Prompt) -> Group:
+            group = await self._fleet.rollouts.produce(prompt, validation=True)
+            keys.extend(group.keys)
+            return group
+
         assert self._prompts is not None
-        rollouts = self._fleet.rollouts
         async with self._feed.engines_at(self._state.step):
-            return await answer_all(self._plan, self._prompts, lambda prompt: rollouts.produce(prompt, validation=True))
+            return await answer_all(self._plan, self._prompts, produce)
