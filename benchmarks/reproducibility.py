@@ -85,15 +85,18 @@ def overlap(runs: Runs) -> None:
         )
 
 
-LONG = f"trainer.total_training_steps={3 * KILLS // 2}", "trainer.max_actor_ckpt_to_keep=2", "actor.optim.lr=1e-4"
+LONG = f"trainer.total_training_steps={5 * KILLS // 2}", "trainer.max_actor_ckpt_to_keep=2", "actor.optim.lr=1e-4"
 
 
 def killed_again_and_again(runs: Runs, name: str) -> Path:
     """Every other kill waits for a save to be under way."""
     folder, moments = runs.folder / name, random.Random(name)
     for kill in range(KILLS // 2):
+        saved = max(checkpoints(folder), default=0)
         with Command(runs.settings(name, *LONG), runs.folder / f"{name}.log", env=ONE_THREAD) as job:
             job.until(lambda job=job: "\nstep " in job.output)
+            if kill:  # let it save first, so that each kill meets a later checkpoint
+                job.until(lambda saved=saved: max(checkpoints(folder), default=0) > saved)
             time.sleep(moments.uniform(0, 0.8))
             if kill % 2:
                 job.until(lambda: any(folder.glob(".partial-*")))

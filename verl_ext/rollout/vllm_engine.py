@@ -159,6 +159,8 @@ class VllmEngine:
     async def close(self) -> None:
         if not self._llm.errored:
             await self.abort([*self._submitting, *self._running])
+        if handler := self._llm.output_handler:  # or it would report the core's end as a crash
+            handler.cancel()
         await asyncio.to_thread(self._llm.shutdown)
 
     async def _while_alive(self, work: Coroutine[Any, Any, None]) -> None:
