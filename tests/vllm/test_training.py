@@ -7,6 +7,7 @@ from tests.lab import open_lab
 from tests.task import metrics_of
 
 VLLM = "rollout.name=vllm", "rollout.kv_cache_gib=1"
+STEADY_FILTER = "algorithm.filter_groups.metric=spread"
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,9 @@ def lab(ray_cluster, tmp_path_factory, model_folder):
 def test_vllm_follows_every_weight_update(lab, model_folder, tied):
     model = f"model.path={model_folder('llama', tie_word_embeddings=tied)}"
     steps = metrics_of(
-        lab.run(model, "rollout.temperature=0.7", "actor.optim.lr=3e-3", "trainer.total_training_steps=4")
+        lab.run(
+            model, STEADY_FILTER, "rollout.temperature=0.7", "actor.optim.lr=3e-3", "trainer.total_training_steps=4"
+        )
     )[1:]
     assert len(steps) == 4 and all(row["actor/grad_norm"] > 0 for row in steps)
     assert all(row["rollout/log_prob_gap_max"] < 1e-3 and row["queue/live_keys"] == 0 for row in steps)
