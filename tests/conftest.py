@@ -1,4 +1,5 @@
 import functools
+import logging
 
 import pytest
 
@@ -22,3 +23,13 @@ def ray_cluster():
 
     with environment(QUIET_LIBRARIES | {"OMP_NUM_THREADS": "1", "RAY_ADDRESS": "local"}), ray_session(Config()):
         yield
+
+
+@pytest.fixture(autouse=True)
+def restored_logging():
+    """The commands and the Python API set the package's logger up for the whole process."""
+    logger = logging.getLogger("verl_ext")
+    before = list(logger.handlers), logger.level, logger.propagate
+    yield
+    logger.handlers, logger.propagate = before[0], before[2]
+    logger.setLevel(before[1])

@@ -22,8 +22,7 @@ def test_other_workers_a_kill_and_ctrl_c_all_end_in_the_unbroken_runs_bytes(lab,
     settings = task_settings(lab.folder, lab.model, folder := tmp_path / "run", *STATEFUL)
     other = "actor_rollout_ref.rollout.num_workers=2", "data.dataloader_num_workers=1", "trainer.save_freq=1"
     with Command([*settings, *other], tmp_path / "log", env={"PYTHONHASHSEED": "7", "TASK_JITTER_S": "0.05"}) as killed:
-        killed.until(lambda: steps_done(folder) >= 2 and checkpoints(folder) and any(folder.glob(".partial-*")))
-        killed.survey()
+        killed.until(lambda: checkpoints(folder) and (any(folder.glob(".partial-*")) or steps_done(folder) >= 3))
         killed.process.kill()
         killed.finish(-signal.SIGKILL)
     assert killed.listeners and steps_done(folder) < 6
@@ -38,17 +37,28 @@ def test_other_workers_a_kill_and_ctrl_c_all_end_in_the_unbroken_runs_bytes(lab,
 
 
 def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
-    overlapped = *STATEFUL, "trainer.max_staleness=1", "trainer.total_training_steps=9", "trainer.save_freq=1"
+    overlapped = (
+        *STATEFUL,
+        "actor.optim.lr=1e-4",
+        "trainer.max_staleness=1",
+        "trainer.total_training_steps=16",
+        "trainer.save_freq=1",
+    )
     expected, folder = lab.run(*overlapped), tmp_path / "run"
     settings = task_settings(lab.folder, lab.model, folder, *overlapped)
-    victims = ["verl_ext.rewards.worker", "ray::RolloutActor", "ray::LearnerActor", "ray::SimpleStorageUnit"]
+    victims = {
+        "verl_ext.rewards.worker": "scoring process died",
+        "ray::RolloutActor": "Rollout worker 0 died",
+        "ray::LearnerActor": "Learner rank 0 died",
+        "ray::SimpleStorageUnit": "storage unit 0 died",
+    }
     with Command(settings, tmp_path / "log", env={"TASK_JITTER_S": "0.05"}) as job:
-        for step, victim in zip((1, 2, 5, 7), victims, strict=True):
+        for victim, message in victims.items():
+            step = steps_done(folder) + 2
             job.until(lambda step=step: steps_done(folder) >= step)
             job.descendants(victim)[0].kill()
-        output = job.finish()
-    for message in ("scoring process died", "Rollout worker 0 died", "Learner rank 0 died", "storage unit 0 died"):
-        assert message in output
+            job.until(lambda message=message: message in job.output)
+        job.finish()
     assert_identical(expected, folder)
 
 

@@ -181,7 +181,7 @@ def test_under_the_free_schedule_answers_go_on_across_weight_updates(lab):
     long = (
         "data.max_response_length=150",
         "rollout.ignore_eos=true",
-        "rollout.max_num_seqs=12",
+        "rollout.max_num_seqs=4",
         f"{FILTER}.enable=false",
     )
     steps = metrics_of(
