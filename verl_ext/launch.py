@@ -76,6 +76,8 @@ def planned(config: Config, stack: ExitStack) -> Iterator[Plan]:
 @contextmanager
 def open_job(plan: Plan) -> Iterator[Job]:
     """Read the inputs, find where to start, and take over the run folder."""
+    from verl_ext.models.loading import require_context  # imports torch, which a refused plan should not wait for
+
     if missing := missing_loggers(plan.config):
         raise UserError(" ".join(missing))
     with run_folder.locked(plan.run_dir):
@@ -122,12 +124,8 @@ def dry_run(config: Config) -> Path:
         result = inputs.try_reward(plan)
     lines += ["", f"The reward, called once on a trial answer: {result.score:g} {printable(repr(result.extras))}"]
     print("\n".join(lines))  # noqa: T201 (it is the command's output)
-    from verl_ext.models.loading import context_problem
-
     lacking = None if joins_cluster(config) else shortfall(plan, gpus)
-    for warning in filter(
-        None, [*data.warnings, lacking, context_problem(plan), missing_engine(plan), *missing_loggers(config)]
-    ):
+    for warning in filter(None, [*data.warnings, lacking, missing_engine(plan), *missing_loggers(config)]):
         logger.warning("%s", warning)
     return plan.run_dir
 
@@ -136,13 +134,6 @@ def checked(plan: Plan) -> Plan:
     for note in check_plan(plan):
         logger.info("%s", note)
     return plan
-
-
-def require_context(plan: Plan) -> None:
-    from verl_ext.models.loading import context_problem
-
-    if problem := context_problem(plan):
-        raise UserError(problem)
 
 
 def missing_engine(plan: Plan) -> str | None:

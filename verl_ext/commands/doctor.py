@@ -14,7 +14,8 @@ from verl_ext.config.checks import guarantee
 from verl_ext.config.loading import load_config, override_keys
 from verl_ext.config.plan import Plan
 from verl_ext.data.prompt import Prompt
-from verl_ext.launch import planned, require_context
+from verl_ext.launch import planned
+from verl_ext.models.loading import require_context
 from verl_ext.records import Tag
 from verl_ext.stages.inputs import Inputs
 from verl_ext.stages.stop import StopRequest

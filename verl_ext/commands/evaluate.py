@@ -21,7 +21,7 @@ from verl_ext.config.plan import Plan, make_plan
 from verl_ext.data.prompt import Prompt
 from verl_ext.data.stream import PromptStream, open_data
 from verl_ext.errors import UserError
-from verl_ext.launch import checked, missing_engine, require_context
+from verl_ext.launch import checked, missing_engine
 from verl_ext.records import Group
 from verl_ext.rewards import RewardSpec
 from verl_ext.stages.validation import answer_all, scored_answers
@@ -41,6 +41,8 @@ def evaluate(model: str, arguments: list[str], k: int | None, as_json: bool) -> 
             plan = _plan(Path(model), overrides, files, k, _loadable(model, Path(scratch)))
             if problem := missing_engine(checked(plan)):
                 raise UserError(problem)
+            from verl_ext.models.loading import require_context  # torch must load within this environment
+
             require_context(plan)
             reward = RewardSpec.from_config(plan.config)
             with closing(open_data(plan)) as data:

@@ -23,12 +23,12 @@ def load_model_config(path: str, settings: Model) -> Any:
         ) from None
 
 
-def context_problem(plan: Plan) -> str | None:
+def require_context(plan: Plan) -> None:
     config = load_model_config(plan.model_path, plan.config.model).get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or plan.max_length <= limit or (getattr(config, "rope_parameters", None) or {}).get("factor"):
-        return None
-    return (
+        return
+    raise UserError(
         f"data.max_prompt_length and data.max_response_length add up to {plan.max_length} tokens, but the model has "
         f"{limit} positions. Lower them, or set actor_rollout_ref.model.override_config.max_position_embeddings."
     )
