@@ -160,7 +160,7 @@ function showCharts() {
   lines("Clip share", "Tokens whose ratio was clipped", { "actor/pg_clipfrac": "of trained tokens" }, share);
   lines("Gradient norm", "Of the policy", { "actor/grad_norm": "before clipping" }, size);
   lines("Log-prob gap", "Engine against learner, on sampled tokens", { "rollout/log_prob_gap_max": "largest", "rollout/log_prob_gap_mean": "mean" }, size);
-  lines("Learning rate", "Of the policy", { "actor/lr": "for the next step" }, size);
+  lines("Learning rate", "Of the policy", { "actor/lr": "in this step" }, size);
   lines("Reward extras", "Means of what the reward returns", labelled(/^reward\/(.+)\/mean$/));
   if (runs.some((run) => ["failures", "timeouts"].some((kind) => run.curves[`reward/${kind}`]?.values.some(Boolean))))
     lines("Reward trouble", "Answers that could not be scored", { "reward/failures": "failures", "reward/timeouts": "timeouts" }, size);
