@@ -8,7 +8,7 @@ import logging
 import secrets
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -123,7 +123,8 @@ def dry_run(config: Config) -> Path:
             lines.append(f"Ground truth: {printable(repr(prompt.ground_truth))[:200]}")
         result = inputs.try_reward(plan)
     lines += ["", f"The reward, called once on a trial answer: {result.score:g} {printable(repr(result.extras))}"]
-    print("\n".join(lines))  # noqa: T201 (it is the command's output)
+    with suppress(BrokenPipeError):  # as under `| head`
+        print("\n".join(lines), flush=True)  # noqa: T201 (it is the command's output)
     lacking = None if joins_cluster(config) else shortfall(plan, gpus)
     for warning in filter(None, [*data.warnings, lacking, missing_engine(plan), *missing_loggers(config)]):
         logger.warning("%s", warning)
