@@ -198,3 +198,30 @@ def test_lora_trains_sends_and_saves_adapters_alone(build, tmp_path, family):
         export.export(folder, tmp_path / f"merged_{merge}", merge)
         logits = AutoModelForCausalLM.from_pretrained(tmp_path / f"merged_{merge}")(torch.tensor([[5, 6, 7]])).logits
         assert logits[0, -1].log_softmax(-1)[answer.tokens[0]].item() == pytest.approx(answer.log_probs[0], abs=1e-4)
+
+
+TWO_PASSES = "actor.ppo_epochs=2"
+
+
+@pytest.mark.parametrize(
+    ("context", "setting"),
+    [
+        ((), "actor.optim.betas=[0.5,0.9]"),
+        ((), "actor.optim.weight_decay=0.5"),
+        ((TWO_PASSES,), "actor.clip_ratio_low=0.01"),
+        ((TWO_PASSES,), "actor.clip_ratio_high=0.01"),
+        ((TWO_PASSES, "actor.clip_ratio_high=null"), "actor.clip_ratio=0.01"),
+        (("actor.loss_agg_mode=seq-mean-token-sum-norm",), "actor.loss_scale_factor=3"),
+        (KL_LOSS, "actor.kl_loss_type=abs"),
+        (("algorithm.use_kl_in_reward=true",), "algorithm.kl_penalty=abs"),
+        (("actor.optim.lr_scheduler_type=cosine",), "actor.optim.num_cycles=2"),
+        (("algorithm.adv_estimator=gae", "critic.optim.lr=1e-2", TWO_PASSES), "critic.cliprange_value=0.001"),
+        (("model.lora_rank=2",), "model.target_modules=[q_proj]"),
+    ],
+)
+def test_a_setting_changes_what_is_learned(build, context, setting):
+    def after_two_steps(learner):
+        step(learner)
+        return step(learner, 2).fingerprint
+
+    assert after_two_steps(build(*context, setting)) != after_two_steps(build(*context))
