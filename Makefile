@@ -4,7 +4,7 @@ VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: install install-dev install-vllm demo test lint docs
+.PHONY: install install-dev install-vllm demo test lint docs bench bench-quick
 .NOTPARALLEL:
 
 install: .venv/.installed
@@ -25,6 +25,13 @@ lint: install-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Options go in BENCH, as in `make bench BENCH='--gsm8k train.jsonl'`.
+bench: .venv/.installed-bench install-vllm
+	$(BIN)/python -m benchmarks $(BENCH)
+
+bench-quick: install
+	$(BIN)/python -m benchmarks --quick $(BENCH)
 
 docs: install
 	$(BIN)/python -m verl_ext.config.reference docs/configuration.md

@@ -1,7 +1,5 @@
 """The real admission code on a simulated clock, beside whole rounds of three batches on the same draws.
 
-python -m benchmarks.sampling
-
 An engine slot writes one token a tick. Waiting answers take free slots in draw order. Lengths are log-normal, with a
 part shared by a group's answers, and cut at the paper's limit.
 """
@@ -88,11 +86,8 @@ def rounds(first: int, draws: Draws, slots: int) -> int:
     return engine.now
 
 
-def measure(seeds: int = 3) -> list[str]:
-    lines = [
-        "| Slots | Keep rate | Time against rounds | Worst step | Tokens past the cursor | Worst step |",
-        "|---" * 6 + "|",
-    ]
+def measure(seeds: int) -> list[dict[str, float | str]]:
+    rows = []
     for name, slots in SLOTS.items():
         for keep_rate in (0.2, 0.6, 0.9):
             steps = []
@@ -105,12 +100,7 @@ def measure(seeds: int = 3) -> list[str]:
                     (rounds(admission.cursor, draws, slots), *streaming(admission, draws, slots)) for _ in range(STEPS)
                 ]
             theirs, ours, tokens, wasted = np.array(steps).T
-            lines.append(
-                f"| {name} | {keep_rate:.0%} | {(ours / theirs).mean():.2f} | {(ours / theirs).max():.2f} "
-                f"| {wasted.sum() / tokens.sum():.1%} | {(wasted / tokens).max():.1%} |"
-            )
-    return lines
-
-
-if __name__ == "__main__":
-    print("\n".join(measure()))
+            row = {"slots": name, "keep_rate": keep_rate, "time": (ours / theirs).mean()}
+            row |= {"worst_time": (ours / theirs).max(), "waste": wasted.sum() / tokens.sum()}
+            rows.append(row | {"worst_waste": (wasted / tokens).max()})
+    return rows

@@ -37,9 +37,9 @@ def local_threads() -> int:
     return max(int(wish), 1) if wish.isdecimal() else core_count()
 
 
-def kernel_environment(plan: Plan) -> dict[str, str]:
+def kernel_environment(deterministic: bool) -> dict[str, str]:
     """What must be set before a process that computes imports torch."""
-    return {"MKL_CBWR": "AUTO,STRICT" if plan.deterministic else "AUTO", "THP_MEM_ALLOC_ENABLE": "1"}
+    return {"MKL_CBWR": "AUTO,STRICT" if deterministic else "AUTO", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def gpu_count() -> int:

@@ -49,7 +49,7 @@ class Seat:
             "OMP_NUM_THREADS": str(self.threads),
             "GOMP_SPINCOUNT": "1000" if contended else "30000",  # spinning threads would starve the other side
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            **kernel_environment(plan),
+            **kernel_environment(plan.deterministic),
             **QUIET_LIBRARIES,
         }
         strategy = NodeAffinitySchedulingStrategy(self.node.id, soft=False)

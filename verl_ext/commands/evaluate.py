@@ -37,7 +37,7 @@ def evaluate(model: str, arguments: list[str], k: int | None, as_json: bool) -> 
     files = [argument for argument in arguments if argument not in overrides]
     with tempfile.TemporaryDirectory() as scratch, environment(QUIET_LIBRARIES):
         plan = _plan(Path(model), overrides, files, k, model)
-        with environment(kernel_environment(plan)):
+        with environment(kernel_environment(plan.deterministic)):
             plan = _plan(Path(model), overrides, files, k, _loadable(model, Path(scratch)))
             if problem := missing_engine(checked(plan)):
                 raise UserError(problem)

@@ -1,0 +1,43 @@
+"""The hardware, the versions, and how fast this machine multiplies matrices just now."""
+
+import platform
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from verl_ext.cluster.machine import gpu_count, local_threads
+
+_SHAPES = (2048, 2048, 2048), (1536, 576, 1536), (1536, 1536, 576)
+
+
+def describe() -> dict[str, Any]:
+    import torch
+
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    hardware = f"{local_threads()} cores of {name} ({torch.backends.cpu.get_cpu_capability()})"
+    hardware += f", {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    hardware += f", one {torch.cuda.get_device_name()}" if gpu_count() else ", no GPU"
+    versions = {"Python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("verl-ext", "torch", "transformers", "ray")}
+    return {"hardware": hardware, "versions": versions, "peak_flops": _peak_flops()}
+
+
+def _peak_flops() -> float:
+    """The best float32 rate of a large square product and of the model's own two largest shapes."""
+    import torch
+
+    device, scale = ("cuda", 4) if gpu_count() else ("cpu", 1)
+    best = 0.0
+    for shape in _SHAPES:
+        rows, inner, columns = (scale * size for size in shape)
+        left, right, result = (torch.rand(*s, device=device) for s in ((rows, inner), (inner, columns), (rows, columns)))
+        for _ in range(8):
+            started = time.perf_counter()
+            torch.mm(left, right, out=result)[0, 0].item()  # reading it waits for a GPU
+            best = max(best, 2 * rows * inner * columns / (time.perf_counter() - started))
+    return best

@@ -1,0 +1,109 @@
+"""The whole product on a workload, started as users start it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import ROOT, MeasurementFailed, Watched, call, watch
+from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS
+from tests.plans import spell
+from verl_ext.cluster.machine import gpu_count
+from verl_ext.tracking.history import METRICS, read_steps
+
+VARIED_REWARD = f"reward.custom_reward_function.path={ROOT}/benchmarks/varied_reward.py"
+_WORK = {"engine step", "forward", "backward", "optimizer"}
+_ACCURACY = "val-core/addition/acc/mean@1"
+
+
+@contextmanager
+def training(folder: Path, *settings: str, weigh: bool = False) -> Iterator[tuple[Watched, Path]]:
+    """Start a run, and yield it with its folder. It is ended with the block."""
+    run_dir = folder / "run"
+    shutil.rmtree(run_dir, ignore_errors=True)
+    arguments = spell([*settings, f"trainer.default_local_dir={run_dir}"])
+    with watch("recipes.dapo", arguments, folder / "log", weigh=weigh) as run:
+        yield run, run_dir
+
+
+def rows_of(run_dir: Path) -> list[dict[str, Any]]:
+    return [row for row in read_steps(run_dir / METRICS) if row["step"]] if (run_dir / METRICS).exists() else []
+
+
+def _common() -> list[str]:
+    settings = ["experiment=quickstart", f"model.path={MODEL}", "rollout.name=torch", "trainer.deterministic=true"]
+    return [*settings, "trainer.val_before_train=false", *["trainer.n_gpus_per_node=1"] * bool(gpu_count())]
+
+
+def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    settings = [
+        *_common(),
+        f"data.train_files={data}",
+        "data.shuffle=false",
+        f"data.train_batch_size={workload.prompts}",
+        f"data.max_prompt_length={workload.prompt_limit}",
+        f"data.max_response_length={workload.response_limit}",
+        f"rollout.n={SIBLINGS}",
+        "actor.optim.lr=1e-6",
+        "algorithm.filter_groups.enable=false",
+        f"trainer.total_training_steps={count + 1}",  # the run is ended before its last validation and save
+        f"trainer.profile_steps={list(range(1, count + 1))}",
+        *([] if workload.is_addition else ["data.val_max_samples=0", VARIED_REWARD]),
+        *changes,
+    ]
+    with training(folder, *settings, weigh=True) as (run, run_dir):
+        run.until(lambda: _events(run_dir, count))
+        rows, learner_bytes = rows_of(run_dir)[:count], run.peak_of("ray::LearnerActor")
+    timelines = [_spans(_events(run_dir, step)) for step in range(1, count + 1)]
+    return {
+        "step_s": [row["timing_s/step"] for row in rows],
+        "generation_s": [row["timing_s/gen"] for row in rows],
+        "update_s": [row["timing_s/update_actor"] for row in rows],
+        "work_s": [sum(end - start for name, start, end in spans if name in _WORK) for spans in timelines],
+        "response_length": [row["response_length/mean"] for row in rows],
+        "first_token_s": min(end for name, _, end in timelines[0] if name == "engine step") - run.launched,
+        "peak_bytes": run.peak_bytes,
+        "learner_bytes": learner_bytes,
+        "useful_flop": call("flops.of_updates", folder, str(run_dir), count)["flop"],
+    }
+
+
+def to_target(folder: Path, *changes: str) -> dict[str, Any]:
+    """Train until the held-out accuracy reaches the target. Time spent measuring that is taken off."""
+    with training(folder, *_common(), "trainer.test_freq=1", "trainer.total_training_steps=40", *changes) as started:
+        run, run_dir = started
+        run.until(lambda: any(row.get(_ACCURACY, 0) >= TARGET_ACCURACY for row in rows_of(run_dir)))
+        seconds = run.elapsed
+    rows = [row for row in rows_of(run_dir) if _ACCURACY in row]
+    if rows[-1][_ACCURACY] < TARGET_ACCURACY:
+        raise MeasurementFailed(f"verl-ext did not reach the target in {len(rows)} steps.")
+    return {
+        "seconds": seconds - sum(row["timing_s/testing"] for row in rows),
+        "step_s": [row["timing_s/step"] for row in rows],
+        "accuracy": [row[_ACCURACY] for row in rows],
+    }
+
+
+def quick_answers(folder: Path) -> dict[str, float]:
+    """Seconds that `--help` and a config error take."""
+    seconds = {}
+    for name, argument in {"help_s": "--help", "error_s": "trainer.no_such_key=1"}.items():
+        with watch("recipes.dapo", [argument], folder / "log") as command:
+            command.process.wait(60)
+            seconds[name] = command.elapsed
+    return seconds
+
+
+def _events(run_dir: Path, step: int) -> list[dict[str, Any]]:
+    try:
+        return json.loads((run_dir / "profile" / f"step_{step}.json").read_text())["traceEvents"]
+    except (OSError, ValueError):  # not yet written
+        return []
+
+
+def _spans(events: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
+    begins, ends = ([event for event in events if event["ph"] == phase] for phase in "be")
+    return [(begin["name"], begin["ts"] / 1e6, end["ts"] / 1e6) for begin, end in zip(begins, ends, strict=True)]

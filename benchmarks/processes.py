@@ -1,0 +1,109 @@
+"""Each measurement runs in fresh processes, while this one only waits and weighs them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from verl_ext.cluster.machine import QUIET_LIBRARIES
+
+ROOT = Path(__file__).parents[1]
+PATIENCE_S = 3 * 3600
+
+
+class MeasurementFailed(Exception):
+    pass
+
+
+def pss_bytes(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+class Watched:
+    def __init__(self, process: subprocess.Popen, log: Path, weigh: bool) -> None:
+        self.process, self.launched, self.peak_bytes = process, time.time(), 0
+        self._log, self._weigh, self._weighed = log, weigh, 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return time.time() - self.launched
+
+    def peak_of(self, title: str | None) -> int:
+        """The most that was ever resident in the process with this title, or in the first process."""
+        [member, *_] = [member for member in self.family() if title is None or title in " ".join(member.cmdline())]
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{member.pid}/status").read_text().splitlines())
+        return int(status["VmHWM"].split()[0]) * 1024
+
+    def family(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self.process.pid)
+            return [parent, *parent.children(recursive=True)]
+        return []
+
+    def until(self, condition: Callable[[], object] = lambda: False) -> None:
+        """Wait for the condition, or for a good end."""
+        while not condition():
+            if self.process.poll() == 0:
+                return
+            if self.process.poll() is not None or self.elapsed > PATIENCE_S:
+                raise MeasurementFailed(f"{' '.join(self.process.args)}\n{self._log.read_text()[-3000:]}")
+            if self._weigh and time.time() - self._weighed > 1:
+                self.peak_bytes, self._weighed = max(self.peak_bytes, pss_bytes(self.family())), time.time()
+            time.sleep(0.1)
+
+
+@contextmanager
+def watch(
+    module: str,
+    arguments: list[str],
+    log: Path,
+    python: str = sys.executable,
+    env: dict[str, str] | None = None,
+    weigh: bool = False,
+) -> Iterator[Watched]:
+    """Run `python -m module`. With `weigh`, sum the PSS of all its processes every second."""
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [python, "-m", module, *arguments],
+            cwd=ROOT,
+            env=os.environ | QUIET_LIBRARIES | {"RAY_ADDRESS": "local"} | (env or {}),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    watched = Watched(process, log, weigh)
+    try:
+        yield watched
+    finally:
+        family = watched.family()
+        process.kill()  # a trainer's helpers end when it does
+        process.wait()
+        psutil.wait_procs(family, timeout=10)
+
+
+def call(function: str, folder: Path, *arguments: Any, **options: Any) -> dict[str, Any]:
+    """Call `benchmarks.<module>.<function>` in a process of its own. Arguments and the result travel as JSON."""
+    result = folder / "result.json"
+    result.unlink(missing_ok=True)
+    with watch(__name__, [function, json.dumps(arguments), str(result)], folder / "log", **options) as child:
+        child.until()
+    figures = json.loads(result.read_text())
+    return figures | {"launched": child.launched} | ({"peak_bytes": child.peak_bytes} if child.peak_bytes else {})
+
+
+if __name__ == "__main__":
+    import importlib
+
+    module_name, _, function_name = sys.argv[1].rpartition(".")
+    measured = getattr(importlib.import_module(f"benchmarks.{module_name}"), function_name)(*json.loads(sys.argv[2]))
+    Path(sys.argv[3]).write_text(json.dumps(measured))
