@@ -63,5 +63,7 @@ if __name__ == "__main__":
             measure(chosen)
         else:
             subprocess.run(
-                [sys.executable, "-m", __spec__.name, mode], env=os.environ | kernel_environment(chosen.deterministic), check=True
+                [sys.executable, "-m", __spec__.name, mode],
+                env=os.environ | kernel_environment(chosen.deterministic),
+                check=True,
             )

@@ -35,7 +35,9 @@ def _peak_flops() -> float:
     best = 0.0
     for shape in _SHAPES:
         rows, inner, columns = (scale * size for size in shape)
-        left, right, result = (torch.rand(*s, device=device) for s in ((rows, inner), (inner, columns), (rows, columns)))
+        left, right, result = (
+            torch.rand(*s, device=device) for s in ((rows, inner), (inner, columns), (rows, columns))
+        )
         for _ in range(8):
             started = time.perf_counter()
             torch.mm(left, right, out=result)[0, 0].item()  # reading it waits for a GPU

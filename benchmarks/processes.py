@@ -1,5 +1,6 @@
 """Each measurement runs in fresh processes, while this one only waits and weighs them."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -22,18 +23,22 @@ class MeasurementFailed(Exception):
     pass
 
 
-def pss_bytes(processes: list[psutil.Process]) -> int:
+def _total(processes: list[psutil.Process], measure: Callable[[psutil.Process], int]) -> int:
     total = 0
     for process in processes:
         with suppress(psutil.Error):
-            total += process.memory_full_info().pss
+            total += measure(process)
     return total
+
+
+def pss_bytes(processes: list[psutil.Process]) -> int:
+    return _total(processes, lambda process: process.memory_full_info().pss)
 
 
 class Watched:
     def __init__(self, process: subprocess.Popen, log: Path, weigh: bool) -> None:
         self.process, self.launched, self.peak_bytes = process, time.time(), 0
-        self._log, self._weigh, self._weighed = log, weigh, 0.0
+        self._log, self._weigh, self._members, self._most_resident = log, weigh, list[psutil.Process](), 0
 
     @property
     def elapsed(self) -> float:
@@ -53,14 +58,24 @@ class Watched:
 
     def until(self, condition: Callable[[], object] = lambda: False) -> None:
         """Wait for the condition, or for a good end."""
-        while not condition():
+        for tick in itertools.count():
+            if condition():
+                return
             if self.process.poll() == 0:
                 return
             if self.process.poll() is not None or self.elapsed > PATIENCE_S:
                 raise MeasurementFailed(f"{' '.join(self.process.args)}\n{self._log.read_text()[-3000:]}")
-            if self._weigh and time.time() - self._weighed > 1:
-                self.peak_bytes, self._weighed = max(self.peak_bytes, pss_bytes(self.family())), time.time()
-            time.sleep(0.1)
+            if self._weigh:
+                self._members = self.family() if tick % 20 == 0 else self._members
+                self._note_peak()
+            time.sleep(0.25)
+
+    def _note_peak(self) -> None:
+        """Reading PSS slows the processes down, so it is read only when their cheap resident count makes a record."""
+        resident = _total(self._members, lambda member: member.memory_info().rss)
+        if resident > 1.01 * self._most_resident:
+            self._most_resident = resident
+            self.peak_bytes = max(self.peak_bytes, pss_bytes(self._members))
 
 
 @contextmanager
@@ -72,7 +87,7 @@ def watch(
     env: dict[str, str] | None = None,
     weigh: bool = False,
 ) -> Iterator[Watched]:
-    """Run `python -m module`. With `weigh`, sum the PSS of all its processes every second."""
+    """Run `python -m module`. With `weigh`, keep the peak of the PSS of all its processes."""
     with log.open("w") as output:
         process = subprocess.Popen(
             [python, "-m", module, *arguments],

@@ -135,7 +135,9 @@ def _checks(results: Results) -> Iterator[Row]:
 def _parts(results: Results) -> Iterator[Row]:
     for name, (label, *_) in _STEPS.items():
         if run := results.get(f"ours.{name}"):
-            rest = [step - a - b for step, a, b in zip(run["step_s"], run["generation_s"], run["update_s"], strict=True)]
+            rest = [
+                step - a - b for step, a, b in zip(run["step_s"], run["generation_s"], run["update_s"], strict=True)
+            ]
             seconds = (f"{_later(part):.1f} s" for part in (run["generation_s"], run["update_s"], rest))
             peer = results.get(f"trl.{name}")
             theirs = f" ({_later(peer['response_length']):.0f})" if peer else ""

@@ -4,11 +4,11 @@ python -m benchmarks.soak
 """
 
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from benchmarks.processes import pss_bytes
 from tests.commands import Command, steps_done
 from tests.task import STATEFUL, metrics_of, task_settings
 from tests.tiny import save_tiny
@@ -17,11 +17,7 @@ STEPS = 300
 
 
 def memory_mib(command: Command) -> float:
-    total = 0
-    for process in [psutil.Process(command.process.pid), *command.descendants()]:
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 2**20
+    return pss_bytes([psutil.Process(command.process.pid), *command.descendants()]) / 2**20
 
 
 def main() -> None:

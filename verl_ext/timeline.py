@@ -8,8 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_spans: deque[tuple[str, float, float]] = deque(maxlen=100_000)
+_spans: deque[tuple[str, float, float]] = deque(maxlen=0)
 _ids = itertools.count()
+
+
+def keep_spans(wanted: bool) -> None:
+    global _spans
+    _spans = deque(maxlen=100_000 if wanted else 0)
 
 
 @contextmanager

@@ -24,10 +24,12 @@ def rows():
 
 
 def outputs_and_gradients(network):
-    chosen, entropy = network(rows(), 0.7)
-    weights = torch.linspace(-1, 1, len(chosen))
+    """The gradients are those of two passes, added up."""
     network.zero_grad()
-    ((chosen * weights).mean() + 0.3 * (entropy * weights.flip(0)).mean()).backward()
+    for temperature, entropy_share in ((1.0, 0), (0.7, 0.3)):
+        chosen, entropy = network(rows(), temperature)
+        weights = torch.linspace(-1, 1, len(chosen))
+        ((chosen * weights).mean() + (entropy_share and entropy_share * (entropy * weights.flip(0)).mean())).backward()
     return [chosen, entropy, *(parameter.grad.clone() for parameter in network.parameters())]
 
 
@@ -36,6 +38,9 @@ def outputs_and_gradients(network):
     [
         ("llama", {}),
         ("llama", {"tie_word_embeddings": False}),
+        ("llama", {"mlp_bias": True, "pad_token_id": 5}),
+        ("mistral", {"sliding_window": None}),
+        ("smollm3", {}),
         ("qwen2", {}),
         ("qwen3", {}),
         ("gpt2", {}),
@@ -44,12 +49,15 @@ def outputs_and_gradients(network):
         ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": 0.5}),
     ],
 )
-def test_packed_and_chunked_match_plain_in_values_and_gradients(family, config, monkeypatch):
+def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, config, monkeypatch):
     monkeypatch.setitem(log_probs.CHUNK_LOGITS, "cpu", 48 * 50)
+    monkeypatch.setitem(log_probs.BLOCK_LOGITS, "cpu", 48 * 16)
     network = Network(tiny_model(family, **config), CPU, torch.float32)
+    for norm in (parameter for name, parameter in network.named_parameters() if "norm" in name):
+        norm.data += torch.linspace(-0.5, 0.5, len(norm))  # at their first values, they could be left out unnoticed
     expected = outputs_and_gradients(network)
     assert network.choose_path(True, 300) == []
-    assert network.packed and network.chunked
+    assert network.packed and network.chunked and network.lean
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -67,6 +75,17 @@ def test_the_probe_catches_an_unknown_transform_of_the_logits():
     model.register_forward_hook(lambda _, inputs, output: setattr(output, "logits", output.logits * 2))
     network = Network(model, CPU, torch.float32)
     assert "full logits" in network.choose_path(True, 300)[0]
+
+
+def test_the_probe_catches_a_layer_that_only_has_a_known_name():
+    model = tiny_model()
+    stock = type(model.model.norm)
+    model.model.norm.__class__ = type(stock.__name__, (stock,), {"forward": lambda self, x: 2 * stock.forward(self, x)})
+    network = Network(model, CPU, torch.float32)
+    expected = outputs_and_gradients(network)
+    network.choose_path(True, 300)
+    assert network.packed and not network.lean
+    torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_no_mask_spans_the_pack():

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import importlib
 import time
 from collections.abc import Awaitable, Iterable
@@ -31,8 +32,11 @@ async def all_answered() -> None:
 class Worker:
     """Imports the real actor class in the worker, which spares the driver the modelling libraries."""
 
-    def __init__(self, module: str, name: str) -> None:
-        self._actor = getattr(importlib.import_module(module), name)()
+    def __init__(self, module: str, name: str, arguments: tuple[Any, ...]) -> None:
+        gc.disable()  # modules are no garbage, and searching them takes a fifth of the import and pauses every step
+        self._actor = getattr(importlib.import_module(module), name)(*arguments)
+        gc.freeze()
+        gc.enable()
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await getattr(self._actor, method)(*arguments)
@@ -43,9 +47,9 @@ class Remote:
         self.name, self.handle = name, handle
 
     @classmethod
-    def spawn(cls, name: str, module: str, class_name: str, options: dict[str, Any]) -> "Remote":
+    def spawn(cls, name: str, module: str, class_name: str, options: dict[str, Any], *arguments: Any) -> "Remote":
         named: Any = ray.remote(type(class_name, (Worker,), {}))  # as Ray's logs and `ps` will show it
-        return cls(name, named.options(max_concurrency=1_000_000, **options).remote(module, class_name))
+        return cls(name, named.options(max_concurrency=1_000_000, **options).remote(module, class_name, arguments))
 
     def call(self, method: str, *arguments: Any) -> asyncio.Task[Any]:
         """The call is sent at once, so calls arrive in the order in which they are made."""

@@ -14,7 +14,7 @@ from verl_ext.cluster.rollouts import Rollouts
 from verl_ext.config.plan import Plan
 from verl_ext.errors import WorkerLost
 from verl_ext.rewards import RewardSpec
-from verl_ext.timeline import trace_events
+from verl_ext.timeline import keep_spans, trace_events
 from verl_ext.user_code import UserCode
 
 
@@ -39,6 +39,7 @@ class Fleet:
     ) -> list[str]:
         """Load the models and return notes for the user. Workers can serve one run after another."""
         self._plan = plan
+        keep_spans(bool(plan.config.trainer.profile_steps))
         engines = asyncio.ensure_future(self.rollouts.load(plan, reward))
         if plan.shares_gpus:  # vLLM sizes its cache by the memory that is free, so it goes first
             await engines

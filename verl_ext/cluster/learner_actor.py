@@ -17,7 +17,7 @@ from verl_ext.learner.learner import Learner, configure_torch
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sample import Sample
 from verl_ext.records import Tag, Update
-from verl_ext.timeline import span, trace_events
+from verl_ext.timeline import keep_spans, span, trace_events
 from verl_ext.user_code import UserCode
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ class LearnerActor:
     async def take_seat(self, plan: Plan, rank: int, gpu: int, threads: int, host: str) -> int | None:
         """Begin a run, in place of any earlier one. Rank 0 returns the port at which the ranks meet."""
         vars(self).pop("_learner", None)
+        keep_spans(bool(plan.config.trainer.profile_steps))
         if earlier := vars(self).get("_ranks"):
             await self._compute(earlier.leave)
         await self._compute(configure_torch, plan, threads)

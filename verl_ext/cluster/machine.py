@@ -19,6 +19,14 @@ QUIET_LIBRARIES = {
     "TQ_LOGGING_LEVEL": "CRITICAL",
     "TQ_NUM_THREADS": "1",
 }
+# By default glibc hands freed activations back to the kernel, and faults them in again a small page at a time.
+REUSING_ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+    "MALLOC_ARENA_MAX": "1",  # the arenas of other threads ignore the trim threshold
+    # The caches of small blocks would pin slivers between the tensors, which wastes a quarter of a learner's memory.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 
 
 def core_count() -> int:
@@ -39,7 +47,7 @@ def local_threads() -> int:
 
 def kernel_environment(deterministic: bool) -> dict[str, str]:
     """What must be set before a process that computes imports torch."""
-    return {"MKL_CBWR": "AUTO,STRICT" if deterministic else "AUTO", "THP_MEM_ALLOC_ENABLE": "1"}
+    return {"MKL_CBWR": "AUTO,STRICT" if deterministic else "AUTO"}
 
 
 def gpu_count() -> int:

@@ -18,7 +18,14 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from verl_ext.cluster.calls import answer
-from verl_ext.cluster.machine import QUIET_LIBRARIES, core_count, gpus_needed, kernel_environment, local_threads
+from verl_ext.cluster.machine import (
+    QUIET_LIBRARIES,
+    REUSING_ALLOCATOR,
+    core_count,
+    gpus_needed,
+    kernel_environment,
+    local_threads,
+)
 from verl_ext.cluster.session import joins_cluster
 from verl_ext.config.plan import Plan
 from verl_ext.errors import UserError
@@ -47,9 +54,10 @@ class Seat:
             "CUDA_VISIBLE_DEVICES": ",".join(self.visible_gpus),
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "OMP_NUM_THREADS": str(self.threads),
-            "GOMP_SPINCOUNT": "1000" if contended else "30000",  # spinning threads would starve the other side
+            "GOMP_SPINCOUNT": "1000" if contended else "100000",  # spinning threads would starve the other side
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             **kernel_environment(plan.deterministic),
+            **(REUSING_ALLOCATOR if plan.device == "cpu" else {}),
             **QUIET_LIBRARIES,
         }
         strategy = NodeAffinitySchedulingStrategy(self.node.id, soft=False)

@@ -1,6 +1,7 @@
 """Ray's shell around a rollout worker."""
 
 import asyncio
+import importlib
 from typing import Any
 
 from verl_ext.buffer.store import QueueAddress, Store
@@ -10,15 +11,20 @@ from verl_ext.data.prompt import Prompt
 from verl_ext.records import Group
 from verl_ext.rewards import RewardSpec
 from verl_ext.rollout.worker import RolloutWorker
-from verl_ext.timeline import trace_events
+from verl_ext.timeline import keep_spans, trace_events
 
 
 class RolloutActor:
     _worker: RolloutWorker
 
+    def __init__(self, engine: str) -> None:
+        if engine == "torch":  # now, while the queue is still starting
+            importlib.import_module("verl_ext.rollout.torch_engine")
+
     async def load(self, plan: Plan, spec: RewardSpec, threads: int) -> list[str]:
         """Start the engine and the scoring processes, in place of any earlier ones. Return the engine's notes."""
         await self.close()
+        keep_spans(bool(plan.config.trainer.profile_steps))
         self._worker = await RolloutWorker.start(plan, spec, threads, lambda rows: self._store.put(rows))
         return self._worker.engine.notes
 

@@ -29,7 +29,7 @@ class _Replica:
 
     def spawn(self, plan: Plan) -> None:
         self.remote = Remote.spawn(
-            self.name, "verl_ext.cluster.rollout_actor", "RolloutActor", self.seat.actor_options(plan)
+            self.name, "verl_ext.cluster.rollout_actor", "RolloutActor", self.seat.actor_options(plan), plan.engine
         )
         self.version: int | None = 0
         """Of its weights; None while it is paused."""

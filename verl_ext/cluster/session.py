@@ -19,6 +19,8 @@ from verl_ext.config.schema import Config
 from verl_ext.errors import UserError
 
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process uses
+# What only Ray's dashboard would show takes time from the threads that compute, and its record of calls keeps growing.
+_WITHOUT_DASHBOARD = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 
 
 def joins_cluster(config: Config) -> bool:
@@ -95,8 +97,9 @@ def _private(options: dict[str, Any]) -> Iterator[None]:
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         options = {"include_dashboard": False, **options, "address": "local", "runtime_env": runtime_env}
         others = set(psutil.Process().children())
+        settings = {"RAY_worker_niceness": "0"} | ({} if options["include_dashboard"] else _WITHOUT_DASHBOARD)
         try:
-            with environment({"HOME": home}):
+            with environment({name: os.environ.get(name, value) for name, value in settings.items()} | {"HOME": home}):
                 ray.init(**options)
         except (ValueError, TypeError) as error:
             raise UserError(f"Ray does not start with these ray_kwargs.ray_init: {error}") from None

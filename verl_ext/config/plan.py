@@ -108,7 +108,7 @@ def make_plan(config: Config, gpus_per_node: int, seed: int | None = None) -> Pl
         engine_slots=rollout.max_num_seqs or (256 if on_gpu else 96),
         engine_dtype=native if rollout.dtype == "auto" else rollout.dtype,
         compute_dtype=native if actor.fsdp_config.dtype == "auto" else actor.fsdp_config.dtype,
-        micro_batch_tokens=actor.ppo_max_token_len_per_gpu or (16384 if on_gpu else 1536),
+        micro_batch_tokens=actor.ppo_max_token_len_per_gpu or (16384 if on_gpu else data.max_prompt_length + 512),
         gradient_checkpointing=checkpointing,
         mini_batch_groups=min(actor.ppo_mini_batch_size or data.train_batch_size, data.train_batch_size),
         draw_cap=rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size) if capped else None,

@@ -156,7 +156,7 @@ class Actor(Section):
     shuffle: bool = False
     """Deal groups to mini-batches at random in each pass, not in draw order."""
     ppo_max_token_len_per_gpu: PositiveInt | None = None
-    """Tokens a micro-batch, a shared prefix counted once. Null: 16,384 on GPUs, 1,536 on CPU."""
+    """Tokens a micro-batch, a shared prefix counted once. Null: 16,384 on GPUs; on CPU, the prompt limit + 512."""
     ppo_micro_batch_size_per_gpu: PositiveInt | None = None
     """Also limit a micro-batch to so many sequences."""
     clip_ratio: PositiveFloat = 0.2

@@ -202,11 +202,11 @@ class Learner:
     ) -> dict[str, float]:
         lr, norms = learning_rate(self.plan.config.actor.optim, step, self._total_steps), list[float]()
         mean_weight = self._correction.mean_weight(samples, self.ranks) if self._correction.normalises else 1.0
-        has_gradient = self._objective.has_gradient
         for batch in batches:
             loss = partial(self._objective, aggregation=self._aggregation(batch), mean_weight=mean_weight, stats=stats)
-            self.policy.run([sample for sample in batch if not has_gradient(sample)], loss)  # for the metrics alone
-            self.policy.run([sample for sample in batch if has_gradient(sample)], loss, backward=True)
+            learning = list(filter(self._objective.has_gradient, batch))
+            anything_to_learn = any(self.ranks.gather(bool(learning)))  # if not, the pass is for the metrics alone
+            self.policy.run(learning if anything_to_learn else batch, loss, backward=anything_to_learn)
             if not norms:
                 observe_gap(samples, stats)
             with span("optimizer"):

@@ -1,34 +1,57 @@
 """Log-probs and entropy from hidden states, a chunk of positions at a time, so the full logits never exist."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from verl_ext.learner.lean_layers import gradient_of
 from verl_ext.models.architecture import LogitTransform
 
-CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}
+BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 27}  # on CPU, the passes of a softmax then stay in the processor's cache
 
 
 def chunked_log_probs(
-    hidden: Tensor, head: Any, positions: Tensor, targets: Tensor, transform: LogitTransform, temperature: float
+    hidden: Tensor,
+    head: Any,
+    positions: Tensor,
+    targets: Tensor,
+    transform: LogitTransform,
+    temperature: float,
+    lean: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Return each target's log-prob and its position's entropy. Targets that share a position share its logits."""
+    """Return each target's log-prob and its position's entropy. Targets that share a position share its logits.
+
+    With `lean`, the head's gradient is added straight to its `.grad`, as the lean layers do.
+    """
     distinct, owners = positions.unique(return_inverse=True)
     log_probs, entropy = _ChunkedHead.apply(
-        hidden.index_select(0, distinct), head.weight, head.bias, owners, targets, transform, temperature
+        hidden.index_select(0, distinct), head.weight, head.bias, owners, targets, transform, temperature, lean
     )
     return log_probs, entropy.index_select(0, owners)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, owners: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield a range of positions, the targets that belong to it, and their rows within it."""
-    size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    for start in range(0, len(hidden), size):
-        members = ((owners >= start) & (owners < start + size)).nonzero().flatten()
-        yield slice(start, start + size), members, owners[members] - start
+def _spans(rows: Tensor, vocabulary: int, limits: dict[str, int]) -> list[slice]:
+    """The last is a full one, since the backward pass need not compute that chunk again."""
+    size = max(1, limits[rows.device.type] // vocabulary)
+    return [slice(max(stop - size, 0), stop) for stop in range(len(rows), 0, -size)][::-1]
+
+
+def _members(owners: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """The targets that belong to a range of positions, and their rows within it."""
+    members = ((owners >= span.start) & (owners < span.stop)).nonzero().flatten()
+    return members, owners[members] - span.start
+
+
+def _log_softmax(products: Tensor, transform: LogitTransform, temperature: float) -> tuple[Tensor, Tensor | None]:
+    """Return the log-probs, in the products' memory where possible, and the slope of a soft cap."""
+    logits = transform(products)
+    slope = 1 - (logits / transform.softcap) ** 2 if transform.softcap else None
+    for block in _spans(logits, logits.shape[1], BLOCK_LOGITS):
+        logits[block] = (logits[block] if temperature == 1 else logits[block] / temperature).log_softmax(-1)
+    return logits, slope
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -42,41 +65,45 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         temperature: float,
+        lean: bool,
     ) -> tuple[Tensor, Tensor]:
         precise = torch.promote_types(hidden.dtype, torch.float32)
         picked, entropy = hidden.new_empty(len(targets), dtype=precise), hidden.new_empty(len(hidden), dtype=precise)
-        for span, members, rows in _chunks(hidden, weight, owners):
-            log_probs = transform(F.linear(hidden[span], weight, bias)).div_(temperature).log_softmax(-1)
+        for span in _spans(hidden, len(weight), CHUNK_LOGITS):
+            ctx.last = log_probs = None  # first, so that two chunks never exist at once
+            ctx.last = log_probs, _ = _log_softmax(F.linear(hidden[span], weight, bias), transform, temperature)
+            members, rows = _members(owners, span)
             picked[members] = log_probs[rows, targets[members]]
-            entropy[span] = -log_probs.exp().mul_(log_probs).sum(-1)
+            for block in _spans(log_probs, len(weight), BLOCK_LOGITS):
+                entropy[span][block] = -log_probs[block].exp().mul_(log_probs[block]).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, owners, targets, entropy)
-        ctx.transform, ctx.temperature = transform, temperature
+        ctx.transform, ctx.temperature, ctx.lean_weight = transform, temperature, weight if lean else None
         ctx.set_materialize_grads(False)
         return picked, entropy
 
     @staticmethod
     def backward(ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, owners, targets, entropy = ctx.saved_tensors
-        transform = ctx.transform
-        if grad_picked is None:
-            grad_picked = entropy.new_zeros(len(targets))
+        scale = ctx.transform.scale / ctx.temperature
+        grad_picked = entropy.new_zeros(len(targets)) if grad_picked is None else grad_picked * scale
         row_totals = torch.zeros_like(entropy).index_add_(0, owners, grad_picked)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=entropy.dtype) if ctx.needs_input_grad[1] else None
+        grad_weight, lean = None, ctx.lean_weight is not None
+        if ctx.needs_input_grad[1]:
+            grad_weight = gradient_of(ctx.lean_weight) if lean else torch.zeros_like(weight, dtype=entropy.dtype)
         grad_bias = entropy.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-        for span, members, rows in _chunks(hidden, weight, owners):
-            logits = transform(F.linear(hidden[span], weight, bias))
-            slope = 1 - (logits / transform.softcap) ** 2 if transform.softcap else None
-            log_probs = logits.div_(ctx.temperature).log_softmax(-1)
-            pull = row_totals[span, None]
-            if grad_entropy is not None:
-                pull = pull + grad_entropy[span, None] * (log_probs + entropy[span, None])
-            grad = log_probs.exp_().mul_(-pull).index_put_((rows, targets[members]), grad_picked[members], True)
-            grad = (
-                grad.mul_(transform.scale / ctx.temperature)
-                if slope is None
-                else grad * slope * (transform.scale / ctx.temperature)
-            )
+        for span in reversed(_spans(hidden, len(weight), CHUNK_LOGITS)):
+            grad, slope = ctx.last or _log_softmax(F.linear(hidden[span], weight, bias), ctx.transform, ctx.temperature)
+            ctx.last = None
+            for block in _spans(grad, len(weight), BLOCK_LOGITS):  # the log-probs turn into the logits' gradient
+                pull = row_totals[span][block, None]
+                if grad_entropy is not None:
+                    pull = pull + grad_entropy[span][block, None] * scale * (grad[block] + entropy[span][block, None])
+                grad[block].exp_().mul_(-pull)
+            members, rows = _members(owners, span)
+            grad.index_put_((rows, targets[members]), grad_picked[members], True)
+            if slope is not None:
+                grad *= slope
             grad_hidden[span] = grad.to(weight.dtype) @ weight
             if grad_weight is not None and weight.dtype == grad.dtype:
                 grad_weight.addmm_(grad.T, hidden[span])
@@ -84,4 +111,5 @@ class _ChunkedHead(torch.autograd.Function):
                 grad_weight += grad.T.to(weight.dtype) @ hidden[span]
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+            del grad
+        return grad_hidden, None if lean else grad_weight, grad_bias, None, None, None, None, None

@@ -38,7 +38,8 @@ def _observe(sample: Sample, stats: Stats) -> None:
         stats.add(column, sample[column][sample["mask"]])
     if "values" in sample:
         stats.add("residuals", (sample["returns"] - sample["values"])[sample["mask"]])
-    stats.add("actor/entropy", sample["entropy"])
+    # An answer that needed no pass gives an unbiased estimate: the surprise at its own tokens.
+    stats.add("actor/entropy", sample["entropy"] if "entropy" in sample else -sample["rollout_log_probs"])
 
 
 def observe_gap(samples: list[Sample], stats: Stats) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from verl_ext.learner import tree_attention
+from verl_ext.learner.lean_layers import use_lean_layers
 from verl_ext.learner.log_probs import chunked_log_probs
 from verl_ext.learner.packing import PrefixTree, Row
 from verl_ext.models.architecture import LogitTransform, agree, attention_implementation, prefix_sharing_obstacle
@@ -26,7 +28,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.value_head = model, value_head
         self.device, self.compute_dtype = device, dtype
-        self.packed = self.chunked = False
+        self.packed = self.chunked = self.lean = False
 
     def forward(self, rows: Sequence[Row], temperature: float = 1.0) -> tuple[Tensor, ...]:
         targets = self._tensor(np.concatenate([row.response for row in rows]))
@@ -38,8 +40,8 @@ class Network(nn.Module):
         hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
         if self.value_head is not None:
             return (self.value_head(hidden.index_select(0, positions))[:, 0].float(),)
-        head = self.model.get_output_embeddings()
-        return chunked_log_probs(hidden, head, positions, targets, LogitTransform.of(self.model), temperature)
+        head, transform = self.model.get_output_embeddings(), LogitTransform.of(self.model)
+        return chunked_log_probs(hidden, head, positions, targets, transform, temperature, self.lean)
 
     @torch.no_grad()
     def choose_path(self, pack: bool, max_length: int) -> list[str]:
@@ -49,6 +51,10 @@ class Network(nn.Module):
         if self._mismatch(expected):
             self.chunked = False
             notes.append("The learner computes this model's full logits, because it transforms them in its own way.")
+        if self.device.type == "cpu" and self.compute_dtype == torch.float32 and not isinstance(self, FSDPModule):
+            use_lean_layers(self.model, True)
+            self.lean = not self._mismatch(expected)
+            use_lean_layers(self.model, self.lean)
         obstacle = prefix_sharing_obstacle(self.model, max_length) if pack else None
         if pack and not obstacle:
             self.packed = True

@@ -3,8 +3,10 @@
 A prompt token sits in a tile of `TILE` queries at fixed absolute positions; an answer token is a tile of one.
 Either reads its ancestors' keys, padded to the next multiple of `TILE`. Tiles of one shape go through the
 kernel as separate batch items, so no reduction ever depends on a neighbour or on what was cached.
+In float32 on CPU, answer tokens instead read the cache where it lies, each score and sum on its own.
 """
 
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -65,20 +67,62 @@ class _Call:
         return output.transpose(1, 2).reshape(-1, heads, width).index_select(0, self.real)
 
 
+class _InPlaceCall:
+    """Tiles of one query, of any lengths. Gathering their keys would cost as much as the arithmetic."""
+
+    def __init__(self, tiles: list[Tile]) -> None:
+        self.output_rows = torch.tensor([tile.rows[0] for tile in tiles])
+        self._slots = [tile.slots[: tile.first_position + 1] for tile in tiles]
+        self._patterns: dict[tuple[int, int], Tensor] = {}
+
+    def attend(self, queries: Tensor, stored: Tensor, scale: float | None) -> Tensor:
+        (_, heads, width), kv_heads = queries.shape, stored.shape[2]
+        table = stored.view(-1, width)
+        if (heads, kv_heads) not in self._patterns:
+            self._patterns[heads, kv_heads] = self._pattern(heads, kv_heads, len(table))
+        pattern = self._patterns[heads, kv_heads]
+        offsets, key_rows = pattern.crow_indices(), pattern.col_indices()
+        picked = queries.index_select(0, self.output_rows).view(-1, width)
+        scores = torch.sparse.sampled_addmm(pattern, picked, table.T, beta=0, alpha=scale or width**-0.5).values()
+        highest = torch.segment_reduce(scores, "max", offsets=offsets, unsafe=True)
+        weights = scores.sub_(highest.repeat_interleave(offsets.diff(), output_size=len(scores))).exp_()
+        totals = torch.segment_reduce(weights, "sum", offsets=offsets, unsafe=True)
+        sums = F.embedding_bag(
+            key_rows, table[kv_heads:], offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+        )
+        return sums.div_(totals[:, None]).view(-1, heads, width)
+
+    def _pattern(self, heads: int, kv_heads: int, table_rows: int) -> Tensor:
+        """A sparse matrix with a row for each head of each query, which marks its keys in the cache."""
+        own_head = np.arange(heads)[:, None] // (heads // kv_heads)
+        key_rows = np.concatenate([(slots * 2 * kv_heads + own_head).ravel() for slots in self._slots])
+        offsets = np.append(0, np.repeat([len(slots) for slots in self._slots], heads).cumsum())
+        with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta
+            return torch.sparse_csr_tensor(
+                *map(torch.from_numpy, (offsets, key_rows)),
+                torch.zeros(len(key_rows)),
+                (len(offsets) - 1, table_rows),
+                check_invariants=False,  # the keys go by position, not by slot
+            )
+
+
 class PagedAttention:
     def __init__(self, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
         self._capacity, self._device, self._dtype = capacity, device, dtype
         self._stored: dict[torch.nn.Module, Tensor] = {}
-        self._calls: list[_Call] = []
+        self._calls: list[_Call | _InPlaceCall] = []
         self._written = torch.empty(0)
 
     def prepare(self, slots: list[int], tiles: list[Tile]) -> None:
         """Describe the next forward pass: the slot that each row writes, and the tiles that cover the rows."""
         self._written = torch.tensor(slots, device=self._device)
-        by_shape = defaultdict(list)
+        self._calls, by_shape = [], defaultdict(list)
+        if self._device.type == "cpu" and self._dtype == torch.float32:
+            if singles := [tile for tile in tiles if len(tile.rows) == 1]:
+                self._calls.append(_InPlaceCall(singles))
+            tiles = [tile for tile in tiles if len(tile.rows) > 1]
         for tile in tiles:
             by_shape[len(tile.rows), (tile.first_position // TILE + 1) * TILE].append(tile)
-        self._calls = []
         for (_, length), alike in by_shape.items():
             most = max(1, _GATHERED_TOKENS[self._device.type] // length)
             for start in range(0, len(alike), most):

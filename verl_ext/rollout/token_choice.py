@@ -1,12 +1,13 @@
 """Choosing the next token from logits with a uniform number, which makes the choice a sample's own."""
 
-from collections import defaultdict
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from verl_ext.errors import RunError
 from verl_ext.rollout.engine import Sampling
+
+_BLOCK = 128
 
 
 def choose_tokens(
@@ -36,13 +37,20 @@ def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def _invert_cdf(log_probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
-    by_row: defaultdict[int, list[float]] = defaultdict(list)
-    columns = []
-    for row, uniform in zip(rows, uniforms, strict=True):
-        columns.append(len(by_row[row]))
-        by_row[row].append(uniform)
-    width = max(columns) + 1
-    padded = [by_row[row] + [0.0] * (width - len(by_row[row])) for row in range(len(log_probs))]
-    cdf = log_probs.exp().double().cumsum_(-1)  # in float32 the rare tokens would be lost
-    targets = torch.tensor(padded, dtype=torch.float64, device=cdf.device) * cdf[:, -1:]
-    return torch.searchsorted(cdf, targets, right=True)[rows, columns].clamp_(max=cdf.shape[-1] - 1)
+    """First the block of the vocabulary and then the token in it, which spares a running sum over all of it."""
+    probabilities = log_probs.exp()
+    if spare := -probabilities.shape[1] % _BLOCK:
+        probabilities = F.pad(probabilities, (0, spare))
+    blocks = probabilities.view(len(log_probs), -1, _BLOCK)
+    block, within = _choose(blocks.sum(-1)[rows], torch.tensor(uniforms, dtype=torch.float64, device=blocks.device))
+    tokens = block * _BLOCK + _choose(blocks[rows, block], within)[0]
+    return tokens.clamp_(max=log_probs.shape[1] - 1)  # only logits that are not finite lead further
+
+
+def _choose(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entry that each uniform number falls on, never one of weight 0, and how far into it, as a share."""
+    edges = F.pad(weights.double().cumsum(-1), (1, 0))  # in float32 the rare tokens would be lost
+    targets = uniforms[:, None].clamp(max=1 - 2**-50) * edges[:, -1:]
+    chosen = (torch.searchsorted(edges, targets, right=True) - 1).clamp_(0, weights.shape[1] - 1)
+    low, high = edges.gather(1, chosen), edges.gather(1, chosen + 1)
+    return chosen[:, 0], ((targets - low) / (high - low))[:, 0]
