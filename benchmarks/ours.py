@@ -62,7 +62,7 @@ def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict
         "step_s": [row["timing_s/step"] for row in rows],
         "generation_s": [row["timing_s/gen"] for row in rows],
         "update_s": [row["timing_s/update_actor"] for row in rows],
-        "work_s": [sum(end - start for name, start, end in spans if name in _WORK) for spans in timelines],
+        "work_s": list(map(_seconds_at_work, timelines)),
         "response_length": [row["response_length/mean"] for row in rows],
         "first_token_s": min(end for name, _, end in timelines[0] if name == "engine step") - run.launched,
         "peak_bytes": run.peak_bytes,
@@ -107,3 +107,11 @@ def _events(run_dir: Path, step: int) -> list[dict[str, Any]]:
 def _spans(events: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
     begins, ends = ([event for event in events if event["ph"] == phase] for phase in "be")
     return [(begin["name"], begin["ts"] / 1e6, end["ts"] / 1e6) for begin, end in zip(begins, ends, strict=True)]
+
+
+def _seconds_at_work(spans: list[tuple[str, float, float]]) -> float:
+    """Time in which the engine or the learner computes. Spans may overlap."""
+    total, reached = 0.0, 0.0
+    for start, end in sorted((start, end) for name, start, end in spans if name in _WORK):
+        total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+    return total

@@ -1,5 +1,6 @@
 """`python -m recipes.dapo KEY=VALUE ...`"""
 
+import gc
 import sys
 
 from verl_ext.config.command_line import read_command_line
@@ -14,4 +15,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # at the default, a fifth of the imports' time goes to looking for garbage
     sys.exit(run_command(main))

@@ -1,5 +1,6 @@
 import math
 import random
+import time
 
 import numpy as np
 import pytest
@@ -95,10 +96,44 @@ def test_how_the_batch_is_cut_and_run_does_not_change_the_gradient(build, mode):
         )
 
 
-def test_skipping_the_backward_pass_of_a_flat_group_changes_nothing(build):
-    thorough = build()
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", ()),
+        ("qwen2", ("model.enable_gradient_checkpointing=true", "algorithm.adv_estimator=gae")),
+        ("qwen3", ("model.lora_rank=2", "actor.ppo_epochs=2", *KL_LOSS)),
+    ],
+)
+def test_micro_batches_side_by_side_give_the_plain_gradient_and_repeat_bit_for_bit(build, family, settings):
+    settings = *settings, "actor.ppo_max_token_len_per_gpu=12", "actor.entropy_coeff=0.01", "actor.optim.lr=1e-4"
+    expected = gradients(build(*settings, "model.use_remove_padding=false", family=family))
+    torch.set_num_threads(2)
+    first, second = (build(*settings, family=family) for _ in range(2))
+    assert first.policy.network.side_by_side
+    second.policy.network.register_forward_hook(lambda *_: time.sleep(0.02 * (second.passes % 3 == 0)))
+    actual = gradients(first)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(gradients(second), actual, atol=0, rtol=0)
+
+
+def test_a_model_with_gradients_that_autograd_adds_runs_one_micro_batch_at_a_time(build):
+    assert not build(family="gpt2").policy.network.side_by_side
+
+
+def test_a_flat_group_gets_no_pass_and_that_changes_neither_gradient_nor_loss(build):
+    lazy, thorough, samples = build(), build(), batch()
     thorough._objective.has_gradient = lambda sample: True
-    torch.testing.assert_close(gradients(build()), gradients(thorough), atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(gradients(lazy, samples), gradients(thorough), atol=1e-6, rtol=1e-4)
+    assert ["entropy" in sample for sample in samples] == [bool(s["advantages"].any()) for s in samples] != [True] * 9
+    metrics = step(lazy, 2, samples := batch()).metrics
+    assert metrics["actor/pg_loss"] == pytest.approx(step(thorough, 2).metrics["actor/pg_loss"], abs=1e-6)
+    entropies = torch.cat([sample.get("entropy", -sample["rollout_log_probs"]) for sample in samples])
+    assert metrics["actor/entropy"] == pytest.approx(entropies.mean().item())
+
+
+def test_a_batch_of_flat_groups_still_has_every_metric(build):
+    flat = step(build(), samples=batch(scores=[1] * 9)).metrics
+    assert flat.keys() == step(build()).metrics.keys() and all(map(math.isfinite, flat.values()))
 
 
 def test_old_log_probs_get_a_pass_only_when_the_update_cannot_supply_them(build):

@@ -7,6 +7,7 @@ import torch
 
 from tests.plans import tiny_plan
 from tests.tiny import tiny_model
+from verl_ext.errors import RunError
 from verl_ext.rollout import invariant_layers
 from verl_ext.rollout.engine import Request, Sampling
 from verl_ext.rollout.token_choice import choose_tokens
@@ -140,6 +141,34 @@ def test_tokens_follow_the_truncated_distribution(options, expected):
     counts = Counter(token for token, _ in choices)
     assert [counts[token] / 630 for token in range(4)] == pytest.approx(expected)
     assert all(torch.tensor(log_prob).exp() == pytest.approx(expected[token]) for token, log_prob in set(choices))
+
+
+def test_choosing_by_blocks_picks_the_token_that_a_running_sum_would():
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(3, 1000, generator=generator)
+    logits[0, :300] = logits[1, 700:] = logits[2, 100:500] = -torch.inf  # whole blocks without weight
+    uniforms = torch.rand(3, 200, dtype=torch.float64, generator=generator)
+    expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), uniforms, right=True)
+    rows, sampling = [row for row in range(3) for _ in range(200)], Sampling(max_tokens=1)
+    choices = choose_tokens(logits, rows, uniforms.flatten().tolist(), sampling)
+    assert [token for token, _ in choices] == expected.flatten().tolist()
+    extremes = choose_tokens(logits, [0, 1], [0.0, 1 - 2**-53], sampling)
+    assert [token for token, _ in extremes] == [300, 699]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_are_named_as_the_cause(value):
+    with pytest.raises(RunError, match="not finite"):
+        choose_tokens(torch.tensor([[0.0, value, 1.0]]), [0], [0.5], Sampling(max_tokens=1))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_grouped_heads_in_place_and_gathered_in_bfloat16_match_transformers(model_folder, family):
+    config, batch = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 96}, requests(2)
+    for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.3)):
+        engine = TorchModel(tiny_plan(model_folder(family, **config), f"rollout.dtype={dtype}"))
+        assert not any("one sequence at a time" in note for note in engine.notes)
+        assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < tolerance
 
 
 def test_the_fallback_product_is_invariant_too():

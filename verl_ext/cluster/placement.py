@@ -54,7 +54,7 @@ class Seat:
             "CUDA_VISIBLE_DEVICES": ",".join(self.visible_gpus),
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "OMP_NUM_THREADS": str(self.threads),
-            "GOMP_SPINCOUNT": "1000" if contended else "100000",  # spinning threads would starve the other side
+            "GOMP_SPINCOUNT": "1000" if contended else "30000",  # spinning threads would starve the other side
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             **kernel_environment(plan.deterministic),
             **(REUSING_ALLOCATOR if plan.device == "cpu" else {}),

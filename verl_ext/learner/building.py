@@ -14,7 +14,7 @@ from verl_ext.config.plan import Plan, locate_model
 from verl_ext.errors import UserError
 from verl_ext.learner.network import Network
 from verl_ext.learner.ranks import Ranks
-from verl_ext.models.loading import load_causal_lm
+from verl_ext.models.loading import load_causal_lm, one_thread
 from verl_ext.seeding import derive_seed, seeded
 
 
@@ -60,6 +60,7 @@ def _add_adapters(model: Any, plan: Plan) -> None:
         raise UserError("LoRA on the embeddings or the output head is not supported. Take them out of target_modules.")
 
 
+@one_thread()
 def _place(model: Any, plan: Plan, ranks: Ranks, value_head: nn.Module | None = None) -> Network:
     """Widen and shard one block at a time; the rest stays memory-mapped, so no rank holds the whole model."""
     dtype = getattr(torch, plan.compute_dtype)
@@ -72,7 +73,9 @@ def _place(model: Any, plan: Plan, ranks: Ranks, value_head: nn.Module | None = 
                 parameter.data = parameter.data.to(torch.float32, copy=True)  # no longer tied to the file
         if plan.gradient_checkpointing and module is not network:
             # Transformers' own switch works only in training mode, which would turn dropout on.
-            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
+            module.forward = functools.partial(
+                checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
+            )  # type: ignore[method-assign]
         if ranks.mesh is not None:
             fully_shard(module, mesh=ranks.mesh, mp_policy=precision)
     return network

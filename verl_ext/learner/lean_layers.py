@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from verl_ext.learner.lanes import in_turn
+
 # The families in which these layers are known to have Llama's formulas.
 _FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite"
 _NORMS, _MLPS = ({family + kind for family in _FAMILIES} for kind in ("RMSNorm", "MLP"))
@@ -21,22 +23,28 @@ def gradient_of(weight: Tensor) -> Tensor:
 def _add_weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
     """Add to `.grad` within the product. Autograd would write a new tensor for each micro-batch and add that."""
     if weight.requires_grad:
-        gradient_of(weight).addmm_(grad_outputs.T, inputs)
+        in_turn(weight, lambda: gradient_of(weight).addmm_(grad_outputs.T, inputs))
+
+
+def _add_row_sums(parameter: Tensor | None, rows: Tensor) -> None:
+    if parameter is not None and parameter.requires_grad:
+        total = rows.flatten(0, -2).sum(0)
+        in_turn(parameter, lambda: gradient_of(parameter).add_(total))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs)
-        ctx.weight = weight
+        ctx.weight, ctx.bias = weight, bias
         return F.linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [inputs], rows = ctx.saved_tensors, grad.flatten(0, -2)
         _add_weight_gradient(ctx.weight, rows, inputs.flatten(0, -2))
-        grad_inputs = (rows @ ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None
-        return grad_inputs, None, rows.sum(0) if ctx.needs_input_grad[2] else None
+        _add_row_sums(ctx.bias, rows)
+        return (rows @ ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -67,16 +75,18 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = inputs.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(inputs, weight, scale)
+        ctx.save_for_backward(inputs, scale)
+        ctx.weight = weight
         return (inputs * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, scale = ctx.saved_tensors
+        (inputs, scale), weight = ctx.saved_tensors, ctx.weight
         normed = inputs * scale
         both = grad * normed
+        _add_row_sums(weight, both)
         along = (both @ weight)[..., None] / -len(weight)
-        return normed.mul_(along).addcmul_(grad, weight).mul_(scale), both.flatten(0, -2).sum(0), None
+        return normed.mul_(along).addcmul_(grad, weight).mul_(scale), None, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -90,7 +100,8 @@ class _Embedding(torch.autograd.Function):
         rows = grad.flatten(0, -2)
         if ctx.padding is not None:  # as in torch, the padding token's row learns nothing from being read
             rows = rows.masked_fill((ctx.tokens == ctx.padding)[:, None], 0)
-        gradient_of(ctx.weight).index_add_(0, ctx.tokens, rows)
+        weight, tokens = ctx.weight, ctx.tokens
+        in_turn(weight, lambda: gradient_of(weight).index_add_(0, tokens, rows))
         return None, None, None
 
 
@@ -119,3 +130,9 @@ def use_lean_layers(model: nn.Module, wanted: bool) -> None:
             vars(layer)["forward"] = forward
         elif forward:
             vars(layer).pop("forward", None)
+
+
+def add_every_gradient(model: nn.Module) -> bool:
+    """Whether autograd adds none itself, which it would do out of turn."""
+    owners = [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
+    return any(type(layer).__name__ in _NORMS for layer in model.modules()) and all(map(_lean_forward, owners))

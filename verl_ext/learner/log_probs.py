@@ -1,11 +1,13 @@
 """Log-probs and entropy from hidden states, a chunk of positions at a time, so the full logits never exist."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from verl_ext.learner.lanes import turn
 from verl_ext.learner.lean_layers import gradient_of
 from verl_ext.models.architecture import LogitTransform
 
@@ -27,8 +29,9 @@ def chunked_log_probs(
     With `lean`, the head's gradient is added straight to its `.grad`, as the lean layers do.
     """
     distinct, owners = positions.unique(return_inverse=True)
+    lean_head = head if lean else None
     log_probs, entropy = _ChunkedHead.apply(
-        hidden.index_select(0, distinct), head.weight, head.bias, owners, targets, transform, temperature, lean
+        hidden.index_select(0, distinct), head.weight, head.bias, owners, targets, transform, temperature, lean_head
     )
     return log_probs, entropy.index_select(0, owners)
 
@@ -65,7 +68,7 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         temperature: float,
-        lean: bool,
+        lean_head: Any,
     ) -> tuple[Tensor, Tensor]:
         precise = torch.promote_types(hidden.dtype, torch.float32)
         picked, entropy = hidden.new_empty(len(targets), dtype=precise), hidden.new_empty(len(hidden), dtype=precise)
@@ -77,39 +80,44 @@ class _ChunkedHead(torch.autograd.Function):
             for block in _spans(log_probs, len(weight), BLOCK_LOGITS):
                 entropy[span][block] = -log_probs[block].exp().mul_(log_probs[block]).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, owners, targets, entropy)
-        ctx.transform, ctx.temperature, ctx.lean_weight = transform, temperature, weight if lean else None
+        ctx.transform, ctx.temperature, ctx.lean_head = transform, temperature, lean_head
         ctx.set_materialize_grads(False)
         return picked, entropy
 
     @staticmethod
     def backward(ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, owners, targets, entropy = ctx.saved_tensors
-        scale = ctx.transform.scale / ctx.temperature
+        transform, temperature = ctx.transform, ctx.temperature
+        scale = transform.scale / temperature
         grad_picked = entropy.new_zeros(len(targets)) if grad_picked is None else grad_picked * scale
         row_totals = torch.zeros_like(entropy).index_add_(0, owners, grad_picked)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight, lean = None, ctx.lean_weight is not None
-        if ctx.needs_input_grad[1]:
-            grad_weight = gradient_of(ctx.lean_weight) if lean else torch.zeros_like(weight, dtype=entropy.dtype)
+        head = ctx.lean_head
+        grad_weight = torch.zeros_like(weight, dtype=entropy.dtype) if ctx.needs_input_grad[1] and not head else None
         grad_bias = entropy.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-        for span in reversed(_spans(hidden, len(weight), CHUNK_LOGITS)):
-            grad, slope = ctx.last or _log_softmax(F.linear(hidden[span], weight, bias), ctx.transform, ctx.temperature)
-            ctx.last = None
-            for block in _spans(grad, len(weight), BLOCK_LOGITS):  # the log-probs turn into the logits' gradient
-                pull = row_totals[span][block, None]
-                if grad_entropy is not None:
-                    pull = pull + grad_entropy[span][block, None] * scale * (grad[block] + entropy[span][block, None])
-                grad[block].exp_().mul_(-pull)
-            members, rows = _members(owners, span)
-            grad.index_put_((rows, targets[members]), grad_picked[members], True)
-            if slope is not None:
-                grad *= slope
-            grad_hidden[span] = grad.to(weight.dtype) @ weight
-            if grad_weight is not None and weight.dtype == grad.dtype:
-                grad_weight.addmm_(grad.T, hidden[span])
-            elif grad_weight is not None:
-                grad_weight += grad.T.to(weight.dtype) @ hidden[span]
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-            del grad
-        return grad_hidden, None if lean else grad_weight, grad_bias, None, None, None, None, None
+        with ExitStack() as turns:
+            for span in reversed(_spans(hidden, len(weight), CHUNK_LOGITS)):
+                grad, slope = ctx.last or _log_softmax(F.linear(hidden[span], weight, bias), transform, temperature)
+                ctx.last = None
+                for block in _spans(grad, len(weight), BLOCK_LOGITS):  # the log-probs turn into the logits' gradient
+                    pull = row_totals[span][block, None]
+                    if grad_entropy is not None:
+                        surprise = grad[block] + entropy[span][block, None]
+                        pull = pull + grad_entropy[span][block, None] * scale * surprise
+                    grad[block].exp_().mul_(-pull)
+                members, rows = _members(owners, span)
+                grad.index_put_((rows, targets[members]), grad_picked[members], True)
+                if slope is not None:
+                    grad *= slope
+                grad_hidden[span] = grad.to(weight.dtype) @ weight
+                if ctx.needs_input_grad[1] and grad_weight is None:
+                    turns.enter_context(turn(head.weight))
+                    grad_weight = gradient_of(head.weight)
+                if grad_weight is not None and weight.dtype == grad.dtype:
+                    grad_weight.addmm_(grad.T, hidden[span])
+                elif grad_weight is not None:
+                    grad_weight += grad.T.to(weight.dtype) @ hidden[span]
+                if grad_bias is not None:
+                    grad_bias += grad.sum(0)
+                del grad
+        return grad_hidden, None if head else grad_weight, grad_bias, None, None, None, None, None

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from verl_ext.learner import tree_attention
-from verl_ext.learner.lean_layers import use_lean_layers
+from verl_ext.learner.lean_layers import add_every_gradient, use_lean_layers
 from verl_ext.learner.log_probs import chunked_log_probs
 from verl_ext.learner.packing import PrefixTree, Row
 from verl_ext.models.architecture import LogitTransform, agree, attention_implementation, prefix_sharing_obstacle
+from verl_ext.models.loading import one_thread
 
 _PROBE = [
     Row(np.array(prompt), np.array(response)) for prompt, response in (([5, 6, 7], [8, 9, 4]), ([5, 6], [4, 7, 9]))
@@ -28,7 +29,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.value_head = model, value_head
         self.device, self.compute_dtype = device, dtype
-        self.packed = self.chunked = self.lean = False
+        self.packed = self.chunked = self.lean = self.side_by_side = False
 
     def forward(self, rows: Sequence[Row], temperature: float = 1.0) -> tuple[Tensor, ...]:
         targets = self._tensor(np.concatenate([row.response for row in rows]))
@@ -44,6 +45,7 @@ class Network(nn.Module):
         return chunked_log_probs(hidden, head, positions, targets, transform, temperature, self.lean)
 
     @torch.no_grad()
+    @one_thread()
     def choose_path(self, pack: bool, max_length: int) -> list[str]:
         """Turn on each fast path that matches the plain one on a probe, and say which do not."""
         expected, notes = self(_PROBE)[0], []
@@ -52,9 +54,9 @@ class Network(nn.Module):
             self.chunked = False
             notes.append("The learner computes this model's full logits, because it transforms them in its own way.")
         if self.device.type == "cpu" and self.compute_dtype == torch.float32 and not isinstance(self, FSDPModule):
-            use_lean_layers(self.model, True)
+            use_lean_layers(self, True)
             self.lean = not self._mismatch(expected)
-            use_lean_layers(self.model, self.lean)
+            use_lean_layers(self, self.lean)
         obstacle = prefix_sharing_obstacle(self.model, max_length) if pack else None
         if pack and not obstacle:
             self.packed = True
@@ -65,6 +67,8 @@ class Network(nn.Module):
             self.model.set_attn_implementation(tree_attention.NAME)
         elif obstacle:
             notes.append(f"The learner takes the plain, padded path for this model, because {obstacle}.")
+        biased_head = self.value_head is None and self.model.get_output_embeddings().bias is not None
+        self.side_by_side = self.packed and self.lean and add_every_gradient(self) and not biased_head
         return notes
 
     def _mismatch(self, expected: Tensor) -> str | None:

@@ -1,9 +1,13 @@
 """Packing sequences into a prefix tree, and cutting a batch into rank shares and micro-batches."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+
+_MOST_REPEATED = 1.15  # about what running two micro-batches side by side gains
 
 
 class Row(NamedTuple):
@@ -65,16 +69,38 @@ def micro_batches(rows: Sequence[Row], budget: int, most_rows: int | None, packe
     """Cut rows into lists of indices whose tree nodes (or padded tokens) fit the budget. A longer row goes alone."""
     inputs = [row.inputs for row in rows]
     by_length = [(index, 0) for index in sorted(range(len(rows)), key=lambda index: len(inputs[index]))]
+    return _cut(inputs, _depth_first(inputs) if packed else by_length, budget, most_rows, packed)[0]
+
+
+def paired_micro_batches(rows: Sequence[Row], budget: int, most_rows: int | None) -> list[list[int]]:
+    """Packed micro-batches of about equal size, and an even number of them unless that repeats a long prefix."""
+    inputs = [row.inputs for row in rows]
+    cut = partial(_cut, inputs, _depth_first(inputs), most_rows=most_rows, packed=True)
+    fullest, nodes = cut(budget)
+    for count in (len(fullest) + len(fullest) % 2, len(fullest)):
+        least = bisect_left(range(budget), True, key=lambda size: len(cut(size)[0]) <= count)
+        batches, total = cut(least)
+        if total <= _MOST_REPEATED * nodes:
+            return batches
+    return fullest
+
+
+def _cut(
+    inputs: list[np.ndarray], order: list[tuple[int, int]], budget: int, most_rows: int | None, packed: bool
+) -> tuple[list[list[int]], int]:
+    """Return the micro-batches, and the sum of their sizes."""
     batches: list[list[int]] = []
-    used = 0
-    for index, shared in _depth_first(inputs) if packed else by_length:
+    sizes: list[int] = []
+    for index, shared in order:
         length, members = len(inputs[index]), len(batches[-1]) if batches else 0
-        used = used + length - shared if packed else length * (members + 1)
-        if not batches or used > budget or members == most_rows:
-            batches.append([])
-            used = length
-        batches[-1].append(index)
-    return batches
+        size = sizes[-1] + length - shared if packed and sizes else length * (members + 1)
+        if not batches or size > budget or members == most_rows:
+            batches.append([index])
+            sizes.append(length)
+        else:
+            batches[-1].append(index)
+            sizes[-1] = size
+    return batches, sum(sizes)
 
 
 def rank_of_each(lengths: Sequence[int], ranks: int) -> list[int]:

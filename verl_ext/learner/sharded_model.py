@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch.distributed.tensor import DTensor
 from verl_ext.checkpoint.shards import Shard, ShardReader
 from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Optim
+from verl_ext.learner.lanes import run_side_by_side, turn
 from verl_ext.learner.network import Network
-from verl_ext.learner.packing import Row, micro_batches
+from verl_ext.learner.packing import Row, micro_batches, paired_micro_batches
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sample import Sample
 from verl_ext.timeline import span
@@ -47,23 +49,30 @@ class ShardedModel:
 
     def run(self, samples: list[Sample], use: Callable[..., Tensor | None], backward: bool = False) -> None:
         """Call `use(micro_batch, *outputs)` for each micro-batch; with `backward`, it returns the loss."""
-        most_rows, temperature = (
-            self._plan.config.actor.ppo_micro_batch_size_per_gpu,
-            self._plan.config.rollout.temperature,
-        )
-        parts = micro_batches([s.row for s in samples], self._plan.micro_batch_tokens, most_rows, self.network.packed)
+        rows, most_rows = [s.row for s in samples], self._plan.config.actor.ppo_micro_batch_size_per_gpu
+        if side_by_side := self.network.side_by_side and torch.get_num_threads() > 1:
+            parts = paired_micro_batches(rows, self._plan.micro_batch_tokens, most_rows)
+        else:
+            parts = micro_batches(rows, self._plan.micro_batch_tokens, most_rows, self.network.packed)
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(self._ranks.gather(len(parts))) - len(parts))
-        for part in parts:
-            batch = [samples[index] for index in part]
-            with torch.set_grad_enabled(backward), span("forward"):
-                outputs = self.network([sample.row for sample in batch] or _FILLER, temperature)
-                loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
-            if backward and loss is not None:
-                with span("backward"):
-                    (loss * self._ranks.count).backward()  # FSDP averages over ranks what we want summed
-            self.passes += 1
+        passes = [partial(self._pass, [samples[index] for index in part], use, backward) for part in parts]
+        if side_by_side:
+            run_side_by_side(passes)
+        else:
+            for one_pass in passes:
+                one_pass()
         self._reshard()
+
+    def _pass(self, batch: list[Sample], use: Callable[..., Tensor | None], backward: bool) -> None:
+        with torch.set_grad_enabled(backward), span("forward"):
+            outputs = self.network([sample.row for sample in batch] or _FILLER, self._plan.config.rollout.temperature)
+            with turn("the outputs"):
+                loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
+        if backward and loss is not None:
+            with span("backward"):
+                (loss * self._ranks.count).backward()  # FSDP averages over ranks what we want summed
+        self.passes += 1
 
     def step(self, lr: float) -> float:
         """Clip, update and return the gradient's norm. A non-finite norm skips the update."""

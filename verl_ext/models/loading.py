@@ -1,5 +1,7 @@
 """Loading a causal LM the same way for the engine and the learner."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,17 @@ from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Model
 from verl_ext.errors import UserError
 from verl_ext.seeding import seeded
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Engine and learner load side by side, and two full teams of threads would mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def load_model_config(path: str, settings: Model) -> Any:

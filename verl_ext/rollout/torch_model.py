@@ -9,7 +9,7 @@ from torch import Tensor
 from verl_ext.config.plan import Plan
 from verl_ext.errors import UserError
 from verl_ext.models.architecture import agree, prefix_sharing_obstacle
-from verl_ext.models.loading import load_causal_lm
+from verl_ext.models.loading import load_causal_lm, one_thread
 from verl_ext.rollout import paged_attention
 from verl_ext.rollout.batcher import Batcher, Runner
 from verl_ext.rollout.engine import Completion, Request, Sampling
@@ -53,6 +53,7 @@ class TorchModel:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
+    @one_thread()
     def _load(self) -> None:
         self._model: Any = load_causal_lm(self._plan.model_path, self._plan.config.model, self._dtype)
         self._model.to(self._device).requires_grad_(False)
@@ -97,7 +98,8 @@ class TorchModel:
         """Switch to the paged path and probe it against the stock model; return what speaks against it."""
         prompts = [[5, 6, 7, 8, 9], [5, 6, 7, 4], *([4 + index, 9] for index in range(5))]
         self._use(PlainRunner(self._model, self._device))
-        [expected] = self._complete(prompts[:1])
+        with one_thread():
+            [expected] = self._complete(prompts[:1])
         try:
             self._model.set_attn_implementation(paged_attention.NAME)
             make_invariant(self._model, self._plan.deterministic, self._plan.config.model.lora_rank > 0)
