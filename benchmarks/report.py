@@ -83,7 +83,7 @@ def _beside_peers(results: Results) -> Iterator[Row]:
     yield from _against("Generation", generation, "vLLM", lambda r: _later(r["tokens_per_s"]), "tokens/s", (2, 3))
     if run := results.get("ours.long_answers"):
         rate = _later([flop / seconds for flop, seconds in zip(run["useful_flop"], run["update_s"], strict=True)])
-        peak = max(result["machine"]["peak_flops"] for result in results.values())
+        peak = run["machine"]["peak_flops"]
         figures = f"{rate / 1e9:.0f} GFLOP/s", f"peak {peak / 1e9:.0f} GFLOP/s", f"{rate / peak:.0%}"
         yield "Long answers: useful work of the update", *figures, "60%", "80%", _meets(rate / peak, 0.6, 0.8)
     memory = sides("long_answers")

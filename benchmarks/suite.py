@@ -23,7 +23,7 @@ Result = dict[str, Any]
 
 class Suite:
     def __init__(self, folder: Path, gsm8k: str, quick: bool) -> None:
-        self._folder, self._quick, self._steps = folder, quick, 2 if quick else 4
+        self._folder, self._quick, self._steps = folder, quick, 2 if quick else 3
         self._data = {name: str(write_data(workload, gsm8k, folder)) for name, workload in WORKLOADS.items()}
 
     def measurements(self) -> dict[str, Callable[[], Result]]:
@@ -31,7 +31,8 @@ class Suite:
         folder, steps, chosen = self._folder, self._steps, {}
         for name, data in self._data.items():
             chosen[f"ours.{name}"] = partial(ours.steps, folder, name, data, steps)
-            chosen[f"trl.{name}"] = partial(call, "trl_peer.steps", folder, name, data, steps - 1, weigh=True)
+            theirs = 2 if name == "long_prompts" else steps  # each takes TRL minutes, and all are of one size
+            chosen[f"trl.{name}"] = partial(call, "trl_peer.steps", folder, name, data, theirs, weigh=True)
         chosen["ours.generation"] = partial(self._as_a_worker, "generation.ours", self._data["long_answers"], steps)
         chosen["vllm.generation"] = self._vllm
         chosen["ours.commands"] = partial(ours.quick_answers, folder)

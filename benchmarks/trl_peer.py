@@ -17,7 +17,7 @@ from benchmarks.varied_reward import compute_score
 from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS, Workload
 from verl_ext.rewards.scorers import addition
 
-# Sequences in a micro-batch on CPU: the quickest of those tried. A GPU takes the whole batch.
+# Sequences in a micro-batch on CPU: about 1,000 tokens. Larger ones were no quicker, and took more memory.
 MICRO_BATCH = {"short": 16, "long_answers": 4, "long_prompts": 1}
 
 
