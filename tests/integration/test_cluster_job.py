@@ -63,6 +63,13 @@ def test_a_request_that_the_cluster_cannot_meet_ends_with_needed_against_availab
     assert re.search(r"Needed: 3 node.*Available: 2 node", output)
 
 
+def test_a_run_folder_that_a_node_cannot_see_is_refused(model_folder, cluster, tmp_path):
+    """To the node's processes this path means another folder, as a local disk's would."""
+    settings = task_settings(tmp_path, model_folder(), "/proc/self/cwd/only_here")
+    output = run(settings, tmp_path / "log", status=2, cwd=tmp_path, env={"RAY_ADDRESS": cluster[1]})
+    assert "only_here cannot be seen from the node" in output
+
+
 def test_a_run_folder_in_the_jobs_working_directory_is_refused(tmp_path):
     with (
         pytest.raises(UserError, match="temporary working directory"),

@@ -29,7 +29,6 @@ def findings(tmp_path, steps, changes=None):
         ("entropy_collapse", [STUCK] * 20, {}, "optim.lr"),
         ("log_prob_gap", [GAP] * 2, {}, "gap_max is 0.85"),
         ("log_prob_gap", [GAP] * 2, BFLOAT16, "gap_mean is 0.2"),
-        ("reward_failures", [{"reward/failures": 3}], {}, "failed on 3"),
         ("reward_timeouts", [{"reward/timeouts": 1}], {}, "reward.timeout_s"),
     ],
 )

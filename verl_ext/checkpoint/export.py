@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 
 from verl_ext.checkpoint import layout
-from verl_ext.checkpoint.files import damaged_files, seal, sync, write_durably
+from verl_ext.checkpoint.files import damaged_files, seal
 from verl_ext.checkpoint.shards import ShardReader, buckets_of, write_tensors
+from verl_ext.durable import sync, write_atomically
 
 CHECKSUMS = "checksums.json"
 _FILE_NUMBERS = 1 << 29  # 2 GiB of float32
@@ -25,7 +26,7 @@ def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
         else:
             _write_model(reader, partial)
         checksums = seal(partial, sorted(path for path in partial.rglob("*") if path.is_file()))
-        write_durably(partial / CHECKSUMS, json.dumps(checksums, indent=1))
+        write_atomically(partial / CHECKSUMS, json.dumps(checksums, indent=1))
         partial.rename(output)
         sync(output.parent)
     finally:

@@ -1,10 +1,11 @@
-"""Durable writes and checksums."""
+"""Checksums of the files of a checkpoint."""
 
 import hashlib
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from verl_ext.durable import sync
 
 Checksums = dict[str, str]
 """SHA-256 by relative path."""
@@ -13,14 +14,6 @@ Checksums = dict[str, str]
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def seal(folder: Path, files: Iterable[Path]) -> Checksums:
@@ -42,11 +35,3 @@ def damaged_files(folder: Path, checksums: Checksums) -> dict[str, str]:
 
     with ThreadPoolExecutor(8) as threads:
         return {name: found for name, found in zip(checksums, threads.map(problem, checksums), strict=True) if found}
-
-
-def write_durably(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text)
-    sync(partial)
-    partial.replace(path)
-    sync(path.parent)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import layout
-from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, seal, sync, write_durably
+from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, seal
+from verl_ext.durable import sync, write_atomically
 from verl_ext.errors import UserError
 
 
@@ -46,14 +47,14 @@ def publish(partial: Path, state: State, checksums: Checksums) -> Path:
     """Complete the folder that the ranks wrote and give it its name."""
     (partial / layout.STATE).write_text(json.dumps(asdict(state), indent=1, sort_keys=True))
     files = checksums | seal(partial, [partial / layout.STATE])
-    write_durably(
+    write_atomically(
         partial / layout.MANIFEST,
         json.dumps({"format": layout.FORMAT_VERSION, "files": files}, indent=1, sort_keys=True),
     )
-    write_durably(partial / f"{layout.MANIFEST}.sha256", checksum(partial / layout.MANIFEST))
+    write_atomically(partial / f"{layout.MANIFEST}.sha256", checksum(partial / layout.MANIFEST))
     folder = partial.rename(layout.checkpoint_folder(partial.parent, state.step))
     sync(folder.parent)
-    write_durably(folder.parent / layout.LATEST, str(state.step))
+    write_atomically(folder.parent / layout.LATEST, str(state.step))
     return folder
 
 

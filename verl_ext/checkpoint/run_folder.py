@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import layout, manifest
-from verl_ext.checkpoint.files import write_durably
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, verify
 from verl_ext.config.plan import Plan
+from verl_ext.durable import write_atomically
 from verl_ext.errors import UserError
 
 IDENTITY = "run.json"
@@ -145,7 +145,7 @@ def claim(plan: Plan, start: Checkpoint | None, settings: dict[str, Any], warn: 
         rewind(run_dir, None, keep_aside=False)
         for name in _HISTORY:
             _replace(run_dir / name, start.folder.parent / name if start else None)
-    write_durably(run_dir / IDENTITY, json.dumps({"seed": plan.seed, "settings": settings}, indent=1))
+    write_atomically(run_dir / IDENTITY, json.dumps({"seed": plan.seed, "settings": settings}, indent=1))
 
 
 def rewind(run_dir: Path, start: Checkpoint | None, keep_aside: bool) -> None:
@@ -162,7 +162,7 @@ def rewind(run_dir: Path, start: Checkpoint | None, keep_aside: bool) -> None:
         else:
             manifest.remove(folder)
     if remaining := layout.checkpoints(run_dir):
-        write_durably(run_dir / layout.LATEST, str(max(remaining)))
+        write_atomically(run_dir / layout.LATEST, str(max(remaining)))
     else:
         (run_dir / layout.LATEST).unlink(missing_ok=True)
 

@@ -34,6 +34,7 @@ class PagedRunner:
         self._model, self._attention, self._device = model, attention, device
         self._transform = LogitTransform.of(model)
 
+    @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
         """Return logits, and which row of them belongs to each sequence."""
         rows: dict[Node, int] = {}

@@ -40,7 +40,11 @@ class Journal:
         """Also warn of what went wrong in scoring."""
         state, seconds = self._state, timings["timing_s/step"]
         if failure := batch.first_failure:
-            self.warn("reward_failure", f"Scoring failed; such an answer gets its worst sibling's score. {failure}")
+            self.warn(
+                "reward_failure",
+                "Scoring failed; such an answer gets its worst sibling's score, and reward/failures counts them. Make "
+                f"the function return a score for any text, an empty or cut-off answer included. {failure}",
+            )
         if batch.first_timeout is not None and not state.inexact:
             state.inexact = f"scoring timed out twice at draw {batch.first_timeout}"
             self.warn("inexact", f"From here on the run may not repeat bit for bit: {state.inexact}.")

@@ -28,7 +28,6 @@ class Health:
             "keep_rate": self._keep_rate,
             "entropy_collapse": self._entropy_collapse,
             "log_prob_gap": self._log_prob_gap,
-            "reward_failures": self._reward_failures,
             "reward_timeouts": self._reward_timeouts,
         }
         return ((key, message) for key, check in checks.items() if (message := check()))
@@ -95,14 +94,6 @@ class Health:
             f"The engine and the learner disagree: rollout/log_prob_gap_{statistic} is {gaps[-1]:.2g}, where rounding "
             f"explains less than {limit}. Look for a setting that changes one side only, such as quantisation in "
             "engine_kwargs, or set algorithm.rollout_correction.rollout_is=token to correct for the gap."
-        )
-
-    def _reward_failures(self) -> str | None:
-        if not (count := sum(self._last("reward/failures", 1))):
-            return None
-        return (
-            f"The reward failed on {count:.0f} of this step's answers. Make the function return a score for any "
-            "text, an empty or cut-off answer included; reward/failures counts further cases."
         )
 
     def _reward_timeouts(self) -> str | None:

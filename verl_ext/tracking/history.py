@@ -2,12 +2,11 @@
 
 import json
 import math
-import os
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from verl_ext.durable import append_durably, write_atomically
 from verl_ext.errors import UserError
 
 Row = dict[str, Any]
@@ -50,22 +49,6 @@ def require_run(run_dir: Path) -> None:
         raise UserError(f"{run_dir} is not a run folder: it has no {METRICS}. Give a run's trainer.default_local_dir.")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
-    try:
-        _write_durably(draft, "w", text)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _write_durably(path: Path, mode: str, text: str) -> None:
-    with path.open(mode, encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 class StepLog:
     """A JSONL file in which each step stands once, in order."""
 
@@ -90,7 +73,7 @@ class StepLog:
             *earlier, last = self._path.read_text(encoding="utf-8").splitlines(keepends=True)
             write_atomically(self._path, "".join(earlier) + self._line(step, {**json.loads(last), **values}))
         else:
-            _write_durably(self._path, "a", self._line(step, values))
+            append_durably(self._path, self._line(step, values))
         self._last = step
 
     @staticmethod

@@ -14,7 +14,8 @@ from typing import Any, Protocol
 
 from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Config
-from verl_ext.tracking.history import is_finite, write_atomically
+from verl_ext.durable import write_atomically
+from verl_ext.tracking.history import is_finite
 
 _CLOSE_TIMEOUT_S = 60
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from numbers import Integral
 
 from verl_ext.config.plan import Plan
+from verl_ext.durable import write_atomically
 from verl_ext.tracking import history
 from verl_ext.tracking.health import Health
 from verl_ext.tracking.history import Row, StepLog
@@ -103,4 +104,4 @@ class Tracker:
     def _save_warnings(self) -> None:
         text = "".join(json.dumps(row) + "\n" for row in self._warnings.values())
         with suppress(OSError):  # the warning may well be about a full disk, and it is in the log already
-            history.write_atomically(self._plan.run_dir / history.WARNINGS, text)
+            write_atomically(self._plan.run_dir / history.WARNINGS, text)
