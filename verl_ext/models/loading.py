@@ -1,7 +1,8 @@
 """Loading a causal LM the same way for the engine and the learner."""
 
+import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def release_freed_memory() -> None:
+    """Loading leaves a second model's worth of holes in glibc's heap."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def load_model_config(path: str, settings: Model) -> Any:

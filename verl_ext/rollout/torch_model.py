@@ -9,7 +9,7 @@ from torch import Tensor
 from verl_ext.config.plan import Plan
 from verl_ext.errors import UserError
 from verl_ext.models.architecture import agree, prefix_sharing_obstacle
-from verl_ext.models.loading import load_causal_lm, one_thread
+from verl_ext.models.loading import load_causal_lm, one_thread, release_freed_memory
 from verl_ext.rollout import paged_attention
 from verl_ext.rollout.batcher import Batcher, Runner
 from verl_ext.rollout.engine import Completion, Request, Sampling
@@ -31,6 +31,7 @@ class TorchModel:
             self.notes.append(f"The torch engine runs this model one sequence at a time, because {obstacle}.")
             if plan.deterministic:
                 torch.set_num_threads(1)  # the stock kernels round by the thread count
+        release_freed_memory()
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         settings, halves = self._plan.config.model, {}
