@@ -73,19 +73,21 @@ class _InPlaceCall:
     def __init__(self, tiles: list[Tile]) -> None:
         self.output_rows = torch.tensor([tile.rows[0] for tile in tiles])
         self._slots = [tile.slots[: tile.first_position + 1] for tile in tiles]
-        self._patterns: dict[tuple[int, int], Tensor] = {}
+        self._patterns: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
     def attend(self, queries: Tensor, stored: Tensor, scale: float | None) -> Tensor:
         (_, heads, width), kv_heads = queries.shape, stored.shape[2]
         table = stored.view(-1, width)
         if (heads, kv_heads) not in self._patterns:
-            self._patterns[heads, kv_heads] = self._pattern(heads, kv_heads, len(table))
-        pattern = self._patterns[heads, kv_heads]
+            pattern = self._pattern(heads, kv_heads, len(table))
+            self._patterns[heads, kv_heads] = pattern, torch.repeat_interleave(pattern.crow_indices().diff().int())
+        pattern, query_of_score = self._patterns[heads, kv_heads]
         offsets, key_rows = pattern.crow_indices(), pattern.col_indices()
         picked = queries.index_select(0, self.output_rows).view(-1, width)
-        scores = torch.sparse.sampled_addmm(pattern, picked, table.T, beta=0, alpha=scale or width**-0.5).values()
+        torch.sparse.sampled_addmm(pattern, picked, table.T, beta=0, alpha=scale or width**-0.5, out=pattern)
+        scores = pattern.values()
         highest = torch.segment_reduce(scores, "max", offsets=offsets, unsafe=True)
-        weights = scores.sub_(highest.repeat_interleave(offsets.diff(), output_size=len(scores))).exp_()
+        weights = scores.sub_(highest.index_select(0, query_of_score)).exp_()
         totals = torch.segment_reduce(weights, "sum", offsets=offsets, unsafe=True)
         sums = F.embedding_bag(
             key_rows, table[kv_heads:], offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
@@ -139,6 +141,8 @@ class PagedAttention:
             self._stored[layer] = fresh.new_empty(self._capacity, *fresh.shape[1:])
         stored = self._stored[layer].index_copy_(0, self._written, fresh)
         queries = query[0].transpose(0, 1).contiguous()
+        if len(self._calls) == 1 and isinstance(self._calls[0], _InPlaceCall):  # its rows are all rows, in order
+            return self._calls[0].attend(queries, stored, scale)[None]
         output = torch.empty_like(queries)
         for call in self._calls:
             output.index_copy_(0, call.output_rows, call.attend(queries, stored, scale))
