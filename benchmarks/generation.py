@@ -28,7 +28,7 @@ def ours(data: str, count: int) -> dict[str, Any]:
     from verl_ext.rollout.torch_engine import TorchEngine
 
     async def measure() -> list[float]:
-        engine = await TorchEngine.start(model_plan(MODEL, "trainer.deterministic=true"), local_threads())
+        engine = await TorchEngine.start(model_plan(MODEL), local_threads())
         rates, sampling = [], Sampling(max_tokens=TOKENS)
         for prompts in _rounds(data, count):
             started = time.perf_counter()

@@ -2,7 +2,7 @@
 
 import platform
 import time
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,10 @@ import psutil
 from verl_ext.cluster.machine import gpu_count, local_threads
 
 _SHAPES = (2048, 2048, 2048), (1536, 576, 1536), (1536, 1536, 576)
+
+
+def has_vllm() -> bool:
+    return util.find_spec("vllm") is not None
 
 
 def describe() -> dict[str, Any]:

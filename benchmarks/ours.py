@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from benchmarks.machine import has_vllm
 from benchmarks.processes import ROOT, MeasurementFailed, Watched, call, watch
 from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS
 from tests.plans import spell
@@ -14,7 +15,8 @@ from verl_ext.cluster.machine import gpu_count
 from verl_ext.tracking.history import METRICS, read_steps
 
 VARIED_REWARD = f"reward.custom_reward_function.path={ROOT}/benchmarks/varied_reward.py"
-_WORK = {"engine step", "forward", "backward", "optimizer"}
+_ENGINE = "generate" if gpu_count() and has_vllm() else "engine step"  # vLLM's steps are not on the timeline
+_WORK = {_ENGINE, "forward", "backward", "optimizer"}
 _ACCURACY = "val-core/addition/acc/mean@1"
 
 
@@ -33,8 +35,11 @@ def rows_of(run_dir: Path) -> list[dict[str, Any]]:
 
 
 def _common() -> list[str]:
-    settings = ["experiment=quickstart", f"model.path={MODEL}", "rollout.name=torch", "trainer.deterministic=true"]
-    return [*settings, "trainer.val_before_train=false", *["trainer.n_gpus_per_node=1"] * bool(gpu_count())]
+    settings = ["experiment=quickstart", f"model.path={MODEL}", "trainer.val_before_train=false"]
+    if not gpu_count():
+        return [*settings, "trainer.deterministic=true"]
+    engine = "trainer.deterministic=true" if has_vllm() else "rollout.name=torch"  # on a GPU only vLLM is exact
+    return [*settings, "trainer.n_gpus_per_node=1", engine]
 
 
 def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict[str, Any]:
@@ -64,7 +69,7 @@ def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict
         "update_s": [row["timing_s/update_actor"] for row in rows],
         "work_s": list(map(_seconds_at_work, timelines)),
         "response_length": [row["response_length/mean"] for row in rows],
-        "first_token_s": min(end for name, _, end in timelines[0] if name == "engine step") - run.launched,
+        "first_token_s": min(end for name, _, end in timelines[0] if name == _ENGINE) - run.launched,
         "peak_bytes": run.peak_bytes,
         "learner_bytes": learner_bytes,
         "useful_flop": call("flops.of_updates", folder, str(run_dir), count)["flop"],

@@ -1,7 +1,6 @@
 """Every measurement by name, and the settings that each side is given."""
 
 import ctypes.util
-import importlib.util
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import ours, sampling, tiny_runs
+from benchmarks.machine import has_vllm
 from benchmarks.processes import ROOT, MeasurementFailed, call
 from benchmarks.workloads import WORKLOADS, write_data
 from verl_ext.cluster.machine import REUSING_ALLOCATOR, gpu_count, kernel_environment, local_threads
@@ -62,9 +62,9 @@ class Suite:
         return result | {"seconds": result["ended"] - result["launched"]}
 
     def _vllm(self) -> Result:
-        python = sys.executable if importlib.util.find_spec("vllm") else str(ROOT / ".venv-vllm" / "bin" / "python")
-        if not Path(python).exists():
-            raise MeasurementFailed("vLLM is not installed. Install the `vllm` extra, or run `make install-vllm`.")
+        python = sys.executable if has_vllm() else str(ROOT / ".venv-vllm" / "bin" / "python")
+        if not Path(python).exists() or (gpu_count() and not has_vllm()):
+            raise MeasurementFailed("vLLM is not installed. On a GPU, install the `vllm` extra; else `make install-vllm`.")
         env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "NCCL_SOCKET_IFNAME": "lo"}
         if not gpu_count():

@@ -13,6 +13,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.machine import has_vllm
 from benchmarks.varied_reward import compute_score
 from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS, Workload
 from verl_ext.rewards.scorers import addition
@@ -50,6 +51,7 @@ def _trainer(workload: Workload, data: str, settings: dict[str, Any], callback: 
         "model_init_kwargs": {"dtype": "float32"},
         "bf16": False,
         "use_cpu": not torch.cuda.is_available(),
+        "use_vllm": torch.cuda.is_available() and has_vllm(),
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         "per_device_train_batch_size": micro_batch,

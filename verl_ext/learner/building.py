@@ -1,6 +1,7 @@
 """Building the policy, the reference and the critic, sharded as they are loaded."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -60,7 +61,6 @@ def _add_adapters(model: Any, plan: Plan) -> None:
         raise UserError("LoRA on the embeddings or the output head is not supported. Take them out of target_modules.")
 
 
-@one_thread()
 def _place(model: Any, plan: Plan, ranks: Ranks, value_head: nn.Module | None = None) -> Network:
     """Widen and shard one block at a time; the rest stays memory-mapped, so no rank holds the whole model."""
     dtype = getattr(torch, plan.compute_dtype)
@@ -68,9 +68,10 @@ def _place(model: Any, plan: Plan, ranks: Ranks, value_head: nn.Module | None = 
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for module in [*blocks, network]:
-        for parameter in module.parameters():
-            if type(parameter.data) is torch.Tensor:  # not sharded yet
-                parameter.data = parameter.data.to(torch.float32, copy=True)  # no longer tied to the file
+        with one_thread() if plan.device == "cpu" else nullcontext():
+            for parameter in module.parameters():
+                if type(parameter.data) is torch.Tensor:  # not sharded yet
+                    parameter.data = parameter.data.to(torch.float32, copy=True)  # no longer tied to the file
         if plan.gradient_checkpointing and module is not network:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             module.forward = functools.partial(
