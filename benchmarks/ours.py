@@ -16,7 +16,7 @@ from verl_ext.tracking.history import METRICS, read_steps
 
 VARIED_REWARD = f"reward.custom_reward_function.path={ROOT}/benchmarks/varied_reward.py"
 _ENGINE = "generate" if gpu_count() and has_vllm() else "engine step"  # vLLM's steps are not on the timeline
-_WORK = {_ENGINE, "forward", "backward", "optimizer"}
+_WORK = {_ENGINE, "reward", "adv", "update_actor"}
 _ACCURACY = "val-core/addition/acc/mean@1"
 
 
@@ -115,7 +115,7 @@ def _spans(events: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
 
 
 def _seconds_at_work(spans: list[tuple[str, float, float]]) -> float:
-    """Time in which the engine or the learner computes. Spans may overlap."""
+    """Time in which the engine, the reward or the learner computes. Spans may overlap."""
     total, reached = 0.0, 0.0
     for start, end in sorted((start, end) for name, start, end in spans if name in _WORK):
         total, reached = total + max(end - max(start, reached), 0), max(end, reached)

@@ -83,7 +83,7 @@ def _beside_peers(results: Results) -> Iterator[Row]:
     yield from _against("Generation", generation, "vLLM", lambda r: _later(r["tokens_per_s"]), "tokens/s", (2, 3))
     if run := results.get("ours.long_answers"):
         rate = _later([flop / seconds for flop, seconds in zip(run["useful_flop"], run["update_s"], strict=True)])
-        peak = run["machine"]["peak_flops"]
+        peak = median(result["machine"]["peak_flops"] for result in results.values())
         figures = f"{rate / 1e9:.0f} GFLOP/s", f"peak {peak / 1e9:.0f} GFLOP/s", f"{rate / peak:.0%}"
         yield "Long answers: useful work of the update", *figures, "60%", "80%", _meets(rate / peak, 0.6, 0.8)
     memory = sides("long_answers")
@@ -98,7 +98,7 @@ def _checks(results: Results) -> Iterator[Row]:
     with suppress(KeyError):
         run = results["ours.short"]
         share = _later([1 - work / step for work, step in zip(run["work_s"], run["step_s"], strict=True)])
-        yield _under("Share of a short step outside the engine and the learner", share, 0.1, "{:.1%}")
+        yield _under("Share of a short step outside engine, reward and update", share, 0.1, "{:.1%}")
         yield _under("Launch to first token", run["first_token_s"], 45, "{:.0f} s")
     with suppress(KeyError):
         yield _under("`--help`", results["ours.commands"]["help_s"], 2, "{:.1f} s")

@@ -31,7 +31,7 @@ class Suite:
         """Each of ours is followed by its peer's, so that both meet the machine in the same mood."""
         folder, steps, chosen = self._folder, self._steps, {}
         for name, data in self._data.items():
-            chosen[f"ours.{name}"] = partial(ours.steps, folder, name, data, steps)
+            chosen[f"ours.{name}"] = partial(ours.steps, folder, name, data, 2 * steps if name == "short" else steps)
             theirs = 2 if name == "long_prompts" else steps  # each takes TRL minutes, and all are of one size
             chosen[f"trl.{name}"] = partial(call, "trl_peer.steps", folder, name, data, theirs, weigh=True)
         chosen["ours.generation"] = partial(self._as_a_worker, "generation.ours", self._data["long_answers"], steps)

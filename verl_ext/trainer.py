@@ -61,8 +61,7 @@ class Trainer:
                 logger.info("The last epoch ended in mid-batch, with %s.", self._feed.buffer.batch.describe())
                 return False
             journal.doing("updating")
-            if self._plan.shares_gpus:
-                await fleet.rollouts.use(None)
+            await self._feed.make_room_for_update()
             self._updating = True
             update = await fleet.learners.update(state.step + 1, batch.tags, state.kl_coefficient)
             state.cursor = self._order.advance(state.cursor, batch.counts["prompts_examined"])

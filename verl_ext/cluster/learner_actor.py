@@ -76,10 +76,13 @@ class LearnerActor:
 
     async def publish(self, number: int, oldest_needed: int, checkpoint: Path | None) -> list[Any]:
         """Put this rank's shards of the live weights, or of an earlier version in a checkpoint, in the object store."""
-        self._published = {kept: buckets for kept, buckets in self._published.items() if kept >= oldest_needed}
+        await self.withdraw(oldest_needed)
         if self._ranks.owns_shard:
             self._published[number] = await self._compute(self._put, number, checkpoint)
         return self._published.get(number, [])
+
+    async def withdraw(self, oldest_needed: int) -> None:
+        self._published = {kept: buckets for kept, buckets in self._published.items() if kept >= oldest_needed}
 
     async def write_dump(self, path: Path, keys: list[str], training: bool) -> None:
         path.parent.mkdir(exist_ok=True)

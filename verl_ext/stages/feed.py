@@ -48,6 +48,15 @@ class Feed:
         if self._free or not self._lag:
             await self._fleet.rollouts.use(step)
 
+    async def make_room_for_update(self) -> None:
+        """Pause engines that have nothing to do until the next version, and drop the one that they are done with."""
+        synchronous = not self._lag and not self._free
+        if synchronous or self._plan.shares_gpus:
+            await self._fleet.rollouts.use(None)
+        if synchronous:  # now, since Ray frees it too late for the next version to take its place
+            self._fleet.rollouts.versions.clear()
+            await self._fleet.learners.all("withdraw", self._state.step + 1)
+
     def release(self) -> None:
         """Let the batches begin that were waiting for the current version."""
         self._released = self._state.step
