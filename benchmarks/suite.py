@@ -15,8 +15,8 @@ from verl_ext.cluster.machine import REUSING_ALLOCATOR, gpu_count, kernel_enviro
 
 SEEDS = 0, 1, 2
 KEEP_RATES = 20, 60, 90
-# The quickest to the target of those tried: 2 to 8 prompts a step, and rates of 2e-5 to 1e-4.
-OUR_BEST_START = "data.train_batch_size=4", "actor.optim.lr=2e-5"
+# The quickest to the target of those tried: 2 to 8 prompts a step, rates of 2e-5 to 1e-4, with and without the filter.
+OUR_BEST_START = "data.train_batch_size=4", "actor.optim.lr=2e-5", "algorithm.filter_groups.enable=false"
 TRL_BEST_START = {"prompts": 4, "learning_rate": 2e-5, "max_steps": 40}
 VLLM_ON_CPU = {"kv_cache_memory_bytes": 2**31, "block_size": 32, "enforce_eager": True}
 Result = dict[str, Any]
