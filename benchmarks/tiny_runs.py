@@ -43,6 +43,7 @@ def _settings(folder: Path, data: str) -> list[str]:
         f"rollout.n={SIBLINGS}",
         "actor.optim.lr=1e-6",
         f"reward.custom_reward_function.path={Path(__file__).with_name('keep_rate_reward.py')}",
+        "reward.reward_kwargs.overlong_buffer_cfg.enable=false",  # it would vary within the other groups too
         "algorithm.filter_groups.metric=seq_reward",
         "trainer.val_before_train=false",
         "trainer.device=cpu",
