@@ -24,7 +24,7 @@ GROUPS, SIBLINGS, TOKENS, PROMPT = 512, 16, 2048, 256
 
 
 class Porter:
-    """Moves the columns that a rollout worker writes and a learner reads."""
+    """Moves the columns that a rollout worker writes and a learner reads, with the default settings."""
 
     async def connect(self, address: QueueAddress) -> None:
         self._store = await asyncio.to_thread(Store, address)
@@ -35,7 +35,6 @@ class Porter:
             "prompt": torch.ones(PROMPT, dtype=torch.int32),
             "response": torch.ones(TOKENS, dtype=torch.int32),
             "rollout_log_probs": torch.ones(TOKENS),
-            "versions": torch.ones(TOKENS, dtype=torch.int32),
             "record": torch.ones(4 * (PROMPT + TOKENS), dtype=torch.uint8),
         }
         await self._store.put(dict.fromkeys(keys, columns))

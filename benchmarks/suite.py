@@ -64,7 +64,9 @@ class Suite:
     def _vllm(self) -> Result:
         python = sys.executable if has_vllm() else str(ROOT / ".venv-vllm" / "bin" / "python")
         if not Path(python).exists() or (gpu_count() and not has_vllm()):
-            raise MeasurementFailed("vLLM is not installed. On a GPU, install the `vllm` extra; else `make install-vllm`.")
+            raise MeasurementFailed(
+                "vLLM is not installed. On a GPU, install the `vllm` extra; else `make install-vllm`."
+            )
         env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "NCCL_SOCKET_IFNAME": "lo"}
         if not gpu_count():

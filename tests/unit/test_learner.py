@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.plans import tiny_plan
 from tests.tiny import CHAT_TEMPLATE, tiny_model
 from verl_ext.checkpoint import export
-from verl_ext.learner import persistence
+from verl_ext.learner import log_probs, persistence
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sample import Sample
@@ -114,6 +114,18 @@ def test_micro_batches_side_by_side_give_the_plain_gradient_and_repeat_bit_for_b
     actual = gradients(first)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(gradients(second), actual, atol=0, rtol=0)
+
+
+def test_micro_batches_with_many_chunks_of_logits_run_one_at_a_time(build, monkeypatch):
+    torch.set_num_threads(2)
+    learner, threads = build("actor.ppo_max_token_len_per_gpu=12"), []
+    learner.policy.network.register_forward_hook(lambda *_: threads.append(torch.get_num_threads()))
+    step(learner)
+    assert threads[:2] == [1, 1]
+    threads.clear()
+    monkeypatch.setitem(log_probs.CHUNK_LOGITS, "cpu", 48)
+    step(learner, 2)
+    assert set(threads) == {2}
 
 
 def test_a_model_with_gradients_that_autograd_adds_runs_one_micro_batch_at_a_time(build):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from transfer_queue import TransferQueueClient
 from verl_ext.errors import WorkerLost
 from verl_ext.timeline import span
 
+warnings.filterwarnings("ignore", "The PyTorch API of nested tensors is in prototype stage")
 _PARTITION = "answers"
 Columns = dict[str, Tensor]
 
@@ -78,7 +80,8 @@ class Store:
 
 
 def _jagged(rows: list[Tensor]) -> Tensor:
-    return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    """TransferQueue takes a column apart three times, which torch does in Python for its newer layout."""
+    return torch.nested.as_nested_tensor(rows, layout=torch.strided)
 
 
 def _rows(column: Any) -> tuple[Tensor, ...]:

@@ -87,14 +87,15 @@ class LearnerActor:
     async def write_dump(self, path: Path, keys: list[str], training: bool) -> None:
         path.parent.mkdir(exist_ok=True)
         partial, advantages = path.with_suffix(".partial"), self._learner.advantages
+        columns = ["record"] + ["versions"] * (training and self._learner.plan.config.trainer.schedule == "free")
         with partial.open("w") as file:
             for start in range(0, len(keys), _DUMP_CHUNK):
                 chunk = keys[start : start + _DUMP_CHUNK]
-                for key, row in zip(chunk, await self._store.get(chunk, ["record", "versions"]), strict=True):
+                for key, row in zip(chunk, await self._store.get(chunk, columns), strict=True):
                     outcome: dict[str, Any] = (
                         {"advantage": advantages.get(key), "kept": key in advantages} if training else {}
                     )
-                    if training and self._learner.plan.config.trainer.schedule == "free":
+                    if "versions" in row:
                         outcome["versions"] = row["versions"].tolist()
                     file.write(json.dumps(json.loads(row["record"].numpy().tobytes()) | outcome) + "\n")
         partial.replace(path)

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from verl_ext.learner import tree_attention
 from verl_ext.learner.lean_layers import add_every_gradient, use_lean_layers
-from verl_ext.learner.log_probs import chunked_log_probs
+from verl_ext.learner.log_probs import CHUNK_LOGITS, chunked_log_probs
 from verl_ext.learner.packing import PrefixTree, Row
 from verl_ext.models.architecture import LogitTransform, agree, attention_implementation, prefix_sharing_obstacle
 from verl_ext.models.loading import one_thread
@@ -70,6 +70,11 @@ class Network(nn.Module):
         biased_head = self.value_head is None and self.model.get_output_embeddings().bias is not None
         self.side_by_side = self.packed and self.lean and add_every_gradient(self) and not biased_head
         return notes
+
+    def has_few_logits(self, rows: Sequence[Row]) -> bool:
+        """A pass keeps its turn at the head for all its chunks of logits, which would hold up one beside it."""
+        vocabulary = 1 if self.value_head else len(self.model.get_output_embeddings().weight)
+        return sum(len(row.response) for row in rows) * vocabulary <= 2 * CHUNK_LOGITS[self.device.type]
 
     def _mismatch(self, expected: Tensor) -> str | None:
         try:

@@ -52,7 +52,8 @@ class ShardedModel:
         rows, most_rows = [s.row for s in samples], self._plan.config.actor.ppo_micro_batch_size_per_gpu
         if side_by_side := self.network.side_by_side and torch.get_num_threads() > 1:
             parts = paired_micro_batches(rows, self._plan.micro_batch_tokens, most_rows)
-        else:
+            side_by_side = all(self.network.has_few_logits([rows[index] for index in part]) for part in parts)
+        if not side_by_side:
             parts = micro_batches(rows, self._plan.micro_batch_tokens, most_rows, self.network.packed)
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(self._ranks.gather(len(parts))) - len(parts))

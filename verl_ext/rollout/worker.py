@@ -192,8 +192,9 @@ class RolloutWorker:
                 "prompt": torch.from_numpy(prompt_ids),
                 "response": torch.from_numpy(response),
                 "rollout_log_probs": torch.tensor(answer.log_probs, dtype=torch.float32),
-                "versions": torch.tensor(answer.versions, dtype=torch.int32),
             }
+            if self._plan.config.trainer.schedule == "free":  # else the tag says it all
+                rows[answer.key]["versions"] = torch.tensor(answer.versions, dtype=torch.int32)
             if self._plan.config.trainer.dump_prompts:
                 rows[answer.key]["record"] = _record(
                     prompt, sibling, answer, scored.score, {"error": error} if error else result.extras
