@@ -101,7 +101,8 @@ class _InPlaceCall:
         offsets = np.append(0, np.repeat([len(slots) for slots in self._slots], heads).cumsum())
         with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta
             return torch.sparse_csr_tensor(
-                *map(torch.from_numpy, (offsets, key_rows)),
+                torch.from_numpy(offsets),
+                torch.from_numpy(key_rows),
                 torch.zeros(len(key_rows)),
                 (len(offsets) - 1, table_rows),
                 check_invariants=False,  # the keys go by position, not by slot
