@@ -53,17 +53,58 @@ def largest_gap(model, batch, ended):
     return max(gaps)
 
 
+def weights_of(model):
+    return [{name: value.data} for name, value in model.named_parameters()]
+
+
 @pytest.mark.parametrize(
-    ("family", "config"),
-    [("llama", {}), ("llama", {"tie_word_embeddings": False}), ("qwen2", {}), ("qwen3", {}), ("gpt2", {})],
+    ("family", "config", "lean"),
+    [
+        ("llama", {}, True),
+        ("llama", {"tie_word_embeddings": False}, True),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, False),
+        ("llama", {"hidden_act": "gelu"}, False),
+        ("mistral", {}, True),
+        ("qwen2", {}, True),
+        ("qwen3", {}, True),
+        ("gpt2", {}, False),
+    ],
 )
-def test_log_probs_match_transformers_before_and_after_new_weights(model_folder, family, config):
+def test_log_probs_match_transformers_before_and_after_new_weights(model_folder, family, config, lean):
     engine, batch = TorchModel(tiny_plan(model_folder(family, **config))), requests(2)
     assert engine.notes == []
+    prepacked = isinstance(engine._model.get_output_embeddings().product, invariant_layers.PrepackedProduct)
+    assert engine.batcher._runner.lean == (lean and prepacked)
     assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < 1e-4
-    other = tiny_model(family, seed=1, **config)
-    engine.load_weights([{name: value.data} for name, value in other.named_parameters()])
+    other, generator = tiny_model(family, seed=1, **config), torch.Generator().manual_seed(0)
+    for value in other.parameters():  # norms begin at 1 and biases at 0, which would hide a missing one
+        value += 0.03 * torch.randn(value.shape, generator=generator)
+    engine.load_weights(weights_of(other))
     assert largest_gap(other, batch, complete(engine, batch)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_sleeping_engine_holds_no_matrix_and_wakes_with_the_same_bits(model_folder, family):
+    engine, batch, weights = TorchModel(tiny_plan(model_folder(family))), requests(2), weights_of(tiny_model(family))
+    engine.load_weights(weights)
+    expected = complete(engine, batch)
+    engine.release_memory()
+    assert all(value.ndim == 1 for value in engine._model.parameters())
+    assert not any(hasattr(layer, "product") for layer in engine._model.modules())
+    engine.load_weights(weights)
+    assert complete(engine, batch) == expected
+
+
+def test_answers_across_several_padded_lengths_match_transformers_and_ignore_their_neighbours(model_folder):
+    rng, sampling = random.Random(0), Sampling(max_tokens=6, temperature=0.7)
+    batch = [
+        Request(id=str(length), prompt=rng.choices(range(4, 44), k=length), sampling=sampling, seed=length)
+        for length in (509, 1, 253, 14, 285, 13)
+    ]
+    engine = TorchModel(tiny_plan(model_folder(), "data.max_prompt_length=512"))
+    together = complete(engine, batch)
+    assert largest_gap(tiny_model(), batch, together) < 1e-4
+    assert together == {request.id: complete(engine, [request])[request.id] for request in batch}
 
 
 def test_an_architecture_that_cannot_share_prefixes_runs_plainly_and_says_so(model_folder):

@@ -94,7 +94,8 @@ class _Examination:
         yield "weight transfer", *await self._agreement(await self._generate())
         await fleet.rollouts.use(None)
         good, detail = await self._agreement(await self._generate())
-        yield "sleep and wake", good, detail + ("" if plan.device == "cuda" else "; on CPU the weights stay in memory")
+        stays_awake = plan.device == "cpu" and plan.engine == "vllm"
+        yield "sleep and wake", good, detail + ("; on CPU vLLM keeps its weights" if stays_awake else "")
 
     async def _publish(self) -> None:
         self._fleet.rollouts.versions[self._version] = await self._fleet.learners.publish(self._version, self._version)

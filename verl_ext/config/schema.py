@@ -261,7 +261,7 @@ class Rollout(Section):
     enforce_eager: bool = False
     """Turn vLLM's CUDA graphs off."""
     free_cache_engine: bool = True
-    """While an engine waits for the update, a colocated vLLM sleeps (GPUs) and the torch engine frees its cache."""
+    """While an engine waits for the update, a colocated vLLM sleeps (GPUs) and the torch engine frees its memory."""
     weight_bucket_mib: PositiveInt = 256
     """Weights travel and are exported in pieces of this size, or of one tensor if larger."""
     engine_kwargs: EngineKwargs = EngineKwargs()

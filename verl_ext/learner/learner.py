@@ -22,6 +22,7 @@ from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sample import Sample, fill
 from verl_ext.learner.sharded_model import ShardedModel, local
 from verl_ext.learner.stats import Stats
+from verl_ext.models.loading import release_freed_memory
 from verl_ext.records import Tag, Update
 from verl_ext.seeding import derive_seed, seed_globals
 from verl_ext.timeline import span
@@ -101,6 +102,7 @@ class Learner:
                 for name, parameter in self.reference.parameters.items():
                     local(parameter).lerp_(local(self.policy.parameters[name]), config.ref.update_alpha)
             fingerprint = self.policy.fingerprint()
+        release_freed_memory()  # gradients and activations make way for the engine's weights
         metrics |= step_metrics(samples, stats, len(schedule), self.ranks)
         own = {sample.tag.key: sample["advantages"].mean().item() for sample in samples}
         self.advantages = {key: value for share in self.ranks.gather(own) for key, value in share.items()}

@@ -27,7 +27,7 @@ def one_thread() -> Iterator[None]:
 
 
 def release_freed_memory() -> None:
-    """Loading leaves a second model's worth of holes in glibc's heap."""
+    """Hand the holes in glibc's heap back to the system. Workers otherwise keep them for the next pass."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -61,6 +61,6 @@ class Engine(Protocol):
         """
 
     async def sleep(self) -> None:
-        """Give the GPU's memory back until the next `load_weights`. Only LoRA's base weights are sure to be kept."""
+        """Give memory back until the next `load_weights`. Only LoRA's base weights are sure to be kept."""
 
     async def close(self) -> None: ...

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +14,21 @@ _TILE_ROWS = 16
 Product = Callable[[Tensor], Tensor]
 
 
-def prepacked_product(weight: Tensor) -> Product:
+class PrepackedProduct:
     """oneDNN's product with a weight in its own layout: invariant where probed, and the fastest for few rows."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")
+
+    def __init__(self, weight: Tensor) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64)
+        self._kernel = torch.ops.mkldnn._linear_pointwise
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._kernel.default(rows, self._packed, None, "none", [], "")
+
+    def with_silu(self, rows: Tensor) -> Tensor:
+        return self._kernel.default(rows, self._packed, None, "swish", [], "")
+
+    def combined(self, rows: Tensor, operation: Literal["add", "mul"], other: Tensor) -> Tensor:
+        return self._kernel.binary(rows, other, self._packed, None, operation)
 
 
 def tiled_product(weight: Tensor) -> Product:
@@ -42,9 +53,14 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
     rows = torch.rand(70, shape[1], generator=generator).to(dtype) - 0.5
     try:
-        product = prepacked_product(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
-        together = product(rows)
-        return all(torch.equal(product(rows[1 : 1 + size]), together[1 : 1 + size]) for size in (1, 2, 5, 17))
+        product = PrepackedProduct(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
+
+        def every_form(rows: Tensor) -> Tensor:
+            plain, active = product(rows), product.with_silu(rows)
+            return torch.cat([plain, product.combined(rows, "mul", active), product.combined(rows, "add", active)], 1)
+
+        together = every_form(rows)
+        return all(torch.equal(every_form(rows[1 : 1 + size]), together[1 : 1 + size]) for size in (1, 2, 5, 17))
     except (RuntimeError, AttributeError):  # this build or processor has no such kernel
         return False
 
@@ -58,21 +74,27 @@ class InvariantLinear(nn.Module):
         weight = layer.weight.data.T if self._transposed else layer.weight.data
         self.bias, self._device, self._dtype = layer.bias, weight.device, weight.dtype
         self._base = weight if keep_base else None
-        self._prepare = tiled_product if deterministic else plain_product
+        self._prepare: Callable[[Tensor], Product] = tiled_product if deterministic else plain_product
         if weight.device.type == "cpu" and _prepacking_is_invariant(weight.shape, weight.dtype):
-            self._prepare = prepacked_product
+            self._prepare = PrepackedProduct
         self.load(layer.weight.data)
 
     def load(self, weight: Tensor) -> None:
-        self._product = self._prepare((weight.T if self._transposed else weight).to(self._device, self._dtype))
+        self.product = self._prepare((weight.T if self._transposed else weight).to(self._device, self._dtype))
 
     def merge(self, down: Tensor, up: Tensor, scale: float) -> None:
         assert self._base is not None
-        self._product = self._prepare(self._base + self._prepare(down.T.to(self._base))(up.to(self._base)) * scale)
+        self.product = self._prepare(self._base + self._prepare(down.T.to(self._base))(up.to(self._base)) * scale)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self._product(inputs.reshape(-1, inputs.shape[-1]).contiguous()).view(*inputs.shape[:-1], -1)
-        return outputs if self.bias is None else outputs + self.bias
+        return self.of_rows(inputs.reshape(-1, inputs.shape[-1]).contiguous()).view(*inputs.shape[:-1], -1)
+
+    def of_rows(self, rows: Tensor) -> Tensor:
+        return self.product(rows) if self.bias is None else self.product(rows).add_(self.bias)
+
+    def release(self) -> None:
+        """Forget the weight until the next `load`."""
+        vars(self).pop("product", None)
 
 
 # Torch's fused activations round a tensor's last elements differently from the rest. These are built from

@@ -9,6 +9,7 @@ In float32 on CPU, answer tokens instead read the cache where it lies, each scor
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -67,46 +68,66 @@ class _Call:
         return output.transpose(1, 2).reshape(-1, heads, width).index_select(0, self.real)
 
 
+def _padded_length(length: int) -> int:
+    """A multiple of the widest vector, and one of eight sizes an octave, which keeps the sizes in a batch few."""
+    return length + -length % max(16, 1 << length.bit_length() >> 4)
+
+
 class _InPlaceCall:
     """Tiles of one query, of any lengths. Gathering their keys would cost as much as the arithmetic."""
 
     def __init__(self, tiles: list[Tile]) -> None:
+        tiles = sorted(tiles, key=lambda tile: tile.first_position)
         self.output_rows = torch.tensor([tile.rows[0] for tile in tiles])
         self._slots = [tile.slots[: tile.first_position + 1] for tile in tiles]
-        self._patterns: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._patterns: dict[tuple[int, int], _Pattern] = {}
 
     def attend(self, queries: Tensor, stored: Tensor, scale: float | None) -> Tensor:
         (_, heads, width), kv_heads = queries.shape, stored.shape[2]
         table = stored.view(-1, width)
         if (heads, kv_heads) not in self._patterns:
-            pattern = self._pattern(heads, kv_heads, len(table))
-            self._patterns[heads, kv_heads] = pattern, torch.repeat_interleave(pattern.crow_indices().diff().int())
-        pattern, query_of_score = self._patterns[heads, kv_heads]
-        offsets, key_rows = pattern.crow_indices(), pattern.col_indices()
+            self._patterns[heads, kv_heads] = _Pattern(self._slots, heads, kv_heads, len(table))
+        pattern = self._patterns[heads, kv_heads]
         picked = queries.index_select(0, self.output_rows).view(-1, width)
-        torch.sparse.sampled_addmm(pattern, picked, table.T, beta=0, alpha=scale or width**-0.5, out=pattern)
-        scores = pattern.values()
-        highest = torch.segment_reduce(scores, "max", offsets=offsets, unsafe=True)
-        weights = scores.sub_(highest.index_select(0, query_of_score)).exp_()
-        totals = torch.segment_reduce(weights, "sum", offsets=offsets, unsafe=True)
-        sums = F.embedding_bag(
-            key_rows, table[kv_heads:], offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+        pattern.weights.copy_(pattern.mask)
+        torch.sparse.sampled_addmm(pattern.matrix, picked, table.T, alpha=scale or width**-0.5, out=pattern.matrix)
+        for block in pattern.blocks:
+            torch.softmax(block, -1, out=block)
+        sums, *_ = torch.embedding_bag(
+            table[kv_heads:], pattern.key_rows, pattern.offsets, False, 0, False, pattern.weights, True
         )
-        return sums.div_(totals[:, None]).view(-1, heads, width)
+        return sums.view(-1, heads, width)
 
-    def _pattern(self, heads: int, kv_heads: int, table_rows: int) -> Tensor:
-        """A sparse matrix with a row for each head of each query, which marks its keys in the cache."""
+
+class _Pattern:
+    """A sparse matrix with a row for each head of each query, which marks its keys in the cache."""
+
+    def __init__(self, slots: list[np.ndarray], heads: int, kv_heads: int, table_rows: int) -> None:
         own_head = np.arange(heads)[:, None] // (heads // kv_heads)
-        key_rows = np.concatenate([(slots * 2 * kv_heads + own_head).ravel() for slots in self._slots])
-        offsets = np.append(0, np.repeat([len(slots) for slots in self._slots], heads).cumsum())
+        key_rows, masks, lengths = [], [], [_padded_length(len(own)) for own in slots]
+        for length, group in groupby(slots, lambda own: _padded_length(len(own))):
+            alike = list(group)
+            padded = np.empty((len(alike), 1, length), dtype=np.int64)
+            mask = np.zeros((len(alike), heads, length), dtype=np.float32)
+            for index, own in enumerate(alike):
+                padded[index, 0, : len(own)], padded[index, 0, len(own) :] = own, own[0]
+                mask[index, :, len(own) :] = -np.inf
+            key_rows.append(torch.from_numpy(padded * 2 * kv_heads + own_head).flatten())
+            masks.append(torch.from_numpy(mask).flatten(0, 1))
+        self.key_rows, self.mask = torch.cat(key_rows), torch.cat([mask.flatten() for mask in masks])
+        self.offsets = torch.from_numpy(np.append(0, np.repeat(lengths, heads).cumsum()))
         with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta
-            return torch.sparse_csr_tensor(
-                torch.from_numpy(offsets),
-                torch.from_numpy(key_rows),
-                torch.zeros(len(key_rows)),
-                (len(offsets) - 1, table_rows),
+            self.matrix = torch.sparse_csr_tensor(
+                self.offsets,
+                self.key_rows,
+                torch.empty_like(self.mask),
+                (len(self.offsets) - 1, table_rows),
                 check_invariants=False,  # the keys go by position, not by slot
             )
+        self.weights = self.matrix.values()
+        parts = self.weights.split([mask.numel() for mask in masks])
+        self.blocks = [part.view_as(mask) for part, mask in zip(parts, masks, strict=True)]
+        """The weights again, as one dense matrix for each length."""
 
 
 class PagedAttention:
@@ -134,26 +155,25 @@ class PagedAttention:
     def release_memory(self) -> None:
         self._stored.clear()
 
-    def __call__(
-        self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    def attend(
+        self, layer: torch.nn.Module, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
     ) -> Tensor:
-        fresh = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)
+        """Tensors are [rows, heads, width]."""
+        fresh = torch.stack([keys, values], dim=1)
         if layer not in self._stored:
             self._stored[layer] = fresh.new_empty(self._capacity, *fresh.shape[1:])
         stored = self._stored[layer].index_copy_(0, self._written, fresh)
-        queries = query[0].transpose(0, 1).contiguous()
-        if len(self._calls) == 1 and isinstance(self._calls[0], _InPlaceCall):  # its rows are all rows, in order
-            return self._calls[0].attend(queries, stored, scale)[None]
         output = torch.empty_like(queries)
         for call in self._calls:
             output.index_copy_(0, call.output_rows, call.attend(queries, stored, scale))
-        return output[None]
+        return output
 
 
 def _attention(
     layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, paged: PagedAttention, **options: Any
 ) -> tuple[Tensor, None]:
-    return paged(layer, query, key, value, options.get("scaling")), None
+    queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
+    return paged.attend(layer, queries.contiguous(), keys, values, options.get("scaling"))[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_ext.models.architecture import LogitTransform
+from verl_ext.rollout import lean_decoder
 from verl_ext.rollout.engine import Request
 from verl_ext.rollout.paged_attention import TILE, PagedAttention, Tile
 from verl_ext.rollout.prefix_cache import Node
@@ -32,7 +33,7 @@ class PagedRunner:
 
     def __init__(self, model: Any, attention: PagedAttention, device: torch.device) -> None:
         self._model, self._attention, self._device = model, attention, device
-        self._transform = LogitTransform.of(model)
+        self._transform, self.lean = LogitTransform.of(model), lean_decoder.suits(model)
 
     @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
@@ -57,14 +58,18 @@ class PagedRunner:
             tiles += [Tile(index * TILE, members, slots) for index, members in prompt_tiles.items()]
             sequence.seen = last + 1
         self._attention.prepare([node.slot for node in rows], tiles)
-        tokens, positions = torch.tensor(inputs, device=self._device).T[:, None]
-        hidden = self._model.base_model(
-            input_ids=tokens, position_ids=positions, use_cache=False, paged=self._attention
-        ).last_hidden_state[0]
+        hidden = self._decode(*torch.tensor(inputs, device=self._device).T)
         for node in rows:
             node.computed = True
         wanted, owners = np.unique([rows[sequence.path[-1]] for sequence in sequences], return_inverse=True)
         return self._transform(self._model.get_output_embeddings()(hidden[wanted])), owners.tolist()
+
+    def _decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        decoder = self._model.base_model
+        if self.lean:
+            return lean_decoder.decode(decoder, self._attention, tokens, positions)
+        output = decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=self._attention)
+        return output.last_hidden_state[0]
 
 
 class PlainRunner:

@@ -50,7 +50,7 @@ class TorchEngine:
         await self._on_thread(self._model.load_weights, buckets)
 
     async def sleep(self) -> None:
-        await self._on_thread(self._model.release_cache)
+        await self._on_thread(self._model.release_memory)
 
     async def close(self) -> None:
         await self.abort(list(self._results))

@@ -48,9 +48,16 @@ class TorchModel:
                     self._merge(layer, down, up, settings.lora_alpha / settings.lora_rank)
         self.batcher.cache.reset()
 
-    def release_cache(self) -> None:
+    def release_memory(self) -> None:
+        """Give up the cache, and the large weights that every `load_weights` brings anew."""
         self.batcher.cache.reset()
         self._attention.release_memory()
+        for layer in self._replaced:
+            if isinstance(layer, InvariantLinear):
+                layer.release()
+            elif isinstance(layer, torch.nn.Embedding):
+                layer.weight.data = layer.weight.data.new_empty(0)
+        release_freed_memory()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -59,6 +66,7 @@ class TorchModel:
         self._model: Any = load_causal_lm(self._plan.model_path, self._plan.config.model, self._dtype)
         self._model.to(self._device).requires_grad_(False)
         self._bases: dict[str, Tensor] = {}
+        self._replaced: set[torch.nn.Module] = set()
         names: dict[Tensor, list[str]] = {}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             names.setdefault(parameter, []).append(name)
@@ -67,8 +75,12 @@ class TorchModel:
     def _set(self, name: str, tensor: Tensor) -> None:
         owner, _, attribute = name.rpartition(".")
         layer = self._model.get_submodule(owner)
+        if attribute == "weight":
+            self._replaced.add(layer)
         if isinstance(layer, InvariantLinear) and attribute == "weight":
             layer.load(tensor)
+        elif not getattr(layer, attribute).numel():  # released
+            getattr(layer, attribute).data = tensor.to(self._device, self._dtype, copy=True)
         else:
             getattr(layer, attribute).data.copy_(tensor)
 
