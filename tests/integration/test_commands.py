@@ -50,7 +50,7 @@ def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
         "verl_ext.rewards.worker": "scoring process died",
         "ray::RolloutActor": "Rollout worker 0 died",
         "ray::LearnerActor": "Learner rank 0 died",
-        "ray::SimpleStorageUnit": "storage unit 0 died",
+        "ray::QueueActor": "storage unit 0 died",
     }
     with Command(settings, tmp_path / "log", env={"TASK_JITTER_S": "0.05"}) as job:
         for victim, message in victims.items():

@@ -1,0 +1,21 @@
+"""A process of TransferQueue: one storage unit and, in the first, the controller.
+
+Both serve their sockets from threads of their own. A process apiece would load torch twice, for 300 MB and seconds.
+"""
+
+from typing import Any
+
+from transfer_queue.controller import TransferQueueController
+from transfer_queue.storage.simple_storage import SimpleStorageUnit
+
+
+class QueueActor:
+    def __init__(self, with_controller: bool) -> None:
+        self._parts = [TransferQueueController.__ray_actor_class__()] if with_controller else []
+        self._parts.append(SimpleStorageUnit.__ray_actor_class__({}))
+
+    async def addresses(self) -> list[Any]:
+        return [part.get_zmq_server_info() for part in self._parts]
+
+    async def progress(self) -> None:
+        """It counts as idle, so only its death or its silence is a loss."""
