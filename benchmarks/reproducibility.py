@@ -1,6 +1,6 @@
 """Byte-for-byte checks through the real command in fresh processes, and the crash test.
 
-python -m benchmarks.reproducibility [repeat] [overlap] [crash]
+python -m benchmarks.reproducibility [repeat] [overlap] [crash] [node]
 """
 
 import json
@@ -15,6 +15,7 @@ from pathlib import Path
 from tests.commands import Command, assert_identical, run, steps_done
 from tests.task import STATEFUL, task_settings
 from tests.tiny import save_tiny
+from tests.two_nodes import two_nodes
 from verl_ext.checkpoint.layout import checkpoints
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -115,8 +116,22 @@ def crash(runs: Runs) -> None:
         runs.expect(f"run {folder.name}, after {KILLS // 2} kills", whole, folder)
 
 
+def node(runs: Runs) -> None:
+    """Learner and rollout worker have a node each, and the one without the driver is killed."""
+    settings = "rollout.nnodes=1", "trainer.max_staleness=1", "trainer.total_training_steps=12", "actor.optim.lr=1e-4"
+    with two_nodes(runs.folder / "cluster.log") as (cluster, address, _):
+        whole, folder = runs.train("two_nodes", *settings, RAY_ADDRESS=address), runs.folder / "node_lost"
+        env = ONE_THREAD | {"RAY_ADDRESS": address, "TASK_JITTER_S": "0.05"}
+        with Command(runs.settings(folder.name, *settings), runs.folder / "node_lost.log", env=env) as job:
+            job.until(lambda: steps_done(folder) >= 3)
+            cluster.survey()  # so that the node's workers are ended later, should any outlive it
+            cluster.process.send_signal(signal.SIGUSR1)
+            [restart, *_] = [line for line in job.finish().splitlines() if "Restarting the workers" in line]
+    runs.expect(f"after the loss of a node ({restart})", whole, folder)
+
+
 def main() -> None:
-    checks = {"repeat": repeat, "overlap": overlap, "crash": crash}
+    checks = {"repeat": repeat, "overlap": overlap, "crash": crash, "node": node}
     with tempfile.TemporaryDirectory() as folder:
         runs = Runs(Path(folder))
         for name in sys.argv[1:] or checks:

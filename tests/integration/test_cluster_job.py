@@ -1,38 +1,23 @@
 """A job submitted through the Ray Jobs API to two Ray nodes on this machine's loopback."""
 
-import os
 import re
 import shutil
-import socket
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, Command, run
+from tests.commands import ROOT, run
 from tests.task import REWARD, STATEFUL, metrics_of, task_settings
+from tests.two_nodes import two_nodes
 from verl_ext.checkpoint.run_folder import locked
-from verl_ext.cluster.session import private_environment
 from verl_ext.errors import UserError
 
 RAY = "ray.scripts.scripts"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    log, dashboard = tmp_path_factory.mktemp("cluster") / "log", free_port()
-    with private_environment() as home:
-        env = {"HOME": home, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        with Command([dashboard], log, "tests.two_nodes", env) as nodes:
-            nodes.until(lambda: "ready at" in nodes.output)
-            yield nodes, re.search(r"ready at (\S+)", nodes.output)[1], f"http://127.0.0.1:{dashboard}"
-            nodes.survey()
-            assert nodes.listeners <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    with two_nodes(tmp_path_factory.mktemp("cluster") / "log") as started:
+        yield started
 
 
 def test_a_job_trains_with_rollout_and_learner_on_different_nodes(model_folder, cluster, tmp_path):
