@@ -47,7 +47,9 @@ def local_threads() -> int:
 
 def kernel_environment(deterministic: bool) -> dict[str, str]:
     """What must be set before a process that computes imports torch."""
-    return {"MKL_CBWR": "AUTO,STRICT" if deterministic else "AUTO"}
+    # oneDNN compiles a kernel of half a megabyte for each row count. It and torch would each keep the last 1,024.
+    caches = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
+    return {"MKL_CBWR": "AUTO,STRICT" if deterministic else "AUTO", **caches}
 
 
 def gpu_count() -> int:
