@@ -61,6 +61,14 @@ def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, con
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
+def test_key_heads_that_are_spread_over_threads_get_the_plain_gradient():
+    torch.set_num_threads(2)
+    network = Network(tiny_model(num_attention_heads=6, num_key_value_heads=3, hidden_size=96), CPU, torch.float32)
+    expected = outputs_and_gradients(network)
+    assert network.choose_path(True, 300) == [] and network.packed
+    torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize(("family", "config"), [("mistral", {"sliding_window": 4}), ("bloom", {}), ("gemma2", {})])
 def test_what_cannot_be_packed_exactly_takes_the_plain_path_and_says_so(family, config):
     network = Network(tiny_model(family, **config), CPU, torch.float32)

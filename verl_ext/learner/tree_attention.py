@@ -60,6 +60,19 @@ def _operands(piece: _Piece, query: Tensor, key: Tensor, value: Tensor) -> list[
     return [part.transpose(1, 2) for part in parts]
 
 
+def _gradients(
+    piece: _Piece, grad: Tensor, operands: list[Tensor], results: list[Tensor], scale: float | None
+) -> list[Tensor]:
+    """The kernel gives each thread whole key heads. Where they do not share out evenly, each query head gets a copy."""
+    query, *shared = operands
+    sharing = query.shape[1] // shared[0].shape[1]
+    spread = sharing > 1 and shared[0].shape[1] % torch.get_num_threads() and query.shape[2] > _BUNDLE_TOKENS
+    if spread:
+        shared = [part.repeat_interleave(sharing, 1) for part in shared]
+    own, *others = _flash_backward(grad, query, *shared, *results, 0.0, piece.causal, attn_mask=piece.mask, scale=scale)
+    return [own, *(part.unflatten(1, (-1, sharing)).sum(2) if spread else part for part in others)]
+
+
 class _Blocks(torch.autograd.Function):
     """Gathers keys again in the backward pass, so it stores no more than plain attention does.
 
@@ -90,10 +103,7 @@ class _Blocks(torch.autograd.Function):
         grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
         for piece in ctx.plan.own + ctx.plan.inherited:
             own_grad, *results = (part[:, piece.queries].transpose(1, 2) for part in (grad, output, log_sum))
-            operands = _operands(piece, query, key, value)
-            grads = _flash_backward(
-                own_grad, *operands, *results, 0.0, piece.causal, attn_mask=piece.mask, scale=ctx.scale
-            )
+            grads = _gradients(piece, own_grad, _operands(piece, query, key, value), results, ctx.scale)
             grad_query[:, piece.queries] += grads[0].transpose(1, 2)
             grad_key[0].index_add_(0, piece.keys, grads[1][0].transpose(0, 1))
             grad_value[0].index_add_(0, piece.keys, grads[2][0].transpose(0, 1))
