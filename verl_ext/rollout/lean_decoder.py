@@ -1,4 +1,4 @@
-"""The decoder of Llama and its close kin, in float32 on CPU, with a third of the stock model's operations.
+"""The decoder of Llama and its close kin, in float32 on CPU, with fewer operations than the stock model.
 
 Each product streams its weights through the processor's caches, so whatever runs between two of them runs cold,
 and a small operation costs far more than its arithmetic.
