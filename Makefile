@@ -4,6 +4,9 @@ VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 
+# vLLM's environment is compiled on first use. With this set, every process would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install install-dev install-vllm demo test lint docs bench bench-quick
 .NOTPARALLEL:
 

@@ -11,15 +11,10 @@ from pathlib import Path
 import psutil
 
 from verl_ext.checkpoint.layout import checkpoints
+from verl_ext.janitor import alive, end
 from verl_ext.tracking.compare import compare_runs, is_reproducible_metric
 
 ROOT = Path(__file__).parents[1]
-
-
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 class Command:
@@ -43,9 +38,7 @@ class Command:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        for process in filter(alive, self.seen):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        end(list(self.seen))
 
     @property
     def output(self):

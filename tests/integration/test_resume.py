@@ -10,11 +10,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.commands import alive, assert_identical, steps_done
+from tests.commands import assert_identical, steps_done
 from tests.task import STATEFUL, metrics_of
 from tests.tiny import save_tiny
 from verl_ext.checkpoint import layout, run_folder
 from verl_ext.errors import Interrupted, RunError, UserError
+from verl_ext.janitor import alive
 from verl_ext.tracking.compare import compare_runs
 
 

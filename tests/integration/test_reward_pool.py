@@ -5,7 +5,7 @@ import random
 import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import psutil
@@ -18,6 +18,7 @@ from tests.unit.test_data import plan_for
 from tests.unit.test_reward_scoring import PROMPT, score, spec_for
 from verl_ext.data.stream import open_data
 from verl_ext.errors import RunError, UserError
+from verl_ext.janitor import alive
 from verl_ext.rewards import RewardPool, RewardRequest, try_reward
 
 pytestmark = pytest.mark.timeout(240)
@@ -137,10 +138,6 @@ from verl_ext.rewards import RewardSpec, try_reward
 config = Config(reward={{"custom_reward_function": {{"path": "{path}", "name": "plain"}}}})
 try_reward(RewardSpec.from_config(config), Prompt(0, 0, [], "", "", "always", {{}}))
 """
-
-    def alive(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
 
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:

@@ -240,10 +240,11 @@ def test_lora_follows_the_adapters_and_a_dead_core_fails_requests(tmp_path):
             run(kill_in_mid_answer())
 
 
-def test_an_untied_head_and_closing(tmp_path):
+def test_an_untied_head_and_closing_a_core_that_hangs(tmp_path):
     with started(plan_for(save_tiny(tmp_path, "gpt2", tie_word_embeddings=False))) as (engine, run):
         check_updates(engine, run, tiny_model("gpt2", tie_word_embeddings=False))
         core = engine_core()
+        core.suspend()  # it cannot end in good order, so it has to be killed
     assert not core.is_running()
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from verl_ext.cluster import janitor
+from verl_ext import janitor
 from verl_ext.config.schema import Config
 from verl_ext.errors import UserError
 

@@ -5,8 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Coroutine, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
+from verl_ext import janitor
 from verl_ext.config.plan import Plan
 from verl_ext.rollout.engine import Completion, Request
 from verl_ext.rollout.vllm_options import engine_arguments, engine_notes, environment, sampling_arguments
@@ -41,6 +45,19 @@ def launch(plan: Plan, threads: int) -> AsyncLLM:
                 os.environ[name] = before[name]
             else:
                 del os.environ[name]
+
+
+def shut_down(llm: AsyncLLM) -> None:
+    """vLLM kills processes that are slow to end, but does not wait for them to give back their memory."""
+    cores, running = llm.engine_core.resources.engine_manager.processes, []
+    for core in cores:
+        with suppress(psutil.NoSuchProcess):
+            running += [psutil.Process(core.pid)] if core.is_alive() else []
+    family = janitor.with_descendants(running)
+    llm.shutdown()
+    janitor.end(family)
+    for core in cores:
+        core.join(1)
 
 
 def import_model_class(path: str) -> None:
@@ -161,7 +178,7 @@ class VllmEngine:
             await self.abort([*self._submitting, *self._running])
         if handler := self._llm.output_handler:  # or it would report the core's end as a crash
             handler.cancel()
-        await asyncio.to_thread(self._llm.shutdown)
+        await asyncio.to_thread(shut_down, self._llm)
 
     async def _while_alive(self, work: Coroutine[Any, Any, None]) -> None:
         """When its core dies, vLLM fails the requests but leaves other calls waiting for ever."""

@@ -1,0 +1,23 @@
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from verl_ext import janitor
+
+# Giving back its memory makes its death take a while.
+HEAVY = """
+import threading
+memory = b"x" * 2**27
+threading.Thread(target=threading.Event().wait).start()
+print(flush=True)
+input()
+"""
+
+
+def test_ended_processes_are_gone_and_their_parent_still_learns_how():
+    with subprocess.Popen([sys.executable, "-c", HEAVY], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        janitor.end([psutil.Process(child.pid)])
+        assert child.poll() == -signal.SIGKILL
