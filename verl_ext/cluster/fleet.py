@@ -45,7 +45,7 @@ class Fleet:
             await engines
             await self.rollouts.use(None)
         notes, (learner_notes, self.base_fingerprint) = await together(
-            [engines, self.learners.load(plan, code, total_steps)]
+            [engines, self.learners.load(plan, code, total_steps, len(self._placement.nodes))]
         )
         return notes + learner_notes
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,11 +12,13 @@ from verl_ext.buffer.store import QueueAddress, Store
 from verl_ext.checkpoint.files import Checksums
 from verl_ext.checkpoint.shards import Shard
 from verl_ext.cluster import weights
+from verl_ext.cluster.shared_weights import SharedWeights, can_share, share
 from verl_ext.config.plan import Plan
 from verl_ext.learner import persistence
 from verl_ext.learner.learner import Learner, configure_torch
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sample import Sample
+from verl_ext.models.loading import release_freed_memory
 from verl_ext.records import Tag, Update
 from verl_ext.timeline import keep_spans, span, trace_events
 from verl_ext.user_code import UserCode
@@ -29,9 +32,11 @@ _DUMP_CHUNK = 1024
 class LearnerActor:
     _learner: Learner
     _ranks: Ranks
+    _shared: SharedWeights | None
 
     def __init__(self) -> None:
         self._thread, self._begun, self._ended = ThreadPoolExecutor(1, "learner"), 0, 0
+        self._lifetime = ExitStack()
 
     async def connect(self, address: QueueAddress) -> None:
         self._store = await asyncio.to_thread(Store, address)
@@ -39,6 +44,8 @@ class LearnerActor:
     async def take_seat(self, plan: Plan, rank: int, gpu: int, threads: int, host: str) -> int | None:
         """Begin a run, in place of any earlier one. Rank 0 returns the port at which the ranks meet."""
         vars(self).pop("_learner", None)
+        self._shared = None
+        self._lifetime.close()
         keep_spans(bool(plan.config.trainer.profile_steps))
         if earlier := vars(self).get("_ranks"):
             await self._compute(earlier.leave)
@@ -47,12 +54,15 @@ class LearnerActor:
         return self._ranks.listen(host) if rank == 0 and self._ranks.sharded else None
 
     async def load(
-        self, plan: Plan, code: dict[str, UserCode], total_steps: int | None, host: str, port: int | None
+        self, plan: Plan, code: dict[str, UserCode], total_steps: int | None, host: str, port: int | None, nodes: int
     ) -> tuple[list[str], str]:
         """Return notes for the user, and the base model's fingerprint."""
         if port:
             await self._compute(self._ranks.join, host, port)
         self._learner = await self._compute(Learner, plan, self._ranks, code, total_steps)
+        if can_share(plan, nodes):
+            self._shared = await self._compute(share, self._learner.policy.parameters, plan, self._lifetime)
+            release_freed_memory()
         return self._learner.policy.notes, self._learner.base_fingerprint
 
     async def restore(self, folder: Path, with_reference: bool) -> None:
@@ -75,8 +85,10 @@ class LearnerActor:
         return await self._compute(self._learner.update, step, tags, samples, kl_coefficient)
 
     async def publish(self, number: int, oldest_needed: int, checkpoint: Path | None) -> list[Any]:
-        """Put this rank's shards of the live weights, or of an earlier version in a checkpoint, in the object store."""
+        """Offer the engines this rank's shards of the live weights, or of an earlier version in a checkpoint."""
         await self.withdraw(oldest_needed)
+        if self._shared and not checkpoint:
+            return [self._shared]
         if self._ranks.owns_shard:
             self._published[number] = await self._compute(self._put, number, checkpoint)
         return self._published.get(number, [])
@@ -123,8 +135,8 @@ class LearnerActor:
             self._ended += 1
 
     async def _read_share(self, tags: list[Tag], columns: list[str]) -> list[Sample]:
-        share = self._learner.share(tags)
-        return list(map(Sample, share, await self._store.get([tag.key for tag in share], columns)))
+        own = self._learner.share(tags)
+        return list(map(Sample, own, await self._store.get([tag.key for tag in own], columns)))
 
     def _put(self, number: int, checkpoint: Path | None) -> list[Any]:
         learner = self._learner

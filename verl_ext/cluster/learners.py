@@ -25,14 +25,16 @@ class Learners:
     async def all(self, method: str, *arguments: Any) -> list[Any]:
         return await together(rank.call(method, *arguments) for rank in self.ranks)
 
-    async def load(self, plan: Plan, code: dict[str, UserCode], total_steps: int | None) -> tuple[list[str], str]:
+    async def load(
+        self, plan: Plan, code: dict[str, UserCode], total_steps: int | None, nodes: int
+    ) -> tuple[list[str], str]:
         """Return notes for the user, and the base model's fingerprint."""
         host = self._seats[0].node.address
         port, *_ = await together(
             rank.call("take_seat", plan, index, seat.gpu_index, seat.threads, host)
             for index, (rank, seat) in enumerate(zip(self.ranks, self._seats, strict=True))
         )
-        return (await self.all("load", plan, code, total_steps, host, port))[0]
+        return (await self.all("load", plan, code, total_steps, host, port, nodes))[0]
 
     async def update(self, step: int, tags: list[Tag], kl_coefficient: float) -> Update:
         return (await self.all("update", step, tags, kl_coefficient))[0]

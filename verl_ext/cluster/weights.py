@@ -5,7 +5,6 @@ time. That is shared memory within a node and a direct stream between nodes. The
 the ranks take no part in a load, so an engine can load an earlier version while they train.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,12 +14,11 @@ import torch
 from torch import Tensor
 
 from verl_ext.checkpoint.shards import Shard, buckets_of
+from verl_ext.cluster.shared_weights import SharedWeights
 from verl_ext.config.plan import Plan
 
-warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read them
-
 Version = list[list[Any]]
-"""For each bucket, one object reference a rank."""
+"""For each bucket, one object reference a rank. A lone learner may give `[[SharedWeights]]` instead."""
 
 
 def put_shards(shards: dict[str, Shard], plan: Plan) -> list[Any]:
@@ -38,6 +36,9 @@ def get_shards(references: list[Any]) -> dict[str, Tensor]:
 
 def whole_buckets(version: Version) -> Iterator[dict[str, Tensor]]:
     for references in version:
+        if isinstance(references[0], SharedWeights):
+            yield from references[0].buckets()
+            continue
         pieces = _fetch(references)
         yield {
             name: _to_tensor(array if len(pieces) == 1 else np.concatenate([piece[name] for piece in pieces]))
