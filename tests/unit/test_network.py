@@ -69,6 +69,20 @@ def test_key_heads_that_are_spread_over_threads_get_the_plain_gradient():
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("threads", "lengths"), [(2, (1025, 1026)), (4, (1027, 1028))])  # each amount of padding
+def test_long_branches_that_are_halved_get_plain_attentions_gradient(threads, lengths):
+    torch.set_num_threads(threads)
+    tree = PrefixTree([Row(np.arange(5), np.full(length, length)) for length in lengths])
+    nodes, generator = np.arange(len(tree.tokens)), torch.Generator().manual_seed(0)
+    visible = torch.from_numpy((nodes <= nodes[:, None]) & (nodes[:, None] < tree.subtree_end))
+    *parts, grad = (torch.randn(1, heads, len(nodes), 8, generator=generator) for heads in (3, 1, 1, 3))
+    parts = [part.requires_grad_() for part in parts]
+    plain = torch.nn.functional.scaled_dot_product_attention(*parts, visible, scale=0.3, enable_gqa=True)
+    packed = BlockAttention(tree, torch.float32)(*parts, 0.3).transpose(1, 2)
+    found, expected = (torch.autograd.grad(output, parts, grad) for output in (packed, plain))
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize(("family", "config"), [("mistral", {"sliding_window": 4}), ("bloom", {}), ("gemma2", {})])
 def test_what_cannot_be_packed_exactly_takes_the_plain_path_and_says_so(family, config):
     network = Network(tiny_model(family, **config), CPU, torch.float32)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -13,6 +14,7 @@ from verl_ext.learner.packing import Branch, PrefixTree
 
 NAME = "verl_ext_tree"
 _BUNDLE_TOKENS = 96  # shorter branches share one masked call, since a call costs more than their arithmetic
+_HALVED_TOKENS = 1024
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -60,17 +62,41 @@ def _operands(piece: _Piece, query: Tensor, key: Tensor, value: Tensor) -> list[
     return [part.transpose(1, 2) for part in parts]
 
 
-def _gradients(
-    piece: _Piece, grad: Tensor, operands: list[Tensor], results: list[Tensor], scale: float | None
-) -> list[Tensor]:
-    """The kernel gives each thread whole key heads. Where they do not share out evenly, each query head gets a copy."""
-    query, *shared = operands
-    sharing = query.shape[1] // shared[0].shape[1]
-    spread = sharing > 1 and shared[0].shape[1] % torch.get_num_threads() and query.shape[2] > _BUNDLE_TOKENS
-    if spread:
-        shared = [part.repeat_interleave(sharing, 1) for part in shared]
-    own, *others = _flash_backward(grad, query, *shared, *results, 0.0, piece.causal, attn_mask=piece.mask, scale=scale)
+def _gradients(tensors: list[Tensor], causal: bool, mask: Tensor | None, scale: float | None) -> list[Tensor]:
+    """Takes the output's gradient, query, key, value, output and log-sum-exp, as [batch, heads, nodes, ...].
+
+    The kernel gives each thread whole key heads. Where they do not share out evenly, a long triangle is halved, or
+    each query head gets a copy.
+    """
+    grad, query, key, value, *results = tensors
+    uneven, sharing = len(key) * key.shape[1] % torch.get_num_threads(), query.shape[1] // key.shape[1]
+    if uneven and causal and len(query) == 1 and query.shape[2] >= _HALVED_TOKENS:
+        return _gradients_in_halves(tensors, scale)
+    if spread := uneven and sharing > 1 and query.shape[2] > _BUNDLE_TOKENS:
+        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
+    own, *others = _flash_backward(grad, query, key, value, *results, 0.0, causal, attn_mask=mask, scale=scale)
     return [own, *(part.unflatten(1, (-1, sharing)).sum(2) if spread else part for part in others)]
+
+
+def _gradients_in_halves(tensors: list[Tensor], scale: float | None) -> list[Tensor]:
+    """A causal triangle is two smaller ones and a square, which is two oblongs. Each pair is a batch."""
+
+    def fold(part: Tensor) -> Tensor:
+        return part[0].unflatten(1, (2, -1)).transpose(0, 1)
+
+    def unfold(part: Tensor) -> Tensor:
+        return part.transpose(0, 1).flatten(1, 2)[None]
+
+    length = tensors[0].shape[2]  # padding has no gradient, and only padding sees it
+    halves = [fold(F.pad(part, (0, 0) * (part.dim() - 3) + (0, -length % 4))) for part in tensors]
+    own, *others = _gradients(halves, True, None, scale)
+    oblongs = [fold(part[1:]) for part in halves]
+    oblongs[2:4] = [part[:1].expand_as(part) for part in halves[2:4]]
+    more_own, *more_others = _gradients(oblongs, False, None, scale)
+    own[1:] += unfold(more_own)
+    for part, more in zip(others, more_others, strict=True):
+        part[0] += more.sum(0)
+    return [unfold(part)[:, :, :length] for part in (own, *others)]
 
 
 class _Blocks(torch.autograd.Function):
@@ -103,7 +129,8 @@ class _Blocks(torch.autograd.Function):
         grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
         for piece in ctx.plan.own + ctx.plan.inherited:
             own_grad, *results = (part[:, piece.queries].transpose(1, 2) for part in (grad, output, log_sum))
-            grads = _gradients(piece, own_grad, _operands(piece, query, key, value), results, ctx.scale)
+            tensors = [own_grad, *_operands(piece, query, key, value), *results]
+            grads = _gradients(tensors, piece.causal, piece.mask, ctx.scale)
             grad_query[:, piece.queries] += grads[0].transpose(1, 2)
             grad_key[0].index_add_(0, piece.keys, grads[1][0].transpose(0, 1))
             grad_value[0].index_add_(0, piece.keys, grads[2][0].transpose(0, 1))
