@@ -17,7 +17,7 @@ from verl_ext.errors import UserError
 
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a few minutes: our own steps, without the peers")
+    parser.add_argument("--quick", action="store_true", help="a few minutes: short steps and generation, no peers")
     parser.add_argument("--gsm8k", default=GSM8K, help="a file with the columns `question` and `answer`")
     parser.add_argument("--only", nargs="*", metavar="GLOB", help="measure only these, and keep the other results")
     parser.add_argument("--results", type=Path, help="where results are kept (default: benchmarks/results)")

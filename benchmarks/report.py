@@ -108,6 +108,8 @@ def _checks(results: Results) -> Iterator[Row]:
         yield _under("Ten times the batch: time", _later(large["step_s"]) / _later(small["step_s"]), 11, "{:.1f}×")
         growth = large["learner_bytes"] / small["learner_bytes"]
         yield _under("Ten times the batch: the learner's memory", growth, _FLAT, "{:.2f}×")
+        growth = large["learner_bytes"] / results["ours.batch.24"]["learner_bytes"]
+        yield _under("From three to ten times the batch: the learner's memory", growth, _FLAT, "{:.2f}×")
     with suppress(KeyError):
         packed, plain = results["ours.4096.packed"], results["ours.4096.plain"]
         label = "4,096-token answers, packed against plain"

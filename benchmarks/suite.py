@@ -19,6 +19,7 @@ KEEP_RATES = 20, 60, 90
 OUR_BEST_START = "data.train_batch_size=4", "actor.optim.lr=2e-5", "algorithm.filter_groups.enable=false"
 TRL_BEST_START = {"prompts": 4, "learning_rate": 2e-5, "max_steps": 40}
 VLLM_ON_CPU = {"kv_cache_memory_bytes": 2**31, "block_size": 32, "enforce_eager": True}
+QUICK = "ours.short", "ours.generation", "ours.commands", "ours.sampling"
 Result = dict[str, Any]
 
 
@@ -39,13 +40,13 @@ class Suite:
         chosen["ours.commands"] = partial(ours.quick_answers, folder)
         chosen["ours.sampling"] = lambda: {"rows": sampling.measure(1 if self._quick else 3)}
         if self._quick:
-            return {name: measure for name, measure in chosen.items() if name.startswith("ours.")}
+            return {name: measure for name, measure in chosen.items() if name in QUICK}
         for seed in SEEDS:
             chosen[f"ours.target.{seed}"] = partial(ours.to_target, folder, f"trainer.seed={seed}", *OUR_BEST_START)
             chosen[f"trl.target.{seed}"] = partial(self._trl_to_target, seed)
         for percent in KEEP_RATES:
             chosen[f"ours.counts.{percent}"] = partial(tiny_runs.sampling_counts, folder, percent / 100)
-        for prompts in (8, 80):
+        for prompts in (8, 24, 80):
             batch = f"data.train_batch_size={prompts}", "trainer.dump_prompts=0", ours.VARIED_REWARD
             chosen[f"ours.batch.{prompts}"] = partial(ours.steps, folder, "short", self._data["short"], 3, *batch)
         for path in ("packed", "plain"):
