@@ -15,7 +15,7 @@ from tests.commands import ROOT, Command, assert_identical, run, steps_done
 from tests.task import STATEFUL, metrics_of, task_settings
 from verl_ext.checkpoint.layout import checkpoints
 from verl_ext.commands import evaluate, runs
-from verl_ext.errors import UserError
+from verl_ext.errors import RunError, UserError
 
 
 def test_other_workers_a_kill_and_ctrl_c_all_end_in_the_unbroken_runs_bytes(lab, unbroken, tmp_path):
@@ -60,6 +60,21 @@ def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
             job.until(lambda message=message: message in job.output)
         job.finish()
     assert_identical(expected, folder)
+
+
+def test_the_clusters_settings_take_effect_and_restarts_are_bounded(lab, tmp_path):
+    chosen = (
+        "trainer.max_restarts=0",
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units=2",
+        "+ray_kwargs.ray_init.object_store_memory=123456789",
+        "trainer.total_training_steps=1000",
+    )
+    with Command(task_settings(lab.folder, lab.model, folder := tmp_path / "run", *chosen), tmp_path / "log") as job:
+        job.until(lambda: steps_done(folder))
+        assert len(job.descendants("ray::QueueActor")) == 2 and job.descendants("--object_store_memory=123456789")
+        job.descendants("ray::LearnerActor")[0].kill()
+        output = job.finish(RunError.exit_status)
+    assert "Learner rank 0 died" in output and "Giving up after 0 restart(s)" in output
 
 
 def test_the_installed_wheel_trains_the_own_data_example_from_any_folder(lab, tmp_path):

@@ -89,6 +89,12 @@ def test_a_run_by_epochs_ends_with_the_data_and_saves_and_validates_its_last_upd
     assert (run / f"global_step_{rows[-1]['step']}/actor/huggingface").exists()
 
 
+def test_every_checkpoint_holds_a_model_only_if_save_contents_asks(lab, unbroken):
+    run = lab.run("trainer.save_freq=1", "actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]")
+    export = "global_step_1/actor/huggingface/model.safetensors"
+    assert (run / export).exists() and not (unbroken / export).exists()
+
+
 def test_overlong_prompts_keep_their_draw_numbers(lab):
     settings = "data.max_prompt_length=26", "data.filter_overlong_prompts=true", "data.val_files=[]", "data.val_split=0"
     run = lab.run(*settings, "data.shuffle=false", f"{FILTER}.enable=false", "trainer.total_training_steps=3")

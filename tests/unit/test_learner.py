@@ -257,6 +257,7 @@ TWO_PASSES = "actor.ppo_epochs=2"
         ((), "actor.optim.weight_decay=0.5"),
         ((TWO_PASSES,), "actor.clip_ratio_low=0.01"),
         ((TWO_PASSES,), "actor.clip_ratio_high=0.01"),
+        ((TWO_PASSES,), "actor.clip_ratio_c=1.001"),
         ((TWO_PASSES, "actor.clip_ratio_high=null"), "actor.clip_ratio=0.01"),
         (("actor.loss_agg_mode=seq-mean-token-sum-norm",), "actor.loss_scale_factor=3"),
         (KL_LOSS, "actor.kl_loss_type=abs"),

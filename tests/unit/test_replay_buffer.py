@@ -131,6 +131,10 @@ def test_skip_moves_the_cursor_alone_and_is_bounded():
     )
     with pytest.raises(SamplingExhausted, match="10 skips in a row"):
         collect("w", CAP, "algorithm.filter_groups.on_exhausted=skip")
+    with pytest.raises(SamplingExhausted, match="2 skips in a row"):
+        collect(
+            "w", CAP, "algorithm.filter_groups.on_exhausted=skip", "algorithm.filter_groups.max_consecutive_skips=2"
+        )
 
 
 def test_train_partial_takes_what_there_is_and_skips_nothing_at_all():

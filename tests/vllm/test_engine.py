@@ -264,6 +264,9 @@ def test_gpu_options_are_vllms(tmp_path):
     arguments = AsyncEngineArgs(**engine_arguments(plan))
     assert arguments.weight_transfer_config.backend == "ipc"
     assert (arguments.enable_sleep_mode, arguments.distributed_executor_backend, arguments.seed) == (True, "mp", 5)
+    assert arguments.enable_chunked_prefill and arguments.max_num_batched_tokens == 64
+    whole = engine_arguments(plan_for(str(tmp_path), gpus=1, enable_chunked_prefill=False))
+    assert not whole["enable_chunked_prefill"] and whole["max_num_batched_tokens"] == plan.max_length
     assert environment(replace(plan, deterministic=True), 2)["VLLM_BATCH_INVARIANT"] == "1"
     for each in (plan, plan_for(str(tmp_path))):
         assert {name for name in environment(each, 2) if name.startswith("VLLM_")} <= set(envs.environment_variables)
