@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import MODEL, SIBLINGS, token_ids
+from verl_ext.cluster.machine import gpu_count, local_threads
 
 PROMPTS, TOKENS = 8, 64
 
@@ -23,7 +25,6 @@ def _rounds(data: str, count: int) -> list[list[list[int]]]:
 
 def ours(data: str, count: int) -> dict[str, Any]:
     from benchmarks.plans import model_plan
-    from verl_ext.cluster.machine import local_threads
     from verl_ext.rollout.engine import Request, Sampling
     from verl_ext.rollout.torch_engine import TorchEngine
 
@@ -56,4 +57,7 @@ def vllm(data: str, count: int, settings: dict[str, Any]) -> dict[str, Any]:
         tokens = sum(len(answer.token_ids) for group in groups for answer in group.outputs)
         rates.append(tokens / (time.perf_counter() - started))
     package = metadata.packages_distributions()["vllm"][0]
-    return {"tokens_per_s": rates, "version": {package: metadata.version(package)}}
+    version = metadata.version(package)
+    if not gpu_count() and "tcmalloc" not in os.environ.get("LD_PRELOAD", ""):
+        version += " (without tcmalloc, so not at its best: install libtcmalloc-minimal4)"
+    return {"tokens_per_s": rates, "version": {package: version}}
