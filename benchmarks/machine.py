@@ -2,6 +2,7 @@
 
 import platform
 import time
+from functools import partial
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,13 @@ def describe() -> dict[str, Any]:
 
 
 def _peak_flops() -> float:
-    """The best float32 rate of a large square product and of the model's own two largest shapes."""
+    """The best float32 rate of a large square product and of the model's own two largest shapes.
+
+    On CPU both of torch's libraries are tried, since one may be twice as quick as the other.
+    """
     import torch
+
+    from verl_ext.rollout.invariant_layers import PrepackedProduct
 
     device, scale = ("cuda", 4) if gpu_count() else ("cpu", 1)
     best = 0.0
@@ -42,8 +48,11 @@ def _peak_flops() -> float:
         left, right, result = (
             torch.rand(*s, device=device) for s in ((rows, inner), (inner, columns), (rows, columns))
         )
-        for _ in range(8):
+        products = [partial(torch.mm, mat2=right, out=result)]
+        if device == "cpu" and torch.backends.mkldnn.is_available():
+            products.append(PrepackedProduct(right.T))
+        for product in 8 * products:
             started = time.perf_counter()
-            torch.mm(left, right, out=result)[0, 0].item()  # reading it waits for a GPU
+            product(left)[0, 0].item()  # reading it waits for a GPU
             best = max(best, 2 * rows * inner * columns / (time.perf_counter() - started))
     return best
