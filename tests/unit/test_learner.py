@@ -104,7 +104,9 @@ def test_how_the_batch_is_cut_and_run_does_not_change_the_gradient(build, mode):
         ("qwen3", ("model.lora_rank=2", "actor.ppo_epochs=2", *KL_LOSS)),
     ],
 )
-def test_micro_batches_side_by_side_give_the_plain_gradient_and_repeat_bit_for_bit(build, family, settings):
+def test_micro_batches_side_by_side_give_the_plain_gradient_and_repeat_bit_for_bit(
+    build, family, settings, each_product_library
+):
     settings = *settings, "actor.ppo_max_token_len_per_gpu=12", "actor.entropy_coeff=0.01", "actor.optim.lr=1e-4"
     expected = gradients(build(*settings, "model.use_remove_padding=false", family=family))
     torch.set_num_threads(2)

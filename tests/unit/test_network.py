@@ -49,7 +49,7 @@ def outputs_and_gradients(network):
         ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": 0.5}),
     ],
 )
-def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, config, monkeypatch):
+def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, config, monkeypatch, each_product_library):
     monkeypatch.setitem(log_probs.CHUNK_LOGITS, "cpu", 48 * 50)
     monkeypatch.setitem(log_probs.BLOCK_LOGITS, "cpu", 48 * 16)
     network = Network(tiny_model(family, **config), CPU, torch.float32)

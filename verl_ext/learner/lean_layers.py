@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from verl_ext.learner.lanes import in_turn
+from verl_ext.learner.products import add_product, linear, product
 
 # The families in which these layers are known to have Llama's formulas.
 _FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite"
@@ -23,7 +24,7 @@ def gradient_of(weight: Tensor) -> Tensor:
 def _add_weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
     """Add to `.grad` within the product. Autograd would write a new tensor for each micro-batch and add that."""
     if weight.requires_grad:
-        in_turn(weight, lambda: gradient_of(weight).addmm_(grad_outputs.T, inputs))
+        in_turn(weight, lambda: add_product(gradient_of(weight), grad_outputs.T, inputs))
 
 
 def _add_row_sums(parameter: Tensor | None, rows: Tensor) -> None:
@@ -37,14 +38,14 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.weight, ctx.bias = weight, bias
-        return F.linear(inputs, weight, bias)
+        return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [inputs], rows = ctx.saved_tensors, grad.flatten(0, -2)
         _add_weight_gradient(ctx.weight, rows, inputs.flatten(0, -2))
         _add_row_sums(ctx.bias, rows)
-        return (rows @ ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None, None, None
+        return product(rows, ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -52,10 +53,10 @@ class _GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
-        gate, up = F.linear(inputs, gate_weight), F.linear(inputs, up_weight)
+        gate, up = linear(inputs, gate_weight), linear(inputs, up_weight)
         ctx.save_for_backward(inputs, gate, up)
         ctx.weights = gate_weight, up_weight, down_weight
-        return F.linear(F.silu(gate).mul_(up), down_weight)
+        return linear(F.silu(gate).mul_(up), down_weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -63,12 +64,12 @@ class _GatedMlp(torch.autograd.Function):
         inputs, gate, up, rows = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, grad))
         active = F.silu(gate)
         _add_weight_gradient(down_weight, rows, active * up)
-        grad_product = rows @ down_weight
+        grad_product = product(rows, down_weight)
         grad_up = active.mul_(grad_product)
         grad_gate = torch.ops.aten.silu_backward(grad_product.mul_(up), gate)
         _add_weight_gradient(gate_weight, grad_gate, inputs)
         _add_weight_gradient(up_weight, grad_up, inputs)
-        return (grad_gate @ gate_weight).addmm_(grad_up, up_weight).view(grad.shape), None, None, None
+        return add_product(product(grad_gate, gate_weight), grad_up, up_weight).view(grad.shape), None, None, None
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from verl_ext.learner.lanes import turn
 from verl_ext.learner.lean_layers import gradient_of
+from verl_ext.learner.products import add_product, linear, product
 from verl_ext.models.architecture import LogitTransform
 
 CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}
@@ -74,7 +74,7 @@ class _ChunkedHead(torch.autograd.Function):
         picked, entropy = hidden.new_empty(len(targets), dtype=precise), hidden.new_empty(len(hidden), dtype=precise)
         for span in _spans(hidden, len(weight), CHUNK_LOGITS):
             ctx.last = log_probs = None  # first, so that two chunks never exist at once
-            ctx.last = log_probs, _ = _log_softmax(F.linear(hidden[span], weight, bias), transform, temperature)
+            ctx.last = log_probs, _ = _log_softmax(linear(hidden[span], weight, bias), transform, temperature)
             members, rows = _members(owners, span)
             picked[members] = log_probs[rows, targets[members]]
             for block in _spans(log_probs, len(weight), BLOCK_LOGITS):
@@ -97,7 +97,7 @@ class _ChunkedHead(torch.autograd.Function):
         grad_bias = entropy.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         with ExitStack() as turns:
             for span in reversed(_spans(hidden, len(weight), CHUNK_LOGITS)):
-                grad, slope = ctx.last or _log_softmax(F.linear(hidden[span], weight, bias), transform, temperature)
+                grad, slope = ctx.last or _log_softmax(linear(hidden[span], weight, bias), transform, temperature)
                 ctx.last = None
                 for block in _spans(grad, len(weight), BLOCK_LOGITS):  # the log-probs turn into the logits' gradient
                     pull = row_totals[span][block, None]
@@ -109,12 +109,12 @@ class _ChunkedHead(torch.autograd.Function):
                 grad.index_put_((rows, targets[members]), grad_picked[members], True)
                 if slope is not None:
                     grad *= slope
-                grad_hidden[span] = grad.to(weight.dtype) @ weight
+                grad_hidden[span] = product(grad.to(weight.dtype), weight)
                 if ctx.needs_input_grad[1] and grad_weight is None:
                     turns.enter_context(turn(head.weight))
                     grad_weight = gradient_of(head.weight)
                 if grad_weight is not None and weight.dtype == grad.dtype:
-                    grad_weight.addmm_(grad.T, hidden[span])
+                    add_product(grad_weight, grad.T, hidden[span])
                 elif grad_weight is not None:
                     grad_weight += grad.T.to(weight.dtype) @ hidden[span]
                 if grad_bias is not None:
