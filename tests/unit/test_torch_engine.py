@@ -236,3 +236,17 @@ def test_the_async_engine_aborts_and_reports_errors(model_folder):
     finished, aborted = asyncio.run(scenario())
     assert (finished.finish_reason, aborted.finish_reason) == ("length", "abort")
     assert aborted.tokens[:3] == finished.tokens
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="shown on x86-64 only")
+@pytest.mark.parametrize("width", [576, 1536, 4864])
+def test_layers_of_real_widths_keep_the_prepacked_product_and_its_bits_for_a_lone_row(width):
+    torch.set_num_threads(2)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        stock, rows = torch.nn.Linear(width, 64, bias=False), torch.randn(300, width)
+    layer = invariant_layers.InvariantLinear(stock, deterministic=True, keep_base=False)
+    assert isinstance(layer.product, invariant_layers.PrepackedProduct)
+    together = layer(rows)
+    torch.set_num_threads(1)
+    assert all(torch.equal(layer(rows[:count]), together[:count]) for count in (1, 2, 3, 64))

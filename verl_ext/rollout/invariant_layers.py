@@ -15,20 +15,30 @@ Product = Callable[[Tensor], Tensor]
 
 
 class PrepackedProduct:
-    """oneDNN's product with a weight in its own layout: invariant where probed, and the fastest for few rows."""
+    """oneDNN's product with a weight in its own layout: invariant where probed, and the fastest for few rows.
+
+    A lone row is doubled, because with AVX-512 oneDNN sums a wide one in another order.
+    """
 
     def __init__(self, weight: Tensor) -> None:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64)
         self._kernel = torch.ops.mkldnn._linear_pointwise
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self._kernel.default(rows, self._packed, None, "none", [], "")
+        return self._activated(rows, "none")
 
     def with_silu(self, rows: Tensor) -> Tensor:
-        return self._kernel.default(rows, self._packed, None, "swish", [], "")
+        return self._activated(rows, "swish")
 
     def combined(self, rows: Tensor, operation: Literal["add", "mul"], other: Tensor) -> Tensor:
+        if len(rows) == 1:
+            return self.combined(rows.repeat(2, 1), operation, other.repeat(2, 1))[:1]
         return self._kernel.binary(rows, other, self._packed, None, operation)
+
+    def _activated(self, rows: Tensor, activation: str) -> Tensor:
+        if len(rows) == 1:
+            return self._activated(rows.repeat(2, 1), activation)[:1]
+        return self._kernel.default(rows, self._packed, None, activation, [], "")
 
 
 def tiled_product(weight: Tensor) -> Product:
