@@ -16,7 +16,10 @@ class Learners:
         self._seats = seats
         self.ranks = [
             Remote.spawn(
-                f"Learner rank {rank}", "verl_ext.cluster.learner_actor", "LearnerActor", seat.actor_options(plan)
+                f"Learner rank {rank}",
+                "verl_ext.cluster.learner_actor",
+                "LearnerActor",
+                seat.actor_options(plan, learner=True),
             )
             for rank, seat in enumerate(seats)
         ]

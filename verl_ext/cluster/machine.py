@@ -45,10 +45,11 @@ def local_threads() -> int:
     return max(int(wish), 1) if wish.isdecimal() else core_count()
 
 
-def kernel_environment(deterministic: bool) -> dict[str, str]:
+def kernel_environment(deterministic: bool, learner: bool = False) -> dict[str, str]:
     """What must be set before a process that computes imports torch."""
     # oneDNN compiles a kernel of half a megabyte for each row count. It and torch would each keep the last 1,024.
-    caches = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
+    kept = "48" if learner else "256"  # an engine meets the same row counts again; a learner seldom does
+    caches = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": kept, "LRU_CACHE_CAPACITY": kept}
     return {"MKL_CBWR": "AUTO,STRICT" if deterministic else "AUTO", **caches}
 
 

@@ -48,7 +48,7 @@ class Seat:
     visible_gpus: list[str]
     gpu_index: int = 0
 
-    def actor_options(self, plan: Plan) -> dict[str, Any]:
+    def actor_options(self, plan: Plan, learner: bool = False) -> dict[str, Any]:
         contended = plan.config.trainer.max_staleness > 0 or self.threads < self.node.cores
         variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(self.visible_gpus),
@@ -56,7 +56,7 @@ class Seat:
             "OMP_NUM_THREADS": str(self.threads),
             "GOMP_SPINCOUNT": "1000" if contended else "30000",  # spinning threads would starve the other side
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            **kernel_environment(plan.deterministic),
+            **kernel_environment(plan.deterministic, learner),
             **(REUSING_ALLOCATOR if plan.device == "cpu" else {}),
             **QUIET_LIBRARIES,
         }
