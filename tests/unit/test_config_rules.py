@@ -286,6 +286,16 @@ def test_memory_follows_sharding_and_warns_of_a_sequence_that_cannot_fit(monkeyp
     assert [warning in text for warning in ("probably not fit", "fit in the KV cache", "positions")] == [True] * 3
 
 
+def test_an_engine_that_stays_awake_counts_beside_the_update(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    asleep, awake = (
+        memory.estimate_memory(plan(f"rollout.name=vllm rollout.free_cache_engine={free}", gpus=8), SHAPE)
+        for free in ("true", "false")
+    )
+    assert awake.peak == pytest.approx(awake.learner_state + awake.activations + awake.engine_weights + awake.kv_cache)
+    assert asleep.peak < awake.peak
+
+
 def test_only_settings_that_affect_results_guard_a_resume():
     def changed(text):
         before, after = (result_settings(plan(f"algorithm.adv_estimator=a.py:f {more}")) for more in ("", text))
