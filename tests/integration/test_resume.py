@@ -40,6 +40,10 @@ def from_step(run, step):
     return "trainer.resume_mode=resume_path", f"trainer.resume_from_path={run}/global_step_{step}"
 
 
+def test_an_engine_that_keeps_its_memory_gives_the_same_bytes(lab, unbroken):
+    assert_identical(unbroken, lab.run(*STATEFUL, "rollout.free_cache_engine=false"))
+
+
 def test_saving_and_logging_do_not_show_in_the_result_but_the_seed_does(lab, unbroken):
     assert_identical(unbroken, lab.run(*STATEFUL, "rollout.max_num_seqs=3", "trainer.logger=[]"))
     assert "prompts" in compare_runs(

@@ -272,6 +272,16 @@ def test_gpu_options_are_vllms(tmp_path):
         assert {name for name in environment(each, 2) if name.startswith("VLLM_")} <= set(envs.environment_variables)
 
 
+def test_cuda_graphs_and_sleep_can_be_turned_off():
+    def options(**rollout):
+        arguments = engine_arguments(plan_for("model", gpus=1, **rollout))
+        return arguments["enforce_eager"], arguments["enable_sleep_mode"]
+
+    assert options() == (False, True)
+    assert options(enforce_eager=True) == (True, True)
+    assert options(free_cache_engine=False) == (False, False)
+
+
 def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch):
     llm = create_autospec(AsyncLLM, instance=True)  # refuses a call that the real method would
     llm.errored = False
