@@ -34,6 +34,8 @@ class Group:
     data_source: str
     prompt_checksum: int = 0
     tags: tuple[Tag, ...] = ()
+    question: str | None = None
+    """In validation, the same for rows that are copies of each other."""
 
     @property
     def keys(self) -> list[str]:

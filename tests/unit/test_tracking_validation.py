@@ -2,6 +2,7 @@ import itertools
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -77,3 +78,27 @@ def test_summary_by_hand():
         "sums         acc     3        4  0.417 ± 0.220  0.667 ± 0.333  0.500 ± 0.289",
     ]
     assert summary["sums"].avg_at_k.mean == validation_metrics(given)["val-core/sums/acc/mean@4"]
+
+
+def test_copies_of_a_question_count_as_one_prompt():
+    given = [
+        Answer(4 * copy + n, "s", 0, {"acc": n < 2 and copy > 0, "pred": str(copy > 0)}, question=str(n))
+        for copy in range(32)
+        for n in range(4)
+    ]
+    found, summary = validation_metrics(given), evaluation_summary(given)["s"]
+    assert (summary.prompts, summary.k, summary.pass_at_k.mean) == (4, 32, 0.5)
+    assert summary.pass_at_k.standard_error == pytest.approx(0.289, abs=1e-3)
+    assert found["val-core/s/acc/mean@1"] == found["val-core/s/acc/mean@32"] == 31 / 64
+    assert found["val-core/s/acc/best@32/mean"] == pytest.approx(0.5)
+
+
+def test_pooling_leaves_the_figures_of_rows_as_they_are():
+    given = [*answers(0, "ab"), *answers(1, "bb"), *answers(2, "aa"), *answers(3, "ab")]
+    by_row = validation_metrics(given)
+    pooled = validation_metrics([replace(answer, question=str(answer.prompt_index // 2)) for answer in given])
+    assert by_row.items() < pooled.items() and "val-core/sums/acc/best@4/mean" in pooled
+    one_copy = [replace(answer, question=str(min(answer.prompt_index, 2))) for answer in given]
+    assert validation_metrics(one_copy) == by_row
+    summary = evaluation_summary(one_copy)["sums"]
+    assert (summary.prompts, summary.k, summary.avg_at_k.mean) == (3, 2, pytest.approx((0.5 + 0 + 0.75) / 3))

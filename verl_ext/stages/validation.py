@@ -1,7 +1,9 @@
 """Generating and scoring the validation prompts."""
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from numbers import Real
 
 from verl_ext.config.plan import Plan
@@ -19,7 +21,9 @@ async def answer_all(plan: Plan, stream: PromptStream, produce: Callable[[Prompt
 
     async def answer(draw: int) -> Group:
         async with places:
-            return await produce(await read_prompt(stream, draw))
+            prompt = await read_prompt(stream, draw)
+            question = hashlib.sha256(repr((prompt.token_ids, prompt.ground_truth)).encode()).hexdigest()
+            return replace(await produce(prompt), question=question)
 
     tasks = [asyncio.create_task(answer(draw)) for draw in range(len(stream))]
     try:
@@ -44,7 +48,13 @@ def scored_answers(groups: list[Group]) -> list[Answer]:
     worst = min((tag.score for tag in scored), default=0.0)
     wrong = {"acc": 0.0} if any(isinstance(tag.extras.get("acc"), Real) for tag in scored) else {}
     return [
-        Answer(group.draw, group.data_source, *((worst, wrong) if tag.error else (tag.score, tag.extras)))
+        Answer(
+            group.draw,
+            group.data_source,
+            score=worst if tag.error else tag.score,
+            extras=wrong if tag.error else tag.extras,
+            question=group.question,
+        )
         for group in groups
         for tag in group.tags
     ]

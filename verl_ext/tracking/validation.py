@@ -5,7 +5,7 @@ Every figure is computed for each prompt and then averaged, so prompts weigh the
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -24,6 +24,8 @@ class Answer:
     data_source: str
     score: float
     extras: dict[str, Any] = field(default_factory=dict)
+    question: str | None = None
+    """The same for rows that are copies of each other."""
 
 
 @dataclass(frozen=True)
@@ -47,28 +49,41 @@ class SourceSummary:
 
 
 def validation_metrics(answers: Iterable[Answer]) -> dict[str, float]:
-    """`{val-core,val-aux}/<data source>/<variable>/<statistic>`, for the reward and each numeric extra."""
-    metrics = {}
-    for source, groups in _by_source(answers).items():
-        variables, voting, largest = _variables(groups), _has_votes(groups), max(map(len, groups))
-        core = {f"mean@{largest}", f"best@{largest}/mean", f"best@{largest}/std"}
-        core |= {f"maj@{largest}/mean", f"maj@{largest}/std"}
-        for variable in variables:
-            per_prompt = defaultdict(list)
-            for group in groups:
-                for name, value in _statistics(*_column(group, variable), len(group), voting).items():
-                    per_prompt[name].append(value)
-            for name, values in per_prompt.items():
-                section = "val-core" if variable == variables[0] and name in core else "val-aux"
-                metrics[f"{section}/{source}/{variable}/{name}"] = _mean(values)
+    """`{val-core,val-aux}/<data source>/<variable>/<statistic>`, for the reward and each numeric extra.
+
+    Statistics up to a row's number of answers are over rows. Copies of a question add those for larger numbers.
+    """
+    answers, metrics = list(answers), dict[str, float]()
+    rows, questions = _by_source(answers, lambda answer: answer.prompt_index), _by_source(answers, _question)
+    for source in rows:
+        own = _source_metrics(source, rows[source], max(map(len, rows[source])))
+        if (pooled := min(map(len, questions[source]))) > max(map(len, rows[source])):
+            taken = {name.partition("/")[2] for name in own}
+            more = _source_metrics(source, questions[source], pooled)
+            own |= {name: value for name, value in more.items() if name.partition("/")[2] not in taken}
+        metrics |= own
+    return metrics
+
+
+def _source_metrics(source: str, groups: list[list[Answer]], n: int) -> dict[str, float]:
+    variables, voting, metrics = _variables(groups), _has_votes(groups), {}
+    core = {f"mean@{n}", f"best@{n}/mean", f"best@{n}/std", f"maj@{n}/mean", f"maj@{n}/std"}
+    for variable in variables:
+        per_prompt = defaultdict(list)
+        for group in groups:
+            for name, value in _statistics(*_column(group, variable), min(len(group), n), voting).items():
+                per_prompt[name].append(value)
+        for name, values in per_prompt.items():
+            section = "val-core" if variable == variables[0] and name in core else "val-aux"
+            metrics[f"{section}/{source}/{variable}/{name}"] = _mean(values)
     return metrics
 
 
 def evaluation_summary(answers: Iterable[Answer]) -> dict[str, SourceSummary]:
-    """avg@k, pass@k and maj@k of each data source, over the k answers that each prompt got."""
+    """avg@k, pass@k and maj@k of each data source. Copies of a question are one prompt, and k the fewest answers."""
     summary = {}
-    for source, groups in _by_source(answers).items():
-        variable, k = _variables(groups)[0], max(map(len, groups))
+    for source, groups in _by_source(answers, _question).items():
+        variable, k = _variables(groups)[0], min(map(len, groups))
         columns = [column for group in groups if (column := _column(group, variable))[0]]
         voting = k == 1 or _has_votes(groups)
         summary[source] = SourceSummary(
@@ -76,10 +91,19 @@ def evaluation_summary(answers: Iterable[Answer]) -> dict[str, SourceSummary]:
             prompts=len(groups),
             k=k,
             avg_at_k=_estimate([_mean(values) for values, _ in columns]),
-            pass_at_k=_estimate([max(values) for values, _ in columns]),
-            maj_at_k=_estimate([_majority(*column) for column in columns]) if voting else None,
+            pass_at_k=_estimate([_over_k(lambda values, _: max(values), *column, k) for column in columns]),
+            maj_at_k=_estimate([_over_k(_majority, *column, k) for column in columns]) if voting else None,
         )
     return summary
+
+
+def _over_k(
+    figure: Callable[[list[float], list[object]], float], values: list[float], votes: list[object], k: int
+) -> float:
+    """A figure of k answers. With more, it is averaged over each run of k, so that all of them count alike."""
+    if len(values) <= k:
+        return figure(values, votes)
+    return _mean([figure((2 * values)[at : at + k], (2 * votes)[at : at + k]) for at in range(len(values))])
 
 
 def format_summary(summary: dict[str, SourceSummary]) -> str:
@@ -99,10 +123,14 @@ def format_summary(summary: dict[str, SourceSummary]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _by_source(answers: Iterable[Answer]) -> dict[str, list[list[Answer]]]:
-    sources: dict[str, dict[int, list[Answer]]] = defaultdict(lambda: defaultdict(list))
+def _question(answer: Answer) -> Hashable:
+    return answer.prompt_index if answer.question is None else answer.question
+
+
+def _by_source(answers: Iterable[Answer], identity: Callable[[Answer], Hashable]) -> dict[str, list[list[Answer]]]:
+    sources: dict[str, dict[Hashable, list[Answer]]] = defaultdict(lambda: defaultdict(list))
     for answer in answers:
-        sources[answer.data_source][answer.prompt_index].append(answer)
+        sources[answer.data_source][identity(answer)].append(answer)
     return {source: list(groups.values()) for source, groups in sorted(sources.items())}
 
 
