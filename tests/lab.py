@@ -25,7 +25,11 @@ class Lab:
         config, _ = load_config(task_settings(self.folder, self.model, run_dir, *self.placement, *settings))
         return checked(make_plan(config, gpus_per_node=0))
 
-    def run(self, *settings, run_dir=None, meanwhile=None):
+    def run(self, *settings, run_dir=None, **options):
+        run_dir = run_dir or self.new_folder()
+        return self.run_exactly(task_settings(self.folder, self.model, run_dir, *self.placement, *settings), **options)
+
+    def run_exactly(self, arguments, meanwhile=None, leaves_keys=False):
         """`meanwhile(stop, run_dir)` is a coroutine that runs beside the job. However it ends, no key may be left."""
 
         async def scenario(job):
@@ -36,10 +40,13 @@ class Lab:
             finally:
                 if beside:
                     await beside
+                if leaves_keys:
+                    await self.fleet.store.clear([f"{ticket}/{n}" for ticket in range(20000) for n in range(4)])
                 assert await self.fleet.store.live_keys() == 0
 
-        run_dir = run_dir or self.new_folder()
-        with open_job(self.plan(run_dir, *settings)) as job:
+        plan = checked(make_plan(load_config(arguments)[0], gpus_per_node=0))
+        run_dir = plan.run_dir
+        with open_job(plan) as job:
             self.loop.run_until_complete(scenario(job))
         return run_dir
 

@@ -4,11 +4,13 @@ import argparse
 import importlib
 import sys
 from pathlib import Path
+from typing import Any
 
 from verl_ext.exit_status import run_command
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(arguments: list[str]) -> dict[str, Any]:
+    """The command's function, under `function`, and its arguments, which may come in any order."""
     root = argparse.ArgumentParser("python -m verl_ext", description="To train, use python -m recipes.dapo.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
@@ -30,17 +32,21 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base model")
     evaluate = command("eval", "evaluate.evaluate", "Score a model or a checkpoint: avg@k, pass@k and maj@k.")
     evaluate.add_argument("model", metavar="MODEL", help="a hub name, a model folder, a checkpoint or a run")
-    evaluate.add_argument("arguments", nargs="*", metavar="FILE|KEY=VALUE", help="default: the run's validation data")
+    evaluate.add_argument(
+        "arguments", nargs="*", default=[], metavar="FILE|KEY=VALUE", help="default: the run's validation data"
+    )
     evaluate.add_argument("-k", type=int, help="answers a prompt; above 1, a greedy config samples at temperature 1")
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON instead of a table")
     doctor = command("doctor", "doctor.doctor", "Test the configured engine and placement on this hardware.")
-    doctor.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for python -m recipes.dapo")
+    doctor.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for python -m recipes.dapo")
     doctor.add_argument("--config-name", default="dapo")
-    return root
+    if arguments and arguments[0] in commands.choices:  # argparse cannot intermix below a subcommand
+        return vars(commands.choices[arguments[0]].parse_intermixed_args(arguments[1:]))
+    return vars(root.parse_args(arguments))
 
 
 def main() -> object:
-    arguments = vars(parser().parse_args())
+    arguments = parse(sys.argv[1:])
     module, function = arguments.pop("function").split(".")
     return getattr(importlib.import_module(f"verl_ext.commands.{module}"), function)(**arguments)
 

@@ -1,4 +1,4 @@
-"""Writes that are on the disk when they return."""
+"""Writes that are on the disk when they return, and leave the file as it was when they fail."""
 
 import os
 import threading
@@ -13,11 +13,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def append_durably(path: Path, text: str) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+def append_durably(path: Path, content: bytes) -> None:
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+        sync(path)
+    except OSError:
+        os.truncate(path, size)  # a full disk may have taken a part
+        raise
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable
 
 from verl_ext.errors import RunError
+from verl_ext.signals import stopping_on_signals
 
 logger = logging.getLogger("verl_ext")
 
@@ -29,7 +30,8 @@ def run_command(function: Callable[[], object]) -> int:
     """Call `function` and return the exit status: its own if it returns an int, else 0."""
     configure_logging()
     try:
-        result = function()
+        with stopping_on_signals():
+            result = function()
     except RunError as error:
         logger.error("%s", error)
         return error.exit_status

@@ -5,27 +5,24 @@ from __future__ import annotations
 import asyncio
 import importlib.util
 import logging
-import secrets
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import yaml
-
 from verl_ext.checkpoint import layout, run_folder
-from verl_ext.checkpoint.manifest import Checkpoint
 from verl_ext.cluster.machine import QUIET_LIBRARIES, gpu_count, shortfall
 from verl_ext.cluster.session import environment, joins_cluster, ray_session
 from verl_ext.config.checks import check_plan, guarantee
-from verl_ext.config.describe import describe_plan, read_model_shape
+from verl_ext.config.describe import describe_plan
+from verl_ext.config.memory import model_shape
 from verl_ext.config.plan import Plan, make_plan
 from verl_ext.config.schema import Config
 from verl_ext.errors import UserError
 from verl_ext.records import RunResult
-from verl_ext.stages.inputs import Inputs
-from verl_ext.stages.stop import Signals, StopRequest
+from verl_ext.signals import Signals, stopping_on_signals
+from verl_ext.stages.stop import StopRequest
 from verl_ext.tracking.history import METRICS, read_steps
 from verl_ext.tracking.loggers import missing_loggers
 from verl_ext.tracking.progress import printable
@@ -40,14 +37,12 @@ logger = logging.getLogger(__name__)
 def launch(config: Config, notes: Sequence[str] = ()) -> RunResult:
     for note in notes:
         logger.info("%s", note)
-    signals = Signals()
-    with signals.installed(), environment(QUIET_LIBRARIES), ExitStack() as stack:
+    with stopping_on_signals() as signals, environment(QUIET_LIBRARIES), ExitStack() as stack:
         if config.trainer.dry_run:
             return RunResult(dry_run(config))
         with planned(config, stack) as plan:
             job = stack.enter_context(open_job(plan))
-        with signals.installed():  # again, because Ray installs a handler of its own
-            steps = _supervise(job, signals)
+        steps = _supervise(job, signals)
     model_dir = layout.checkpoint_folder(plan.run_dir, steps) / layout.EXPORT
     rows = list(read_steps(plan.run_dir / METRICS))
     result = RunResult(plan.run_dir, steps, rows[-1] if rows else {}, model_dir if model_dir.exists() else None)
@@ -76,30 +71,23 @@ def planned(config: Config, stack: ExitStack) -> Iterator[Plan]:
 @contextmanager
 def open_job(plan: Plan) -> Iterator[Job]:
     """Read the inputs, find where to start, and take over the run folder."""
-    from verl_ext.models.loading import require_context  # imports torch, which a refused plan should not wait for
+    from verl_ext.stages.outset import find_outset  # imports torch, which a refused plan should not wait for
 
     if missing := missing_loggers(plan.config):
         raise UserError(" ".join(missing))
     with run_folder.locked(plan.run_dir):
-        warnings: list[tuple[str, str]] = []
-        start = run_folder.find_start(plan, lambda *warning: warnings.append(warning))
-        plan = make_plan(plan.config, plan.gpus_per_node, _seed(plan, start))
-        inputs = Inputs.read(plan)
+        outset = find_outset(plan)
+        plan, inputs = outset.plan, outset.inputs
         with closing(inputs.data), closing(Tracker(plan, plan.total_steps(len(inputs.data.train)))) as tracker:
-            require_context(plan)
-            inputs.try_reward(plan)
-            for note in [*inputs.data.notes, guarantee(plan)]:
+            for note in [*outset.notes, guarantee(plan)]:
                 logger.info("%s", printable(note))
-            warnings += [("validation_overlap", warning) for warning in inputs.data.warnings]
-            settings = inputs.settings(plan)
-            for change in run_folder.changed_settings(plan, start.state.settings, settings) if start else ():
-                warnings.append((change, f"Changed on resume, as trainer.allow_changes permits: {change}"))
-            for warning in warnings:
+            if outset.refusal:
+                raise outset.refusal
+            inputs.try_reward(plan)
+            for warning in outset.warnings:
                 tracker.warn(*warning)
-            run_folder.claim(plan, start, settings, tracker.warn)
-            resolved = plan.config.model_dump(mode="json")
-            resolved["trainer"]["seed"] = plan.seed
-            (plan.run_dir / "config.yaml").write_text(yaml.safe_dump(resolved, sort_keys=False))
+            with run_folder.writing_to(plan.run_dir):
+                run_folder.claim(plan, outset.start, outset.settings)
             logger.info(
                 "Starting %d rollout worker(s) (%s) and %d learner(s) on %s.",
                 plan.num_rollout_workers,
@@ -109,14 +97,18 @@ def open_job(plan: Plan) -> Iterator[Job]:
             )
             from verl_ext.supervisor import Job
 
-            yield Job(plan, inputs, tracker, start)
+            yield Job(plan, inputs, tracker, outset.start, outset.settings)
 
 
 def dry_run(config: Config) -> Path:
     plan = checked(make_plan(config, gpus := gpu_count()))
-    inputs = Inputs.read(plan)
+    from verl_ext.stages.outset import find_outset
+
+    outset = find_outset(plan)
+    plan, inputs = outset.plan, outset.inputs
     with closing(inputs.data) as data:
-        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), read_model_shape(plan)), *data.notes]
+        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), model_shape(outset.model))]
+        lines += [f"{'Start':<12} {outset.describe()}", *map(printable, outset.notes)]
         for prompt in inputs.first_prompts(2):
             lines += ["", f"Prompt of draw {prompt.draw} (row {prompt.row}, {len(prompt.token_ids or ())} tokens):"]
             lines += [f"  {printable(line)}" for line in prompt.text.splitlines()]
@@ -126,8 +118,11 @@ def dry_run(config: Config) -> Path:
     with suppress(BrokenPipeError):  # as under `| head`
         print("\n".join(lines), flush=True)  # noqa: T201 (it is the command's output)
     lacking = None if joins_cluster(config) else shortfall(plan, gpus)
-    for warning in filter(None, [*data.warnings, lacking, missing_engine(plan), *missing_loggers(config)]):
+    warnings = [message for _, message in outset.warnings]
+    for warning in filter(None, [*warnings, lacking, missing_engine(plan), *missing_loggers(config)]):
         logger.warning("%s", warning)
+    if outset.refusal:
+        raise outset.refusal
     return plan.run_dir
 
 
@@ -143,26 +138,18 @@ def missing_engine(plan: Plan) -> str | None:
     return None
 
 
-def _seed(plan: Plan, start: Checkpoint | None) -> int:
-    """What an unset `trainer.seed` stands for."""
-    if plan.config.trainer.deterministic is not False:
-        return 0
-    if start:
-        return start.state.seed
-    earlier = run_folder.recorded(plan.run_dir) if plan.config.trainer.resume_mode == "auto" else {}
-    return earlier.get("seed", secrets.randbits(31))
-
-
 def _supervise(job: Job, signals: Signals) -> int:
     async def main() -> int:
         stop, loop = StopRequest(), asyncio.get_running_loop()
         # Tasks that are cut off by a lost worker fail too; the first error is the one that is reported.
         loop.set_exception_handler(lambda _, context: logger.debug("%s", context))
-        signals.target = loop, stop
+        signals.listener = lambda number, insists: loop.call_soon_threadsafe(stop.request, number, insists)
+        if signals.first:  # Python drops an interrupt that strikes in a destructor
+            stop.request(signals.first)
         try:
             return (await job.supervise(stop)).step
         finally:
-            signals.target = None
+            signals.listener = None
 
     try:
         asyncio.get_running_loop()

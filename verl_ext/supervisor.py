@@ -13,7 +13,7 @@ from verl_ext.checkpoint.manifest import Checkpoint, State
 from verl_ext.cluster.calls import WorkerFailed
 from verl_ext.cluster.fleet import Fleet
 from verl_ext.config.plan import Plan
-from verl_ext.errors import RunError, UserError, WorkerLost
+from verl_ext.errors import Interrupted, RunError, UserError, WorkerLost
 from verl_ext.stages.inputs import Inputs
 from verl_ext.stages.stop import StopRequest
 from verl_ext.tracking.tracker import Tracker
@@ -32,6 +32,7 @@ class Job:
     inputs: Inputs
     tracker: Tracker
     start: Checkpoint | None
+    settings: dict[str, Any]
 
     async def supervise(self, stop: StopRequest) -> State:
         limit = self.plan.config.trainer.max_restarts
@@ -44,6 +45,8 @@ class Job:
                 loss = await self._loss_behind(error, fleet)
             finally:
                 await dismiss(fleet)
+            if stop.requested.is_set():
+                raise Interrupted(f"{loss} {stop.error}", stop.error.exit_status - 128)
             if restart > limit:
                 break
             self.start = run_folder.newest_usable(self.plan, self.tracker.warn) or self.start
@@ -91,7 +94,7 @@ class Job:
                 state.kl_coefficient = plan.config.algorithm.kl_ctrl.kl_coef
             logger.info("Resuming from %s", start.folder)
         state.settings, state.seed, state.base_fingerprint = (
-            self.inputs.settings(plan),
+            self.settings,
             plan.seed,
             fleet.base_fingerprint,
         )

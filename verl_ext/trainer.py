@@ -28,11 +28,12 @@ class Trainer:
         self._feed = Feed(plan, inputs, fleet, state, self._total_steps)
         self._journal = Journal(plan, self._order, fleet, tracker, state)
         self._validator = Validator(plan, inputs.data, fleet, self._feed, self._journal, state)
-        self._saver = Saver(plan, fleet.learners, state, tracker.warn)
+        self._saver = Saver(plan, fleet.learners, state, tracker)
         self._updating = False
 
     async def run(self, checkpoint: Path | None) -> None:
-        await self._feed.start(checkpoint)
+        await self._stop.unless_requested(self._feed.start(checkpoint))
+        self._stop.training = True
         if self._plan.config.trainer.val_only:
             self._journal.log(await self._stop.unless_requested(self._validator.run()))
             return await self._feed.stop()
@@ -90,7 +91,7 @@ class Trainer:
         self._journal.doing("saving")
         await self._feed.stop()
         if self._state.step:
-            await self._saver.save_last(export)
+            await self._saver.save_last(export, self._stop)
 
     @property
     def _done(self) -> bool:

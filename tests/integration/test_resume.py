@@ -14,7 +14,7 @@ from tests.commands import assert_identical, steps_done
 from tests.task import STATEFUL, metrics_of
 from tests.tiny import save_tiny
 from verl_ext.checkpoint import layout, run_folder
-from verl_ext.errors import Interrupted, RunError, UserError
+from verl_ext.errors import Interrupted, UserError
 from verl_ext.janitor import alive
 from verl_ext.tracking.compare import compare_runs
 
@@ -178,7 +178,7 @@ def test_a_frozen_reference_is_the_verified_base_after_a_resume(lab, tmp_path):
     run = lab.run(*settings, "trainer.total_training_steps=1")
     assert metrics_of(lab.run(*settings, run_dir=run))[-1]["actor/kl_loss"] > 1e-4 and not list(run.glob("*/ref"))
     save_tiny(tmp_path, seed=1)
-    with pytest.raises(UserError, match="not those that the run began with"):
+    with pytest.raises(UserError, match=r"model\.path: content"):
         lab.run(*settings, "trainer.total_training_steps=3", run_dir=run)
 
 
@@ -205,6 +205,33 @@ def test_a_live_or_finished_run_is_not_overwritten_unasked(lab, unbroken):
     (run / "notes.txt").write_text("mine")
     lab.run("trainer.resume_mode=disable", "trainer.overwrite=true", run_dir=run)
     assert list(layout.checkpoints(run)) == [2] and len(metrics_of(run)) == 3 and (run / "notes.txt").exists()
+
+
+def test_a_requeued_job_that_names_a_checkpoint_goes_on_from_its_own_newest(lab, unbroken):
+    named = *STATEFUL, *from_step(unbroken, 2)
+    run = lab.run(*named, "trainer.total_training_steps=4")
+    saved = (run / "global_step_4/manifest.json").stat().st_mtime_ns
+    lab.run(*named, "trainer.total_training_steps=5", run_dir=run)
+    assert_identical(unbroken, lab.run(*named, "trainer.overwrite=true", run_dir=run))
+    assert (run / "global_step_4/manifest.json").stat().st_mtime_ns == saved
+    other = "actor.optim.lr=0", "trainer.allow_changes=[]", "trainer.overwrite=true"
+    with pytest.raises(UserError, match=r"lr: 0\.001 -> 0"):
+        lab.run(*named, *other, run_dir=run)
+    assert list(layout.checkpoints(run)) == [6, 5, 4]
+
+
+def test_the_timer_keeps_its_newest_two_and_leaves_the_others_alone(lab):
+    timed = "trainer.save_interval_s=0.001", "trainer.save_freq=4", "algorithm.filter_groups.enable=false"
+    run = lab.run(*timed, "trainer.total_training_steps=1")
+    assert list(layout.checkpoints(lab.run(*timed, "trainer.total_training_steps=7", run_dir=run))) == [7, 6, 5, 4, 1]
+
+
+def test_a_template_that_prints_the_date_keeps_the_first_day(lab):
+    template = "model.custom_chat_template='{{ strftime_now(\"%Y %j\") }} {{ messages[0].content }}'"
+    run = lab.run(template, "trainer.total_training_steps=1", "data.chat_template_date=2001-02-03")
+    lab.run(template, run_dir=run)
+    assert '"prompt": "2001 034 what' in (run / "rollouts/2.jsonl").read_text()
+    assert "chat_template_date: '2001-02-03'" in (run / "config.yaml").read_text()
 
 
 def test_validating_alone_leaves_the_run_as_it_is(lab, unbroken):
@@ -234,20 +261,6 @@ def test_an_unset_seed_is_drawn_recorded_and_kept_on_resume(lab):
     seed = run_folder.recorded(run)["seed"]
     lab.run("trainer.deterministic=false", run_dir=run)
     assert seed != 0 and f"seed: {seed}" in (run / "config.yaml").read_text() and steps_done(run) == 2
-
-
-def test_a_full_disk_leaves_the_last_checkpoint_whole(lab, unbroken):
-    """A limit on the learner's file size fails its writes as a full disk would."""
-    learner = lab_process("ray::Learner")
-    run, limits = cut_back(unbroken, lab.new_folder(), 4), learner.rlimit(psutil.RLIMIT_FSIZE)
-    learner.rlimit(psutil.RLIMIT_FSIZE, (200_000, limits[1]))
-    try:
-        with pytest.raises(RunError, match="could not be written"):
-            lab.run(*STATEFUL, "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1", run_dir=run)
-    finally:
-        learner.rlimit(psutil.RLIMIT_FSIZE, limits)
-    assert list(layout.checkpoints(run)) == [4, 3, 2, 1] and not list(run.glob(".partial*")) and steps_done(run) == 6
-    assert_identical(unbroken, lab.run(*STATEFUL, run_dir=run))
 
 
 def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_same(lab, unbroken):

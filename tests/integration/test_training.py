@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.task import metrics_of
 from verl_ext.checkpoint.layout import checkpoints
-from verl_ext.errors import RewardFailures, SamplingExhausted, UserError
+from verl_ext.errors import RewardFailures, SamplingExhausted, UserError, WorkerLost
 
 REWARD_NAME = "reward.custom_reward_function.name"
 FILTER = "algorithm.filter_groups"
@@ -119,6 +119,19 @@ def test_a_reward_that_sometimes_raises_or_hangs_is_reported_and_survived(lab):
 def test_a_reward_that_mostly_raises_stops_the_run_with_its_traceback(lab):
     with pytest.raises(RewardFailures, match="cannot parse this answer"):
         lab.run(f"{REWARD_NAME}=mostly_broken", "trainer.val_before_train=false")
+
+
+def test_an_ordinary_exception_in_a_worker_is_shown_with_its_traceback(lab, tmp_path):
+    (own := tmp_path / "own.py").write_text("def advantage(rewards):\n    return {}['the cause']\n")
+    with pytest.raises(WorkerLost, match=r"(?s)Learner rank 0 failed.*own.py.*KeyError: 'the cause'"):
+        lab.run(f"algorithm.adv_estimator={own}:advantage", leaves_keys=True)
+
+
+def test_copies_of_a_validation_question_are_pooled(lab, tmp_path):
+    (copies := tmp_path / "copies.jsonl").write_text((lab.folder / "val.jsonl").read_text() * 4)
+    first = metrics_of(lab.run(f"data.val_files={copies}", "rollout.val_kwargs.temperature=1"))[0]
+    assert first["val-core/default/acc/mean@4"] == pytest.approx(first["val-core/default/acc/mean@1"])
+    assert first["val-aux/default/reward/best@4/mean"] > first["val-aux/default/reward/mean@1"]
 
 
 def test_a_metric_that_the_reward_lacks_is_refused_before_any_worker(lab):

@@ -19,7 +19,7 @@ SHORT = {name: f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollo
     "filter": "algorithm.filter_groups",
     "overlong": "reward.reward_kwargs.overlong_buffer_cfg",
 }
-SHAPE = ModelShape(parameters=8 * 2**30, layers=32, hidden=4096, intermediate=12288, kv_width=1024, positions=32768)
+SHAPE = ModelShape(parameters=8 * 2**30, layers=32, hidden=4096, intermediate=12288, kv_width=1024)
 
 
 def spelled_out(text):
@@ -283,7 +283,7 @@ def test_memory_follows_sharding_and_warns_of_a_sequence_that_cannot_fit(monkeyp
     assert memory.estimate_memory(plan(gpus=8), SHAPE).learner_state == 16 * memory.GIB
     assert "Warning" not in describe_plan(plan(gpus=8), 1, 1, SHAPE)
     text = describe_plan(plan("data.max_response_length=400000", gpus=8), 1, 1, SHAPE)
-    assert [warning in text for warning in ("probably not fit", "fit in the KV cache", "positions")] == [True] * 3
+    assert [warning in text for warning in ("probably not fit", "fit in the KV cache")] == [True] * 2
 
 
 def test_an_engine_that_stays_awake_counts_beside_the_update(monkeypatch):
@@ -312,13 +312,8 @@ def test_only_settings_that_affect_results_guard_a_resume():
     }
 
 
-def test_the_model_shape_comes_from_the_config_alone(tmp_path):
+def test_the_model_shape_is_read_from_the_model():
     from tests.tiny import tiny_model
 
-    model = tiny_model()
-    model.config.save_pretrained(tmp_path / "model")
-    shape = memory.read_model_shape(
-        plan(f"model.path={tmp_path}/model model.override_config.max_position_embeddings=9")
-    )
-    assert (shape.parameters, shape.kv_width, shape.positions) == (model.num_parameters(), 32, 9)
-    assert memory.read_model_shape(plan(f"model.path={tmp_path}")) is None
+    shape = memory.model_shape(model := tiny_model())
+    assert (shape.parameters, shape.kv_width) == (model.num_parameters(), 32)

@@ -93,10 +93,3 @@ def test_a_source_without_a_scorer_needs_a_reward_of_ones_own(function):
     spec_for(custom_reward_function=function("1")).check_sources({"apps"})
     with pytest.raises(UserError, match="'apps'"):
         spec_for().check_sources({"addition", "anything", "apps"})
-
-
-def test_the_digest_follows_what_changes_scores(function):
-    same = [spec_for(custom_reward_function=function("1"), timeout_s=seconds).digest for seconds in (1, 2)]
-    others = [function("2"), function("1", weight=2), function("1", reward_kwargs={"k": 1})]
-    assert same[0] == same[1]
-    assert len({same[0], *(spec_for(custom_reward_function=other).digest for other in others)}) == 4

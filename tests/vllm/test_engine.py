@@ -32,6 +32,7 @@ from verl_ext.rollout.vllm_worker import WeightReceiver, restore_ipc_update
 
 PROMPT = [4 + index % 40 for index in range(70)]  # long enough to leave whole blocks in the prefix cache
 TEMPERATURE = 0.7
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 
 
 def plan_for(path, gpus=0, model=None, **rollout):
@@ -104,13 +105,14 @@ async def until_more_tokens(engine, count):
 
 @pytest.fixture(scope="class")
 def model():
-    return tiny_model("qwen2", rms_norm_eps=0.01)
+    return tiny_model("qwen2", rms_norm_eps=0.01, rope_parameters=YARN | {"rope_theta": 500.0})
 
 
 @pytest.fixture(scope="class")
 def running(tmp_path_factory):
     path = save_tiny(tmp_path_factory.mktemp("tied"), "qwen2")
-    with started(plan_for(path, model={"override_config": {"rms_norm_eps": 0.01}})) as pair:
+    overrides = {"rms_norm_eps": 0.01, "rope_theta": 500.0, "rope_scaling": YARN}
+    with started(plan_for(path, model={"override_config": overrides})) as pair:
         yield pair
 
 

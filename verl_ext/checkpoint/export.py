@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from verl_ext.checkpoint import layout
-from verl_ext.checkpoint.files import damaged_files, seal
+from verl_ext.checkpoint.files import as_os_error, damaged_files, seal
 from verl_ext.checkpoint.shards import ShardReader, buckets_of, write_tensors
 from verl_ext.durable import sync, write_atomically
+from verl_ext.errors import UserError
 
 CHECKSUMS = "checksums.json"
 _FILE_NUMBERS = 1 << 29  # 2 GiB of float32
@@ -22,7 +24,7 @@ def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
         shutil.copytree(checkpoint / layout.DESCRIPTION, partial, dirs_exist_ok=True)
         reader = ShardReader(checkpoint / layout.POLICY)
         if (partial / "adapter_config.json").exists():
-            _write_adapter(reader, partial, merge)
+            _write_adapter(reader, partial, merge, json.loads((checkpoint / layout.STATE).read_text())["settings"])
         else:
             _write_model(reader, partial)
         checksums = seal(partial, sorted(path for path in partial.rglob("*") if path.is_file()))
@@ -59,24 +61,33 @@ def _write_model(reader: ShardReader, folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
-def _write_adapter(reader: ShardReader, folder: Path, merge: bool) -> None:
+def _write_adapter(reader: ShardReader, folder: Path, merge: bool, settings: dict[str, Any]) -> None:
     weights = folder / "adapter_model.safetensors"
     write_tensors(weights, {f"base_model.model.{name}": reader.read(name) for name in reader.shapes}, _METADATA)
     if not merge:
         (folder / "config.json").unlink()  # beside it, transformers would look for full weights here
         return
     from peft import PeftConfig, PeftModel
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
+
+    from verl_ext.models.config import load_model_config
+    from verl_ext.models.identity import weights_identity
+    from verl_ext.models.loading import load_checked, require_whole
 
     base_name, generation = (
-        PeftConfig.from_pretrained(str(folder)).base_model_name_or_path,
+        str(PeftConfig.from_pretrained(str(folder)).base_model_name_or_path),
         folder / "generation_config.json",
     )
-    base = AutoModelForCausalLM.from_pretrained(
-        str(base_name), config=AutoConfig.from_pretrained(folder), dtype="float32"
+    recorded = settings["actor_rollout_ref.model.path"]
+    if recorded.startswith("content ") and recorded != weights_identity(base_name):
+        raise UserError(f"{base_name} no longer holds the weights that the adapter was trained on. Restore them.")
+    base, missing, _ = load_checked(
+        AutoModelForCausalLM, base_name, config=load_model_config(str(folder)), dtype="float32"
     )
+    require_whole(base_name, missing, [])
     merged, stop_tokens = PeftModel.from_pretrained(base, folder).merge_and_unload(), generation.read_text()
     weights.unlink()
     (folder / "adapter_config.json").unlink()
-    merged.save_pretrained(folder)
+    with as_os_error():
+        merged.save_pretrained(folder)
     generation.write_text(stop_tokens)

@@ -1,14 +1,28 @@
 """Checksums of the files of a checkpoint."""
 
 import hashlib
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from verl_ext.durable import sync
 
 Checksums = dict[str, str]
 """SHA-256 by relative path."""
+
+
+@contextmanager
+def as_os_error() -> Iterator[None]:
+    """safetensors and tokenizers report a full disk with errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+        raise
 
 
 def checksum(path: Path) -> str:

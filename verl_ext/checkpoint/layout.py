@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LATEST = "latest_checkpointed_iteration.txt"
 MANIFEST = "manifest.json"
 STATE = "state.json"
@@ -12,6 +12,7 @@ CRITIC, CRITIC_OPTIMIZER = "critic/model", "critic/optimizer"
 REFERENCE = "ref/model"
 DESCRIPTION = "actor/description"
 EXPORT = "actor/huggingface"
+TIMED = "saved_by_timer"
 PARTIAL = ".partial-"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from verl_ext.checkpoint import layout
 from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, seal
 from verl_ext.durable import sync, write_atomically
 from verl_ext.errors import UserError
+
+TIMED_KEPT = 2
 
 
 @dataclass
@@ -36,6 +39,7 @@ class State:
 class Checkpoint:
     folder: Path
     state: State
+    format: int
     reference_problem: str | None = None
 
 
@@ -54,7 +58,8 @@ def publish(partial: Path, state: State, checksums: Checksums) -> Path:
     write_atomically(partial / f"{layout.MANIFEST}.sha256", checksum(partial / layout.MANIFEST))
     folder = partial.rename(layout.checkpoint_folder(partial.parent, state.step))
     sync(folder.parent)
-    write_atomically(folder.parent / layout.LATEST, str(state.step))
+    with suppress(OSError):  # a resume finds the checkpoint without it
+        write_atomically(folder.parent / layout.LATEST, str(state.step))
     return folder
 
 
@@ -77,8 +82,8 @@ def verify(folder: Path) -> Checkpoint:
         raise Damaged("; ".join(fatal))
     state = State(**json.loads((folder / layout.STATE).read_text()))
     if not problems and not any(name.startswith(layout.REFERENCE) for name in manifest["files"]):
-        return Checkpoint(folder, state, "it holds no reference")
-    return Checkpoint(folder, state, "; ".join(problems.values()) or None)
+        return Checkpoint(folder, state, manifest["format"], "it holds no reference")
+    return Checkpoint(folder, state, manifest["format"], "; ".join(problems.values()) or None)
 
 
 def remove(folder: Path) -> None:
@@ -87,6 +92,9 @@ def remove(folder: Path) -> None:
 
 
 def prune(run_dir: Path, keep: int | None, best_step: int | None) -> None:
-    for step, folder in list(layout.checkpoints(run_dir).items())[keep:] if keep else ():
+    """Keep the newest `keep`. With no such limit, keep all but the older of those that the timer alone caused."""
+    found = layout.checkpoints(run_dir)
+    timed = [step for step, folder in found.items() if (folder / layout.TIMED).exists()]
+    for step in list(found)[keep:] if keep else timed[TIMED_KEPT:]:
         if step != best_step:
-            remove(folder)
+            remove(found[step])

@@ -5,9 +5,11 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from verl_ext.checkpoint import layout, manifest
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, verify
@@ -18,6 +20,7 @@ from verl_ext.errors import UserError
 IDENTITY = "run.json"
 _HISTORY = ("metrics.jsonl", "digests.jsonl", "rollouts", "validation")
 _NEW_FOLDER = "choose another trainer.default_local_dir, or set trainer.overwrite=true to delete it"
+_RESUME = "To go on with it, set trainer.resume_mode=auto"
 Warn = Callable[[str, str], None]
 
 
@@ -29,13 +32,9 @@ def locked(run_dir: Path) -> Iterator[None]:
             f"The run folder {run_dir} lies in the job's temporary working directory, which Ray deletes. "
             "Set trainer.default_local_dir to an absolute path that every node shares."
         )
-    try:
+    with writing_to(run_dir):
         run_dir.mkdir(parents=True, exist_ok=True)
-        lock = (run_dir / ".lock").open("a+")
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {run_dir}: {error.strerror}. Choose another trainer.default_local_dir."
-        ) from None
+        lock = (run_dir / ".lock").open("ab", buffering=0)
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -44,10 +43,22 @@ def locked(run_dir: Path) -> Iterator[None]:
             raise UserError(
                 f"{holder} is still running in {run_dir}. Stop it, or choose another trainer.default_local_dir."
             ) from None
-        lock.truncate(0)
-        lock.write(f"Process {os.getpid()} on {os.uname().nodename}")
-        lock.flush()
+        with writing_to(run_dir):
+            lock.truncate(0)
+            lock.write(f"Process {os.getpid()} on {os.uname().nodename}".encode())
         yield
+
+
+@contextmanager
+def writing_to(run_dir: Path) -> Iterator[None]:
+    """For writes before training, when there is no work to lose."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {run_dir}: {error.strerror or error}. Free some space there, or choose another "
+            "trainer.default_local_dir."
+        ) from None
 
 
 def recorded(run_dir: Path) -> dict[str, Any]:
@@ -58,14 +69,39 @@ def recorded(run_dir: Path) -> dict[str, Any]:
         return {}
 
 
+def origin(plan: Plan) -> str | None:
+    """The checkpoint that `resume_mode=resume_path` names."""
+    trainer = plan.config.trainer
+    return _resolved(trainer.resume_from_path) if trainer.resume_mode == "resume_path" else None
+
+
+def _resolved(path: str | None) -> str | None:
+    return str(Path(path).expanduser().resolve()) if path else None
+
+
+def _recorded_origin(run_dir: Path) -> str | None:
+    if "origin" in (identity := recorded(run_dir)):
+        return identity["origin"]
+    try:  # format 1 has it in the config alone
+        return _resolved(yaml.safe_load((run_dir / "config.yaml").read_text())["trainer"]["resume_from_path"])
+    except (OSError, KeyError, TypeError, yaml.YAMLError):
+        return None
+
+
+def is_requeued(plan: Plan) -> bool:
+    """Whether the run folder has checkpoints of a run that began at the checkpoint that this one names."""
+    return bool(origin(plan) and origin(plan) == _recorded_origin(plan.run_dir) and layout.checkpoints(plan.run_dir))
+
+
 def find_start(plan: Plan, warn: Warn) -> Checkpoint | None:
     """Return the verified checkpoint to go on from, if any. It changes nothing on disk."""
-    trainer = plan.config.trainer
-    if trainer.resume_mode == "disable":
+    if plan.config.trainer.resume_mode == "disable":
         return None
-    if trainer.resume_mode == "auto":
-        return newest_usable(plan, warn)
-    folder = Path(trainer.resume_from_path or "").expanduser().absolute()
+    return newest_usable(plan, warn) if not origin(plan) or is_requeued(plan) else named_start(plan)
+
+
+def named_start(plan: Plan) -> Checkpoint:
+    folder = Path(origin(plan) or "")
     if not folder.is_dir():
         raise UserError(f"trainer.resume_from_path: there is no folder {folder}. Name a global_step_<N> folder.")
     try:
@@ -112,40 +148,64 @@ def _usable(folder: Path, plan: Plan) -> Checkpoint:
     return checkpoint
 
 
-def changed_settings(plan: Plan, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Describe each change that the user has allowed, and refuse any other."""
-    changed = {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    return {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+
+
+def refused_changes(plan: Plan, changed: dict[str, str]) -> list[str]:
     allowed = plan.config.trainer.allow_changes
-    if refused := [key for key in changed if key not in allowed]:
+    other_model = "actor_rollout_ref.model.path" in allowed  # whose files are then other files
+    return [key for key in changed if key not in allowed and not (other_model and key.startswith("model."))]
+
+
+def require_allowed(plan: Plan, changed: dict[str, str]) -> None:
+    if refused := refused_changes(plan, changed):
+        keys = ",".join([*plan.config.trainer.allow_changes, *refused])
         raise UserError(
             "These settings affect results and differ from the checkpoint's:\n"
             + "".join(f"  {changed[key]}\n" for key in refused)
-            + f"Change them back, apply them with 'trainer.allow_changes=[{','.join([*allowed, *refused])}]', "
+            + f"Change them back, apply them with 'trainer.allow_changes=[{keys}]', "
             "or start a new run in another trainer.default_local_dir."
         )
-    return list(changed.values())
 
 
-def claim(plan: Plan, start: Checkpoint | None, settings: dict[str, Any], warn: Warn) -> None:
-    """Make the folder this run's, at its starting point. Another run's work goes only if the user says so."""
+def require_claim(plan: Plan, start: Checkpoint | None, same_settings: bool, warn: Warn) -> None:
+    """Another run's work goes only if the user says so."""
     run_dir, trainer = plan.run_dir, plan.config.trainer
     found = layout.checkpoints(run_dir)
-    if start and start.folder.parent.resolve() == run_dir.resolve():
-        later = [folder for step, folder in found.items() if step > start.state.step]
-        if later and trainer.resume_mode == "resume_path" and not trainer.overwrite:
-            raise UserError(f"{run_dir} goes on to {later[0].name}. Use trainer.resume_mode=auto, {_NEW_FOLDER}.")
-        rewind(run_dir, start, keep_aside=trainer.resume_mode == "auto")
+    if _is_own(start, run_dir):
+        assert start is not None
+        if max(found) > start.state.step and origin(plan) and not is_requeued(plan) and not trainer.overwrite:
+            raise UserError(f"{run_dir} goes on to global_step_{max(found)}. {_RESUME}, {_NEW_FOLDER}.")
+    elif found or _has_trained(run_dir):
+        same_run = not found and trainer.resume_mode != "disable" and same_settings
+        if not same_run and not trainer.overwrite:
+            advice = f"{_RESUME}; to keep it" if found else "To keep it"
+            raise UserError(f"{run_dir} holds another run. {advice}, {_NEW_FOLDER}.")
+        if same_run and not start:
+            warn("no_checkpoint", f"The run in {run_dir} ended before its first checkpoint, so it starts again.")
+
+
+def claim(plan: Plan, start: Checkpoint | None, settings: dict[str, Any]) -> None:
+    """Make the folder this run's, at its starting point."""
+    run_dir, began_at = plan.run_dir, origin(plan)
+    if _is_own(start, run_dir):
+        assert start is not None
+        rewind(run_dir, start, keep_aside=str(start.folder) != began_at)
+        began_at = began_at or _recorded_origin(run_dir)
     else:
-        if found or _has_trained(run_dir):
-            same_run = not found and trainer.resume_mode != "disable" and recorded(run_dir).get("settings") == settings
-            if not same_run and not trainer.overwrite:
-                raise UserError(f"{run_dir} holds another run. To keep it, {_NEW_FOLDER}.")
-            if same_run and not start:
-                warn("no_checkpoint", f"The run in {run_dir} ended before its first checkpoint, so it starts again.")
         rewind(run_dir, None, keep_aside=False)
         for name in _HISTORY:
             _replace(run_dir / name, start.folder.parent / name if start else None)
-    write_atomically(run_dir / IDENTITY, json.dumps({"seed": plan.seed, "settings": settings}, indent=1))
+    identity = {"format": layout.FORMAT_VERSION, "seed": plan.seed, "origin": began_at, "settings": settings}
+    write_atomically(run_dir / IDENTITY, json.dumps(identity, indent=1))
+    resolved = plan.config.model_dump(mode="json")
+    resolved["trainer"]["seed"] = plan.seed
+    write_atomically(run_dir / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
+
+
+def _is_own(start: Checkpoint | None, run_dir: Path) -> bool:
+    return start is not None and start.folder.parent.resolve() == run_dir.resolve()
 
 
 def rewind(run_dir: Path, start: Checkpoint | None, keep_aside: bool) -> None:
@@ -161,10 +221,10 @@ def rewind(run_dir: Path, start: Checkpoint | None, keep_aside: bool) -> None:
             folder.rename(aside)
         else:
             manifest.remove(folder)
+    (run_dir / layout.LATEST).unlink(missing_ok=True)
     if remaining := layout.checkpoints(run_dir):
-        write_atomically(run_dir / layout.LATEST, str(max(remaining)))
-    else:
-        (run_dir / layout.LATEST).unlink(missing_ok=True)
+        with suppress(OSError):  # on a full disk; a resume finds the checkpoints without it
+            write_atomically(run_dir / layout.LATEST, str(max(remaining)))
 
 
 def _has_trained(run_dir: Path) -> bool:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from verl_ext.checkpoint.files import as_os_error
 from verl_ext.errors import UserError
 
 
@@ -21,10 +22,8 @@ class Shard(NamedTuple):
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    try:
+    with as_os_error():
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
-    except SafetensorError as error:
-        raise OSError(f"{path}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
 
 

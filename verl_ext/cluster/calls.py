@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import gc
 import importlib
+import re
 import time
 from collections.abc import Awaitable, Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from verl_ext.errors import RunError, WorkerLost
 
+_COLOURS = re.compile(r"\x1b\[\d+m")
 _unanswered: set[concurrent.futures.Future[Any]] = set()
 
 
@@ -63,7 +65,7 @@ class Remote:
                 error.cause, ConnectionError | TimeoutError
             ):
                 raise error.cause from None
-            raise WorkerFailed(f"{self.name} failed:\n{error.traceback_str}") from None
+            raise WorkerFailed(f"{self.name} failed:\n{_COLOURS.sub('', str(error))}") from None
         except OutOfMemoryError:
             raise WorkerLost(f"{self.name} was killed because its node ran out of memory.") from None
         except RayError as error:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from contextlib import suppress
-from pathlib import Path
 
 from verl_ext.buffer.store import Store
 from verl_ext.cluster.calls import Remote, all_answered, together, until_lost
@@ -62,12 +61,11 @@ class Fleet:
             return loss
         return None
 
-    async def write_timeline(self, path: Path, since: float) -> None:
+    async def timeline(self, since: float) -> str:
         remotes = self.rollouts.remotes + self.learners.ranks
         parts = await together(remote.call("timeline", remote.name, since) for remote in remotes)
         events = [event for part in [trace_events("Driver", since), *parts] for event in part]
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps({"traceEvents": events}))
+        return json.dumps({"traceEvents": events})
 
     async def kill(self) -> None:
         if self._spawned:  # engines and scoring processes get a moment to end in good order

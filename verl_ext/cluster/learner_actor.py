@@ -96,21 +96,19 @@ class LearnerActor:
     async def withdraw(self, oldest_needed: int) -> None:
         self._published = {kept: buckets for kept, buckets in self._published.items() if kept >= oldest_needed}
 
-    async def write_dump(self, path: Path, keys: list[str], training: bool) -> None:
-        path.parent.mkdir(exist_ok=True)
-        partial, advantages = path.with_suffix(".partial"), self._learner.advantages
+    async def dump_text(self, keys: list[str], training: bool) -> str:
+        lines, advantages = [], self._learner.advantages
         columns = ["record"] + ["versions"] * (training and self._learner.plan.config.trainer.schedule == "free")
-        with partial.open("w") as file:
-            for start in range(0, len(keys), _DUMP_CHUNK):
-                chunk = keys[start : start + _DUMP_CHUNK]
-                for key, row in zip(chunk, await self._store.get(chunk, columns), strict=True):
-                    outcome: dict[str, Any] = (
-                        {"advantage": advantages.get(key), "kept": key in advantages} if training else {}
-                    )
-                    if "versions" in row:
-                        outcome["versions"] = row["versions"].tolist()
-                    file.write(json.dumps(json.loads(row["record"].numpy().tobytes()) | outcome) + "\n")
-        partial.replace(path)
+        for start in range(0, len(keys), _DUMP_CHUNK):
+            chunk = keys[start : start + _DUMP_CHUNK]
+            for key, row in zip(chunk, await self._store.get(chunk, columns), strict=True):
+                outcome: dict[str, Any] = (
+                    {"advantage": advantages.get(key), "kept": key in advantages} if training else {}
+                )
+                if "versions" in row:
+                    outcome["versions"] = row["versions"].tolist()
+                lines.append(json.dumps(json.loads(row["record"].numpy().tobytes()) | outcome) + "\n")
+        return "".join(lines)
 
     async def snapshot(self, versions: list[int], copied: bool) -> None:
         self._snapshot = await self._compute(

@@ -58,5 +58,5 @@ class Learners:
         shares = await self.all("publish", number, oldest_needed, checkpoint)
         return [list(bucket) for bucket in zip(*filter(None, shares), strict=True)]
 
-    async def write_dump(self, path: Path, keys: list[str], training: bool) -> None:
-        await self.ranks[0].call("write_dump", path, keys, training)
+    async def dump_text(self, keys: list[str], training: bool) -> str:
+        return await self.ranks[0].call("dump_text", keys, training)

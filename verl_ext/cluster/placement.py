@@ -17,6 +17,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from verl_ext.checkpoint.run_folder import writing_to
 from verl_ext.cluster.calls import answer
 from verl_ext.cluster.machine import (
     QUIET_LIBRARIES,
@@ -140,7 +141,8 @@ class Placement:
 
     async def _check_shared(self, plan: Plan) -> None:
         marker = plan.run_dir / f".visible-{secrets.token_hex(8)}"
-        marker.touch()
+        with writing_to(plan.run_dir):
+            marker.touch()
         try:
             seen = await asyncio.gather(*(answer(agent.sees.remote(marker, 10)) for agent in self.agents))
         finally:

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ import psutil
 from verl_ext import janitor
 from verl_ext.config.schema import Config
 from verl_ext.errors import UserError
+from verl_ext.signals import block_signals, signals_blocked
 
+_LONGEST_TEMPORARY_FOLDER = 32  # bytes; Ray adds up to 69
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process uses
 # What only Ray's dashboard would show takes time from the threads that compute, and its record of calls keeps growing.
 _WITHOUT_DASHBOARD = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
@@ -67,25 +70,87 @@ def ray_session(config: Config) -> Iterator[None]:
 
 
 @contextmanager
+def short_temporary_folder() -> Iterator[None]:
+    """Ray and vLLM put sockets in the temporary folder, and a socket's path has 107 bytes at most.
+
+    A long folder is reached through a short link, so their files stay where the user wants them.
+    """
+    with ExitStack() as stack:
+        for name in ("TMPDIR", "RAY_TMPDIR"):
+            if len(os.fsencode(folder := os.environ.get(name, ""))) > _LONGEST_TEMPORARY_FOLDER:
+                place = next(place for place in ("/tmp", "/var/tmp", "/dev/shm") if os.access(place, os.W_OK))
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place))) / "t"
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                link.symlink_to(Path(folder).absolute())
+                stack.enter_context(environment({name: str(link)}))
+        yield
+
+
+@contextmanager
+def _connected(options: dict[str, Any], variables: dict[str, str]) -> Iterator[None]:
+    """Start Ray from a thread that blocks signals. Its processes then leave them to us, and it takes none over."""
+    import ray
+
+    # Ray's crash reporter would take SIGTERM for a crash of the driver.
+    vars(importlib.import_module("ray._private.ray_constants"))["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = True
+    logging.getLogger("ray._private.worker").addFilter(_is_not_about_signals)
+    with ThreadPoolExecutor(1, "ray", block_signals) as thread:  # Ray's daemons end with the thread that made them
+        try:
+            with environment(variables):
+                starting = thread.submit(ray.init, **options)
+                try:
+                    starting.result()
+                finally:
+                    wait([starting])
+            yield
+        finally:
+            thread.submit(_disconnect).result()
+
+
+def _daemons() -> list[psutil.Process]:
+    """The processes of the Ray that this process started, if it did."""
+    node = importlib.import_module("ray._private.worker")._global_node
+    return janitor.with_descendants([psutil.Process(own.pid) for _, own in node.live_processes()] if node else [])
+
+
+def _disconnect() -> None:
+    """Ray would send each daemon the signal that it blocks, and leave its workers to notice in their own time."""
+    import ray
+
+    if started := _daemons():
+        node = importlib.import_module("ray._private.worker")._global_node
+        reap = node.kill_all_processes
+
+        def kill_and_reap(**options: Any) -> None:
+            janitor.end(started)
+            reap(**options)
+
+        node.kill_all_processes = kill_and_reap
+    ray.shutdown()
+
+
+def _is_not_about_signals(record: logging.LogRecord) -> bool:
+    return "SIGTERM handler" not in record.getMessage()
+
+
+@contextmanager
 def _joined(options: dict[str, Any]) -> Iterator[None]:
     import ray
 
-    if ray.is_initialized():
+    with ExitStack() as stack:
+        try:
+            if not ray.is_initialized():
+                stack.enter_context(_connected(options, {}))
+        except (ConnectionError, ValueError, TypeError) as error:
+            raise UserError(
+                f"Cannot join the Ray cluster: {error} Check RAY_ADDRESS and ray_kwargs.ray_init."
+            ) from None
         yield
-        return
-    try:
-        ray.init(**options)
-    except (ConnectionError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot join the Ray cluster: {error} Check RAY_ADDRESS and ray_kwargs.ray_init.") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 @contextmanager
 def _private(options: dict[str, Any]) -> Iterator[None]:
-    with private_environment() as home:
+    with short_temporary_folder(), private_environment() as home, ExitStack() as janitors, ExitStack() as stack:
         import ray
 
         if ray.is_initialized():  # the caller's own, in a script or notebook
@@ -96,25 +161,14 @@ def _private(options: dict[str, Any]) -> Iterator[None]:
         runtime_env = dict(options.get("runtime_env") or {})
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         options = {"include_dashboard": False, **options, "address": "local", "runtime_env": runtime_env}
-        others = set(psutil.Process().children())
         settings = {"RAY_worker_niceness": "0"} | ({} if options["include_dashboard"] else _WITHOUT_DASHBOARD)
+        variables = {name: os.environ.get(name, value) for name, value in settings.items()} | {"HOME": home}
         try:
-            with environment({name: os.environ.get(name, value) for name, value in settings.items()} | {"HOME": home}):
-                ray.init(**options)
-        except (ValueError, TypeError) as error:
-            raise UserError(f"Ray does not start with these ray_kwargs.ray_init: {error}") from None
-        daemons = list(set(psutil.Process().children()) - others)
-        command = [
-            sys.executable,
-            "-P",
-            janitor.__file__,
-            home,
-            *(str(p.pid) for p in janitor.with_descendants(daemons)),
-        ]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-            try:
-                yield
-            finally:
-                started = janitor.with_descendants(daemons)
-                ray.shutdown()
-                janitor.end(started)  # Ray leaves workers to notice in their own time
+            stack.enter_context(_connected(options, variables))
+        except (ValueError, TypeError, OSError) as error:
+            raise UserError(f"Ray does not start: {error} Check ray_kwargs.ray_init and TMPDIR.") from None
+        command = [sys.executable, "-P", janitor.__file__, home, *(str(daemon.pid) for daemon in _daemons())]
+        with signals_blocked():
+            cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        janitors.enter_context(cleaner)
+        yield

@@ -15,7 +15,7 @@ from verl_ext.config.loading import load_config, override_keys
 from verl_ext.config.plan import Plan
 from verl_ext.data.prompt import Prompt
 from verl_ext.launch import planned
-from verl_ext.models.loading import require_context
+from verl_ext.models.preflight import check_models
 from verl_ext.records import Tag
 from verl_ext.stages.inputs import Inputs
 from verl_ext.stages.stop import StopRequest
@@ -41,9 +41,9 @@ def doctor(overrides: list[str], config_name: str) -> int:
     with environment(QUIET_LIBRARIES), ExitStack() as stack:
         with planned(config, stack) as plan:
             stack.enter_context(locked(plan.run_dir))
-            require_context(plan)
             inputs = Inputs.read(plan)
             stack.enter_context(closing(inputs.data))
+            check_models(plan, inputs.data.tokenizer)
         return 0 if asyncio.run(_run(plan, inputs)) else 1
 
 

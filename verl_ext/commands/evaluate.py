@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 import tempfile
 from contextlib import closing
 from dataclasses import asdict
@@ -14,7 +15,7 @@ from omegaconf import OmegaConf
 
 from verl_ext.checkpoint import layout
 from verl_ext.cluster.machine import QUIET_LIBRARIES, gpu_count, kernel_environment, local_threads
-from verl_ext.cluster.session import environment
+from verl_ext.cluster.session import environment, short_temporary_folder
 from verl_ext.commands.runs import has_adapter, verified_checkpoint
 from verl_ext.config.loading import compose_settings, config_from_dict, override_keys
 from verl_ext.config.plan import Plan, make_plan
@@ -29,23 +30,23 @@ from verl_ext.tracking.validation import evaluation_summary, format_summary
 
 logger = logging.getLogger(__name__)
 _PRESET_GROUPS = {"experiment", "model", "data", "cluster"}
+_MODEL_FILES = ("config.json", "adapter_config.json", layout.MANIFEST, "run.json")
 _PLAIN = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer_cfg.enable=false"]
 
 
 def evaluate(model: str, arguments: list[str], k: int | None, as_json: bool) -> None:
-    overrides = [argument for argument in arguments if "=" in argument and not Path(argument).exists()]
-    files = [argument for argument in arguments if argument not in overrides]
-    with tempfile.TemporaryDirectory() as scratch, environment(QUIET_LIBRARIES):
+    model, files, overrides = sort_arguments([model, *arguments])
+    with short_temporary_folder(), tempfile.TemporaryDirectory() as scratch, environment(QUIET_LIBRARIES):
         plan = _plan(Path(model), overrides, files, k, model)
         with environment(kernel_environment(plan.deterministic)):
             plan = _plan(Path(model), overrides, files, k, _loadable(model, Path(scratch)))
             if problem := missing_engine(checked(plan)):
                 raise UserError(problem)
-            from verl_ext.models.loading import require_context  # torch must load within this environment
+            from verl_ext.models.preflight import check_models  # torch must load within this environment
 
-            require_context(plan)
             reward = RewardSpec.from_config(plan.config)
             with closing(open_data(plan)) as data:
+                check_models(plan, data.tokenizer)
                 if not data.validation:
                     raise UserError("There is nothing to score. Name a file after the model.")
                 reward.check_sources(data.validation.data_sources)
@@ -63,6 +64,18 @@ def evaluate(model: str, arguments: list[str], k: int | None, as_json: bool) -> 
         if as_json
         else format_summary(summary)
     )
+
+
+def sort_arguments(arguments: list[str]) -> tuple[str, list[str], list[str]]:
+    """The model, the data files and the overrides, in whatever order they came."""
+    overrides = [argument for argument in arguments if re.match(r"[+\w.]+=", argument) and not Path(argument).exists()]
+    files = [argument for argument in arguments if argument not in overrides]
+    models = [name for name in files if not (Path(name).is_file() or re.search(r"\*|://", name))]
+    folders = [name for name in models if any(Path(name, own).exists() for own in _MODEL_FILES)]
+    if not models:
+        raise UserError("Name the model to score: a hub name, a model folder, a checkpoint or a run.")
+    files.remove(model := (folders or [name for name in models if not Path(name).exists()] or models)[0])
+    return model, files, overrides
 
 
 def _loadable(model: str, scratch: Path) -> str:

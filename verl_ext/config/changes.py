@@ -24,6 +24,7 @@ FREE_TO_CHANGE = expand(
     "trainer.{resume_*,allow_changes,overwrite}",
     "{transfer_queue,ray_kwargs}.*",
 )
+MODEL_PATHS = (f"{ARR}.model.path", "critic.model.path", "reward.reward_model.model_path")
 USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
 
 
@@ -42,6 +43,8 @@ def result_settings(plan: Plan) -> dict[str, Any]:
     for key in USER_CODE:
         if settings[key] and ":" in settings[key]:
             settings[key] = f":{settings[key].rpartition(':')[2]}"
+    if isinstance(targets := settings[f"{ARR}.model.target_modules"], list):
+        targets.sort()
     for function in settings["reward.functions"].values():
         del function["path"]
     return {key: value for key, value in settings.items() if not any(fnmatchcase(key, free) for free in FREE_TO_CHANGE)}

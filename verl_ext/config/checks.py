@@ -150,9 +150,10 @@ def _running(config: Config) -> Iterator[str]:
         yield "trainer.deterministic=true cannot hold under trainer.schedule=free, where timing matters: use fixed_lag."
     if trainer.val_only and not trainer.val_before_train:
         yield "trainer.val_only needs trainer.val_before_train=true."
-    if (trainer.resume_mode == "resume_path") != bool(trainer.resume_from_path):
-        yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together: set both, or neither."
-    elif trainer.resume_from_path and not re.fullmatch(r"global_step_\d+", Path(trainer.resume_from_path).name):
+    named = trainer.resume_mode == "resume_path"
+    if named and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
+    elif named and not re.fullmatch(r"global_step_\d+", Path(trainer.resume_from_path or "").name):
         yield f"trainer.resume_from_path={trainer.resume_from_path}: it should end in global_step_<N>."
     if not {"model", "optimizer", "extra"} <= set(config.actor.checkpoint.save_contents):
         yield f"{ARR}.actor.checkpoint.save_contents must keep model, optimizer and extra, which a resume needs."
@@ -199,6 +200,7 @@ def _config_notes(config: Config) -> Iterator[str]:
         (algorithm.rollout_correction.rollout_rs, "without rollout_rs", f"{CORRECTION}.rollout_rs_threshold"),
         (_uses_engine_log_probs(config), "without rollout_is", f"{CORRECTION}.rollout_is_*"),
         (config.reward.reward_model.enable, "while it is off", "reward.reward_model.*"),
+        (config.trainer.resume_mode == "resume_path", "without resume_mode=resume_path", "trainer.resume_from_path"),
     )
     for active, why, pattern in unless:
         if not active:

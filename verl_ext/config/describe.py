@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from verl_ext.config.checks import guarantee
-from verl_ext.config.memory import GIB, ModelShape, estimate_memory, read_model_shape
+from verl_ext.config.memory import GIB, ModelShape, estimate_memory
 from verl_ext.config.plan import Plan
-
-__all__ = ["ModelShape", "describe_plan", "read_model_shape"]
 
 Lines = Iterator[tuple[str, str]]
 
@@ -107,5 +105,3 @@ def _memory(plan: Plan, shape: ModelShape) -> Lines:
         key = "gpu_memory_utilization" if (plan.device, plan.engine) == ("cuda", "vllm") else "kv_cache_gib"
         needed = f"it takes {gib(memory.longest_kv)}. Raise actor_rollout_ref.rollout.{key}."
         yield "Warning", f"{longest} will not fit in the KV cache: {needed}"
-    if shape.positions and plan.max_length > shape.positions:
-        yield "Warning", f"{longest} exceeds the model's {shape.positions:,} positions. Lower data.max_response_length."

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -20,7 +21,6 @@ class ModelShape:
     intermediate: int
     kv_width: int
     """Key heads times their size."""
-    positions: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,18 +39,10 @@ class Memory:
     capacity_source: str
 
 
-def read_model_shape(plan: Plan) -> ModelShape | None:
-    """None when the config cannot be read, or describes an architecture that this estimate does not know."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    trusted = plan.config.model.trust_remote_code
+def model_shape(model: Any) -> ModelShape | None:
+    """None for an architecture that this estimate does not know."""
     try:
-        config = AutoConfig.from_pretrained(plan.model_path, trust_remote_code=trusted)
-        config.update(plan.config.model.override_config)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
-        text = config.get_text_config()
+        text = model.config.get_text_config()
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         return ModelShape(
             parameters=model.num_parameters(),
@@ -58,9 +50,8 @@ def read_model_shape(plan: Plan) -> ModelShape | None:
             hidden=text.hidden_size,
             intermediate=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
             kv_width=head_size * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads),
-            positions=getattr(text, "max_position_embeddings", None),
         )
-    except (OSError, ValueError, AttributeError):
+    except (ValueError, AttributeError, RuntimeError):
         return None
 
 

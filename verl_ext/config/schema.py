@@ -1,5 +1,6 @@
 """Every setting, with its type, bounds, default and meaning. Defaults are the DAPO paper's."""
 
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -68,6 +69,8 @@ class Data(Section):
     """Null: whenever the tokenizer has a chat template."""
     apply_chat_template_kwargs: dict[str, Any] = {}
     """Passed to the chat template."""
+    chat_template_date: date | None = None
+    """Today's date for a chat template that prints it, as `2026-01-31`. Null: the day on which the run began."""
     filter_overlong_prompts: bool = False
     """Drop prompts that exceed `max_prompt_length`."""
     truncation: Literal["error", "left", "right", "middle"] = "error"
@@ -91,7 +94,7 @@ class Model(Section):
     trust_remote_code: bool = False
     """Run model code that comes with the model."""
     override_config: dict[str, Any] = {}
-    """Changes to the model's config, for the learner and the engine alike."""
+    """Changes to the model's config, for the learner and the engine alike. One that would do nothing is refused."""
     custom_chat_template: str | None = None
     """Template text that replaces the tokenizer's."""
     use_remove_padding: bool = True
@@ -456,11 +459,11 @@ class Trainer(Section):
     save_freq: int = -1
     """Save every so many steps, if positive. The last step is always saved."""
     save_interval_s: NonNegativeFloat = 1800.0
-    """Also save when so much time has passed since the last save; 0 turns the timer off."""
+    """Also save when so much time has passed since the last save; 0 turns the timer off. Its newest two stay."""
     async_save: bool = True
     """Write checkpoints in the background, from a copy in host memory."""
     max_actor_ckpt_to_keep: PositiveInt | None = None
-    """Keep so many checkpoints. Null: all."""
+    """Keep so many checkpoints. Null: all but the timer's older ones."""
     keep_best_metric: str | None = None
     """Also save and keep the step with the best value of this validation metric."""
     keep_best_mode: Literal["max", "min"] = "max"
@@ -478,7 +481,7 @@ class Trainer(Section):
     stall_timeout_s: PositiveFloat = 1800.0
     """A worker that makes no progress for so long counts as lost."""
     resource_timeout_s: PositiveFloat = 120.0
-    """How long to wait for a joined cluster to offer what the run needs."""
+    """How long to wait for a joined cluster to offer what the run needs, and for room for the last checkpoint."""
 
 
 class StorageUnits(Section):

@@ -7,6 +7,7 @@ from typing import Any
 from verl_ext.config.plan import Plan
 from verl_ext.data.layout import BadRow, Layout
 from verl_ext.data.prompt import Prompt
+from verl_ext.data.tokenizer import fixed_date
 from verl_ext.errors import UserError
 from verl_ext.seeding import derive_seed, seeded
 from verl_ext.user_code import UserCode, describe
@@ -55,7 +56,8 @@ class PromptBuilder:
 
     def encode(self, messages: list[dict[str, Any]]) -> tuple[str, list[int]]:
         if self.chat:
-            options = {"add_generation_prompt": True} | self.data.apply_chat_template_kwargs | {"tokenize": False}
+            options = {"add_generation_prompt": True} | fixed_date(self.data.chat_template_date)
+            options |= self.data.apply_chat_template_kwargs | {"tokenize": False}
             try:
                 text = self.tokenizer.apply_chat_template(messages, **options)
             except Exception as error:  # templates raise whatever they like

@@ -10,6 +10,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from verl_ext.signals import disregard_signals, signals_blocked
+
 HEADER = 8
 
 
@@ -40,7 +42,7 @@ class Child:
 
     def __init__(self, module: str) -> None:
         self.socket, theirs = socket.socketpair()
-        with theirs:
+        with theirs, signals_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", module, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -48,14 +50,14 @@ class Child:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},
                 process_group=0,
             )
-        self.pid = self._process.pid
-        # A thread in the child could not act while C code holds the GIL. This shell can: its input closes
-        # when the parent dies, however it dies, and it then kills the group that it shares with the child.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -s KILL 0"],
-            stdin=subprocess.PIPE,
-            process_group=self.pid,
-        )
+            self.pid = self._process.pid
+            # A thread in the child could not act while C code holds the GIL. This shell can: its input closes
+            # when the parent dies, however it dies, and it then kills the group that it shares with the child.
+            self._guard = subprocess.Popen(
+                ["/bin/sh", "-c", "trap '' INT TERM HUP USR1 USR2; read _; kill -s KILL 0"],
+                stdin=subprocess.PIPE,
+                process_group=self.pid,
+            )
 
     def kill(self) -> int:
         """End the child and whatever it started, and return its exit status."""
@@ -67,7 +69,7 @@ class Child:
 
 
 def connect_to_parent() -> socket.socket:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when work stops
+    disregard_signals()  # the parent decides when work stops
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     return channel

@@ -1,6 +1,7 @@
 """The policy's tokenizer and stop tokens."""
 
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 from verl_ext.config.plan import Plan
@@ -24,6 +25,11 @@ def load_tokenizer(plan: Plan) -> Any:
     if model.custom_chat_template is not None:
         tokenizer.chat_template = model.custom_chat_template
     return tokenizer
+
+
+def fixed_date(day: date | None) -> dict[str, Any]:
+    """The variable for a chat template that hides the clock from it."""
+    return {"strftime_now": day.strftime} if day else {}
 
 
 def stop_token_ids(plan: Plan, tokenizer: Any) -> tuple[int, ...]:

@@ -21,6 +21,12 @@ from verl_ext.seeding import derive_seed, seeded
 
 def build_policy(plan: Plan, ranks: Ranks) -> Network:
     model = load_causal_lm(plan.model_path, plan.config.model, "auto")
+    untied = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    if plan.engine == "vllm" and untied and model.config.tie_word_embeddings:
+        raise UserError(
+            f"{plan.model_path} has an output head of its own, which vLLM would ignore since config.json ties it. "
+            "Set actor_rollout_ref.model.override_config.tie_word_embeddings=false."
+        )
     if plan.config.model.lora_rank:
         _add_adapters(model, plan)
     return _place(model, plan, ranks)
@@ -32,7 +38,7 @@ def build_reference(plan: Plan, ranks: Ranks) -> Network:
 
 def build_critic(plan: Plan, ranks: Ranks) -> Network:
     path = locate_model(plan.config.critic.model.path or plan.model_path)
-    model = load_causal_lm(path, plan.config.model, "auto")
+    model = load_causal_lm(path, plan.config.model, "auto", needs_head=False)
     with seeded(derive_seed(plan.seed, "value head")):
         head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
         nn.init.normal_(head.weight, std=0.01 / head.in_features**0.5)  # first values near 0, whatever the backbone

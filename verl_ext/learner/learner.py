@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from verl_ext.algorithms.kl import next_kl_coefficient
 from verl_ext.algorithms.losses import Aggregation
 from verl_ext.algorithms.schedule import learning_rate
 from verl_ext.config.plan import Plan
+from verl_ext.data.tokenizer import load_tokenizer
 from verl_ext.learner import building, estimation
 from verl_ext.learner.metrics import observe_gap, step_metrics
 from verl_ext.learner.objective import PolicyObjective, critic_objective
@@ -43,6 +45,8 @@ class Learner:
         """`code` may hold the user's "advantage" and "loss"."""
         self.plan, self.ranks, self._total_steps, config = plan, ranks, total_steps, plan.config
         self.policy = ShardedModel(building.build_policy(plan, ranks), plan, ranks, config.actor.optim)
+        self.tokenizer: Any = load_tokenizer(plan) if ranks.rank == 0 else None
+        """For checkpoints, which must hold the one that the run began with."""
         self.reference = self.critic = None
         if plan.uses_reference and not config.model.lora_rank:
             self.reference = ShardedModel(building.build_reference(plan, ranks), plan, ranks)

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from verl_ext.checkpoint import layout
-from verl_ext.checkpoint.files import Checksums, seal
+from verl_ext.checkpoint.files import Checksums, as_os_error, seal
 from verl_ext.checkpoint.shards import Shard, ShardReader, write_shards
-from verl_ext.data.tokenizer import load_tokenizer
 from verl_ext.learner.learner import Learner
 
 
@@ -48,7 +47,8 @@ class Snapshot:
         files[-1].parent.mkdir(exist_ok=True)
         files[-1].write_text(json.dumps(self._random))
         if rank == 0:
-            files += self._write_description(folder / layout.DESCRIPTION)
+            with as_os_error():
+                files += self._write_description(folder / layout.DESCRIPTION)
         return seal(folder, files)
 
     def _write_description(self, folder: Path) -> list[Path]:
@@ -58,7 +58,7 @@ class Snapshot:
         config.dtype, config.architectures = torch.float32, [type(model).__name__]
         config.save_pretrained(folder)
         model.generation_config.to_json_file(folder / "generation_config.json")
-        load_tokenizer(self._learner.plan).save_pretrained(folder)
+        self._learner.tokenizer.save_pretrained(folder)
         if self._learner.plan.config.model.lora_rank:
             adapter = copy.deepcopy(model.peft_config["default"])
             if isinstance(adapter.target_modules, set):

@@ -1,18 +1,24 @@
-"""Loading a causal LM the same way for the engine and the learner."""
+"""Loading a model the same way for every role, and refusing one whose files are not what they are taken for."""
 
 import ctypes
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Model
 from verl_ext.errors import UserError
+from verl_ext.models.config import load_model_config
 from verl_ext.seeding import seeded
+
+# A stray head or tower beside the model is harmless. A tensor inside one of its layers is a part that would be missed.
+_PART_OF_A_LAYER = re.compile(r"\.(layers|h)\.\d+\..*(weight\w*|(proj|fc\d?|dense)\.bias)$")
+_OTHER_PARTS = re.compile(r"(^|\.)(mtp|vis\w+|audio\w*|multi_modal\w*)\.")
 
 
 @contextmanager
@@ -32,38 +38,74 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def load_model_config(path: str, settings: Model) -> Any:
-    try:
-        return AutoConfig.from_pretrained(
-            path, trust_remote_code=settings.trust_remote_code, **settings.override_config
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot read the model {path}: {error} Name a hub model or a folder that every node has."
-        ) from None
-
-
-def require_context(plan: Plan) -> None:
-    config = load_model_config(plan.model_path, plan.config.model).get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
-    if not limit or plan.max_length <= limit or (getattr(config, "rope_parameters", None) or {}).get("factor"):
-        return
-    raise UserError(
-        f"data.max_prompt_length and data.max_response_length add up to {plan.max_length} tokens, but the model has "
-        f"{limit} positions. Lower them, or set actor_rollout_ref.model.override_config.max_position_embeddings."
-    )
-
-
-def load_causal_lm(path: str, settings: Model, dtype: torch.dtype | str) -> Any:
+def load_causal_lm(
+    path: str, settings: Model, dtype: torch.dtype | str, needs_head: bool = True, **options: Any
+) -> Any:
     """Load in eval mode, which is what keeps dropout off. In the file's dtype, weights stay memory-mapped."""
+    if Path(path, "adapter_config.json").exists():
+        raise UserError(f"{path} is a LoRA adapter. Name a whole model, as `python -m verl_ext export --merge` writes.")
+    config = load_model_config(path, settings.trust_remote_code, settings.override_config)
+    model, missing, unused = load_checked(
+        AutoModelForCausalLM, path, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
+    )
+    if not needs_head:
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
+    require_whole(path, missing, [] if "num_hidden_layers" in settings.override_config else unused)
+    if getattr(model, "is_quantized", False):
+        raise UserError(f"{path} is quantised, and such weights cannot be trained. Name the model that it came from.")
+    if config.is_encoder_decoder or any(
+        getattr(part, "is_causal", 1) is False for part in model.get_decoder().modules()
+    ):
+        raise UserError(f"{path} reads later tokens too, so it is no causal language model. Name a decoder-only one.")
+    return model
+
+
+def load_checked(auto_class: Any, path: str, **options: Any) -> tuple[Any, list[str], list[str]]:
+    """Return the model, the names of the tensors that its files lack, and of those that it has no place for."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = load_model_config(path, settings)
     try:
-        with seeded(0):  # weights that the file lacks must come out alike in every process
-            model = AutoModelForCausalLM.from_pretrained(
-                path, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code
+        with seeded(0):
+            model, report = auto_class.from_pretrained(
+                path, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load {path} as a causal language model: {str(error).splitlines()[0]}") from None
-    return model.eval()
+    except Exception as error:  # each format and quantiser has errors of its own
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(f"Cannot load the model {path}: {cause}") from None
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        raise UserError(
+            f"{path} does not fit its config: {name} has the shape {tuple(stored)}, where {tuple(expected)} is "
+            "expected. Restore config.json, or change override_config."
+        )
+    return model.eval(), sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+
+
+def require_whole(path: str, missing: list[str], unused: list[str]) -> None:
+    """transformers fills in what is missing at random, and drops what it has no place for."""
+    if adapted := [name for name in unused if re.search(r"^base_model\.|\.(base_layer|lora_\w+)\.", name)]:
+        raise UserError(
+            f"{path} was saved from inside a LoRA wrapper: it has tensors such as {adapted[0]}. "
+            "Call merge_and_unload() before save_pretrained(), and name that folder."
+        )
+    if missing:
+        instead = f" It has {unused[0]} instead: save it without that wrapper or prefix." if unused else ""
+        raise UserError(
+            f"{path} lacks {len(missing)} tensor(s), such as {missing[0]}, which would be random."
+            + (instead or " Check that its files are whole, and that config.json and override_config belong to them.")
+        )
+    if dropped := [name for name in unused if _PART_OF_A_LAYER.search(name) and not _OTHER_PARTS.search(name)]:
+        raise UserError(
+            f"{path} has {len(dropped)} tensor(s) that its config has no place for, such as {dropped[0]}, so a part "
+            "of the model would be left out. Restore the config.json that belongs to them."
+        )
+
+
+def require_embeddings(path: str, model: Any, tokenizer: Any) -> None:
+    """Added tokens do not count: some published models have no row for one that text never holds."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{path} has no tokenizer. Save one in that folder.")
+    if tokenizer.vocab_size > (rows := model.get_input_embeddings().num_embeddings):
+        raise UserError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but {path} has embeddings for {rows}. "
+            "Give the model the tokenizer that it was trained with."
+        )

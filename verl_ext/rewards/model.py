@@ -1,28 +1,34 @@
 """A Hugging Face sequence-classification model as a reward."""
 
+from datetime import date
+
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from verl_ext.data.prompt import Prompt
+from verl_ext.data.tokenizer import fixed_date
 from verl_ext.errors import UserError
+from verl_ext.models.loading import load_checked, require_embeddings, require_whole
 
 
 class RewardModel:
     """Scores one answer at a time, on one CPU thread, so that no neighbour or padding can change a score."""
 
-    def __init__(self, path: str, trust_remote_code: bool) -> None:
+    def __init__(self, path: str, trust_remote_code: bool, day: date | None) -> None:
         torch.set_num_threads(1)
         fix = "Set reward.reward_model.model_path to a trained sequence-classification model with one or two labels."
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-            self._model, report = AutoModelForSequenceClassification.from_pretrained(
-                path, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
-            )
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot load the reward model '{path}': {str(error).splitlines()[0]}\n{fix}") from None
-        config = self._model.config
-        if report["missing_keys"]:
-            raise UserError(f"'{path}' lacks {min(report['missing_keys'])}, so its scores would be random. {fix}")
+        self._model, missing, unused = load_checked(
+            AutoModelForSequenceClassification, path, dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+        if missing and not any(name.startswith(f"{self._model.base_model_prefix}.") for name in missing):
+            raise UserError(f"'{path}' lacks {missing[0]}, so its scores would be random. {fix}")
+        require_whole(path, missing, unused)
+        require_embeddings(path, self._model, self._tokenizer)
+        config, self._date = self._model.config, fixed_date(day)
         if config.num_labels > 2:
             raise UserError(f"'{path}' has {config.num_labels} labels. {fix}")
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**31))
@@ -33,7 +39,7 @@ class RewardModel:
         chat = bool(self._tokenizer.chat_template)
         if chat:
             turns = [*messages, {"role": "assistant", "content": response}]
-            texts = [self._tokenizer.apply_chat_template(turns, tokenize=False)]
+            texts = [self._tokenizer.apply_chat_template(turns, tokenize=False, **self._date)]
         else:
             texts = ["\n\n".join(message["content"] for message in messages), response]
         inputs = self._tokenizer(

@@ -32,7 +32,7 @@ class Scoring:
         if part.model_path:
             from verl_ext.rewards.model import RewardModel
 
-            model = RewardModel(part.model_path, self._spec.trust_remote_code)
+            model = RewardModel(part.model_path, self._spec.trust_remote_code, self._spec.template_date)
             return lambda request: model(request.prompt, request.response)
         if not part.code:
             return _builtin

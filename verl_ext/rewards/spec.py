@@ -1,9 +1,8 @@
 """What to score with, and the records that go to and from the scoring processes."""
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import date
 from typing import TYPE_CHECKING, Any
 
 from verl_ext.data.prompt import Prompt
@@ -70,6 +69,7 @@ class RewardSpec:
     overlong: Overlong | None
     timeout_s: float
     trust_remote_code: bool
+    template_date: date | None
 
     @classmethod
     def from_config(cls, config: "Config") -> "RewardSpec":
@@ -94,14 +94,9 @@ class RewardSpec:
             )
         parts.sort(key=lambda part: part.name)  # the order of a sum shows in its last bit
         shaping = Overlong(max_length, overlong.len, overlong.penalty_factor, overlong.log) if overlong.enable else None
-        return cls(tuple(parts), shaping, reward.timeout_s, config.model.trust_remote_code)
-
-    @property
-    def digest(self) -> str:
-        """Changes with whatever can change a score, but not with the place of a function's file."""
-        parts = [(p.name, p.weight, p.code and p.code.digest, p.kwargs, p.model_path) for p in self.parts]
-        shaping = self.overlong and (self.overlong.limit, self.overlong.buffer, self.overlong.factor)
-        return hashlib.sha256(json.dumps([parts, shaping], sort_keys=True, default=str).encode()).hexdigest()
+        return cls(
+            tuple(parts), shaping, reward.timeout_s, config.model.trust_remote_code, config.data.chat_template_date
+        )
 
     @property
     def uses_builtin(self) -> bool:

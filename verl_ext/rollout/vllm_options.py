@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from verl_ext.config.plan import Plan
+from verl_ext.models.config import changed_fields
 from verl_ext.rollout.engine import Request
 
 OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
@@ -15,7 +16,7 @@ def engine_arguments(plan: Plan) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model": plan.model_path,
         "trust_remote_code": model.trust_remote_code,
-        "hf_overrides": dict(model.override_config),
+        "hf_overrides": changed_fields(plan.model_path, model.trust_remote_code, model.override_config),
         "dtype": plan.engine_dtype,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # not the sampling defaults that the model ships

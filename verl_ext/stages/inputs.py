@@ -1,10 +1,8 @@
 """Everything that is read and checked before a worker starts."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from verl_ext.buffer.group_filter import GroupFilter, metric_value
-from verl_ext.config.changes import result_settings
 from verl_ext.config.plan import Plan
 from verl_ext.data.prompt import Prompt
 from verl_ext.data.stream import Datasets, open_data
@@ -50,12 +48,6 @@ class Inputs:
         return GroupFilter(
             plan.config.algorithm.filter_groups, self.code["filter"].load() if "filter" in self.code else None
         )
-
-    def settings(self, plan: Plan) -> dict[str, Any]:
-        """All that affects results. Files count by their content."""
-        settings = result_settings(plan) | {"data.train_files": f"content {self.data.train.fingerprint[:12]}"}
-        settings["reward.code"] = f"content {self.reward.digest[:12]}"
-        return settings | {f"algorithm.{role}_code": f"content {code.digest[:12]}" for role, code in self.code.items()}
 
     def _check(self, plan: Plan) -> None:
         data, trainer, batch = self.data, plan.config.trainer, plan.config.data.train_batch_size

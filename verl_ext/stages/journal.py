@@ -31,10 +31,7 @@ class Journal:
     async def dump(self, folder: str, groups: list[Group]) -> None:
         path = self._plan.run_dir / folder / f"{self._state.step}.jsonl"
         if keys := [key for group in groups for key in group.keys]:
-            try:
-                await self._fleet.learners.write_dump(path, keys, training=folder == "rollouts")
-            except OSError as error:
-                self.warn("dump_failed", f"Answers could not be written to {path}: {error}")
+            self._tracker.write_file(path, await self._fleet.learners.dump_text(keys, training=folder == "rollouts"))
 
     def step_metrics(self, batch: Batch, timings: dict[str, float]) -> dict[str, float]:
         """Also warn of what went wrong in scoring."""
@@ -62,4 +59,5 @@ class Journal:
     async def profile_if_asked(self) -> None:
         step = self._state.step
         if step in (self._plan.config.trainer.profile_steps or ()):
-            await self._fleet.write_timeline(self._plan.run_dir / "profile" / f"step_{step}.json", self._began)
+            path = self._plan.run_dir / "profile" / f"step_{step}.json"
+            self._tracker.write_file(path, await self._fleet.timeline(self._began))

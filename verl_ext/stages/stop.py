@@ -1,43 +1,40 @@
-"""SIGTERM and Ctrl-C: the first asks the run to finish its update and save, a second ends it at once."""
+"""A signal asks the run to finish its update and save. Sent again, it ends the run at once."""
 
 import asyncio
 import logging
 import signal
-import threading
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+from collections.abc import Awaitable
 from typing import TypeVar
 
 from verl_ext.errors import Interrupted
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequest:
     def __init__(self) -> None:
         self._signal = 0
-        self._requested, self.insisted = asyncio.Event(), asyncio.Event()
+        self.requested, self.insisted = asyncio.Event(), asyncio.Event()
+        self.training = False
+        """Whether there is anything to save."""
 
     @property
     def error(self) -> Interrupted:
-        return Interrupted(
-            f"Stopped by {signal.Signals(self._signal).name}. The same command resumes the run.", self._signal
-        )
+        resumes = " The same command resumes the run." if self.training else ""
+        return Interrupted(f"Stopped by {signal.Signals(self._signal).name}.{resumes}", self._signal)
 
-    def request(self, number: int) -> None:
-        if self._signal:
+    def request(self, number: int, insists: bool = False) -> None:
+        if self.training and not self._signal:
+            logger.warning("Finishing the current update and saving. Send the signal again to stop at once.")
+        self._signal = self._signal or number
+        self.requested.set()
+        if insists:
             self.insisted.set()
-        else:
-            logger.warning("Finishing the current update and saving. A second signal stops at once.")
-        self._signal = number
-        self._requested.set()
 
     async def unless_requested(self, work: Awaitable[T]) -> T:
         """Await work that can be thrown away."""
-        task, waiting = asyncio.ensure_future(work), asyncio.ensure_future(self._requested.wait())
+        task, waiting = asyncio.ensure_future(work), asyncio.ensure_future(self.requested.wait())
         try:
             if not self._signal:
                 await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
@@ -48,28 +45,3 @@ class StopRequest:
             task.cancel()
         await asyncio.wait([task])
         raise self.error
-
-
-class Signals:
-    """Passes signals to a running event loop's `StopRequest`; at any other time they raise."""
-
-    def __init__(self) -> None:
-        self.target: tuple[asyncio.AbstractEventLoop, StopRequest] | None = None
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before = {number: signal.signal(number, self._receive) for number in _SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    def _receive(self, number: int, frame: FrameType | None) -> None:
-        if not self.target:
-            raise Interrupted(f"Stopped by {signal.Signals(number).name}.", number)
-        loop, stop = self.target
-        loop.call_soon_threadsafe(stop.request, number)

@@ -8,6 +8,7 @@ from typing import Any
 
 from verl_ext.durable import append_durably, write_atomically
 from verl_ext.errors import UserError
+from verl_ext.tracking.backlog import Backlog
 
 Row = dict[str, Any]
 
@@ -52,9 +53,9 @@ def require_run(run_dir: Path) -> None:
 class StepLog:
     """A JSONL file in which each step stands once, in order."""
 
-    def __init__(self, path: Path, keep_through: int | None) -> None:
+    def __init__(self, path: Path, keep_through: int | None, backlog: Backlog) -> None:
         """Drop the lines after step `keep_through`, or all of them."""
-        self._path = path
+        self._path, self._backlog = path, backlog
         self._last = -1
         lines = []
         if keep_through is not None:
@@ -62,19 +63,22 @@ class StepLog:
                 if self._last < row["step"] <= keep_through:
                     self._last = row["step"]
                     lines.append(self._line(self._last, row))
-        write_atomically(path, "".join(lines))
+        backlog.add_change(lambda: write_atomically(path, "".join(lines)))
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """Add a step, or merge `values` into the last one."""
         if step < self._last:
             raise ValueError(f"Step {step} was logged after step {self._last}.")
         if step == self._last:
-            # The file is replaced whole: a crash cannot lose a line that a checkpoint counts on.
-            *earlier, last = self._path.read_text(encoding="utf-8").splitlines(keepends=True)
-            write_atomically(self._path, "".join(earlier) + self._line(step, {**json.loads(last), **values}))
+            self._backlog.add_change(lambda: self._merge(step, values))
         else:
-            append_durably(self._path, self._line(step, values))
+            self._backlog.add_change(lambda: append_durably(self._path, self._line(step, values).encode()))
         self._last = step
+
+    def _merge(self, step: int, values: Mapping[str, Any]) -> None:
+        """The file is replaced whole: a crash cannot lose a line that a checkpoint counts on."""
+        *earlier, last = self._path.read_text(encoding="utf-8").splitlines(keepends=True)
+        write_atomically(self._path, "".join(earlier) + self._line(step, {**json.loads(last), **values}))
 
     @staticmethod
     def _line(step: int, values: Mapping[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """TensorBoard, Weights & Biases and MLflow, through their own clients, which are imported only when asked for."""
 
 import importlib.util
+import io
 import logging
 import os
 import queue
@@ -8,16 +9,18 @@ import re
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Config
-from verl_ext.durable import write_atomically
+from verl_ext.durable import append_durably, write_atomically
 from verl_ext.tracking.history import is_finite
 
 _CLOSE_TIMEOUT_S = 60
+_MOST_UNSENT = 10_000
 
 
 class Client(Protocol):
@@ -28,10 +31,14 @@ class Client(Protocol):
 class TensorBoard:
     def __init__(self, plan: Plan, resumed_step: int | None) -> None:
         from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._events: Any = event_pb2
-        self._writer = EventFileWriter(str(plan.run_dir / "tensorboard"))
+        self._framing = RecordWriter
+        # TensorBoard's own writer gives up for good at a full disk.
+        self._path = plan.run_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._path.parent.mkdir(exist_ok=True)
+        self._add(file_version="brain.Event:2")
         # A START event makes readers forget what earlier files hold from its step on.
         purge_step = 0 if resumed_step is None else resumed_step + 1
         self._add(step=purge_step, session_log={"status": self._events.SessionLog.START})
@@ -40,11 +47,12 @@ class TensorBoard:
         self._add(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]})
 
     def close(self) -> None:
-        self._writer.close()
+        """Each event is on the disk already."""
 
     def _add(self, **fields: Any) -> None:
-        self._writer.add_event(self._events.Event(wall_time=time.time(), **fields))
-        self._writer.flush()
+        record = io.BytesIO()
+        self._framing(record).write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
+        append_durably(self._path, record.getvalue())
 
 
 class Wandb:
@@ -168,9 +176,18 @@ class Logger:
                 self._complain(f"no answer within {_CLOSE_TIMEOUT_S} s")
 
     def _feed(self, client: Client) -> None:
-        while entry := self._queue.get():
-            with self._guard():  # later steps are still tried: an outage may end
-                client.log(*entry)
+        unsent: deque[tuple[int, dict[str, float]]] = deque(maxlen=_MOST_UNSENT)
+
+        def send() -> None:
+            with self._guard():
+                while unsent:
+                    client.log(*unsent[0])
+                    unsent.popleft()
+
+        while entry := self._queue.get():  # an outage may end, and a full disk get room
+            unsent.append(entry)
+            send()
+        send()
         with self._guard():
             client.close()
 

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Integral
+from pathlib import Path
 
 from verl_ext.config.plan import Plan
-from verl_ext.durable import write_atomically
 from verl_ext.tracking import history
+from verl_ext.tracking.backlog import Backlog
 from verl_ext.tracking.health import Health
 from verl_ext.tracking.history import Row, StepLog
 from verl_ext.tracking.loggers import CLIENTS, Logger
@@ -20,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 
 class Tracker:
-    """Touches nothing until `start`. Only a failure to write metrics.jsonl or digests.jsonl raises."""
+    """Touches nothing until `start`. What a full disk refuses is written once there is room."""
 
     def __init__(self, plan: Plan, total_steps: int | None) -> None:
         self._plan, self._total_steps = plan, total_steps
         self._step: int | None = None
         self._warnings: dict[str, Row] = {}
         self._warnings_lock = threading.Lock()  # loggers and the report warn from their own threads
+        self._backlog = Backlog()
         self._loggers: list[Logger] = []
         self._progress: Progress | None = None
         self._report: LiveReport | None = None
@@ -36,13 +38,14 @@ class Tracker:
         self.close()
         run_dir, names = self._plan.run_dir, dict.fromkeys(self._plan.config.trainer.logger)
         run_dir.mkdir(parents=True, exist_ok=True)
-        self._step = step
-        self._metrics = StepLog(run_dir / history.METRICS, step)
-        self._digests = StepLog(run_dir / history.DIGESTS, step)
+        self._step, self._backlog = step, Backlog()  # what waited is later than any checkpoint
+        self._metrics = StepLog(run_dir / history.METRICS, step, self._backlog)
+        self._digests = StepLog(run_dir / history.DIGESTS, step, self._backlog)
         for folder in history.DUMP_FOLDERS:
             for dumped, path in history.dump_files(run_dir / folder).items():
                 if step is None or dumped > step:
                     path.unlink()
+        self._flush_if_possible()
         self._health = Health(self._plan)
         for row in history.read_steps(run_dir / history.METRICS):
             self._health.observe(row)
@@ -64,6 +67,7 @@ class Tracker:
         if digests:
             self._digests.write(step, digests)
         self._metrics.write(step, values)
+        self._flush_if_possible()
         if self._progress:
             self._progress.show(step, values)
         for each in self._loggers:
@@ -74,6 +78,15 @@ class Tracker:
             for key, message in self._health.findings():
                 self.warn(key, message)
         self._report.refresh()
+
+    def write_file(self, path: Path, text: str) -> None:
+        """Write a dump or a timeline."""
+        self._backlog.add_file(path, text)
+        self._flush_if_possible()
+
+    def flush(self) -> None:
+        """Raise `OSError` unless all that was logged is on the disk. A checkpoint counts on that."""
+        self._backlog.flush()
 
     def status(self, text: str) -> None:
         """Say what the run is doing now, in the terminal's bar."""
@@ -98,10 +111,24 @@ class Tracker:
         for each in self._loggers:
             each.close()
         if self._report:
+            self._flush_if_possible()
             self._report.close()
         self._progress, self._loggers, self._report = None, [], None
 
+    def _flush_if_possible(self) -> None:
+        try:
+            self.flush()
+        except OSError as error:
+            self.warn(
+                "disk_full",
+                f"{self._plan.run_dir} cannot be written ({error.strerror}). Training goes on, and its history waits "
+                "in memory until there is room. Free some space on that disk.",
+            )
+        if self._backlog.given_up:
+            self.warn("dumps_lost", f"Too many answers wait for room on the disk: {self._backlog.given_up[0]} is lost.")
+
     def _save_warnings(self) -> None:
         text = "".join(json.dumps(row) + "\n" for row in self._warnings.values())
+        self._backlog.add_file(self._plan.run_dir / history.WARNINGS, text)
         with suppress(OSError):  # the warning may well be about a full disk, and it is in the log already
-            write_atomically(self._plan.run_dir / history.WARNINGS, text)
+            self.flush()

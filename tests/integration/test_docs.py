@@ -1,0 +1,89 @@
+"""Every command in the README and the manual is parsed, and every Python example is run."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import ROOT
+from verl_ext.__main__ import parse
+from verl_ext.commands.evaluate import sort_arguments
+from verl_ext.config.command_line import read_command_line
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/**/*.md")]
+
+
+def blocks(*languages):
+    for page in PAGES:
+        for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
+            if language in languages:
+                yield page.name, text
+
+
+def commands():
+    for page, text in blocks("sh", "bash"):
+        for line in text.replace("\\\n", " ").splitlines():
+            if words := shlex.split(line, comments=True):
+                yield pytest.param(words, id=f"{page}: {' '.join(words)[:60]}")
+
+
+@pytest.mark.parametrize("words", commands())
+def test_commands_parse(words, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    if words[0] == "make":
+        subprocess.run([*words, "--dry-run"], check=True, capture_output=True)
+    elif "-m" not in words:
+        assert words[0].rpartition("/")[2] in ("source", "pip", "pytest", "jupyter"), "a command that is not checked"
+    else:
+        module, *arguments = words[words.index("-m") + 1 :]
+        if module == "recipes.dapo":
+            assert read_command_line(arguments)
+        elif module == "verl_ext":
+            assert parse(arguments)["function"]
+        else:
+            subprocess.run([sys.executable, "-m", module, *arguments, "--help"], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("order", ["M F -k 8 S", "-k 8 S M F", "F S M -k 8", "M -k 8 F --json S"])
+def test_the_arguments_of_eval_come_in_any_order(order, tmp_path):
+    (questions := tmp_path / "questions.csv").touch()
+    names = {"M": "org/model", "F": str(questions), "S": "data.max_response_length=256"}
+    parsed = parse(["eval", *(names.get(word, word) for word in order.split())])
+    assert sort_arguments([parsed["model"], *parsed["arguments"]]) == (names["M"], [names["F"]], [names["S"]])
+    assert parsed["k"] == 8
+
+
+@pytest.mark.parametrize("text", [pytest.param(text, id=page) for page, text in blocks("python")])
+def test_python_examples_run(text, model_folder, tmp_path, monkeypatch):
+    """A tiny model stands under the name of the quick start's, and trains without the filter that it cannot pass."""
+    shutil.copytree(model_folder(), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    text = text.replace('"experiment=quickstart"', '"experiment=quickstart", "algorithm.filter_groups.enable=false"')
+    (script := tmp_path / "example.py").write_text(text)
+    if "verl_ext" in text:
+        subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+    else:
+        exec(compile(text, script, "exec"), names := {})
+        for name, arguments in CALLS.items():
+            assert name not in names or names[name](*arguments()) is not None
+        assert names.keys() & CALLS.keys(), "an example that nothing calls"
+
+
+def _loss_inputs():
+    import torch
+
+    from verl_ext.algorithms.losses import LossInputs
+
+    tensors = dict.fromkeys(("log_probs", "old_log_probs", "advantages", "mask"), torch.ones(2))
+    return [LossInputs(**tensors, lengths=[2], clip_low=0.2, clip_high=0.2, clip_dual=3)]
+
+
+CALLS = {
+    "transform": lambda: [{"question": "1 + 1"}],
+    "compute_score": lambda: ["default", "It is 2", "2", {}],
+    "advantage": lambda: [_loss_inputs()[0].advantages],
+    "loss": _loss_inputs,
+    "keep": lambda: [[0.0, 1.0]],
+}

@@ -1,0 +1,68 @@
+"""What users stored with a release still opens, and what they wrote against it still runs."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import verl_ext
+from tests.releases import ARCHIVES, unpack
+from tests.task import metrics_of
+from verl_ext.checkpoint.layout import checkpoints
+from verl_ext.commands import runs
+from verl_ext.config.keys import flatten, settings_of
+from verl_ext.config.loading import config_from_dict, load_config
+from verl_ext.tracking.compare import is_reproducible_metric
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name[:7])
+def release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return unpack(request.param, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["full", "lora", "critic"])
+def test_run_folders_export_report_and_resume(lab, release, tmp_path, name):
+    run, saved = tmp_path / name, load_file(tmp_path / name / "global_step_2/actor/model_rank_0.safetensors")
+    runs.export(run, tmp_path / "export", merge=name == "lora")
+    exported, base = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in ("export", "model"))
+    if name == "lora":
+        layer = "model.layers.0.mlp.up_proj"
+        change = saved[f"{layer}.lora_B.weight"] @ saved[f"{layer}.lora_A.weight"] * 16 / 2
+        saved = {f"{layer}.weight": base[f"{layer}.weight"] + change}
+    torch.testing.assert_close({key: exported[key] for key in saved}, saved)
+    runs.report([run], None)
+    assert '"lastStep":4' in (run / "report.html").read_text()
+
+    recorded = metrics_of(run)
+    lab.run_exactly(
+        [*release[name], "trainer.total_training_steps=8", "trainer.save_freq=-1", "trainer.save_interval_s=1e-3"]
+    )
+    assert metrics_of(run)[:3] == recorded[:3] and list(checkpoints(run)) == [8, 7, 6, 2]
+    for then, now in zip(recorded[3:], metrics_of(run)[3:5], strict=True):  # another processor rounds differently
+        names = [key for key in then if is_reproducible_metric(key) and not key.startswith("val-")]
+        assert {key: now[key] for key in names} == pytest.approx({key: then[key] for key in names}, rel=1e-2, abs=1e-4)
+
+
+def test_keys_keep_their_defaults_and_verls_stay_known(release, tmp_path):
+    saved = yaml.safe_load((tmp_path / "full/config.yaml").read_text())
+    expected = flatten(saved) | {"actor_rollout_ref.model.path": "model"}
+    assert flatten(saved).items() <= settings_of(config_from_dict(saved)[0]).items()
+    assert expected.items() <= settings_of(load_config([*release["full"], "trainer.seed=0"])[0]).items()
+    for key in json.loads((tmp_path / "verl_keys.json").read_text()):
+        tree = {"actor_rollout_ref": {"model": {"path": "model"}}, "data": {"train_files": "train.csv"}}
+        config_from_dict(flatten(tree) | {key: None})
+
+
+def test_python_names():
+    errors = verl_ext.UserError, verl_ext.SamplingExhausted, verl_ext.Interrupted
+    assert all(issubclass(error, verl_ext.RunError) for error in errors)
+    assert (verl_ext.UserError.exit_status, verl_ext.SamplingExhausted.exit_status) == (2, 3)
+    fields = [field.name for field in dataclasses.fields(verl_ext.RunResult)]
+    assert fields[:4] == ["run_dir", "steps", "metrics", "model_dir"]
+    with pytest.raises(verl_ext.UserError, match="No model"):
+        verl_ext.train("trainer.dry_run=true", config_name="verl")

@@ -1,0 +1,49 @@
+"""Signals as schedulers send them: to every process of the real command."""
+
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.commands import Command, steps_done
+from tests.task import task_settings
+from verl_ext.checkpoint.layout import checkpoints
+
+
+def signal_everyone(command, number):
+    for process in [*command.descendants(), command.process]:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def test_signals_to_every_process_save_the_run_even_under_a_long_tmpdir(model_folder, tmp_path):
+    (scratch := tmp_path / ("long" * 20)).mkdir()
+    endless = (
+        "trainer.total_training_steps=1000",
+        "data.dataloader_num_workers=1",
+        "algorithm.filter_groups.enable=false",
+    )
+    settings = task_settings(tmp_path, model_folder(), run := tmp_path / "run", *endless)
+    with Command(settings, tmp_path / "log", env={"TMPDIR": str(scratch)}) as job:
+        job.until(lambda: steps_done(run) >= 2)
+        signal_everyone(job, signal.SIGTERM)
+        job.until(lambda: "Finishing" in job.output)
+        for number in (signal.SIGHUP, signal.SIGUSR1):
+            signal_everyone(job, number)
+        output = job.finish(143)
+    assert list(checkpoints(run)) == [steps_done(run)] and list(scratch.glob("ray/session_*"))
+    assert "Traceback" not in output and "died" not in output
+
+
+@pytest.mark.parametrize(
+    ("moment", "number"),
+    [("imports", signal.SIGUSR1), ("gcs_server", signal.SIGHUP), ("ray::Learner", signal.SIGTERM)],
+)
+def test_a_signal_during_start_up_gives_one_message_and_leaves_no_process(model_folder, tmp_path, moment, number):
+    with Command(task_settings(tmp_path, model_folder(), run := tmp_path / "run"), tmp_path / "log") as job:
+        job.until(run.exists if moment == "imports" else lambda: time.sleep(0.1) or job.descendants(moment))
+        before = job.output
+        signal_everyone(job, number)
+        assert job.finish(128 + number).removeprefix(before) == f"error: Stopped by {number.name}.\n"

@@ -1,0 +1,90 @@
+"""`python tests/releases/record.py COMMIT`: pack run folders that this commit writes, for `test_releases.py`.
+
+Each run trains four steps and keeps the checkpoint of the second, as a crash would leave it.
+"""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+RUNS = {
+    "full": ["trainer.max_staleness=1", "algorithm.use_kl_in_reward=true", "actor_rollout_ref.ref.update_freq=2"],
+    "lora": ["actor_rollout_ref.model.lora_rank=2", "actor_rollout_ref.actor.use_kl_loss=true"],
+    "critic": ["algorithm.adv_estimator=gae", "data.transform.path=transform.py", "data.train_files=train.csv"],
+}
+COMMON = [
+    "actor_rollout_ref.model.path=/proc/self/cwd/model",  # an adapter records this, and it holds wherever they unpack
+    "data.train_files=train.jsonl",
+    "data.val_split=0.2",
+    "data.train_batch_size=2",
+    "data.max_prompt_length=40",
+    "data.max_response_length=6",
+    "actor_rollout_ref.rollout.n=3",
+    "actor_rollout_ref.actor.optim.lr=1e-3",
+    "actor_rollout_ref.actor.optim.lr_warmup_steps=0",
+    "algorithm.filter_groups.metric=seq_reward",
+    "algorithm.filter_groups.function=rules.py:keep",
+    "reward.custom_reward_function.path=reward.py",
+    "reward.num_workers=1",
+    "trainer.total_training_steps=4",
+    "trainer.save_freq=2",
+]
+ROWS = [{"question": f"what is {n} + 1?", "answer": str(n + 1), "extra_info": {"z": n, "a": 0}} for n in range(10)]
+FILES = {
+    "train.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS),
+    "train.csv": "question,answer\n" + "".join(f"{row['question']},{row['answer']}\n" for row in ROWS),
+    "reward.py": "import rules\n\ndef compute_score(solution_str, **_):\n    return rules.digits(solution_str) / 6\n",
+    "rules.py": "def digits(text):\n    return sum(map(str.isdigit, text))\n\n"
+    "def keep(v):\n    return max(v) > min(v)\n",
+    "transform.py": "def transform(row):\n    return row | {'question': row['question'] + ' '}\n",
+}
+MODEL = (
+    "from tests.tiny import save_tiny; "
+    "save_tiny('model', hidden_size=16, intermediate_size=16, head_dim=8, num_hidden_layers=1)"
+)
+VERL_KEYS = (
+    "import json; from verl_ext.config import verl_keys as t; "
+    "keys = [*t.RENAMED, *t.ONLY, *t.FOLLOWS, *t.ALWAYS, *t.WITHOUT_EFFECT, *t.COMPUTED]; "
+    "json.dump([key.replace('*', 'x') for key in keys], open('verl_keys.json', 'w'))"
+)
+
+
+def anonymous(entry):
+    if Path(entry.name).name in (".lock", "report.html", "global_step_4"):
+        return None
+    entry.mtime, entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, 0, "", ""
+    return entry
+
+
+def record(commit):
+    scratch = Path(tempfile.mkdtemp())
+    code, work = scratch / "code", scratch / "work"
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit]))) as source:
+        source.extractall(code)
+    work.mkdir()
+
+    def python(*arguments):
+        subprocess.run([sys.executable, *arguments], cwd=work, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
+
+    for name, text in FILES.items():
+        (work / name).write_text(text)
+    python("-c", MODEL)
+    python("-c", VERL_KEYS)
+    for name, own in RUNS.items():
+        arguments = [*COMMON, *own, f"trainer.default_local_dir={name}"]
+        python("-m", "recipes.dapo", *arguments)
+        (work / name / "latest_checkpointed_iteration.txt").write_text("2")
+        (work / f"{name}.json").write_text(json.dumps(arguments))
+    with tarfile.open(Path(__file__).with_name(f"{commit}.tar.xz"), "w:xz") as archive:
+        archive.add(work, ".", filter=anonymous)
+    shutil.rmtree(scratch)
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])

@@ -1,0 +1,124 @@
+"""A model's config with `override_config` applied. An override takes effect or is refused."""
+
+import copy
+import difflib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
+
+from verl_ext.errors import UserError
+
+KEY = "actor_rollout_ref.model.override_config"
+_ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+_LOADING_OPTIONS = ("attn_implementation", "_attn_implementation", "experts_implementation")
+_ROPE_KEYS = {*inspect.get_annotations(RopeParameters), "mscale", "mscale_all_dim", "truncate"}
+
+
+def load_model_config(path: str, trust_remote_code: bool = False, overrides: Mapping[str, Any] | None = None) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read the model {path}: {error} Name a hub model or a folder that every node has."
+        ) from None
+    wanted = {name: value for name, value in (overrides or {}).items() if not is_idle(name)}
+    return _overridden(config, wanted, KEY) if wanted else config
+
+
+def is_idle(name: str) -> bool:
+    """Whether an override is about something that is decided elsewhere: verl's scripts turn dropout off this way."""
+    return name.endswith(("dropout", "pdrop")) or name in ("use_cache", "dtype", "torch_dtype")
+
+
+def changed_fields(path: str, trust_remote_code: bool, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """What the overrides come to, spelt out for an engine that reads the config itself."""
+
+    def difference(before: Any, after: Any) -> dict[str, Any]:
+        old, new = before.to_dict(), after.to_dict()
+        return {
+            name: difference(getattr(before, name), getattr(after, name)) if name in after.sub_configs else new[name]
+            for name in new
+            if new[name] != old.get(name)
+        }
+
+    return (
+        difference(*(load_model_config(path, trust_remote_code, own) for own in ({}, overrides))) if overrides else {}
+    )
+
+
+def _overridden(config: Any, overrides: dict[str, Any], where: str) -> Any:
+    """Build the config again, so that what follows from a field follows from its new value."""
+    fields = config.to_dict()
+    wanted = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
+    options = {name.lstrip("_"): wanted.pop(name) for name in _LOADING_OPTIONS if name in wanted}
+    if "text_config" in fields:  # a wrapper's own copy of a text model's field is never read
+        known = {*fields["text_config"], *_ROPE_SPELLINGS}
+        if moved := {name: wanted[name] for name in wanted if name in known}:
+            wanted = {name: wanted[name] for name in wanted if name in fields or name not in moved}
+            wanted["text_config"] = moved | wanted.get("text_config", {})
+    if "rope_parameters" in fields and (rope := {name: wanted.pop(name) for name in _ROPE_SPELLINGS if name in wanted}):
+        fields = {name: value for name, value in fields.items() if name not in rope}
+        fields["rope_parameters"] = _merged_rope(config.rope_parameters, rope, where)
+    parts = [name for name in wanted if name in config.sub_configs and isinstance(wanted[name], dict)]
+    for name in parts:
+        fields[name] = _overridden(getattr(config, name), wanted.pop(name), f"{where}.{name}")
+    _require_known(wanted, fields, where)
+    try:
+        if "layer_types" in fields:
+            fields["layer_types"] = _layer_types(fields, wanted)
+        changed = type(config)(**fields | wanted | options)
+    except Exception as error:  # the checks of transformers raise several kinds
+        raise UserError(f"{where} does not fit this model: {' '.join(str(error).split())}") from None
+    result = changed.to_dict()
+    for name, value in wanted.items():
+        if result.get(name) != value:
+            raise UserError(
+                f"{where}.{name}={value} has no effect: this model derives {result.get(name)} from its other fields."
+            )
+    return changed
+
+
+def _layer_types(fields: dict[str, Any], wanted: dict[str, Any]) -> list[str] | None:
+    """None has the config derive them again."""
+    if wanted.keys() & {"use_sliding_window", "max_window_layers"}:
+        return None
+    return fields["layer_types"] and fields["layer_types"][: wanted.get("num_hidden_layers")]
+
+
+def _merged_rope(current: dict[str, Any], spellings: dict[str, Any], where: str) -> dict[str, Any]:
+    """Older configs have `rope_theta` and `rope_scaling`, which are one mapping now, or one for each kind of layer."""
+    merged = copy.deepcopy(current)
+    by_layer = isinstance(merged.get("full_attention"), dict)
+    for name, value in spellings.items():
+        if name in ("rope_theta", "partial_rotary_factor"):
+            value = {name: value}
+        elif not isinstance(value := value or {"rope_type": "default"}, dict):
+            raise UserError(f"{where}.{name} must be a mapping, such as {{type: yarn, factor: 4.0}}.")
+        for kind, own in value.items() if by_layer and value.keys() <= merged.keys() else [("full_attention", value)]:
+            _update_rope(merged[kind] if by_layer else merged, own, f"{where}.{name}")
+    return merged
+
+
+def _update_rope(parameters: dict[str, Any], changes: dict[str, Any], where: str) -> None:
+    changes = {"rope_type" if name == "type" else name: value for name, value in changes.items()}
+    _require_known(changes, dict.fromkeys([*_ROPE_KEYS, *parameters]), where)
+    if (kind := changes.get("rope_type", parameters["rope_type"])) != parameters["rope_type"]:
+        if kind not in (kinds := ["default", *ROPE_INIT_FUNCTIONS]):
+            raise UserError(f"{where}.type={kind}: it should be one of {', '.join(kinds)}.")
+        for name in (_ROPE_KEYS | {"type"}) - {"rope_theta", "partial_rotary_factor"}:
+            parameters.pop(name, None)  # they belong to the scaling that is replaced
+    parameters |= changes
+    scaling = changes.keys() & _ROPE_KEYS - {"rope_type", "rope_theta", "partial_rotary_factor"}
+    if scaling and parameters["rope_type"] == "default":
+        raise UserError(f"{where}.{min(scaling)} has no effect without a kind of scaling. Add {where}.type=yarn.")
+
+
+def _require_known(names: Mapping[str, Any], known: Mapping[str, Any], where: str) -> None:
+    for name in names:
+        if name not in known:
+            guess = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+            fix = f"Did you mean {guess[0]}?" if guess else "Its config.json has the fields that it knows."
+            raise UserError(f"{where}.{name} would have no effect: this model has no such field. {fix}")

@@ -1,0 +1,42 @@
+"""A model's files by their content, so that a resume notices an edit but not a move."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+_SAMPLES, _SAMPLE_BYTES = 16, 2**16
+_NOT_IN_RESULTS = {"transformers_version", "dtype", "torch_dtype", "architectures", "use_cache", "_name_or_path"}
+
+
+def content(value: Any) -> str:
+    return f"content {hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]}"
+
+
+def weights_identity(path: str) -> str:
+    """A hub model's name, or a digest of samples from each weight file, since reading them whole takes minutes."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        return path.rstrip("/")
+    digest = hashlib.sha256()
+    for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+        with file.open("rb") as weights:
+            for sample in range(_SAMPLES):
+                weights.seek(file.stat().st_size * sample // _SAMPLES)
+                digest.update(weights.read(_SAMPLE_BYTES))
+    return content(digest.hexdigest())
+
+
+def tokenizer_identity(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab()}
+    rules = {name: rule for name, rule in rules.items() if name not in ("version", "truncation", "padding")}
+    return content([rules, tokenizer.bos_token, tokenizer.eos_token])  # a template may print these two
+
+
+def config_identity(path: str) -> str:
+    from transformers import PreTrainedConfig
+
+    fields = PreTrainedConfig.get_config_dict(path)[0]
+    ignored = {*_NOT_IN_RESULTS, "_commit_hash", "eos_token_id"}  # the last is among the stop tokens
+    return content({name: value for name, value in fields.items() if name not in ignored})
