@@ -11,7 +11,7 @@ from verl_ext import exit_status
 from verl_ext.config.checks import check_plan
 from verl_ext.config.command_line import read_command_line
 from verl_ext.config.keys import FIELDS, flatten
-from verl_ext.config.loading import CONFIG_DIR, config_from_dict, load_config
+from verl_ext.config.loading import CONFIG_DIR, config_from_dict, load_config, prepare_override
 from verl_ext.config.plan import make_plan
 from verl_ext.config.reference import with_key_tables
 from verl_ext.errors import Interrupted, SamplingExhausted, UserError
@@ -62,11 +62,37 @@ def test_plus_signs_are_optional_and_a_saved_config_reopens_unchanged():
 
 
 @pytest.mark.parametrize(
+    ("value", "files"),
+    [
+        ("données.csv", ["données.csv"]),
+        ("~/My Data/l'été (2, final).csv", ["~/My Data/l'été (2, final).csv"]),
+        ("copy(1)", ["copy(1)"]),
+        ("s3://bucket/day=3/part-[0-4].parquet", ["s3://bucket/day=3/part-[0-4].parquet"]),
+        ("[数据.jsonl, a (1).csv ,'b, c.csv',d.csv]", ["数据.jsonl", "a (1).csv", "b, c.csv", "d.csv"]),
+        ("${actor_rollout_ref.model.path}/é.csv", ["m/é.csv"]),
+    ],
+)
+def test_plain_text_needs_no_quotes(value, files):
+    assert load_config([INPUTS[0], f"data.train_files={value}"])[0].data.train_files == files
+
+
+@pytest.mark.parametrize(
+    "value", ["", "null", "1e-3", "a b", r"a\(1\)", "'é'", "[a,[1]]", "{a:1}", "1,2", "range(1,3)"]
+)
+def test_what_hydra_reads_is_left_alone(value):
+    assert prepare_override(f"data.seed={value}") == f"++data.seed={value}"
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["experiment=quikstart"], "Available options"),
         (["data.prompt_template={question} Answer:"], "quote text"),
         (["trainer.seed=1,2"], "--multirun"),
+        (["data.train_files=é.csv,è.csv"], "--multirun"),
+        (["data.train_files=[é.csv"], "quote text"),
+        (["trainer.seed=range(a)"], "cannot read"),
+        (["trainer.experiment_name=a trainer.seed=2"], "cannot read"),
         (["quickstart"], "KEY=VALUE"),
         (["--config-name", "nothing"], "nothing"),
         (["data.seed=${nothing}"], "nothing"),

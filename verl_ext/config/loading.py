@@ -9,6 +9,8 @@ from typing import Any, cast
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +26,11 @@ from verl_ext.errors import UserError
 _PACKAGED = Path(__file__).resolve().parents[1] / "presets"
 CONFIG_DIR = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[1] / "config"
 GROUPS = ("experiment", "model", "data", "cluster")
+_PARSER = OverridesParser.create()
+# One entry of a list or a sweep. A comma within quotes or any kind of brackets does not end it.
+_ENTRY = re.compile(r"""'[^']*'|"[^"]*"|(?=[^,\s])(?:\s*(?:\{[^}]*\}|\([^)]*\)|\[[^]]*\]|[^,\s]))+""")
+# Signs of Hydra's syntax gone wrong, or of two arguments in one: quotes around these would hide the mistake.
+_NOT_PLAIN = re.compile(r"""^['"[=]|(?<!\$)\{|\s\+*[\w.]+\.\w+=""")
 
 ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"))
 
@@ -52,7 +59,7 @@ def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = No
 
 
 def prepare_override(override: str) -> str:
-    """Make `+` and `++` optional. Hydra then takes any key, and the translation judges it."""
+    """Make `+`, `++` and the quotes around plain text optional. Hydra takes any key; the translation judges it."""
     key, equals, value = override.lstrip("+").partition("=")
     if key in GROUPS:
         return key + equals + value
@@ -60,7 +67,34 @@ def prepare_override(override: str) -> str:
         return override
     if key.endswith(("threshold", "_name")) and re.fullmatch(r"[\d.e-]+(_[\d.e-]+)+", value):
         value = f"'{value}'"  # Hydra would read the range 0.5_2 as the number 0.52
-    return f"++{key}={value}"
+    return f"++{key}={_quoted(value)}"
+
+
+def _quoted(value: str) -> str:
+    """Quote the entries that Hydra's grammar has no room for, such as `données (2).csv`. What it reads stays."""
+    if _parses(value):
+        return value
+    is_list = value.startswith("[") and value.endswith("]")
+    entries = _ENTRY.sub(lambda entry: _quoted_entry(entry[0]), value[1:-1] if is_list else value)
+    mended = f"[{entries}]" if is_list else entries
+    return mended if _parses(mended) else value
+
+
+def _quoted_entry(entry: str) -> str:
+    is_call = entry.endswith(")") and entry.partition("(")[0].strip() in _PARSER.functions.definitions
+    if is_call or _NOT_PLAIN.search(entry) or _parses(entry):
+        return entry
+    return QuotedString(entry, Quote.single).with_quotes()
+
+
+def _parses(value: str) -> bool:
+    if re.fullmatch(r"[\w./-]*", value, re.ASCII):  # the parser is slow, and most values are like this
+        return True
+    try:
+        _PARSER.parse_override(f"key={value}")
+    except HydraException:
+        return False
+    return True
 
 
 def override_keys(overrides: Collection[str]) -> set[str]:
