@@ -1,60 +1,23 @@
-import codecs
-import gzip
 import json
 import random
 import re
 
-import fsspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from tokenizers import processors
 
+from tests.data_files import CLEAN, TOKENIZER, loader, pairs, plan_for, prompts, verl_row
 from tests.tiny import save_tiny, tiny_tokenizer
-from verl_ext.config.plan import make_plan
-from verl_ext.config.schema import Config
 from verl_ext.data.addition import addition_table
 from verl_ext.data.order import Order, Position
 from verl_ext.data.stream import open_data
-from verl_ext.data.table import MAX_ROW_BYTES
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.errors import UserError
-
-TOKENIZER = tiny_tokenizer()
-CLEAN = 'question,answer\n"one, two",007\nhalf,1/2\n'
-PAIRS = [("one, two", "007"), ("half", "1/2")]
-
-
-def plan_for(model=None, reward=None, **data):
-    sections = {"data": {"val_split": 0, "shuffle": False} | data, "reward": reward or {}}
-    return make_plan(Config(**sections, actor_rollout_ref={"model": model or {}}), 0)
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(content, name="rows.csv", tokenizer=TOKENIZER, **data):
-        if isinstance(content, list) and name.endswith(".parquet"):
-            pq.write_table(pa.Table.from_pylist(content), tmp_path / name)
-        else:
-            content = "\n".join(map(json.dumps, content)) if isinstance(content, list) else content
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return open_data(plan_for(train_files=str(tmp_path / name), **data), tokenizer)
-
-    return load
-
-
-def prompts(stream):
-    return [stream.prompt(draw) for draw in range(len(stream))]
-
-
-def pairs(stream):
-    return [(prompt.messages[-1]["content"], prompt.ground_truth) for prompt in prompts(stream)]
-
-
-def verl_row(text, truth="1", **more):
-    turns = [{"role": "user", "content": text}]
-    return {"prompt": turns, "data_source": "math_dapo", "reward_model": {"ground_truth": truth}} | more
+    return loader(tmp_path)
 
 
 def numbered(count):
@@ -84,123 +47,6 @@ def test_a_fresh_stream_continues_mid_epoch_and_at_an_epoch_end(load):
         resumed = load(numbered(7), shuffle=True).train
         assert [resumed.prompt(draw) for draw in range(cursor, 21)] == expected[cursor:]
     assert prompts(load(numbered(7), shuffle=True, seed=5).train) != expected[:7]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", CLEAN),
-        ("a.csv", CLEAN.replace(" ", "\xa0")),
-        ("a.csv", codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode()),
-        ("a.CSV", "sep=;\n Question ;ANSWER;\none, two;007;\n;;\n\nhalf;1/2;\n"),
-        ("a.csv", "My questions,\nExported, today\n\n" + CLEAN),
-        ("a.csv", ',question,answer\n0,"one, two",007\n,question,answer\n1, half ,1/2'),
-        ("a.tsv", "question\tanswer\none, two\t007\nhalf\t1/2\n".encode("utf-16")),
-        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)),
-        ("a.jsonl", '\ufeff{"Question": "one, two", "answer": "007"}\r\n\r\n{"answer": "1/2", "Question": "half"}'),
-        ("a.json", json.dumps([{"problem": q, "answer": a, "solution": "..."} for q, a in PAIRS], indent=2)),
-        ("a.jsonl", [verl_row(*pair) for pair in PAIRS]),
-        ("a.parquet", [verl_row(*pair) for pair in PAIRS]),
-        ("a.parquet", [{"question": q, "answer": a} for q, a in PAIRS]),
-    ],
-    ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
-)
-def test_files_as_people_save_them(load, name, content):
-    assert pairs(load(content, name).train) == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", "question,answer\nx,1\none, two,3\n", "a.csv, line 3: 3 cells"),
-        ("a.csv", "question,answer\nx,1\n\ny,\n", "a.csv, line 4: 'answer' is empty"),
-        ("a.csv", "question,answer\nx,1\n,2\n", "a.csv, line 3: 'question' is empty"),
-        ("a.csv", 'question,answer\n"x,1\ny,2\n', "a.csv, line 2: unexpected end"),
-        ("a.csv", "question,answer\ncafé,1\n".encode("cp1252"), "line 2: the text is not UTF-8"),
-        ("a.csv", "question,Question,answer\nx,y,1\n", "two columns are named 'question'"),
-        ("a.csv", "question,problem,answer\nx,y,1\n", "data.prompt_key"),
-        ("a.csv", "question,notes\nx,1\n", "data.answer_key"),
-        ("a.csv", "x,1\ny,2\n", "add a header"),
-        ("a.csv", "question,answer\n", "has no rows"),
-        ("a.csv", "", "has no rows"),
-        ("a.xlsx", "PK", "Save a spreadsheet as CSV"),
-        ("a.parquet", "PAR1", "Cannot read"),
-        ("a.parquet", [verl_row("x"), verl_row(" ")], "a.parquet, row 2: 'prompt' is empty"),
-        ("a.parquet", [verl_row("x"), verl_row("y", None)], "row 2: 'reward_model.ground_truth' is empty"),
-        ("a.jsonl", '{"question": "x", "answer": 1}\n{"question": "y", ', "line 2: not valid JSON"),
-        ("a.jsonl", '{"question": "x", "answer": 1, "answer": 2}', "occurs twice"),
-        ("a.jsonl", '{"question": "\\ud83d", "answer": 1}', "line 1"),
-        ("a.json", "[\n1]", "line 2: a row must be an object"),
-        ("a.jsonl", '{"a": ' + "[" * 40 + "]" * 40 + "}", "nested deeper"),
-        ("a.jsonl", '{"a": ' + "[" * 100_000, "nested deeper"),
-        ("a.jsonl", [{"messages": [{"role": "assistant", "content": "2"}], "answer": 2}], "assistant's turn"),
-    ],
-    ids=lambda value: value[:20] if isinstance(value, str) else "",
-)
-def test_doubtful_files_are_refused_with_the_place_and_cause(load, name, content, message):
-    with pytest.raises(UserError, match=re.escape(message)):
-        load(content, name)
-
-
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
-def test_a_huge_row_is_refused(load, name):
-    text = "x" * (MAX_ROW_BYTES + 1)
-    with pytest.raises(UserError, match="larger than the limit"):
-        load(f"question,answer\n{text},1" if name == "a.csv" else [{"question": text, "answer": "1"}], name)
-
-
-def test_flat_answers_become_text_and_gsm8k_keeps_its_final_line(load):
-    answers = {7: "7", 8.0: "8", 1e-5: "0.00001", "48/2 = <<48/2=24>>24\n#### 1,200": "1200"}
-    data = load([{"question": "q", "answer": answer, "level": 3} for answer in answers], "a.jsonl")
-    assert [prompt.ground_truth for prompt in prompts(data.train)] == list(answers.values())
-    assert data.train.prompt(0).extra_info == {"level": 3}
-    assert data.train.data_sources == {"default"}
-    assert any("the answer is column 'answer'" in note for note in data.notes)
-
-
-def test_parquet_is_read_without_its_writers_metadata(tmp_path):
-    rows = [verl_row("x", 5, extra_info=info, __index_level_0__=0) for info in ({"index": 4}, None)]
-    table = pa.Table.from_pylist(rows).replace_schema_metadata({"huggingface": "{broken", "pandas": "?"})
-    pq.write_table(table, tmp_path / "a.parquet")
-    stream = open_data(plan_for(train_files=str(tmp_path / "a.parquet")), TOKENIZER).train
-    assert [(p.ground_truth, p.extra_info) for p in prompts(stream)] == [(5, {"index": 4}), (5, {})]
-    assert stream.data_sources == {"math_dapo"}
-
-
-def test_lists_globs_and_urls(tmp_path):
-    for name in "ba":
-        (tmp_path / f"{name}.csv").write_text(f"question,answer\n{name},1\n")
-    with fsspec.open(url := f"memory://{tmp_path.name}/c.jsonl", "w") as file:
-        file.write('{"problem": "c", "answer": 1}')
-    stream = open_data(plan_for(train_files=[f"{tmp_path}/*.csv", url]), TOKENIZER).train
-    assert [text for text, _ in pairs(stream)] == ["a", "b", "c"]
-    for missing in ("*.tsv", "z.csv"):
-        with pytest.raises(UserError, match="No data file matches"):
-            open_data(plan_for(train_files=f"{tmp_path}/{missing}"), TOKENIZER)
-
-
-def test_the_fingerprint_follows_content_not_paths_or_row_groups(tmp_path):
-    def fingerprint(name, last, **options):
-        rows = [verl_row(f"q{index}") for index in range(9)] + [last]
-        pq.write_table(pa.Table.from_pylist(rows), tmp_path / name, **options)
-        return open_data(plan_for(train_files=str(tmp_path / name)), TOKENIZER).train.fingerprint
-
-    original = fingerprint("a.parquet", verl_row("z"))
-    assert original == fingerprint("b.parquet", verl_row("z"), row_group_size=3, compression="gzip")
-    assert original != fingerprint("a.parquet", verl_row("y"))
-    assert original != fingerprint("a.parquet", verl_row("z", "2"))
-
-
-def test_keys_system_prompt_and_template(load):
-    options = {"prompt_key": "q", "answer_key": "A", "data_source": "mine", "system_prompt": "be brief"}
-    template = r"{Topic}: {prompt} in \boxed{a} or {{x}}"
-    prompt = load("q,a,topic\n1+1,2,sums\n", prompt_template=template, **options).train.prompt(0)
-    assert prompt.text == "<bos>system: be brief\nuser: sums: 1+1 in \\boxed{a} or {x}\nbot:"
-    assert (prompt.ground_truth, prompt.data_source) == ("2", "mine")
-    assert pairs(load("x,y,answer\n1,2,3\n", prompt_template="{x}+{y}").train) == [("1+2", "3")]
-    for template, message in [("{qestion}", "no single column 'qestion'"), ("solve", "all prompts the same")]:
-        with pytest.raises(UserError, match=message):
-            load(CLEAN, prompt_template=template)
 
 
 def test_a_reward_of_ones_own_needs_no_answer_column(load):

@@ -42,7 +42,7 @@ class Transform(Section):
 
 class Data(Section):
     train_files: Names = []
-    """Paths, globs or fsspec URLs of parquet, JSONL, JSON, CSV or TSV files."""
+    """Paths, folders, globs or fsspec URLs of parquet, Arrow, JSONL, JSON, CSV, TSV or Excel files."""
     val_files: Names = []
     """The same, for validation. Without any, `val_split` of the training rows is held out."""
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.05
@@ -61,8 +61,10 @@ class Data(Section):
     """Ground-truth column of a flat file. Null: guessed likewise."""
     data_source: str | None = None
     """Data source of rows that name none; it chooses the built-in scorer. Null: `default`."""
+    system_key: str | None = None
+    """Column of the system message, for prompts that have none."""
     system_prompt: str | None = None
-    """System message for prompts that have none."""
+    """System message for prompts that still have none."""
     prompt_template: str | None = None
     """Text in which `{column}` stands for a column's value, and `{prompt}` for the prompt."""
     apply_chat_template: bool | None = None

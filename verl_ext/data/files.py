@@ -1,93 +1,79 @@
-"""Finds data files and reads each into a Table."""
+"""From the paths, globs, folders and URLs that the user names to a Table for each file."""
 
 import glob
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import fsspec
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from fsspec.utils import infer_compression
 
 from verl_ext.data import addition
-from verl_ext.data.table import BATCH_ROWS, MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Table, is_list, is_text
-from verl_ext.data.text_files import decode, read_csv, read_json
+from verl_ext.data.folders import shards
+from verl_ext.data.formats import format_of, read_file
+from verl_ext.data.table import Table
 from verl_ext.errors import UserError
 
 
 def read_tables(patterns: list[str], headings: Collection[str], notes: list[str]) -> list[Table]:
-    """Read the files in the order given, the matches of a glob by name. `headings` help to find a CSV header."""
+    """Read the files in the order given, those of a glob or folder by name. `headings` help to find a header."""
+    return [table for pattern in patterns for table in _read_pattern(pattern, headings, notes)]
+
+
+def _read_pattern(pattern: str, headings: Collection[str], notes: list[str]) -> list[Table]:
+    if pattern in addition.NAMES:
+        return [addition.addition_table(pattern)]
+    if pattern.startswith("builtin://"):
+        raise UserError(f"There is no data set '{pattern}'. The built-in ones: {', '.join(addition.NAMES)}.")
+    with _reading(pattern):
+        system, path = fsspec.core.url_to_fs(pattern)
+        files = _files(system, path, pattern)
     tables = []
-    for pattern in patterns:
-        if pattern in addition.NAMES:
-            tables.append(addition.addition_table(pattern))
-            continue
-        if pattern.startswith("builtin://"):
-            raise UserError(f"There is no data set '{pattern}'. The built-in ones: {', '.join(addition.NAMES)}.")
-        try:
-            system, path = fsspec.core.url_to_fs(pattern)
-            is_glob = glob.has_magic(path) and not system.isfile(path)
-            paths = sorted(system.glob(path)) if is_glob else [path]
-            if not paths:
-                raise FileNotFoundError
-            for path in paths:
-                name = pattern if not is_glob else system.unstrip_protocol(path) if "://" in pattern else path
-                tables.append(_read(system, path, name, headings, notes))
-        except UserError:
-            raise
-        except FileNotFoundError:
-            raise UserError(f"No data file matches '{pattern}' (from {Path.cwd()}). Check the path.") from None
-        except Exception as error:  # every file system and codec has errors of its own
-            raise UserError(f"Cannot read {pattern}: {error}. Check that it is whole and within reach.") from None
-    return tables
+    for path, name in files.items():
+        with _reading(name):
+            tables.append(read_file(system, path, name, headings, notes))
+    empty = [table.name for table in tables if not len(table)]
+    if len(empty) == len(tables):
+        raise UserError(f"{pattern} has no rows. Add some, or leave it out.")
+    if empty:
+        notes.append(f"{pattern}: skipped {len(empty)} file(s) with no rows (first: {empty[0]}).")
+    return [table for table in tables if len(table)]
 
 
-def _read(system: Any, path: str, name: str, headings: Collection[str], notes: list[str]) -> Table:
-    plain = path.partition("?")[0].lower()
-    compression = infer_compression(plain)
-    suffix = Path(Path(plain).stem if compression else plain).suffix
-    if suffix not in (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
-        system.info(path)  # a wrong path is the likelier cause
-        raise UserError(
-            f"{name} is not a .parquet, .jsonl, .json, .csv or .tsv file. "
-            "Save a spreadsheet as CSV; for a folder, give a glob such as 'folder/*.parquet'."
-        )
-    with system.open(path, "rb", compression=compression) as file:
-        if suffix == ".parquet":
-            table = _read_parquet(name, file)
-        elif suffix in (".csv", ".tsv"):
-            table = read_csv(name, decode(name, file.read()), headings, notes)
-        else:
-            table = read_json(name, decode(name, file.read()))
-    if not len(table):
-        raise UserError(f"{name} has no rows. Add some, or leave the file out.")
-    return table
+def _files(system: Any, path: str, pattern: str) -> dict[str, str]:
+    """The path of each file, and its name in messages."""
+
+    def name(file: str) -> str:
+        return pattern if file == path else system.unstrip_protocol(file) if "://" in pattern else file
+
+    files: list[str] = []
+    for match in sorted(system.glob(path)) if glob.has_magic(path) and not system.exists(path) else [path]:
+        is_folder = not system.isfile(match) and system.isdir(match)  # over HTTP any page passes for a folder
+        files += shards(system, match, name(match)) if is_folder else [match]
+    if not files:
+        raise FileNotFoundError
+    return {file: name(file) for file in files}
 
 
-def _read_parquet(name: str, file: Any) -> Table:
-    parquet = pq.ParquetFile(file, pre_buffer=False)
-    schema = parquet.schema_arrow.remove_metadata()
-    if any(_depth(field.type) > MAX_DEPTH for field in schema):
-        raise UserError(f"{name}: {TOO_DEEP}")
-    batches: list[pa.RecordBatch] = []
-    for batch in parquet.iter_batches(BATCH_ROWS, use_threads=False):  # reading it whole would double the peak
-        if any(_has_huge_text(cells) for cells in batch.columns):
-            index = max(range(len(batch)), key=lambda index: batch.slice(index, 1).nbytes)
-            raise UserError(f"{name}, row {sum(map(len, batches)) + index + 1}: {TOO_LARGE}")
-        batches.append(batch)
-    table = pa.Table.from_batches(batches, schema)
-    return Table(name, table.select([column for column in schema.names if not column.startswith("__index_level_")]))
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except FileNotFoundError:
+        raise UserError(f"No data file matches '{name}' (from {Path.cwd()}). {_advice(name)}") from None
+    except Exception as error:  # every file system and codec has errors of its own
+        raise UserError(f"Cannot read {name}: {error}. Check that it is whole and within reach.") from None
 
 
-def _depth(kind: pa.DataType) -> int:
-    return 1 + max((_depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
-
-
-def _has_huge_text(cells: pa.Array) -> bool:
-    if pa.types.is_struct(cells.type):
-        return any(map(_has_huge_text, cells.flatten()))
-    if is_list(cells.type):
-        return _has_huge_text(cells.flatten())
-    return is_text(cells.type) and (pc.max(pc.binary_length(cells)).as_py() or 0) > MAX_ROW_BYTES
+def _advice(name: str) -> str:
+    hub = re.fullmatch(r"(?:hf://)?(\w[\w.-]*/)?(\w[\w.-]*)", name)
+    if not hub or format_of(name)[0]:
+        return "Check the path."
+    return (
+        "If it is a data set on the Hugging Face hub, name its files, as in "
+        f"hf://datasets/{hub[1] or 'OWNER/'}{hub[2]}/FOLDER/train-*.parquet; its page there lists them. "
+        "Otherwise check the path."
+    )

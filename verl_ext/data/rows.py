@@ -1,37 +1,74 @@
-"""The rows of several files as one sequence, with checks that cover all of them without tokenising."""
+"""The rows of several files as one sequence, and what can be said of all of them without tokenising."""
 
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
+from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.data.builder import Job, PromptBuilder
+from verl_ext.data.cells import BadRow, is_blank
+from verl_ext.data.checks import check_table
+from verl_ext.data.columns import find_layout, headings
+from verl_ext.data.digest import table_digest
 from verl_ext.data.files import read_tables
-from verl_ext.data.layout import BadRow, Layout, as_messages, as_text, find_layout, headings, placeholders
-from verl_ext.data.table import BATCH_ROWS, Table, is_list, is_text
+from verl_ext.data.layout import Layout
+from verl_ext.data.messages import as_messages
+from verl_ext.data.table import BATCH_ROWS, Table, is_filled, turns_of
+from verl_ext.data.template import labels, placeholders, render
+from verl_ext.data.visibility import leak_warnings, may_be_needed, unseen_notes
 from verl_ext.errors import UserError
 
-JOINT = pa.scalar("\x1e", pa.large_string())
+JOINT = "\x1e"
+ARROW_JOINT = pa.scalar(JOINT, pa.large_string())
 SLACK = 8
 """Tokens allowed for what a tokenizer does at the seams between template and content."""
+SAMPLES = 20
+"""Rows in which to look whether the prompt already holds another column's text."""
 
 
 class Rows:
-    def __init__(self, patterns: list[str], builder: PromptBuilder, notes: list[str]) -> None:
+    def __init__(self, patterns: list[str], builder: PromptBuilder, notes: list[str], warnings: list[str]) -> None:
+        """Read the files and refuse faulty rows. What many shards have in common is said once, of the first."""
         self.builder = builder
         self.tables = read_tables(patterns, headings(builder.data), notes)
         self.starts = [0, *accumulate(map(len, self.tables))]
-        self.layouts = []
-        for table, start in zip(self.tables, self.starts, strict=False):
-            columns = table.arrow.column_names
-            if builder.code:  # the columns that count are those that the transform returns
-                columns = list(builder.transform(table.row(0), 0, start, table.where(0)))
-            self.layouts.append(find_layout(builder.plan.config, table.name, columns, notes))
-        self.digest = hashlib.sha256(b"".join(table.digest() for table in self.tables)).digest()
+        noted: dict[str, str] = {}
+        warned: dict[str, str] = {}
+        self.layouts = [
+            self._inspect(table, start, noted, warned) for table, start in zip(self.tables, self.starts, strict=False)
+        ]
+        notes += [f"{place}: {text}" for text, place in noted.items()]
+        warnings += [f"{place}: {text}" for text, place in warned.items()]
+        digests = (
+            table_digest(table, None if builder.code else layout)
+            for table, layout in zip(self.tables, self.layouts, strict=True)
+        )
+        self.digest = hashlib.sha256(b"".join(digests)).digest()
+
+    def _inspect(self, table: Table, start: int, notes: dict[str, str], warnings: dict[str, str]) -> Layout:
+        config, transformed = self.builder.plan.config, self.builder.code is not None
+        first = self.builder.transform(table.row(0), 0, start, table.where(0))
+        columns = list(first) if transformed else table.arrow.column_names
+        layout = find_layout(config, table.name, columns, lambda text: notes.setdefault(text, table.name))
+        for text in leak_warnings(config, table.name, layout, first):
+            warnings.setdefault(text, table.name)
+        if not transformed:  # a transform may mend what would be refused here
+            check_table(table, layout, notes)
+        samples = {
+            column: [first] if transformed else list(islice(_filled_rows(table, column), SAMPLES))
+            for column in may_be_needed(layout, columns)
+        }
+        with suppress(BadRow):  # building the prompt reports it
+            for text in unseen_notes(layout, samples):
+                notes.setdefault(text, table.name)
+        return layout
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -44,16 +81,32 @@ class Rows:
     def texts(self) -> Iterator[tuple[Layout, pa.Array]]:
         """In batches, all that each row puts into its prompt. Rows with equal text are the same question."""
         for table, layout in zip(self.tables, self.layouts, strict=True):
-            columns, chat = list(layout.fields.values()), layout.fields.get("prompt")
-            if self.builder.code:  # which may read any column, and may mend what would be refused here
+            columns, chat = layout.shown, layout.fields.get("prompt")
+            if self.builder.code:  # which may read any column
                 present = [column for column in columns if column in table.arrow.column_names]
                 columns, chat = table.arrow.column_names if present != columns else columns, None
-            for number, batch in enumerate(zip(*map(table.batches, columns), strict=True)):
-                parts = [
-                    _text(table, cells, column, column == chat, number * BATCH_ROWS)
-                    for column, cells in zip(columns, batch, strict=True)
-                ]
-                yield layout, parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, JOINT)
+            label = {layout.fields[name]: first for name, first in labels(layout.data.prompt_template).items()}
+            by_column = [self._column_texts(table, column, column == chat, label.get(column)) for column in columns]
+            for parts in zip(*by_column, strict=True):
+                yield layout, parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_JOINT)
+
+    def _column_texts(self, table: Table, column: str, is_prompt: bool, label: str | None) -> Iterator[pa.Array]:
+        for number, cells in enumerate(table.batches(column)):
+            if not table.encoded and not label and is_filled(cells):
+                yield cells.cast(pa.large_string())
+            elif (turns := turns_of(cells)) and "assistant" not in turns.last_roles:
+                yield pc.binary_join(turns.contents, ARROW_JOINT)
+            else:
+                texts = []
+                for index, value in enumerate(table.values(cells), number * BATCH_ROWS):
+                    try:
+                        texts.append(self.cell_text(value, column, is_prompt, label).encode())
+                    except UnicodeEncodeError as error:
+                        raise UserError(f"{table.where(index)}: {error}") from None
+                yield pa.array(texts, pa.large_string())
+
+    def cell_text(self, value: Any, column: str, is_prompt: bool, label: str | None) -> str:
+        return JOINT.join(turn["content"] for turn in as_messages(value, column)) if is_prompt else render(value, label)
 
     def texts_of(self, rows: np.ndarray) -> pa.Array:
         chosen, start, pieces = np.isin(np.arange(len(self)), rows), 0, []
@@ -66,6 +119,7 @@ class Rows:
         """For each row, the index of its text in `questions`, or -1."""
         return np.concatenate([pc.index_in(texts, questions).fill_null(-1).to_numpy() for _, texts in self.texts()])
 
+    @cached_property
     def token_bounds(self) -> np.ndarray:
         """For each row, a length that its prompt cannot exceed: a token covers at least one byte."""
         bounds = []
@@ -75,27 +129,10 @@ class Rows:
                 overhead = len(self.builder.encode(layout.messages(probe))[1]) + SLACK
             except BadRow:  # the template wants more than one plain turn, so only real rows can tell
                 overhead = self.builder.data.max_prompt_length
-            repeats = max(map(placeholders(layout.data).count, layout.fields))
-            parts = pc.count_substring(texts, JOINT.as_py()).to_numpy() + 1
+            repeats = max(map(placeholders(layout.data.prompt_template).count, layout.fields))
+            parts = pc.count_substring(texts, JOINT).to_numpy() + 1
             bounds.append(pc.binary_length(texts).to_numpy() * repeats + parts * overhead)
         return np.concatenate(bounds)
-
-    def check_answers(self) -> None:
-        for table, layout in zip(self.tables, self.layouts, strict=True):
-            if not (layout.answer and layout.needs_answer):
-                continue
-            nested = layout.answer not in table.arrow.column_names
-            column, _, field = layout.answer.partition(".") if nested else (layout.answer, "", "")
-            for number, cells in enumerate(table.batches(column)):
-                has_field = pa.types.is_struct(cells.type) and field in cells.type.names
-                leaf = pc.struct_field(cells, field) if has_field else cells
-                if not table.encoded and has_field == nested and is_text(leaf.type) and _filled(leaf):
-                    continue
-                for index, value in enumerate(table.values(cells), number * BATCH_ROWS):
-                    try:
-                        layout.ground_truth({column: value})
-                    except BadRow as error:
-                        raise UserError(f"{table.where(index)}: {error}") from None
 
     def data_sources(self, rows: np.ndarray) -> set[str]:
         found = set()
@@ -108,30 +145,8 @@ class Rows:
         return found
 
 
-def _filled(texts: pa.Array) -> bool:
-    return not texts.null_count and pc.all(pc.match_substring_regex(texts, r"\S")).as_py()
-
-
-def _text(table: Table, cells: pa.Array, column: str, is_prompt: bool, start: int) -> pa.Array:
-    # Sound columns of the usual types stay in Arrow. The slow path takes the others, and finds the faulty row.
-    if not table.encoded and is_text(cells.type) and _filled(cells):
-        return cells.cast(pa.large_string())
-    if (
-        is_list(cells.type)
-        and pa.types.is_struct(kind := cells.type.value_type)
-        and {*kind.names} >= {"role", "content"}
-    ):
-        turns, counts = cells.flatten(), pc.list_value_length(cells).fill_null(0).to_numpy()
-        roles, contents, ends = pc.struct_field(turns, "role"), pc.struct_field(turns, "content"), counts.cumsum()
-        sound = counts.all() and all(is_text(part.type) and _filled(part) for part in (roles, contents))
-        if sound and "assistant" not in roles.take(ends - 1).unique().to_pylist():
-            lists = pa.LargeListArray.from_arrays(np.append(0, ends), contents.cast(pa.large_string()))
-            return pc.binary_join(lists, JOINT)
-    texts = []
-    for index, value in enumerate(table.values(cells), start):
-        try:
-            parts = [turn["content"] for turn in as_messages(value, column)] if is_prompt else [as_text(value)]
-            texts.append(JOINT.as_py().join(parts).encode())
-        except (BadRow, UnicodeEncodeError) as error:
-            raise UserError(f"{table.where(index)}: {error}") from None
-    return pa.array(texts, pa.large_string())
+def _filled_rows(table: Table, column: str) -> Iterator[dict[str, Any]]:
+    for number, cells in enumerate(table.batches(column)):
+        if cells.null_count < len(cells):
+            values = enumerate(table.values(cells), number * BATCH_ROWS)
+            yield from (table.row(index) for index, value in values if not is_blank(value))

@@ -2,23 +2,25 @@
 
 import hashlib
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from verl_ext.config.plan import Plan
 from verl_ext.data.builder import OVERLONG_FIX, Job, PromptBuilder
+from verl_ext.data.format_1 import Format1Rows
 from verl_ext.data.loader import Loader
-from verl_ext.data.order import Order, permutation
+from verl_ext.data.order import Order
 from verl_ext.data.prompt import Prompt
 from verl_ext.data.rows import Rows
+from verl_ext.data.selection import select
 from verl_ext.data.tokenizer import load_tokenizer
 from verl_ext.errors import UserError
-from verl_ext.seeding import derive_seed
 from verl_ext.user_code import UserCode
 
-MAX_HELD_OUT = 512
 SAMPLE = 2000
 """Rows tokenised at start-up where an estimate will do, or where a transform makes certainty impossible."""
 
@@ -30,8 +32,20 @@ class PromptStream:
         self._ahead: dict[int, Future[Prompt]] = {}
         self.order = Order(len(chosen), seed, shuffle=training and self._builder.data.shuffle)
         self.data_sources = rows.data_sources(chosen)
+        self.fingerprint = self._fingerprint(rows, chosen)
+
+    @cached_property
+    def format_1_fingerprint(self) -> str:
+        """What a checkpoint of format 1 holds as the fingerprint of these files and settings."""
+        rows, chosen = Format1Rows(self._rows), self._chosen
+        if self._end is None:  # only the training rows depend on what counts as a copy
+            with suppress(UserError):  # that format refused these files, so no checkpoint will match
+                chosen = select(rows, 0, self.order.seed, [])[0]
+        return self._fingerprint(rows, chosen)
+
+    def _fingerprint(self, rows: Rows, chosen: np.ndarray) -> str:
         transform = self._builder.code.digest if self._builder.code else ""
-        self.fingerprint = hashlib.sha256(rows.digest + chosen.tobytes() + transform.encode()).hexdigest()
+        return hashlib.sha256(rows.digest + chosen.tobytes() + transform.encode()).hexdigest()
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -46,14 +60,13 @@ class PromptStream:
         return self._rows.job(int(self._chosen[index]), draw, epoch)
 
     def check(self, label: str, notes: list[str]) -> None:
-        """Find faulty rows and overlong prompts now rather than hours into the run."""
+        """Find overlong prompts, and a transform's faults, now rather than hours into the run."""
         builder, data, rows = self._builder, self._builder.data, self._rows
         limit, refuse = data.max_prompt_length, data.truncation == "error" and not data.filter_overlong_prompts
         builder.build_whole(self._job(0))
         suspects = self._chosen
         if not builder.code:
-            rows.check_answers()
-            suspects = suspects[rows.token_bounds()[suspects] > limit]
+            suspects = suspects[rows.token_bounds[suspects] > limit]
         tried = suspects
         if len(suspects) > SAMPLE and (builder.code or not refuse):
             tried = suspects[np.linspace(0, len(suspects) - 1, SAMPLE).astype(int)]
@@ -109,27 +122,11 @@ def open_data(plan: Plan, tokenizer: Any = None) -> Datasets:
     code = UserCode.read(data.transform.path, data.transform.name) if data.transform.path else None
     builder = PromptBuilder(plan, load_tokenizer(plan) if tokenizer is None else tokenizer, code)
     notes = [] if builder.chat else ["Prompts are plain text, without a chat template."]
-    warnings = []
-
-    def subset(rows: np.ndarray, size: int, label: str) -> np.ndarray:
-        if not 0 <= size < len(rows):
-            return rows
-        picks = permutation(len(rows), derive_seed(seed, "subset", label))[:size] if data.shuffle else np.arange(size)
-        return rows[np.sort(picks)]
-
-    train_rows = Rows(data.train_files, builder, notes)
-    val_rows = Rows(data.val_files, builder, notes) if data.val_files else train_rows
-    train, val = np.arange(len(train_rows)), np.arange(len(val_rows) if data.val_files else 0)
-    if not data.val_files and data.val_split and data.val_max_samples:
-        size = min(max(1, round(len(train) * data.val_split)), MAX_HELD_OUT)
-        val = np.sort(permutation(len(train), derive_seed(seed, "split"))[:size])
-        train = train[train_rows.among(train_rows.texts_of(val)) < 0]  # copies of a held-out question go too
-        if not len(train):
-            raise UserError("Holding out validation rows leaves none to train on. Add rows, or set data.val_split=0.")
-        copies = len(train_rows) - len(train) - size
-        also = f", and left {copies} copies of them out of training" if copies else ""
-        notes.append(f"Held out {size} of {len(train_rows)} rows for validation (data.val_split){also}.")
-    train, val = subset(train, data.train_max_samples, "train"), subset(val, data.val_max_samples, "validation")
+    warnings: list[str] = []
+    train_rows = Rows(data.train_files, builder, notes, warnings)
+    has_val_files = data.val_files and data.val_max_samples
+    val_rows = Rows(data.val_files, builder, notes, warnings) if has_val_files else train_rows
+    train, val = select(train_rows, len(val_rows) if has_val_files else 0, seed, notes)
     if data.val_files and len(val):
         questions = val_rows.texts_of(val).dictionary_encode()
         seen = val[np.isin(questions.indices.to_numpy(), train_rows.among(questions.dictionary)[train])]

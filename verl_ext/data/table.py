@@ -1,10 +1,9 @@
 """The rows of one file, kept in Arrow until they are drawn."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,12 +24,14 @@ class Table:
     """The line of the file on which each row starts."""
     encoded: bool = False
     """Cells hold JSON text, since a JSON column need not have one type. Null means that the key was absent."""
+    unit: str = "line"
+    """What `lines` counts: a spreadsheet has rows."""
 
     def __len__(self) -> int:
         return self.arrow.num_rows
 
     def where(self, index: int) -> str:
-        return f"{self.name}, line {self.lines[index]}" if self.lines else f"{self.name}, row {index + 1}"
+        return f"{self.name}, {self.unit} {self.lines[index]}" if self.lines else f"{self.name}, row {index + 1}"
 
     def row(self, index: int) -> dict[str, Any]:
         row = self.arrow.slice(index, 1).to_pylist()[0]
@@ -45,14 +46,12 @@ class Table:
             cells = self.arrow[column].slice(start, BATCH_ROWS).combine_chunks()
             yield cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
 
-    def digest(self) -> bytes:
-        digest = hashlib.sha256()
-        for column in sorted(self.arrow.column_names):
-            digest.update(column.encode())
-            for cells in self.batches(column):
-                for piece in _content(cells):
-                    digest.update(piece)
-        return digest.digest()
+
+class Turns(NamedTuple):
+    contents: pa.Array
+    """For each row, the list of its messages' texts."""
+    last_roles: list[str]
+    """The roles with which any row ends."""
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -63,25 +62,25 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind)
 
 
-def _content(cells: pa.Array) -> Iterator[Any]:
-    """Bytes that follow from the values alone; Arrow's own buffers also hold padding and offsets."""
-    yield cells.is_valid().to_numpy(zero_copy_only=False).tobytes()
-    cells = cells.drop_null() if cells.null_count else cells
-    if not len(cells):
-        return
-    if pa.types.is_struct(cells.type):
-        for field, child in zip(cells.type, cells.flatten(), strict=True):
-            yield field.name.encode()
-            yield from _content(child)
-    elif is_list(cells.type):
-        yield pc.list_value_length(cells).to_numpy().astype(np.int64).tobytes()
-        yield from _content(cells.flatten())
-    elif is_text(cells.type):
-        cells = cells.cast(pa.large_string())
-        yield pc.binary_length(cells).to_numpy().tobytes()
-        whole = pa.LargeListArray.from_arrays([0, len(cells)], cells)
-        yield pc.binary_join(whole, pa.scalar("", cells.type))[0].as_buffer()
-    elif pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
-        yield cells.to_numpy().tobytes()
-    else:
-        yield repr(cells.to_pylist()).encode()
+def matches(cells: pa.Array, pattern: str) -> int:
+    """How many cells are text in which the pattern occurs."""
+    return pc.match_substring_regex(cells, pattern).true_count if is_text(cells.type) else 0
+
+
+def is_filled(cells: pa.Array) -> bool:
+    return matches(cells, r"\S") == len(cells)
+
+
+def turns_of(cells: pa.Array) -> Turns | None:
+    """The conversations of a batch, if each has messages and each of those has a role and a content of text."""
+    if not (is_list(cells.type) and pa.types.is_struct(kind := cells.type.value_type)):
+        return None
+    counts = pc.list_value_length(cells).fill_null(0).to_numpy()
+    if not ({*kind.names} >= {"role", "content"} and counts.all()):
+        return None
+    roles, contents = (pc.struct_field(cells.flatten(), name) for name in ("role", "content"))
+    if not (is_filled(roles) and is_filled(contents)):
+        return None
+    ends = counts.cumsum()
+    lists = pa.LargeListArray.from_arrays(np.append(0, ends), contents.cast(pa.large_string()))
+    return Turns(lists, roles.take(ends - 1).unique().to_pylist())

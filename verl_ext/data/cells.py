@@ -1,0 +1,82 @@
+"""What the value of one cell means, however the file's writer stored it."""
+
+import ast
+import json
+import math
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+STRING_OR_BRACE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\}""")
+NEXT_ITEM = re.compile(r"""\s+['"{]""")
+
+
+class BadRow(ValueError):
+    """What is wrong with a row. Whoever knows the file and line adds them."""
+
+
+@lru_cache(maxsize=1024)
+def fold(heading: str) -> str:
+    """The form in which column names are compared."""
+    return re.sub(r"[\s_-]+", "_", heading.strip().casefold())
+
+
+def decoded(value: Any) -> Any:
+    """Bytes that are UTF-8 become text, at any depth: some parquet writers do not mark their strings."""
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):
+            return value.decode()
+    if isinstance(value, list):
+        return list(map(decoded, value))
+    return {key: decoded(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def readable(value: Any, column: str) -> Any:
+    if isinstance(value := decoded(value), bytes):
+        raise BadRow(f"'{column}' holds bytes that are not UTF-8 text. Save it as text.")
+    return value
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return not as_text(value).strip()
+
+
+def as_text(value: Any) -> str:
+    if is_null(value):
+        return ""
+    if isinstance(value, float):  # a column of integers turns into floats on its way through a data frame
+        return np.format_float_positional(value, trim="-")
+    # Pasted text brings no-break spaces and exports bring NULs: invisible, but other tokens to the model.
+    return str(decoded(value)).replace("\xa0", " ").replace("\0", "")
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a text spells, in JSON or as Python prints it. Any other value is returned as it is."""
+    text = decoded(value) if isinstance(value, bytes) else value
+    if not isinstance(text, str) or not (text := text.strip()).startswith(("[", "{")):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    # NumPy prints arrays without commas, and so does pandas for lists that came from parquet.
+    source = STRING_OR_BRACE.sub(lambda item: f"{item[0]}," if NEXT_ITEM.match(text, item.end()) else item[0], text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if isinstance(result := ast.literal_eval(source), list | dict):
+            return result
+    return value
+
+
+def as_object(value: Any, column: str, example: str) -> dict[str, Any]:
+    if isinstance(value := unpacked(value), dict):
+        return value
+    if as_text(value).strip() not in ("", "null"):
+        raise BadRow(f"'{column}' must hold named values, such as {example}.")
+    return {}

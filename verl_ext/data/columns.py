@@ -1,0 +1,82 @@
+"""Finds which column of a file means what, from the settings and the usual names."""
+
+from collections.abc import Callable, Sequence
+
+from verl_ext.config.schema import Config, Data
+from verl_ext.data.cells import fold
+from verl_ext.data.layout import Layout
+from verl_ext.data.template import placeholders
+from verl_ext.errors import UserError
+
+# Within a tier two matches are ambiguous; a later tier counts only when the earlier ones have none.
+PROMPT_NAMES = [
+    ("prompt", "question", "problem", "messages", "instruction", "query"),
+    ("input",),
+    ("text", "task"),
+    ("conversations", "conversation"),
+]
+ANSWER_NAMES = [
+    ("ground_truth", "reward_model.ground_truth", "answer", "final_answer", "expected_answer", "correct_answer"),
+    ("solution", "target", "label", "output", "expected"),
+]
+VERL_ANSWER = ("reward_model", "ground_truth")
+
+
+def headings(data: Data) -> set[str]:
+    """The names by which the header of a table is known."""
+    known = [name for tier in PROMPT_NAMES + ANSWER_NAMES for name in tier]
+    named = [data.prompt_key, data.answer_key, data.system_key, *placeholders(data.prompt_template)]
+    return {fold(name) for name in known + named if name}
+
+
+def uses_builtin_scorer(config: Config) -> bool:
+    reward = config.reward
+    own_reward = reward.custom_reward_function.path or reward.reward_model.enable or reward.functions
+    return not own_reward or any(function.path is None for function in reward.functions.values())
+
+
+def find_layout(config: Config, file: str, columns: Sequence[str], note: Callable[[str], object]) -> Layout:
+    data, names = config.data, placeholders(config.data.prompt_template)
+    listing = f"Its columns are {', '.join(map(repr, columns[:20]))}."
+
+    def find(*names: str) -> list[str]:
+        return [column for column in columns if fold(column) in map(fold, names)]
+
+    def named(name: str, key: str) -> str:
+        matches = [name] if name in columns else find(name)
+        if len(matches) != 1:
+            raise UserError(f"{file} has no single column '{name}', which {key} names. {listing}")
+        return matches[0]
+
+    def guess(tiers: Sequence[Sequence[str]], role: str, key: str, required: bool) -> str | None:
+        matches = next(filter(None, (find(*tier) for tier in tiers)), [])
+        if len(matches) > 1:
+            raise UserError(f"{file}: the {role} could be in {' or '.join(map(repr, matches))}. Choose with {key}.")
+        if not matches and required:
+            raise UserError(f"{file}: no column looks like the {role}. {listing} Name it with {key}, or add a header.")
+        note(f"the {role} is column '{matches[0]}'." if matches else f"there is no {role}.")
+        return matches[0] if matches else None
+
+    if not names:
+        raise UserError("data.prompt_template would make all prompts the same. Put {prompt} or a {column} into it.")
+    is_verl = "reward_model" in columns
+    fields = {name: named(name, "data.prompt_template") for name in names if name != "prompt"}
+    if "prompt" in names:
+        key = data.prompt_key or ("prompt" if is_verl and "prompt" in columns else None)
+        fields["prompt"] = named(key or guess(PROMPT_NAMES, "prompt", "data.prompt_key", True) or "", "data.prompt_key")
+    system = named(data.system_key, "data.system_key") if data.system_key else None
+    needs_answer = uses_builtin_scorer(config)
+    answer: str | None
+    if data.answer_key:
+        answer, _, field = data.answer_key.partition(".")
+        if data.answer_key in columns or not (field and answer in columns):
+            answer, field = named(data.answer_key, "data.answer_key"), ""
+    elif is_verl and ".".join(VERL_ANSWER) not in columns:
+        answer, field = VERL_ANSWER
+    else:
+        answer = guess([*ANSWER_NAMES, ["reward_model"]], "answer", "data.answer_key", needs_answer)
+        field = "ground_truth" if answer in find("reward_model") else ""
+    source, extra = (next(iter(find(name)), None) for name in ("data_source", "extra_info"))
+    # A flat file's answer column with a hole in it is a mistake, whoever scores it.
+    needs_answer |= ".".join(filter(None, [answer, field])) != ".".join(VERL_ANSWER)
+    return Layout(data, fields, system, answer, field or None, needs_answer, source, extra)

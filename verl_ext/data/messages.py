@@ -1,0 +1,80 @@
+"""From a cell to a conversation of `{role, content}` messages, whichever convention it follows."""
+
+import re
+from typing import Any
+
+from verl_ext.data.cells import BadRow, as_text, fold, readable, unpacked
+from verl_ext.data.media import TEXT_ONLY, refuse_media
+
+ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
+    **{role: role for role in ("system", "developer", "tool")},
+}
+ROLE_KEYS = ("role", "from", "speaker")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+SPELLED_OUT = r"""^\s*\[?\s*\{\s*['"]"""
+"""How a conversation starts that was saved as text. Arrow and Python both read this pattern."""
+SURELY_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
+
+
+def role_of(name: str) -> str:
+    """Other roles stay as typed, for the chat templates that know them."""
+    return ROLES.get(fold(name), name)
+
+
+def conversation_in(value: Any) -> Any:
+    """The messages that a text spells out. Any other value is returned as it is, JSON that is no conversation too."""
+    if not isinstance(value, str) or not re.match(SPELLED_OUT, value):
+        return value
+    parsed = unpacked(value)
+    for entry in map(_fields, parsed if isinstance(parsed, list) else [parsed]):
+        has_role = any(fold(str(entry.get(key))) in ROLES for key in ROLE_KEYS)
+        if entry.keys() >= {"role", "content"} or (has_role and entry.keys() & CONTENT_KEYS):
+            return parsed
+    return value
+
+
+def as_messages(value: Any, column: str) -> list[dict[str, Any]]:
+    value = conversation_in(readable(value, column))
+    # A question may open by quoting such a list; then it goes on after the list.
+    if isinstance(value, str) and SURELY_MESSAGES.match(value) and (value.rstrip()[-1] == "]" or "}]" not in value):
+        raise BadRow(f"'{column}' starts like a list of messages, but cannot be read as one. Save it as whole JSON.")
+    if isinstance(value, list | dict):
+        messages = [_message(entry, column) for entry in (value if isinstance(value, list) else [value])]
+    else:
+        messages = [{"role": "user", "content": as_text(value)}]
+    if not any(message["content"].strip() for message in messages):
+        raise BadRow(f"'{column}' is empty. Fill in the prompt or remove the row.")
+    if messages[-1]["role"] == "assistant":
+        raise BadRow(f"'{column}' ends with the assistant's turn, which would give the answer away. Remove that turn.")
+    return messages
+
+
+def _fields(entry: Any) -> dict[str, Any]:
+    """Parquet gives each entry of a list the keys of all the others, as nulls."""
+    return {fold(str(key)): item for key, item in entry.items() if item is not None} if isinstance(entry, dict) else {}
+
+
+def _message(entry: Any, column: str) -> dict[str, Any]:
+    fields = _fields(entry)
+    role, content = (
+        next((fields.pop(key) for key in keys if key in fields), None) for keys in (ROLE_KEYS, CONTENT_KEYS)
+    )
+    if isinstance(content, list):
+        content = "\n".join(_text_part(part, column) for part in content)
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise BadRow(f"'{column}' must be text, or a list of messages whose 'role' and 'content' are text.")
+    for name, value in fields.items():
+        refuse_media(name, value)
+    return {"role": role_of(role), "content": content} | fields
+
+
+def _text_part(part: Any, column: str) -> str:
+    fields = {"text": part} if isinstance(part, str) else _fields(part)
+    kind = fields.get("type") or next((key for key in fields if key != "text"), "text")
+    if kind not in ("text", "input_text", "output_text"):
+        raise BadRow(f"'{column}' has a part of type '{kind}', {TEXT_ONLY} Remove such rows.")
+    if not isinstance(fields.get("text"), str):
+        raise BadRow(f"'{column}' has a part without text. Give each part a 'text', or make the content one text.")
+    return fields["text"]

@@ -1,0 +1,56 @@
+"""`data.prompt_template`: its placeholders, and the text that a cell puts into one."""
+
+import pprint
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from verl_ext.data.cells import as_text, decoded, unpacked
+
+# `{{x}}` is a literal `{x}`, and so is the argument of a LaTeX command: `\boxed{answer}` must not leak the answer.
+PLACEHOLDER = re.compile(
+    r"\{(?P<literal>\{\w*\})\}|\\[A-Za-z]+\{\w*\}|\{(?P<name>[^\W\d][\w -]*)(?:\|(?P<label>[A01]))?\}"
+)
+
+
+def placeholders(template: str | None) -> list[str]:
+    return [match["name"] for match in PLACEHOLDER.finditer(template or "{prompt}") if match["name"]]
+
+
+def labels(template: str | None) -> dict[str, str]:
+    """The first label of each placeholder that asks for them, as `{choices|A}` does."""
+    return {match["name"]: match["label"] for match in PLACEHOLDER.finditer(template or "") if match["label"]}
+
+
+def fill(template: str, cell: Callable[[str], Any]) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        return render(cell(match["name"]), match["label"]) if match["name"] else match["literal"] or match[0]
+
+    return PLACEHOLDER.sub(replacement, template)
+
+
+def render(value: Any, label: str | None = None) -> str:
+    """Texts in a list or an object get a line each, since Python's notation would double LaTeX's backslashes.
+
+    Keys are sorted: the fingerprint ignores their order, so the prompt must too.
+    """
+    value = decoded(unpacked(value) if label else value)
+    if isinstance(value, dict):
+        names, texts = value.get("label"), value.get("text")
+        if len(value) == 2 and isinstance(names, list) and isinstance(texts, list) and len(names) == len(texts):
+            return _labelled(names, texts)  # ARC's choices, and those of many sets after it
+        if not any(isinstance(item, list | dict) for item in value.values()):
+            keys = sorted((key for key in value if value[key] is not None), key=str)
+            return "\n".join(f"{key}: {as_text(value[key])}" for key in keys)
+    elif not isinstance(value, list):
+        return as_text(value)
+    elif label:
+        return _labelled([chr(ord("A") + n) if label == "A" else int(label) + n for n in range(len(value))], value)
+    elif all(isinstance(item, str) for item in value):
+        return "\n".join(map(as_text, value))
+    return pprint.pformat(value, width=sys.maxsize)
+
+
+def _labelled(names: list[Any], items: list[Any]) -> str:
+    return "\n".join(f"{name}. {render(item)}" for name, item in zip(names, items, strict=True))

@@ -1,0 +1,84 @@
+"""What the model must see and would not, and what it would see and must not."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from verl_ext.config.schema import Config
+from verl_ext.data.cells import as_text, decoded, fold, unpacked
+from verl_ext.data.columns import ANSWER_NAMES, uses_builtin_scorer
+from verl_ext.data.layout import Layout
+from verl_ext.data.media import is_media_name
+from verl_ext.errors import UserError
+
+SYSTEM = re.compile(r"(system|sys)(_?(prompt|message|instruction))?")
+PART_OF_TASK = re.compile(
+    r"(answer_)?(choice|option|candidate|ending)s?(_?[a-j\d])?|[a-e]|op[a-e]|(sol|sentence)_?[12]"
+    r"|(context|passage|paragraph|document|article|table|fact|input|instruction)s?"
+    r"|ctx|story|background|evidence|premise|hypothesis|body|text|question|problem|query|history|code|starter_code|schema"
+)
+TELLING = {name for tier in ANSWER_NAMES for name in tier} | {"answers", "answer_key", "answerkey", "solutions"}
+TELLING |= {"reward_model", "gold", "gold_answer", "reference", "reference_answer", "rationale", "explanation"}
+
+
+def may_be_needed(layout: Layout, columns: list[str]) -> list[str]:
+    """The columns that are not shown, though their names say that they belong to the task."""
+    unused = [column for column in columns if column not in (*layout.shown, layout.answer)]
+    return [c for c in unused if SYSTEM.fullmatch(fold(c)) or PART_OF_TASK.fullmatch(fold(c)) or is_media_name(c)]
+
+
+def unseen_notes(layout: Layout, samples: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
+    """`samples` has, for each column that may be needed, some rows in which it is filled."""
+    unseen = []
+    for column, rows in samples.items():
+        if all(_is_in_prompt(layout, row, column) for row in rows):
+            continue
+        if not SYSTEM.fullmatch(fold(column)):
+            unseen.append(column)
+        elif not layout.system:
+            yield f"the model does not see column '{column}'. To make it the system turn, set data.system_key={column}."
+    if not unseen:
+        return
+    parts = [layout.data.prompt_template or "{prompt}", *(f"{name.capitalize()}: {{{name}}}" for name in unseen)]
+    note = (
+        f"the model does not see column{'s' if unseen[1:] else ''} {', '.join(map(repr, unseen))}. "
+        f"If the task needs that, set data.prompt_template=\"'{' '.join(parts)}'\"."
+    )
+    if name := next((name for name in unseen if isinstance(unpacked(samples[name][0][name]), list)), None):
+        note += (
+            f" For answers that are letters or positions, {{{name}|A}}, {{{name}|0}} or {{{name}|1}} labels the items."
+        )
+    yield note
+
+
+def leak_warnings(config: Config, file: str, layout: Layout, row: dict[str, Any]) -> Iterator[str]:
+    """A reward of one's own may want the truth shown, as a target to reach. A built-in scorer only compares."""
+    uses = {f"{{{name}}} in data.prompt_template": (name, c) for name, c in layout.fields.items() if name != "prompt"}
+    for use, (name, column) in uses.items():
+        fix = f"Remove it, or write {{{{{name}}}}} for the literal text."
+        value = unpacked(row.get(column))
+        names = {fold(str(key)) for key in [column, *(value if isinstance(value, dict) else ())]}
+        if column == layout.answer and uses_builtin_scorer(config):
+            raise UserError(f"{file}: {use} would show the model the answer (column '{column}'). {fix}")
+        if column == layout.answer:
+            yield f"{use} shows the model the answer (column '{column}'). Is that meant? If not: {fix}"
+        elif names & TELLING and not names >= {"label", "text"}:
+            yield f"{use} shows the model column '{column}', which may give the answer away. If it does: {fix}"
+    for key, shown in {"data.prompt_key": layout.fields.get("prompt"), "data.system_key": layout.system}.items():
+        if shown and shown == layout.answer:
+            yield f"column '{shown}' is the answer, and the model sees it. Check {key} and data.answer_key."
+
+
+def _is_in_prompt(layout: Layout, row: dict[str, Any], column: str) -> bool:
+    """Whether the prompt was made from this cell. A text of a few characters occurs there by chance."""
+    prompt = "\n".join(message["content"] for message in layout.messages(row))
+    texts = [text for text in _texts(unpacked(row[column])) if text]
+    return not texts or (all(text in prompt for text in texts) and max(map(len, texts)) > 3)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value := decoded(value), list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    else:
+        yield as_text(value).strip()
