@@ -1,7 +1,9 @@
 """What the model and the reward get from a row's columns."""
 
+import io
 import json
 import re
+import zipfile
 
 import pytest
 
@@ -261,11 +263,9 @@ def test_a_template_column_may_be_empty_but_not_null(load, name):
         (verl_row("q"), "{reward_model}", {}),
     ],
 )
-def test_the_truth_in_a_template_is_refused_unless_the_reward_is_ones_own(load, row, placeholder, options):
+def test_the_truth_in_a_template_gives_a_warning(load, row, placeholder, options):
     options = options | {"prompt_template": "{prompt} " + placeholder}
-    with pytest.raises(UserError, match="would show the model the answer"):
-        load([row], "a.jsonl", **options)
-    assert "shows the model the answer" in load([row], "a.jsonl", reward=OWN_REWARD, **options).warnings[0]
+    assert "shows the model the answer" in load([row], "a.jsonl", **options).warnings[0]
 
 
 def test_other_columns_that_tell_the_answer_give_a_warning(load):
@@ -273,3 +273,11 @@ def test_other_columns_that_tell_the_answer_give_a_warning(load):
     for options in [{"prompt_template": "{solution}"}, {"prompt_template": "{extra_info}"}, {"system_key": "answer"}]:
         assert len(load([row], "a.jsonl", **options).warnings) == 1
     assert load([row], "a.jsonl", prompt_template=r"{topic} {{answer}} \boxed{answer}").warnings == []
+
+
+def test_a_zip_of_several_files_is_refused(load):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name in "ab":
+            archive.writestr(f"{name}.csv", "question,answer\nq,1\n")
+    with pytest.raises(UserError, match="holds 2 files"):
+        load(packed.getvalue(), "rows.csv.zip")

@@ -1,5 +1,6 @@
 """Which reader a file's name calls for."""
 
+import zipfile
 from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Any
@@ -38,6 +39,11 @@ def read_file(system: Any, path: str, name: str, headings: Collection[str], note
     if kind is None:
         system.info(path)  # a wrong path is the likelier cause
         raise UserError(f"{name} is not a {KNOWN} file. Save it as one, or give it the extension of its format.")
+    if compression == "zip":  # fsspec would read the first and say nothing
+        with system.open(path, "rb") as archive:
+            members = [member for member in zipfile.ZipFile(archive).namelist() if "__MACOSX" not in member]
+        if len(members) > 1:
+            raise UserError(f"{name} holds {len(members)} files. Unpack it, and name them or their folder.")
     with system.open(path, "rb", compression=None if compression == "zstd" else compression) as file:
         if compression == "zstd":  # Arrow has this codec built in, where fsspec needs another package
             file = pa.BufferReader(pa.input_stream(file, compression="zstd").read())

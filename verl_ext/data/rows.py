@@ -57,7 +57,7 @@ class Rows:
         first = self.builder.transform(table.row(0), 0, start, table.where(0))
         columns = list(first) if transformed else table.arrow.column_names
         layout = find_layout(config, table.name, columns, lambda text: notes.setdefault(text, table.name))
-        for text in leak_warnings(config, table.name, layout, first):
+        for text in leak_warnings(layout, first):
             warnings.setdefault(text, table.name)
         if not transformed:  # a transform may mend what would be refused here
             check_table(table, layout, notes)

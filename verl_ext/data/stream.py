@@ -32,7 +32,7 @@ class PromptStream:
         self._ahead: dict[int, Future[Prompt]] = {}
         self.order = Order(len(chosen), seed, shuffle=training and self._builder.data.shuffle)
         self.data_sources = rows.data_sources(chosen)
-        self.fingerprint = self._fingerprint(rows, chosen)
+        self.fingerprint = _fingerprint(rows, chosen, self._builder.code.digest if self._builder.code else "")
 
     @cached_property
     def format_1_fingerprint(self) -> str:
@@ -41,11 +41,7 @@ class PromptStream:
         if self._end is None:  # only the training rows depend on what counts as a copy
             with suppress(UserError):  # that format refused these files, so no checkpoint will match
                 chosen = select(rows, 0, self.order.seed, [])[0]
-        return self._fingerprint(rows, chosen)
-
-    def _fingerprint(self, rows: Rows, chosen: np.ndarray) -> str:
-        transform = self._builder.code.digest if self._builder.code else ""
-        return hashlib.sha256(rows.digest + chosen.tobytes() + transform.encode()).hexdigest()
+        return _fingerprint(rows, chosen, self._builder.code.format_1_digest if self._builder.code else "")
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -95,6 +91,10 @@ class PromptStream:
         if data.filter_overlong_prompts and count == len(self):
             raise UserError(f"{finding} Dropping them would leave nothing: raise the limit.")
         notes.append(f"{finding} They are {'dropped' if data.filter_overlong_prompts else f'cut ({data.truncation})'}.")
+
+
+def _fingerprint(rows: Rows, chosen: np.ndarray, transform: str) -> str:
+    return hashlib.sha256(rows.digest + chosen.tobytes() + transform.encode()).hexdigest()
 
 
 @dataclass

@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from verl_ext.config.schema import Config
 from verl_ext.data.cells import as_text, decoded, fold, unpacked
-from verl_ext.data.columns import ANSWER_NAMES, uses_builtin_scorer
+from verl_ext.data.columns import ANSWER_NAMES
 from verl_ext.data.layout import Layout
 from verl_ext.data.media import is_media_name
-from verl_ext.errors import UserError
 
 SYSTEM = re.compile(r"(system|sys)(_?(prompt|message|instruction))?")
 PART_OF_TASK = re.compile(
@@ -51,15 +49,13 @@ def unseen_notes(layout: Layout, samples: dict[str, list[dict[str, Any]]]) -> It
     yield note
 
 
-def leak_warnings(config: Config, file: str, layout: Layout, row: dict[str, Any]) -> Iterator[str]:
-    """A reward of one's own may want the truth shown, as a target to reach. A built-in scorer only compares."""
+def leak_warnings(layout: Layout, row: dict[str, Any]) -> Iterator[str]:
+    """Only warnings, since a task may want the truth shown, as a target to reach."""
     uses = {f"{{{name}}} in data.prompt_template": (name, c) for name, c in layout.fields.items() if name != "prompt"}
     for use, (name, column) in uses.items():
         fix = f"Remove it, or write {{{{{name}}}}} for the literal text."
         value = unpacked(row.get(column))
         names = {fold(str(key)) for key in [column, *(value if isinstance(value, dict) else ())]}
-        if column == layout.answer and uses_builtin_scorer(config):
-            raise UserError(f"{file}: {use} would show the model the answer (column '{column}'). {fix}")
         if column == layout.answer:
             yield f"{use} shows the model the answer (column '{column}'). Is that meant? If not: {fix}"
         elif names & TELLING and not names >= {"label", "text"}:

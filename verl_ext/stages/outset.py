@@ -61,7 +61,7 @@ def _from(start: Checkpoint | None, given: Plan) -> Outset:
         outset.notes.append(f"The chat template prints the date. To repeat this run on another day, set {_DATE}={day}.")
     if idle := [name for name in plan.config.model.override_config if is_idle(name)]:
         outset.notes.append(f"Without effect in {KEY}: {', '.join(idle)}.")
-    outset.warnings += [("validation_overlap", warning) for warning in inputs.data.warnings]
+    outset.warnings += [(warning, warning) for warning in inputs.data.warnings]
     total = plan.total_steps(len(inputs.data.train))
     if warning := space_warning(plan, model, total and max(total - (start.state.step if start else 0), 0)):
         outset.warn(f"disk_space_{start.state.step if start else 0}", warning)
