@@ -30,7 +30,7 @@ def commands():
                 yield pytest.param(words, id=f"{page}: {' '.join(words)[:60]}")
 
 
-@pytest.mark.parametrize("words", commands())
+@pytest.mark.parametrize("words", list(commands()))
 def test_commands_parse(words, monkeypatch):
     monkeypatch.chdir(ROOT)
     if words[0] == "make":

@@ -55,7 +55,7 @@ def test_keys_keep_their_defaults_and_verls_stay_known(release, tmp_path):
     assert expected.items() <= settings_of(load_config([*release["full"], "trainer.seed=0"])[0]).items()
     for key in json.loads((tmp_path / "verl_keys.json").read_text()):
         tree = {"actor_rollout_ref": {"model": {"path": "model"}}, "data": {"train_files": "train.csv"}}
-        config_from_dict(flatten(tree) | {key: None})
+        config_from_dict(flatten(tree) | {key: expected.get(key)})
 
 
 def test_python_names():

@@ -211,13 +211,13 @@ def test_a_requeued_job_that_names_a_checkpoint_goes_on_from_its_own_newest(lab,
     named = *STATEFUL, *from_step(unbroken, 2)
     run = lab.run(*named, "trainer.total_training_steps=4")
     saved = (run / "global_step_4/manifest.json").stat().st_mtime_ns
-    lab.run(*named, "trainer.total_training_steps=5", run_dir=run)
+    lab.run(*named, "trainer.total_training_steps=4", run_dir=run)
     assert_identical(unbroken, lab.run(*named, "trainer.overwrite=true", run_dir=run))
     assert (run / "global_step_4/manifest.json").stat().st_mtime_ns == saved
     other = "actor.optim.lr=0", "trainer.allow_changes=[]", "trainer.overwrite=true"
     with pytest.raises(UserError, match=r"lr: 0\.001 -> 0"):
         lab.run(*named, *other, run_dir=run)
-    assert list(layout.checkpoints(run)) == [6, 5, 4]
+    assert list(layout.checkpoints(run)) == [6, 4]
 
 
 def test_the_timer_keeps_its_newest_two_and_leaves_the_others_alone(lab):

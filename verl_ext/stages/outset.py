@@ -85,6 +85,10 @@ def _settled(plan: Plan, earlier: dict[str, Any]) -> Plan:
 def _compare(outset: Outset, earlier: dict[str, Any]) -> None:
     plan, before = outset.plan, earlier.get("settings", {})
     if before and earlier.get("format", 1) == 1:
+        outset.notes.append(
+            "An earlier release began this run. The default scorer and the reading of some data files have been "
+            "corrected since, so rewards and prompts may differ from here on."
+        )
         before = upgraded(before, outset.settings, plan, outset.inputs, outset.start)
     changed = run_folder.differences(before, outset.settings)
     if outset.start:
