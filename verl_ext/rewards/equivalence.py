@@ -1,67 +1,75 @@
-"""The forgiving scorer: math-verify, with every way from text to `eval` closed."""
+"""Decides whether a final answer equals the truth."""
 
-import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
-import math_verify
-import sympy
-from latex2sympy2_extended import latex2sympy
-from sympy.parsing import sympy_parser
-
-from verl_ext.rewards.scorers import last_boxed
-
-MARKER = re.compile(r"(?i)(?:####|\banswer(?:\s+is\b:?|[\s*]*:))[\s*]*([^\n]+)")
-
-# Its own alarms would make a score depend on the clock unnoticed. They are off, and it need not say so.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+from verl_ext.rewards.formulas import same_formula
+from verl_ext.rewards.notation import LONGEST, SCALE, SCALES, choice, is_words, latex, measures, plain, without_units
+from verl_ext.rewards.truth import Truth
 
 
-def judge(response: str, truth: str) -> tuple[bool, str]:
-    """Whether the response's final answer equals the truth, and that answer."""
-    truth = last_boxed(truth) or truth.strip()
-    markers = list(MARKER.finditer(response))
-    final = response[markers[-1].start(1) :] if markers else response
-    stated = _bare(last_boxed(final) or (markers[-1][1] if markers else final.strip().rpartition("\n")[2]))
-    if stated and stated.casefold() == _bare(truth).casefold():
-        return True, stated
-    if re.fullmatch(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*", truth):  # as products of letters, "no" would equal "on"
-        return False, stated
-    with _without_eval():
-        gold = _parse(truth if re.fullmatch(r"\$.+\$", truth) else f"\\boxed{{{truth}}}")
-        is_formula = markers and not re.search(r"(?<![\\A-Za-z])[A-Za-z]{2}|\$|\\[(\[]", stated)
-        found = _parse(f"\\boxed{{{stated}}}") if is_formula else []
-        if len(found) < 2:  # a parsed answer comes with its text; one that failed is text alone
-            found = (_parse(f"Answer: {final}") if markers else []) or _parse(response)
-        return math_verify.verify(gold, found, timeout_seconds=None), str(found[-1]) if found else ""
+def judge(answer: str, truth: Truth) -> tuple[bool, str]:
+    """Whether the answer is right, and the answer in the form in which votes are counted."""
+    if len(answer) > LONGEST + len(truth.text):
+        return False, answer[:LONGEST]
+    answer, gold = plain(answer), plain(truth.text)
+    if truth.is_choice and (letter := choice(answer)):
+        return letter == choice(gold), letter
+    if truth.is_words and _spelling(answer) == _spelling(gold) != []:
+        return True, answer
+    if truth.is_words and is_words(answer) and not re.search(r"[=+^\\]", gold):
+        return False, answer  # as products of letters, "no" would equal "on"
+    is_same_text = _tight(answer) == _tight(gold) != ""
+    answer, gold = latex(answer), latex(gold)
+    candidates = _candidates(answer) if truth.parts == 1 else [answer]
+    return is_same_text or any(_equal(candidate, gold) for candidate in candidates), without_units(answer)
 
 
-def _bare(text: str) -> str:
-    return re.sub(r"^\\text(?:bf)?\{([^{}]*)\}$", r"\1", text.strip().lstrip("* ").rstrip("*. "))
+def _spelling(text: str) -> list[str]:
+    return re.findall(r"\w+|[-+#/<>=]", re.sub(r"^(?:the|an?) ", "", text.casefold()))
 
 
-def _parse(text: str) -> list[Any]:
-    return math_verify.parse(text, parsing_timeout=None)
+def _candidates(answer: str) -> list[str]:
+    """`2/3 or 0.67` is one answer in two forms, and either may match. `41 or 42` stays a list and matches neither."""
+    forms = re.split(r",? (?:or|\\approx) ", answer)
+    if len(forms) == 2:
+        for exact, rounded in (forms, forms[::-1]):
+            exact = _scaled(without_units(exact.rpartition("=")[2]))
+            if decimal := re.fullmatch(r"(-?\d*\.(\d+)|-?\d+(?= ?%)) ?(%?)", without_units(rounded)):
+                places = len(decimal[2] or "") + 2 * len(decimal[3])
+                nearest = rf"\lfloor ({exact}) \cdot 10^{{{places}}} + 0.5 \rfloor"
+                if same_formula(nearest, decimal[1].replace(".", "")):
+                    return forms
+            elif same_formula(exact, _scaled(without_units(rounded))):
+                return forms
+    return [answer]
 
 
-def _literal(text: str, *_: Any, **__: Any) -> Any:
-    if re.fullmatch(r"[-+]?[0-9]+", text):
-        return sympy.Integer(int(text))
-    return sympy.Symbol(text) if text.isidentifier() else sympy.Float(text)
+def _equal(answer: str, truth: str) -> bool:
+    given, wanted = measures(answer), measures(truth)
+    if given and wanted and not given & wanted:
+        return False
+    pairs = dict.fromkeys(_readings(answer, truth))
+    return any(left and (_tight(left) == _tight(right) or same_formula(left, right)) for left, right in pairs)
 
 
-def _arithmetic(text: str, **_: Any) -> Any:
-    return latex2sympy(text.replace("**", "^"))
+def _tight(text: str) -> str:
+    return re.sub(r"(?<![\d,]) | (?!\d)|(?<=,) (?!\d{3})", "", text)  # "1 2" is not 12, nor "1, 200" 1,200
 
 
-@contextmanager
-def _without_eval() -> Iterator[None]:
-    """math-verify hands arithmetic, and sympy any string, to `parse_expr`, which runs it as Python."""
-    saved = sympy_parser.parse_expr, math_verify.parser.parse_expr
-    sympy_parser.parse_expr, math_verify.parser.parse_expr = _literal, _arithmetic
-    try:
-        yield
-    finally:
-        sympy_parser.parse_expr, math_verify.parser.parse_expr = saved
+def _readings(answer: str, truth: str) -> Iterator[tuple[str, str]]:
+    """The pairs to compare: as written, and then without what a truth usually leaves out."""
+    yield _scaled(answer), _scaled(truth)
+    answer = re.sub(r"^\(? ?[A-E] ?\) ?(?=[-\d\\])|(?<=\d):00\b", "", answer)  # the label of a choice; a full hour
+    answer, truth = without_units(answer), without_units(re.sub(r"(?<=\d):00\b", "", truth))
+    if truth.count("=") != 1 and not re.search(r"[,;<>!]|\b(?:or|and)\b", f"{answer} {truth}"):  # a calculation
+        answer, truth = answer.rpartition("=")[2].strip(), truth.rpartition("=")[2].strip()
+    if "." in truth + answer and re.fullmatch(r"-?\d+[.,]\d+ -?\d+[.,]\d+", f"{answer} {truth}"):  # a decimal comma
+        answer, truth = answer.replace(",", "."), truth.replace(",", ".")
+    yield _scaled(answer), _scaled(truth)
+    if not (SCALE.search(answer) and SCALE.search(truth)):  # 50% is 0.5, but also 50 to a question that says "percent"
+        yield SCALE.sub("", answer).strip(), SCALE.sub("", truth).strip()
+
+
+def _scaled(text: str) -> str:
+    return SCALE.sub(lambda scale: rf"\cdot {SCALES[scale[0]]}", text)

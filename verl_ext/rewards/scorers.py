@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from verl_ext.errors import UserError
+from verl_ext.rewards.final_answer import final_answer, read_truth
 
 Scorer = Callable[[str, str, bool], float | dict[str, Any]]
 INVALID = "[INVALID]"
@@ -40,7 +41,9 @@ def scorer_for(source: str) -> Scorer:
 def forgiving(response: str, truth: str, truncated: bool) -> dict[str, Any]:
     from verl_ext.rewards.equivalence import judge  # sympy is slow to import
 
-    right, pred = judge(response, truth)
+    expected = read_truth(truth)
+    answer = final_answer(response, expected, truncated)
+    right, pred = judge(answer, expected) if answer else (False, "")
     return {"score": float(right), "acc": right, "pred": pred or INVALID}
 
 

@@ -1,0 +1,55 @@
+"""Separates what a model tells the user from what it only thought."""
+
+import re
+
+_NAME = r"(?:\w+[:_])?(?:think|thinking|thoughts?|reason|reasoning|scratchpad)"
+_OPEN = (
+    rf"<{_NAME}>|\[think\]|◁think▷|<\|(?:begin_of_thought|start_thinking)\|>"
+    r"|<\|channel\|>(?:analysis|commentary)|<\|channel>thought"
+)
+_CLOSE = (
+    rf"</{_NAME}>|\[/think\]|◁/think▷|<\|(?:end_of_thought|end_thinking)\|>"
+    r"|<\|channel\|>final|assistantfinal|<channel\|>"
+)
+THINKING_TAG = re.compile(rf"(?i:(?P<open>{_OPEN})|{_CLOSE})")
+ANSWER_TAG = re.compile(r"(?i:(?P<start><(?:final_)?answer>|<\|begin_of_box\|>)|</(?:final_)?answer>|<\|end_of_box\|>)")
+TAG = re.compile(f"{THINKING_TAG.pattern}|{ANSWER_TAG.pattern}")
+TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
+"""The shape of a special token, but also of ordinary text such as `[0,1]`."""
+CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>")
+
+
+def with_tags(response: str, raw_response: str | None, prompt: str) -> str:
+    """The response with the tags that it lacks: those that decoding dropped, and one that the prompt opened."""
+    if raw_response and len(TAG.findall(raw_response)) > len(TAG.findall(response)):
+        ordinary = set(TOKEN.findall(response))
+        response = re.sub(
+            f"(?P<tag>{TAG.pattern})|{TOKEN.pattern}",
+            lambda found: found[0] if found["tag"] or found[0] in ordinary else "",
+            raw_response,
+        )
+    return f"<think>{response}" if _opens_thinking(prompt) else response
+
+
+def without_thinking(response: str) -> str:
+    """Drop each thinking block, all before a lone closing tag, and all after a tag that is never closed."""
+    kept: list[str] = []
+    position, thinking = 0, False
+    for tag in THINKING_TAG.finditer(response):
+        if not thinking:
+            kept.append(response[position : tag.start()])
+            if not tag["open"]:
+                kept.clear()
+        position, thinking = tag.end(), bool(tag["open"])
+    reply = "\n".join(kept if thinking else [*kept, response[position:]])
+    return CONTROL.sub(lambda token: token[0] if ANSWER_TAG.match(token[0]) else "\n", reply)
+
+
+def _opens_thinking(prompt: str) -> bool:
+    """A tag that an instruction merely names is inside a sentence, or in a turn that has ended."""
+    tags = list(THINKING_TAG.finditer(prompt))
+    if not tags or not tags[-1]["open"]:
+        return False
+    before, after = prompt[: tags[-1].start()], prompt[tags[-1].end() :].removeprefix("<|message|>")
+    is_prefill = before.endswith(("\n", ">", "Assistant: ")) and not TOKEN.search(after) and "\n" not in after.strip()
+    return is_prefill or not after.strip()
