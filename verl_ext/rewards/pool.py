@@ -212,7 +212,9 @@ class RewardPool:
 
 def try_reward(spec: RewardSpec, prompt: Prompt) -> RewardResult:
     """Score a made-up answer that states the truth, so that a broken reward shows before any model loads."""
-    request = RewardRequest(prompt, f"Answer: {prompt.ground_truth}", response_length=1, truncated=False, seed=0)
+    response = f"Answer: {prompt.ground_truth}"
+    raw_response = f"</think>{response}"  # in case the template opens a thinking block
+    request = RewardRequest(prompt, response, response_length=1, truncated=False, seed=0, raw_response=raw_response)
 
     async def attempt() -> RewardResult:
         pool = RewardPool(spec, 1)

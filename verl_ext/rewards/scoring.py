@@ -18,6 +18,7 @@ import numpy as np
 from verl_ext.errors import UserError
 from verl_ext.rewards.scorers import forgiving, scorer_for
 from verl_ext.rewards.spec import Part, RewardRequest, RewardResult, RewardSpec
+from verl_ext.rewards.thinking import with_tags
 from verl_ext.seeding import derive_seed, seed_globals
 from verl_ext.user_code import describe
 
@@ -104,7 +105,10 @@ def _builtin(request: RewardRequest) -> Any:
     if truth is None or isinstance(truth, list | dict):
         raise TypeError(f"Built-in scorers need one text or number as the ground truth, not {truth!r:.80}.")
     text = np.format_float_positional(truth, trim="-") if isinstance(truth, float) else str(truth)
-    return scorer_for(request.prompt.data_source)(request.response, text, request.truncated)
+    scorer, response = scorer_for(request.prompt.data_source), request.response
+    if scorer is forgiving:
+        response = with_tags(response, request.raw_response, request.prompt.text)
+    return scorer(response, text, request.truncated)
 
 
 def _as_extras(output: Any) -> dict[str, Any]:

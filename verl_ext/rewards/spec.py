@@ -21,6 +21,8 @@ class RewardRequest:
     response_length: int
     truncated: bool
     seed: int
+    raw_response: str | None = None
+    """The response with its special tokens, which may include `<think>`. Only the default scorer reads it."""
 
     @property
     def where(self) -> str:

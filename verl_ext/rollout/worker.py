@@ -136,8 +136,10 @@ class RolloutWorker:
                 answer.finish_reason = "length"
         answer.text = self._tokenizer.decode(answer.tokens, skip_special_tokens=True)
         truncated, seed = answer.finish_reason == "length", derive_seed(answer.seed, "reward")
+        raw_text = self._tokenizer.decode(answer.tokens, skip_special_tokens=False)
+        to_score = RewardRequest(prompt, answer.text, len(answer.tokens), truncated, seed, raw_text)
         with span("reward"):
-            result = await self._rewards.score(RewardRequest(prompt, answer.text, len(answer.tokens), truncated, seed))
+            result = await self._rewards.score(to_score)
         self._calls_ended += 1
         return result
 
