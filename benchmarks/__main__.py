@@ -12,7 +12,7 @@ from benchmarks.processes import ROOT, MeasurementFailed, call
 from benchmarks.report import render
 from benchmarks.suite import Suite
 from benchmarks.workloads import GSM8K
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 
 def read_arguments() -> argparse.Namespace:

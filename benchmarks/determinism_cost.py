@@ -12,19 +12,19 @@ import sys
 import time
 
 from tests.plans import tiny_plan
-from verl_ext.cluster.machine import core_count, kernel_environment
 from verl_ext.config.plan import Plan
+from verl_ext.runtime.machine import core_count, kernel_environment
 
 
 def measure(plan: Plan) -> None:
     import torch
 
+    from verl_ext.algorithms.sample import Sample
+    from verl_ext.core.records import Tag
+    from verl_ext.engines.base import Completion, Request, Sampling
+    from verl_ext.engines.torch.model import TorchModel
     from verl_ext.learner.learner import Learner, configure_torch
     from verl_ext.learner.ranks import Ranks
-    from verl_ext.learner.sample import Sample
-    from verl_ext.records import Tag
-    from verl_ext.rollout.engine import Completion, Request, Sampling
-    from verl_ext.rollout.torch_model import TorchModel
 
     torch.set_num_threads(core_count())
     prompts = torch.randint(100, 9000, (4, 32), generator=torch.Generator().manual_seed(0))

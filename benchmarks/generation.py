@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import MODEL, SIBLINGS, token_ids
-from verl_ext.cluster.machine import gpu_count, local_threads
+from verl_ext.runtime.machine import gpu_count, local_threads
 
 PROMPTS, TOKENS = 8, 64
 
@@ -25,8 +25,8 @@ def _rounds(data: str, count: int) -> list[list[list[int]]]:
 
 def ours(data: str, count: int) -> dict[str, Any]:
     from benchmarks.plans import model_plan
-    from verl_ext.rollout.engine import Request, Sampling
-    from verl_ext.rollout.torch_engine import TorchEngine
+    from verl_ext.engines.base import Request, Sampling
+    from verl_ext.engines.torch.engine import TorchEngine
 
     async def measure() -> list[float]:
         engine = await TorchEngine.start(model_plan(MODEL), local_threads())

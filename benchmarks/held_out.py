@@ -18,7 +18,7 @@ class HeldOut:
     def _parts(self) -> tuple[Any, Any]:
         from benchmarks.plans import model_plan
         from verl_ext.data.tokenizer import load_tokenizer
-        from verl_ext.rollout.torch_model import TorchModel
+        from verl_ext.engines.torch.model import TorchModel
 
         plan = model_plan(MODEL)
         return TorchModel(plan), load_tokenizer(plan)
@@ -26,7 +26,7 @@ class HeldOut:
     @torch.no_grad()
     def accuracy(self, model: Any, give_up_below: float) -> float:
         """Once `give_up_below` is out of reach, return the accuracy so far."""
-        from verl_ext.rollout.engine import Request, Sampling
+        from verl_ext.engines.base import Request, Sampling
 
         (engine, tokenizer), rows = self._parts, read_rows("builtin://addition/validation")
         engine.load_weights([{name: parameter.detach() for name, parameter in model.named_parameters()}])

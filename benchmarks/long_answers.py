@@ -9,11 +9,11 @@ import torch
 
 from benchmarks.plans import model_plan
 from benchmarks.workloads import MODEL
-from verl_ext.cluster.machine import local_threads
+from verl_ext.algorithms.sample import Sample
+from verl_ext.core.records import Tag
 from verl_ext.learner.learner import Learner, configure_torch
 from verl_ext.learner.ranks import Ranks
-from verl_ext.learner.sample import Sample
-from verl_ext.records import Tag
+from verl_ext.runtime.machine import local_threads
 
 PROMPT, ANSWER, ANSWERS, LAYERS = 128, 4096, 2, 3
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from verl_ext.cluster.machine import gpu_count, local_threads
+from verl_ext.runtime.machine import gpu_count, local_threads
 
 _SHAPES = (2048, 2048, 2048), (1536, 576, 1536), (1536, 1536, 576)
 
@@ -39,7 +39,7 @@ def _peak_flops() -> float:
     """
     import torch
 
-    from verl_ext.rollout.invariant_layers import PrepackedProduct
+    from verl_ext.engines.torch.invariant_layers import PrepackedProduct
 
     device, scale = ("cuda", 4) if gpu_count() else ("cpu", 1)
     best = 0.0

@@ -10,15 +10,15 @@ import torch
 
 from benchmarks.plans import model_plan
 from benchmarks.workloads import MODEL
-from verl_ext.buffer.group_filter import GroupFilter
+from verl_ext.algorithms.group_filter import GroupFilter
 from verl_ext.buffer.replay import ReplayBuffer
-from verl_ext.buffer.store import QueueAddress, Store
-from verl_ext.cluster.calls import Remote, all_answered, together
-from verl_ext.cluster.placement import Placement
-from verl_ext.cluster.queue import queue_address, spawn_queue
-from verl_ext.cluster.session import ray_session
 from verl_ext.config.plan import Plan
-from verl_ext.records import Group, Tag, answer_keys
+from verl_ext.core.records import Group, Tag, answer_keys
+from verl_ext.runtime.ray.actors import Remote, all_answered, together
+from verl_ext.runtime.ray.placement import Placement
+from verl_ext.runtime.ray.queue import queue_address, spawn_queue
+from verl_ext.runtime.ray.session import ray_session
+from verl_ext.runtime.ray.store import QueueAddress, Store
 
 GROUPS, SIBLINGS, TOKENS, PROMPT = 512, 16, 2048, 256
 

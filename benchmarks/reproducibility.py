@@ -16,7 +16,7 @@ from tests.commands import Command, assert_identical, run, steps_done
 from tests.task import STATEFUL, task_settings
 from tests.tiny import save_tiny
 from tests.two_nodes import two_nodes
-from verl_ext.checkpoint.layout import checkpoints
+from verl_ext.checkpoint.names import checkpoints
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 KILLS = 20

@@ -11,7 +11,7 @@ from benchmarks import ours, sampling, tiny_runs
 from benchmarks.machine import has_vllm
 from benchmarks.processes import ROOT, MeasurementFailed, call
 from benchmarks.workloads import WORKLOADS, write_data
-from verl_ext.cluster.machine import REUSING_ALLOCATOR, gpu_count, kernel_environment, local_threads
+from verl_ext.runtime.machine import REUSING_ALLOCATOR, gpu_count, kernel_environment, local_threads
 
 SEEDS = 0, 1, 2
 KEEP_RATES = 20, 60, 90

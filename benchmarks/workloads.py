@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from verl_ext.data.files import read_tables
+from verl_ext.data.readers.files import read_tables
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K = "hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet"

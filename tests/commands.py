@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from verl_ext.checkpoint.layout import checkpoints
-from verl_ext.janitor import alive, end
+from verl_ext.checkpoint.names import checkpoints
+from verl_ext.system.janitor import alive, end
 from verl_ext.tracking.compare import compare_runs, is_reproducible_metric
 
 ROOT = Path(__file__).parents[1]

@@ -17,9 +17,9 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """One private Ray for all tests. One thread a worker is the quickest for tiny models."""
-    from verl_ext.cluster.machine import QUIET_LIBRARIES
-    from verl_ext.cluster.session import environment, ray_session
     from verl_ext.config.schema import Config
+    from verl_ext.runtime.machine import QUIET_LIBRARIES
+    from verl_ext.runtime.ray.session import environment, ray_session
 
     with environment(QUIET_LIBRARIES | {"OMP_NUM_THREADS": "1", "RAY_ADDRESS": "local"}), ray_session(Config()):
         yield

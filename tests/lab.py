@@ -5,12 +5,12 @@ import itertools
 from contextlib import contextmanager
 
 from tests.task import task_settings
-from verl_ext.cluster.fleet import Fleet
 from verl_ext.config.loading import load_config
 from verl_ext.config.plan import make_plan
-from verl_ext.launch import checked, open_job
-from verl_ext.stages.stop import StopRequest
-from verl_ext.supervisor import dismiss
+from verl_ext.run.launch import checked, open_job
+from verl_ext.run.stop import StopRequest
+from verl_ext.run.supervisor import dismiss
+from verl_ext.runtime.workers import Fleet
 
 
 class Lab:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.commands import Command
-from verl_ext.cluster.session import private_environment
+from verl_ext.runtime.ray.session import private_environment
 
 
 @contextmanager

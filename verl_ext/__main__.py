@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from verl_ext.exit_status import run_command
+from verl_ext.cli.exit_status import run_command
 
 
 def parse(arguments: list[str]) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
 def main() -> object:
     arguments = parse(sys.argv[1:])
     module, function = arguments.pop("function").split(".")
-    return getattr(importlib.import_module(f"verl_ext.commands.{module}"), function)(**arguments)
+    return getattr(importlib.import_module(f"verl_ext.cli.{module}"), function)(**arguments)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 import gc
 import sys
 
+from verl_ext.cli.exit_status import run_command
 from verl_ext.config.command_line import read_command_line
-from verl_ext.exit_status import run_command
 
 
 def main() -> None:
     for config, notes in read_command_line(sys.argv[1:]):
-        from verl_ext.launch import launch  # slow to import, so only once the config is known to be good
+        from verl_ext.run.launch import launch  # slow to import, so only once the config is known to be good
 
         launch(config, notes)
 

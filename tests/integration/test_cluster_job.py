@@ -9,7 +9,7 @@ from tests.commands import ROOT, run
 from tests.task import REWARD, STATEFUL, metrics_of, task_settings
 from tests.two_nodes import two_nodes
 from verl_ext.checkpoint.run_folder import locked
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 RAY = "ray.scripts.scripts"
 

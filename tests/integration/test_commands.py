@@ -13,9 +13,9 @@ import pytest
 import verl_ext
 from tests.commands import ROOT, Command, assert_identical, run, steps_done
 from tests.task import STATEFUL, metrics_of, task_settings
-from verl_ext.checkpoint.layout import checkpoints
-from verl_ext.commands import evaluate, runs
-from verl_ext.errors import RunError, UserError
+from verl_ext.checkpoint.names import checkpoints
+from verl_ext.cli import evaluate, runs
+from verl_ext.core.errors import RunError, UserError
 
 
 def test_other_workers_a_kill_and_ctrl_c_all_end_in_the_unbroken_runs_bytes(lab, unbroken, tmp_path):

@@ -11,8 +11,8 @@ import pytest
 
 from tests.tiny import save_tiny, tiny_tokenizer
 from tests.unit.test_data import numbered, plan_for, prompts
+from verl_ext.core.errors import RunError, UserError
 from verl_ext.data.stream import open_data
-from verl_ext.errors import RunError, UserError
 
 pytestmark = pytest.mark.timeout(400)
 

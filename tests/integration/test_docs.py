@@ -10,7 +10,7 @@ import pytest
 
 from tests.commands import ROOT
 from verl_ext.__main__ import parse
-from verl_ext.commands.evaluate import sort_arguments
+from verl_ext.cli.evaluate import sort_arguments
 from verl_ext.config.command_line import read_command_line
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/**/*.md")]

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.unit.test_network import rows
+from verl_ext.kernels.tree_attention import BlockAttention, FlexAttention
 from verl_ext.learner.packing import PrefixTree
-from verl_ext.learner.tree_attention import BlockAttention, FlexAttention
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

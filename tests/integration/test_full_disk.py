@@ -10,8 +10,8 @@ import pytest
 
 from tests.commands import assert_identical, steps_done
 from tests.task import STATEFUL
-from verl_ext.checkpoint.layout import checkpoints
-from verl_ext.errors import RunError, UserError
+from verl_ext.checkpoint.names import checkpoints
+from verl_ext.core.errors import RunError, UserError
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 import verl_ext
 from tests.releases import ARCHIVES, unpack
 from tests.task import metrics_of
-from verl_ext.checkpoint.layout import checkpoints
-from verl_ext.commands import runs
+from verl_ext.checkpoint.names import checkpoints
+from verl_ext.cli import runs
 from verl_ext.config.keys import flatten, settings_of
 from verl_ext.config.loading import config_from_dict, load_config
 from verl_ext.tracking.compare import is_reproducible_metric

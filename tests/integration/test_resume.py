@@ -13,19 +13,19 @@ from safetensors.torch import save_file
 from tests.commands import assert_identical, steps_done
 from tests.task import STATEFUL, metrics_of
 from tests.tiny import save_tiny
-from verl_ext.checkpoint import layout, run_folder
-from verl_ext.errors import Interrupted, UserError
-from verl_ext.janitor import alive
+from verl_ext.checkpoint import names, run_folder
+from verl_ext.core.errors import Interrupted, UserError
+from verl_ext.system.janitor import alive
 from verl_ext.tracking.compare import compare_runs
 
 
 def cut_back(run, copy, step):
     """What a crash leaves when its newest checkpoint is that of `step`."""
     shutil.copytree(run, copy)
-    for number, folder in layout.checkpoints(copy).items():
+    for number, folder in names.checkpoints(copy).items():
         if number > step:
             shutil.rmtree(folder)
-    (copy / layout.LATEST).write_text(str(step))
+    (copy / names.LATEST).write_text(str(step))
     return copy
 
 
@@ -59,8 +59,8 @@ def test_validation_does_not_disturb_training(lab, unbroken):
 
 def test_resuming_in_mid_epoch_at_an_epochs_end_and_twice(lab, unbroken):
     cursors = {
-        step: json.loads((folder / layout.STATE).read_text())["cursor"]
-        for step, folder in layout.checkpoints(unbroken).items()
+        step: json.loads((folder / names.STATE).read_text())["cursor"]
+        for step, folder in names.checkpoints(unbroken).items()
     }
     at_end, within = (
         [step for step in cursors if step < 6 and (cursors[step] % 12 == 0) == end] for end in (True, False)
@@ -105,7 +105,7 @@ def test_a_signal_finishes_the_update_and_saves(lab, unbroken):
     run = lab.new_folder()
     with pytest.raises(Interrupted) as stopped:
         lab.run(*STATEFUL, run_dir=run, meanwhile=terminate)
-    assert stopped.value.exit_status == 143 and list(layout.checkpoints(run)) == [steps_done(run)]
+    assert stopped.value.exit_status == 143 and list(names.checkpoints(run)) == [steps_done(run)]
     assert_identical(unbroken, lab.run(*STATEFUL, run_dir=run))
 
 
@@ -145,7 +145,7 @@ def test_each_kind_of_damage_to_each_file_is_found(lab, unbroken, kind):
 def test_a_run_falls_back_past_damage_loudly_and_ends_the_same(lab, unbroken):
     run = cut_back(unbroken, lab.new_folder(), 5)
     DAMAGE["one bit"](run / "global_step_5/actor/optimizer_rank_0.safetensors")
-    DAMAGE["garbage"](run / layout.LATEST)
+    DAMAGE["garbage"](run / names.LATEST)
     with (run / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 7, "torn')
     assert_identical(unbroken, lab.run(*STATEFUL, run_dir=run))
@@ -204,7 +204,7 @@ def test_a_live_or_finished_run_is_not_overwritten_unasked(lab, unbroken):
             lab.run(*STATEFUL, *settings, run_dir=run)
     (run / "notes.txt").write_text("mine")
     lab.run("trainer.resume_mode=disable", "trainer.overwrite=true", run_dir=run)
-    assert list(layout.checkpoints(run)) == [2] and len(metrics_of(run)) == 3 and (run / "notes.txt").exists()
+    assert list(names.checkpoints(run)) == [2] and len(metrics_of(run)) == 3 and (run / "notes.txt").exists()
 
 
 def test_a_requeued_job_that_names_a_checkpoint_goes_on_from_its_own_newest(lab, unbroken):
@@ -217,13 +217,13 @@ def test_a_requeued_job_that_names_a_checkpoint_goes_on_from_its_own_newest(lab,
     other = "actor.optim.lr=0", "trainer.allow_changes=[]", "trainer.overwrite=true"
     with pytest.raises(UserError, match=r"lr: 0\.001 -> 0"):
         lab.run(*named, *other, run_dir=run)
-    assert list(layout.checkpoints(run)) == [6, 4]
+    assert list(names.checkpoints(run)) == [6, 4]
 
 
 def test_the_timer_keeps_its_newest_two_and_leaves_the_others_alone(lab):
     timed = "trainer.save_interval_s=0.001", "trainer.save_freq=4", "algorithm.filter_groups.enable=false"
     run = lab.run(*timed, "trainer.total_training_steps=1")
-    assert list(layout.checkpoints(lab.run(*timed, "trainer.total_training_steps=7", run_dir=run))) == [7, 6, 5, 4, 1]
+    assert list(names.checkpoints(lab.run(*timed, "trainer.total_training_steps=7", run_dir=run))) == [7, 6, 5, 4, 1]
 
 
 def test_a_template_that_prints_the_date_keeps_the_first_day(lab):
@@ -244,7 +244,7 @@ def test_validating_alone_leaves_the_run_as_it_is(lab, unbroken):
         "trainer.default_local_dir=" + str(other := lab.new_folder()),
         run_dir=other,
     )
-    assert "val-core/default/acc/mean@1" in metrics_of(other)[3] and not layout.checkpoints(other)
+    assert "val-core/default/acc/mean@1" in metrics_of(other)[3] and not names.checkpoints(other)
     assert before == {path: path.read_bytes() for path in run.rglob("*.jsonl")}
 
 
@@ -253,7 +253,7 @@ def test_the_timer_saves_and_retention_keeps_the_newest_and_the_best(lab):
     keeping = "trainer.max_actor_ckpt_to_keep=2", f"trainer.keep_best_metric={metric}", "trainer.keep_best_mode=min"
     run = lab.run(*STATEFUL, *keeping, "trainer.save_interval_s=0.001", "trainer.async_save=false")
     best = min((row for row in metrics_of(run)[1:] if metric in row), key=lambda row: row[metric])["step"]
-    assert set(layout.checkpoints(run)) == {best, 5, 6} and best < 5
+    assert set(names.checkpoints(run)) == {best, 5, 6} and best < 5
 
 
 def test_an_unset_seed_is_drawn_recorded_and_kept_on_resume(lab):

@@ -16,10 +16,10 @@ from transformers import AutoModelForSequenceClassification
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.unit.test_data import plan_for
 from tests.unit.test_reward_scoring import PROMPT, score, spec_for
+from verl_ext.core.errors import RunError, UserError
 from verl_ext.data.stream import open_data
-from verl_ext.errors import RunError, UserError
-from verl_ext.janitor import alive
 from verl_ext.rewards import RewardPool, RewardRequest, try_reward
+from verl_ext.system.janitor import alive
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -133,8 +133,9 @@ async def test_async_calls_overlap_keep_their_own_seeds_and_survive_a_neighbours
 async def test_a_hung_child_dies_with_a_killed_parent(path):
     script = f"""
 from verl_ext.config.schema import Config
-from verl_ext.data.prompt import Prompt
-from verl_ext.rewards import RewardSpec, try_reward
+from verl_ext.core.task import Prompt
+from verl_ext.rewards import RewardSpec
+from verl_ext.rewards import try_reward
 config = Config(reward={{"custom_reward_function": {{"path": "{path}", "name": "plain"}}}})
 try_reward(RewardSpec.from_config(config), Prompt(0, 0, [], "", "", "always", {{}}))
 """

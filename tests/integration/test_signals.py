@@ -9,7 +9,7 @@ import pytest
 
 from tests.commands import Command, steps_done
 from tests.task import task_settings
-from verl_ext.checkpoint.layout import checkpoints
+from verl_ext.checkpoint.names import checkpoints
 
 
 def signal_everyone(command, number):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from verl_ext.errors import WorkerLost
+from verl_ext.core.errors import WorkerLost
 
 
 def test_jagged_columns_come_back_in_the_order_asked_for_and_clearing_is_repeatable(lab):

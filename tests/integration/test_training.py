@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.task import metrics_of
-from verl_ext.checkpoint.layout import checkpoints
-from verl_ext.errors import RewardFailures, SamplingExhausted, UserError, WorkerLost
+from verl_ext.checkpoint.names import checkpoints
+from verl_ext.core.errors import RewardFailures, SamplingExhausted, UserError, WorkerLost
 
 REWARD_NAME = "reward.custom_reward_function.name"
 FILTER = "algorithm.filter_groups"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from verl_ext.learner import products
+from verl_ext.kernels.cpu import products
 
 
 @pytest.fixture(autouse=True)

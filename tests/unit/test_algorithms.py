@@ -10,18 +10,18 @@ import torch
 from tests.plans import tiny_plan
 from verl_ext.algorithms import advantages
 from verl_ext.algorithms.correction import accepted_tokens, importance_weights
+from verl_ext.algorithms.estimation import Correction, add_advantages, add_mask, add_rewards
 from verl_ext.algorithms.kl import kl_estimate, next_kl_coefficient
 from verl_ext.algorithms.losses import Aggregation
-from verl_ext.algorithms.schedule import learning_rate
+from verl_ext.algorithms.objective import PolicyObjective, critic_objective
+from verl_ext.algorithms.sample import Sample, joined
+from verl_ext.algorithms.stats import Stats
 from verl_ext.config.correction import Rejection
 from verl_ext.config.schema import KlControl, Optim
-from verl_ext.errors import UserError
-from verl_ext.learner.estimation import Correction, add_advantages, add_mask, add_rewards
-from verl_ext.learner.objective import PolicyObjective, critic_objective
+from verl_ext.core.errors import UserError
+from verl_ext.core.records import Tag
+from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.ranks import Ranks
-from verl_ext.learner.sample import Sample, joined
-from verl_ext.learner.stats import Stats
-from verl_ext.records import Tag
 
 VERL = json.loads((Path(__file__).parents[1] / "data" / "verl-values.json").read_text())
 INPUTS = VERL["inputs"]

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from verl_ext import exit_status
+from verl_ext.cli import exit_status
 from verl_ext.config.checks import check_plan
 from verl_ext.config.command_line import read_command_line
 from verl_ext.config.keys import FIELDS, flatten
 from verl_ext.config.loading import CONFIG_DIR, config_from_dict, load_config, prepare_override
 from verl_ext.config.plan import make_plan
 from verl_ext.config.reference import with_key_tables
-from verl_ext.errors import Interrupted, SamplingExhausted, UserError
+from verl_ext.core.errors import Interrupted, SamplingExhausted, UserError
 
 ROOT = Path(__file__).parents[2]
 INPUTS = ["actor_rollout_ref.model.path=m", "data.train_files=t.jsonl"]

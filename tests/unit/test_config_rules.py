@@ -12,7 +12,7 @@ from verl_ext.config.describe import ModelShape, describe_plan
 from verl_ext.config.keys import FIELDS, nest, settings_of
 from verl_ext.config.loading import config_from_dict, load_config
 from verl_ext.config.plan import make_plan
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 SHORT = {name: f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref")} | {
     "corr": "algorithm.rollout_correction",

@@ -8,11 +8,11 @@ from tokenizers import processors
 
 from tests.data_files import CLEAN, TOKENIZER, loader, pairs, plan_for, prompts, verl_row
 from tests.tiny import save_tiny, tiny_tokenizer
-from verl_ext.data.addition import addition_table
+from verl_ext.core.errors import UserError
 from verl_ext.data.order import Order, Position
+from verl_ext.data.readers.addition import addition_table
 from verl_ext.data.stream import open_data
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
-from verl_ext.errors import UserError
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from tests.data_files import AWKWARD, CLEAN, OWN_REWARD, chat, loader, opened, pairs, prompts, verl_row, write
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 
 @pytest.fixture

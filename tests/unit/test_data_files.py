@@ -27,9 +27,9 @@ from tests.data_files import (
     verl_row,
     write,
 )
+from verl_ext.core.errors import UserError
 from verl_ext.data.stream import open_data
 from verl_ext.data.table import MAX_ROW_BYTES
-from verl_ext.errors import UserError
 
 
 @pytest.fixture

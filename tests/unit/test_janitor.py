@@ -4,7 +4,7 @@ import sys
 
 import psutil
 
-from verl_ext import janitor
+from verl_ext.system import janitor
 
 # Giving back its memory makes its death take a while.
 HEAVY = """

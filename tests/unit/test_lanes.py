@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.unit.test_network import row_lists
-from verl_ext.learner.lanes import in_turn, run_side_by_side, turn
+from verl_ext.kernels.cpu.side_by_side import in_turn, run_side_by_side, turn
 from verl_ext.learner.packing import PrefixTree, Row, paired_micro_batches
 
 

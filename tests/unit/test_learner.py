@@ -9,16 +9,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.plans import tiny_plan
 from tests.tiny import CHAT_TEMPLATE, tiny_model
+from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint import export
-from verl_ext.learner import log_probs, persistence
+from verl_ext.core.records import Tag
+from verl_ext.core.seeding import seeded
+from verl_ext.engines.base import Request, Sampling
+from verl_ext.engines.torch.model import TorchModel
+from verl_ext.kernels import log_probs
+from verl_ext.learner import persistence
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
-from verl_ext.learner.sample import Sample
-from verl_ext.records import Tag
-from verl_ext.rollout.engine import Request, Sampling
-from verl_ext.rollout.torch_model import TorchModel
-from verl_ext.seeding import seeded
-from verl_ext.user_code import UserCode
+from verl_ext.user_code.files import UserCode
 
 KL_LOSS = "actor.use_kl_loss=true", "actor.kl_loss_coef=0.1"
 

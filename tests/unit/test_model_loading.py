@@ -10,7 +10,7 @@ from transformers import AutoConfig, dynamic_module_utils
 from tests.plans import tiny_plan
 from tests.tiny import save_tiny, tiny_tokenizer
 from verl_ext.config.schema import Model
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.loading import load_causal_lm
 from verl_ext.models.preflight import check_models

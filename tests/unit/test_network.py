@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tiny import tiny_model
-from verl_ext.learner import log_probs
+from verl_ext.kernels import log_probs
+from verl_ext.kernels.tree_attention import BlockAttention
 from verl_ext.learner.network import Network
 from verl_ext.learner.packing import PrefixTree, Row, micro_batches, rank_of_each
-from verl_ext.learner.tree_attention import BlockAttention
 
 CPU = torch.device("cpu")
 

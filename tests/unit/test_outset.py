@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.releases import ARCHIVES, unpack
-from verl_ext.checkpoint import layout, manifest
+from verl_ext.checkpoint import manifest, names
 from verl_ext.config.loading import load_config
 from verl_ext.config.plan import make_plan
-from verl_ext.stages.outset import find_outset
+from verl_ext.run.outset import find_outset
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def outset(unpacked, tmp_path, monkeypatch):
 def save_again(found):
     """The same checkpoint, as today's code would have described it."""
     found.start.state.settings = found.settings
-    files = json.loads((found.start.folder / layout.MANIFEST).read_text())["files"]
+    files = json.loads((found.start.folder / names.MANIFEST).read_text())["files"]
     manifest.publish(found.start.folder.rename(found.start.folder.with_name("again")), found.start.state, files)
 
 

@@ -1,6 +1,6 @@
 from tests.plans import tiny_plan
-from verl_ext.cluster.machine import shortfall
-from verl_ext.cluster.placement import Node, Placement
+from verl_ext.runtime.machine import shortfall
+from verl_ext.runtime.ray.placement import Node, Placement
 
 GPUS = "trainer.device=cuda", "trainer.n_gpus_per_node=4", "rollout.tensor_model_parallel_size=2"
 

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.plans import tiny_plan
-from verl_ext.buffer.group_filter import GroupFilter, Verdict
+from verl_ext.algorithms.group_filter import GroupFilter, Verdict
 from verl_ext.buffer.replay import ReplayBuffer
 from verl_ext.config.schema import FilterGroups
-from verl_ext.errors import RewardFailures, SamplingExhausted, UserError
-from verl_ext.records import Group, Tag
+from verl_ext.core.errors import RewardFailures, SamplingExhausted, UserError
+from verl_ext.core.records import Group, Tag
 
 SCORES = {"k": (0, 1), "w": (0, 0), "r": (1, 1), "f": (0, 0), "d": ()}  # kept, wrong, right, failed, dropped
 

@@ -5,11 +5,11 @@ import pickle
 import pytest
 
 from verl_ext.config.schema import Config
-from verl_ext.data.prompt import Prompt
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import seeded
+from verl_ext.core.task import Prompt
 from verl_ext.rewards import RewardRequest, RewardSpec
 from verl_ext.rewards.scoring import Scoring
-from verl_ext.seeding import seeded
 
 PROMPT = Prompt(3, 17, [1], "what is 40 + 2?", "math_dapo", "42", {"level": 2})
 

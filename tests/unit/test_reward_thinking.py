@@ -9,10 +9,10 @@ import pytest
 from tests.plans import tiny_plan
 from tests.tiny import save_tiny, tiny_tokenizer
 from tests.unit.test_reward_scoring import PROMPT, spec_for
+from verl_ext.core.seeding import seeded
 from verl_ext.rewards import RewardRequest, try_reward
 from verl_ext.rewards.scoring import Scoring
 from verl_ext.rollout.worker import RolloutWorker
-from verl_ext.seeding import seeded
 
 TURN = "<|im_start|>user\nHow many?<|im_end|>\n<|im_start|>assistant\n"
 

@@ -6,10 +6,10 @@ import torch
 
 from tests.plans import tiny_plan
 from tests.unit.test_learner import step
-from verl_ext.cluster.shared_weights import can_share, share
+from verl_ext.core.seeding import seeded
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
-from verl_ext.seeding import seeded
+from verl_ext.weights.shared_memory import can_share, share
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import torch
 
 from tests.plans import tiny_plan
 from tests.tiny import tiny_model
-from verl_ext.errors import RunError
-from verl_ext.rollout import invariant_layers
-from verl_ext.rollout.engine import Request, Sampling
-from verl_ext.rollout.token_choice import choose_tokens
-from verl_ext.rollout.torch_engine import TorchEngine
-from verl_ext.rollout.torch_model import TorchModel
+from verl_ext.core.errors import RunError
+from verl_ext.engines.base import Request, Sampling
+from verl_ext.engines.torch import invariant_layers
+from verl_ext.engines.torch.engine import TorchEngine
+from verl_ext.engines.torch.model import TorchModel
+from verl_ext.engines.torch.token_choice import choose_tokens
 
 SAMPLING = Sampling(max_tokens=12, temperature=0.7, stop_ids=(0, 3))
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.runs import ACCURACY, write_lines
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 from verl_ext.tracking.compare import STAGES, compare_runs
 
 METRICS = {"actor/entropy": 0.5, "actor/grad_norm": None, "timing_s/step": 1.0, ACCURACY: 0.25}

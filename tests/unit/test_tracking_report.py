@@ -1,7 +1,7 @@
 import pytest
 
 from tests.runs import ACCURACY, dump_lines, make_run, write_lines
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 from verl_ext.tracking.report import write_report
 from verl_ext.tracking.report_data import MAX_POINTS, describe_runs
 

@@ -131,7 +131,7 @@ def test_on_a_terminal_records_are_printed_above_the_bar(tracker, monkeypatch):
     tracker.start(None)
     tracker.status("[/oops] \x07")
     tracker.log(1, {"sampling/score_mean": 0.25})
-    logging.getLogger("verl_ext.trainer").info("[bold]saved")
+    logging.getLogger("verl_ext.run.trainer").info("[bold]saved")
     tracker.close()
     shown = terminal.getvalue()
     assert "reward 0.250  ETA" in shown

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from verl_ext.errors import UserError
-from verl_ext.user_code import UserCode
+from verl_ext.core.errors import UserError
+from verl_ext.user_code.files import UserCode
 
 
 def project(folder, value):

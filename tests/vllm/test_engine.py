@@ -24,11 +24,11 @@ from vllm.v1.worker.gpu_worker import Worker
 from tests.tiny import VOCAB_SIZE, save_tiny, tiny_model
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
-from verl_ext.rollout.engine import Request, Sampling
-from verl_ext.rollout.vllm_engine import VllmEngine
-from verl_ext.rollout.vllm_options import OWNER_VARIABLE, engine_arguments, environment
-from verl_ext.rollout.vllm_weights import describe_ipc_update, plain_ipc_handle
-from verl_ext.rollout.vllm_worker import WeightReceiver, restore_ipc_update
+from verl_ext.engines.base import Request, Sampling
+from verl_ext.engines.vllm.engine import VllmEngine
+from verl_ext.engines.vllm.options import OWNER_VARIABLE, engine_arguments, environment
+from verl_ext.engines.vllm.weights import describe_ipc_update, plain_ipc_handle
+from verl_ext.engines.vllm.worker import WeightReceiver, restore_ipc_update
 
 PROMPT = [4 + index % 40 for index in range(70)]  # long enough to leave whole blocks in the prefix cache
 TEMPERATURE = 0.7
@@ -253,7 +253,7 @@ def test_an_untied_head_and_closing_a_core_that_hangs(tmp_path):
 def test_vllm_processes_end_with_a_killed_owner(monkeypatch):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as owner:
         monkeypatch.setenv(OWNER_VARIABLE, str(owner.pid))
-        code = "import verl_ext.rollout.vllm_worker; print('ready', flush=True); input()"
+        code = "import verl_ext.engines.vllm.worker; print('ready', flush=True); input()"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[2], **pipes) as core:
             assert b"ready\n" in core.stdout

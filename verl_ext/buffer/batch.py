@@ -5,9 +5,9 @@ import math
 from collections import Counter, defaultdict
 from numbers import Real
 
-from verl_ext.buffer.group_filter import Verdict
+from verl_ext.algorithms.group_filter import Verdict
 from verl_ext.config.plan import Plan
-from verl_ext.records import Group, Tag
+from verl_ext.core.records import Group, Tag
 
 
 class Batch:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from verl_ext.algorithms.group_filter import GroupFilter, Verdict
 from verl_ext.buffer.admission import Admission
 from verl_ext.buffer.batch import Batch
-from verl_ext.buffer.group_filter import GroupFilter, Verdict
 from verl_ext.config.plan import Plan
-from verl_ext.errors import RewardFailures, SamplingExhausted, WorkerLost
-from verl_ext.records import Group
+from verl_ext.core.errors import RewardFailures, SamplingExhausted, WorkerLost
+from verl_ext.core.records import Group
 
 logger = logging.getLogger(__name__)
 _CLEAR_AT = 2048

@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from verl_ext.checkpoint import layout
+from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import as_os_error, damaged_files, seal
 from verl_ext.checkpoint.shards import ShardReader, buckets_of, write_tensors
-from verl_ext.durable import sync, write_atomically
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.system.durable import sync, write_atomically
 
 CHECKSUMS = "checksums.json"
 _FILE_NUMBERS = 1 << 29  # 2 GiB of float32
@@ -19,12 +19,12 @@ _METADATA = {"format": "pt"}
 
 def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
     """A LoRA checkpoint gives its adapter or, with `merge`, the base model with the adapter added in."""
-    partial = output.with_name(f"{layout.PARTIAL}{os.getpid()}-{output.name}")
+    partial = output.with_name(f"{names.PARTIAL}{os.getpid()}-{output.name}")
     try:
-        shutil.copytree(checkpoint / layout.DESCRIPTION, partial, dirs_exist_ok=True)
-        reader = ShardReader(checkpoint / layout.POLICY)
+        shutil.copytree(checkpoint / names.DESCRIPTION, partial, dirs_exist_ok=True)
+        reader = ShardReader(checkpoint / names.POLICY)
         if (partial / "adapter_config.json").exists():
-            _write_adapter(reader, partial, merge, json.loads((checkpoint / layout.STATE).read_text())["settings"])
+            _write_adapter(reader, partial, merge, json.loads((checkpoint / names.STATE).read_text())["settings"])
         else:
             _write_model(reader, partial)
         checksums = seal(partial, sorted(path for path in partial.rglob("*") if path.is_file()))
@@ -37,7 +37,7 @@ def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
 
 def ensure_export(checkpoint: Path) -> bool:
     """Give the checkpoint a whole Hugging Face folder. Return whether a damaged one was replaced."""
-    output = checkpoint / layout.EXPORT
+    output = checkpoint / names.EXPORT
     try:
         if not damaged_files(output, dict(json.loads((output / CHECKSUMS).read_text()))):
             return False
@@ -51,10 +51,10 @@ def ensure_export(checkpoint: Path) -> bool:
 
 def _write_model(reader: ShardReader, folder: Path) -> None:
     buckets, weight_map, size = buckets_of(reader.shapes, _FILE_NUMBERS), dict[str, str](), 0
-    for number, names in enumerate(buckets, 1):
+    for number, bucket in enumerate(buckets, 1):
         file = f"model-{number:05}-of-{len(buckets):05}.safetensors" if len(buckets) > 1 else "model.safetensors"
-        write_tensors(folder / file, {name: reader.read(name) for name in names}, _METADATA)
-        weight_map |= dict.fromkeys(names, file)
+        write_tensors(folder / file, {name: reader.read(name) for name in bucket}, _METADATA)
+        weight_map |= dict.fromkeys(bucket, file)
         size += (folder / file).stat().st_size
     if len(buckets) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}

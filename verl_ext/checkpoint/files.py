@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from verl_ext.durable import sync
+from verl_ext.system.durable import sync
 
 Checksums = dict[str, str]
 """SHA-256 by relative path."""

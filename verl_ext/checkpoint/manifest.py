@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from verl_ext.checkpoint import layout
+from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, seal
-from verl_ext.durable import sync, write_atomically
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.system.durable import sync, write_atomically
 
 TIMED_KEPT = 2
 
@@ -49,52 +49,52 @@ class Damaged(Exception):
 
 def publish(partial: Path, state: State, checksums: Checksums) -> Path:
     """Complete the folder that the ranks wrote and give it its name."""
-    (partial / layout.STATE).write_text(json.dumps(asdict(state), indent=1, sort_keys=True))
-    files = checksums | seal(partial, [partial / layout.STATE])
+    (partial / names.STATE).write_text(json.dumps(asdict(state), indent=1, sort_keys=True))
+    files = checksums | seal(partial, [partial / names.STATE])
     write_atomically(
-        partial / layout.MANIFEST,
-        json.dumps({"format": layout.FORMAT_VERSION, "files": files}, indent=1, sort_keys=True),
+        partial / names.MANIFEST,
+        json.dumps({"format": names.FORMAT_VERSION, "files": files}, indent=1, sort_keys=True),
     )
-    write_atomically(partial / f"{layout.MANIFEST}.sha256", checksum(partial / layout.MANIFEST))
-    folder = partial.rename(layout.checkpoint_folder(partial.parent, state.step))
+    write_atomically(partial / f"{names.MANIFEST}.sha256", checksum(partial / names.MANIFEST))
+    folder = partial.rename(names.checkpoint_folder(partial.parent, state.step))
     sync(folder.parent)
     with suppress(OSError):  # a resume finds the checkpoint without it
-        write_atomically(folder.parent / layout.LATEST, str(state.step))
+        write_atomically(folder.parent / names.LATEST, str(state.step))
     return folder
 
 
 def verify(folder: Path) -> Checkpoint:
     """Check every file. Damage to the moving reference alone is reported, not raised."""
     try:
-        expected = (folder / f"{layout.MANIFEST}.sha256").read_text(errors="replace")
+        expected = (folder / f"{names.MANIFEST}.sha256").read_text(errors="replace")
     except OSError as error:
-        raise Damaged(f"{layout.MANIFEST}.sha256 cannot be read ({error.strerror})") from None
-    if problems := damaged_files(folder, {layout.MANIFEST: expected}):
-        raise Damaged(problems[layout.MANIFEST])
-    manifest = json.loads((folder / layout.MANIFEST).read_text())
-    if manifest["format"] > layout.FORMAT_VERSION:
+        raise Damaged(f"{names.MANIFEST}.sha256 cannot be read ({error.strerror})") from None
+    if problems := damaged_files(folder, {names.MANIFEST: expected}):
+        raise Damaged(problems[names.MANIFEST])
+    manifest = json.loads((folder / names.MANIFEST).read_text())
+    if manifest["format"] > names.FORMAT_VERSION:
         raise UserError(f"{folder} has format {manifest['format']}, which a later verl-ext wrote. Upgrade verl-ext.")
     problems = damaged_files(folder, manifest["files"])
     for path in sorted(folder.glob("*/*_rank_*.safetensors")):  # the readers would pick a stray shard up
         if (name := path.relative_to(folder).as_posix()) not in manifest["files"]:
             problems[name] = f"{name} is not part of it"
-    if fatal := [problem for name, problem in problems.items() if not name.startswith(layout.REFERENCE)]:
+    if fatal := [problem for name, problem in problems.items() if not name.startswith(names.REFERENCE)]:
         raise Damaged("; ".join(fatal))
-    state = State(**json.loads((folder / layout.STATE).read_text()))
-    if not problems and not any(name.startswith(layout.REFERENCE) for name in manifest["files"]):
+    state = State(**json.loads((folder / names.STATE).read_text()))
+    if not problems and not any(name.startswith(names.REFERENCE) for name in manifest["files"]):
         return Checkpoint(folder, state, manifest["format"], "it holds no reference")
     return Checkpoint(folder, state, manifest["format"], "; ".join(problems.values()) or None)
 
 
 def remove(folder: Path) -> None:
     """Take the name away first, so that a crash leaves no half checkpoint under it."""
-    shutil.rmtree(folder.rename(folder.with_name(f"{layout.PARTIAL}old-{folder.name}")), ignore_errors=True)
+    shutil.rmtree(folder.rename(folder.with_name(f"{names.PARTIAL}old-{folder.name}")), ignore_errors=True)
 
 
 def prune(run_dir: Path, keep: int | None, best_step: int | None) -> None:
     """Keep the newest `keep`. With no such limit, keep all but the older of those that the timer alone caused."""
-    found = layout.checkpoints(run_dir)
-    timed = [step for step, folder in found.items() if (folder / layout.TIMED).exists()]
+    found = names.checkpoints(run_dir)
+    timed = [step for step, folder in found.items() if (folder / names.TIMED).exists()]
     for step in list(found)[keep:] if keep else timed[TIMED_KEPT:]:
         if step != best_step:
             remove(found[step])

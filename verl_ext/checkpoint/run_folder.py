@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
-from verl_ext.checkpoint import layout, manifest
+from verl_ext.checkpoint import manifest, names
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, verify
 from verl_ext.config.plan import Plan
-from verl_ext.durable import write_atomically
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.system.durable import write_atomically
 
 IDENTITY = "run.json"
 _HISTORY = ("metrics.jsonl", "digests.jsonl", "rollouts", "validation")
@@ -90,7 +90,7 @@ def _recorded_origin(run_dir: Path) -> str | None:
 
 def is_requeued(plan: Plan) -> bool:
     """Whether the run folder has checkpoints of a run that began at the checkpoint that this one names."""
-    return bool(origin(plan) and origin(plan) == _recorded_origin(plan.run_dir) and layout.checkpoints(plan.run_dir))
+    return bool(origin(plan) and origin(plan) == _recorded_origin(plan.run_dir) and names.checkpoints(plan.run_dir))
 
 
 def find_start(plan: Plan, warn: Warn) -> Checkpoint | None:
@@ -113,8 +113,8 @@ def named_start(plan: Plan) -> Checkpoint:
 
 
 def newest_usable(plan: Plan, warn: Warn) -> Checkpoint | None:
-    found, problems = layout.checkpoints(plan.run_dir), []
-    latest = plan.run_dir / layout.LATEST
+    found, problems = names.checkpoints(plan.run_dir), []
+    latest = plan.run_dir / names.LATEST
     named = latest.read_text(errors="replace").strip() if latest.exists() else ""
     if named.isdecimal() and int(named) > max(found, default=-1):
         problems.append(f"global_step_{named} is missing")
@@ -172,7 +172,7 @@ def require_allowed(plan: Plan, changed: dict[str, str]) -> None:
 def require_claim(plan: Plan, start: Checkpoint | None, same_settings: bool, warn: Warn) -> None:
     """Another run's work goes only if the user says so."""
     run_dir, trainer = plan.run_dir, plan.config.trainer
-    found = layout.checkpoints(run_dir)
+    found = names.checkpoints(run_dir)
     if _is_own(start, run_dir):
         assert start is not None
         if max(found) > start.state.step and origin(plan) and not is_requeued(plan) and not trainer.overwrite:
@@ -197,7 +197,7 @@ def claim(plan: Plan, start: Checkpoint | None, settings: dict[str, Any]) -> Non
         rewind(run_dir, None, keep_aside=False)
         for name in _HISTORY:
             _replace(run_dir / name, start.folder.parent / name if start else None)
-    identity = {"format": layout.FORMAT_VERSION, "seed": plan.seed, "origin": began_at, "settings": settings}
+    identity = {"format": names.FORMAT_VERSION, "seed": plan.seed, "origin": began_at, "settings": settings}
     write_atomically(run_dir / IDENTITY, json.dumps(identity, indent=1))
     resolved = plan.config.model_dump(mode="json")
     resolved["trainer"]["seed"] = plan.seed
@@ -210,9 +210,9 @@ def _is_own(start: Checkpoint | None, run_dir: Path) -> bool:
 
 def rewind(run_dir: Path, start: Checkpoint | None, keep_aside: bool) -> None:
     """Clear the names that the run is about to write again, and what interrupted saves left."""
-    for partial in [*run_dir.glob(f"{layout.PARTIAL}*"), *run_dir.glob(f"global_step_*/actor/{layout.PARTIAL}*")]:
+    for partial in [*run_dir.glob(f"{names.PARTIAL}*"), *run_dir.glob(f"global_step_*/actor/{names.PARTIAL}*")]:
         shutil.rmtree(partial, ignore_errors=True)
-    for step, folder in layout.checkpoints(run_dir).items():
+    for step, folder in names.checkpoints(run_dir).items():
         if start and step <= start.state.step:
             break
         if keep_aside:
@@ -221,10 +221,10 @@ def rewind(run_dir: Path, start: Checkpoint | None, keep_aside: bool) -> None:
             folder.rename(aside)
         else:
             manifest.remove(folder)
-    (run_dir / layout.LATEST).unlink(missing_ok=True)
-    if remaining := layout.checkpoints(run_dir):
+    (run_dir / names.LATEST).unlink(missing_ok=True)
+    if remaining := names.checkpoints(run_dir):
         with suppress(OSError):  # on a full disk; a resume finds the checkpoints without it
-            write_atomically(run_dir / layout.LATEST, str(max(remaining)))
+            write_atomically(run_dir / names.LATEST, str(max(remaining)))
 
 
 def _has_trained(run_dir: Path) -> bool:

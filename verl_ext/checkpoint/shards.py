@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from verl_ext.checkpoint.files import as_os_error
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 
 class Shard(NamedTuple):

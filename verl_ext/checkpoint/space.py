@@ -3,7 +3,7 @@
 import shutil
 from typing import Any
 
-from verl_ext.checkpoint import layout
+from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import TIMED_KEPT
 from verl_ext.config.plan import Plan
 
@@ -22,7 +22,7 @@ def space_warning(plan: Plan, model: Any, steps_left: int | None) -> str | None:
     count = 1 + bool(trainer.keep_best_metric) + (TIMED_KEPT if trainer.save_interval_s else 0)
     count += (steps_left or trainer.save_freq) // trainer.save_freq if trainer.save_freq > 0 else 0
     if keep := trainer.max_actor_ckpt_to_keep:  # one more, since the oldest goes only once the newest is whole
-        count = min(count, max(keep + bool(trainer.keep_best_metric) - len(layout.checkpoints(plan.run_dir)), 0) + 1)
+        count = min(count, max(keep + bool(trainer.keep_best_metric) - len(names.checkpoints(plan.run_dir)), 0) + 1)
     count = min(count, steps_left or count)
     needed = count * each + trained
     free = shutil.disk_usage(next(path for path in (plan.run_dir, *plan.run_dir.parents) if path.exists())).free

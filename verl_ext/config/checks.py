@@ -10,7 +10,7 @@ from verl_ext.config.keys import settings_of
 from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR, CORRECTION, OVERLONG, expand
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae")
 LOSSES = ("vanilla", "gspo", "cispo")

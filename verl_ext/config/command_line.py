@@ -24,7 +24,7 @@ from verl_ext.config.loading import (
 )
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 HELP = """Train a language model with DAPO.
 

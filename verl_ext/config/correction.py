@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 from verl_ext.config.schema import RolloutCorrection
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 Level = Literal["token", "seq_sum", "seq_mean", "seq_max"]
 Estimator = Literal["k1", "k2", "k3"]

@@ -20,7 +20,7 @@ from verl_ext.config.checks import check_config
 from verl_ext.config.keys import FIELDS, flatten, nest
 from verl_ext.config.schema import Config
 from verl_ext.config.translation import translate
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 # A wheel carries the checkout's config/ inside the package.
 _PACKAGED = Path(__file__).resolve().parents[1] / "presets"

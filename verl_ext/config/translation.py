@@ -12,7 +12,7 @@ from verl_ext.config import verl_keys as table
 from verl_ext.config.keys import FIELDS, Flat, flatten, settings_of
 from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR, CORRECTION, MANAGER, OVERLONG
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 VLLM_ARGUMENTS = f"{ARR}.rollout.engine_kwargs.vllm"
 

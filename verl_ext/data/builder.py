@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from verl_ext.config.plan import Plan
-from verl_ext.data.layout import BadRow, Layout
-from verl_ext.data.prompt import Prompt
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import derive_seed, seeded
+from verl_ext.core.task import Prompt
+from verl_ext.data.roles import BadRow, ColumnRoles
 from verl_ext.data.tokenizer import fixed_date
-from verl_ext.errors import UserError
-from verl_ext.seeding import derive_seed, seeded
-from verl_ext.user_code import UserCode, describe
+from verl_ext.user_code.files import UserCode, describe
 
 GLOBAL_GENERATORS = threading.Lock()
 OVERLONG_FIX = (
@@ -20,7 +20,7 @@ OVERLONG_FIX = (
 
 
 @dataclass(frozen=True)
-class Job:
+class RawRow:
     """All that is needed to build one draw, so that loader processes need no copy of the data."""
 
     draw: int
@@ -28,7 +28,7 @@ class Job:
     row: int
     where: str
     values: dict[str, Any]
-    layout: Layout
+    roles: ColumnRoles
 
 
 class PromptBuilder:
@@ -73,19 +73,19 @@ class PromptBuilder:
             raise BadRow("the prompt has no tokens after templating. Fix the row or the template.")
         return text, ids
 
-    def build_whole(self, job: Job) -> Prompt:
+    def build_whole(self, job: RawRow) -> Prompt:
         """The prompt, however long it is."""
-        values, layout = self.transform(job.values, job.epoch, job.row, job.where), job.layout
+        values, roles = self.transform(job.values, job.epoch, job.row, job.where), job.roles
         try:
-            messages = layout.messages(values)
+            messages = roles.messages(values)
             text, ids = self.encode(messages)
-            truth, extra = layout.ground_truth(values), layout.extra_info(values)
+            truth, extra = roles.ground_truth(values), roles.extra_info(values)
         except BadRow as error:
             raise UserError(f"{job.where}: {error}") from None
-        source = layout.data_source(values.get(layout.source or ""))
+        source = roles.data_source(values.get(roles.source or ""))
         return Prompt(job.draw, job.row, ids, text, source, truth, extra, messages)
 
-    def build(self, job: Job) -> Prompt:
+    def build(self, job: RawRow) -> Prompt:
         prompt = self.build_whole(job)
         ids, limit = prompt.token_ids or [], self.data.max_prompt_length
         if len(ids) <= limit:

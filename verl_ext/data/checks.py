@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from verl_ext.core.errors import UserError
 from verl_ext.data.cells import BadRow, decoded, is_blank, readable
-from verl_ext.data.layout import FINAL_MARK, FINAL_NUMBER, Layout
 from verl_ext.data.media import is_media_name
 from verl_ext.data.messages import SPELLED_OUT, as_messages, conversation_in, role_of
+from verl_ext.data.roles import FINAL_MARK, FINAL_NUMBER, ColumnRoles
 from verl_ext.data.table import BATCH_ROWS, Table, is_filled, is_list, is_text, matches, turns_of
-from verl_ext.errors import UserError
 
 # The plainest conversations in JSON: text turns of known roles, the last of them the user's.
 _CONTENT = r'"content": ?"(?:\\n| )*[!#-\[\]-~\pL](?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
@@ -29,9 +29,9 @@ class Check(NamedTuple):
     """Raises BadRow, or may return a remark for the user."""
 
 
-def check_table(table: Table, layout: Layout, notes: dict[str, str]) -> None:
+def check_table(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> None:
     """Refuse the first faulty cell. `notes` gets each remark with the first place that it is about."""
-    for column, is_sound, read in _checks(layout, table.arrow.column_names):
+    for column, is_sound, read in _checks(roles, table.arrow.column_names):
         for number, cells in enumerate(table.batches(column)):
             if not table.encoded and is_sound(cells):
                 cells = cells[:1]
@@ -44,20 +44,20 @@ def check_table(table: Table, layout: Layout, notes: dict[str, str]) -> None:
                     notes[remark] = table.where(index)
 
 
-def _checks(layout: Layout, columns: list[str]) -> Iterator[Check]:
+def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
     for column in filter(is_media_name, columns):
-        yield Check(column, _is_empty, partial(layout.check_media, column))
-    for name, column in layout.fields.items():
+        yield Check(column, _is_empty, partial(roles.check_media, column))
+    for name, column in roles.fields.items():
         if name == "prompt":
             yield Check(column, _is_sound_prompt, partial(_read_prompt, column))
         else:
-            yield Check(column, _has_values, partial(_read_template_cell, layout, column))
-    if layout.system:
-        yield Check(layout.system, lambda cells: is_text(cells.type), partial(_read_system, layout.system))
-    if layout.answer:
-        yield Check(layout.answer, partial(_is_sound_answer, layout), partial(_read_answer, layout, layout.answer))
-    if layout.extra:
-        yield Check(layout.extra, _holds_objects, partial(_read_extra, layout, layout.extra))
+            yield Check(column, _has_values, partial(_read_template_cell, roles, column))
+    if roles.system:
+        yield Check(roles.system, lambda cells: is_text(cells.type), partial(_read_system, roles.system))
+    if roles.answer:
+        yield Check(roles.answer, partial(_is_sound_answer, roles), partial(_read_answer, roles, roles.answer))
+    if roles.extra:
+        yield Check(roles.extra, _holds_objects, partial(_read_extra, roles, roles.extra))
 
 
 def _is_empty(cells: pa.Array) -> bool:
@@ -82,13 +82,13 @@ def _is_sound_prompt(cells: pa.Array) -> bool:
     return matches(cells, PLAIN_JSON) == len(cells) if matches(cells, SPELLED_OUT) else is_filled(cells)
 
 
-def _is_sound_answer(layout: Layout, cells: pa.Array) -> bool:
-    if not (field := layout.answer_field):
+def _is_sound_answer(roles: ColumnRoles, cells: pa.Array) -> bool:
+    if not (field := roles.answer_field):
         marked = matches(cells, "####") and matches(cells, FINAL_MARK)
         return _has_values(cells) and (not marked or marked == matches(cells, FINAL_NUMBER))
     if not pa.types.is_struct(cells.type):
         return False
-    return not layout.needs_answer or (field in cells.type.names and _has_values(pc.struct_field(cells, field)))
+    return not roles.needs_answer or (field in cells.type.names and _has_values(pc.struct_field(cells, field)))
 
 
 def _read_prompt(column: str, value: Any) -> str | None:
@@ -97,8 +97,8 @@ def _read_prompt(column: str, value: Any) -> str | None:
     return None if conversation is value else f"'{column}' is a conversation saved as text, and is read as messages."
 
 
-def _read_template_cell(layout: Layout, column: str, value: Any) -> str | None:
-    if is_blank(layout.template_cell({column: value}, column)):
+def _read_template_cell(roles: ColumnRoles, column: str, value: Any) -> str | None:
+    if is_blank(roles.template_cell({column: value}, column)):
         return f"'{column}' is empty, so data.prompt_template gets no text from it in rows like this."
     return None
 
@@ -107,12 +107,12 @@ def _read_system(column: str, value: Any) -> None:
     readable(value, column)
 
 
-def _read_answer(layout: Layout, column: str, value: Any) -> str | None:
-    truth = layout.ground_truth({column: value})
-    if not layout.answer_field and isinstance(truth, str) and re.search(FINAL_MARK, truth):
+def _read_answer(roles: ColumnRoles, column: str, value: Any) -> str | None:
+    truth = roles.ground_truth({column: value})
+    if not roles.answer_field and isinstance(truth, str) and re.search(FINAL_MARK, truth):
         return f"what follows '####' in '{column}' is no number, so the whole text is the truth in rows like this."
     return None
 
 
-def _read_extra(layout: Layout, column: str, value: Any) -> None:
-    layout.extra_info({column: value})
+def _read_extra(roles: ColumnRoles, column: str, value: Any) -> None:
+    roles.extra_info({column: value})

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from verl_ext.config.schema import Config, Data
+from verl_ext.core.errors import UserError
 from verl_ext.data.cells import fold
-from verl_ext.data.layout import Layout
+from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.template import placeholders
-from verl_ext.errors import UserError
 
 # Within a tier two matches are ambiguous; a later tier counts only when the earlier ones have none.
 PROMPT_NAMES = [
@@ -35,7 +35,7 @@ def uses_builtin_scorer(config: Config) -> bool:
     return not own_reward or any(function.path is None for function in reward.functions.values())
 
 
-def find_layout(config: Config, file: str, columns: Sequence[str], note: Callable[[str], object]) -> Layout:
+def find_roles(config: Config, file: str, columns: Sequence[str], note: Callable[[str], object]) -> ColumnRoles:
     data, names = config.data, placeholders(config.data.prompt_template)
     listing = f"Its columns are {', '.join(map(repr, columns[:20]))}."
 
@@ -79,4 +79,4 @@ def find_layout(config: Config, file: str, columns: Sequence[str], note: Callabl
     source, extra = (next(iter(find(name)), None) for name in ("data_source", "extra_info"))
     # A flat file's answer column with a hole in it is a mistake, whoever scores it.
     needs_answer |= ".".join(filter(None, [answer, field])) != ".".join(VERL_ANSWER)
-    return Layout(data, fields, system, answer, field or None, needs_answer, source, extra)
+    return ColumnRoles(data, fields, system, answer, field or None, needs_answer, source, extra)

@@ -12,18 +12,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.data.cells import unpacked
-from verl_ext.data.layout import Layout
 from verl_ext.data.messages import SPELLED_OUT, conversation_in
+from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import Table, is_list, is_text, matches
 
 
-def table_digest(table: Table, layout: Layout | None) -> bytes:
-    """With a layout, the objects that it reads out of text count as objects. A transform would see their spelling."""
+def table_digest(table: Table, roles: ColumnRoles | None) -> bytes:
+    """With roles, the objects that it reads out of text count as objects. A transform would see their spelling."""
     readers: dict[str | None, Callable[[Any], Any]] = {}
-    if layout:
-        readers = {layout.extra: unpacked, layout.answer if layout.answer_field else None: unpacked}
-        readers = {column: read for column, read in readers.items() if column not in layout.shown}
-        readers[layout.fields.get("prompt")] = conversation_in
+    if roles:
+        readers = {roles.extra: unpacked, roles.answer if roles.answer_field else None: unpacked}
+        readers = {column: read for column, read in readers.items() if column not in roles.shown}
+        readers[roles.fields.get("prompt")] = conversation_in
 
     def pieces(column: str, cells: pa.Array) -> Iterator[Any]:
         read = readers.get(column)

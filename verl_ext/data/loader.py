@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
-from verl_ext.data.builder import Job, PromptBuilder
-from verl_ext.data.child import Child, connect_to_parent, frame, receive_blocking
-from verl_ext.data.prompt import Prompt
+from verl_ext.core.errors import RunError, UserError
+from verl_ext.core.task import Prompt
+from verl_ext.data.builder import RawRow, PromptBuilder
 from verl_ext.data.tokenizer import load_tokenizer
-from verl_ext.errors import RunError, UserError
+from verl_ext.system.child import Child, connect_to_parent, frame, receive_blocking
 
 AHEAD = 16
 """Draws prefetched for each process."""
@@ -32,7 +32,7 @@ class Loader:
     def pids(self) -> list[int]:
         return [child.pid for child in self._children]
 
-    def fetch(self, draw: int, end: int | None, job: Callable[[int], Job], ahead: dict[int, Future[Prompt]]) -> Prompt:
+    def fetch(self, draw: int, end: int | None, job: Callable[[int], RawRow], ahead: dict[int, Future[Prompt]]) -> Prompt:
         """Return a draw, and keep `ahead` filled with those that follow. An error waits there until it is drawn."""
         reach = AHEAD * self._count
         for stale in [other for other in ahead if abs(other - draw) > reach]:
@@ -51,7 +51,7 @@ class Loader:
         while self._children:
             self._children.pop().socket.close()
 
-    def _build(self, job: Job) -> Prompt:
+    def _build(self, job: RawRow) -> Prompt:
         for _ in range(2):
             child, greeting = self._borrow()
             try:

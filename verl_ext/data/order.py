@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from verl_ext.seeding import derive_seed
+from verl_ext.core.seeding import derive_seed
 
 
 class Position(NamedTuple):

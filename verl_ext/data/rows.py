@@ -12,18 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from verl_ext.data.builder import Job, PromptBuilder
+from verl_ext.core.errors import UserError
+from verl_ext.data.builder import RawRow, PromptBuilder
 from verl_ext.data.cells import BadRow, is_blank
 from verl_ext.data.checks import check_table
-from verl_ext.data.columns import find_layout, headings
+from verl_ext.data.columns import find_roles, headings
 from verl_ext.data.digest import table_digest
-from verl_ext.data.files import read_tables
-from verl_ext.data.layout import Layout
 from verl_ext.data.messages import as_messages
+from verl_ext.data.readers.files import read_tables
+from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import BATCH_ROWS, Table, is_filled, turns_of
 from verl_ext.data.template import labels, placeholders, render
 from verl_ext.data.visibility import leak_warnings, may_be_needed, unseen_notes
-from verl_ext.errors import UserError
 
 JOINT = "\x1e"
 ARROW_JOINT = pa.scalar(JOINT, pa.large_string())
@@ -41,54 +41,54 @@ class Rows:
         self.starts = [0, *accumulate(map(len, self.tables))]
         noted: dict[str, str] = {}
         warned: dict[str, str] = {}
-        self.layouts = [
+        self.roles = [
             self._inspect(table, start, noted, warned) for table, start in zip(self.tables, self.starts, strict=False)
         ]
         notes += [f"{place}: {text}" for text, place in noted.items()]
         warnings += [f"{place}: {text}" for text, place in warned.items()]
         digests = (
-            table_digest(table, None if builder.code else layout)
-            for table, layout in zip(self.tables, self.layouts, strict=True)
+            table_digest(table, None if builder.code else roles)
+            for table, roles in zip(self.tables, self.roles, strict=True)
         )
         self.digest = hashlib.sha256(b"".join(digests)).digest()
 
-    def _inspect(self, table: Table, start: int, notes: dict[str, str], warnings: dict[str, str]) -> Layout:
+    def _inspect(self, table: Table, start: int, notes: dict[str, str], warnings: dict[str, str]) -> ColumnRoles:
         config, transformed = self.builder.plan.config, self.builder.code is not None
         first = self.builder.transform(table.row(0), 0, start, table.where(0))
         columns = list(first) if transformed else table.arrow.column_names
-        layout = find_layout(config, table.name, columns, lambda text: notes.setdefault(text, table.name))
-        for text in leak_warnings(layout, first):
+        roles = find_roles(config, table.name, columns, lambda text: notes.setdefault(text, table.name))
+        for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
         if not transformed:  # a transform may mend what would be refused here
-            check_table(table, layout, notes)
+            check_table(table, roles, notes)
         samples = {
             column: [first] if transformed else list(islice(_filled_rows(table, column), SAMPLES))
-            for column in may_be_needed(layout, columns)
+            for column in may_be_needed(roles, columns)
         }
         with suppress(BadRow):  # building the prompt reports it
-            for text in unseen_notes(layout, samples):
+            for text in unseen_notes(roles, samples):
                 notes.setdefault(text, table.name)
-        return layout
+        return roles
 
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def job(self, row: int, draw: int = 0, epoch: int = 0) -> Job:
+    def job(self, row: int, draw: int = 0, epoch: int = 0) -> RawRow:
         file = bisect_right(self.starts, row) - 1
         table, index = self.tables[file], row - self.starts[file]
-        return Job(draw, epoch, row, table.where(index), table.row(index), self.layouts[file])
+        return RawRow(draw, epoch, row, table.where(index), table.row(index), self.roles[file])
 
-    def texts(self) -> Iterator[tuple[Layout, pa.Array]]:
+    def texts(self) -> Iterator[tuple[ColumnRoles, pa.Array]]:
         """In batches, all that each row puts into its prompt. Rows with equal text are the same question."""
-        for table, layout in zip(self.tables, self.layouts, strict=True):
-            columns, chat = layout.shown, layout.fields.get("prompt")
+        for table, roles in zip(self.tables, self.roles, strict=True):
+            columns, chat = roles.shown, roles.fields.get("prompt")
             if self.builder.code:  # which may read any column
                 present = [column for column in columns if column in table.arrow.column_names]
                 columns, chat = table.arrow.column_names if present != columns else columns, None
-            label = {layout.fields[name]: first for name, first in labels(layout.data.prompt_template).items()}
+            label = {roles.fields[name]: first for name, first in labels(roles.data.prompt_template).items()}
             by_column = [self._column_texts(table, column, column == chat, label.get(column)) for column in columns]
             for parts in zip(*by_column, strict=True):
-                yield layout, parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_JOINT)
+                yield roles, parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_JOINT)
 
     def _column_texts(self, table: Table, column: str, is_prompt: bool, label: str | None) -> Iterator[pa.Array]:
         for number, cells in enumerate(table.batches(column)):
@@ -123,25 +123,25 @@ class Rows:
     def token_bounds(self) -> np.ndarray:
         """For each row, a length that its prompt cannot exceed: a token covers at least one byte."""
         bounds = []
-        for layout, texts in self.texts():
-            probe = dict.fromkeys(layout.fields.values(), "x")
+        for roles, texts in self.texts():
+            probe = dict.fromkeys(roles.fields.values(), "x")
             try:
-                overhead = len(self.builder.encode(layout.messages(probe))[1]) + SLACK
+                overhead = len(self.builder.encode(roles.messages(probe))[1]) + SLACK
             except BadRow:  # the template wants more than one plain turn, so only real rows can tell
                 overhead = self.builder.data.max_prompt_length
-            repeats = max(map(placeholders(layout.data.prompt_template).count, layout.fields))
+            repeats = max(map(placeholders(roles.data.prompt_template).count, roles.fields))
             parts = pc.count_substring(texts, JOINT).to_numpy() + 1
             bounds.append(pc.binary_length(texts).to_numpy() * repeats + parts * overhead)
         return np.concatenate(bounds)
 
     def data_sources(self, rows: np.ndarray) -> set[str]:
         found = set()
-        for table, layout, start in zip(self.tables, self.layouts, self.starts, strict=False):
+        for table, roles, start in zip(self.tables, self.roles, self.starts, strict=False):
             own = rows[(rows >= start) & (rows < start + len(table))] - start
-            if len(own) and layout.source in table.arrow.column_names:
-                found |= set(map(layout.data_source, table.values(table.arrow[layout.source].take(own).unique())))
-            elif len(own) and not layout.source:
-                found.add(layout.data_source(None))
+            if len(own) and roles.source in table.arrow.column_names:
+                found |= set(map(roles.data_source, table.values(table.arrow[roles.source].take(own).unique())))
+            elif len(own) and not roles.source:
+                found.add(roles.data_source(None))
         return found
 
 

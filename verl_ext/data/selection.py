@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import derive_seed
 from verl_ext.data.order import permutation
 from verl_ext.data.rows import Rows
-from verl_ext.errors import UserError
-from verl_ext.seeding import derive_seed
 
 MAX_HELD_OUT = 512
 

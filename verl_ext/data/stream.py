@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from verl_ext.config.plan import Plan
-from verl_ext.data.builder import OVERLONG_FIX, Job, PromptBuilder
+from verl_ext.core.errors import UserError
+from verl_ext.core.task import Prompt
+from verl_ext.data.builder import OVERLONG_FIX, RawRow, PromptBuilder
 from verl_ext.data.format_1 import Format1Rows
 from verl_ext.data.loader import Loader
 from verl_ext.data.order import Order
-from verl_ext.data.prompt import Prompt
 from verl_ext.data.rows import Rows
 from verl_ext.data.selection import select
 from verl_ext.data.tokenizer import load_tokenizer
-from verl_ext.errors import UserError
-from verl_ext.user_code import UserCode
+from verl_ext.user_code.files import UserCode
 
 SAMPLE = 2000
 """Rows tokenised at start-up where an estimate will do, or where a transform makes certainty impossible."""
@@ -51,7 +51,7 @@ class PromptStream:
             return self._loader.fetch(draw, self._end, self._job, self._ahead)
         return self._builder.build(self._job(draw))
 
-    def _job(self, draw: int) -> Job:
+    def _job(self, draw: int) -> RawRow:
         epoch, _, index = self.order.locate(draw)
         return self._rows.job(int(self._chosen[index]), draw, epoch)
 

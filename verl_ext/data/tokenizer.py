@@ -5,7 +5,7 @@ from datetime import date
 from typing import Any
 
 from verl_ext.config.plan import Plan
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 
 def load_tokenizer(plan: Plan) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from verl_ext.data.cells import as_text, decoded, fold, unpacked
 from verl_ext.data.columns import ANSWER_NAMES
-from verl_ext.data.layout import Layout
 from verl_ext.data.media import is_media_name
+from verl_ext.data.roles import ColumnRoles
 
 SYSTEM = re.compile(r"(system|sys)(_?(prompt|message|instruction))?")
 PART_OF_TASK = re.compile(
@@ -19,25 +19,25 @@ TELLING = {name for tier in ANSWER_NAMES for name in tier} | {"answers", "answer
 TELLING |= {"reward_model", "gold", "gold_answer", "reference", "reference_answer", "rationale", "explanation"}
 
 
-def may_be_needed(layout: Layout, columns: list[str]) -> list[str]:
+def may_be_needed(roles: ColumnRoles, columns: list[str]) -> list[str]:
     """The columns that are not shown, though their names say that they belong to the task."""
-    unused = [column for column in columns if column not in (*layout.shown, layout.answer)]
+    unused = [column for column in columns if column not in (*roles.shown, roles.answer)]
     return [c for c in unused if SYSTEM.fullmatch(fold(c)) or PART_OF_TASK.fullmatch(fold(c)) or is_media_name(c)]
 
 
-def unseen_notes(layout: Layout, samples: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
+def unseen_notes(roles: ColumnRoles, samples: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
     """`samples` has, for each column that may be needed, some rows in which it is filled."""
     unseen = []
     for column, rows in samples.items():
-        if all(_is_in_prompt(layout, row, column) for row in rows):
+        if all(_is_in_prompt(roles, row, column) for row in rows):
             continue
         if not SYSTEM.fullmatch(fold(column)):
             unseen.append(column)
-        elif not layout.system:
+        elif not roles.system:
             yield f"the model does not see column '{column}'. To make it the system turn, set data.system_key={column}."
     if not unseen:
         return
-    parts = [layout.data.prompt_template or "{prompt}", *(f"{name.capitalize()}: {{{name}}}" for name in unseen)]
+    parts = [roles.data.prompt_template or "{prompt}", *(f"{name.capitalize()}: {{{name}}}" for name in unseen)]
     note = (
         f"the model does not see column{'s' if unseen[1:] else ''} {', '.join(map(repr, unseen))}. "
         f"If the task needs that, set data.prompt_template=\"'{' '.join(parts)}'\"."
@@ -49,25 +49,25 @@ def unseen_notes(layout: Layout, samples: dict[str, list[dict[str, Any]]]) -> It
     yield note
 
 
-def leak_warnings(layout: Layout, row: dict[str, Any]) -> Iterator[str]:
+def leak_warnings(roles: ColumnRoles, row: dict[str, Any]) -> Iterator[str]:
     """Only warnings, since a task may want the truth shown, as a target to reach."""
-    uses = {f"{{{name}}} in data.prompt_template": (name, c) for name, c in layout.fields.items() if name != "prompt"}
+    uses = {f"{{{name}}} in data.prompt_template": (name, c) for name, c in roles.fields.items() if name != "prompt"}
     for use, (name, column) in uses.items():
         fix = f"Remove it, or write {{{{{name}}}}} for the literal text."
         value = unpacked(row.get(column))
         names = {fold(str(key)) for key in [column, *(value if isinstance(value, dict) else ())]}
-        if column == layout.answer:
+        if column == roles.answer:
             yield f"{use} shows the model the answer (column '{column}'). Is that meant? If not: {fix}"
         elif names & TELLING and not names >= {"label", "text"}:
             yield f"{use} shows the model column '{column}', which may give the answer away. If it does: {fix}"
-    for key, shown in {"data.prompt_key": layout.fields.get("prompt"), "data.system_key": layout.system}.items():
-        if shown and shown == layout.answer:
+    for key, shown in {"data.prompt_key": roles.fields.get("prompt"), "data.system_key": roles.system}.items():
+        if shown and shown == roles.answer:
             yield f"column '{shown}' is the answer, and the model sees it. Check {key} and data.answer_key."
 
 
-def _is_in_prompt(layout: Layout, row: dict[str, Any], column: str) -> bool:
+def _is_in_prompt(roles: ColumnRoles, row: dict[str, Any], column: str) -> bool:
     """Whether the prompt was made from this cell. A text of a few characters occurs there by chance."""
-    prompt = "\n".join(message["content"] for message in layout.messages(row))
+    prompt = "\n".join(message["content"] for message in roles.messages(row))
     texts = [text for text in _texts(unpacked(row[column])) if text]
     return not texts or (all(text in prompt for text in texts) and max(map(len, texts)) > 3)
 

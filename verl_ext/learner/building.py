@@ -12,11 +12,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from verl_ext.config.plan import Plan, locate_model
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import derive_seed, seeded
 from verl_ext.learner.network import Network
 from verl_ext.learner.ranks import Ranks
 from verl_ext.models.loading import load_causal_lm, one_thread
-from verl_ext.seeding import derive_seed, seeded
 
 
 def build_policy(plan: Plan, ranks: Ranks) -> Network:

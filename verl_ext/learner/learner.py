@@ -11,24 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_ext.algorithms import estimation
 from verl_ext.algorithms.kl import next_kl_coefficient
 from verl_ext.algorithms.losses import Aggregation
-from verl_ext.algorithms.schedule import learning_rate
+from verl_ext.algorithms.objective import PolicyObjective, critic_objective
+from verl_ext.algorithms.sample import Sample, fill
+from verl_ext.algorithms.stats import Stats
 from verl_ext.config.plan import Plan
+from verl_ext.core.records import Tag, Update
+from verl_ext.core.seeding import derive_seed, seed_globals
 from verl_ext.data.tokenizer import load_tokenizer
-from verl_ext.learner import building, estimation
+from verl_ext.learner import building
+from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.metrics import observe_gap, step_metrics
-from verl_ext.learner.objective import PolicyObjective, critic_objective
 from verl_ext.learner.packing import rank_of_each
 from verl_ext.learner.ranks import Ranks
-from verl_ext.learner.sample import Sample, fill
 from verl_ext.learner.sharded_model import ShardedModel, local
-from verl_ext.learner.stats import Stats
 from verl_ext.models.loading import release_freed_memory
-from verl_ext.records import Tag, Update
-from verl_ext.seeding import derive_seed, seed_globals
-from verl_ext.timeline import span
-from verl_ext.user_code import UserCode
+from verl_ext.system.timeline import span
+from verl_ext.user_code.files import UserCode
 
 
 def configure_torch(plan: Plan, threads: int) -> None:

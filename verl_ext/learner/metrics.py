@@ -1,8 +1,8 @@
 """A step's learner metrics, under verl's names."""
 
+from verl_ext.algorithms.sample import Sample
+from verl_ext.algorithms.stats import Stats
 from verl_ext.learner.ranks import Ranks
-from verl_ext.learner.sample import Sample
-from verl_ext.learner.stats import Stats
 
 
 def step_metrics(samples: list[Sample], stats: Stats, updates: int, ranks: Ranks) -> dict[str, float]:

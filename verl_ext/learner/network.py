@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from verl_ext.learner import tree_attention
-from verl_ext.learner.lean_layers import add_every_gradient, use_lean_layers
-from verl_ext.learner.log_probs import CHUNK_LOGITS, chunked_log_probs
+from verl_ext.kernels import tree_attention
+from verl_ext.kernels.cpu.lean_layers import add_every_gradient, use_lean_layers
+from verl_ext.kernels.log_probs import CHUNK_LOGITS, chunked_log_probs
 from verl_ext.learner.packing import PrefixTree, Row
 from verl_ext.models.architecture import LogitTransform, agree, attention_implementation, prefix_sharing_obstacle
 from verl_ext.models.loading import one_thread

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from verl_ext.checkpoint import layout
+from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import Checksums, as_os_error, seal
 from verl_ext.checkpoint.shards import Shard, ShardReader, write_shards
 from verl_ext.learner.learner import Learner
@@ -25,30 +25,30 @@ class Snapshot:
             buffers = (
                 learner.policy.buffers() if learner.ranks.rank == 0 and not learner.plan.config.model.lora_rank else {}
             )
-            parts[layout.POLICY] = learner.policy.weights() | buffers
-            parts[layout.POLICY_OPTIMIZER] = learner.policy.optimizer_state()
+            parts[names.POLICY] = learner.policy.weights() | buffers
+            parts[names.POLICY_OPTIMIZER] = learner.policy.optimizer_state()
             if learner.critic:
-                parts[layout.CRITIC], parts[layout.CRITIC_OPTIMIZER] = (
+                parts[names.CRITIC], parts[names.CRITIC_OPTIMIZER] = (
                     learner.critic.weights(),
                     learner.critic.optimizer_state(),
                 )
             if learner.reference and learner.plan.config.ref.update_freq:
-                parts[layout.REFERENCE] = learner.reference.weights()
+                parts[names.REFERENCE] = learner.reference.weights()
         self._parts = {
             part: {name: shard._replace(values=shard.values.to("cpu", copy=copied)) for name, shard in shards.items()}
             for part, shards in parts.items()
         }
-        self._parts |= {layout.version(number): shards for number, shards in versions.items() if shards}
+        self._parts |= {names.version(number): shards for number, shards in versions.items() if shards}
 
     def write(self, folder: Path) -> Checksums:
         rank = self._learner.ranks.rank
         files = [write_shards(folder / part, rank, shards) for part, shards in self._parts.items()]
-        files.append(folder / layout.random_state(rank))
+        files.append(folder / names.random_state(rank))
         files[-1].parent.mkdir(exist_ok=True)
         files[-1].write_text(json.dumps(self._random))
         if rank == 0:
             with as_os_error():
-                files += self._write_description(folder / layout.DESCRIPTION)
+                files += self._write_description(folder / names.DESCRIPTION)
         return seal(folder, files)
 
     def _write_description(self, folder: Path) -> list[Path]:
@@ -70,19 +70,19 @@ class Snapshot:
 def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
     """Load a verified checkpoint, written by any number of ranks."""
     with learner.on_device():
-        learner.policy.load_weights(ShardReader(folder / layout.POLICY))
-        learner.policy.load_optimizer(ShardReader(folder / layout.POLICY_OPTIMIZER))
+        learner.policy.load_weights(ShardReader(folder / names.POLICY))
+        learner.policy.load_optimizer(ShardReader(folder / names.POLICY_OPTIMIZER))
         if learner.critic and (folder / "critic").exists():
-            learner.critic.load_weights(ShardReader(folder / layout.CRITIC))
-            learner.critic.load_optimizer(ShardReader(folder / layout.CRITIC_OPTIMIZER))
+            learner.critic.load_weights(ShardReader(folder / names.CRITIC))
+            learner.critic.load_optimizer(ShardReader(folder / names.CRITIC_OPTIMIZER))
         if learner.reference and with_reference:
-            learner.reference.load_weights(ShardReader(folder / layout.REFERENCE))
-    if (file := folder / layout.random_state(learner.ranks.rank)).exists():  # a rank that is new keeps its seed
+            learner.reference.load_weights(ShardReader(folder / names.REFERENCE))
+    if (file := folder / names.random_state(learner.ranks.rank)).exists():  # a rank that is new keeps its seed
         _set_random_state(json.loads(file.read_text()), learner.ranks.device)
 
 
 def read_version(learner: Learner, folder: Path, number: int) -> dict[str, Shard]:
-    reader, shards = ShardReader(folder / layout.version(number)), {}
+    reader, shards = ShardReader(folder / names.version(number)), {}
     for name, shard in learner.policy.weights().items():
         shards[name] = shard._replace(values=reader.read(name, learner.ranks.own_rows(shard.shape[0])))
     return shards

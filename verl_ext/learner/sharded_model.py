@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint.shards import Shard, ShardReader
 from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Optim
-from verl_ext.learner.lanes import run_side_by_side, turn
+from verl_ext.kernels.cpu.side_by_side import run_side_by_side, turn
 from verl_ext.learner.network import Network
 from verl_ext.learner.packing import Row, micro_batches, paired_micro_batches
 from verl_ext.learner.ranks import Ranks
-from verl_ext.learner.sample import Sample
-from verl_ext.timeline import span
+from verl_ext.system.timeline import span
 
 _FILLER = [Row(np.array([0]), np.array([0]))]
 _MOMENTS = ("exp_avg", "exp_avg_sq")

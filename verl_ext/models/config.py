@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 
 KEY = "actor_rollout_ref.model.override_config"
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")

@@ -12,9 +12,9 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from verl_ext.config.schema import Model
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import seeded
 from verl_ext.models.config import load_model_config
-from verl_ext.seeding import seeded
 
 # A stray head or tower beside the model is harmless. A tensor inside one of its layers is a part that would be missed.
 _PART_OF_A_LAYER = re.compile(r"\.(layers|h)\.\d+\..*(weight\w*|(proj|fc\d?|dense)\.bias)$")

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from verl_ext.config.plan import Plan, locate_model
 from verl_ext.config.schema import Model
+from verl_ext.core.errors import UserError
 from verl_ext.data.tokenizer import stop_token_ids
-from verl_ext.errors import UserError
 from verl_ext.models.config import load_model_config
 from verl_ext.models.loading import load_causal_lm, require_embeddings
 

@@ -5,9 +5,9 @@ from datetime import date
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from verl_ext.data.prompt import Prompt
+from verl_ext.core.errors import UserError
+from verl_ext.core.task import Prompt
 from verl_ext.data.tokenizer import fixed_date
-from verl_ext.errors import UserError
 from verl_ext.models.loading import load_checked, require_embeddings, require_whole
 
 

@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from verl_ext.data.child import Child, frame, receive
-from verl_ext.data.prompt import Prompt
-from verl_ext.errors import RunError, UserError
+from verl_ext.core.errors import RunError, UserError
+from verl_ext.core.task import Prompt
 from verl_ext.rewards.spec import RewardRequest, RewardResult, RewardSpec
+from verl_ext.system.child import Child, frame, receive
 
 logger = logging.getLogger(__name__)
 

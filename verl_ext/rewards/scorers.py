@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from verl_ext.errors import UserError
-from verl_ext.rewards.final_answer import final_answer, read_truth
+from verl_ext.core.errors import UserError
+from verl_ext.rewards.answers.final_answer import final_answer, read_truth
 
 Scorer = Callable[[str, str, bool], float | dict[str, Any]]
 INVALID = "[INVALID]"
@@ -39,7 +39,7 @@ def scorer_for(source: str) -> Scorer:
 
 
 def forgiving(response: str, truth: str, truncated: bool) -> dict[str, Any]:
-    from verl_ext.rewards.equivalence import judge  # sympy is slow to import
+    from verl_ext.rewards.answers.equivalence import judge  # sympy is slow to import
 
     expected = read_truth(truth)
     answer = final_answer(response, expected, truncated)

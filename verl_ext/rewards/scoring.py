@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import derive_seed, seed_globals
+from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.scorers import forgiving, scorer_for
 from verl_ext.rewards.spec import Part, RewardRequest, RewardResult, RewardSpec
-from verl_ext.rewards.thinking import with_tags
-from verl_ext.seeding import derive_seed, seed_globals
-from verl_ext.user_code import describe
+from verl_ext.user_code.files import describe
 
 
 class Scoring:
@@ -54,7 +54,7 @@ class Scoring:
         """Do the slow import that this request needs, before its deadline starts to run."""
         with suppress(UserError):  # `begin` reports it
             if self._spec.uses_builtin and scorer_for(request.prompt.data_source) is forgiving:
-                importlib.import_module("verl_ext.rewards.equivalence")
+                importlib.import_module("verl_ext.rewards.answers.equivalence")
 
     def begin(self, request: RewardRequest) -> list[Any]:
         """Call each part, outside the event loop. One that is async gives an awaitable; one that raises, its error."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
-from verl_ext.data.prompt import Prompt
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.core.task import Prompt
 from verl_ext.rewards.scorers import scorer_for
-from verl_ext.user_code import UserCode
+from verl_ext.user_code.files import UserCode
 
 if TYPE_CHECKING:  # scoring processes import this file, and start sooner without the schema
     from verl_ext.config.schema import Config, RewardFunction

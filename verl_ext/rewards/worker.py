@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from verl_ext.data.child import connect_to_parent, frame, receive
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
 from verl_ext.rewards.scoring import Scoring
 from verl_ext.rewards.spec import RewardRequest
+from verl_ext.system.child import connect_to_parent, frame, receive
 
 ASYNC_CALLS = 64
 """Calls of an async reward that one process has in flight."""

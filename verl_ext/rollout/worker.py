@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from verl_ext.config.plan import Plan
-from verl_ext.data.prompt import Prompt
+from verl_ext.core.records import Group, Tag, answer_keys
+from verl_ext.core.seeding import derive_seed
+from verl_ext.core.task import Prompt
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
-from verl_ext.records import Group, Tag, answer_keys
+from verl_ext.engines.base import Completion, Engine, Request, Sampling
 from verl_ext.rewards import RewardPool, RewardRequest, RewardResult, RewardSpec
-from verl_ext.rollout.engine import Completion, Engine, Request, Sampling
-from verl_ext.seeding import derive_seed
-from verl_ext.timeline import span
+from verl_ext.system.timeline import span
 
 Put = Callable[[dict[str, dict[str, Tensor]]], Awaitable[None]]
 
@@ -51,11 +51,11 @@ class RolloutWorker:
         rewards = RewardPool(spec, plan.reward_workers_each)
         engine: Engine
         if plan.engine == "vllm":
-            from verl_ext.rollout.vllm_engine import VllmEngine
+            from verl_ext.engines.vllm.engine import VllmEngine
 
             engine, _ = await asyncio.gather(VllmEngine.start(plan, threads), rewards.start())
         else:
-            from verl_ext.rollout.torch_engine import TorchEngine
+            from verl_ext.engines.torch.engine import TorchEngine
 
             engine, _ = await asyncio.gather(TorchEngine.start(plan, threads), rewards.start())
         return cls(plan, engine, rewards, put)

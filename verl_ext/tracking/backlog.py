@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from verl_ext.durable import write_atomically
+from verl_ext.system.durable import write_atomically
 
 MOST_CHARACTERS = 2**29
 """Of whole files that wait. Beyond it the largest are given up, which are dumps of answers."""

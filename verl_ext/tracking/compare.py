@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.tracking.console import printable
 from verl_ext.tracking.history import DIGESTS, METRICS, Row, read_steps, require_run
-from verl_ext.tracking.progress import printable
 
 STAGES = ("prompts", "tokens", "rewards", "weights")
 """In the order of cause and effect, so the first that differs is the place to look."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from verl_ext.durable import append_durably, write_atomically
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.system.durable import append_durably, write_atomically
 from verl_ext.tracking.backlog import Backlog
 
 Row = dict[str, Any]

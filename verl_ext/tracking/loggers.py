@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from verl_ext.config.plan import Plan
 from verl_ext.config.schema import Config
-from verl_ext.durable import append_durably, write_atomically
+from verl_ext.system.durable import append_durably, write_atomically
 from verl_ext.tracking.history import is_finite
 
 _CLOSE_TIMEOUT_S = 60

@@ -10,8 +10,8 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from verl_ext.durable import write_atomically
-from verl_ext.errors import UserError
+from verl_ext.core.errors import UserError
+from verl_ext.system.durable import write_atomically
 from verl_ext.tracking.history import require_run
 from verl_ext.tracking.report_data import describe_runs
 

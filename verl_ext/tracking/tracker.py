@@ -11,10 +11,10 @@ from pathlib import Path
 from verl_ext.config.plan import Plan
 from verl_ext.tracking import history
 from verl_ext.tracking.backlog import Backlog
+from verl_ext.tracking.console import Progress, printable
 from verl_ext.tracking.health import Health
 from verl_ext.tracking.history import Row, StepLog
 from verl_ext.tracking.loggers import CLIENTS, Logger
-from verl_ext.tracking.progress import Progress, printable
 from verl_ext.tracking.report import LiveReport
 
 logger = logging.getLogger(__name__)

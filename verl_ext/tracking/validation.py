@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from verl_ext.tracking.console import printable
 from verl_ext.tracking.history import is_finite
-from verl_ext.tracking.progress import printable
 
 _RESAMPLES = 2000
 

@@ -1,0 +1,44 @@
+"""The frame around every command: plain logging, and an exit status for each way of ending."""
+
+import logging
+import signal
+from collections.abc import Callable
+
+from verl_ext.core.errors import RunError
+from verl_ext.system.signals import stopping_on_signals
+
+logger = logging.getLogger("verl_ext")
+
+
+class PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return prefix + super().format(record)
+
+
+def configure_logging() -> None:
+    """Send our messages to stderr, unless they already have somewhere to go."""
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(PlainFormatter())
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False  # libraries add root handlers, which would repeat every line
+
+
+def run_command(function: Callable[[], object]) -> int:
+    """Call `function` and return the exit status: its own if it returns an int, else 0."""
+    configure_logging()
+    try:
+        with stopping_on_signals():
+            result = function()
+    except RunError as error:
+        logger.error("%s", error)
+        return error.exit_status
+    except KeyboardInterrupt:
+        logger.error("interrupted")
+        return 128 + signal.SIGINT
+    except Exception:
+        logger.exception("the command failed unexpectedly")
+        return 1
+    return result if type(result) is int else 0

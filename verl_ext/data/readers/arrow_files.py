@@ -1,0 +1,49 @@
+"""Parquet and Arrow files, read without the metadata of the library that wrote them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from verl_ext.core.errors import UserError
+from verl_ext.data.table import BATCH_ROWS, MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Table, is_list, is_text
+
+
+def read_parquet(name: str, file: Any) -> Table:
+    parquet = pq.ParquetFile(file, pre_buffer=False)
+    # Reading it whole would double the peak.
+    return _table(name, parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS, use_threads=False))
+
+
+def read_arrow(name: str, file: Any) -> Table:
+    """Arrow has a format for files and one for streams. The datasets library saves the latter."""
+    content = file.read()
+    whole = (pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream)(content).read_all()
+    return _table(name, whole.schema, whole.to_batches())
+
+
+def _table(name: str, schema: pa.Schema, source: Iterable[pa.RecordBatch]) -> Table:
+    if any(_depth(field.type) > MAX_DEPTH for field in schema):
+        raise UserError(f"{name}: {TOO_DEEP}")
+    batches: list[pa.RecordBatch] = []
+    for batch in source:
+        if any(_has_huge_text(cells) for cells in batch.columns):
+            index = max(range(len(batch)), key=lambda index: batch.slice(index, 1).nbytes)
+            raise UserError(f"{name}, row {sum(map(len, batches)) + index + 1}: {TOO_LARGE}")
+        batches.append(batch)
+    table = pa.Table.from_batches(batches, schema.remove_metadata())
+    return Table(name, table.select([column for column in schema.names if not column.startswith("__index_level_")]))
+
+
+def _depth(kind: pa.DataType) -> int:
+    return 1 + max((_depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
+
+
+def _has_huge_text(cells: pa.Array) -> bool:
+    if pa.types.is_struct(cells.type):
+        return any(map(_has_huge_text, cells.flatten()))
+    if is_list(cells.type):
+        return _has_huge_text(cells.flatten())
+    return is_text(cells.type) and (pc.max(pc.binary_length(cells)).as_py() or 0) > MAX_ROW_BYTES

@@ -1,0 +1,20 @@
+"""From bytes to text, for the formats that people write in an editor."""
+
+import codecs
+
+from verl_ext.core.errors import UserError
+
+MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
+MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def decode(name: str, content: bytes) -> str:
+    encoding = next((encoding for mark, encoding in MARKS.items() if content.startswith(mark)), "utf-8-sig")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{name}, line {line}: the text is not UTF-8. Save the file with that encoding.") from None
+    if "\0" in text:
+        raise UserError(f"{name} holds zero bytes, so it is not UTF-8 text. Save the file with that encoding.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

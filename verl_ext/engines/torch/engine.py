@@ -1,0 +1,93 @@
+"""The built-in engine: one thread owns the model, and an asyncio task feeds it between steps."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from verl_ext.config.plan import Plan
+from verl_ext.engines.base import Completion, Request
+from verl_ext.engines.torch.model import TorchModel
+from verl_ext.system.timeline import span
+
+T = TypeVar("T")
+
+
+def _prepare_thread(threads: int) -> None:
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+
+
+class TorchEngine:
+    def __init__(self, model: TorchModel, thread: ThreadPoolExecutor) -> None:
+        self._model, self._thread, self.notes = model, thread, model.notes
+        self._arrived: list[Request] = []
+        self._aborted: set[str] = set()
+        self._results: dict[str, asyncio.Future[Completion]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+        self.tokens_generated = 0
+
+    @classmethod
+    async def start(cls, plan: Plan, threads: int) -> TorchEngine:
+        thread = ThreadPoolExecutor(1, "engine", _prepare_thread, (threads,))
+        return cls(await asyncio.wrap_future(thread.submit(TorchModel, plan)), thread)
+
+    async def generate(self, request: Request) -> Completion:
+        result = self._results[request.id] = asyncio.get_running_loop().create_future()
+        self._arrived.append(request)
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_until_idle())
+        return await result
+
+    async def abort(self, request_ids: list[str]) -> None:
+        self._aborted.update(self._results.keys() & request_ids)
+
+    async def load_weights(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
+        await self._on_thread(self._model.load_weights, buckets)
+
+    async def sleep(self) -> None:
+        await self._on_thread(self._model.release_memory)
+
+    async def close(self) -> None:
+        await self.abort(list(self._results))
+        if self._stepping:
+            await self._stepping
+        self._thread.shutdown()
+
+    async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    async def _step_until_idle(self) -> None:
+        await asyncio.sleep(0.01)  # requests come in bursts, and a step costs much the same for few as for many
+        while self._results:
+            arrived, aborted, self._arrived, self._aborted = self._arrived, self._aborted, [], set()
+            ended: dict[str, Completion | Exception]
+            try:
+                ended = dict(await self._on_thread(self._step, arrived, aborted))
+            except Exception as error:
+                ended, self._arrived = dict.fromkeys(self._results, error), []
+                self._model.batcher.abort(set(ended))
+            self.tokens_generated = self._model.batcher.tokens_generated
+            for request_id, outcome in ended.items():
+                result = self._results.pop(request_id)
+                self._aborted.discard(request_id)
+                if result.cancelled():
+                    continue
+                if isinstance(outcome, Exception):
+                    result.set_exception(outcome)
+                else:
+                    result.set_result(outcome)
+
+    def _step(self, arrived: list[Request], aborted: set[str]) -> dict[str, Completion]:
+        batcher = self._model.batcher
+        for request in arrived:
+            batcher.add(request)
+        ended = batcher.abort(aborted) if aborted else {}
+        if ended or not batcher.busy:  # whoever aborts should not wait for a step
+            return ended
+        with span("engine step"):
+            return batcher.step()

@@ -1,0 +1,53 @@
+"""The decoder of Llama and its close kin, in float32 on CPU, with fewer operations than the stock model.
+
+Each product streams its weights through the processor's caches, so whatever runs between two of them runs cold,
+and a small operation costs far more than its arithmetic.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from verl_ext.engines.torch.invariant_layers import InvariantLinear, PrepackedProduct
+from verl_ext.engines.torch.paged_attention import PagedAttention
+
+_FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
+
+
+def suits(model: Any) -> bool:
+    if type(model).__module__ not in _FAMILIES or model.config.hidden_act != "silu" or model.dtype != torch.float32:
+        return False
+    linears = {name: layer for name, layer in model.base_model.named_modules() if isinstance(layer, InvariantLinear)}
+    may_have_bias = "q_proj", "k_proj", "v_proj"
+    return all(
+        isinstance(layer.product, PrepackedProduct) and (layer.bias is None or name.endswith(may_have_bias))
+        for name, layer in linears.items()
+    )
+
+
+def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: Tensor) -> Tensor:
+    """Return the last hidden state of each token."""
+    hidden = decoder.embed_tokens(tokens)
+    cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))
+    sin[..., : sin.shape[-1] // 2].neg_()
+    for layer in decoder.layers:
+        own, mlp = layer.self_attn, layer.mlp
+        shape, rows = (len(hidden), -1, own.head_dim), _normalise(hidden, layer.input_layernorm)
+        queries, keys, values = (part.of_rows(rows).view(shape) for part in (own.q_proj, own.k_proj, own.v_proj))
+        if "q_norm" in own._modules:
+            queries, keys = _normalise(queries, own.q_norm), _normalise(keys, own.k_norm)
+        mixed = attention.attend(own, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, own.scaling)
+        hidden = own.o_proj.product.combined(mixed.flatten(1), "add", hidden)
+        rows = _normalise(hidden, layer.post_attention_layernorm)
+        gated = mlp.up_proj.product.combined(rows, "mul", mlp.gate_proj.product.with_silu(rows))
+        hidden = mlp.down_proj.product.combined(gated, "add", hidden)
+    return _normalise(hidden, decoder.norm)
+
+
+def _normalise(rows: Tensor, norm: nn.Module) -> Tensor:
+    return torch.rms_norm(rows, rows.shape[-1:], norm.weight, norm.variance_epsilon)  # type: ignore[arg-type]
+
+
+def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    return heads.roll(heads.shape[-1] // 2, -1).mul_(signed_sin).add_(heads.mul_(cos))

@@ -1,0 +1,56 @@
+"""Choosing the next token from logits with a uniform number, which makes the choice a sample's own."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from verl_ext.core.errors import RunError
+from verl_ext.engines.base import Sampling
+
+_BLOCK = 128
+
+
+def choose_tokens(
+    logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling
+) -> list[tuple[int, float]]:
+    """Return a token and its log-prob for each entry of `rows`. Several entries may name one row of `logits`."""
+    log_probs = _distribution(logits, sampling)
+    tokens = _invert_cdf(log_probs, rows, uniforms) if sampling.temperature else log_probs.argmax(-1)[rows]
+    chosen = log_probs[rows, tokens]
+    if not chosen.isfinite().all():
+        raise RunError("The model's logits are not finite. Lower actor_rollout_ref.actor.optim.lr, or use float32.")
+    return list(zip(tokens.tolist(), chosen.tolist(), strict=True))
+
+
+def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.temperature == 0:
+        return logits.log_softmax(-1)
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    if 0 < sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        ordered, order = logits.softmax(-1).sort(descending=True, stable=True)
+        beyond = ordered.double().cumsum(-1) - ordered >= sampling.top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits.log_softmax(-1)
+
+
+def _invert_cdf(log_probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
+    """First the block of the vocabulary and then the token in it, which spares a running sum over all of it."""
+    probabilities = log_probs.exp()
+    if spare := -probabilities.shape[1] % _BLOCK:
+        probabilities = F.pad(probabilities, (0, spare))
+    blocks = probabilities.view(len(log_probs), -1, _BLOCK)
+    block, within = _choose(blocks.sum(-1)[rows], torch.tensor(uniforms, dtype=torch.float64, device=blocks.device))
+    tokens = block * _BLOCK + _choose(blocks[rows, block], within)[0]
+    return tokens.clamp_(max=log_probs.shape[1] - 1)  # only logits that are not finite lead further
+
+
+def _choose(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entry that each uniform number falls on, never one of weight 0, and how far into it, as a share."""
+    edges = F.pad(weights.double().cumsum(-1), (1, 0))  # in float32 the rare tokens would be lost
+    targets = uniforms[:, None].clamp(max=1 - 2**-50) * edges[:, -1:]
+    chosen = (torch.searchsorted(edges, targets, right=True) - 1).clamp_(0, weights.shape[1] - 1)
+    low, high = edges.gather(1, chosen), edges.gather(1, chosen + 1)
+    return chosen[:, 0], ((targets - low) / (high - low))[:, 0]

@@ -1,0 +1,193 @@
+"""The engine protocol on vLLM's AsyncLLM. vLLM is imported late, once its environment is in place."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from verl_ext.config.plan import Plan
+from verl_ext.engines.base import Completion, Request
+from verl_ext.engines.vllm.options import engine_arguments, engine_notes, environment, sampling_arguments
+from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
+from verl_ext.system import janitor
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+
+def launch(plan: Plan, threads: int) -> AsyncLLM:
+    before = dict(os.environ)
+    os.environ.update(environment(plan, threads))
+    try:
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        from verl_ext.engines.vllm.worker import ParallelExecutor, SingleExecutor
+
+        if plan.device == "cpu":
+            import_model_class(plan.model_path)
+        config = AsyncEngineArgs(**engine_arguments(plan)).create_engine_config()
+        parallel = config.parallel_config
+        # Inside an actor vLLM picks these up, but its processes have no business with Ray.
+        parallel.placement_group = parallel.ray_runtime_env = None
+        executor = ParallelExecutor if parallel.world_size > 1 else SingleExecutor
+        return AsyncLLM(config, executor, log_stats=False, log_requests=False)
+    finally:
+        # vLLM goes on reading its own variables. The others must not reach this process's later children.
+        for name in [name for name in os.environ if not name.startswith("VLLM_")]:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
+
+
+def shut_down(llm: AsyncLLM) -> None:
+    """vLLM kills processes that are slow to end, but does not wait for them to give back their memory."""
+    cores, running = llm.engine_core.resources.engine_manager.processes, []
+    for core in cores:
+        with suppress(psutil.NoSuchProcess):
+            running += [psutil.Process(core.pid)] if core.is_alive() else []
+    family = janitor.with_descendants(running)
+    llm.shutdown()
+    janitor.end(family)
+    for core in cores:
+        core.join(1)
+
+
+def import_model_class(path: str) -> None:
+    """vLLM inspects an unfamiliar class in a fresh interpreter, to keep CUDA out of this one. That takes 15 s."""
+    from transformers import PreTrainedConfig
+    from vllm import ModelRegistry
+
+    for name in PreTrainedConfig.get_config_dict(path)[0].get("architectures") or []:
+        if name in ModelRegistry.models:
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+class VllmEngine:
+    def __init__(self, plan: Plan, llm: AsyncLLM) -> None:
+        self.tokens_generated = 0
+        self.notes = engine_notes(plan)
+        self._plan = plan
+        self._llm = llm
+        self._adapter: LoRARequest | None = None
+        self._asleep = False
+        self._submitting: dict[str, bool] = {}  # requests on their way to vLLM, and whether they were aborted
+        self._running: set[str] = set()
+
+    @classmethod
+    async def start(cls, plan: Plan, threads: int) -> VllmEngine:
+        return cls(plan, await asyncio.to_thread(launch, plan, threads))
+
+    async def generate(self, request: Request) -> Completion:
+        if request.sampling.max_tokens <= 0:
+            return Completion([], [], "length")
+        tokens: list[int] = []
+        log_probs: list[float] = []
+        try:
+            stream = await self._submit(request)
+            while True:
+                answer = (await stream.get()).outputs[0]
+                tokens += answer.token_ids
+                log_probs += [
+                    entry[token].logprob for token, entry in zip(answer.token_ids, answer.logprobs, strict=True)
+                ]
+                self.tokens_generated += len(answer.token_ids)
+                if answer.finish_reason in ("stop", "length", "abort"):
+                    return Completion(tokens, log_probs, answer.finish_reason)
+                if answer.finish_reason:
+                    raise RuntimeError(f"vLLM ended request {request.id} with the reason {answer.finish_reason!r}")
+        except asyncio.CancelledError:
+            await self._llm.abort(request.id)
+            raise
+        finally:
+            self._running.discard(request.id)
+
+    async def _submit(self, request: Request) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        if self._asleep:
+            raise RuntimeError("vLLM is asleep: load weights before generating")
+        # Having no tokenizer, vLLM does not check this, and a bad id would kill its core.
+        rows = self._llm.model_config.get_vocab_size()
+        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= rows:
+            raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {rows - 1}")
+        self._submitting[request.id] = False
+        try:
+            stream = await self._llm.add_request(
+                request.id,
+                {"type": "token", "prompt_token_ids": request.prompt},
+                SamplingParams(**sampling_arguments(request), output_kind=RequestOutputKind.DELTA),
+                lora_request=self._adapter,
+                priority=request.priority,
+            )
+        finally:
+            aborted = self._submitting.pop(request.id)
+        self._running.add(request.id)
+        if aborted:
+            await self._llm.abort(request.id)
+        return stream
+
+    async def abort(self, request_ids: list[str]) -> None:
+        await asyncio.sleep(0)  # lets calls of `generate` that are scheduled but not begun make themselves known
+        self._submitting.update({name: True for name in request_ids if name in self._submitting})
+        if running := [name for name in request_ids if name in self._running]:
+            await self._llm.abort(running)
+
+    async def load_weights(self, buckets: Iterable[Bucket]) -> None:
+        if self._running or self._submitting:
+            raise RuntimeError("weights cannot be loaded while requests are running")
+        try:
+            await self._while_alive(self._update(buckets))
+        except BaseException:
+            await self.close()  # half-updated weights must never answer
+            raise
+
+    async def _update(self, buckets: Iterable[Bucket]) -> None:
+        llm, config = self._llm, self._plan.config
+        if self._asleep:
+            await llm.wake_up(tags=["weights"])  # the KV cache comes last, which leaves room for the buckets
+        else:
+            await llm.pause_generation(mode="abort", clear_cache=True)
+        if config.model.lora_rank:
+            number = self._adapter.lora_int_id + 1 if self._adapter else 1
+            self._adapter = await send_adapter(llm, buckets, config.model, number)
+        elif self._plan.device == "cuda":
+            await send_ipc(llm, buckets, llm.vllm_config.parallel_config.world_size)
+        else:
+            await send_shared(llm, buckets)
+        if self._asleep:
+            await llm.wake_up()
+            self._asleep = False
+        await llm.resume_generation()
+
+    async def sleep(self) -> None:
+        if self._llm.model_config.enable_sleep_mode and not self._asleep:
+            # Level 1 parks the weights in host memory; level 2 drops them.
+            await self._while_alive(self._llm.sleep(level=1 if self._plan.config.model.lora_rank else 2))
+            self._asleep = True
+
+    async def close(self) -> None:
+        if not self._llm.errored:
+            await self.abort([*self._submitting, *self._running])
+        if handler := self._llm.output_handler:  # or it would report the core's end as a crash
+            handler.cancel()
+        await asyncio.to_thread(shut_down, self._llm)
+
+    async def _while_alive(self, work: Coroutine[Any, Any, None]) -> None:
+        """When its core dies, vLLM fails the requests but leaves other calls waiting for ever."""
+        task = asyncio.create_task(work)
+        try:
+            while not task.done():
+                if self._llm.errored:
+                    raise self._llm.dead_error
+                await asyncio.wait([task], timeout=1)
+            task.result()
+        finally:
+            task.cancel()

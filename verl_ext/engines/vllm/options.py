@@ -1,0 +1,126 @@
+"""Our settings in vLLM's words: engine arguments, environment and sampling options."""
+
+import os
+from typing import Any
+
+from verl_ext.config.plan import Plan
+from verl_ext.engines.base import Request
+from verl_ext.models.config import changed_fields
+
+OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
+
+
+def engine_arguments(plan: Plan) -> dict[str, Any]:
+    model, rollout = plan.config.model, plan.config.rollout
+    arguments: dict[str, Any] = {
+        "model": plan.model_path,
+        "trust_remote_code": model.trust_remote_code,
+        "hf_overrides": changed_fields(plan.model_path, model.trust_remote_code, model.override_config),
+        "dtype": plan.engine_dtype,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # not the sampling defaults that the model ships
+        "logprobs_mode": "processed_logprobs",
+        "scheduling_policy": "priority",
+        "max_model_len": plan.max_length,
+        "max_num_seqs": plan.engine_slots,
+        "max_num_batched_tokens": max(rollout.max_num_batched_tokens, plan.engine_slots),
+        "enable_chunked_prefill": rollout.enable_chunked_prefill,
+        "enable_prefix_caching": rollout.enable_prefix_caching,
+        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "distributed_executor_backend": "mp" if rollout.tensor_model_parallel_size > 1 else "uni",
+        "worker_extension_cls": "verl_ext.engines.vllm.worker.WeightReceiver",
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    if model.lora_rank:
+        slot = next((rank for rank in LORA_RANKS if rank >= model.lora_rank), model.lora_rank)
+        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": slot}
+    if plan.device == "cuda":
+        arguments |= {
+            "gpu_memory_utilization": rollout.gpu_memory_utilization,
+            "enforce_eager": rollout.enforce_eager,
+            "enable_sleep_mode": plan.shares_gpus and rollout.free_cache_engine,
+            "weight_transfer_config": {"backend": "ipc"},
+        }
+    else:
+        arguments |= {
+            "kv_cache_memory_bytes": int(rollout.kv_cache_gib * 2**30),
+            "enforce_eager": True,
+            "block_size": 32,  # only whole blocks are shared, and the default of 128 exceeds many prompts
+        }
+    arguments |= rollout.engine_kwargs.vllm
+    if plan.device == "cpu":
+        # After a partial prefill vLLM rewinds the request's generator, which a CPU generator cannot do.
+        arguments |= {"enable_chunked_prefill": False, "long_prefill_token_threshold": 0}
+    if not arguments["enable_chunked_prefill"]:
+        arguments["max_num_batched_tokens"] = max(arguments["max_num_batched_tokens"], arguments["max_model_len"])
+    return arguments
+
+
+def environment(plan: Plan, threads: int) -> dict[str, str]:
+    """What vLLM's processes must start with."""
+    preferences = {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "PYTHONWARNINGS": "ignore::FutureWarning",
+    }
+    required = {
+        OWNER_VARIABLE: str(os.getpid()),
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        # A replica never spans nodes. Left to find its own address, vLLM probes a public one.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "VLLM_BATCH_INVARIANT": str(int(plan.deterministic and plan.device == "cuda")),
+        "OMP_NUM_THREADS": str(max(1, threads // plan.config.rollout.tensor_model_parallel_size)),
+    }
+    if plan.device == "cpu":
+        required |= {
+            "MKL_NUM_THREADS": required["OMP_NUM_THREADS"],
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # every replica would pin itself to the same cores
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # keeps the worker inside the core: one start less, no polling
+            "VLLM_USE_V2_MODEL_RUNNER": "0",  # the newer runner needs Triton's CPU backend
+            "TORCH_COMPILE_DISABLE": "1",  # even in eager mode the sampler would call a C++ compiler
+        }
+        # Let glibc reuse activations' memory instead of faulting it in on every step.
+        preferences |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+        # The cores are shared: a thread that spins for long keeps the one it waits for from running.
+        preferences["GOMP_SPINCOUNT"] = "5000"
+    return {name: os.environ.get(name, value) for name, value in preferences.items()} | required
+
+
+def sampling_arguments(request: Request) -> dict[str, Any]:
+    sampling = request.sampling
+    return {
+        "n": 1,
+        "seed": request.seed % 2**63,
+        "max_tokens": sampling.max_tokens,
+        "min_tokens": 0,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": max(sampling.top_k, 0),
+        "min_p": 0.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "repetition_penalty": 1.0,
+        "ignore_eos": True,  # the model's own stop ids; ours still apply
+        "stop_token_ids": list(sampling.stop_ids),
+        "logprobs": 0,  # the sampled token's alone
+        "detokenize": False,
+    }
+
+
+def engine_notes(plan: Plan) -> list[str]:
+    if plan.device == "cuda":
+        return ["vLLM runs in its batch-invariant mode, which is slower."] if plan.deterministic else []
+    notes = [
+        "vLLM on CPU is not batch-invariant: log-probs vary in the last bits, so a run does not repeat exactly.",
+        "vLLM on CPU always runs eagerly, prefills a prompt in one piece and never sleeps.",
+    ]
+    if plan.config.model.lora_rank:
+        notes.append("vLLM's LoRA kernels are slow on CPU; consider actor_rollout_ref.rollout.name=torch.")
+    return notes

@@ -1,0 +1,82 @@
+"""The code that runs inside vLLM's processes. Calls reach it as plain values, so nothing is pickled."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from verl_ext.engines.vllm.options import OWNER_VARIABLE
+
+
+class WeightReceiver:
+    """vLLM mixes this class into its worker, which is then `self`."""
+
+    def begin_shared_update(self: Any) -> None:
+        # CPU layers keep only a packed form of their weights; this makes them loadable again.
+        with set_current_vllm_config(self.vllm_config):
+            initialize_layerwise_reload(self.get_model())
+
+    def load_shared_bucket(self: Any, path: str, size: int, layout: list[tuple[str, str, list[int], int, int]]) -> None:
+        memory = torch.from_file(path, size=size, dtype=torch.uint8)
+        weights = [
+            (name, memory[start:end].view(getattr(torch, dtype)).view(shape))
+            for name, dtype, shape, start, end in layout
+        ]
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            self.get_model().load_weights(weights)
+
+    def end_shared_update(self: Any) -> None:
+        modules = list(self.get_model().modules())
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            finalize_layerwise_reload(self.get_model(), self.model_config)
+            # A tied head is sent no tensor of its own, so nothing above renews its packed copy.
+            for head in (module for module in modules if isinstance(module, ParallelLMHead)):
+                head.quant_method.process_weights_after_loading(head)
+
+    def load_ipc_bucket(self: Any, update: dict[str, Any]) -> None:
+        self.update_weights(restore_ipc_update(update))
+
+
+def restore_ipc_update(update: dict[str, Any]) -> dict[str, Any]:
+    """Put back the classes and the dtype, which `plain_ipc_handle` left out."""
+
+    def restore(handle: list[Any], dtype: str) -> tuple[Any, ...]:
+        size, stride, offset, *storage = handle
+        layout = torch.Size(size), tuple(stride), offset
+        return torch.Tensor, *layout, torch.storage.TypedStorage, getattr(torch, dtype), *storage
+
+    handles = [
+        {gpu: restore(handle, dtype) for gpu, handle in by_gpu.items()}
+        for by_gpu, dtype in zip(update["ipc_handles"], update["dtype_names"], strict=True)
+    ]
+    return update | {"ipc_handles": handles}
+
+
+class SingleExecutor(UniProcExecutor):
+    """Being defined here, it makes the engine core import this module as it starts, and so watch its owner."""
+
+
+class ParallelExecutor(MultiprocExecutor):
+    """Likewise, for tensor parallelism."""
+
+
+def exit_with(pid: int) -> None:
+    """The engine core would otherwise outlive a killed owner, and keep its GPU."""
+    with suppress(psutil.NoSuchProcess):
+        owner = psutil.Process(pid)
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+if (owner_pid := int(os.environ.get(OWNER_VARIABLE, os.getpid()))) != os.getpid():
+    threading.Thread(target=exit_with, args=(owner_pid,), daemon=True).start()

@@ -1,0 +1,139 @@
+"""Stand-ins for stock float32 layers on one CPU rank, which store less and pass over memory less often."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from verl_ext.kernels.cpu.products import add_product, linear, product
+from verl_ext.kernels.cpu.side_by_side import in_turn
+
+# The families in which these layers are known to have Llama's formulas.
+_FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite"
+_NORMS, _MLPS = ({family + kind for family in _FAMILIES} for kind in ("RMSNorm", "MLP"))
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def _add_weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
+    """Add to `.grad` within the product. Autograd would write a new tensor for each micro-batch and add that."""
+    if weight.requires_grad:
+        in_turn(weight, lambda: add_product(gradient_of(weight), grad_outputs.T, inputs))
+
+
+def _add_row_sums(parameter: Tensor | None, rows: Tensor) -> None:
+    if parameter is not None and parameter.requires_grad:
+        total = rows.flatten(0, -2).sum(0)
+        in_turn(parameter, lambda: gradient_of(parameter).add_(total))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight, ctx.bias = weight, bias
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        [inputs], rows = ctx.saved_tensors, grad.flatten(0, -2)
+        _add_weight_gradient(ctx.weight, rows, inputs.flatten(0, -2))
+        _add_row_sums(ctx.bias, rows)
+        return product(rows, ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None, None, None
+
+
+class _GatedMlp(torch.autograd.Function):
+    """Stores two wide tensors where autograd would store four."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
+        gate, up = linear(inputs, gate_weight), linear(inputs, up_weight)
+        ctx.save_for_backward(inputs, gate, up)
+        ctx.weights = gate_weight, up_weight, down_weight
+        return linear(F.silu(gate).mul_(up), down_weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate_weight, up_weight, down_weight = ctx.weights
+        inputs, gate, up, rows = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, grad))
+        active = F.silu(gate)
+        _add_weight_gradient(down_weight, rows, active * up)
+        grad_product = product(rows, down_weight)
+        grad_up = active.mul_(grad_product)
+        grad_gate = torch.ops.aten.silu_backward(grad_product.mul_(up), gate)
+        _add_weight_gradient(gate_weight, grad_gate, inputs)
+        _add_weight_gradient(up_weight, grad_up, inputs)
+        return add_product(product(grad_gate, gate_weight), grad_up, up_weight).view(grad.shape), None, None, None
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = inputs.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, scale)
+        ctx.weight = weight
+        return (inputs * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, scale), weight = ctx.saved_tensors, ctx.weight
+        normed = inputs * scale
+        both = grad * normed
+        _add_row_sums(weight, both)
+        along = (both @ weight)[..., None] / -len(weight)
+        return normed.mul_(along).addcmul_(grad, weight).mul_(scale), None, None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.tokens, ctx.weight, ctx.padding = tokens.flatten(), weight, padding
+        return F.embedding(tokens, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        rows = grad.flatten(0, -2)
+        if ctx.padding is not None:  # as in torch, the padding token's row learns nothing from being read
+            rows = rows.masked_fill((ctx.tokens == ctx.padding)[:, None], 0)
+        weight, tokens = ctx.weight, ctx.tokens
+        in_turn(weight, lambda: gradient_of(weight).index_add_(0, tokens, rows))
+        return None, None, None
+
+
+def _is_plain_gated_mlp(layer: Any) -> bool:
+    if type(layer).__name__ not in _MLPS or type(layer.act_fn).__name__ not in ("SiLU", "SiLUActivation"):
+        return False
+    parts = layer.gate_proj, layer.up_proj, layer.down_proj
+    return all(type(part) is nn.Linear and part.bias is None for part in parts)
+
+
+def _lean_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
+    if type(layer) is nn.Linear:
+        return lambda inputs: _Linear.apply(inputs, layer.weight, layer.bias)
+    if type(layer) is nn.Embedding:
+        return lambda tokens: _Embedding.apply(tokens, layer.weight, layer.padding_idx)
+    if type(layer).__name__ in _NORMS:
+        return lambda inputs: _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon)
+    if _is_plain_gated_mlp(layer):
+        return lambda x: _GatedMlp.apply(x, layer.gate_proj.weight, layer.up_proj.weight, layer.down_proj.weight)
+    return None
+
+
+def use_lean_layers(model: nn.Module, wanted: bool) -> None:
+    for layer in model.modules():
+        if (forward := _lean_forward(layer)) and wanted:
+            vars(layer)["forward"] = forward
+        elif forward:
+            vars(layer).pop("forward", None)
+
+
+def add_every_gradient(model: nn.Module) -> bool:
+    """Whether autograd adds none itself, which it would do out of turn."""
+    owners = [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
+    return any(type(layer).__name__ in _NORMS for layer in model.modules()) and all(map(_lean_forward, owners))

@@ -1,0 +1,88 @@
+"""Answers in TransferQueue: one key each, with jagged columns."""
+
+import asyncio
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from transfer_queue import TransferQueueClient
+
+from verl_ext.core.errors import WorkerLost
+from verl_ext.system.timeline import span
+
+warnings.filterwarnings("ignore", "The PyTorch API of nested tensors is in prototype stage")
+_PARTITION = "answers"
+Columns = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class QueueAddress:
+    controller: Any
+    units: dict[str, Any]
+
+
+class Store:
+    def __init__(self, address: QueueAddress) -> None:
+        self._client = TransferQueueClient(f"verl_ext_{os.getpid()}", address.controller, zmq_io_threads=1)
+        self._client.initialize_storage_manager("SimpleStorage", {"zmq_info": address.units})
+        self._unsent: dict[str, Columns] = {}
+        self._sending = asyncio.Lock()
+        self._failure: Exception | None = None
+
+    async def put(self, answers: dict[str, Columns]) -> None:
+        """Calls that arrive during a write go out together in the next, since a call costs more than its bytes."""
+        self._unsent |= answers
+        async with self._sending:
+            batch, self._unsent = self._unsent, {}
+            if batch:
+                try:
+                    await self._write(batch)
+                except Exception as error:
+                    self._failure = error
+            if self._failure:
+                raise WorkerLost(f"TransferQueue refused a write: {self._failure}")
+
+    async def get(self, keys: list[str], columns: list[str]) -> list[Columns]:
+        if not keys:
+            return []
+        with span("queue get"):
+            meta = await self._client.async_kv_retrieve_meta(keys, _PARTITION, create=False)
+            if meta.size != len(keys):
+                raise WorkerLost(f"TransferQueue has lost {len(keys) - meta.size} of {len(keys)} answers.")
+            data = await self._client.async_get_data(meta.select_fields(columns))
+            rows = zip(*(_rows(data[column]) for column in columns), strict=True)
+            return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    async def clear(self, keys: list[str]) -> None:
+        """Keys that are gone or were never written are passed over."""
+        if keys:
+            with span("queue clear"):
+                meta = await self._client.async_kv_retrieve_meta(keys, _PARTITION, create=False)
+                if meta.size:
+                    await self._client.async_clear_samples(meta)
+
+    async def live_keys(self) -> int:
+        return sum(map(len, (await self._client.async_kv_list()).values()))
+
+    def close(self) -> None:
+        self._client.close()
+
+    async def _write(self, answers: dict[str, Columns]) -> None:
+        rows = list(answers.values())
+        with span("queue put"):
+            fields = TensorDict({name: _jagged([row[name] for row in rows]) for name in rows[0]}, len(rows))
+            meta = await self._client.async_kv_retrieve_meta(list(answers), _PARTITION, create=True)
+            await self._client.async_put(fields, meta)
+
+
+def _jagged(rows: list[Tensor]) -> Tensor:
+    """TransferQueue takes a column apart three times, which torch does in Python for its newer layout."""
+    return torch.nested.as_nested_tensor(rows, layout=torch.strided)
+
+
+def _rows(column: Any) -> tuple[Tensor, ...]:
+    return column.values().split(column.offsets().diff().tolist()) if column.is_nested else column.unbind()

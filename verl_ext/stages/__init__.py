@@ -1,1 +1,0 @@
-"""What the training loop calls: the feed of batches, validation and saving."""
