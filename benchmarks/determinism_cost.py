@@ -13,24 +13,25 @@ import time
 
 from tests.plans import tiny_plan
 from verl_ext.config.plan import Plan
-from verl_ext.runtime.machine import core_count, kernel_environment
+from verl_ext.kernels import process_variables
+from verl_ext.system.machine import core_count
 
 
 def measure(plan: Plan) -> None:
     import torch
 
-    from verl_ext.algorithms.sample import Sample
-    from verl_ext.core.records import Tag
+    from tests import samples
     from verl_ext.engines.base import Completion, Request, Sampling
     from verl_ext.engines.torch.model import TorchModel
-    from verl_ext.learner.learner import Learner, configure_torch
+    from verl_ext.learner.learner import Learner
     from verl_ext.learner.ranks import Ranks
+    from verl_ext.learner.worker import make_deterministic
 
     torch.set_num_threads(core_count())
     prompts = torch.randint(100, 9000, (4, 32), generator=torch.Generator().manual_seed(0))
     generation, update, answers = [], [], dict[str, Completion]()
     with torch.no_grad():
-        batcher = TorchModel(plan).batcher
+        batcher = TorchModel(plan.engine).batcher
         for _ in range(2):
             batcher.cache.reset()
             started = time.perf_counter()
@@ -41,18 +42,14 @@ def measure(plan: Plan) -> None:
             while batcher.busy:
                 answers |= batcher.step()
             generation.append(time.perf_counter() - started)
-    configure_torch(plan, core_count())
-    learner = Learner(plan, Ranks(plan), {}, None)
-    tags = [Tag(key=str(j), draw=j // 8, score=j % 2, prompt_length=32, response_length=12) for j in range(32)]
+    make_deterministic(plan.deterministic)
+    learner = Learner(plan.learner, Ranks(plan.learner.mesh), None)
     for step in (1, 2):
-        columns = [
-            {"response": answers[tag.key].tokens, "rollout_log_probs": answers[tag.key].log_probs} for tag in tags
+        batch = [
+            samples.sample(j, j // 8, j % 2, samples.segment(prompts[j // 8], answers[str(j)].tokens))
+            for j in range(32)
         ]
-        samples = [
-            Sample(tag, {"prompt": prompts[tag.draw]} | {name: torch.tensor(values) for name, values in own.items()})
-            for tag, own in zip(tags, columns, strict=True)
-        ]
-        update.append(learner.update(step, tags, samples, 0).metrics["timing_s/update_actor"])
+        update.append(samples.update(learner, batch, step).metrics["timing_s/update_actor"])
     print(f"deterministic={plan.deterministic}: generation {min(generation):.2f} s, update {min(update):.2f} s")
 
 
@@ -64,6 +61,6 @@ if __name__ == "__main__":
         else:
             subprocess.run(
                 [sys.executable, "-m", __spec__.name, mode],
-                env=os.environ | kernel_environment(chosen.deterministic),
+                env=os.environ | process_variables("cpu", chosen.deterministic, trains=False, contended=False),
                 check=True,
             )

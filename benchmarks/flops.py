@@ -6,7 +6,8 @@ import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.workloads import MODEL
-from verl_ext.learner.packing import PrefixTree, Row
+from tests.samples import sequence
+from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.tracking.history import read_rows
 
 
@@ -23,7 +24,7 @@ def of_updates(run_dir: str, steps: int) -> dict[str, list[int]]:
     for step in range(1, steps + 1):
         answers = read_rows(Path(run_dir) / "rollouts" / f"{step}.jsonl")
         rows = [
-            Row(*(np.array(tokenizer.encode(answer[part])) for part in ("prompt", "response")))
+            sequence(*(np.array(tokenizer.encode(answer[part])) for part in ("prompt", "response")))
             for answer in answers
             if answer["advantage"] and answer["response"]
         ]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import MODEL, SIBLINGS, token_ids
-from verl_ext.runtime.machine import gpu_count, local_threads
+from verl_ext.system.machine import gpu_count, local_threads
 
 PROMPTS, TOKENS = 8, 64
 
@@ -29,7 +29,7 @@ def ours(data: str, count: int) -> dict[str, Any]:
     from verl_ext.engines.torch.engine import TorchEngine
 
     async def measure() -> list[float]:
-        engine = await TorchEngine.start(model_plan(MODEL), local_threads())
+        engine = await TorchEngine.start(model_plan(MODEL).engine, local_threads())
         rates, sampling = [], Sampling(max_tokens=TOKENS)
         for prompts in _rounds(data, count):
             started = time.perf_counter()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import MODEL, WORKLOADS, read_rows, token_ids
-from verl_ext.rewards.scorers import addition
+from verl_ext.rewards.builtin import addition
 
 _AT_ONCE = 64
 
@@ -21,7 +21,7 @@ class HeldOut:
         from verl_ext.engines.torch.model import TorchModel
 
         plan = model_plan(MODEL)
-        return TorchModel(plan), load_tokenizer(plan)
+        return TorchModel(plan.engine), load_tokenizer(plan.model)
 
     @torch.no_grad()
     def accuracy(self, model: Any, give_up_below: float) -> float:

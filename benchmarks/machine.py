@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from verl_ext.runtime.machine import gpu_count, local_threads
+from verl_ext.system.machine import gpu_count, local_threads
 
 _SHAPES = (2048, 2048, 2048), (1536, 576, 1536), (1536, 1536, 576)
 

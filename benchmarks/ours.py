@@ -11,8 +11,9 @@ from benchmarks.machine import has_vllm
 from benchmarks.processes import ROOT, MeasurementFailed, Watched, call, watch
 from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS
 from tests.plans import spell
-from verl_ext.runtime.machine import gpu_count
-from verl_ext.tracking.history import METRICS, read_steps
+from verl_ext.checkpoint.names import METRICS
+from verl_ext.system.machine import gpu_count
+from verl_ext.tracking.history import read_steps
 
 VARIED_REWARD = f"reward.custom_reward_function.path={ROOT}/benchmarks/varied_reward.py"
 _ENGINE = "generate" if gpu_count() and has_vllm() else "engine step"  # vLLM's steps are not on the timeline

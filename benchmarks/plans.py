@@ -3,7 +3,7 @@
 from tests.plans import spell
 from verl_ext.config.loading import load_config
 from verl_ext.config.plan import Plan, make_plan
-from verl_ext.runtime.machine import gpu_count
+from verl_ext.system.machine import gpu_count
 
 FLOAT32 = "rollout.dtype=float32", "actor.fsdp_config.dtype=float32"
 

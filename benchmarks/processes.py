@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from verl_ext.runtime.machine import QUIET_LIBRARIES
+from verl_ext.system.variables import QUIET_LIBRARIES
 
 ROOT = Path(__file__).parents[1]
 PATIENCE_S = 3 * 3600

@@ -11,7 +11,8 @@ from benchmarks import ours, sampling, tiny_runs
 from benchmarks.machine import has_vllm
 from benchmarks.processes import ROOT, MeasurementFailed, call
 from benchmarks.workloads import WORKLOADS, write_data
-from verl_ext.runtime.machine import REUSING_ALLOCATOR, gpu_count, kernel_environment, local_threads
+from verl_ext.kernels import process_variables
+from verl_ext.system.machine import gpu_count, local_threads
 
 SEEDS = 0, 1, 2
 KEEP_RATES = 20, 60, 90
@@ -56,7 +57,9 @@ class Suite:
         return chosen
 
     def _as_a_worker(self, function: str, *arguments: Any) -> Result:
-        return call(function, self._folder, *arguments, env=kernel_environment(deterministic=True) | REUSING_ALLOCATOR)
+        return call(
+            function, self._folder, *arguments, env=process_variables("cpu", True, trains=False, contended=False)
+        )
 
     def _trl_to_target(self, seed: int) -> Result:
         result = call("trl_peer.to_target", self._folder, self._data["short"], TRL_BEST_START | {"seed": seed})

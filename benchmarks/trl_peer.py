@@ -16,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.machine import has_vllm
 from benchmarks.varied_reward import compute_score
 from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS, Workload
-from verl_ext.rewards.scorers import addition
+from verl_ext.rewards.builtin import addition
 
 # Sequences in a micro-batch on CPU: about 1,000 tokens. Larger ones were no quicker, and took more memory.
 MICRO_BATCH = {"short": 16, "long_answers": 4, "long_prompts": 1}

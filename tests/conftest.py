@@ -1,7 +1,15 @@
 import functools
 import logging
+import os
 
 import pytest
+
+from verl_ext.kernels import process_variables
+from verl_ext.system.variables import QUIET_LIBRARIES
+
+# Before torch loads, so that runs in this process round as workers do. One thread is the quickest for tiny models.
+os.environ["MKL_CBWR"] = process_variables("cpu", deterministic=True, trains=True, contended=False)["MKL_CBWR"]
+os.environ |= QUIET_LIBRARIES | {"OMP_NUM_THREADS": "1", "RAY_ADDRESS": "local"}
 
 
 @pytest.fixture(scope="session")
@@ -16,12 +24,11 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    """One private Ray for all tests. One thread a worker is the quickest for tiny models."""
-    from verl_ext.config.schema import Config
-    from verl_ext.runtime.machine import QUIET_LIBRARIES
-    from verl_ext.runtime.ray.session import environment, ray_session
+    """One private Ray for all tests."""
 
-    with environment(QUIET_LIBRARIES | {"OMP_NUM_THREADS": "1", "RAY_ADDRESS": "local"}), ray_session(Config()):
+    from verl_ext.runtime.ray.session import ray_session
+
+    with ray_session({}, joins=False):
         yield
 
 

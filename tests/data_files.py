@@ -35,7 +35,7 @@ def write(path, content):
 
 
 def opened(path, tokenizer=TOKENIZER, **data):
-    return open_data(plan_for(train_files=str(path), **data), tokenizer)
+    return open_data(plan_for(train_files=str(path), **data).data, tokenizer)
 
 
 def loader(folder):
@@ -43,7 +43,7 @@ def loader(folder):
 
 
 def prompts(stream):
-    return [stream.prompt(draw) for draw in range(len(stream))]
+    return [stream.task(draw) for draw in range(len(stream))]
 
 
 def pairs(stream):

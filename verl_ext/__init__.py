@@ -1,16 +1,47 @@
 """Reproducible DAPO training. The names in `__all__` are the whole public Python surface."""
 
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from verl_ext.core.errors import Interrupted, RunError, SamplingExhausted, UserError
-from verl_ext.core.records import RunResult
+from verl_ext.core.result import RunResult
 
-__all__ = ["Interrupted", "RunError", "RunResult", "SamplingExhausted", "UserError", "train"]
+__all__ = ["Interrupted", "RunError", "RunResult", "SamplingExhausted", "UserError", "evaluate", "train"]
 
 
-def train(*overrides: str, config_name: str = "dapo") -> RunResult:
-    """Do what `python -m recipes.dapo OVERRIDES...` does, and raise a `RunError` where that would exit with one."""
-    from verl_ext.cli.exit_status import configure_logging
-    from verl_ext.config.loading import load_config
-    from verl_ext.run.launch import launch
+def train(
+    *overrides: str | Mapping[str, Any],
+    config_name: str = "dapo",
+    data: Any = None,
+    val_data: Any = None,
+    reward: Any = None,
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+) -> RunResult:
+    """Do what `python -m recipes.dapo OVERRIDES...` does, and raise a `RunError` where that would exit with one.
 
-    configure_logging()
-    return launch(*load_config(list(overrides), config_name))
+    `data` and `val_data` are a list of dicts, a `datasets.Dataset`, an Arrow table, a DataFrame or paths. `reward` is
+    a function, a list of them, or a mapping of names to them. `on_step` gets each step's metrics; if it returns True,
+    the run saves and ends.
+
+        result = train("experiment=quickstart", {"trainer.runtime": "local"}, data=rows, reward=is_right)
+    """
+    from verl_ext.cli import api
+
+    return api.train(overrides, config_name, data, val_data, reward, on_step)
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    *overrides: str | Mapping[str, Any],
+    data: Any = None,
+    reward: Any = None,
+    k: int | None = None,
+) -> dict[str, dict[str, Any]]:
+    """Do what `python -m verl_ext eval` does with `k` answers a prompt, and return what its `--json` prints.
+
+    evaluate(result.model_dir, data=rows, reward=is_right, k=8)["default"]["pass_at_k"]["mean"]
+    """
+    from verl_ext.cli import api
+
+    return api.evaluate(model, overrides, data, reward, k)

@@ -9,9 +9,9 @@ from verl_ext.config.command_line import read_command_line
 
 def main() -> None:
     for config, notes in read_command_line(sys.argv[1:]):
-        from verl_ext.run.launch import launch  # slow to import, so only once the config is known to be good
+        from verl_ext.cli.train import train  # slow to import, so only once the config is known to be good
 
-        launch(config, notes)
+        train(config, notes)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,15 @@ from tests.task import STATEFUL
 
 
 @pytest.fixture(scope="session")
-def lab(ray_cluster, tmp_path_factory, model_folder):
-    with open_lab(tmp_path_factory.mktemp("lab"), model_folder()) as opened:
+def lab(tmp_path_factory, model_folder):
+    local = "trainer.runtime=local", "reward.num_workers=0"
+    with open_lab(tmp_path_factory.mktemp("lab"), model_folder(), *local) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def ray_lab(ray_cluster, tmp_path_factory, model_folder):
+    with open_lab(tmp_path_factory.mktemp("ray_lab"), model_folder()) as opened:
         yield opened
 
 

@@ -47,7 +47,7 @@ def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
     expected, folder = lab.run(*overlapped), tmp_path / "run"
     settings = task_settings(lab.folder, lab.model, folder, *overlapped)
     victims = {
-        "verl_ext.rewards.worker": "scoring process died",
+        "scoring": "scoring process died",
         "ray::RolloutActor": "Rollout worker 0 died",
         "ray::LearnerActor": "Learner rank 0 died",
         "ray::QueueActor": "storage unit 0 died",

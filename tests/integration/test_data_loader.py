@@ -1,6 +1,7 @@
+import asyncio
 import os
 import signal
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,15 +13,17 @@ import pytest
 from tests.tiny import save_tiny, tiny_tokenizer
 from tests.unit.test_data import numbered, plan_for, prompts
 from verl_ext.core.errors import RunError, UserError
+from verl_ext.data.loader import Loader
 from verl_ext.data.stream import open_data
 
 pytestmark = pytest.mark.timeout(400)
 
 TRANSFORM = """
-import os, random, numpy
+import os, random, numpy, time
 
 def transform(row):
     import torch
+    time.sleep(99 * (row["answer"] == "0" and os.path.exists(__file__ + ".hang")))
     if row["answer"] == "9" and os.path.exists(__file__ + ".fail"):
         raise KeyError("nine")
     return row | {"question": f"{random.random()} {numpy.random.rand()} {torch.rand(1).item()}"}
@@ -35,32 +38,41 @@ def settings(tmp_path):
     return files | {"model": {"path": save_tiny(tmp_path / "model")}}
 
 
+@contextmanager
+def loading(settings):
+    """Yield the loader, and a plain function for a stream's task."""
+    with asyncio.Runner() as runner:
+        runner.run((loader := Loader(settings)).start())
+        try:
+            yield loader, lambda stream, draw: runner.run(loader.task(stream, draw))
+        finally:
+            runner.run(loader.close())
+
+
 def test_loader_processes_and_their_deaths_change_nothing(settings):
-    settings |= {"shuffle": True, "val_split": 0.2}
-    plain = open_data(plan_for(**settings))
-    with closing(open_data(plan_for(**settings, dataloader_num_workers=2))) as data:
+    settings = plan_for(**settings, shuffle=True, val_split=0.2, dataloader_num_workers=2).data
+    data = open_data(settings)
+    with loading(settings) as (loader, task):
         draws = [*range(20), 5, 500]
-        assert list(map(data.train.prompt, draws)) == list(map(plain.train.prompt, draws))
-        assert len(data.loader.pids) == 2
-        os.kill(data.loader.pids[0], signal.SIGKILL)
-        assert prompts(data.validation) == prompts(plain.validation)
-        assert list(map(data.train.prompt, range(40))) == list(map(plain.train.prompt, range(40)))
-        pids = data.loader.pids
-    assert not any(map(psutil.pid_exists, pids))
+        assert [task(data.train, draw) for draw in draws] == list(map(data.train.task, draws))
+        os.kill(loader.pool.pids[0], signal.SIGKILL)
+        assert [task(data.validation, draw) for draw in range(2)] == prompts(data.validation)
+        assert [task(data.train, draw) for draw in range(40)] == list(map(data.train.task, range(40)))
+        pids = loader.pool.pids
+    assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
 def test_a_prefetched_error_waits_for_its_draw_and_a_stall_is_bounded(settings, tmp_path):
-    with closing(open_data(plan_for(**settings, dataloader_num_workers=1))) as data:
-        (tmp_path / "t.py.fail").touch()
-        assert [data.train.prompt(draw).row for draw in range(9)] == list(range(9))
+    settings = replace(plan_for(**settings, dataloader_num_workers=1).data, timeout_s=1)
+    stream = open_data(settings).train
+    (tmp_path / "t.py.fail").touch()
+    with loading(settings) as (_, task):
+        assert [task(stream, draw).row_index for draw in range(9)] == list(range(9))
         with pytest.raises(UserError, match=r"(?s)line 11.*nine"):
-            data.train.prompt(9)
-    plan = plan_for(**settings, dataloader_num_workers=1)
-    (tmp_path / "t.py.fail").unlink()
-    trainer = plan.config.trainer.model_copy(update={"stall_timeout_s": 0.01})  # less than any process needs to start
-    plan = replace(plan, config=plan.config.model_copy(update={"trainer": trainer}))
-    with closing(open_data(plan)) as data, pytest.raises(RunError, match="stall_timeout_s"):
-        data.train.prompt(0)
+            task(stream, 9)
+        (tmp_path / "t.py.hang").touch()
+        with pytest.raises(RunError, match="stall_timeout_s"):
+            task(stream, 100)
 
 
 def test_a_million_rows_are_checked_without_being_tokenised(tmp_path, monkeypatch):
@@ -74,5 +86,5 @@ def test_a_million_rows_are_checked_without_being_tokenised(tmp_path, monkeypatc
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **options: calls.append(text) or encode(text, **options))
     with pytest.raises(UserError, match=r"1 of 1000000 training prompts.*row 1000000"):
-        open_data(plan_for(train_files=str(tmp_path / "big.parquet"), max_prompt_length=100), tokenizer)
+        open_data(plan_for(train_files=str(tmp_path / "big.parquet"), max_prompt_length=100).data, tokenizer)
     assert len(calls) < 100

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from tests.unit.test_network import rows
-from verl_ext.kernels.tree_attention import BlockAttention, FlexAttention
-from verl_ext.learner.packing import PrefixTree
+from verl_ext.kernels.cpu.block_attention import BlockAttention
+from verl_ext.kernels.prefix_tree import PrefixTree
+from verl_ext.kernels.tree_attention import FlexAttention
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

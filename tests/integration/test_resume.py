@@ -14,6 +14,7 @@ from tests.commands import assert_identical, steps_done
 from tests.task import STATEFUL, metrics_of
 from tests.tiny import save_tiny
 from verl_ext.checkpoint import names, run_folder
+from verl_ext.checkpoint.resume import Resume
 from verl_ext.core.errors import Interrupted, UserError
 from verl_ext.system.janitor import alive
 from verl_ext.tracking.compare import compare_runs
@@ -38,6 +39,14 @@ def lab_process(title):
 
 def from_step(run, step):
     return "trainer.resume_mode=resume_path", f"trainer.resume_from_path={run}/global_step_{step}"
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_ray_gives_the_bytes_of_the_local_runtime_and_resumes_its_checkpoint(lab, ray_lab, staleness):
+    settings = *STATEFUL, f"trainer.max_staleness={staleness}", "trainer.save_freq=3"
+    local = lab.run(*settings)
+    assert_identical(local, ray_lab.run(*settings))
+    assert_identical(local, ray_lab.run(*settings, *from_step(local, 3)))
 
 
 def test_an_engine_that_keeps_its_memory_gives_the_same_bytes(lab, unbroken):
@@ -131,14 +140,14 @@ def test_each_kind_of_damage_to_each_file_is_found(lab, unbroken, kind):
     for path in files:
         original, warnings = path.read_bytes(), {}
         DAMAGE[kind](path)
-        start = run_folder.find_start(plans["base"], warnings.__setitem__)
+        start = Resume(plans["base"].resume, warnings.__setitem__).find_start()
         if path.parent.name == "ref":
-            assert start.state.step == 4 and path.name in start.reference_problem
+            assert start.progress.step == 4 and path.name in start.reference_problem
             with pytest.raises(UserError, match="moving reference"):
-                run_folder.find_start(plans["error"], warnings.__setitem__)
-            start = run_folder.find_start(plans["previous_checkpoint"], warnings.__setitem__)
+                Resume(plans["error"].resume, warnings.__setitem__).find_start()
+            start = Resume(plans["previous_checkpoint"].resume, warnings.__setitem__).find_start()
         [warning] = warnings.values()
-        assert start.state.step == 3 and path.name.removesuffix(".sha256") in warning
+        assert start.progress.step == 3 and path.name.removesuffix(".sha256") in warning
         path.write_bytes(original)
 
 
@@ -258,17 +267,18 @@ def test_the_timer_saves_and_retention_keeps_the_newest_and_the_best(lab):
 
 def test_an_unset_seed_is_drawn_recorded_and_kept_on_resume(lab):
     run = lab.run("trainer.deterministic=false", "trainer.total_training_steps=1")
-    seed = run_folder.recorded(run)["seed"]
+    seed = json.loads((run / "run.json").read_text())["seed"]
     lab.run("trainer.deterministic=false", run_dir=run)
     assert seed != 0 and f"seed: {seed}" in (run / "config.yaml").read_text() and steps_done(run) == 2
 
 
-def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_same(lab, unbroken):
+def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_same(ray_lab, unbroken):
     async def freeze(_, run_dir):
         while steps_done(run_dir) < 1:
             await asyncio.sleep(0.01)
         frozen.suspend()
 
+    ray_lab.run("trainer.total_training_steps=1")
     frozen = lab_process("ray::Rollout")
-    assert_identical(unbroken, run := lab.run(*STATEFUL, "trainer.stall_timeout_s=10", meanwhile=freeze))
+    assert_identical(unbroken, run := ray_lab.run(*STATEFUL, "trainer.stall_timeout_s=5", meanwhile=freeze))
     assert sum(row.get("sampling/draws_redone", 0) for row in metrics_of(run)) > 0 and not alive(frozen)

@@ -18,7 +18,8 @@ from tests.unit.test_data import plan_for
 from tests.unit.test_reward_scoring import PROMPT, score, spec_for
 from verl_ext.core.errors import RunError, UserError
 from verl_ext.data.stream import open_data
-from verl_ext.rewards import RewardPool, RewardRequest, try_reward
+from verl_ext.rewards import scorer
+from verl_ext.rewards.scoring import RewardRequest
 from verl_ext.system.janitor import alive
 
 pytestmark = pytest.mark.timeout(240)
@@ -49,6 +50,10 @@ async def waiting(solution_str):
 """
 
 
+def try_reward(settings, task):
+    return asyncio.run(scorer.try_reward(settings, task))
+
+
 def request(response="", seed=0):
     return RewardRequest(PROMPT, response, 1, False, seed)
 
@@ -61,12 +66,14 @@ def path(tmp_path):
 
 @asynccontextmanager
 async def running(path, name="plain", workers=1, timeout_s=60):
-    pool = RewardPool(spec_for(custom_reward_function={"path": str(path), "name": name}, timeout_s=timeout_s), workers)
+    pool = scorer.Scorer(
+        spec_for(custom_reward_function={"path": str(path), "name": name}, timeout_s=timeout_s, num_workers=workers)
+    )
     await pool.start()
     try:
         yield pool
     finally:
-        pids = pool.pids
+        pids = pool.pool.pids
         await pool.close()
     assert not any(map(psutil.pid_exists, pids))
 
@@ -83,10 +90,10 @@ async def until(condition):
 @in_loop
 async def test_calls_are_seeded_on_a_main_thread_that_ignores_sigint(path):
     async with running(path, workers=2) as pool:
-        os.kill(pool.pids[0], signal.SIGINT)
+        os.kill(pool.pool.pids[0], signal.SIGINT)
         results = await asyncio.gather(*(pool.score(request(seed=seed)) for seed in range(20)))
         assert [result.score for result in results] == [random.Random(seed).random() for seed in range(20)]
-        assert (results[0].extras["heavy"], pool.restarts) == ([], 0)
+        assert (results[0].extras["heavy"], pool.pool.restarts) == ([], 0)
     with pytest.raises(RunError, match="closed"):
         await pool.score(request())
 
@@ -96,7 +103,7 @@ async def test_a_hang_is_killed_retried_once_and_counted(path):
     async with running(path, timeout_s=1) as pool:
         results = await asyncio.gather(*(pool.score(request(text)) for text in ("hang once", "hang always", "")))
         assert [(result.timed_out, result.timeouts) for result in results] == [(False, 1), (True, 2), (False, 0)]
-        assert (results[0].score, pool.restarts) == (random.Random(0).random(), 3)
+        assert (results[0].score, pool.pool.restarts) == (random.Random(0).random(), 3)
 
 
 @in_loop
@@ -116,7 +123,7 @@ async def test_a_cancelled_call_that_hangs_is_killed_and_not_retried(path):
             call.cancel()
         result = await pool.score(request())
         assert (result.error, result.timeouts) == (None, 0)
-        assert all(call.cancelled() for call in calls) and pool.restarts == 1
+        assert all(call.cancelled() for call in calls) and pool.pool.restarts == 1
 
 
 @in_loop
@@ -133,11 +140,12 @@ async def test_async_calls_overlap_keep_their_own_seeds_and_survive_a_neighbours
 async def test_a_hung_child_dies_with_a_killed_parent(path):
     script = f"""
 from verl_ext.config.schema import Config
-from verl_ext.core.task import Prompt
-from verl_ext.rewards import RewardSpec
-from verl_ext.rewards import try_reward
+from verl_ext.core.task import Task
+from verl_ext.config.plan import make_plan
+from verl_ext.rewards.scorer import try_reward
+import asyncio
 config = Config(reward={{"custom_reward_function": {{"path": "{path}", "name": "plain"}}}})
-try_reward(RewardSpec.from_config(config), Prompt(0, 0, [], "", "", "always", {{}}))
+asyncio.run(try_reward(make_plan(config, 0).reward, Task(0, 0, [], "", "", "always", {{}})))
 """
 
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
@@ -167,7 +175,7 @@ def test_a_broken_reward_is_found_by_the_trial(path, source, message):
 
 def test_the_worked_example_and_the_default_scorer_accept_the_truth():
     folder = Path(__file__).parents[2] / "recipes/dapo/own_data"
-    prompt = open_data(plan_for(train_files=str(folder / "questions.csv")), tiny_tokenizer()).train.prompt(0)
+    prompt = open_data(plan_for(train_files=str(folder / "questions.csv")).data, tiny_tokenizer()).train.task(0)
     own = try_reward(spec_for(custom_reward_function={"path": str(folder / "reward.py")}), prompt)
     assert own.extras == {"score": 1, "acc": True, "pred": "120", "has_unit": False}
     assert try_reward(spec_for(), prompt).score == 1

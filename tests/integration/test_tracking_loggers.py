@@ -24,7 +24,7 @@ def crash_and_resume(run_dir, logger):
     """Steps 1 to 3, then steps 3 and 4 again from step 2, with other values."""
     secret = {"reward.custom_reward_function.reward_kwargs": {"token": "hush"}}
     for resumed, values in ((None, {1: 1.0, 2: 2.0, 3: -3.0}), (2, {3: 3.0, 4: 4.0})):
-        tracker = Tracker(plan_for(run_dir, {"trainer.logger": [logger], **secret}), 4)
+        tracker = Tracker(plan_for(run_dir, {"trainer.logger": [logger], **secret}).tracking, 4)
         tracker.start(resumed)
         for step, value in values.items():
             tracker.log(step, {ACCURACY: value, "actor/grad_norm": float("nan"), "val-aux/../a:b/x": 0})
@@ -87,7 +87,7 @@ def test_wandb(tmp_path):
 
 def test_loggers_that_fail_at_the_start_or_later_do_not_stop_the_run(tmp_path):
     (tmp_path / "tensorboard").write_text("in the way")
-    tracker = Tracker(plan_for(tmp_path, {"trainer.logger": ["tensorboard", "mlflow"]}), 3)
+    tracker = Tracker(plan_for(tmp_path, {"trainer.logger": ["tensorboard", "mlflow"]}).tracking, 3)
     tracker.start(None)
     shutil.rmtree(tmp_path / "mlruns")
     for step in (1, 2, 3):
@@ -99,5 +99,7 @@ def test_loggers_that_fail_at_the_start_or_later_do_not_stop_the_run(tmp_path):
 
 def test_a_missing_client_is_named_with_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    (message,) = missing_loggers(plan_for(tmp_path, {"trainer.logger": ["console", "tensorboard", "wandb"]}).config)
+    (message,) = missing_loggers(
+        plan_for(tmp_path, {"trainer.logger": ["console", "tensorboard", "wandb"]}).tracking.loggers
+    )
     assert "pip install 'verl-ext[wandb]'" in message

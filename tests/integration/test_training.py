@@ -1,4 +1,4 @@
-"""Whole runs of a tiny model, through Ray and TransferQueue."""
+"""Whole runs of a tiny model, mostly in the local runtime."""
 
 import json
 from itertools import product
@@ -22,8 +22,8 @@ def warnings_of(run_dir):
     return (run_dir / "warnings.jsonl").read_text()
 
 
-def test_a_run_leaves_its_metrics_dumps_report_timeline_and_model(lab):
-    run = lab.run("rollout.temperature=0.7", "trainer.total_training_steps=3", "trainer.profile_steps=[2]")
+def test_a_run_leaves_its_metrics_dumps_report_timeline_and_model(ray_lab):
+    run = ray_lab.run("rollout.temperature=0.7", "trainer.total_training_steps=3", "trainer.profile_steps=[2]")
     first, *steps = metrics_of(run)
     assert [row["step"] for row in steps] == [1, 2, 3]
     assert "val-core/default/acc/mean@1" in first.keys() & steps[-1].keys()
@@ -52,9 +52,9 @@ def test_every_mix_of_kl_and_filtering_runs(lab, in_reward, in_loss, filtering):
     assert filtering or last["sampling/prompts_examined"] == 4
 
 
-def test_filtering_on_the_reward_after_kl_scores_groups_first_and_reuses_that(lab):
+def test_filtering_on_the_reward_after_kl_scores_groups_first_and_reuses_that(lab, ray_lab):
     settings = "algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.kl_coef=0.5"
-    early = metrics_of(lab.run(*settings, f"{FILTER}.metric=seq_final_reward"))[-1]
+    early = metrics_of(ray_lab.run(*settings, f"{FILTER}.metric=seq_final_reward"))[-1]
     late = metrics_of(lab.run(*settings, f"{FILTER}.metric=seq_reward"))[-1]
     assert "timing_s/ref" not in early and "timing_s/old_log_prob" not in early
     assert early["critic/rewards/mean"] == pytest.approx(late["critic/rewards/mean"], abs=1e-4)
@@ -103,7 +103,12 @@ def test_overlong_prompts_keep_their_draw_numbers(lab):
 
 
 def test_a_reward_that_sometimes_raises_or_hangs_is_reported_and_survived(lab):
-    settings = f"{REWARD_NAME}=sometimes_broken", "reward.timeout_s=0.5", f"{FILTER}.enable=false"
+    settings = (
+        f"{REWARD_NAME}=sometimes_broken",
+        "reward.num_workers=1",
+        "reward.timeout_s=0.5",
+        f"{FILTER}.enable=false",
+    )
     run = lab.run(
         *settings, "data.train_batch_size=12", "trainer.total_training_steps=1", "data.val_files=[]", "data.val_split=0"
     )
@@ -121,10 +126,10 @@ def test_a_reward_that_mostly_raises_stops_the_run_with_its_traceback(lab):
         lab.run(f"{REWARD_NAME}=mostly_broken", "trainer.val_before_train=false")
 
 
-def test_an_ordinary_exception_in_a_worker_is_shown_with_its_traceback(lab, tmp_path):
+def test_an_ordinary_exception_in_a_worker_is_shown_with_its_traceback(ray_lab, tmp_path):
     (own := tmp_path / "own.py").write_text("def advantage(rewards):\n    return {}['the cause']\n")
     with pytest.raises(WorkerLost, match=r"(?s)Learner rank 0 failed.*own.py.*KeyError: 'the cause'"):
-        lab.run(f"algorithm.adv_estimator={own}:advantage", leaves_keys=True)
+        ray_lab.run(f"algorithm.adv_estimator={own}:advantage", leaves_keys=True)
 
 
 def test_copies_of_a_validation_question_are_pooled(lab, tmp_path):
@@ -197,7 +202,7 @@ def test_the_reward_rises(lab, settings):
     assert lag or max(row["rollout/log_prob_gap_max"] for row in steps) < 1e-3
 
 
-def test_under_the_free_schedule_answers_go_on_across_weight_updates(lab):
+def test_under_the_free_schedule_answers_go_on_across_weight_updates(ray_lab):
     long = (
         "data.max_response_length=150",
         "rollout.ignore_eos=true",
@@ -205,7 +210,7 @@ def test_under_the_free_schedule_answers_go_on_across_weight_updates(lab):
         f"{FILTER}.enable=false",
     )
     steps = metrics_of(
-        lab.run(
+        ray_lab.run(
             *long,
             "trainer.max_staleness=2",
             "trainer.schedule=free",

@@ -14,7 +14,7 @@ THREE_STEPS = *STATEFUL, "trainer.total_training_steps=3", "trainer.save_freq=1"
 
 
 @pytest.fixture(scope="module")
-def pair(lab):
+def pair(lab, ray_cluster):
     (folder := lab.folder / "pair").mkdir()
     with open_lab(folder, lab.model, "trainer.num_learners=2") as opened:
         yield opened

@@ -7,11 +7,12 @@ import pytest
 from verl_ext.config import memory, verl_keys
 from verl_ext.config.changes import result_settings
 from verl_ext.config.checks import check_plan, guarantee
-from verl_ext.config.correction import Rejection, parse_rejection, parse_weight_threshold
+from verl_ext.config.correction import correction_settings
 from verl_ext.config.describe import ModelShape, describe_plan
 from verl_ext.config.keys import FIELDS, nest, settings_of
 from verl_ext.config.loading import config_from_dict, load_config
 from verl_ext.config.plan import make_plan
+from verl_ext.config.settings import Rejection
 from verl_ext.core.errors import UserError
 
 SHORT = {name: f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref")} | {
@@ -249,7 +250,7 @@ def test_user_code_a_large_shard_size_and_an_uneven_mini_batch_are_fine():
 @pytest.mark.parametrize(("ratio", "kept"), [(0.49, False), (0.51, True), (1.24, True), (1.26, False)])
 def test_a_removed_rejection_form_keeps_the_ratios_it_used_to(ratio, kept):
     config, _ = load("corr.rollout_rs=sequence corr.rollout_rs_threshold=1.25 corr.rollout_rs_threshold_lower=0.5")
-    [rule] = parse_rejection(config.algorithm.rollout_correction)
+    [rule] = correction_settings(config.algorithm.rollout_correction, None).rules
     assert (rule.level, rule.estimator) == ("seq_sum", "k1")
     assert (rule.low <= -math.log(ratio) <= rule.high) == kept
 
@@ -257,11 +258,11 @@ def test_a_removed_rejection_form_keeps_the_ratios_it_used_to(ratio, kept):
 def test_thresholds_come_in_the_estimators_units():
     text = "corr.rollout_rs=token_k1,seq_max_k3 corr.rollout_rs_threshold=2,0.1 corr.rollout_is_threshold=0.5_3"
     correction = load(text)[0].algorithm.rollout_correction
-    assert parse_rejection(correction) == [
-        Rejection("token", "k1", math.log(0.5), math.log(2)),
-        Rejection("seq_max", "k3", -math.inf, 0.1),
+    assert correction_settings(correction, None).rules == [
+        Rejection(level="token", estimator="k1", low=math.log(0.5), high=math.log(2)),
+        Rejection(level="seq_max", estimator="k3", low=-math.inf, high=0.1),
     ]
-    assert parse_weight_threshold(correction) == (0.5, 3)
+    assert correction_settings(correction, None).bounds == (0.5, 3)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tokenizers import processors
 from tests.data_files import CLEAN, TOKENIZER, loader, pairs, plan_for, prompts, verl_row
 from tests.tiny import save_tiny, tiny_tokenizer
 from verl_ext.core.errors import UserError
-from verl_ext.data.order import Order, Position
+from verl_ext.data.order import Order
 from verl_ext.data.readers.addition import addition_table
 from verl_ext.data.stream import open_data
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
@@ -32,20 +32,12 @@ def test_each_epoch_visits_every_row_once_in_its_own_order():
     assert Order(50, 3, False).locate(53) == (1, 3, 3)
 
 
-def test_a_move_is_validated():
-    order = Order(10, 0, True)
-    assert order.position(order.advance(7, 3)) == Position(1, 0)
-    for cursor, draws in [(10, 0), (-1, 20), (2, -3)]:
-        with pytest.raises(ValueError, match="cannot move"):
-            order.advance(cursor, draws)
-
-
 def test_a_fresh_stream_continues_mid_epoch_and_at_an_epoch_end(load):
     unbroken = load(numbered(7), shuffle=True).train
-    expected = [unbroken.prompt(draw) for draw in range(21)]
+    expected = [unbroken.task(draw) for draw in range(21)]
     for cursor in (4, 7):
         resumed = load(numbered(7), shuffle=True).train
-        assert [resumed.prompt(draw) for draw in range(cursor, 21)] == expected[cursor:]
+        assert [resumed.task(draw) for draw in range(cursor, 21)] == expected[cursor:]
     assert prompts(load(numbered(7), shuffle=True, seed=5).train) != expected[:7]
 
 
@@ -60,7 +52,7 @@ def test_chat_and_plain_prompts_get_one_bos(load):
         adds_bos = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
         tokenizer.backend_tokenizer.post_processor = adds_bos
     for tokenizer, use, text in [(chat, None, "<bos>user: half\nbot:"), (chat, False, "half"), (base, None, "half")]:
-        prompt = load(CLEAN, tokenizer=tokenizer, apply_chat_template=use).train.prompt(1)
+        prompt = load(CLEAN, tokenizer=tokenizer, apply_chat_template=use).train.task(1)
         assert (prompt.text, prompt.token_ids[0], prompt.token_ids.count(1)) == (text, 1, 1)
     with pytest.raises(UserError, match="has no chat template"):
         load(CLEAN, tokenizer=base, apply_chat_template=True)
@@ -68,15 +60,15 @@ def test_chat_and_plain_prompts_get_one_bos(load):
 
 def test_custom_template_its_kwargs_and_all_stop_ids(tmp_path, load):
     plan = plan_for({"path": save_tiny(tmp_path), "custom_chat_template": "{{ mode }} {{ messages[0].content }}"})
-    tokenizer = load_tokenizer(plan)
-    assert stop_token_ids(plan, tokenizer) == (0, 3)
+    tokenizer = load_tokenizer(plan.model)
+    assert stop_token_ids(plan.model, tokenizer) == (0, 3)
     data = load(CLEAN, tokenizer=tokenizer, apply_chat_template_kwargs={"mode": "think"})
-    assert data.train.prompt(1).text == "think half"
+    assert data.train.task(1).text == "think half"
     for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
         (tmp_path / name).unlink()
-    assert stop_token_ids(plan, tokenizer) == (0,)
+    assert stop_token_ids(plan.model, tokenizer) == (0,)
     with pytest.raises(UserError, match=r"model\.path"):
-        load_tokenizer(plan)
+        load_tokenizer(plan.model)
 
 
 def test_overlong_prompts_are_refused_at_start_dropped_or_cut(load):
@@ -87,7 +79,7 @@ def test_overlong_prompts_are_refused_at_start_dropped_or_cut(load):
     assert [(prompt.draw, prompt.token_ids is None) for prompt in prompts(data.train)] == [(0, False), (1, True)]
     assert re.match("1 of 2 .* dropped", data.notes[-1])
     for side, kept in {"left": "6789", "right": "0123", "middle": "0189"}.items():
-        assert load(content, truncation=side, **options).train.prompt(1).token_ids == TOKENIZER.encode(kept)
+        assert load(content, truncation=side, **options).train.task(1).token_ids == TOKENIZER.encode(kept)
     with pytest.raises(UserError, match="leave nothing"):
         load(content, filter_overlong_prompts=True, max_prompt_length=4)
 
@@ -97,7 +89,7 @@ def test_the_start_up_check_counts_templates_and_turns(load):
     options = {"system_prompt": "s" * 30, "prompt_template": "{prompt}" * 5}
     for row in (verl_row("a" * 40), verl_row("a") | {"prompt": turns}):
         rows = [verl_row("a"), row]
-        length = len(load(rows, "a.parquet", **options).train.prompt(1).token_ids)
+        length = len(load(rows, "a.parquet", **options).train.task(1).token_ids)
         assert len(load(rows, "a.parquet", max_prompt_length=length, **options).train) == 2
         with pytest.raises(UserError, match="row 2"):
             load(rows, "a.parquet", max_prompt_length=length - 1, **options)
@@ -108,7 +100,7 @@ def test_the_split_keeps_copies_of_held_out_questions_from_training(load):
     assert len(data.validation) == 4
     assert not {*pairs(data.validation)} & {*pairs(data.train)}
     assert len({*pairs(data.validation), *pairs(data.train)}) == 20
-    rows = [prompt.row for prompt in prompts(data.validation)]
+    rows = [prompt.row_index for prompt in prompts(data.validation)]
     assert rows == sorted(rows)
     assert load(numbered(20)).validation is None
 
@@ -116,14 +108,14 @@ def test_the_split_keeps_copies_of_held_out_questions_from_training(load):
 def test_subsets_and_the_overlap_warning(load, tmp_path):
     (tmp_path / "val.jsonl").write_text("\n".join(json.dumps(verl_row(text)) for text in ("q9", "q1", "q1", "q2")))
     data = load(numbered(20), val_files=str(tmp_path / "val.jsonl"), train_max_samples=5, val_max_samples=3)
-    assert [prompt.row for prompt in prompts(data.train)] == [0, 1, 2, 3, 4]
+    assert [prompt.row_index for prompt in prompts(data.train)] == [0, 1, 2, 3, 4]
     assert re.match("2 of 3 validation prompts also occur in training .*line 2", *data.warnings)
-    assert max(prompt.row for prompt in prompts(load(numbered(20), train_max_samples=5, shuffle=True).train)) > 4
+    assert max(prompt.row_index for prompt in prompts(load(numbered(20), train_max_samples=5, shuffle=True).train)) > 4
 
 
 def test_addition_never_trains_on_a_validation_pair():
     files = {"train_files": "builtin://addition/train", "val_files": "builtin://addition/validation"}
-    data = open_data(plan_for(**files), TOKENIZER)
+    data = open_data(plan_for(**files).data, TOKENIZER)
     held_out = set()
     for text, truth in pairs(data.validation):
         a, b = map(int, re.fullmatch(r"What is (\d\d) \+ (\d\d)\?", text).groups())
@@ -144,8 +136,8 @@ def test_a_transform_is_seeded_by_epoch_and_row_and_leaves_the_globals_alone(loa
     )
     before = random.getstate(), np.random.get_state()[1].tolist()
     one, two = (load("a,b\nx,1\ny,2\n", transform={"path": str(tmp_path / "t.py")}).train for _ in range(2))
-    drawn = [one.prompt(draw) for draw in range(4)]
-    assert [two.prompt(draw) for draw in (3, 2, 1, 0)] == drawn[::-1]
+    drawn = [one.task(draw) for draw in range(4)]
+    assert [two.task(draw) for draw in (3, 2, 1, 0)] == drawn[::-1]
     by_generator = zip(*(prompt.messages[0]["content"].split() for prompt in drawn), strict=True)
     assert [len(set(numbers)) for numbers in by_generator] == [4, 4, 4]
     assert one.data_sources == {"made"}

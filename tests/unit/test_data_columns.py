@@ -33,7 +33,7 @@ def test_flat_answers_become_text_and_gsm8k_keeps_its_final_line(load):
     answers = {7: "7", 8.0: "8", 1e-5: "0.00001", "48/2 = <<48/2=24>>24\n#### 1,200": "1200"}
     data = load([{"question": "q", "answer": answer, "level": 3} for answer in answers], "a.jsonl")
     assert [prompt.ground_truth for prompt in prompts(data.train)] == list(answers.values())
-    assert data.train.prompt(0).extra_info == {"level": 3}
+    assert data.train.task(0).extra_info == {"level": 3}
     assert data.train.data_sources == {"default"}
     assert any("the answer is column 'answer'" in note for note in data.notes)
 
@@ -41,7 +41,7 @@ def test_flat_answers_become_text_and_gsm8k_keeps_its_final_line(load):
 def test_keys_system_prompt_and_template(load):
     options = {"prompt_key": "q", "answer_key": "A", "data_source": "mine", "system_prompt": "be brief"}
     template = r"{Topic}: {prompt} in \boxed{a} or {{x}}"
-    prompt = load("q,a,topic\n1+1,2,sums\n", prompt_template=template, **options).train.prompt(0)
+    prompt = load("q,a,topic\n1+1,2,sums\n", prompt_template=template, **options).train.task(0)
     assert prompt.text == "<bos>system: be brief\nuser: sums: 1+1 in \\boxed{a} or {x}\nbot:"
     assert (prompt.ground_truth, prompt.data_source) == ("2", "mine")
     assert pairs(load("x,y,answer\n1,2,3\n", prompt_template="{x}+{y}").train) == [("1+2", "3")]
@@ -92,7 +92,7 @@ def test_nested_values_saved_as_text(load, name, spell):
     turns = [{"content": "it's } {", "role": "system"}, *chat('say "a"\n')]
     row = {"prompt": spell(turns), "reward_model": spell({"ground_truth": [2]}), "extra_info": spell({"hard": True})}
     data = load(csv_of(row) if name == "a.csv" else [row], name, reward=OWN_REWARD)
-    prompt = data.train.prompt(0)
+    prompt = data.train.task(0)
     assert (prompt.messages, prompt.ground_truth, prompt.extra_info) == (turns, [2], {"hard": True})
     assert noted(data, "'prompt' is a conversation saved as text")
 
@@ -128,10 +128,10 @@ def test_a_column_of_json_conversations_is_checked_to_its_end(load, last):
 def test_bytes_are_text_where_the_writer_meant_text(load):
     row = {"prompt": [{"role": b"user", "content": "é".encode()}], "reward_model": {"ground_truth": b"1"}}
     more = {"data_source": b"mine", "extra_info": {"tags": [b"a"], "blob": b"\x80"}}
-    prompt = load([row | more], "a.parquet").train.prompt(0)
+    prompt = load([row | more], "a.parquet").train.task(0)
     assert (prompt.messages, prompt.ground_truth, prompt.data_source) == (chat("é"), "1", "mine")
     assert prompt.extra_info == {"tags": ["a"], "blob": b"\x80"}
-    assert load([QUESTION | {"key": b"abc"}], "a.parquet").train.prompt(0).extra_info == {"key": b"abc"}
+    assert load([QUESTION | {"key": b"abc"}], "a.parquet").train.task(0).extra_info == {"key": b"abc"}
     with pytest.raises(UserError, match="row 2: 'question' holds bytes that are not UTF-8"):
         load([{"question": text, "answer": "1"} for text in (b"q", b"caf\xe9")], "a.parquet")
 
@@ -141,7 +141,7 @@ def test_roles_in_any_case_and_by_their_aliases(load, name):
     def row(*roles):
         return {"messages": [{"role": role, "content": "x"} for role in roles], "answer": "1"}
 
-    messages = load([row("SYSTEM", "Human", "gpt", "Critic", "User")], name, system_prompt="s").train.prompt(0).messages
+    messages = load([row("SYSTEM", "Human", "gpt", "Critic", "User")], name, system_prompt="s").train.task(0).messages
     assert [message["role"] for message in messages] == ["system", "user", "assistant", "Critic", "user"]
     for role in ("Assistant", "model", "bot"):
         with pytest.raises(UserError, match="2: 'messages' ends with the assistant's turn"):
@@ -206,7 +206,7 @@ def test_the_setting_in_a_note_shows_the_model_the_column(name, text):
     [setting] = [note.partition(" set ")[2] for note in opened(AWKWARD / name).notes if "does not see" in note]
     key, value = re.match(r"""data\.(\w+)=(?:"')?([^'.]+)""", setting).groups()
     data = opened(AWKWARD / name, **{key: value})
-    assert data.train.prompt(0).text == f"<bos>{text}\nbot:"
+    assert data.train.task(0).text == f"<bos>{text}\nbot:"
     assert not noted(data, "does not see")
 
 

@@ -169,7 +169,7 @@ def test_parquet_is_read_without_its_writers_metadata(tmp_path):
     rows = [verl_row("x", 5, extra_info=info, __index_level_0__=0) for info in ({"index": 4}, None)]
     table = pa.Table.from_pylist(rows).replace_schema_metadata({"huggingface": "{broken", "pandas": "?"})
     pq.write_table(table, tmp_path / "a.parquet")
-    stream = open_data(plan_for(train_files=str(tmp_path / "a.parquet")), TOKENIZER).train
+    stream = open_data(plan_for(train_files=str(tmp_path / "a.parquet")).data, TOKENIZER).train
     assert [(p.ground_truth, p.extra_info) for p in prompts(stream)] == [(5, {"index": 4}), (5, {})]
     assert stream.data_sources == {"math_dapo"}
 
@@ -179,11 +179,11 @@ def test_lists_globs_and_urls(tmp_path):
         (tmp_path / f"{name}.csv").write_text(f"question,answer\n{name},1\n")
     with fsspec.open(url := f"memory://{tmp_path.name}/c.jsonl", "w") as file:
         file.write('{"problem": "c", "answer": 1}')
-    stream = open_data(plan_for(train_files=[f"{tmp_path}/*.csv", url]), TOKENIZER).train
+    stream = open_data(plan_for(train_files=[f"{tmp_path}/*.csv", url]).data, TOKENIZER).train
     assert [text for text, _ in pairs(stream)] == ["a", "b", "c"]
     for missing in ("*.tsv", "z.csv"):
         with pytest.raises(UserError, match="No data file matches"):
-            open_data(plan_for(train_files=f"{tmp_path}/{missing}"), TOKENIZER)
+            open_data(plan_for(train_files=f"{tmp_path}/{missing}").data, TOKENIZER)
 
 
 def test_text_in_quotes_stays_as_typed(load):

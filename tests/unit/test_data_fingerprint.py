@@ -19,7 +19,7 @@ def test_the_fingerprint_follows_content_not_paths_or_row_groups(tmp_path):
     def fingerprint(name, last, **options):
         rows = [verl_row(f"q{index}") for index in range(9)] + [last]
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / name, **options)
-        return open_data(plan_for(train_files=str(tmp_path / name)), TOKENIZER).train.fingerprint
+        return open_data(plan_for(train_files=str(tmp_path / name)).data, TOKENIZER).train.fingerprint
 
     original = fingerprint("a.parquet", verl_row("z"))
     assert original == fingerprint("b.parquet", verl_row("z"), row_group_size=3, compression="gzip")

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from verl_ext.rewards.scorers import forgiving
+from verl_ext.rewards.builtin import forgiving
 
 THINKING = [
     ("<think>I guess the answer is 42.\nNo, wrong.</think>\nThere are 17 apples.", "17", "42"),

@@ -1,3 +1,4 @@
+import json
 import math
 import random
 import time
@@ -8,54 +9,47 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.plans import tiny_plan
+from tests.samples import sample, segment, update
 from tests.tiny import CHAT_TEMPLATE, tiny_model
-from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint import export
-from verl_ext.core.records import Tag
-from verl_ext.core.seeding import seeded
+from verl_ext.core.seeding import Generators
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.torch.model import TorchModel
-from verl_ext.kernels import log_probs
+from verl_ext.kernels.cpu.kernels import CpuKernels
 from verl_ext.learner import persistence
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
-from verl_ext.user_code.files import UserCode
 
 KL_LOSS = "actor.use_kl_loss=true", "actor.kl_loss_coef=0.1"
 
 
 @pytest.fixture(autouse=True)
 def restored_generators():
-    with seeded(0):
+    with Generators(0):
         yield
 
 
 @pytest.fixture
 def build(model_folder):
-    def make(*settings, family="llama", code=None, **config):
+    def make(*settings, family="llama", **config):
         base = "data.train_batch_size=3", "rollout.temperature=0.7", "actor.optim.lr=1e-2"
         plan = tiny_plan(model_folder(family, **config), *base, *settings)
-        return Learner(plan, Ranks(plan), code or {}, 10)
+        return Learner(plan.learner, Ranks(plan.learner.mesh), 10)
 
     return make
 
 
 def batch(scores=(1, 0, 0, 1, 1, 1, 0, 0.5, 1), truncated=()):
     rng, samples = np.random.default_rng(0), []
-    prompts = [torch.from_numpy(rng.integers(4, 44, length)) for length in (9, 5, 12)]
+    prompts = [rng.integers(4, 44, length) for length in (9, 5, 12)]
     for index, score in enumerate(scores):
-        prompt, response = prompts[index // 3], torch.from_numpy(rng.integers(0, 6, rng.integers(1, 9)))
-        sizes = {"prompt_length": len(prompt), "response_length": len(response)}
-        tag = Tag(key=str(index), draw=index // 3, score=score, truncated=index in truncated, **sizes)
-        samples.append(
-            Sample(tag, {"prompt": prompt, "response": response, "rollout_log_probs": -torch.ones(len(response))})
-        )
+        answer = segment(prompts[index // 3], rng.integers(0, 6, rng.integers(1, 9)))
+        samples.append(sample(index, index // 3, score, answer, truncated=index in truncated))
     return samples
 
 
 def step(learner, number=1, samples=None):
-    samples = samples or batch()
-    return learner.update(number, [sample.tag for sample in samples], samples, 0.1)
+    return update(learner, samples or batch(), number)
 
 
 def gradients(learner, samples=None):
@@ -67,16 +61,34 @@ def gradients(learner, samples=None):
     return seen
 
 
+def textbook_backward(model, samples, entropy_weight=0.0):
+    for own in samples:
+        logits = torch.cat([model(torch.from_numpy(s.inputs)[None]).logits[0, s.predictors] for s in own.sequences])
+        policy = torch.distributions.Categorical(logits=logits / 0.7)
+        targets = torch.from_numpy(np.concatenate([s.targets for s in own.sequences]))
+        loss = -own["advantages"] * policy.log_prob(targets) - entropy_weight * policy.entropy()
+        (loss.sum() / sum(other.length for other in samples)).backward()
+
+
+@pytest.mark.parametrize("setting", ["actor.ppo_max_token_len_per_gpu=30", "model.use_remove_padding=false"])
+def test_episodes_with_holes_and_several_segments_get_the_plain_masked_gradient(build, setting):
+    rng, model = np.random.default_rng(0), tiny_model()
+    turns = [[rng.integers(4, 44, rng.integers(1, 6)) for _ in range(5)] for _ in range(6)]
+    segments = [[segment([5, 6, 7], *own[:4]), segment(own[4], own[0])][: 1 + n % 2] for n, own in enumerate(turns)]
+    samples = [sample(n, n // 3, n % 3, *own) for n, own in enumerate(segments)]
+    [actual] = gradients(build(setting, "actor.optim.clip_grad=1e9"), samples)
+    count = sum(sum(own.trained) for episode in segments for own in episode)
+    for episode, own in zip(segments, samples, strict=True):
+        for tokens, trained in (map(torch.tensor, (part.tokens, part.trained)) for part in episode):
+            log_probs = (model(tokens[None]).logits[0, :-1] / 0.7).log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+            (-own["advantages"][0] * (log_probs * trained[1:]).sum() / count).backward()
+    torch.testing.assert_close(actual, {name: p.grad for name, p in model.named_parameters()}, atol=1e-6, rtol=1e-3)
+
+
 def test_the_update_equals_a_textbook_one_on_the_stock_model(build):
     learner, model, samples = build("actor.optim.clip_grad=0.01", "actor.entropy_coeff=0.02"), tiny_model(), batch()
     [actual] = gradients(learner, samples)
-    for sample in samples:
-        logits = model(torch.cat([sample["prompt"], sample["response"]])[None]).logits[
-            0, len(sample["prompt"]) - 1 : -1
-        ]
-        policy = torch.distributions.Categorical(logits=logits / 0.7)
-        loss = -sample["advantages"] * policy.log_prob(sample["response"]) - 0.02 * policy.entropy()
-        (loss.sum() / sum(len(sample["response"]) for sample in samples)).backward()
+    textbook_backward(model, samples, entropy_weight=0.02)
     assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
     torch.testing.assert_close(
         actual, {name: value.grad for name, value in model.named_parameters()}, atol=1e-8, rtol=1e-3
@@ -112,7 +124,7 @@ def test_micro_batches_side_by_side_give_the_plain_gradient_and_repeat_bit_for_b
     expected = gradients(build(*settings, "model.use_remove_padding=false", family=family))
     torch.set_num_threads(2)
     first, second = (build(*settings, family=family) for _ in range(2))
-    assert first.policy.network.side_by_side
+    assert first.policy.network.kernels.side_by_side
     second.policy.network.register_forward_hook(lambda *_: time.sleep(0.02 * (second.passes % 3 == 0)))
     actual = gradients(first)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-3)
@@ -126,23 +138,23 @@ def test_micro_batches_with_many_chunks_of_logits_run_one_at_a_time(build, monke
     step(learner)
     assert threads[:2] == [1, 1]
     threads.clear()
-    monkeypatch.setitem(log_probs.CHUNK_LOGITS, "cpu", 48)
+    monkeypatch.setattr(CpuKernels, "chunk_logits", 48)
     step(learner, 2)
     assert set(threads) == {2}
 
 
 def test_a_model_with_gradients_that_autograd_adds_runs_one_micro_batch_at_a_time(build):
-    assert not build(family="gpt2").policy.network.side_by_side
+    assert not build(family="gpt2").policy.network.kernels.side_by_side
 
 
 def test_a_flat_group_gets_no_pass_and_that_changes_neither_gradient_nor_loss(build):
     lazy, thorough, samples = build(), build(), batch()
-    thorough._objective.has_gradient = lambda sample: True
+    thorough.algorithm.has_gradient = lambda _: True
     torch.testing.assert_close(gradients(lazy, samples), gradients(thorough), atol=1e-6, rtol=1e-4)
-    assert ["entropy" in sample for sample in samples] == [bool(s["advantages"].any()) for s in samples] != [True] * 9
+    assert ["entropy" in own for own in samples] == [bool(s["advantages"].any()) for s in samples] != [True] * 9
     metrics = step(lazy, 2, samples := batch()).metrics
     assert metrics["actor/pg_loss"] == pytest.approx(step(thorough, 2).metrics["actor/pg_loss"], abs=1e-6)
-    entropies = torch.cat([sample.get("entropy", -sample["rollout_log_probs"]) for sample in samples])
+    entropies = torch.cat([own.get("entropy", -own["rollout_log_probs"]) for own in samples])
     assert metrics["actor/entropy"] == pytest.approx(entropies.mean().item())
 
 
@@ -169,7 +181,7 @@ def test_masked_answers_leave_the_loss_and_an_all_masked_batch_is_harmless(build
 
 def test_a_gradient_that_is_not_finite_skips_the_update(build, tmp_path):
     (tmp_path / "own.py").write_text("def loss(inputs):\n    return inputs.log_probs * float('inf')\n")
-    learner = build(code={"loss": UserCode.parse(f"{tmp_path}/own.py:loss")})
+    learner = build(f"actor.policy_loss.loss_mode={tmp_path}/own.py:loss")
     assert step(learner).fingerprint == learner.base_fingerprint
 
 
@@ -198,9 +210,15 @@ def test_the_critic_trains_alone_during_its_warm_up(build):
     assert second.fingerprint == learner.base_fingerprint != third.fingerprint
 
 
+def draw(learner):
+    with learner.generators:
+        return random.random(), np.random.rand(), torch.rand(1)
+
+
 def saved(learner, folder):
     folder.mkdir()
     persistence.Snapshot(learner, {}, copied=True).write(folder)
+    (folder / "state.json").write_text(json.dumps({"settings": {"actor_rollout_ref.model.path": "a hub name"}}))
     return folder
 
 
@@ -208,12 +226,12 @@ def saved(learner, folder):
 def test_a_restored_learner_goes_on_with_the_same_bits_and_random_state(build, tmp_path, extra):
     first = build(*KL_LOSS, extra)
     step(first)
-    random.random(), np.random.rand(), torch.rand(1)
+    draw(first)
     folder = saved(first, tmp_path / "checkpoint")
-    draws = random.random(), np.random.rand(), torch.rand(1)
+    draws = draw(first)
     second = build(*KL_LOSS, extra)
     persistence.restore(second, folder, with_reference="ref" in extra)
-    assert (random.random(), np.random.rand(), torch.rand(1)) == draws
+    assert draw(second) == draws
     assert step(second, 2).fingerprint == step(first, 2).fingerprint
 
 
@@ -238,7 +256,7 @@ def test_lora_trains_sends_and_saves_adapters_alone(build, tmp_path, family):
     assert step(learner, 2, after).metrics["actor/kl_loss"] > 0
     assert torch.equal(after[0]["ref_log_probs"], before[0]["ref_log_probs"])
     with torch.no_grad():
-        engine = TorchModel(learner.plan)
+        engine = TorchModel(tiny_plan(learner.settings.model.path, "model.lora_rank=2").engine)
         for _ in range(2):  # merging twice must not add the adapter twice
             engine.load_weights([{name: shard.values} for name, shard in learner.policy.weights().items()])
         engine.batcher.add(Request(id="a", prompt=[5, 6, 7], sampling=Sampling(max_tokens=1), seed=0))

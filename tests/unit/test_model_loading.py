@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,6 @@ from transformers import AutoConfig, dynamic_module_utils
 
 from tests.plans import tiny_plan
 from tests.tiny import save_tiny, tiny_tokenizer
-from verl_ext.config.schema import Model
 from verl_ext.core.errors import UserError
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.loading import load_causal_lm
@@ -34,9 +34,13 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
     with pytest.raises(UserError, match="trust_remote_code"):
-        load_causal_lm(path, Model(path=path), "auto")
+        load_causal_lm(tiny_plan(path).model, "auto")
     assert not list(modules.rglob("own.py"))
-    assert type(load_causal_lm(path, Model(path=path, trust_remote_code=True), "auto")).__name__ == "OwnModel"
+    assert type(load_causal_lm(tiny_plan(path, "model.trust_remote_code=true").model, "auto")).__name__ == "OwnModel"
+
+
+def checked(plan):
+    return check_models(plan.model, plan.learner.critic.model, tiny_tokenizer(), needs_stop=True)
 
 
 def resaved(folder, change, **config):
@@ -71,19 +75,19 @@ def extended(name):
 def test_weights_that_are_not_the_configs_are_refused_before_and_in_the_workers(tmp_path, change, config, message):
     path = resaved(tmp_path, change, **config)
     with pytest.raises(UserError, match=message):
-        check_models(tiny_plan(path), tiny_tokenizer())
+        checked(tiny_plan(path))
     with pytest.raises(UserError, match=message):
-        load_causal_lm(path, Model(path=path), "auto")
+        load_causal_lm(tiny_plan(path).model, "auto")
 
 
 def test_a_stray_head_is_harmless_and_a_critic_needs_none(tmp_path):
     policy, critic = resaved(tmp_path / "a", extended("v_head.weight")), resaved(tmp_path / "b", renamed("lm_", "v_"))
     plan = tiny_plan(policy, "algorithm.adv_estimator=gae", f"critic.model.path={critic}")
-    assert check_models(plan, tiny_tokenizer()).device.type == "meta"
+    assert checked(plan).device.type == "meta"
     tokenizer = tmp_path / "b/tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace('"a":', '"B":').replace('"b":', '"a":'))
     with pytest.raises(UserError, match="numbers its tokens differently"):
-        check_models(plan, tiny_tokenizer())
+        checked(plan)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +96,7 @@ def test_a_stray_head_is_harmless_and_a_critic_needs_none(tmp_path):
 )
 def test_a_model_of_the_wrong_kind_is_refused(tmp_path, family, config, message):
     with pytest.raises(UserError, match=message):
-        check_models(tiny_plan(save_tiny(tmp_path, family, **config)), tiny_tokenizer())
+        checked(tiny_plan(save_tiny(tmp_path, family, **config)))
 
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -108,7 +112,9 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     ],
 )
 def test_rope_overrides_reach_the_model_and_vllm(model_folder, overrides, expected):
-    plain, changed = (load_causal_lm(model_folder(), Model(override_config=own), "auto") for own in ({}, overrides))
+    plain, changed = (
+        load_causal_lm(replace(tiny_plan(model_folder()).model, overrides=own), "auto") for own in ({}, overrides)
+    )
     assert expected.items() <= changed.config.rope_parameters.items()
     tokens = torch.arange(4, 40)[None]
     assert not torch.allclose(plain(tokens).logits, changed(tokens).logits, atol=1e-3)

@@ -4,11 +4,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.samples import sequence
 from tests.tiny import tiny_model
-from verl_ext.kernels import log_probs
-from verl_ext.kernels.tree_attention import BlockAttention
+from verl_ext.kernels.cpu import block_attention
+from verl_ext.kernels.cpu.block_attention import BlockAttention
+from verl_ext.kernels.cpu.kernels import CpuKernels
+from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.learner.network import Network
-from verl_ext.learner.packing import PrefixTree, Row, micro_batches, rank_of_each
+from verl_ext.learner.packing import cutter, rank_of_each
 
 CPU = torch.device("cpu")
 
@@ -20,7 +23,20 @@ def rows():
     first, second = np.append(shared, [5, 6]), np.append(shared, [7])
     answers = [long, long, long[:9], np.append(long[:30], rng.integers(4, 44, 100)), np.array([0])]
     short = [rng.integers(4, 7, length) for length in (2, 3, 5, 8)]
-    return [Row(first, a) for a in answers] + [Row(second, a) for a in short] + [Row(np.array([9]), short[1])]
+    return (
+        [sequence(first, a) for a in answers]
+        + [sequence(second, a) for a in short]
+        + [sequence(np.array([9]), short[1])]
+    )
+
+
+def notes_of(network):
+    network.choose_path(True, 300)
+    return network.notes
+
+
+def micro_batches(batch, budget, most, packed):
+    return cutter([[row] for row in batch], most, packed)(budget)[0]
 
 
 def outputs_and_gradients(network):
@@ -50,14 +66,22 @@ def outputs_and_gradients(network):
     ],
 )
 def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, config, monkeypatch, each_product_library):
-    monkeypatch.setitem(log_probs.CHUNK_LOGITS, "cpu", 48 * 50)
-    monkeypatch.setitem(log_probs.BLOCK_LOGITS, "cpu", 48 * 16)
+    monkeypatch.setattr(CpuKernels, "chunk_logits", 48 * 50)
+    monkeypatch.setattr(CpuKernels, "block_logits", 48 * 16)
     network = Network(tiny_model(family, **config), CPU, torch.float32)
     for norm in (parameter for name, parameter in network.named_parameters() if "norm" in name):
         norm.data += torch.linspace(-0.5, 0.5, len(norm))  # at their first values, they could be left out unnoticed
     expected = outputs_and_gradients(network)
-    assert network.choose_path(True, 300) == []
-    assert network.packed and network.chunked and network.lean
+    assert notes_of(network) == []
+    assert network.packed and network.chunked and network.kernels.lean
+    torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_without_torchs_private_attention_the_result_is_the_same(monkeypatch):
+    network = Network(tiny_model(), CPU, torch.float32)
+    expected = outputs_and_gradients(network)
+    monkeypatch.setattr(block_attention, "_FLASH", "_gone_in_a_later_release")
+    assert notes_of(network) == [] and network.packed
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -65,14 +89,14 @@ def test_key_heads_that_are_spread_over_threads_get_the_plain_gradient():
     torch.set_num_threads(2)
     network = Network(tiny_model(num_attention_heads=6, num_key_value_heads=3, hidden_size=96), CPU, torch.float32)
     expected = outputs_and_gradients(network)
-    assert network.choose_path(True, 300) == [] and network.packed
+    assert notes_of(network) == [] and network.packed
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("threads", "lengths"), [(2, (1025, 1026)), (4, (1027, 1028))])  # each amount of padding
 def test_long_branches_that_are_halved_get_plain_attentions_gradient(threads, lengths):
     torch.set_num_threads(threads)
-    tree = PrefixTree([Row(np.arange(5), np.full(length, length)) for length in lengths])
+    tree = PrefixTree([sequence(np.arange(5), np.full(length, length)) for length in lengths])
     nodes, generator = np.arange(len(tree.tokens)), torch.Generator().manual_seed(0)
     visible = torch.from_numpy((nodes <= nodes[:, None]) & (nodes[:, None] < tree.subtree_end))
     *parts, grad = (torch.randn(1, heads, len(nodes), 8, generator=generator) for heads in (3, 1, 1, 3))
@@ -87,7 +111,7 @@ def test_long_branches_that_are_halved_get_plain_attentions_gradient(threads, le
 def test_what_cannot_be_packed_exactly_takes_the_plain_path_and_says_so(family, config):
     network = Network(tiny_model(family, **config), CPU, torch.float32)
     expected = outputs_and_gradients(network)
-    [note] = network.choose_path(True, 300)
+    [note] = notes_of(network)
     assert "plain" in note and not network.packed
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
@@ -96,7 +120,7 @@ def test_the_probe_catches_an_unknown_transform_of_the_logits():
     model = tiny_model()
     model.register_forward_hook(lambda _, inputs, output: setattr(output, "logits", output.logits * 2))
     network = Network(model, CPU, torch.float32)
-    assert "full logits" in network.choose_path(True, 300)[0]
+    assert "full logits" in notes_of(network)[0]
 
 
 def test_the_probe_catches_a_layer_that_only_has_a_known_name():
@@ -105,19 +129,19 @@ def test_the_probe_catches_a_layer_that_only_has_a_known_name():
     model.model.norm.__class__ = type(stock.__name__, (stock,), {"forward": lambda self, x: 2 * stock.forward(self, x)})
     network = Network(model, CPU, torch.float32)
     expected = outputs_and_gradients(network)
-    network.choose_path(True, 300)
-    assert network.packed and not network.lean
+    notes_of(network)
+    assert network.packed and not network.kernels.lean
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_no_mask_spans_the_pack():
     answers = np.random.default_rng(0).integers(4, 44, (4, 4096))
-    attention = BlockAttention(PrefixTree([Row(np.arange(50), answer) for answer in answers]), torch.float32)
+    attention = BlockAttention(PrefixTree([sequence(np.arange(50), answer) for answer in answers]), torch.float32)
     assert all(piece.mask is None for piece in attention.own + attention.inherited)
 
 
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(np.array)
-row_lists = st.lists(st.builds(Row, tokens, tokens), min_size=1, max_size=8)
+row_lists = st.lists(st.builds(sequence, tokens, tokens), min_size=1, max_size=8)
 
 
 @given(row_lists, st.integers(1, 30))
@@ -125,7 +149,7 @@ row_lists = st.lists(st.builds(Row, tokens, tokens), min_size=1, max_size=8)
 def test_the_tree_holds_each_prefix_once_and_micro_batches_keep_the_budget(batch, budget):
     tree = PrefixTree(batch)
     assert len(tree.tokens) == len({tuple(row.inputs[: end + 1]) for row in batch for end in range(len(row.inputs))})
-    contexts = [row.inputs[: len(row.prompt) + index].tolist() for row in batch for index in range(len(row.response))]
+    contexts = [row.inputs[: position + 1].tolist() for row in batch for position in row.predictors]
     nodes = np.arange(len(tree.tokens))
     assert [tree.tokens[(nodes <= q) & (q < tree.subtree_end)].tolist() for q in tree.predictors] == contexts
     parts = micro_batches(batch, budget, None, packed=True)
@@ -134,7 +158,7 @@ def test_the_tree_holds_each_prefix_once_and_micro_batches_keep_the_budget(batch
 
 
 def test_micro_batches_can_be_limited_by_sequences_and_count_padding_on_the_plain_path():
-    batch = [Row(np.arange(4), np.arange(length)) for length in (1, 1, 1, 7)]
+    batch = [sequence(np.arange(4), np.arange(length)) for length in (1, 1, 1, 7)]
     assert micro_batches(batch, 100, 3, packed=True) == [[0, 1, 2], [3]]
     assert micro_batches(batch, 30, None, packed=False) == [[0, 1, 2], [3]]
 

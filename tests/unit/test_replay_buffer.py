@@ -11,27 +11,31 @@ from hypothesis import strategies as st
 from tests.plans import tiny_plan
 from verl_ext.algorithms.group_filter import GroupFilter, Verdict
 from verl_ext.buffer.replay import ReplayBuffer
-from verl_ext.config.schema import FilterGroups
+from verl_ext.config.settings import FilterSettings
+from verl_ext.core.episode import Reward
 from verl_ext.core.errors import RewardFailures, SamplingExhausted, UserError
-from verl_ext.core.records import Group, Tag
+from verl_ext.core.summaries import Group, Summary
+from verl_ext.user_code import UserObject
 
 SCORES = {"k": (0, 1), "w": (0, 0), "r": (1, 1), "f": (0, 0), "d": ()}  # kept, wrong, right, failed, dropped
 
 
-def group_of(scores, draw=0, key="", extras=None, **fields):
-    sizes = {"prompt_length": 3, "response_length": 5}
-    tags = [
-        Tag(key=f"{key}/{j}", draw=draw, score=score, extras=extras[j] if extras else {"acc": score}, **sizes, **fields)
-        for j, score in enumerate(scores)
-    ]
-    return Group(draw=draw, row=draw, data_source="", tags=tuple(tags))
+def group_of(scores, draw=0, key="", extras=None, error=None, **fields):
+    sizes = {"prompt_length": 3, "response_length": 5, "segment_lengths": (8,)}
+    rewards = [Reward(score, extras[j] if extras else {"acc": score}, error) for j, score in enumerate(scores)]
+    episodes = [Summary(key=f"{key}/{j}", draw=draw, reward=own, **sizes, **fields) for j, own in enumerate(rewards)]
+    return Group(draw=draw, row_index=draw, data_source="", episodes=tuple(episodes))
+
+
+def filtering(metric="acc", rule=None):
+    return GroupFilter(FilterSettings(metric=metric, rule=rule and UserObject(rule), after_kl=False))
 
 
 class Script:
     def __init__(self, letters, seed=0):
         self.letters, self.random, self.live, self.version, self.started = letters, random.Random(seed), set(), 0, []
 
-    async def produce(self, draw):
+    async def produce(self, draw, transcribe):
         self.started.append(draw)
         letter, versions, ticket = self.letters[draw % len(self.letters)], (self.version,) * 2, len(self.started)
         for _ in range(self.random.randrange(12)):
@@ -53,7 +57,7 @@ class Script:
 
 def make_buffer(source, *overrides, end=None):
     plan = tiny_plan("none", "data.train_batch_size=2", "rollout.n=2", "trainer.dump_prompts=3", *overrides)
-    return ReplayBuffer(plan, source, GroupFilter(plan.config.algorithm.filter_groups), 0, end)
+    return ReplayBuffer(plan.buffer, source, GroupFilter(plan.algorithm.filter), 0, end)
 
 
 def collect(letters, *overrides, steps=1, end=None, seed=0):
@@ -178,23 +182,21 @@ def test_the_free_schedule_keeps_work_past_the_cursor_and_redoes_what_is_too_sta
     source = Script("k")
     batches = asyncio.run(scenario())
     assert draws(batches) == [[0, 1], [2, 3], [4, 5]] and source.started == [0, 1, 2, 3, 4, 5, 4, 5]
-    assert batches[2].counts["draws_redone"] == 2 and {tag.versions for tag in batches[2].tags} == {(1, 1)}
+    assert batches[2].counts["draws_redone"] == 2 and {tag.versions for tag in batches[2].episodes} == {(1, 1)}
     assert source.live == {key for batch in batches for key in batch.keys}
 
 
 def test_the_filter_uses_the_named_metric_and_no_substitute():
     shaped = group_of((-1.0, -1.3), extras=[{"acc": False, "steps": [1, 2]}, {"acc": False, "steps": [3]}])
-    assert GroupFilter(FilterGroups(metric="acc"))(shaped) is Verdict.ALL_WRONG
-    assert GroupFilter(FilterGroups(metric="seq_reward"))(shaped) is Verdict.KEPT
-    assert (
-        GroupFilter(FilterGroups(metric="steps"))(shaped) is Verdict.ALL_WRONG
-    )  # token-level scores count by their sum
-    assert GroupFilter(FilterGroups(metric="seq_final_reward"))(shaped, [0.5, 0.5]) is Verdict.ALL_WRONG
+    assert filtering(metric="acc")(shaped) is Verdict.ALL_WRONG
+    assert filtering(metric="seq_reward")(shaped) is Verdict.KEPT
+    assert filtering(metric="steps")(shaped) is Verdict.ALL_WRONG  # token-level scores count by their sum
+    assert filtering(metric="seq_final_reward")(shaped, [0.5, 0.5]) is Verdict.ALL_WRONG
     with pytest.raises(UserError, match="no number of that name"):
-        GroupFilter(FilterGroups(metric="f1"))(shaped)
+        filtering(metric="f1")(shaped)
 
 
 def test_rounding_is_no_spread_a_lone_answer_passes_and_a_user_may_decide():
-    assert GroupFilter(FilterGroups())(group_of((0.1 + 0.2, 0.3))) is Verdict.FLAT
-    assert GroupFilter(FilterGroups())(group_of((0,))) is Verdict.KEPT
-    assert GroupFilter(FilterGroups(), lambda values: sum(values) == 2)(group_of((1, 1))) is Verdict.KEPT
+    assert filtering()(group_of((0.1 + 0.2, 0.3))) is Verdict.FLAT
+    assert filtering()(group_of((0,))) is Verdict.KEPT
+    assert filtering(rule=lambda values: sum(values) == 2)(group_of((1, 1))) is Verdict.KEPT

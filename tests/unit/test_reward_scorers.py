@@ -2,7 +2,7 @@ import pytest
 import sympy
 from sympy.parsing import sympy_parser
 
-from verl_ext.rewards.scorers import scorer_for
+from verl_ext.rewards.builtin import scorer_for
 
 
 # The expected values of the first two tests are outputs of verl 0.9.1.

@@ -4,25 +4,25 @@ import pickle
 
 import pytest
 
+from verl_ext.config.checks import check_config
+from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
-from verl_ext.core.seeding import seeded
-from verl_ext.core.task import Prompt
-from verl_ext.rewards import RewardRequest, RewardSpec
-from verl_ext.rewards.scoring import Scoring
+from verl_ext.core.task import Task
+from verl_ext.rewards.scoring import RewardRequest, Scoring
 
-PROMPT = Prompt(3, 17, [1], "what is 40 + 2?", "math_dapo", "42", {"level": 2})
+PROMPT = Task(3, 17, [1], "what is 40 + 2?", "math_dapo", "42", {"level": 2})
 
 
 def spec_for(**reward):
-    return RewardSpec.from_config(Config(reward=reward, data={"max_response_length": 100}))
+    config = Config(reward=reward, data={"max_response_length": 100})
+    return make_plan(config, 0).reward
 
 
 def score(spec, response="Answer: 42", length=5):
     request = RewardRequest(PROMPT, response, length, False, 1)
-    with seeded(0):
-        scoring = Scoring(pickle.loads(pickle.dumps(spec)))
-        return asyncio.run(scoring.finish(request, scoring.begin(request)))
+    scoring = Scoring(pickle.loads(pickle.dumps(spec)))
+    return asyncio.run(scoring.begin(request))
 
 
 @pytest.fixture
@@ -79,17 +79,11 @@ def test_overlong_shaping_leaves_the_raw_metrics_alone(length, penalty):
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        ({"reward_kwargs": {"overlong_buffer_cfg": {"enable": True, "len": 101}}}, "between 1 and"),
+        ({"reward_kwargs": {"overlong_buffer_cfg": {"enable": True, "len": 101}}}, "from 1 to"),
         ({"reward_model": {"enable": True}}, "model_path"),
-        ({"custom_reward_function": {"name": "mine"}}, "no file"),
+        ({"custom_reward_function": {"name": "mine"}}, "need reward.custom_reward_function.path"),
     ],
 )
 def test_bad_settings_are_refused(reward, message):
     with pytest.raises(UserError, match=message):
-        spec_for(**reward)
-
-
-def test_a_source_without_a_scorer_needs_a_reward_of_ones_own(function):
-    spec_for(custom_reward_function=function("1")).check_sources({"apps"})
-    with pytest.raises(UserError, match="'apps'"):
-        spec_for().check_sources({"addition", "anything", "apps"})
+        check_config(Config(reward=reward, data={"max_response_length": 100}))

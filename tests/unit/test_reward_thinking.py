@@ -6,13 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.plans import tiny_plan
-from tests.tiny import save_tiny, tiny_tokenizer
+from tests.tiny import tiny_tokenizer
 from tests.unit.test_reward_scoring import PROMPT, spec_for
-from verl_ext.core.seeding import seeded
-from verl_ext.rewards import RewardRequest, try_reward
-from verl_ext.rewards.scoring import Scoring
-from verl_ext.rollout.worker import RolloutWorker
+from verl_ext.core.episode import Episode
+from verl_ext.environments.single_turn import SingleTurn
+from verl_ext.rewards.scorer import try_reward
+from verl_ext.rewards.scoring import RewardRequest, Scoring
 
 TURN = "<|im_start|>user\nHow many?<|im_end|>\n<|im_start|>assistant\n"
 
@@ -22,9 +21,7 @@ def prompt_with(text, truth="42", source="mine"):
 
 
 async def result_of(request, **reward):
-    with seeded(0):
-        scoring = Scoring(spec_for(**reward))
-        return await scoring.finish(request, scoring.begin(request))
+    return await Scoring(spec_for(**reward)).begin(request)
 
 
 def result(prompt, response, raw=None, **reward):
@@ -68,25 +65,16 @@ def test_other_rewards_get_the_response_as_it_is(tmp_path):
 
 
 def test_the_trial_answer_closes_thinking():
-    assert try_reward(spec_for(), prompt_with(TURN + "<think>\n")).score == 1
+    assert asyncio.run(try_reward(spec_for(), prompt_with(TURN + "<think>\n"))).score == 1
 
 
 @pytest.mark.parametrize(("written", "score"), [("<think>answer: 7</think>42<end>", 1), ("<think>answer: 42<end>", 0)])
-def test_the_worker_passes_special_tokens_on(tmp_path, written, score):
+def test_the_environment_passes_special_tokens_on(written, score):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
-    save_tiny(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
     tokens = tokenizer.encode(written, add_special_tokens=False)
     assert "think" not in tokenizer.decode(tokens, skip_special_tokens=True)
 
-    async def generate(request):
-        return SimpleNamespace(tokens=tokens, log_probs=[0.0] * len(tokens), finish_reason="stop")
-
-    async def put(rows):
-        pass
-
-    engine, rewards = SimpleNamespace(generate=generate), SimpleNamespace(score=result_of)
-    worker = RolloutWorker(tiny_plan(tmp_path), engine, rewards, put)
-    group = asyncio.run(worker.produce(0, prompt_with("how many?"), validation=True))
-    assert [tag.score for tag in group.tags] == [score]
+    policy = SimpleNamespace(episode=Episode(), seed=0, observe=len, sample=lambda: asyncio.sleep(0, tokens))
+    asyncio.run(SingleTurn(tokenizer, SimpleNamespace(score=result_of)).play(prompt_with("how many?"), policy))
+    assert policy.episode.reward.score == score

@@ -6,23 +6,27 @@ import torch
 
 from tests.plans import tiny_plan
 from tests.unit.test_learner import step
-from verl_ext.core.seeding import seeded
+from verl_ext.core.seeding import Generators
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
-from verl_ext.weights.shared_memory import can_share, share
+from verl_ext.weights.parcels import CopiedParcel
+from verl_ext.weights.sender import Sender
+from verl_ext.weights.shared_memory import move_to_shared_memory
 
 
 @pytest.fixture
 def lifetime():
-    with seeded(0), ExitStack() as stack:
+    with Generators(0), ExitStack() as stack:
         yield stack
 
 
 @pytest.mark.parametrize("settings", [(), ("model.lora_rank=3",)])
 def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lifetime, settings):
     plan = tiny_plan(model_folder(), "data.train_batch_size=3", "actor.optim.lr=1e-2", *settings)
-    sharing, private = (Learner(plan, Ranks(plan), {}, 10) for _ in range(2))
-    shared = share(sharing.policy.parameters, plan, lifetime)
+    sharing, private = (Learner(plan.learner, Ranks(plan.learner.mesh), 10) for _ in range(2))
+    sender = Sender(plan.weights, CopiedParcel, sharing.policy.parameters)
+    lifetime.callback(sender.close)
+    shared = sender.send(0, {})
     for number in (1, 2):
         assert step(sharing, number).fingerprint == step(private, number).fingerprint
         [found] = shared.buckets()
@@ -31,23 +35,25 @@ def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lif
 
 def test_buckets_are_bounded_and_tensors_aligned(lifetime):
     parameters = {name: torch.nn.Parameter(torch.randn(100_001)) for name in "abc"}
-    buckets = share(parameters, tiny_plan("model", "rollout.weight_bucket_mib=1"), lifetime).buckets()
+    sender = Sender(tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedParcel, parameters)
+    lifetime.callback(sender.close)
+    buckets = sender.send(0, {}).buckets()
     assert [list(bucket) for bucket in buckets] == [["a", "b"], ["c"]]
     assert {parameter.data_ptr() % 64 for parameter in parameters.values()} == {0}
 
 
 def test_a_limit_on_file_sizes_leaves_the_parameters_alone(lifetime):
-    parameter, plan = torch.nn.Parameter(torch.ones(2**23)), tiny_plan("model")
+    parameter = torch.nn.Parameter(torch.ones(2**23))
     before, limits = parameter.data_ptr(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
     try:
-        shared = share({"weight": parameter}, plan, lifetime)
+        shared = move_to_shared_memory({"weight": parameter}, [["weight"]])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert shared is None and parameter.data_ptr() == before
 
 
 def test_only_a_lone_float32_learner_that_takes_turns_with_its_engines_shares():
-    assert can_share(tiny_plan("model"), nodes=1) and not can_share(tiny_plan("model"), nodes=2)
+    assert tiny_plan("model").weights.in_place and not tiny_plan("model", "rollout.nnodes=1").weights.in_place
     others = "trainer.max_staleness=1", "trainer.schedule=free", "trainer.num_learners=2", "rollout.dtype=bfloat16"
-    assert [setting for setting in others if can_share(tiny_plan("model", setting), nodes=1)] == []
+    assert [setting for setting in others if tiny_plan("model", setting).weights.in_place] == []

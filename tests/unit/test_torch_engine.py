@@ -71,7 +71,7 @@ def weights_of(model):
     ],
 )
 def test_log_probs_match_transformers_before_and_after_new_weights(model_folder, family, config, lean):
-    engine, batch = TorchModel(tiny_plan(model_folder(family, **config))), requests(2)
+    engine, batch = TorchModel(tiny_plan(model_folder(family, **config)).engine), requests(2)
     assert engine.notes == []
     prepacked = isinstance(engine._model.get_output_embeddings().product, invariant_layers.PrepackedProduct)
     assert engine.batcher._runner.lean == (lean and prepacked)
@@ -85,7 +85,11 @@ def test_log_probs_match_transformers_before_and_after_new_weights(model_folder,
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_sleeping_engine_holds_no_matrix_and_wakes_with_the_same_bits(model_folder, family):
-    engine, batch, weights = TorchModel(tiny_plan(model_folder(family))), requests(2), weights_of(tiny_model(family))
+    engine, batch, weights = (
+        TorchModel(tiny_plan(model_folder(family)).engine),
+        requests(2),
+        weights_of(tiny_model(family)),
+    )
     engine.load_weights(weights)
     expected = complete(engine, batch)
     engine.release_memory()
@@ -101,14 +105,14 @@ def test_answers_across_several_padded_lengths_match_transformers_and_ignore_the
         Request(id=str(length), prompt=rng.choices(range(4, 44), k=length), sampling=sampling, seed=length)
         for length in (509, 1, 253, 14, 285, 13)
     ]
-    engine = TorchModel(tiny_plan(model_folder(), "data.max_prompt_length=512"))
+    engine = TorchModel(tiny_plan(model_folder(), "data.max_prompt_length=512").engine)
     together = complete(engine, batch)
     assert largest_gap(tiny_model(), batch, together) < 1e-4
     assert together == {request.id: complete(engine, [request])[request.id] for request in batch}
 
 
 def test_an_architecture_that_cannot_share_prefixes_runs_plainly_and_says_so(model_folder):
-    engine, batch = TorchModel(tiny_plan(model_folder("mistral", sliding_window=4))), requests(1, 2)
+    engine, batch = TorchModel(tiny_plan(model_folder("mistral", sliding_window=4)).engine), requests(1, 2)
     assert "sliding_window" in engine.notes[0]
     assert largest_gap(tiny_model("mistral", sliding_window=4), batch, complete(engine, batch)) < 1e-4
 
@@ -117,29 +121,29 @@ def test_an_architecture_that_cannot_share_prefixes_runs_plainly_and_says_so(mod
 def test_a_sample_does_not_depend_on_neighbours_sharing_eviction_or_threads(model_folder, family):
     folder, batch = model_folder(family), requests()
     expected = complete(
-        TorchModel(tiny_plan(folder, "rollout.enable_prefix_caching=false", "rollout.max_num_seqs=1")), batch
+        TorchModel(tiny_plan(folder, "rollout.enable_prefix_caching=false", "rollout.max_num_seqs=1").engine), batch
     )
-    roomy = TorchModel(tiny_plan(folder))
+    roomy = TorchModel(tiny_plan(folder).engine)
     assert complete(roomy, batch) == expected
     torch.set_num_threads(3)
     assert complete(roomy, batch[::-1]) == expected  # from cached prompts
     torch.set_num_threads(1)
     cramped = ["rollout.kv_cache_gib=1e-9", "data.max_prompt_length=80", "data.max_response_length=20"]
-    assert complete(TorchModel(tiny_plan(folder, *cramped)), batch) == expected
+    assert complete(TorchModel(tiny_plan(folder, *cramped).engine), batch) == expected
 
 
 def test_preempted_sequences_go_on_with_the_same_bits(model_folder):
     sampling = Sampling(max_tokens=50)
     batch = [Request(id=str(j), prompt=[5, 6], sampling=sampling, seed=j) for j in range(3)]
     cramped = ["rollout.kv_cache_gib=1e-9", "data.max_prompt_length=2", "data.max_response_length=50"]
-    engine = TorchModel(tiny_plan(model_folder(), *cramped))
+    engine = TorchModel(tiny_plan(model_folder(), *cramped).engine)
     assert engine.batcher.cache.capacity < 3 * 50
-    assert complete(engine, batch) == complete(TorchModel(tiny_plan(model_folder())), batch)
+    assert complete(engine, batch) == complete(TorchModel(tiny_plan(model_folder()).engine), batch)
     assert engine.batcher.cache.available == engine.batcher.cache.capacity
 
 
 def test_late_joiners_and_aborts_leave_the_others_unchanged(model_folder):
-    engine, batch = TorchModel(tiny_plan(model_folder())), requests()
+    engine, batch = TorchModel(tiny_plan(model_folder()).engine), requests()
     expected, ended = complete(engine, batch), {}
     engine.batcher.cache.reset()
     for index, request in enumerate(batch):
@@ -155,7 +159,7 @@ def test_late_joiners_and_aborts_leave_the_others_unchanged(model_folder):
 
 
 def test_a_shared_prefix_is_computed_and_stored_once(model_folder):
-    engine, rows = TorchModel(tiny_plan(model_folder())), []
+    engine, rows = TorchModel(tiny_plan(model_folder()).engine), []
     engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, out: rows.append(ids[0].numel()))
     greedy = Sampling(max_tokens=3, temperature=0)
     complete(
@@ -166,7 +170,7 @@ def test_a_shared_prefix_is_computed_and_stored_once(model_folder):
 
 def test_every_stop_id_ends_an_answer_and_stays_in_it(model_folder):
     sampling = Sampling(max_tokens=25, stop_ids=(0, 3))
-    answers = complete(TorchModel(tiny_plan(model_folder())), requests(3, 10, sampling)).values()
+    answers = complete(TorchModel(tiny_plan(model_folder()).engine), requests(3, 10, sampling)).values()
     assert {answer.tokens[-1] for answer in answers if answer.finish_reason == "stop"} == {0, 3}
     assert {len(answer.tokens) for answer in answers if answer.finish_reason == "length"} == {25}
     assert not any({0, 3} & set(answer.tokens[:-1]) for answer in answers)
@@ -207,7 +211,7 @@ def test_logits_that_are_not_finite_are_named_as_the_cause(value):
 def test_grouped_heads_in_place_and_gathered_in_bfloat16_match_transformers(model_folder, family):
     config, batch = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 96}, requests(2)
     for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.3)):
-        engine = TorchModel(tiny_plan(model_folder(family, **config), f"rollout.dtype={dtype}"))
+        engine = TorchModel(tiny_plan(model_folder(family, **config), f"rollout.dtype={dtype}").engine)
         assert not any("one sequence at a time" in note for note in engine.notes)
         assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < tolerance
 
@@ -222,7 +226,7 @@ def test_the_fallback_product_is_invariant_too():
 
 def test_the_async_engine_aborts_and_reports_errors(model_folder):
     async def scenario():
-        engine = await TorchEngine.start(tiny_plan(model_folder()), threads=1)
+        engine = await TorchEngine.start(tiny_plan(model_folder()).engine, threads=1)
         endless = Request(id="a", prompt=[5], sampling=Sampling(max_tokens=900), seed=0)
         running = asyncio.create_task(engine.generate(endless))
         finished = await engine.generate(Request(id="b", prompt=[5], sampling=Sampling(max_tokens=3), seed=0))

@@ -13,7 +13,7 @@ STUCK = {"actor/entropy": 0.02, "sampling/score_mean": 0.1}
 
 def findings(tmp_path, steps, changes=None):
     """What is ever found in the quick start followed by `steps`, each a change to its last step."""
-    health, found = Health(plan_for(tmp_path, changes)), {}
+    health, found = Health(plan_for(tmp_path, changes).tracking.health), {}
     for row in [healthy_metrics(step) for step in range(1, 11)] + [healthy_metrics(10) | step for step in steps]:
         health.observe(row)
         found |= dict(health.findings())
@@ -63,7 +63,7 @@ def test_no_false_alarm(tmp_path, steps, changes):
 
 def test_a_trend_is_followed_across_a_resume(tmp_path):
     for resumed, steps in ((None, range(1, 5)), (4, range(5, 9))):
-        tracker = Tracker(plan_for(tmp_path), None)
+        tracker = Tracker(plan_for(tmp_path).tracking, None)
         tracker.start(resumed)
         for step in steps:
             tracker.log(step, {"sampling/truncated_share": 0.9})

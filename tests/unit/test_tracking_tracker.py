@@ -14,7 +14,7 @@ from verl_ext.tracking.tracker import Tracker
 @pytest.fixture
 def tracker(tmp_path, caplog):
     caplog.set_level(logging.INFO, "verl_ext")
-    tracker = Tracker(plan_for(tmp_path), 10)
+    tracker = Tracker(plan_for(tmp_path).tracking, 10)
     yield tracker
     tracker.close()
 
@@ -62,7 +62,7 @@ def test_a_warning_is_given_once_in_the_life_of_a_run(tracker, tmp_path, caplog)
     tracker.warn("overlap", "Again.")
     tracker.close()
     for step, shown in ((0, True), (None, False)):
-        later = Tracker(plan_for(tmp_path), 10)
+        later = Tracker(plan_for(tmp_path).tracking, 10)
         later.start(step)
         if shown:
             later.warn("overlap", "After a resume.")
@@ -94,7 +94,7 @@ def test_a_failing_report_does_not_stop_the_run(tracker, tmp_path, caplog):
 @pytest.mark.parametrize(("total", "position", "eta"), [(10, "step  1/10", True), (None, "step 1", False)])
 def test_plain_lines(tmp_path, caplog, capsys, total, position, eta):
     caplog.set_level(logging.INFO, "verl_ext")
-    tracker = Tracker(plan_for(tmp_path), total)
+    tracker = Tracker(plan_for(tmp_path).tracking, total)
     tracker.start(None)
     tracker.status("sampling")
     metrics = {"sampling/score_mean": 0.25, "sampling/groups_kept": 8, "sampling/prompts_examined": 20}
@@ -109,7 +109,7 @@ def test_plain_lines(tmp_path, caplog, capsys, total, position, eta):
 
 def test_without_the_console_logger_steps_are_not_shown(tmp_path, caplog):
     caplog.set_level(logging.INFO, "verl_ext")
-    tracker = Tracker(plan_for(tmp_path, {"trainer.logger": []}), 10)
+    tracker = Tracker(plan_for(tmp_path, {"trainer.logger": []}).tracking, 10)
     tracker.start(None)
     tracker.log(1, healthy_metrics(1))
     tracker.close()

@@ -41,7 +41,7 @@ def plan_for(path, gpus=0, model=None, **rollout):
         "data": {"max_prompt_length": 128, "max_response_length": 512},
         "actor_rollout_ref": {"model": {"path": path} | (model or {}), "rollout": rollout},
     }
-    return make_plan(Config.model_validate(settings), gpus)
+    return make_plan(Config.model_validate(settings), gpus).engine
 
 
 def request(name="a", seed=1, prompt=PROMPT, priority=0, **sampling):
@@ -268,7 +268,7 @@ def test_gpu_options_are_vllms(tmp_path):
     assert (arguments.enable_sleep_mode, arguments.distributed_executor_backend, arguments.seed) == (True, "mp", 5)
     assert arguments.enable_chunked_prefill and arguments.max_num_batched_tokens == 64
     whole = engine_arguments(plan_for(str(tmp_path), gpus=1, enable_chunked_prefill=False))
-    assert not whole["enable_chunked_prefill"] and whole["max_num_batched_tokens"] == plan.max_length
+    assert not whole["enable_chunked_prefill"] and whole["max_num_batched_tokens"] == plan.model.max_length
     assert environment(replace(plan, deterministic=True), 2)["VLLM_BATCH_INVARIANT"] == "1"
     for each in (plan, plan_for(str(tmp_path))):
         assert {name for name in environment(each, 2) if name.startswith("VLLM_")} <= set(envs.environment_variables)

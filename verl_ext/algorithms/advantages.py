@@ -1,14 +1,58 @@
-"""Advantage estimators. Group estimators map a group's rewards to one advantage an answer."""
+"""Advantage estimators. Each gives every sample of a step its `advantages` and `returns`."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from verl_ext.algorithms.spread import varies
+from verl_ext.algorithms.group_filter import varies
+from verl_ext.algorithms.sample import Sample
+from verl_ext.algorithms.stats import Gather, Stats
+from verl_ext.config.settings import AlgorithmSettings
+from verl_ext.core.errors import UserError
+from verl_ext.core.summaries import Summary
 
-GroupEstimator = Callable[[Tensor], Tensor]
+
+@dataclass(frozen=True)
+class Step:
+    samples: list[Sample]
+    """This rank's part of the batch, with token rewards and masks."""
+    batch: list[Summary]
+    gather: Gather
+    settings: AlgorithmSettings
+
+    def groups(self, value_of: Callable[[Sample], object]) -> list[dict[str, object]]:
+        """For each group of the whole batch, a value of each of its episodes, by key."""
+        own = {sample.summary.key: value_of(sample) for sample in self.samples}
+        values = {key: value for part in self.gather(own) for key, value in part.items()}
+        groups: defaultdict[int, dict[str, object]] = defaultdict(dict)
+        for episode in self.batch:
+            groups[episode.draw][episode.key] = values[episode.key]
+        return list(groups.values())
+
+
+Estimator = Callable[[Step], None]
+
+
+def by_group(advantages_of: Callable[[Tensor], Tensor]) -> Estimator:
+    """From a function that maps a group's rewards to one advantage an episode."""
+
+    def estimate(step: Step) -> None:
+        by_key: dict[str, float] = {}
+        for group in step.groups(lambda sample: sample["rewards"].sum().item()):
+            values = torch.as_tensor(advantages_of(torch.tensor(list(group.values()), dtype=torch.float64)))
+            if values.shape != (len(group),) or not values.isfinite().all():
+                raise UserError(
+                    f"algorithm.adv_estimator must return one finite number an answer, but returned {values}."
+                )
+            by_key |= dict(zip(group, values.tolist(), strict=True))
+        for sample in step.samples:
+            sample["advantages"] = sample["returns"] = torch.full_like(sample["rewards"], by_key[sample.summary.key])
+
+    return estimate
 
 
 def centred(rewards: Tensor) -> Tensor:
@@ -18,12 +62,38 @@ def centred(rewards: Tensor) -> Tensor:
     return rewards - rewards.mean() if varies(rewards.tolist()) else torch.zeros_like(rewards)
 
 
-def grpo(rewards: Tensor) -> Tensor:
+def standardised(rewards: Tensor) -> Tensor:
     return centred(rewards) / ((rewards.std() if len(rewards) > 1 else 1.0) + 1e-6)
 
 
-def rloo(rewards: Tensor) -> Tensor:
+def leave_one_out(rewards: Tensor) -> Tensor:
     return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+
+
+def grpo(step: Step) -> None:
+    by_group(standardised if step.settings.divides_by_std else centred)(step)
+
+
+def reinforce_plus_plus(step: Step) -> None:
+    for sample in step.samples:
+        sample["advantages"] = sample["returns"] = discounted_sums(sample["rewards"], step.settings.gamma)
+    whiten(step)
+
+
+def reinforce_plus_plus_baseline(step: Step) -> None:
+    by_group(centred)(step)
+    whiten(step)
+
+
+def gae(step: Step) -> None:
+    """Generalised advantage estimation (Schulman et al., 2015)."""
+    gamma, lam = step.settings.gamma, step.settings.lam
+    for sample in step.samples:
+        values = sample["values"].double()
+        following = torch.cat([values[1:], values.new_zeros(1)])
+        sample["advantages"] = discounted_sums(sample["rewards"] + gamma * following - values, gamma * lam)
+        sample["returns"] = sample["advantages"] + values
+    whiten(step)
 
 
 def discounted_sums(values: Tensor, discount: float) -> Tensor:
@@ -31,14 +101,21 @@ def discounted_sums(values: Tensor, discount: float) -> Tensor:
     return values.new_tensor(list(sums)).flip(0)
 
 
-def gae(token_rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """Generalised advantage estimation (Schulman et al., 2015) for one answer, before whitening."""
-    following = torch.cat([values[1:], values.new_zeros(1)])
-    return discounted_sums(token_rewards + gamma * following - values, gamma * lam)
-
-
-def whiten(values: Tensor, count: float, total: float, total_of_squares: float) -> Tensor:
+def whiten(step: Step) -> None:
     """Normalise by the moments of all the step's tokens, which may lie on other ranks."""
-    mean = total / max(count, 1)
-    variance = max(total_of_squares - count * mean**2, 0) / max(count - 1, 1)
-    return (values - mean) / (variance + 1e-8) ** 0.5
+    stats = Stats()
+    for sample in step.samples:
+        stats.add("raw", sample["advantages"][sample["mask"]])
+    raw = stats.pooled(step.gather)["raw"]
+    variance = max(raw.squares - raw.count * raw.mean**2, 0) / max(raw.count - 1, 1)
+    for sample in step.samples:
+        sample["advantages"] = (sample["advantages"] - raw.mean) / (variance + 1e-8) ** 0.5
+
+
+ESTIMATORS: dict[str, Estimator] = {
+    "grpo": grpo,
+    "rloo": by_group(leave_one_out),
+    "reinforce_plus_plus": reinforce_plus_plus,
+    "reinforce_plus_plus_baseline": reinforce_plus_plus_baseline,
+    "gae": gae,
+}

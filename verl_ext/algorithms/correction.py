@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from verl_ext.config.correction import Rejection
+from verl_ext.config.settings import Rejection
 
 
 def importance_weights(log_ratio: Tensor, level: str, low: float | None, high: float) -> Tensor:

@@ -1,14 +1,16 @@
 """Whether a group is trained on and, if not, why."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from enum import StrEnum
 from numbers import Real
 from typing import Any
 
-from verl_ext.algorithms.spread import TOLERANCE, varies
-from verl_ext.config.schema import FilterGroups
+from verl_ext.config.settings import FilterSettings
+from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
-from verl_ext.core.records import Group, Tag
+from verl_ext.core.summaries import Group
+
+TOLERANCE = 1e-6
 
 
 class Verdict(StrEnum):
@@ -20,14 +22,14 @@ class Verdict(StrEnum):
     DROPPED = "prompts_dropped"
 
 
-def metric_value(metric: str, score: float, extras: dict[str, Any]) -> float:
+def metric_value(metric: str, reward: Reward) -> float:
     """A metric that has a value for each token or part of an answer counts by its sum."""
     if metric in ("seq_reward", "seq_final_reward"):
-        return score
-    value = extras.get(metric)
+        return reward.score
+    value = reward.extras.get(metric)
     parts: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(part, Real) for part in parts):
-        offered = [name for name, extra in extras.items() if isinstance(extra, Real)]
+        offered = [name for name, extra in reward.extras.items() if isinstance(extra, Real)]
         raise UserError(
             f"algorithm.filter_groups.metric is '{metric}', but the reward gives no number of that name. "
             f"Return one, or choose from: {', '.join([*offered, 'seq_reward', 'seq_final_reward'])}."
@@ -35,26 +37,32 @@ def metric_value(metric: str, score: float, extras: dict[str, Any]) -> float:
     return float(sum(parts))
 
 
+def varies(values: Sequence[float]) -> bool:
+    """The filter and the advantages must agree on this."""
+    return max(values) - min(values) > TOLERANCE
+
+
 class GroupFilter:
-    def __init__(self, settings: FilterGroups, custom: Callable[[list[float]], bool] | None = None) -> None:
-        self._settings, self._custom = settings, custom
+    def __init__(self, settings: FilterSettings | None) -> None:
+        self._settings, self._rule = settings, settings.rule.load() if settings and settings.rule else None
 
     def __call__(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
-        if not group.tags:
+        rewards = [episode.reward for episode in group.episodes]
+        if not rewards:
             return Verdict.DROPPED
-        if all(tag.error for tag in group.tags):
+        if all(reward.error for reward in rewards):
             return Verdict.FAILED
-        if not self._settings.enable:
+        if not self._settings:
             return Verdict.KEPT
-        values = final_rewards or [metric_value(self._settings.metric, tag.score, tag.extras) for tag in group.tags]
-        if self._custom(values) if self._custom else len(values) == 1 or varies(values):
+        values = final_rewards or [metric_value(self._settings.metric, reward) for reward in rewards]
+        if self._rule(values) if self._rule else len(values) == 1 or varies(values):
             return Verdict.KEPT
-        outcomes = [_outcome(tag) for tag in group.tags]
+        outcomes = [_outcome(reward) for reward in rewards]
         if max(outcomes) <= TOLERANCE:
             return Verdict.ALL_WRONG
         return Verdict.ALL_RIGHT if min(outcomes) >= 1 - TOLERANCE else Verdict.FLAT
 
 
-def _outcome(tag: Tag) -> float:
-    accuracy = tag.extras.get("acc")
-    return float(accuracy) if isinstance(accuracy, Real) else tag.score
+def _outcome(reward: Reward) -> float:
+    accuracy = reward.extras.get("acc")
+    return float(accuracy) if isinstance(accuracy, Real) else reward.score

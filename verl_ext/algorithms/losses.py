@@ -70,7 +70,7 @@ def reinforce(inputs: LossInputs) -> Tensor:
     return -inputs.advantages * inputs.log_probs
 
 
-POLICY_LOSSES: dict[str, PolicyLoss] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo}
+POLICY_LOSSES: dict[str, PolicyLoss] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo, "reinforce": reinforce}
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:

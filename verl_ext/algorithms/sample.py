@@ -1,24 +1,32 @@
-"""One answer on a learner rank, gathering its per-token columns as the step goes on."""
+"""An episode on a learner rank."""
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from verl_ext.core.records import Tag
-from verl_ext.learner.packing import Row
+from verl_ext.core.episode import Columns
+from verl_ext.core.summaries import Summary
+from verl_ext.kernels.prefix_tree import TokenSequence
 
 
 class Sample(dict[str, Tensor]):
-    """From the queue: prompt, response, rollout_log_probs.
+    """Its columns have one number for each token that the policy sampled, so no sum or discount can meet another.
 
-    Added where needed: old_log_probs, entropy, ref_log_probs, values, rewards, advantages, returns, mask.
+    It begins with `rollout_log_probs`. The learner adds old_log_probs, entropy, ref_log_probs and values where they
+    are needed, and the algorithm adds mask, rewards, advantages and returns.
     """
 
-    def __init__(self, tag: Tag, columns: dict[str, Tensor]) -> None:
-        super().__init__(columns)
-        self.tag = tag
-        self.row = Row(self["prompt"].numpy(), self["response"].numpy())
+    def __init__(self, summary: Summary, columns: Columns) -> None:
+        super().__init__({name: torch.from_numpy(columns[name]) for name in columns.keys() - {"tokens", "trained"}})
+        self.summary, ends = summary, np.cumsum(summary.segment_lengths)[:-1]
+        segments = zip(np.split(columns["tokens"], ends), np.split(columns["trained"], ends), strict=True)
+        self.sequences = [TokenSequence.of(tokens, trained) for tokens, trained in segments if trained.any()]
+
+    @property
+    def length(self) -> int:
+        return self.summary.response_length
 
 
 def joined(samples: Iterable[Sample], column: str, device: torch.device | None = None) -> Tensor:
@@ -27,6 +35,5 @@ def joined(samples: Iterable[Sample], column: str, device: torch.device | None =
 
 def fill(samples: list[Sample], column: str, values: Tensor) -> None:
     """Deal a flat tensor out to the samples that lack the column."""
-    parts = values.detach().cpu().split([len(sample["response"]) for sample in samples])
-    for sample, part in zip(samples, parts, strict=True):
+    for sample, part in zip(samples, values.detach().cpu().split([sample.length for sample in samples]), strict=True):
         sample.setdefault(column, part)

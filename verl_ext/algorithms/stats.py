@@ -1,10 +1,13 @@
 """Running statistics that add up across micro-batches and ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from verl_ext.learner.ranks import Ranks
+Gather = Callable[[Any], list[Any]]
+"""From this rank's value to every rank's."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,9 @@ class Stats(dict[str, Moments]):
             figures = array.sum(), (array * array).sum(), array.min(), array.max()
             self[name] += Moments(array.size, *map(float, figures))
 
-    def pooled(self, ranks: Ranks) -> "Stats":
+    def pooled(self, gather: Gather) -> "Stats":
         pooled = Stats()
-        for stats in ranks.gather(self):
+        for stats in gather(self):
             for name, moments in stats.items():
                 pooled[name] += moments
         return pooled

@@ -3,18 +3,19 @@
 import hashlib
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from numbers import Real
 
 from verl_ext.algorithms.group_filter import Verdict
-from verl_ext.config.plan import Plan
-from verl_ext.core.records import Group, Tag
+from verl_ext.config.settings import BufferSettings
+from verl_ext.core.summaries import Group, Summary
 
 
 class Batch:
     """Groups arrive in draw order, so every sum and digest here is reproducible."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, settings: BufferSettings) -> None:
+        self._settings = settings
         self.groups: list[Group] = []
         self.dumped: list[Group] = []
         """The first groups examined, kept or not, for `rollouts/<step>.jsonl`."""
@@ -25,44 +26,42 @@ class Batch:
         self._digests = {stage: hashlib.sha256() for stage in ("prompts", "tokens", "rewards")}
 
     @property
-    def tags(self) -> list[Tag]:
-        return [tag for group in self.groups for tag in group.tags]
+    def episodes(self) -> list[Summary]:
+        return [episode for group in self.groups for episode in group.episodes]
 
     @property
     def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for group in self.groups + self.dumped for key in group.keys))
+        return [episode.key for episode in self.episodes]
 
     @property
     def digests(self) -> dict[str, str]:
         return {stage: digest.hexdigest()[:32] for stage, digest in self._digests.items()}
 
-    def add(self, group: Group, verdict: Verdict) -> bool:
-        """Count an examined group, and return whether its keys are still needed."""
-        self.counts.update({"prompts_examined": 1, verdict: 1, "tokens": group.tokens, "answers": len(group.tags)})
-        self._digests["prompts"].update(repr((group.draw, group.row, group.prompt_checksum)).encode())
-        self._digests["tokens"].update(repr([tag.token_checksum for tag in group.tags]).encode())
-        self._digests["rewards"].update(repr([verdict.value, *(tag.score for tag in group.tags)]).encode())
-        for tag in group.tags:
-            self._observe(group, tag)
-        limit = self._plan.config.trainer.dump_prompts
-        dumped = limit < 0 or len(self.dumped) < limit
-        if dumped:
+    def add(self, group: Group, verdict: Verdict) -> None:
+        self.counts.update({"prompts_examined": 1, verdict: 1, "tokens": group.tokens, "answers": len(group.episodes)})
+        self._digests["prompts"].update(repr((group.draw, group.row_index, group.prompt_checksum)).encode())
+        self._digests["tokens"].update(repr([episode.token_checksum for episode in group.episodes]).encode())
+        self._digests["rewards"].update(
+            repr([verdict.value, *(episode.reward.score for episode in group.episodes)]).encode()
+        )
+        for episode in group.episodes:
+            self._observe(group, episode)
+        if len(self.dumped) < self._settings.dumped_groups:
             self.dumped.append(group)
         if verdict is Verdict.KEPT:
-            self.groups.append(group)
-        return dumped or verdict is Verdict.KEPT
+            self.groups.append(replace(group, transcripts=[]))
 
     def describe(self) -> str:
         counts = self.counts
         others = {"equal but in between": Verdict.FLAT, "not scored": Verdict.FAILED, "too long": Verdict.DROPPED}
         return (
-            f"{len(self.groups)} of {self._plan.config.data.train_batch_size} groups kept from "
+            f"{len(self.groups)} of {self._settings.batch_size} groups kept from "
             f"{counts['prompts_examined']} prompts: {counts[Verdict.ALL_WRONG]} all wrong, "
             f"{counts[Verdict.ALL_RIGHT]} all right"
         ) + "".join(f", {counts[verdict]} {label}" for label, verdict in others.items() if counts[verdict])
 
     def metrics(self, step: int) -> dict[str, float]:
-        data, counts, tags = self._plan.config.data, self.counts, self.tags
+        settings, counts, episodes = self._settings, self.counts, self.episodes
         names = ["prompts_examined", *(verdict.value for verdict in Verdict), "skips", "tokens_wasted", "draws_redone"]
         metrics: dict[str, float] = {f"sampling/{name}": counts[name] for name in names}
         metrics |= {name: total / count for name, (total, count) in self._sums.items()}
@@ -70,19 +69,20 @@ class Batch:
             "sampling/tokens_generated": counts["tokens"] + counts["tokens_wasted"],
             "reward/failures": counts["failures"],
             "reward/timeouts": counts["timeouts"],
-            "train/num_gen_batches": math.ceil(
-                counts["prompts_examined"] / (data.gen_batch_size or data.train_batch_size)
-            ),
-            "response_length/clip_ratio": sum(tag.truncated for tag in tags) / len(tags),
-            "prompt_length/clip_ratio": sum(tag.prompt_length >= data.max_prompt_length for tag in tags) / len(tags),
-            "perf/total_num_tokens": sum(tag.prompt_length + tag.response_length for tag in tags),
+            "train/num_gen_batches": math.ceil(counts["prompts_examined"] / settings.draws_a_round),
+            "response_length/clip_ratio": sum(episode.truncated for episode in episodes) / len(episodes),
+            "prompt_length/clip_ratio": sum(episode.prompt_length >= settings.max_prompt_length for episode in episodes)
+            / len(episodes),
+            "perf/total_num_tokens": sum(sum(episode.segment_lengths) for episode in episodes),
         }
         columns: dict[str, list[float]] = {
-            "critic/score": [tag.score for tag in tags],
-            "response_length": [tag.response_length for tag in tags],
-            "prompt_length": [tag.prompt_length for tag in tags],
-            "training/off_policy/trajectory_staleness": [step - 1 - tag.versions[0] for tag in tags],
-            "training/off_policy/trajectory_spans": [tag.versions[1] - tag.versions[0] + 1 for tag in tags],
+            "critic/score": [episode.reward.score for episode in episodes],
+            "response_length": [episode.response_length for episode in episodes],
+            "prompt_length": [episode.prompt_length for episode in episodes],
+            "training/off_policy/trajectory_staleness": [step - 1 - episode.versions[0] for episode in episodes],
+            "training/off_policy/trajectory_spans": [
+                episode.versions[1] - episode.versions[0] + 1 for episode in episodes
+            ],
         }
         for name, values in columns.items():
             metrics |= {
@@ -92,17 +92,19 @@ class Batch:
             }
         return metrics
 
-    def _observe(self, group: Group, tag: Tag) -> None:
-        self.counts.update(failures=bool(tag.error), timeouts=tag.timeouts)
-        figures = {"sampling/truncated_share": float(tag.truncated)}
-        if tag.error:
-            self.first_failure = self.first_failure or tag.error
-            if tag.timed_out and self.first_timeout is None:
+    def _observe(self, group: Group, episode: Summary) -> None:
+        self.counts.update(failures=bool(episode.reward.error), timeouts=episode.reward.timeouts)
+        figures = {"sampling/truncated_share": float(episode.truncated)}
+        if episode.reward.error:
+            self.first_failure = self.first_failure or episode.reward.error
+            if episode.reward.timed_out and self.first_timeout is None:
                 self.first_timeout = group.draw
         else:
-            figures["sampling/score_mean"] = tag.score
+            figures["sampling/score_mean"] = episode.reward.score
             figures |= {
-                f"reward/{name}/mean": float(value) for name, value in tag.extras.items() if isinstance(value, Real)
+                f"reward/{name}/mean": float(value)
+                for name, value in episode.reward.extras.items()
+                if isinstance(value, Real)
             }
         for name, value in figures.items():
             self._sums[name][0] += value

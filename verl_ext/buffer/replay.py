@@ -6,19 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from verl_ext.algorithms.group_filter import GroupFilter, Verdict
+from verl_ext.algorithms.group_filter import Verdict
 from verl_ext.buffer.admission import Admission
 from verl_ext.buffer.batch import Batch
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import BufferSettings
 from verl_ext.core.errors import RewardFailures, SamplingExhausted, WorkerLost
-from verl_ext.core.records import Group
+from verl_ext.core.summaries import Group
 
 logger = logging.getLogger(__name__)
 _CLEAR_AT = 2048
+Judge = Callable[[Group, list[float] | None], Verdict]
 
 
 class Source(Protocol):
-    async def produce(self, draw: int) -> Group:
+    async def produce(self, draw: int, transcribe: bool) -> Group:
         """Generate, score and store a group. If cancelled, it leaves no key behind."""
 
     async def final_rewards(self, group: Group) -> list[float]: ...
@@ -37,36 +38,36 @@ class _Draw:
 
 
 class ReplayBuffer:
-    def __init__(self, plan: Plan, source: Source, group_filter: GroupFilter, cursor: int, end: int | None) -> None:
-        config = plan.config
-        self._plan, self._source, self._filter = plan, source, group_filter
-        self._carry_over = config.trainer.schedule == "free"
+    def __init__(self, settings: BufferSettings, source: Source, judge: Judge, cursor: int, end: int | None) -> None:
+        self._settings, self._source, self._judge = settings, source, judge
+        self._carry_over, self._first_draw = settings.carries_over, cursor
         self._admission = Admission(
             cursor=cursor,
-            quota=config.data.train_batch_size,
-            cap=plan.draw_cap,
+            quota=settings.batch_size,
+            cap=settings.draw_cap,
             end=end,
-            places=plan.num_rollout_workers * plan.engine_slots / config.rollout.n,
-            filtering=config.algorithm.filter_groups.enable,
+            places=settings.places,
+            filtering=settings.filtering,
         )
         self._draws: dict[int, _Draw] = {}
         self._unneeded: list[str] = []
         self._oldest_version = 0
         self._changed = asyncio.Event()
-        self.batch = Batch(plan)
+        self.batch = Batch(settings)
         """The one being collected."""
 
     def describe(self) -> str:
         return f"{self.batch.describe()}; waiting for draws {sorted(self._admission.running)[:8]}"
 
-    def poke(self) -> None:
+    def reconsider(self) -> None:
         """Say that `batches_ahead` has changed."""
         self._changed.set()
 
     async def collect(self, oldest_version: int = 0, batches_ahead: Callable[[], int] = lambda: 0) -> Batch | None:
         """Return the next batch, or None when the last epoch ends first. The caller clears the batch's keys."""
-        self.batch = batch = Batch(self._plan)
+        self.batch = batch = Batch(self._settings)
         self._oldest_version, admission = oldest_version, self._admission
+        self._first_draw = admission.cursor
         for draw, entry in list(self._draws.items()):
             if entry.outcome and self._too_stale(entry):
                 admission.redo(draw)
@@ -117,12 +118,16 @@ class ReplayBuffer:
         self._draws[draw] = _Draw(asyncio.create_task(self._produce(draw)))
 
     async def _produce(self, draw: int) -> None:
-        entry = self._draws[draw]
+        entry, dumped = self._draws[draw], self._settings.dumped_groups
+        # Work that carries over may yet open a later batch.
+        transcribe = draw - self._first_draw < dumped or (self._carry_over and dumped > 0)
         try:
             while entry.group is None or self._too_stale(entry):
-                entry.group = await self._source.produce(draw)
-            scored = self._plan.filter_needs_kl and any(not tag.error for tag in entry.group.tags)
-            entry.outcome = self._filter(entry.group, await self._source.final_rewards(entry.group) if scored else None)
+                entry.group = await self._source.produce(draw, transcribe)
+            scored = self._settings.judged_after_kl and any(
+                not episode.reward.error for episode in entry.group.episodes
+            )
+            entry.outcome = self._judge(entry.group, await self._source.final_rewards(entry.group) if scored else None)
         except Exception as error:
             entry.outcome = error  # it counts only if the cursor gets here
         if draw in self._admission.running:
@@ -131,7 +136,7 @@ class ReplayBuffer:
 
     def _too_stale(self, entry: _Draw) -> bool:
         """If so, discard the group."""
-        if not entry.group or all(tag.versions[0] >= self._oldest_version for tag in entry.group.tags):
+        if not entry.group or all(episode.versions[0] >= self._oldest_version for episode in entry.group.episodes):
             return False
         self.batch.counts["draws_redone"] += 1
         self._waste(entry)
@@ -147,9 +152,10 @@ class ReplayBuffer:
         if isinstance(entry.outcome, Exception):
             raise entry.outcome
         assert entry.group is not None and entry.outcome is not None
-        if not self.batch.add(entry.group, entry.outcome):
+        self.batch.add(entry.group, entry.outcome)
+        if entry.outcome is not Verdict.KEPT:
             self._unneeded += entry.group.keys
-        if self.batch.counts["prompts_examined"] >= self._plan.config.data.train_batch_size:
+        if self.batch.counts["prompts_examined"] >= self._settings.batch_size:
             self._check_failures()
 
     def _check_failures(self) -> None:
@@ -162,21 +168,18 @@ class ReplayBuffer:
 
     def _settles_for_less(self) -> bool:
         """Follow `on_exhausted`: true to train on a short batch, false to skip on."""
-        batch, rule = self.batch, self._plan.config.algorithm.filter_groups
-        problem = f"Sampling reached its cap of {self._plan.draw_cap} prompts a step, with {batch.describe()}."
+        batch, rule = self.batch, self._settings
+        problem = f"Sampling reached its cap of {rule.draw_cap} prompts a step, with {batch.describe()}."
         if rule.on_exhausted == "train_partial" and batch.groups:
             logger.warning("%s Training on those kept.", problem)
             return True
         if rule.on_exhausted == "stop":
             raise SamplingExhausted(f"{problem} {self._advice()}, or set algorithm.filter_groups.on_exhausted.")
-        if batch.counts["skips"] == rule.max_consecutive_skips:
-            raise SamplingExhausted(
-                f"{problem} That makes {rule.max_consecutive_skips} skips in a row. {self._advice()}."
-            )
+        if batch.counts["skips"] == rule.max_skips:
+            raise SamplingExhausted(f"{problem} That makes {rule.max_skips} skips in a row. {self._advice()}.")
         logger.warning("%s Skipping them.", problem)
         batch.counts.update({"skips": 1, Verdict.KEPT: -len(batch.groups)})
-        dumped = {group.draw for group in batch.dumped}
-        self._unneeded += [key for group in batch.groups if group.draw not in dumped for key in group.keys]
+        self._unneeded += batch.keys
         batch.groups = []
         return False
 

@@ -1,10 +1,8 @@
 """Writing a checkpoint's policy as a Hugging Face folder, one bucket of weights at a time."""
 
 import json
-import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import as_os_error, damaged_files, seal
@@ -19,12 +17,12 @@ _METADATA = {"format": "pt"}
 
 def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
     """A LoRA checkpoint gives its adapter or, with `merge`, the base model with the adapter added in."""
-    partial = output.with_name(f"{names.PARTIAL}{os.getpid()}-{output.name}")
+    partial = names.partial(output)
     try:
         shutil.copytree(checkpoint / names.DESCRIPTION, partial, dirs_exist_ok=True)
         reader = ShardReader(checkpoint / names.POLICY)
-        if (partial / "adapter_config.json").exists():
-            _write_adapter(reader, partial, merge, json.loads((checkpoint / names.STATE).read_text())["settings"])
+        if has_adapter(checkpoint):
+            _write_adapter(reader, partial, merge, checkpoint / names.STATE)
         else:
             _write_model(reader, partial)
         checksums = seal(partial, sorted(path for path in partial.rglob("*") if path.is_file()))
@@ -33,6 +31,10 @@ def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
         sync(output.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def has_adapter(checkpoint: Path) -> bool:
+    return (checkpoint / names.DESCRIPTION / "adapter_config.json").exists()
 
 
 def ensure_export(checkpoint: Path) -> bool:
@@ -61,7 +63,7 @@ def _write_model(reader: ShardReader, folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
-def _write_adapter(reader: ShardReader, folder: Path, merge: bool, settings: dict[str, Any]) -> None:
+def _write_adapter(reader: ShardReader, folder: Path, merge: bool, state: Path) -> None:
     weights = folder / "adapter_model.safetensors"
     write_tensors(weights, {f"base_model.model.{name}": reader.read(name) for name in reader.shapes}, _METADATA)
     if not merge:
@@ -78,7 +80,7 @@ def _write_adapter(reader: ShardReader, folder: Path, merge: bool, settings: dic
         str(PeftConfig.from_pretrained(str(folder)).base_model_name_or_path),
         folder / "generation_config.json",
     )
-    recorded = settings["actor_rollout_ref.model.path"]
+    recorded = json.loads(state.read_text())["settings"]["actor_rollout_ref.model.path"]
     if recorded.startswith("content ") and recorded != weights_identity(base_name):
         raise UserError(f"{base_name} no longer holds the weights that the adapter was trained on. Restore them.")
     base, missing, _ = load_checked(

@@ -1,9 +1,13 @@
 """The names in a run folder and in a checkpoint. A part is stored as `<part>_rank_<r>.safetensors`."""
 
+import os
 import re
 from pathlib import Path
 
 FORMAT_VERSION = 2
+IDENTITY, CONFIG, LOCK, REPORT = "run.json", "config.yaml", ".lock", "report.html"
+METRICS, DIGESTS, WARNINGS = "metrics.jsonl", "digests.jsonl", "warnings.jsonl"
+ROLLOUTS, VALIDATION = DUMP_FOLDERS = "rollouts", "validation"
 LATEST = "latest_checkpointed_iteration.txt"
 MANIFEST = "manifest.json"
 STATE = "state.json"
@@ -14,6 +18,20 @@ DESCRIPTION = "actor/description"
 EXPORT = "actor/huggingface"
 TIMED = "saved_by_timer"
 PARTIAL = ".partial-"
+TIMED_KEPT = 2
+
+
+def dump(folder: str, step: int) -> Path:
+    return Path(folder, f"{step}.jsonl")
+
+
+def timeline(step: int) -> Path:
+    return Path("profile", f"step_{step}.json")
+
+
+def partial(folder: Path) -> Path:
+    """Where a folder is written before it gets its name."""
+    return folder.with_name(f"{PARTIAL}{os.getpid()}-{folder.name}")
 
 
 def version(number: int) -> str:

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from verl_ext.config.keys import settings_of
-from verl_ext.config.plan import Plan
+from verl_ext.config.resolved import Resolved
 from verl_ext.config.verl_keys import ARR, CORRECTION, expand
 
 # A list of exceptions, so that a new setting is guarded until someone decides otherwise.
@@ -19,7 +19,7 @@ FREE_TO_CHANGE = expand(
     "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
     "reward.{custom_reward_function.path,num_workers,timeout_s,reward_kwargs.overlong_buffer_cfg.log}",
     "trainer.{project_name,experiment_name,default_local_dir,total_*,dry_run,deterministic,logger,profile_steps}",
-    "trainer.{device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",
+    "trainer.{runtime,device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",
     "trainer.{val_*,test_freq,dump_prompts,save_*,async_save,max_actor_ckpt_to_keep,keep_best_*}",
     "trainer.{resume_*,allow_changes,overwrite}",
     "{transfer_queue,ray_kwargs}.*",
@@ -28,11 +28,11 @@ MODEL_PATHS = (f"{ARR}.model.path", "critic.model.path", "reward.reward_model.mo
 USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
 
 
-def result_settings(plan: Plan) -> dict[str, Any]:
+def result_settings(plan: Resolved) -> dict[str, Any]:
     """Dotted key to JSON value, with each `auto` resolved. Files are left to be compared by their content."""
     settings: dict[str, Any] = settings_of(plan.config) | {
         "trainer.seed": plan.seed,
-        f"{ARR}.rollout.name": plan.engine,
+        f"{ARR}.rollout.name": plan.engine_name,
         f"{ARR}.rollout.dtype": plan.engine_dtype,
         f"{ARR}.actor.fsdp_config.dtype": plan.compute_dtype,
         f"{ARR}.actor.ppo_mini_batch_size": plan.mini_batch_groups,

@@ -1,13 +1,14 @@
 """Refuse combinations that cannot work, and point out settings that would do nothing."""
 
+import importlib.util
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from verl_ext.config.correction import parse_rejection, parse_weight_threshold
+from verl_ext.config.correction import correction_settings
 from verl_ext.config.keys import settings_of
-from verl_ext.config.plan import Plan
+from verl_ext.config.resolved import Resolved
 from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR, CORRECTION, OVERLONG, expand
 from verl_ext.core.errors import UserError
@@ -19,30 +20,44 @@ LOSSES = ("vanilla", "gspo", "cispo")
 def check_config(config: Config) -> list[str]:
     """Everything that needs no hardware. Raises one `UserError` with all the problems, or returns notes."""
     _refuse([*_inputs(config), *_objective(config), *_sampling(config), *_rewards(config), *_running(config)])
-    parse_rejection(config.algorithm.rollout_correction)
-    parse_weight_threshold(config.algorithm.rollout_correction)
+    correction_settings(config.algorithm.rollout_correction, None)
     return list(_config_notes(config))
 
 
-def check_plan(plan: Plan) -> list[str]:
+def check_plan(plan: Resolved) -> list[str]:
     """Everything that depends on the kind and number of devices. Whether they exist is not checked here."""
     _refuse([*_placement(plan), *_determinism(plan), *_vllm_limits(plan)])
     notes: list[str] = []
     if plan.device == "cpu":
         offload = f"{ARR}.{{actor,ref}}.fsdp_config.*_offload"
         notes += _idle(plan.config, "on CPU", offload, f"{ARR}.rollout.{{n_gpus_per_node,gpu_memory_utilization}}")
-    if plan.engine == "torch":
+    if plan.engine_name == "torch":
         notes += _idle(plan.config, "with the torch engine", f"{ARR}.rollout.{{enforce_eager,engine_kwargs.vllm}}")
     return notes
 
 
-def guarantee(plan: Plan) -> str:
+def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
+    """Say what this machine lacks for a run on it alone. A rollout pool may be its other GPUs."""
+    needed = plan.gpus_by_node
+    nodes = len(needed) - (plan.device == "cuda" and plan.rollout_nodes == 1)
+    if nodes > 1 or sum(needed) > gpus_here:
+        return (
+            f"The run needs {nodes} node(s) and {sum(needed)} GPU(s); available: this machine, with {gpus_here} "
+            "GPU(s). Lower trainer.nnodes and trainer.n_gpus_per_node, set trainer.device=cpu, or give a cluster in "
+            "RAY_ADDRESS."
+        )
+    if plan.engine_name == "vllm" and not importlib.util.find_spec("vllm"):
+        return "vLLM is not installed. Install the `vllm` extra, or set actor_rollout_ref.rollout.name=torch."
+    return None
+
+
+def guarantee(plan: Resolved) -> str:
     """One sentence on how far this run can be reproduced."""
     if plan.config.trainer.schedule == "free":
         return "Not reproducible: under the free schedule, timing decides which weights write each token."
-    if plan.device == "cpu" and plan.engine == "vllm":
+    if plan.device == "cpu" and plan.engine_name == "vllm":
         return "Seeded, but not bit for bit: the last bits of vLLM's results on CPU depend on how requests are batched."
-    if plan.device == "cuda" and plan.engine == "torch":
+    if plan.device == "cuda" and plan.engine_name == "torch":
         return "Seeded, but not bit for bit: the torch engine is not batch-invariant on GPUs."
     gpu_kernels = "vLLM's batch-invariant mode and CUDA's deterministic flags"
     if not plan.deterministic:
@@ -62,7 +77,7 @@ def _inputs(config: Config) -> Iterator[str]:
     data, trainer = config.data, config.trainer
     if not config.model.path:
         yield f"No model: set {ARR}.model.path, or try experiment=quickstart."
-    if not data.train_files and not (trainer.val_only and data.val_files):
+    if not data.train_files:
         yield "No data: set data.train_files, or try experiment=quickstart."
     if data.train_max_samples == 0:
         yield "data.train_max_samples=0 leaves nothing to train on; -1 uses all rows."
@@ -137,9 +152,16 @@ def _rewards(config: Config) -> Iterator[str]:
         yield f"{OVERLONG}.len={overlong.len}: it should be from 1 to the response limit of {limit} tokens."
     if reward.reward_model.enable and not reward.reward_model.model_path:
         yield "reward.reward_model.enable needs reward.reward_model.model_path."
-    custom = reward.custom_reward_function
-    if not custom.path and (custom.name != "compute_score" or custom.reward_kwargs):
-        yield "reward.custom_reward_function.name and reward_kwargs need reward.custom_reward_function.path."
+    functions = {f"functions.{name}": function for name, function in reward.functions.items()}
+    for key, own in (functions | {"custom_reward_function": reward.custom_reward_function}).items():
+        if not own.path and (own.name != "compute_score" or own.reward_kwargs):
+            yield f"reward.{key}.name and reward_kwargs need reward.{key}.path."
+    for name, used in {
+        "custom": reward.custom_reward_function.path,
+        "reward_model": reward.reward_model.enable,
+    }.items():
+        if used and name in reward.functions:
+            yield f"The name '{name}' is taken. Rename that entry of reward.functions."
 
 
 def _running(config: Config) -> Iterator[str]:
@@ -157,6 +179,15 @@ def _running(config: Config) -> Iterator[str]:
         yield f"trainer.resume_from_path={trainer.resume_from_path}: it should end in global_step_<N>."
     if not {"model", "optimizer", "extra"} <= set(config.actor.checkpoint.save_contents):
         yield f"{ARR}.actor.checkpoint.save_contents must keep model, optimizer and extra, which a resume needs."
+    sizes = {
+        "trainer.nnodes": trainer.nnodes,
+        "trainer.n_gpus_per_node": trainer.n_gpus_per_node,
+        "trainer.num_learners": trainer.num_learners,
+        f"{ARR}.rollout.num_workers": config.rollout.num_workers,
+        f"{ARR}.rollout.nnodes": config.rollout.nnodes + 1,
+    }
+    if trainer.runtime == "local" and (several := [key for key, size in sizes.items() if (size or 1) > 1]):
+        yield f"trainer.runtime=local has one learner and one engine. Unset {', '.join(several)}, or use ray."
     if trainer.device == "cuda" and trainer.n_gpus_per_node == 0:
         yield "trainer.device=cuda does not go with trainer.n_gpus_per_node=0."
 
@@ -200,6 +231,12 @@ def _config_notes(config: Config) -> Iterator[str]:
         (algorithm.rollout_correction.rollout_rs, "without rollout_rs", f"{CORRECTION}.rollout_rs_threshold"),
         (_uses_engine_log_probs(config), "without rollout_is", f"{CORRECTION}.rollout_is_*"),
         (config.reward.reward_model.enable, "while it is off", "reward.reward_model.*"),
+        (config.reward.num_workers != 0, "while rewards run in the calling process", "reward.timeout_s"),
+        (
+            config.trainer.runtime == "ray",
+            "in the local runtime",
+            "{ray_kwargs.*,transfer_queue.*,trainer.max_restarts}",
+        ),
         (config.trainer.resume_mode == "resume_path", "without resume_mode=resume_path", "trainer.resume_from_path"),
     )
     for active, why, pattern in unless:
@@ -215,14 +252,14 @@ def _idle(config: Config, why: str, *patterns: str) -> Iterator[str]:
         yield f"Without effect {why}: {', '.join(keys)}."
 
 
-def _placement(plan: Plan) -> Iterator[str]:
+def _placement(plan: Resolved) -> Iterator[str]:
     trainer, rollout = plan.config.trainer, plan.config.rollout
     width, shard = rollout.tensor_model_parallel_size, plan.config.actor.fsdp_config.fsdp_size
     split = f"{ARR}.rollout.tensor_model_parallel_size={width}"
     if 0 < shard < plan.num_learners and plan.num_learners % shard:
         sizes = [size for size in range(1, plan.num_learners + 1) if plan.num_learners % size == 0]
         yield f"{ARR}.actor.fsdp_config.fsdp_size={shard} does not divide {plan.num_learners} learners; {sizes} do."
-    if width > 1 and (plan.device == "cpu" or plan.engine == "torch"):
+    if width > 1 and (plan.device == "cpu" or plan.engine_name == "torch"):
         yield f"{split} needs vLLM on GPUs. Set it to 1."
     elif plan.device == "cuda":
         if plan.num_learners > (gpus := trainer.nnodes * plan.gpus_per_node):
@@ -241,20 +278,20 @@ def _placement(plan: Plan) -> Iterator[str]:
         )
 
 
-def _determinism(plan: Plan) -> Iterator[str]:
-    if plan.config.trainer.deterministic is True and (plan.engine == "vllm") != (plan.device == "cuda"):
+def _determinism(plan: Resolved) -> Iterator[str]:
+    if plan.config.trainer.deterministic is True and (plan.engine_name == "vllm") != (plan.device == "cuda"):
         better = "vllm" if plan.device == "cuda" else "torch"
         yield (
-            f"trainer.deterministic=true cannot hold: engine {plan.engine} is not batch-invariant on {plan.device}. "
+            f"trainer.deterministic=true cannot hold: {plan.engine_name} is not batch-invariant on {plan.device}. "
             f"Set {ARR}.rollout.name={better}, or trainer.deterministic=auto."
         )
 
 
-def _vllm_limits(plan: Plan) -> Iterator[str]:
+def _vllm_limits(plan: Resolved) -> Iterator[str]:
     rollout = plan.config.rollout
     for key, value in {
         "temperature": rollout.temperature,
         "val_kwargs.temperature": rollout.val_kwargs.temperature,
     }.items():
-        if plan.engine == "vllm" and value and not 0.01 <= value <= 2:
+        if plan.engine_name == "vllm" and value and not 0.01 <= value <= 2:
             yield f"{ARR}.rollout.{key}={value}: vLLM samples only at temperatures from 0.01 to 2."

@@ -22,7 +22,7 @@ from verl_ext.config.loading import (
     prepare_override,
     resolve,
 )
-from verl_ext.config.plan import make_plan
+from verl_ext.config.resolved import resolve_config
 from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
 
@@ -103,7 +103,7 @@ def _read_with_flags(overrides: list[str], flags: list[str]) -> list[tuple[Confi
 
 
 def _in_own_folder(config: Config, number: int) -> Config:
-    folder = make_plan(config, gpus_per_node=0).run_dir / str(number)
+    folder = resolve_config(config, gpus_per_node=0).run_dir / str(number)
     names = {
         "trainer.default_local_dir": str(folder),
         "trainer.experiment_name": f"{config.trainer.experiment_name}-{number}",

@@ -2,58 +2,53 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal
 
 from verl_ext.config.schema import RolloutCorrection
+from verl_ext.config.settings import Correction, Rejection
+from verl_ext.config.verl_keys import CORRECTION
 from verl_ext.core.errors import UserError
 
-Level = Literal["token", "seq_sum", "seq_mean", "seq_max"]
-Estimator = Literal["k1", "k2", "k3"]
-PREFIX = "algorithm.rollout_correction"
+
+def correction_settings(correction: RolloutCorrection, level: Literal["token", "sequence"] | None) -> Correction:
+    if correction.bypass_mode and correction.loss_type == "ppo_clip":
+        level = None  # PPO's own ratio is then the importance weight
+    return Correction(
+        level=level,
+        bounds=_bounds("rollout_is_threshold", str(correction.rollout_is_threshold)),
+        normalises=bool(level and correction.rollout_is_batch_normalize),
+        rules=_rejections(correction),
+        veto=correction.rollout_token_veto_threshold,
+        bypass=correction.bypass_mode,
+    )
 
 
-@dataclass(frozen=True)
-class Rejection:
-    """Keep a token or a sequence while `low <= estimate <= high`."""
-
-    level: Level
-    estimator: Estimator
-    low: float
-    high: float
-
-
-def parse_rejection(correction: RolloutCorrection) -> list[Rejection]:
+def _rejections(correction: RolloutCorrection) -> list[Rejection]:
     if not correction.rollout_rs:
         return []
     names = [name.strip() for name in correction.rollout_rs.split(",")]
     thresholds = correction.rollout_rs_threshold.split(",") if correction.rollout_rs_threshold else []
     if len(thresholds) not in (1, len(names)):
-        raise UserError(f"{PREFIX}.rollout_rs_threshold must give one threshold, or one for each of {names}.")
+        raise UserError(f"{CORRECTION}.rollout_rs_threshold must give one threshold, or one for each of {names}.")
     return [_rejection(name, thresholds[index % len(thresholds)]) for index, name in enumerate(names)]
-
-
-def parse_weight_threshold(correction: RolloutCorrection) -> tuple[float | None, float]:
-    """`(None, high)` truncates weights at `high`; `(low, high)` zeroes those outside the range."""
-    return _bounds("rollout_is_threshold", str(correction.rollout_is_threshold))
 
 
 def _rejection(name: str, threshold: str) -> Rejection:
     match = re.fullmatch(r"(token|seq_sum|seq_mean|seq_max)_(k[123])", name)
     if not match or name == "seq_max_k1":
         raise UserError(
-            f"{PREFIX}.rollout_rs has no form {name!r}: "
+            f"{CORRECTION}.rollout_rs has no form {name!r}: "
             "use {token,seq_sum,seq_mean}_{k1,k2,k3} or seq_max_{k2,k3}."
         )
-    level, estimator = cast(Level, match[1]), cast(Estimator, match[2])
+    level, estimator = match.groups()
     low, high = _bounds("rollout_rs_threshold", threshold)
     if estimator != "k1":
         if low is not None:
-            raise UserError(f"{PREFIX}.rollout_rs_threshold={threshold}: {name} takes one number, not a range.")
-        return Rejection(level, estimator, -math.inf, high)
+            raise UserError(f"{CORRECTION}.rollout_rs_threshold={threshold}: {name} takes one number, not a range.")
+        return Rejection(level=level, estimator=estimator, low=-math.inf, high=high)
     if low is None and high <= 1:
-        raise UserError(f"{PREFIX}.rollout_rs_threshold={threshold}: {name} bounds a ratio, so it must be above 1.")
-    return Rejection(level, estimator, math.log(low or 1 / high), math.log(high))
+        raise UserError(f"{CORRECTION}.rollout_rs_threshold={threshold}: {name} bounds a ratio, so it must be above 1.")
+    return Rejection(level=level, estimator=estimator, low=math.log(low or 1 / high), high=math.log(high))
 
 
 def _bounds(key: str, text: str) -> tuple[float | None, float]:
@@ -63,4 +58,4 @@ def _bounds(key: str, text: str) -> tuple[float | None, float]:
             return (low[0] if low else None), high
     except ValueError:
         pass
-    raise UserError(f"{PREFIX}.{key}={text}: it should be a positive number, or lo_hi with 0 < lo < hi.")
+    raise UserError(f"{CORRECTION}.{key}={text}: it should be a positive number, or lo_hi with 0 < lo < hi.")

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from verl_ext.config.checks import guarantee
 from verl_ext.config.memory import GIB, ModelShape, estimate_memory
-from verl_ext.config.plan import Plan
+from verl_ext.config.resolved import Resolved
 
 Lines = Iterator[tuple[str, str]]
 
 
-def describe_plan(plan: Plan, train_rows: int, validation_rows: int, model_shape: ModelShape | None) -> str:
+def describe_plan(plan: Resolved, train_rows: int, validation_rows: int, model_shape: ModelShape | None) -> str:
     lines = [
         *_sizes(plan, train_rows, validation_rows, model_shape),
         *_algorithm(plan),
@@ -23,11 +23,14 @@ def _count(number: int, unit: str) -> str:
     return f"{number:,} {unit}{'' if number == 1 else 's'}"
 
 
-def _sizes(plan: Plan, train_rows: int, validation_rows: int, shape: ModelShape | None) -> Lines:
+def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelShape | None) -> Lines:
     config, data = plan.config, plan.config.data
     batch, answers, rule = data.train_batch_size, config.rollout.n, config.algorithm.filter_groups
     size = f", {shape.parameters / 1e6:,.1f} million parameters" if shape else ""
-    yield "Model", plan.model_path + size + (f", LoRA of rank {rank}" if (rank := config.model.lora_rank) else "")
+    yield (
+        "Model",
+        str(config.model.path) + size + (f", LoRA of rank {rank}" if (rank := config.model.lora_rank) else ""),
+    )
     yield "Data", f"{_count(train_rows, 'training row')}, {_count(validation_rows, 'validation row')}"
     yield "Lengths", f"up to {data.max_prompt_length:,} prompt + {data.max_response_length:,} response tokens"
     yield "Step", f"{_count(batch, 'prompt')} x {_count(answers, 'answer')} = {_count(batch * answers, 'sequence')}"
@@ -51,39 +54,45 @@ def _sizes(plan: Plan, train_rows: int, validation_rows: int, shape: ModelShape 
     yield "Run", "validation only" if config.trainer.val_only else f"ends after {' or '.join(limits)}"
 
 
-def _algorithm(plan: Plan) -> Lines:
+def _algorithm(plan: Resolved) -> Lines:
     config, actor, algorithm = plan.config, plan.config.actor, plan.config.algorithm
-    low, high = actor.clip_ratio_low or actor.clip_ratio, actor.clip_ratio_high or actor.clip_ratio
-    advantages = f"{algorithm.adv_estimator} advantages{' with a critic' * plan.uses_critic}"
+    low, high = plan.clip_range
+    advantages = f"{algorithm.adv_estimator} advantages{' with a critic' if plan.uses_critic else ''}"
     loss = f"{actor.policy_loss.loss_mode} loss, {actor.loss_agg_mode}, ratio clipped to [{1 - low:g}, {1 + high:g}]"
     yield "Objective", f"{advantages}, {loss}"
     optim = actor.optim
     warmup = f"{optim.lr_warmup_steps_ratio:.0%} of the steps" if optim.lr_warmup_steps_ratio else "0 steps"
     warmup = _count(optim.lr_warmup_steps, "step") if optim.lr_warmup_steps > 0 else warmup
     yield "LR", f"{optim.lr:g}, {optim.lr_scheduler_type}, after a warm-up of {warmup}"
-    terms = [f"{actor.kl_loss_coef:g} x {actor.kl_loss_type} in the loss"] * actor.use_kl_loss
-    terms += [f"{algorithm.kl_ctrl.kl_coef:g} x {algorithm.kl_penalty} in the reward"] * algorithm.use_kl_in_reward
-    yield "KL", ", ".join(terms) or "off; no reference is loaded"
+    terms = {
+        f"{actor.kl_loss_coef:g} x {actor.kl_loss_type} in the loss": actor.use_kl_loss,
+        f"{algorithm.kl_ctrl.kl_coef:g} x {algorithm.kl_penalty} in the reward": algorithm.use_kl_in_reward,
+    }
+    yield "KL", ", ".join(text for text, used in terms.items() if used) or "off; no reference is loaded"
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
-    limit = config.reward.reward_kwargs.max_resp_len or config.data.max_response_length
+    limit = plan.overlong_limit
     ramp = f"penalty from 0 at {limit - overlong.len:,} tokens to {-overlong.penalty_factor:g} at {limit:,} tokens"
     yield "Overlong", ramp if overlong.enable else "no penalty"
     correction = algorithm.rollout_correction
-    parts = [f"importance weights by {plan.importance_level}"] * bool(plan.importance_level)
-    parts += [f"rejection by {correction.rollout_rs}"] * bool(correction.rollout_rs)
-    parts += ["token veto"] * bool(correction.rollout_token_veto_threshold) + ["bypass mode"] * correction.bypass_mode
-    if parts:
-        yield "Correction", ", ".join(parts)
+    parts = {
+        f"importance weights by {plan.importance_level}": plan.importance_level,
+        f"rejection by {correction.rollout_rs}": correction.rollout_rs,
+        "token veto": correction.rollout_token_veto_threshold,
+        "bypass mode": correction.bypass_mode,
+    }
+    if any(parts.values()):
+        yield "Correction", ", ".join(text for text, used in parts.items() if used)
 
 
-def _workers(plan: Plan) -> Lines:
+def _workers(plan: Resolved) -> Lines:
     trainer, on_gpu = plan.config.trainer, plan.device == "cuda"
     nodes = _count(trainer.nnodes, "node") + (f" x {_count(plan.gpus_per_node, 'GPU')}" if on_gpu else " (CPU)")
     micro = f"{plan.micro_batch_tokens:,} tokens a micro-batch"
     yield "Learners", f"{_count(plan.num_learners, 'rank')} on {nodes}, {plan.compute_dtype}, {micro}"
-    replicas = _count(plan.num_rollout_workers, f"{plan.engine} replica")
+    replicas = _count(plan.num_rollout_workers, f"{plan.engine_name} replica")
     width = f" of {_count(plan.config.rollout.tensor_model_parallel_size, 'GPU')}" if on_gpu else ""
     place = f"on a pool of {_count(plan.rollout_nodes, 'node')}" if plan.rollout_nodes else "beside the learners"
+    place = "in this process" if plan.is_local else place
     yield "Rollout", f"{replicas}{width} {place}, {plan.engine_dtype}, {plan.engine_slots:,} answers at once each"
     lag = f"{trainer.schedule}, up to {_count(trainer.max_staleness, 'step')} stale"
     yield "Schedule", lag if trainer.max_staleness else "synchronous"
@@ -91,7 +100,7 @@ def _workers(plan: Plan) -> Lines:
     yield "Folder", str(plan.run_dir)
 
 
-def _memory(plan: Plan, shape: ModelShape) -> Lines:
+def _memory(plan: Resolved, shape: ModelShape) -> Lines:
     def gib(size: float) -> str:
         return f"{size / GIB:,.1f} GiB"
 
@@ -102,6 +111,6 @@ def _memory(plan: Plan, shape: ModelShape) -> Lines:
     if memory.peak > memory.capacity:
         yield "Warning", f"{longest} will probably not fit. Shorten it, or use more devices, offload or LoRA."
     if memory.longest_kv > memory.kv_cache:
-        key = "gpu_memory_utilization" if (plan.device, plan.engine) == ("cuda", "vllm") else "kv_cache_gib"
+        key = "gpu_memory_utilization" if (plan.device, plan.engine_name) == ("cuda", "vllm") else "kv_cache_gib"
         needed = f"it takes {gib(memory.longest_kv)}. Raise actor_rollout_ref.rollout.{key}."
         yield "Warning", f"{longest} will not fit in the KV cache: {needed}"

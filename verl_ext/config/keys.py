@@ -22,12 +22,18 @@ def _fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, F
 FIELDS = dict(_fields(Config))
 
 
-def flatten(tree: Mapping[str, Any], is_leaf: Callable[[str], bool] = FIELDS.__contains__, prefix: str = "") -> Flat:
+def flatten(
+    tree: Mapping[str, Any],
+    is_leaf: Callable[[str], bool] = FIELDS.__contains__,
+    keep_empty: bool = False,
+    prefix: str = "",
+) -> Flat:
     """A setting whose value is a dict, such as `override_config`, stays whole."""
     flat: Flat = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        flat |= flatten(value, is_leaf, f"{key}.") if isinstance(value, Mapping) and not is_leaf(key) else {key: value}
+        is_section = isinstance(value, Mapping) and not is_leaf(key) and (value or not keep_empty)
+        flat |= flatten(value, is_leaf, keep_empty, f"{key}.") if is_section else {key: value}
     return flat
 
 

@@ -1,7 +1,8 @@
 """From Hydra overrides, or a dict, to a checked config and the notes that go with it."""
 
+import copy
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -26,6 +27,8 @@ from verl_ext.core.errors import UserError
 _PACKAGED = Path(__file__).resolve().parents[1] / "presets"
 CONFIG_DIR = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[1] / "config"
 GROUPS = ("experiment", "model", "data", "cluster")
+Override = str | Mapping[str, Any]
+"""`key=value`, or values by key, dotted or nested."""
 _PARSER = OverridesParser.create()
 # One entry of a list or a sweep. A comma within quotes or any kind of brackets does not end it.
 _ENTRY = re.compile(r"""'[^']*'|"[^"]*"|(?=[^,\s])(?:\s*(?:\{[^}]*\}|\([^)]*\)|\[[^]]*\]|[^,\s]))+""")
@@ -35,14 +38,42 @@ _NOT_PLAIN = re.compile(r"""^['"[=]|(?<!\$)\{|\s\+*[\w.]+\.\w+=""")
 ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"))
 
 
-def load_config(overrides: list[str], config_name: str = "dapo") -> tuple[Config, list[str]]:
+def load_config(overrides: Sequence[Override], config_name: str = "dapo") -> tuple[Config, list[str]]:
     """Compose and check a config as the command line does. Returns it with notes for the user."""
     return config_from_dict(compose_settings(overrides, config_name), given=override_keys(overrides))
 
 
-def compose_settings(overrides: list[str], config_name: str) -> dict[str, Any]:
+def compose_settings(overrides: Sequence[Override], config_name: str) -> dict[str, Any]:
+    texts, values = list[str](), dict[str, Any]()
+    for override in overrides:
+        if isinstance(override, str):
+            texts.append(prepare_override(override))
+            values.pop(override_keys([override]).pop(), None)  # the later of the two counts
+            continue
+        for key, value in _leaves(override).items():
+            if key in GROUPS and not isinstance(value, Mapping):
+                texts.append(f"{key}={value}")
+            else:
+                values[key] = value
     with hydra_errors(), initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return resolve(compose(config_name, [prepare_override(override) for override in overrides]))
+        return with_values(resolve(compose(config_name, texts)), values)
+
+
+def with_values(tree: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A mapping among the values is merged into what is there. Text is taken as it is, with no interpolation."""
+    changed = copy.deepcopy(dict(tree))
+    for key, value in _leaves(values).items():
+        *parents, name = key.split(".")
+        node = changed
+        for parent in parents:
+            node[parent] = node[parent] if isinstance(node.get(parent), dict) else {}
+            node = node[parent]
+        node[name] = node[name] if value == {} and isinstance(node.get(name), dict) else value
+    return changed
+
+
+def _leaves(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.lstrip("+"): value for key, value in flatten(values, lambda _: False, keep_empty=True).items()}
 
 
 def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = None) -> tuple[Config, list[str]]:
@@ -97,8 +128,9 @@ def _parses(value: str) -> bool:
     return True
 
 
-def override_keys(overrides: Collection[str]) -> set[str]:
-    return {override.lstrip("+").partition("=")[0] for override in overrides}
+def override_keys(overrides: Collection[Override]) -> set[str]:
+    typed = {override.lstrip("+").partition("=")[0] for override in overrides if isinstance(override, str)}
+    return typed.union(*(_leaves(override) for override in overrides if not isinstance(override, str)))
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.resolved import Resolved
 
 GIB = 2**30
 BYTES = {"float32": 4, "bfloat16": 2}
@@ -55,10 +55,10 @@ def model_shape(model: Any) -> ModelShape | None:
         return None
 
 
-def estimate_memory(plan: Plan, shape: ModelShape) -> Memory:
+def estimate_memory(plan: Resolved, shape: ModelShape) -> Memory:
     config, rollout, fsdp = plan.config, plan.config.rollout, plan.config.actor.fsdp_config
     capacity, source = _capacity(plan)
-    shard = shape.parameters / (fsdp.fsdp_size if 0 < fsdp.fsdp_size < plan.num_learners else plan.num_learners)
+    shard = shape.parameters / plan.learner_shards
     lora = config.model.lora_rank > 0
     state = shard * ((4 if lora else TRAINED) + 4 * (plan.uses_reference and not lora) + TRAINED * plan.uses_critic)
 
@@ -70,7 +70,7 @@ def estimate_memory(plan: Plan, shape: ModelShape) -> Memory:
     number = BYTES[plan.engine_dtype] / rollout.tensor_model_parallel_size
     weights = shape.parameters * number
     cache = rollout.kv_cache_gib * GIB
-    if plan.device == "cuda" and plan.engine == "vllm":
+    if plan.device == "cuda" and plan.engine_name == "vllm":
         cache = max(0, rollout.gpu_memory_utilization * capacity - weights)
 
     training, generating = state + activations, weights + cache
@@ -79,7 +79,7 @@ def estimate_memory(plan: Plan, shape: ModelShape) -> Memory:
         generating *= -(-plan.num_rollout_workers // (plan.rollout_nodes or config.trainer.nnodes))
     if plan.rollout_nodes:
         peak = max(training, generating)
-    elif plan.shares_gpus and plan.engine == "vllm" and rollout.free_cache_engine:
+    elif plan.shares_gpus and plan.engine_name == "vllm" and rollout.free_cache_engine:
         peak = max(training, generating + (0 if fsdp.param_offload and fsdp.optimizer_offload else state))
     else:
         peak = training + generating
@@ -95,7 +95,7 @@ def estimate_memory(plan: Plan, shape: ModelShape) -> Memory:
     )
 
 
-def _capacity(plan: Plan) -> tuple[float, str]:
+def _capacity(plan: Resolved) -> tuple[float, str]:
     if plan.device == "cpu":
         return psutil.virtual_memory().total, "of host memory"
     try:  # asking torch would take a share of the GPU for the driver

@@ -1,123 +1,385 @@
-"""What follows from a config and the hardware: every `auto` and null made concrete."""
+"""The plan: each component's settings, in its own words. Only whoever assembles a run holds all of it."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from verl_ext.config.schema import Config
+from verl_ext.config import schema
+from verl_ext.config import settings as s
+from verl_ext.config.correction import correction_settings
+from verl_ext.config.keys import flatten
+from verl_ext.config.resolved import Resolved, locate_model, resolve_config
+from verl_ext.core.errors import UserError
+from verl_ext.core.sampling import Sampling, Tolerance
+from verl_ext.user_code import OBJECT, UserCode, UserFile, UserObject
+
+
+def make_plan(config: schema.Config, gpus_per_node: int, objects: Mapping[str, Any] | None = None) -> "Plan":
+    """`objects` has what the config's `python://` names stand for."""
+    return Plan(**vars(resolve_config(config, gpus_per_node)), objects=objects or {})
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    config: Config
-    run_dir: Path
-    model_path: str
-    seed: int
-    deterministic: bool
-    """Whether to pay for bit-for-bit kernels."""
-    device: Literal["cpu", "cuda"]
-    gpus_per_node: int
-    """GPUs that the run uses on each learner node; 0 on CPU."""
-    engine: Literal["torch", "vllm"]
-    num_learners: int
-    num_rollout_workers: int
-    rollout_nodes: int
-    """Nodes of the rollout pool; 0 when colocated."""
-    reward_workers_each: int
-    """Scoring processes of each rollout worker."""
-    storage_units: int
-    engine_slots: int
-    """Answers that one replica generates at once."""
-    engine_dtype: Literal["float32", "bfloat16"]
-    compute_dtype: Literal["float32", "bfloat16"]
-    micro_batch_tokens: int
-    gradient_checkpointing: bool
-    mini_batch_groups: int
-    draw_cap: int | None
-    """Most draws that a step examines."""
-    epochs: int | None
-    importance_level: Literal["token", "sequence"] | None
+class Plan(Resolved):
+    """Users' files are read when the settings that hold them are first asked for."""
 
-    @property
-    def max_length(self) -> int:
-        return self.config.data.max_prompt_length + self.config.data.max_response_length
+    objects: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
-    def uses_reference(self) -> bool:
-        return self.config.algorithm.use_kl_in_reward or self.config.actor.use_kl_loss
+    @cached_property
+    def model(self) -> s.ModelSettings:
+        model = self.config.model
+        lora = s.Lora(rank=model.lora_rank, alpha=model.lora_alpha, targets=model.target_modules)
+        return s.ModelSettings(
+            path=locate_model(model.path or ""),
+            trust_remote_code=model.trust_remote_code,
+            overrides=model.override_config,
+            chat_template=model.custom_chat_template,
+            max_length=self.max_length,
+            lora=lora if lora.rank else None,
+        )
 
-    @property
-    def uses_critic(self) -> bool:
-        return self.config.algorithm.adv_estimator == "gae"
+    @cached_property
+    def data(self) -> s.DataSettings:
+        data, reward = self.config.data, self.config.reward
+        own_reward = reward.custom_reward_function.path or reward.reward_model.enable or reward.functions
+        keys = "prompt_key", "answer_key", "system_key", "data_source", "system_prompt", "prompt_template"
+        return s.DataSettings(
+            training=[self._object(name) if name.startswith(OBJECT) else name for name in data.train_files],
+            validation=[self._object(name) if name.startswith(OBJECT) else name for name in data.val_files],
+            held_out=0 if data.val_files else data.val_split,
+            most_training_rows=None if data.train_max_samples < 0 else data.train_max_samples,
+            most_validation_rows=None if data.val_max_samples < 0 else data.val_max_samples,
+            shuffle=data.shuffle,
+            seed=self.seed if data.seed is None else data.seed,
+            columns=s.ColumnSettings(
+                **{key: getattr(data, key) for key in keys},
+                needs_answer=not own_reward or any(part.path is None for part in reward.functions.values()),
+            ),
+            prompts=s.PromptSettings(
+                model=self.model,
+                transform=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
+                transform_seed=self.seed,
+                chat=data.apply_chat_template,
+                template_variables=data.apply_chat_template_kwargs,
+                template_date=data.chat_template_date,
+                max_length=data.max_prompt_length,
+                overlong="drop" if data.filter_overlong_prompts else data.truncation,
+            ),
+            processes=data.dataloader_num_workers,
+            timeout_s=self.config.trainer.stall_timeout_s,
+        )
 
-    @property
-    def filter_needs_kl(self) -> bool:
-        algorithm = self.config.algorithm
-        rule = algorithm.filter_groups
-        return rule.enable and rule.metric == "seq_final_reward" and algorithm.use_kl_in_reward
+    @cached_property
+    def reward(self) -> s.RewardSettings:
+        reward, model = self.config.reward, self.config.reward.reward_model
+        functions = dict(reward.functions)
+        if reward.custom_reward_function.path or not (functions or model.enable):
+            functions["custom"] = reward.custom_reward_function
+        parts = [
+            s.RewardPart(
+                name=name,
+                weight=own.weight,
+                code=self._code(own.path, own.name) if own.path else None,
+                kwargs=own.reward_kwargs,
+            )
+            for name, own in functions.items()
+        ]
+        if model.enable:
+            path = locate_model(model.model_path or "")
+            parts.append(s.RewardPart(name="reward_model", weight=model.weight, kwargs={}, model_path=path))
+        ramp = reward.reward_kwargs.overlong_buffer_cfg
+        overlong = s.Overlong(limit=self.overlong_limit, buffer=ramp.len, factor=ramp.penalty_factor, log=ramp.log)
+        return s.RewardSettings(
+            parts=tuple(sorted(parts, key=lambda part: part.name)),  # the order of a sum shows in its last bit
+            overlong=overlong if ramp.enable else None,
+            processes=self.reward_workers_each,
+            timeout_s=reward.timeout_s,
+            trust_remote_code=self.model.trust_remote_code,
+            template_date=self.config.data.chat_template_date,
+        )
 
-    @property
-    def shares_gpus(self) -> bool:
-        """Whether generation and training must take turns."""
-        return self.device == "cuda" and not self.rollout_nodes
+    @cached_property
+    def engine(self) -> s.EngineSettings:
+        rollout = self.config.rollout
+        vllm = s.VllmSettings(
+            gpus=rollout.tensor_model_parallel_size,
+            memory_fraction=rollout.gpu_memory_utilization,
+            chunked_prefill=rollout.enable_chunked_prefill,
+            eager=rollout.enforce_eager,
+            sleeps=self.shares_gpus and rollout.free_cache_engine,
+            arguments=rollout.engine_kwargs.vllm,
+        )
+        return s.EngineSettings(
+            model=self.model,
+            device=self.device,
+            dtype=self.engine_dtype,
+            slots=self.engine_slots,
+            tokens_per_pass=rollout.max_num_batched_tokens,
+            kv_cache_bytes=int(rollout.kv_cache_gib * 2**30),
+            prefix_caching=rollout.enable_prefix_caching,
+            deterministic=self.deterministic,
+            insists_on_determinism=self.config.trainer.deterministic is True,
+            vllm=vllm if self.engine_name == "vllm" else None,
+        )
 
-    def total_steps(self, train_rows: int) -> int | None:
-        """The number of steps, where it can be known beforehand."""
-        limits = [self.config.trainer.total_training_steps]
-        if self.epochs and not self.config.algorithm.filter_groups.enable:
-            limits.append(self.epochs * train_rows // self.config.data.train_batch_size)
-        return min((limit for limit in limits if limit is not None), default=None)
+    @cached_property
+    def rollout(self) -> s.RolloutSettings:
+        rollout = self.config.rollout
+        return s.RolloutSettings(
+            engine=self.engine,
+            reward=self.reward,
+            training=self._group(rollout),
+            validation=self._group(rollout.val_kwargs),
+            seed=self.seed if rollout.seed is None else rollout.seed,
+            ignore_eos=rollout.ignore_eos,
+            sleeps_when_paused=rollout.free_cache_engine,
+            mixes_versions=self.schedule.free,
+        )
+
+    @cached_property
+    def algorithm(self) -> s.AlgorithmSettings:
+        algorithm, actor = self.config.algorithm, self.config.actor
+        rule, control, correction = algorithm.filter_groups, algorithm.kl_ctrl, algorithm.rollout_correction
+        own_rule = self._code(*_split(rule.function)) if rule.function else None
+        group_filter = s.FilterSettings(metric=rule.metric, rule=own_rule, after_kl=self.filter_needs_kl)
+        target = control.target_kl if control.type == "adaptive" else None
+        kl = s.KlTerm(
+            estimator=algorithm.kl_penalty, coefficient=control.kl_coef, target=target, horizon=control.horizon
+        )
+        kl_loss = s.KlTerm(estimator=actor.kl_loss_type, coefficient=actor.kl_loss_coef)
+        return s.AlgorithmSettings(
+            filter=group_filter if rule.enable else None,
+            estimator=self._name_or_code(algorithm.adv_estimator),
+            divides_by_std=algorithm.norm_adv_by_std_in_grpo,
+            gamma=algorithm.gamma,
+            lam=algorithm.lam,
+            loss="reinforce"
+            if correction.loss_type == "reinforce"
+            else self._name_or_code(actor.policy_loss.loss_mode),
+            clip_low=self.clip_range[0],
+            clip_high=self.clip_range[1],
+            clip_dual=actor.clip_ratio_c,
+            value_clip=self.config.critic.cliprange_value,
+            aggregation=actor.loss_agg_mode,
+            loss_scale=actor.loss_scale_factor or self.config.data.max_response_length,
+            masks_truncated=actor.mask_truncated,
+            entropy_weight=actor.entropy_coeff,
+            kl_in_loss=kl_loss if actor.use_kl_loss else None,
+            kl_in_reward=kl if algorithm.use_kl_in_reward else None,
+            correction=correction_settings(correction, self.importance_level),
+        )
+
+    @cached_property
+    def learner(self) -> s.LearnerSettings:
+        config, actor = self.config, self.config.actor
+        critic_path = locate_model(config.critic.model.path or self.model.path)
+        return s.LearnerSettings(
+            model=self.model,
+            algorithm=self.algorithm,
+            mesh=s.MeshSettings(
+                device=self.device,
+                dtype=self.compute_dtype,
+                ranks=self.num_learners,
+                shards=self.learner_shards,
+                timeout_s=config.trainer.stall_timeout_s,
+            ),
+            passes=s.PassSettings(
+                packs=config.model.use_remove_padding,
+                tokens=self.micro_batch_tokens,
+                episodes=actor.ppo_micro_batch_size_per_gpu,
+                recomputes=self.gradient_checkpointing,
+                temperature=config.rollout.temperature,
+            ),
+            optimizer=_optimizer(actor.optim),
+            critic=s.CriticSettings(
+                model=replace(self.model, path=critic_path, lora=None),
+                optimizer=_optimizer(config.critic.optim),
+                first_policy_step=config.trainer.critic_warmup,
+            ),
+            reference=s.ReferenceSettings(
+                moves_every=config.ref.update_freq,
+                moves_by=config.ref.update_alpha,
+                offload=config.ref.fsdp_config.param_offload,
+            ),
+            mini_batch_groups=self.mini_batch_groups,
+            epochs=actor.ppo_epochs,
+            shuffle=actor.shuffle,
+            seed=self.seed,
+            deterministic=self.deterministic,
+            offload_weights=actor.fsdp_config.param_offload,
+            offload_optimizer=actor.fsdp_config.optimizer_offload,
+            engine_trusts_tying=self.engine_name == "vllm",
+        )
+
+    @cached_property
+    def weights(self) -> s.WeightSettings:
+        takes_turns = not self.schedule.staleness and not self.schedule.free
+        is_whole = self.device == "cpu" and self.num_learners == 1 and self.engine_dtype == "float32"
+        return s.WeightSettings(
+            dtype="float32" if self.model.lora else self.engine_dtype,
+            bucket_bytes=self.config.rollout.weight_bucket_mib * 2**20,
+            in_place=takes_turns and is_whole and len(self.gpus_by_node) == 1,
+        )
+
+    @cached_property
+    def buffer(self) -> s.BufferSettings:
+        data, rule = self.config.data, self.config.algorithm.filter_groups
+        return s.BufferSettings(
+            batch_size=data.train_batch_size,
+            filtering=rule.enable,
+            judged_after_kl=self.filter_needs_kl,
+            draw_cap=self.draw_cap,
+            draws_a_round=data.gen_batch_size or data.train_batch_size,
+            on_exhausted=rule.on_exhausted,
+            max_skips=rule.max_consecutive_skips,
+            places=self.num_rollout_workers * self.engine_slots / self.config.rollout.n,
+            carries_over=self.schedule.free,
+            dumped_groups=self.validation.dumped_groups,
+            max_prompt_length=data.max_prompt_length,
+        )
+
+    @cached_property
+    def schedule(self) -> s.ScheduleSettings:
+        trainer = self.config.trainer
+        return s.ScheduleSettings(
+            staleness=trainer.max_staleness,
+            free=trainer.schedule == "free",
+            shares_gpus=self.shares_gpus,
+            epochs=self.epochs,
+            profiled_steps=trainer.profile_steps or [],
+        )
+
+    @cached_property
+    def validation(self) -> s.ValidationSettings:
+        trainer = self.config.trainer
+        return s.ValidationSettings(
+            every=max(trainer.test_freq, 0),
+            first=trainer.val_before_train,
+            only=trainer.val_only,
+            best_metric=trainer.keep_best_metric,
+            best_is_lowest=trainer.keep_best_mode == "min",
+            dumped_groups=math.inf if trainer.dump_prompts < 0 else trainer.dump_prompts,
+            concurrency=4 * self.num_rollout_workers * self.engine_slots,
+        )
+
+    @cached_property
+    def saving(self) -> s.SaveSettings:
+        trainer = self.config.trainer
+        return s.SaveSettings(
+            run_dir=self.run_dir,
+            every=max(trainer.save_freq, 0),
+            interval_s=trainer.save_interval_s or math.inf,
+            in_background=trainer.async_save,
+            keep=trainer.max_actor_ckpt_to_keep,
+            exports_each="hf_model" in self.config.actor.checkpoint.save_contents,
+            timeout_s=trainer.stall_timeout_s,
+            patience_s=trainer.resource_timeout_s,
+        )
+
+    @cached_property
+    def resume(self) -> s.ResumeSettings:
+        trainer, ref = self.config.trainer, self.config.ref
+        named = trainer.resume_from_path if trainer.resume_mode == "resume_path" else None
+        return s.ResumeSettings(
+            run_dir=self.run_dir,
+            enabled=trainer.resume_mode != "disable",
+            origin=named and str(Path(named).expanduser().resolve()),
+            allowed_changes=trainer.allow_changes,
+            overwrite=trainer.overwrite,
+            lost_reference=ref.on_load_failure if ref.update_freq else None,
+        )
+
+    @cached_property
+    def cluster(self) -> s.ClusterSettings:
+        return s.ClusterSettings(
+            device=self.device,
+            run_dir=self.run_dir,
+            joins=self.joins_cluster,
+            gpus_by_node=self.gpus_by_node,
+            learner_nodes=self.config.trainer.nnodes,
+            learners=self.num_learners,
+            replicas=self.num_rollout_workers,
+            gpus_a_replica=self.config.rollout.tensor_model_parallel_size,
+            storage_units=self.config.transfer_queue.backend.SimpleStorage.num_data_storage_units
+            or len(self.gpus_by_node),
+            overlaps=self.schedule.staleness > 0,
+            deterministic=self.deterministic,
+            timeout_s=self.config.trainer.resource_timeout_s,
+        )
+
+    @cached_property
+    def recovery(self) -> s.RecoverySettings:
+        trainer = self.config.trainer
+        return s.RecoverySettings(
+            max_restarts=0 if self.is_local else trainer.max_restarts,
+            stall_timeout_s=trainer.stall_timeout_s,
+            start_timeout_s=max(trainer.stall_timeout_s, 600) + trainer.resource_timeout_s,
+            shares_gpus=self.shares_gpus,
+        )
+
+    @cached_property
+    def tracking(self) -> s.TrackingSettings:
+        config, sampling = self.config, self._group(self.config.rollout).sampling
+        shown = flatten(config.model_dump(mode="json"), lambda key: False)
+        private = "ray_kwargs.", ".engine_kwargs.", ".reward_kwargs."  # where people put access tokens
+        return s.TrackingSettings(
+            run_dir=self.run_dir,
+            loggers=list(dict.fromkeys(config.trainer.logger)),
+            project=config.trainer.project_name,
+            experiment=config.trainer.experiment_name,
+            config={
+                key: value
+                for key, value in shown.items()
+                if key.startswith("reward.reward_kwargs.") or not any(part in key for part in private)
+            },
+            progress_bar=self.reward_workers_each > 0,  # it would draw over a debugger's prompt
+            health=s.HealthSettings(
+                max_response_length=None if config.rollout.ignore_eos else sampling.max_tokens,
+                batch_size=config.data.train_batch_size,
+                draw_cap=self.draw_cap,
+                may_be_stale=self.schedule.staleness > 0,
+                tolerance=None if sampling.is_truncated else Tolerance.of(self.engine_dtype, self.compute_dtype),
+                reward_timeout_s=config.reward.timeout_s,
+            ),
+        )
+
+    def _group(self, own: schema.Rollout | schema.ValSampling) -> s.GroupSettings:
+        limit = self.config.data.max_response_length
+        sampling = Sampling(max_tokens=limit, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
+        return s.GroupSettings(size=own.n, sampling=sampling)
+
+    def _name_or_code(self, value: str) -> str | UserCode:
+        return self._code(*_split(value)) if ":" in value else value
+
+    def _code(self, path: str, name: str) -> UserCode:
+        return UserObject(self._object(path)) if path.startswith(OBJECT) else UserFile.read(path, name)
+
+    def _object(self, name: str) -> Any:
+        if name not in self.objects:
+            raise UserError(f"{name} stands for an object that was handed over from Python. Give it again, or a file.")
+        return self.objects[name]
 
 
-def make_plan(config: Config, gpus_per_node: int, seed: int | None = None) -> Plan:
-    """Derive the plan for nodes with `gpus_per_node` GPUs. `seed` stands in for an unset `trainer.seed`."""
-    trainer, rollout, actor, data = config.trainer, config.rollout, config.actor, config.data
-    gpus = gpus_per_node if trainer.n_gpus_per_node is None else trainer.n_gpus_per_node
-    on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and gpus > 0)
-    gpus = max(gpus, 1)
-    learners = trainer.num_learners or trainer.nnodes * (gpus if on_gpu else 1)
-    rollout_gpus = rollout.nnodes * (rollout.n_gpus_per_node or gpus) or learners
-    replicas = rollout.num_workers or max(
-        1, rollout_gpus // rollout.tensor_model_parallel_size if on_gpu else rollout.nnodes
+def _split(reference: str) -> tuple[str, str]:
+    if reference.startswith(OBJECT):
+        return reference, ""
+    path, _, name = reference.rpartition(":")
+    if not path or not name.isidentifier():
+        raise UserError(f"'{reference}' names no function. Write file.py:function or pkg://module:function.")
+    return path, name
+
+
+def _optimizer(optim: schema.Optim) -> s.OptimizerSettings:
+    return s.OptimizerSettings(
+        lr=optim.lr,
+        weight_decay=optim.weight_decay,
+        betas=optim.betas,
+        clip_norm=optim.clip_grad,
+        warmup_steps=max(optim.lr_warmup_steps, 0),
+        warmup_fraction=optim.lr_warmup_steps_ratio,
+        cosine_cycles=optim.num_cycles if optim.lr_scheduler_type == "cosine" else None,
+        floor=optim.min_lr_ratio,
     )
-    engine = rollout.name if rollout.name != "auto" else "vllm" if on_gpu else "torch"
-    native: Literal["float32", "bfloat16"] = "bfloat16" if on_gpu else "float32"
-    rule, correction = config.algorithm.filter_groups, config.algorithm.rollout_correction
-    capped = rule.enable and rule.max_num_gen_batches > 0
-    checkpointing = config.model.enable_gradient_checkpointing
-    if checkpointing is None:
-        checkpointing = on_gpu or data.max_prompt_length + data.max_response_length > 2048
-    nearly_free = not on_gpu and engine == "torch" and trainer.schedule == "fixed_lag"
-    stale = trainer.max_staleness > 0
-    folder = trainer.default_local_dir or f"checkpoints/{trainer.project_name}/{trainer.experiment_name}"
-    return Plan(
-        config=config,
-        run_dir=Path(folder).expanduser().absolute(),
-        model_path=locate_model(config.model.path or ""),
-        seed=(seed or 0) if trainer.seed is None else trainer.seed,
-        deterministic=nearly_free if trainer.deterministic == "auto" else trainer.deterministic,
-        device="cuda" if on_gpu else "cpu",
-        gpus_per_node=gpus if on_gpu else 0,
-        engine=engine,
-        num_learners=learners,
-        num_rollout_workers=replicas,
-        rollout_nodes=rollout.nnodes,
-        reward_workers_each=-(-(config.reward.num_workers or (8 if on_gpu else 2)) // replicas),
-        storage_units=config.transfer_queue.backend.SimpleStorage.num_data_storage_units
-        or trainer.nnodes + rollout.nnodes,
-        engine_slots=rollout.max_num_seqs or (256 if on_gpu else 96),
-        engine_dtype=native if rollout.dtype == "auto" else rollout.dtype,
-        compute_dtype=native if actor.fsdp_config.dtype == "auto" else actor.fsdp_config.dtype,
-        micro_batch_tokens=actor.ppo_max_token_len_per_gpu or (16384 if on_gpu else data.max_prompt_length + 512),
-        gradient_checkpointing=checkpointing,
-        mini_batch_groups=min(actor.ppo_mini_batch_size or data.train_batch_size, data.train_batch_size),
-        draw_cap=rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size) if capped else None,
-        epochs=trainer.total_epochs or (None if trainer.total_training_steps else 1),
-        importance_level=correction.rollout_is if correction.rollout_is != "auto" else "token" if stale else None,
-    )
-
-
-def locate_model(name: str) -> str:
-    """Make a folder absolute, since workers may start elsewhere; leave a hub name as it is."""
-    folder = Path(name).expanduser()
-    return str(folder.absolute()) if name and folder.is_dir() else name

@@ -14,7 +14,7 @@ from pydantic import (
     PositiveInt,
 )
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 TopK = Annotated[int, Field(ge=-1)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
@@ -122,11 +122,11 @@ class Optim(Section):
     """Largest global gradient norm."""
     lr_warmup_steps: int = -1
     """Steps of linear warm-up; if not positive, the ratio applies."""
-    lr_warmup_steps_ratio: Share = 0.0
+    lr_warmup_steps_ratio: Fraction = 0.0
     """Warm-up as a share of all steps."""
     lr_scheduler_type: Literal["constant", "cosine"] = "constant"
     """Shape after the warm-up."""
-    min_lr_ratio: Share = 0.0
+    min_lr_ratio: Fraction = 0.0
     """Floor of the cosine, as a share of `lr`."""
     num_cycles: PositiveFloat = 0.5
     """Periods of the cosine."""
@@ -350,9 +350,9 @@ class Algorithm(Section):
     """`grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `gae`, or `file.py:function`."""
     norm_adv_by_std_in_grpo: bool = True
     """Divide by the group's standard deviation."""
-    gamma: Share = 1.0
+    gamma: Fraction = 1.0
     """Discount of `gae` and `reinforce_plus_plus`."""
-    lam: Share = 1.0
+    lam: Fraction = 1.0
     """GAE's lambda."""
     use_kl_in_reward: bool = False
     """Subtract KL to the reference from each token's reward."""
@@ -406,8 +406,8 @@ class Reward(Section):
     """Several rewards by name, each with `path`, `name`, `reward_kwargs` and `weight`; logged apart."""
     reward_model: RewardModel = RewardModel()
     reward_kwargs: RewardKwargs = RewardKwargs()
-    num_workers: PositiveInt | None = None
-    """Scoring processes, shared out among the rollout workers. Null: 8 on GPUs, 2 on CPU."""
+    num_workers: NonNegativeInt | None = None
+    """Scoring processes, shared out among the rollout workers; 0 scores in those. Null: 8 on GPUs, 2 on CPU."""
     timeout_s: PositiveFloat = 60.0
     """Deadline for scoring one answer."""
 
@@ -435,6 +435,8 @@ class Trainer(Section):
     """`fixed_lag` is reproducible; under `free`, answers continue across weight updates."""
     critic_warmup: NonNegativeInt = 0
     """The policy trains from this step on."""
+    runtime: Literal["ray", "local"] = "ray"
+    """`local` runs one learner and one engine in this process, without Ray."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Auto: GPUs if there are any."""
     nnodes: PositiveInt = 1

@@ -2,19 +2,31 @@
 
 
 class RunError(Exception):
-    """A failure whose message says everything, so it is shown without a traceback."""
+    """A failure whose message says everything, so it is shown without a traceback.
+
+    >>> RunError("The learner died.").exit_status
+    1
+    """
 
     exit_status = 1
 
 
 class UserError(RunError):
-    """Bad config or input. The message names the cause and the fix."""
+    """Bad config or input. The message names the cause and the fix.
+
+    >>> UserError("No data: set data.train_files.").exit_status
+    2
+    """
 
     exit_status = 2
 
 
 class SamplingExhausted(RunError):
-    """A step reached the sampling cap with its batch unfilled."""
+    """A step reached the sampling cap with its batch unfilled. The finished steps are saved.
+
+    >>> SamplingExhausted("All groups were wrong.").exit_status
+    3
+    """
 
     exit_status = 3
 
@@ -27,8 +39,16 @@ class WorkerLost(RunError):
     """A worker that holds state died or stalled; the job can go on from its last checkpoint."""
 
 
+class WorkerFailed(WorkerLost):
+    """A worker raised. That is often the echo of another's death, so it is treated as a loss unless all are alive."""
+
+
 class Interrupted(RunError):
-    """A signal asked the run to stop."""
+    """A signal asked the run to stop.
+
+    >>> Interrupted("Stopped by SIGTERM.", 15).exit_status
+    143
+    """
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

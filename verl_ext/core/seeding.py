@@ -4,10 +4,14 @@ import hashlib
 import json
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import types
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
 
 import numpy as np
+
+_in_use = threading.RLock()
 
 
 def derive_seed(*identity: int | str) -> int:
@@ -16,25 +20,58 @@ def derive_seed(*identity: int | str) -> int:
     return int.from_bytes(digest, "big") >> 1
 
 
-def seed_globals(seed: int) -> None:
-    """Seed Python, NumPy and, if this process has imported it, torch's CPU generator."""
-    random.seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # with Python's key it would be Python's stream
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
+class Generators:
+    """A state of Python's, NumPy's and torch's global generators that holds only within its `with` blocks.
+
+    So users' code draws the same numbers whatever else runs in its process, and disturbs none of that.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self.state: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        _in_use.acquire()
+        self._outside = _global_state()
+        torch = sys.modules.get("torch")
+        if not self.state:
+            random.seed(self._seed)
+            np.random.seed([self._seed & 0xFFFFFFFF, self._seed >> 32, 1])  # Python's key would give Python's stream
+        if torch and "torch" not in self.state:
+            torch.default_generator.manual_seed(self._seed)
+        _set_global_state(self.state)
+
+    def __exit__(self, *_: object) -> None:
+        self.state = _global_state()
+        _set_global_state(self._outside)
+        _in_use.release()
+
+    @types.coroutine
+    def awaiting(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        """Await with these generators in place, but not while other tasks run."""
+        steps = awaitable.__await__()
+        resume: Callable[[Any], Any] = steps.send
+        received = None
+        while True:
+            try:
+                with self:
+                    waiting_for = resume(received)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, received = steps.send, (yield waiting_for)
+            except BaseException as error:
+                resume, received = steps.throw, error
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Run a block under `seed`, then put the global generators back."""
-    torch = sys.modules.get("torch")
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state() if torch else None
-    seed_globals(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)
+def _global_state() -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state()}
+    return state | ({"torch": torch.get_rng_state()} if (torch := sys.modules.get("torch")) else {})
+
+
+def _set_global_state(state: dict[str, Any]) -> None:
+    if state:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+    if "torch" in state:
+        sys.modules["torch"].set_rng_state(state["torch"])

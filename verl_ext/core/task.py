@@ -1,20 +1,30 @@
-"""The record that the prompt stream hands to rollout and reward."""
+"""What the policy is asked to do."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Task:
+    """One draw from the data: a row, made ready for an environment and a reward.
+
+    >>> Task(draw=0, row_index=7, token_ids=[5, 6], text="2+2?", data_source="sums", ground_truth="4").draw
+    0
+    """
+
     draw: int
-    row: int
-    """Index from 0 among all the rows of the files, before any split or subset."""
+    row_index: int
+    """From 0 among all the rows of the files, before any split or subset."""
     token_ids: list[int] | None
     """None when the prompt was dropped as overlong; the draw keeps its number."""
     text: str
     """What the model sees, after templating."""
     data_source: str
     ground_truth: Any
-    extra_info: dict[str, Any]
+    extra_info: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """The conversation before templating, for a reward model with a template of its own."""
+    """The conversation before templating."""
+
+    @property
+    def where(self) -> str:
+        return f"row {self.row_index} (draw {self.draw}, source {self.data_source}, truth {self.ground_truth!r:.80})"

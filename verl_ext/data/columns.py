@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from verl_ext.config.schema import Config, Data
+from verl_ext.config.settings import ColumnSettings
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import fold
 from verl_ext.data.roles import ColumnRoles
@@ -22,21 +22,15 @@ ANSWER_NAMES = [
 VERL_ANSWER = ("reward_model", "ground_truth")
 
 
-def headings(data: Data) -> set[str]:
+def headings(data: ColumnSettings) -> set[str]:
     """The names by which the header of a table is known."""
     known = [name for tier in PROMPT_NAMES + ANSWER_NAMES for name in tier]
     named = [data.prompt_key, data.answer_key, data.system_key, *placeholders(data.prompt_template)]
     return {fold(name) for name in known + named if name}
 
 
-def uses_builtin_scorer(config: Config) -> bool:
-    reward = config.reward
-    own_reward = reward.custom_reward_function.path or reward.reward_model.enable or reward.functions
-    return not own_reward or any(function.path is None for function in reward.functions.values())
-
-
-def find_roles(config: Config, file: str, columns: Sequence[str], note: Callable[[str], object]) -> ColumnRoles:
-    data, names = config.data, placeholders(config.data.prompt_template)
+def find_roles(data: ColumnSettings, file: str, columns: Sequence[str], note: Callable[[str], object]) -> ColumnRoles:
+    names = placeholders(data.prompt_template)
     listing = f"Its columns are {', '.join(map(repr, columns[:20]))}."
 
     def find(*names: str) -> list[str]:
@@ -65,7 +59,7 @@ def find_roles(config: Config, file: str, columns: Sequence[str], note: Callable
         key = data.prompt_key or ("prompt" if is_verl and "prompt" in columns else None)
         fields["prompt"] = named(key or guess(PROMPT_NAMES, "prompt", "data.prompt_key", True) or "", "data.prompt_key")
     system = named(data.system_key, "data.system_key") if data.system_key else None
-    needs_answer = uses_builtin_scorer(config)
+    needs_answer = data.needs_answer
     answer: str | None
     if data.answer_key:
         answer, _, field = data.answer_key.partition(".")

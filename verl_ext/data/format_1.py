@@ -22,7 +22,7 @@ class Format1Rows(Rows):
     """The same rows as format 1 saw them. Which of them count as copies decides which are trained on."""
 
     def __init__(self, rows: Rows) -> None:
-        self.builder, self.starts, self.roles = rows.builder, rows.starts, rows.roles
+        self.settings, self.builder, self.starts, self.roles = rows.settings, rows.builder, rows.starts, rows.roles
         self.tables = list(map(_stripped, rows.tables))
         digests = (hash_columns(table, lambda _, cells: content(cells, sort_fields=False)) for table in self.tables)
         self.digest = hashlib.sha256(b"".join(digests)).digest()

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from verl_ext.config.schema import Data
+from verl_ext.config.settings import ColumnSettings
 from verl_ext.data.cells import BadRow, as_object, as_text, decoded, fold, is_null, readable
 from verl_ext.data.media import refuse_media
 from verl_ext.data.messages import as_messages
@@ -19,7 +19,7 @@ INDENTED = re.compile(rf"\n*(\t|  )(?!\s*{NUMBER}\s*$)")
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    data: Data
+    settings: ColumnSettings
     fields: dict[str, str]
     """The column of each placeholder in the template; `prompt` is the only one without a template."""
     system: str | None
@@ -40,14 +40,14 @@ class ColumnRoles:
             self.check_media(name, value)
         column = self.fields.get("prompt")
         messages = as_messages(row.get(column), column) if column else [{"role": "user", "content": ""}]
-        if self.data.prompt_template:
+        if self.settings.prompt_template:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
             last["content"] = fill(
-                self.data.prompt_template,
+                self.settings.prompt_template,
                 lambda name: last["content"] if name == "prompt" else self.template_cell(row, self.fields[name]),
             )
         system = render(readable(row.get(self.system), self.system)) if self.system else ""
-        system = system if system.strip() else self.data.system_prompt or ""
+        system = system if system.strip() else self.settings.system_prompt or ""
         if system and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": system})
         return messages
@@ -87,7 +87,7 @@ class ColumnRoles:
         return text if INDENTED.match(text) else text.strip()
 
     def data_source(self, value: Any) -> str:
-        return as_text(value).strip() or self.data.data_source or "default"
+        return as_text(value).strip() or self.settings.data_source or "default"
 
     def extra_info(self, row: dict[str, Any]) -> dict[str, Any]:
         """The row's `extra_info`, over the columns that have no other role."""

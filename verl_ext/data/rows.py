@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
-from verl_ext.data.builder import RawRow, PromptBuilder
 from verl_ext.data.cells import BadRow, is_blank
 from verl_ext.data.checks import check_table
 from verl_ext.data.columns import find_roles, headings
@@ -22,6 +22,7 @@ from verl_ext.data.messages import as_messages
 from verl_ext.data.readers.files import read_tables
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import BATCH_ROWS, Table, is_filled, turns_of
+from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.template import labels, placeholders, render
 from verl_ext.data.visibility import leak_warnings, may_be_needed, unseen_notes
 
@@ -34,10 +35,12 @@ SAMPLES = 20
 
 
 class Rows:
-    def __init__(self, patterns: list[str], builder: PromptBuilder, notes: list[str], warnings: list[str]) -> None:
+    def __init__(
+        self, sources: list[Any], settings: DataSettings, builder: TaskBuilder, notes: list[str], warnings: list[str]
+    ) -> None:
         """Read the files and refuse faulty rows. What many shards have in common is said once, of the first."""
-        self.builder = builder
-        self.tables = read_tables(patterns, headings(builder.data), notes)
+        self.settings, self.builder = settings, builder
+        self.tables = read_tables(sources, headings(settings.columns), notes)
         self.starts = [0, *accumulate(map(len, self.tables))]
         noted: dict[str, str] = {}
         warned: dict[str, str] = {}
@@ -53,10 +56,10 @@ class Rows:
         self.digest = hashlib.sha256(b"".join(digests)).digest()
 
     def _inspect(self, table: Table, start: int, notes: dict[str, str], warnings: dict[str, str]) -> ColumnRoles:
-        config, transformed = self.builder.plan.config, self.builder.code is not None
+        transformed = self.builder.code is not None
         first = self.builder.transform(table.row(0), 0, start, table.where(0))
         columns = list(first) if transformed else table.arrow.column_names
-        roles = find_roles(config, table.name, columns, lambda text: notes.setdefault(text, table.name))
+        roles = find_roles(self.settings.columns, table.name, columns, lambda text: notes.setdefault(text, table.name))
         for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
         if not transformed:  # a transform may mend what would be refused here
@@ -73,7 +76,7 @@ class Rows:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def job(self, row: int, draw: int = 0, epoch: int = 0) -> RawRow:
+    def raw_row(self, row: int, draw: int = 0, epoch: int = 0) -> RawRow:
         file = bisect_right(self.starts, row) - 1
         table, index = self.tables[file], row - self.starts[file]
         return RawRow(draw, epoch, row, table.where(index), table.row(index), self.roles[file])
@@ -85,7 +88,7 @@ class Rows:
             if self.builder.code:  # which may read any column
                 present = [column for column in columns if column in table.arrow.column_names]
                 columns, chat = table.arrow.column_names if present != columns else columns, None
-            label = {roles.fields[name]: first for name, first in labels(roles.data.prompt_template).items()}
+            label = {roles.fields[name]: first for name, first in labels(roles.settings.prompt_template).items()}
             by_column = [self._column_texts(table, column, column == chat, label.get(column)) for column in columns]
             for parts in zip(*by_column, strict=True):
                 yield roles, parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_JOINT)
@@ -128,8 +131,8 @@ class Rows:
             try:
                 overhead = len(self.builder.encode(roles.messages(probe))[1]) + SLACK
             except BadRow:  # the template wants more than one plain turn, so only real rows can tell
-                overhead = self.builder.data.max_prompt_length
-            repeats = max(map(placeholders(roles.data.prompt_template).count, roles.fields))
+                overhead = self.builder.settings.max_length
+            repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.fields))
             parts = pc.count_substring(texts, JOINT).to_numpy() + 1
             bounds.append(pc.binary_length(texts).to_numpy() * repeats + parts * overhead)
         return np.concatenate(bounds)

@@ -4,26 +4,25 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 
 
-def load_tokenizer(plan: Plan) -> Any:
+def load_tokenizer(model: ModelSettings) -> Any:
     from transformers import AutoTokenizer
 
-    model = plan.config.model
     try:
-        tokenizer = AutoTokenizer.from_pretrained(plan.model_path, trust_remote_code=model.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder without tokenizer files gives
             raise ValueError("it has no vocabulary")
     except (OSError, ValueError, ImportError) as error:
         raise UserError(
-            f"Cannot load a tokenizer from '{plan.model_path}': {str(error).strip().splitlines()[0]}\n"
+            f"Cannot load a tokenizer from '{model.path}': {str(error).strip().splitlines()[0]}\n"
             "Set actor_rollout_ref.model.path to a folder with a model and its tokenizer, or to a hub model within "
             "reach. A model that brings its own code also needs actor_rollout_ref.model.trust_remote_code=true."
         ) from None
-    if model.custom_chat_template is not None:
-        tokenizer.chat_template = model.custom_chat_template
+    if model.chat_template is not None:
+        tokenizer.chat_template = model.chat_template
     return tokenizer
 
 
@@ -32,13 +31,13 @@ def fixed_date(day: date | None) -> dict[str, Any]:
     return {"strftime_now": day.strftime} if day else {}
 
 
-def stop_token_ids(plan: Plan, tokenizer: Any) -> tuple[int, ...]:
+def stop_token_ids(model: ModelSettings, tokenizer: Any) -> tuple[int, ...]:
     """Every id that ends an answer. Chat models often list their end of turn in only one of these places."""
     from transformers import GenerationConfig, PretrainedConfig
 
-    config = PretrainedConfig.get_config_dict(plan.model_path)[0] | plan.config.model.override_config
+    config = PretrainedConfig.get_config_dict(model.path)[0] | model.overrides
     found = [tokenizer.eos_token_id, config.get("eos_token_id"), (config.get("text_config") or {}).get("eos_token_id")]
     with suppress(OSError):  # the file is optional
-        found.append(GenerationConfig.from_pretrained(plan.model_path).eos_token_id)
+        found.append(GenerationConfig.from_pretrained(model.path).eos_token_id)
     ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
     return tuple(sorted(token for token in ids if token is not None))

@@ -37,7 +37,7 @@ def unseen_notes(roles: ColumnRoles, samples: dict[str, list[dict[str, Any]]]) -
             yield f"the model does not see column '{column}'. To make it the system turn, set data.system_key={column}."
     if not unseen:
         return
-    parts = [roles.data.prompt_template or "{prompt}", *(f"{name.capitalize()}: {{{name}}}" for name in unseen)]
+    parts = [roles.settings.prompt_template or "{prompt}", *(f"{name.capitalize()}: {{{name}}}" for name in unseen)]
     note = (
         f"the model does not see column{'s' if unseen[1:] else ''} {', '.join(map(repr, unseen))}. "
         f"If the task needs that, set data.prompt_template=\"'{' '.join(parts)}'\"."

@@ -6,21 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from verl_ext.core.sampling import Sampling
+
 if TYPE_CHECKING:
     import torch
 
 FinishReason = Literal["stop", "length", "abort"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    max_tokens: int
-    temperature: float = 1.0
-    """0 is greedy."""
-    top_p: float = 1.0
-    top_k: int = -1
-    stop_ids: tuple[int, ...] = ()
-    """The only tokens that end an answer; the one that did stays in it."""
 
 
 @dataclass(frozen=True, kw_only=True)

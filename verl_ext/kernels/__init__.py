@@ -1,0 +1,23 @@
+"""The operations whose best form depends on the device. All that is tuned for CPUs lies in `cpu/`."""
+
+from typing import TYPE_CHECKING
+
+from verl_ext.kernels.cpu.environment import cpu_variables
+
+if TYPE_CHECKING:  # the environment is needed before torch is imported
+    from verl_ext.kernels.base import Kernels
+
+
+def kernels_for(device: str) -> "Kernels":
+    """Each network gets its own, since they remember what they have tuned."""
+    from verl_ext.kernels.base import Kernels
+    from verl_ext.kernels.cpu.kernels import CpuKernels
+
+    return CpuKernels() if device == "cpu" else Kernels()
+
+
+def process_variables(device: str, deterministic: bool, trains: bool, contended: bool) -> dict[str, str]:
+    """What a process that computes must have in its environment before it imports torch."""
+    if device == "cpu":
+        return cpu_variables(deterministic, trains, contended)
+    return {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}

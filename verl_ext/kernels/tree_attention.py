@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,131 +10,27 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from verl_ext.learner.packing import Branch, PrefixTree
+from verl_ext.kernels.prefix_tree import PrefixTree
 
 NAME = "verl_ext_tree"
-_BUNDLE_TOKENS = 96  # shorter branches share one masked call, since a call costs more than their arithmetic
-_HALVED_TOKENS = 1024
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+TreeAttention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+"""From queries, keys and values as [1, heads, nodes, width], and a scale, to [1, nodes, heads, width]."""
 
 
-class _Piece(NamedTuple):
-    """Some queries against some of their keys. A query's pieces are merged by their log-sum-exp."""
+class PlainAttention:
+    """Each branch in a call of its own, through autograd."""
 
-    queries: slice
-    keys: Tensor
-    causal: bool = False
-    mask: Tensor | None = None
-
-
-class BlockAttention:
-    """For CPUs: each branch attends to itself causally and to its ancestors freely."""
-
-    def __init__(self, tree: PrefixTree, dtype: torch.dtype) -> None:
-        bundles: list[list[Branch]] = []
-        for branch in tree.branches:
-            if not bundles or branch.stop - bundles[-1][0].start > _BUNDLE_TOKENS:
-                bundles.append([])
-            bundles[-1].append(branch)
-        self.own: list[_Piece] = []
-        self.inherited: list[_Piece] = []
-        for bundle in bundles:
-            # In depth-first order, whatever a bundle sees before it is an ancestor of its first node.
-            start, stop, ancestors = bundle[0].start, bundle[-1].stop, bundle[0].ancestors
-            nodes, queries = np.arange(start, stop), slice(start, stop)
-            if len(bundle) == 1:
-                self.own.append(_Piece(queries, torch.from_numpy(nodes), causal=True))
-                if len(ancestors):
-                    self.inherited.append(_Piece(queries, torch.from_numpy(ancestors)))
-                continue
-            keys = np.concatenate([ancestors, nodes])
-            visible = (keys <= nodes[:, None]) & (nodes[:, None] < tree.subtree_end[keys])
-            mask = torch.from_numpy(np.where(visible, 0.0, -np.inf)).to(dtype)
-            self.own.append(_Piece(queries, torch.from_numpy(keys), mask=mask))
+    def __init__(self, tree: PrefixTree) -> None:
+        self._branches = tree.branches
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        return _Blocks.apply(*(part.transpose(1, 2).contiguous() for part in (query, key, value)), self, scale)
-
-
-def _operands(piece: _Piece, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    parts = query[:, piece.queries], key.index_select(1, piece.keys), value.index_select(1, piece.keys)
-    return [part.transpose(1, 2) for part in parts]
-
-
-def _gradients(tensors: list[Tensor], causal: bool, mask: Tensor | None, scale: float | None) -> list[Tensor]:
-    """Takes the output's gradient, query, key, value, output and log-sum-exp, as [batch, heads, nodes, ...].
-
-    The kernel gives each thread whole key heads. Where they do not share out evenly, a long triangle is halved, or
-    each query head gets a copy.
-    """
-    grad, query, key, value, *results = tensors
-    uneven, sharing = len(key) * key.shape[1] % torch.get_num_threads(), query.shape[1] // key.shape[1]
-    if uneven and causal and len(query) == 1 and query.shape[2] >= _HALVED_TOKENS:
-        return _gradients_in_halves(tensors, scale)
-    if spread := uneven and sharing > 1 and query.shape[2] > _BUNDLE_TOKENS:
-        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-    own, *others = _flash_backward(grad, query, key, value, *results, 0.0, causal, attn_mask=mask, scale=scale)
-    return [own, *(part.unflatten(1, (-1, sharing)).sum(2) if spread else part for part in others)]
-
-
-def _gradients_in_halves(tensors: list[Tensor], scale: float | None) -> list[Tensor]:
-    """A causal triangle is two smaller ones and a square, which is two oblongs. Each pair is a batch."""
-
-    def fold(part: Tensor) -> Tensor:
-        return part[0].unflatten(1, (2, -1)).transpose(0, 1)
-
-    def unfold(part: Tensor) -> Tensor:
-        return part.transpose(0, 1).flatten(1, 2)[None]
-
-    length = tensors[0].shape[2]  # padding has no gradient, and only padding sees it
-    halves = [fold(F.pad(part, (0, 0) * (part.dim() - 3) + (0, -length % 4))) for part in tensors]
-    own, *others = _gradients(halves, True, None, scale)
-    oblongs = [fold(part[1:]) for part in halves]
-    oblongs[2:4] = [part[:1].expand_as(part) for part in halves[2:4]]
-    more_own, *more_others = _gradients(oblongs, False, None, scale)
-    own[1:] += unfold(more_own)
-    for part, more in zip(others, more_others, strict=True):
-        part[0] += more.sum(0)
-    return [unfold(part)[:, :, :length] for part in (own, *others)]
-
-
-class _Blocks(torch.autograd.Function):
-    """Gathers keys again in the backward pass, so it stores no more than plain attention does.
-
-    Tensors are [1, nodes, heads, width].
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: BlockAttention, scale: float | None
-    ) -> Tensor:
-        def attend(piece: _Piece) -> list[Tensor]:
-            results = _flash(*_operands(piece, query, key, value), 0.0, piece.causal, attn_mask=piece.mask, scale=scale)
-            return [result.transpose(1, 2) for result in results]
-
-        output, log_sum = (torch.cat(parts, dim=1) for parts in zip(*map(attend, plan.own), strict=True))
-        for piece in plan.inherited:
-            extra, extra_log_sum = attend(piece)
-            merged = torch.logaddexp(log_sum[:, piece.queries], extra_log_sum)
-            output[:, piece.queries].lerp_(extra, (extra_log_sum - merged).exp()[..., None].to(extra.dtype))
-            log_sum[:, piece.queries] = merged
-        ctx.save_for_backward(query, key, value, output, log_sum)
-        ctx.plan, ctx.scale = plan, scale
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_sum = ctx.saved_tensors
-        grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
-        for piece in ctx.plan.own + ctx.plan.inherited:
-            own_grad, *results = (part[:, piece.queries].transpose(1, 2) for part in (grad, output, log_sum))
-            tensors = [own_grad, *_operands(piece, query, key, value), *results]
-            grads = _gradients(tensors, piece.causal, piece.mask, ctx.scale)
-            grad_query[:, piece.queries] += grads[0].transpose(1, 2)
-            grad_key[0].index_add_(0, piece.keys, grads[1][0].transpose(0, 1))
-            grad_value[0].index_add_(0, piece.keys, grads[2][0].transpose(0, 1))
-        return grad_query, grad_key, grad_value, None, None
+        outputs = []
+        for start, stop, ancestors in self._branches:
+            keys = torch.from_numpy(np.append(ancestors, np.arange(start, stop))).to(query.device)
+            visible = keys <= keys[len(ancestors) :, None]
+            own = query[:, :, start:stop], key[:, :, keys], value[:, :, keys]
+            outputs.append(F.scaled_dot_product_attention(*own, visible, scale=scale, enable_gqa=True))
+        return torch.cat(outputs, 2).transpose(1, 2)
 
 
 class FlexAttention:
@@ -167,7 +63,7 @@ def _attention(
     key: Tensor,
     value: Tensor,
     *_: Any,
-    tree: Callable[..., Tensor],
+    tree: TreeAttention,
     **options: Any,
 ) -> tuple[Tensor, None]:
     return tree(query, key, value, options.get("scaling")), None

@@ -2,17 +2,17 @@
 
 import math
 
-from verl_ext.config.schema import Optim
+from verl_ext.config.settings import OptimizerSettings
 
 
-def learning_rate(optim: Optim, step: int, total_steps: int | None) -> float:
+def learning_rate(settings: OptimizerSettings, step: int, total_steps: int | None) -> float:
     """Steps count from 1. The warm-up starts above zero, so the first step is not wasted."""
     total = total_steps or 0
-    warmup = optim.lr_warmup_steps if optim.lr_warmup_steps > 0 else int(optim.lr_warmup_steps_ratio * total)
+    warmup = settings.warmup_steps or int(settings.warmup_fraction * total)
     if step <= warmup:
-        return optim.lr * step / warmup
-    if optim.lr_scheduler_type == "constant":
-        return optim.lr
+        return settings.lr * step / warmup
+    if settings.cosine_cycles is None:
+        return settings.lr
     progress = (step - 1 - warmup) / max(total - warmup, 1)
-    wave = (1 + math.cos(2 * math.pi * optim.num_cycles * progress)) / 2
-    return optim.lr * (optim.min_lr_ratio + (1 - optim.min_lr_ratio) * wave)
+    wave = (1 + math.cos(2 * math.pi * settings.cosine_cycles * progress)) / 2
+    return settings.lr * (settings.floor + (1 - settings.floor) * wave)

@@ -1,15 +1,14 @@
 """A step's learner metrics, under verl's names."""
 
 from verl_ext.algorithms.sample import Sample
-from verl_ext.algorithms.stats import Stats
-from verl_ext.learner.ranks import Ranks
+from verl_ext.algorithms.stats import Gather, Stats
 
 
-def step_metrics(samples: list[Sample], stats: Stats, updates: int, ranks: Ranks) -> dict[str, float]:
+def step_metrics(samples: list[Sample], stats: Stats, updates: int, gather: Gather) -> dict[str, float]:
     """In `stats`, a name under `sum/` adds up within an update; any other with a slash is a mean."""
     for sample in samples:
         _observe(sample, stats)
-    stats, metrics = stats.pooled(ranks), {}
+    stats, metrics = stats.pooled(gather), {}
     for name, moments in stats.items():
         if name.startswith("sum/"):
             metrics[name.removeprefix("sum/")] = moments.total / updates

@@ -19,12 +19,10 @@ class Snapshot:
     """With `copied`, training may go on while it is written."""
 
     def __init__(self, learner: Learner, versions: dict[int, dict[str, Shard]], copied: bool) -> None:
-        self._learner, self._random = learner, _random_state(learner.ranks.device)
+        self._learner, self._random = learner, _random_state(learner)
         parts = {}
         if learner.ranks.owns_shard:
-            buffers = (
-                learner.policy.buffers() if learner.ranks.rank == 0 and not learner.plan.config.model.lora_rank else {}
-            )
+            buffers = learner.policy.buffers() if learner.ranks.rank == 0 and not learner.settings.model.lora else {}
             parts[names.POLICY] = learner.policy.weights() | buffers
             parts[names.POLICY_OPTIMIZER] = learner.policy.optimizer_state()
             if learner.critic:
@@ -32,7 +30,7 @@ class Snapshot:
                     learner.critic.weights(),
                     learner.critic.optimizer_state(),
                 )
-            if learner.reference and learner.plan.config.ref.update_freq:
+            if learner.reference and learner.settings.reference.moves_every:
                 parts[names.REFERENCE] = learner.reference.weights()
         self._parts = {
             part: {name: shard._replace(values=shard.values.to("cpu", copy=copied)) for name, shard in shards.items()}
@@ -59,7 +57,7 @@ class Snapshot:
         config.save_pretrained(folder)
         model.generation_config.to_json_file(folder / "generation_config.json")
         self._learner.tokenizer.save_pretrained(folder)
-        if self._learner.plan.config.model.lora_rank:
+        if self._learner.settings.model.lora:
             adapter = copy.deepcopy(model.peft_config["default"])
             if isinstance(adapter.target_modules, set):
                 adapter.target_modules = sorted(adapter.target_modules)
@@ -78,7 +76,7 @@ def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
         if learner.reference and with_reference:
             learner.reference.load_weights(ShardReader(folder / names.REFERENCE))
     if (file := folder / names.random_state(learner.ranks.rank)).exists():  # a rank that is new keeps its seed
-        _set_random_state(json.loads(file.read_text()), learner.ranks.device)
+        _set_random_state(json.loads(file.read_text()), learner)
 
 
 def read_version(learner: Learner, folder: Path, number: int) -> dict[str, Shard]:
@@ -88,20 +86,24 @@ def read_version(learner: Learner, folder: Path, number: int) -> dict[str, Shard
     return shards
 
 
-def _random_state(device: torch.device) -> dict[str, Any]:
-    kind, words, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": [kind, np.asarray(words).tolist(), *rest],
-        "torch": torch.get_rng_state().tolist(),
-    }
+def _random_state(learner: Learner) -> dict[str, Any]:
+    with learner.generators:
+        kind, words, *rest = np.random.get_state()
+        state = {
+            "python": random.getstate(),
+            "numpy": [kind, np.asarray(words).tolist(), *rest],
+            "torch": torch.get_rng_state().tolist(),
+        }
+    device = learner.ranks.device
     return state | ({"cuda": torch.cuda.get_rng_state(device).tolist()} if device.type == "cuda" else {})
 
 
-def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+def _set_random_state(state: dict[str, Any], learner: Learner) -> None:
     version, words, spare = state["python"]
-    random.setstate((version, tuple(words), spare))
-    np.random.set_state(tuple(state["numpy"]))
-    torch.set_rng_state(torch.tensor(state["torch"], dtype=torch.uint8))
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8), device)
+    learner.generators.state = {
+        "python": (version, tuple(words), spare),
+        "numpy": tuple(state["numpy"]),
+        "torch": torch.tensor(state["torch"], dtype=torch.uint8),
+    }
+    if learner.ranks.device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8), learner.ranks.device)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import MeshSettings
 
 T = TypeVar("T")
 
@@ -17,14 +17,13 @@ T = TypeVar("T")
 class Ranks:
     """One rank in float32 on CPU needs no process group; anything else calls `join`."""
 
-    def __init__(self, plan: Plan, rank: int = 0, gpu: int = 0) -> None:
-        self.rank, self.count = rank, plan.num_learners
-        self.device = torch.device("cuda", gpu) if plan.device == "cuda" else torch.device("cpu")
-        self.sharded = self.count > 1 or plan.device == "cuda" or plan.compute_dtype != "float32"
-        size = plan.config.actor.fsdp_config.fsdp_size
-        self.shard_count = size if 0 < size < self.count else self.count
+    def __init__(self, settings: MeshSettings, rank: int = 0, gpu: int = 0) -> None:
+        self.rank, self.count, self.shard_count = rank, settings.ranks, settings.shards
+        self.device = torch.device("cuda", gpu) if settings.device == "cuda" else torch.device("cpu")
+        self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self.sharded = self.count > 1 or settings.device == "cuda" or settings.dtype != "float32"
         self.mesh: DeviceMesh | None = None
-        self._timeout = timedelta(seconds=plan.config.trainer.stall_timeout_s)
+        self._timeout = timedelta(seconds=settings.timeout_s)
         self._store: Any = None
 
     @property

@@ -14,15 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint.shards import Shard, ShardReader
-from verl_ext.config.plan import Plan
-from verl_ext.config.schema import Optim
-from verl_ext.kernels.cpu.side_by_side import run_side_by_side, turn
+from verl_ext.config.settings import OptimizerSettings, PassSettings
+from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.learner.network import Network
-from verl_ext.learner.packing import Row, micro_batches, paired_micro_batches
+from verl_ext.learner.packing import cutter
 from verl_ext.learner.ranks import Ranks
 from verl_ext.system.timeline import span
 
-_FILLER = [Row(np.array([0]), np.array([0]))]
+_FILLER = [TokenSequence.of(np.array([0, 0]), np.array([False, True]))]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -31,44 +30,43 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class ShardedModel:
-    def __init__(self, network: Network, plan: Plan, ranks: Ranks, optim: Optim | None = None) -> None:
-        self.network, self._plan, self._ranks, self._optim = network, plan, ranks, optim
+    def __init__(
+        self, network: Network, settings: PassSettings, ranks: Ranks, optimizer: OptimizerSettings | None = None
+    ) -> None:
+        self.network, self._settings, self._ranks, self._optim = network, settings, ranks, optimizer
         self.passes = 0
-        self.notes = network.choose_path(plan.config.model.use_remove_padding, plan.max_length)
         self._reshard()
         # Names are the transformers model's own, without our wrapper's or peft's additions.
         self.parameters = {
             name.removeprefix("model.").replace(".default.", "."): parameter
             for name, parameter in network.named_parameters()
-            if parameter.requires_grad or optim is None
+            if parameter.requires_grad or optimizer is None
         }
-        if optim:
+        if optimizer:
             self._optimizer = torch.optim.AdamW(
-                self.parameters.values(), optim.lr, optim.betas, weight_decay=optim.weight_decay, fused=True
+                self.parameters.values(), optimizer.lr, optimizer.betas, weight_decay=optimizer.weight_decay, fused=True
             )
 
     def run(self, samples: list[Sample], use: Callable[..., Tensor | None], backward: bool = False) -> None:
         """Call `use(micro_batch, *outputs)` for each micro-batch; with `backward`, it returns the loss."""
-        rows, most_rows = [s.row for s in samples], self._plan.config.actor.ppo_micro_batch_size_per_gpu
-        if side_by_side := self.network.side_by_side and torch.get_num_threads() > 1:
-            parts = paired_micro_batches(rows, self._plan.micro_batch_tokens, most_rows)
-            side_by_side = all(self.network.has_few_logits([rows[index] for index in part]) for part in parts)
-        if not side_by_side:
-            parts = micro_batches(rows, self._plan.micro_batch_tokens, most_rows, self.network.packed)
+        network = self.network
+
+        def logits_of(part: list[int]) -> int:
+            return sum(samples[index].length for index in part) * network.outputs_a_token
+
+        cut = cutter([sample.sequences for sample in samples], self._settings.episodes, network.packed)
+        parts, run = network.kernels.plan_passes(cut, self._settings.tokens, logits_of if network.packed else None)
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(self._ranks.gather(len(parts))) - len(parts))
-        passes = [partial(self._pass, [samples[index] for index in part], use, backward) for part in parts]
-        if side_by_side:
-            run_side_by_side(passes)
-        else:
-            for one_pass in passes:
-                one_pass()
+        run([partial(self._pass, [samples[index] for index in part], use, backward) for part in parts])
         self._reshard()
 
     def _pass(self, batch: list[Sample], use: Callable[..., Tensor | None], backward: bool) -> None:
         with torch.set_grad_enabled(backward), span("forward"):
-            outputs = self.network([sample.row for sample in batch] or _FILLER, self._plan.config.rollout.temperature)
-            with turn("the outputs"):
+            outputs = self.network(
+                [own for sample in batch for own in sample.sequences] or _FILLER, self._settings.temperature
+            )
+            with self.network.kernels.in_order("the outputs"):
                 loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
         if backward and loss is not None:
             with span("backward"):
@@ -86,8 +84,9 @@ class ShardedModel:
         squares = torch.stack([torch.dot(grad.flatten(), grad.flatten()) for grad in gradients]).double().sum().item()
         norm = sum(self._ranks.gather(squares)[: self._ranks.shard_count]) ** 0.5
         if np.isfinite(norm):
-            if norm > self._optim.clip_grad:
-                torch._foreach_mul_(gradients, self._optim.clip_grad / (norm + 1e-6))
+            if norm > self._optim.clip_norm:
+                for gradient in gradients:
+                    gradient.mul_(self._optim.clip_norm / (norm + 1e-6))
             self._optimizer.param_groups[0]["lr"] = lr
             self._optimizer.step()
         self._optimizer.zero_grad()

@@ -2,33 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from verl_ext.core.sampling import Tolerance
+from verl_ext.kernels.log_probs import LogitTransform
+
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-@dataclass(frozen=True)
-class LogitTransform:
-    """What some architectures do to the output head's product."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-
-    @classmethod
-    def of(cls, model: Any) -> "LogitTransform":
-        config = model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if self.scale != 1:
-            logits = logits * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+def logit_transform(model: Any) -> LogitTransform:
+    config = model.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
 
 
 def prefix_sharing_obstacle(model: Any, max_length: int) -> str | None:
@@ -63,4 +51,4 @@ def attention_implementation(model: Any, name: str) -> Iterator[None]:
 def agree(fast: Tensor, plain: Tensor, dtype: torch.dtype) -> bool:
     """Whether two sets of log-probs differ by no more than rounding in `dtype` explains."""
     gap = (fast - plain).abs()
-    return bool(gap.mean() < 0.15 if dtype == torch.bfloat16 else gap.max() < 1e-3)
+    return Tolerance.of(dtype).allows(gap.max().item(), gap.mean().item())

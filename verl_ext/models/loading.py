@@ -1,9 +1,6 @@
 """Loading a model the same way for every role, and refusing one whose files are not what they are taken for."""
 
-import ctypes
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +8,9 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-from verl_ext.config.schema import Model
+from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
-from verl_ext.core.seeding import seeded
+from verl_ext.core.seeding import Generators
 from verl_ext.models.config import load_model_config
 
 # A stray head or tower beside the model is harmless. A tensor inside one of its layers is a part that would be missed.
@@ -21,36 +18,18 @@ _PART_OF_A_LAYER = re.compile(r"\.(layers|h)\.\d+\..*(weight\w*|(proj|fc\d?|dens
 _OTHER_PARTS = re.compile(r"(^|\.)(mtp|vis\w+|audio\w*|multi_modal\w*)\.")
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Engine and learner load side by side, and two full teams of threads would mostly wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-def release_freed_memory() -> None:
-    """Hand the holes in glibc's heap back to the system. Workers otherwise keep them for the next pass."""
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def load_causal_lm(
-    path: str, settings: Model, dtype: torch.dtype | str, needs_head: bool = True, **options: Any
-) -> Any:
+def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head: bool = True, **options: Any) -> Any:
     """Load in eval mode, which is what keeps dropout off. In the file's dtype, weights stay memory-mapped."""
+    path = settings.path
     if Path(path, "adapter_config.json").exists():
         raise UserError(f"{path} is a LoRA adapter. Name a whole model, as `python -m verl_ext export --merge` writes.")
-    config = load_model_config(path, settings.trust_remote_code, settings.override_config)
+    config = load_model_config(path, settings.trust_remote_code, settings.overrides)
     model, missing, unused = load_checked(
         AutoModelForCausalLM, path, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
     )
     if not needs_head:
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
-    require_whole(path, missing, [] if "num_hidden_layers" in settings.override_config else unused)
+    require_whole(path, missing, [] if "num_hidden_layers" in settings.overrides else unused)
     if getattr(model, "is_quantized", False):
         raise UserError(f"{path} is quantised, and such weights cannot be trained. Name the model that it came from.")
     if config.is_encoder_decoder or any(
@@ -65,7 +44,7 @@ def load_checked(auto_class: Any, path: str, **options: Any) -> tuple[Any, list[
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        with seeded(0):
+        with Generators(0):
             model, report = auto_class.from_pretrained(
                 path, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )

@@ -6,8 +6,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from verl_ext.core.errors import UserError
-from verl_ext.core.task import Prompt
+from verl_ext.core.task import Task
 from verl_ext.data.tokenizer import fixed_date
+from verl_ext.kernels.threads import threads
 from verl_ext.models.loading import load_checked, require_embeddings, require_whole
 
 
@@ -15,7 +16,6 @@ class RewardModel:
     """Scores one answer at a time, on one CPU thread, so that no neighbour or padding can change a score."""
 
     def __init__(self, path: str, trust_remote_code: bool, day: date | None) -> None:
-        torch.set_num_threads(1)
         fix = "Set reward.reward_model.model_path to a trained sequence-classification model with one or two labels."
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
@@ -34,8 +34,8 @@ class RewardModel:
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**31))
         self._tokenizer.truncation_side = "left"  # the end of the answer matters most
 
-    def __call__(self, prompt: Prompt, response: str) -> float:
-        messages = prompt.messages or [{"role": "user", "content": prompt.text}]
+    def __call__(self, task: Task, response: str) -> float:
+        messages = task.messages or [{"role": "user", "content": task.text}]
         chat = bool(self._tokenizer.chat_template)
         if chat:
             turns = [*messages, {"role": "assistant", "content": response}]
@@ -45,6 +45,6 @@ class RewardModel:
         inputs = self._tokenizer(
             *texts, add_special_tokens=not chat, truncation=True, max_length=self._limit, return_tensors="pt"
         )
-        with torch.inference_mode():
+        with torch.inference_mode(), threads(1):
             logits = self._model(**inputs).logits[0]
         return float(logits[0] if len(logits) == 1 else logits[1] - logits[0])

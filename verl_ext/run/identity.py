@@ -2,54 +2,69 @@
 
 import hashlib
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
-from verl_ext.checkpoint.manifest import Checkpoint
-from verl_ext.config.changes import MODEL_PATHS, result_settings
-from verl_ext.config.plan import Plan
+from verl_ext.config.changes import MODEL_PATHS
+from verl_ext.config.settings import AlgorithmSettings, PromptSettings, RewardSettings
+from verl_ext.data.stream import Datasets
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.models.identity import config_identity, content, tokenizer_identity, weights_identity
-from verl_ext.run.inputs import Inputs
+from verl_ext.user_code import UserCode
 
-Settings = dict[str, Any]
-
-
-def run_settings(plan: Plan, inputs: Inputs) -> Settings:
-    settings = result_settings(plan)
-    settings |= {key: weights_identity(settings[key]) for key in MODEL_PATHS if settings[key]}
-    settings |= _tokens(plan, inputs.data.tokenizer) | {"model.config": config_identity(plan.model_path)}
-    settings["data.train_files"] = f"content {inputs.data.train.fingerprint[:12]}"
-    settings["reward.code"] = content([part.code and part.code.digest for part in inputs.reward.parts])
-    return settings | {f"algorithm.{role}_code": content(code.digest) for role, code in inputs.code.items()}
+_TARGETS = "actor_rollout_ref.model.target_modules"
 
 
-def _tokens(plan: Plan, tokenizer: Any) -> Settings:
-    settings = {"model.tokenizer": tokenizer_identity(tokenizer)}
-    if plan.config.model.custom_chat_template is None and plan.config.data.apply_chat_template is not False:
+@dataclass(frozen=True)
+class Ingredients:
+    typed: dict[str, Any]
+    """The config's keys that affect results."""
+    data: Datasets
+    prompts: PromptSettings
+    reward: RewardSettings
+    algorithm: AlgorithmSettings
+
+    def describe(self) -> dict[str, Any]:
+        settings = self.typed | {key: weights_identity(self.typed[key]) for key in MODEL_PATHS if self.typed[key]}
+        settings |= _tokens(self.prompts, self.data.tokenizer)
+        settings["model.config"] = config_identity(self.prompts.model.path)
+        settings["data.train_files"] = f"content {self.data.train.fingerprint[:12]}"
+        settings["reward.code"] = content([part.code.digest if part.code else None for part in self.reward.parts])
+        return settings | {key: content(code.digest) for key, code in self._algorithm_code.items()}
+
+    def upgrade(self, before: dict[str, Any], now: dict[str, Any], checkpoint: Path | None) -> dict[str, Any]:
+        """Settings of format 1, in today's terms. That format hashed files as they stood, and took paths as typed."""
+        ramp = self.reward.overlong
+        parts = [
+            (p.name, p.weight, p.code and p.code.format_1_digest, p.kwargs, p.model_path) for p in self.reward.parts
+        ]
+        text = json.dumps([parts, ramp and (ramp.limit, ramp.buffer, ramp.factor)], sort_keys=True, default=str)
+        digests = {key: code.format_1_digest for key, code in self._algorithm_code.items()}
+        digests["reward.code"] = hashlib.sha256(text.encode()).hexdigest()
+        digests["data.train_files"] = self.data.train.format_1_fingerprint
+        same = [key for key, digest in digests.items() if before.get(key) == f"content {digest[:12]}"]
+        same += [key for key in MODEL_PATHS if _place(before.get(key)) == _place(self.typed[key])]
+        same += [_TARGETS] if sorted(before[_TARGETS]) == sorted(now[_TARGETS]) else []
+        before = before | {key: now[key] for key in same}
+        if checkpoint:  # it has no digests of the tokenizer, but the thing itself
+            saved = replace(self.prompts.model, path=str(checkpoint / names.DESCRIPTION))
+            before |= _tokens(replace(self.prompts, model=saved), load_tokenizer(saved))
+        return before
+
+    @property
+    def _algorithm_code(self) -> dict[str, UserCode]:
+        own = self.algorithm
+        roles = {"advantage": own.estimator, "loss": own.loss, "filter": own.filter and own.filter.rule}
+        return {f"algorithm.{role}_code": code for role, code in roles.items() if isinstance(code, UserCode)}
+
+
+def _tokens(prompts: PromptSettings, tokenizer: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = {"model.tokenizer": tokenizer_identity(tokenizer)}
+    if prompts.model.chat_template is None and prompts.chat is not False:
         settings["model.chat_template"] = content(tokenizer.chat_template)
-    return settings | {"model.stop_token_ids": list(stop_token_ids(plan, tokenizer))}
-
-
-def upgraded(before: Settings, now: Settings, plan: Plan, inputs: Inputs, start: Checkpoint | None) -> Settings:
-    """Settings of format 1, in today's terms. That format hashed files as they stood, and took paths as typed."""
-    reward, typed, shaping = inputs.reward, result_settings(plan), inputs.reward.overlong
-    parts = [(p.name, p.weight, p.code and p.code.format_1_digest, p.kwargs, p.model_path) for p in reward.parts]
-    text = json.dumps([parts, shaping and (shaping.limit, shaping.buffer, shaping.factor)], sort_keys=True, default=str)
-    digests = {f"algorithm.{role}_code": code.format_1_digest for role, code in inputs.code.items()}
-    digests["reward.code"] = hashlib.sha256(text.encode()).hexdigest()
-    digests["data.train_files"] = inputs.data.train.format_1_fingerprint
-    same = [key for key, digest in digests.items() if before.get(key) == f"content {digest[:12]}"]
-    same += [key for key in MODEL_PATHS if _place(before.get(key)) == _place(typed[key])]
-    if isinstance(targets := before.get(key := "actor_rollout_ref.model.target_modules"), list):
-        before = before | {key: sorted(targets)}
-    before = before | {key: now[key] for key in same}
-    if start:  # it has no digests of the tokenizer, but the thing itself
-        saved = replace(plan, model_path=str(start.folder / names.DESCRIPTION))
-        before |= _tokens(saved, load_tokenizer(saved))
-    return before
+    return settings | {"model.stop_token_ids": list(stop_token_ids(prompts.model, tokenizer))}
 
 
 def _place(path: str | None) -> Path | None:

@@ -1,63 +1,81 @@
 """What a step leaves in the run folder: its metrics, dumps and timeline."""
 
+import json
 import time
+from typing import Any
 
 from verl_ext.buffer.batch import Batch
-from verl_ext.checkpoint.manifest import State
-from verl_ext.config.plan import Plan
-from verl_ext.core.records import Group
-from verl_ext.data.order import Order
-from verl_ext.runtime.workers import Fleet
+from verl_ext.checkpoint import names
+from verl_ext.core.progress import Progress
+from verl_ext.core.summaries import Group, Update
+from verl_ext.runtime.workers import Workers
 from verl_ext.tracking.tracker import Tracker
 
 
 class Journal:
-    def __init__(self, plan: Plan, order: Order, fleet: Fleet, tracker: Tracker, state: State) -> None:
-        self._plan, self._order, self._fleet, self._tracker, self._state = plan, order, fleet, tracker, state
+    def __init__(self, tracker: Tracker, workers: Workers, epoch_size: int, profiled_steps: list[int]) -> None:
+        self._tracker, self._workers, self._epoch_size, self._profiled = tracker, workers, epoch_size, profiled_steps
         self.activity = "publishing the first weights"
-        self.warn = tracker.warn
+        self.line: dict[str, Any] = {}
+        """The newest step's metrics."""
 
     def doing(self, activity: str) -> None:
         self.activity = activity
         self._tracker.status(activity)
 
     def begin_step(self) -> None:
-        self._began, self._rollout_busy_s = time.time(), self._fleet.rollouts.busy_s
+        self._began, self._rollout_busy_s = time.time(), self._workers.replicas.busy_s
         self.doing("sampling")
 
-    def log(self, metrics: dict[str, float], digests: dict[str, str] | None = None) -> None:
-        self._tracker.log(self._state.step, metrics, digests)
+    def log(self, step: int, metrics: dict[str, float], digests: dict[str, str] | None = None) -> None:
+        self.line = (self.line if self.line.get("step") == step else {"step": step}) | metrics
+        self._tracker.log(step, metrics, digests)
 
-    async def dump(self, folder: str, groups: list[Group]) -> None:
-        path = self._plan.run_dir / folder / f"{self._state.step}.jsonl"
-        if keys := [key for group in groups for key in group.keys]:
-            self._tracker.write_file(path, await self._fleet.learners.dump_text(keys, training=folder == "rollouts"))
+    def note_timeout(self, batch: Batch) -> str | None:
+        """Why the run is inexact from this batch on, if it is."""
+        if batch.first_timeout is None:
+            return None
+        reason = f"scoring timed out twice at draw {batch.first_timeout}"
+        self._tracker.warn("inexact", f"From here on the run may not repeat bit for bit: {reason}.")
+        return reason
 
-    def step_metrics(self, batch: Batch, timings: dict[str, float]) -> dict[str, float]:
-        """Also warn of what went wrong in scoring."""
-        state, seconds = self._state, timings["timing_s/step"]
+    async def record_step(self, progress: Progress, batch: Batch, update: Update, timings: dict[str, float]) -> None:
+        step, seconds, workers = progress.step, timings["timing_s/step"], self._workers
         if failure := batch.first_failure:
-            self.warn(
+            self._tracker.warn(
                 "reward_failure",
                 "Scoring failed; such an answer gets its worst sibling's score, and reward/failures counts them. Make "
                 f"the function return a score for any text, an empty or cut-off answer included. {failure}",
             )
-        if batch.first_timeout is not None and not state.inexact:
-            state.inexact = f"scoring timed out twice at draw {batch.first_timeout}"
-            self.warn("inexact", f"From here on the run may not repeat bit for bit: {state.inexact}.")
-        metrics = batch.metrics(state.step)
-        return metrics | {
-            "training/global_step": state.step,
-            "training/epoch": self._order.position(state.cursor - 1).epoch,
-            "training/inexact": int(bool(state.inexact)),
+        lines = [
+            transcript | {"advantage": update.advantages.get(key), "kept": key in update.advantages}
+            for group in batch.dumped
+            for key, transcript in zip(group.keys, group.transcripts, strict=True)
+        ]
+        self._dump(names.ROLLOUTS, step, lines)
+        metrics = timings | update.metrics | batch.metrics(step)
+        metrics |= {
+            "training/global_step": step,
+            "training/epoch": (progress.cursor - 1) // self._epoch_size,
+            "training/inexact": int(bool(progress.inexact)),
+            "queue/live_keys": await workers.store.live_keys(),
             "perf/time_per_step": seconds,
-            "perf/throughput": metrics["perf/total_num_tokens"] / seconds / self._plan.num_learners,
+            "perf/throughput": metrics["perf/total_num_tokens"] / seconds / len(workers.learners.ranks),
             "perf/learner_idle_share": timings["timing_s/gen"] / seconds,
-            "perf/rollout_idle_share": max(1 - (self._fleet.rollouts.busy_s - self._rollout_busy_s) / seconds, 0),
+            "perf/rollout_idle_share": max(1 - (workers.replicas.busy_s - self._rollout_busy_s) / seconds, 0),
         }
+        self.log(step, metrics, batch.digests | {"weights": update.fingerprint})
+        if step in self._profiled:
+            self._tracker.write_file(names.timeline(step), await workers.timeline(self._began))
 
-    async def profile_if_asked(self) -> None:
-        step = self._state.step
-        if step in (self._plan.config.trainer.profile_steps or ()):
-            path = self._plan.run_dir / "profile" / f"step_{step}.json"
-            self._tracker.write_file(path, await self._fleet.timeline(self._began))
+    def record_validation(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
+        self._dump(names.VALIDATION, step, [transcript for group in groups for transcript in group.transcripts])
+        if failures := [own.reward.error for group in groups for own in group.episodes if own.reward.error]:
+            message = f"{len(failures)} validation answers could not be scored, and count as wrong:\n{failures[0]}"
+            self._tracker.warn("validation_failures", message)
+        self.log(step, metrics)
+
+    def _dump(self, folder: str, step: int, lines: list[dict[str, Any]]) -> None:
+        if lines:
+            text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
+            self._tracker.write_file(names.dump(folder, step), text)

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from verl_ext.core.errors import Interrupted
+from verl_ext.system.concurrency import run_to_end
+from verl_ext.system.signals import stopping_on_signals
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -14,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 class StopRequest:
     def __init__(self) -> None:
-        self._signal = 0
+        self.signal = 0
         self.requested, self.insisted = asyncio.Event(), asyncio.Event()
         self.training = False
         """Whether there is anything to save."""
@@ -22,12 +24,12 @@ class StopRequest:
     @property
     def error(self) -> Interrupted:
         resumes = " The same command resumes the run." if self.training else ""
-        return Interrupted(f"Stopped by {signal.Signals(self._signal).name}.{resumes}", self._signal)
+        return Interrupted(f"Stopped by {signal.Signals(self.signal).name}.{resumes}", self.signal)
 
     def request(self, number: int, insists: bool = False) -> None:
-        if self.training and not self._signal:
+        if self.training and not self.signal:
             logger.warning("Finishing the current update and saving. Send the signal again to stop at once.")
-        self._signal = self._signal or number
+        self.signal = self.signal or number
         self.requested.set()
         if insists:
             self.insisted.set()
@@ -36,7 +38,7 @@ class StopRequest:
         """Await work that can be thrown away."""
         task, waiting = asyncio.ensure_future(work), asyncio.ensure_future(self.requested.wait())
         try:
-            if not self._signal:
+            if not self.signal:
                 await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
                 if task.done():
                     return task.result()
@@ -45,3 +47,22 @@ class StopRequest:
             task.cancel()
         await asyncio.wait([task])
         raise self.error
+
+
+def run_until_stopped(work: Callable[[StopRequest], Awaitable[T]]) -> T:
+    """Run work in an event loop of its own. Meanwhile, signals reach it as a request."""
+
+    async def main() -> T:
+        stop, loop = StopRequest(), asyncio.get_running_loop()
+        # Tasks that are cut off by a lost worker fail too; the first error is the one that is reported.
+        loop.set_exception_handler(lambda _, context: logger.debug("%s", context))
+        signals.listener = lambda number, insists: loop.call_soon_threadsafe(stop.request, number, insists)
+        if signals.first:  # Python drops an interrupt that strikes in a destructor
+            stop.request(signals.first)
+        try:
+            return await work(stop)
+        finally:
+            signals.listener = None
+
+    with stopping_on_signals() as signals:
+        return run_to_end(main())

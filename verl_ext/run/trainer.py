@@ -1,103 +1,121 @@
-"""The one loop: collect, update, publish, validate, save. Synchronous training is its staleness 0."""
+"""The one loop: collect, update, publish, record, validate, save. Synchronous training is its staleness 0."""
 
 import logging
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
-from verl_ext.checkpoint.manifest import State
-from verl_ext.config.plan import Plan
-from verl_ext.core.errors import Interrupted, RunError, WorkerLost
-from verl_ext.run.collector import Feed
-from verl_ext.run.inputs import Inputs
+from verl_ext.checkpoint.manifest import Checkpoint
+from verl_ext.core.errors import Interrupted, WorkerLost
+from verl_ext.core.progress import Progress
+from verl_ext.run.collector import Collector
 from verl_ext.run.journal import Journal
 from verl_ext.run.saver import Saver
+from verl_ext.run.schedule import Schedule
 from verl_ext.run.stop import StopRequest
-from verl_ext.run.validator import Validator
-from verl_ext.runtime.workers import Fleet
+from verl_ext.run.validation import Validator
+from verl_ext.runtime.workers import Workers
 from verl_ext.system.timeline import span
-from verl_ext.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Trainer:
-    def __init__(
-        self, plan: Plan, inputs: Inputs, fleet: Fleet, tracker: Tracker, state: State, stop: StopRequest
-    ) -> None:
-        self._plan, self._fleet, self._state, self._stop = plan, fleet, state, stop
-        self._order, self._total_steps = inputs.data.train.order, plan.total_steps(len(inputs.data.train))
-        self._feed = Feed(plan, inputs, fleet, state, self._total_steps)
-        self._journal = Journal(plan, self._order, fleet, tracker, state)
-        self._validator = Validator(plan, inputs.data, fleet, self._feed, self._journal, state)
-        self._saver = Saver(plan, fleet.learners, state, tracker)
-        self._updating = False
+    progress: Progress
+    schedule: Schedule
+    workers: Workers
+    collector: Collector
+    validator: Validator
+    saver: Saver
+    journal: Journal
+    stop: StopRequest
+    wants_to_end: Callable[[dict[str, Any]], bool]
+    """The user's callback."""
+    _updating = False
 
-    async def run(self, checkpoint: Path | None) -> None:
-        await self._stop.unless_requested(self._feed.start(checkpoint))
-        self._stop.training = True
-        if self._plan.config.trainer.val_only:
-            self._journal.log(await self._stop.unless_requested(self._validator.run()))
-            return await self._feed.stop()
+    async def run(self, start: Checkpoint | None) -> None:
+        for version in start.versions if start else ():
+            await self.workers.weights.publish(version, start.folder if start else None)
+        await self.stop.unless_requested(self._publish())
+        if self.validator.settings.only:
+            return await self._validate()
+        self.stop.training = True
         try:
-            await self._validate(last=self._done)
-            self._feed.release()
-            while not self._done and await self._step():
-                if self._saver.is_due() and not self._done:
-                    self._journal.doing("saving")
-                    self._journal.log(await self._saver.save())
-            await self._validate(last=True)
-        except RunError as error:
+            await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
+            while not self.schedule.is_over(self.progress.step) and await self._step():
+                if self.saver.is_due(self.progress):
+                    self.journal.doing("saving")
+                    self.journal.log(self.progress.step, await self.saver.save(self.progress))
+            await self._validate_if_due(last=True)
+        except Exception as error:
             if not isinstance(error, WorkerLost) and not self._updating:  # half-updated weights are never saved
                 await self._finish(export=not isinstance(error, Interrupted))
             raise
         await self._finish(export=True)
 
     async def _step(self) -> bool:
-        """Train on one batch. Return False if the last epoch ends before there is one."""
-        state, fleet, journal, metrics = self._state, self._fleet, self._journal, dict[str, float]()
+        """Train on one batch. Return whether another step follows."""
+        workers, journal, timings = self.workers, self.journal, dict[str, float]()
+        self.collector.release(self.progress)
         journal.begin_step()
-        with span("step", metrics):
-            with span("gen", metrics):
-                batch = await self._stop.unless_requested(self._feed.next())
+        with span("step", timings):
+            with span("gen", timings):
+                batch = await self.stop.unless_requested(self.collector.next_batch())
             if batch is None:
-                logger.info("The last epoch ended in mid-batch, with %s.", self._feed.buffer.batch.describe())
+                logger.info("The last epoch ended in mid-batch, with %s.", self.collector.buffer.batch.describe())
                 return False
             journal.doing("updating")
-            await self._feed.make_room_for_update()
+            await self._make_room()
             self._updating = True
-            update = await fleet.learners.update(state.step + 1, batch.tags, state.kl_coefficient)
-            state.cursor = self._order.advance(state.cursor, batch.counts["prompts_examined"])
-            state.step, state.kl_coefficient = state.step + 1, update.kl_coefficient
+            update = await workers.learners.update(self.progress.step + 1, batch.episodes, self.progress.kl_coefficient)
+            self.progress = replace(
+                self.progress,
+                step=self.progress.step + 1,
+                cursor=self.progress.cursor + batch.counts["prompts_examined"],
+                kl_coefficient=update.kl_coefficient,
+                inexact=self.progress.inexact or journal.note_timeout(batch),
+            )
             journal.doing("publishing weights")
-            with span("update_weights", metrics):
-                await self._feed.publish()
-            await journal.dump("rollouts", batch.dumped)
-            await fleet.store.clear(batch.keys)
-            metrics["queue/live_keys"] = await fleet.store.live_keys()
-        metrics |= update.metrics | journal.step_metrics(batch, metrics)
-        journal.log(metrics, batch.digests | {"weights": update.fingerprint})
+            with span("update_weights", timings):
+                await self._publish()
+            await workers.store.clear(batch.keys)
+        await journal.record_step(self.progress, batch, update, timings)
         self._updating = False
-        await self._validate(last=self._done)
-        self._feed.release()
-        await journal.profile_if_asked()
-        return True
+        await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
+        return not self.wants_to_end(journal.line) and not self.schedule.is_over(self.progress.step)
 
-    async def _validate(self, last: bool) -> None:
-        if self._validator.is_due(last):
-            metrics = await self._stop.unless_requested(self._validator.run())
-            self._journal.log(metrics)
-            self._saver.note_validation(metrics)
+    async def _make_room(self) -> None:
+        """Pause engines that must wait for the next version, and drop the one that they are done with."""
+        if self.schedule.takes_turns or self.schedule.settings.shares_gpus:
+            await self.workers.replicas.use(None)
+        if self.schedule.takes_turns:  # now, since Ray frees it too late for the next version to take its place
+            await self.workers.weights.withdraw(self.progress.step + 1)
+
+    async def _publish(self) -> None:
+        await self.workers.weights.withdraw(self.schedule.version_for(self.progress.step + 1))
+        await self.workers.weights.publish(self.progress.step)
+        if self.schedule.engines_follow_the_learner and not self.stop.requested.is_set():
+            await self.workers.replicas.use(self.progress.step)
+
+    async def _validate_if_due(self, last: bool) -> None:
+        if self.validator.is_due(self.progress, last):
+            await self._validate()
+
+    async def _validate(self) -> None:
+        step = self.progress.step
+        self.journal.doing("validating")
+        metrics, groups = await self.stop.unless_requested(self.validator.run(step))
+        self.journal.record_validation(step, metrics, groups)
+        self.progress = replace(self.progress, validated_step=step, best=self.validator.best(self.progress, metrics))
 
     async def _finish(self, export: bool) -> None:
-        self._journal.doing("saving")
-        await self._feed.stop()
-        if self._state.step:
-            await self._saver.save_last(export, self._stop)
-
-    @property
-    def _done(self) -> bool:
-        return self._total_steps is not None and self._state.step >= self._total_steps
+        self.journal.doing("saving")
+        await self.collector.stop()
+        if self.progress.step:
+            await self.saver.save_last(self.progress, export and not self.stop.requested.is_set())
 
     def activity(self) -> str:
         """What the loop is waiting for."""
-        detail = f" ({self._feed.buffer.describe()})" if self._journal.activity == "sampling" else ""
-        return f"{self._journal.activity} after step {self._state.step}{detail}"
+        detail = f" ({self.collector.buffer.describe()})" if self.journal.activity == "sampling" else ""
+        return f"{self.journal.activity} after step {self.progress.step}{detail}"

@@ -1,60 +1,89 @@
-"""Generating and scoring the validation prompts."""
+"""Playing and scoring the validation tasks."""
 
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
-from verl_ext.config.plan import Plan
-from verl_ext.core.errors import RewardFailures
-from verl_ext.core.records import Group
-from verl_ext.core.task import Prompt
-from verl_ext.data.stream import PromptStream
-from verl_ext.run.prompts import read_prompt
-from verl_ext.tracking.validation import Answer
-
-
-async def answer_all(plan: Plan, stream: PromptStream, produce: Callable[[Prompt], Awaitable[Group]]) -> list[Group]:
-    """Return a group for each prompt, in order."""
-    places = asyncio.Semaphore(4 * plan.num_rollout_workers * plan.engine_slots)
-
-    async def answer(draw: int) -> Group:
-        async with places:
-            prompt = await read_prompt(stream, draw)
-            question = hashlib.sha256(repr((prompt.token_ids, prompt.ground_truth)).encode()).hexdigest()
-            return replace(await produce(prompt), question=question)
-
-    tasks = [asyncio.create_task(answer(draw)) for draw in range(len(stream))]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            if not task.cancelling():
-                task.cancel()
-        await asyncio.wait(tasks)
+from verl_ext.config.settings import ValidationSettings
+from verl_ext.core.errors import RewardFailures, UserError
+from verl_ext.core.progress import Progress
+from verl_ext.core.summaries import Group
+from verl_ext.core.task import Task
+from verl_ext.system.concurrency import together
+from verl_ext.system.timeline import span
+from verl_ext.tracking.validation import Answer, validation_metrics
 
 
-def scored_answers(groups: list[Group]) -> list[Answer]:
+@dataclass
+class Validator:
+    settings: ValidationSettings
+    size: int
+    """Of the validation set; 0 if there is none."""
+    tasks: Callable[[int], Awaitable[Task]]
+    play: Callable[[Task, bool], Awaitable[Group]]
+    """Takes a task, and whether to transcribe its episodes."""
+    engines_at: Callable[[int], AbstractAsyncContextManager[None]]
+
+    def is_due(self, progress: Progress, last: bool) -> bool:
+        step, every = progress.step, self.settings.every
+        periodic = bool(every) and step % every == 0 if step else self.settings.first
+        return (last or periodic) and self.size > 0 and progress.validated_step != step
+
+    async def run(self, step: int) -> tuple[dict[str, float], list[Group]]:
+        with span("testing", timing := dict[str, float]()):
+            answers, groups = await self.answer(step)
+            metrics = validation_metrics(answers)
+        return metrics | timing, groups
+
+    async def answer(self, version: int) -> tuple[list[Answer], list[Group]]:
+        places, questions = asyncio.Semaphore(self.settings.concurrency), {}
+
+        async def play(draw: int) -> Group:
+            async with places:
+                task = await self.tasks(draw)
+                questions[draw] = hashlib.sha256(repr((task.token_ids, task.ground_truth)).encode()).hexdigest()
+                return await self.play(task, draw < self.settings.dumped_groups)
+
+        async with self.engines_at(version):
+            groups = await together(map(play, range(self.size)))
+        return _answers(groups, questions), groups
+
+    def best(self, progress: Progress, metrics: dict[str, float]) -> dict[str, Any]:
+        """The best validation so far, now that this step's is known."""
+        name, best, sign = self.settings.best_metric, progress.best, -1 if self.settings.best_is_lowest else 1
+        if name and name not in metrics:
+            raise UserError(
+                f"trainer.keep_best_metric={name} is no validation metric. Choose from: {', '.join(metrics)}."
+            )
+        if name and progress.step and (best.get("metric") != name or sign * metrics[name] > sign * best["value"]):
+            return {"metric": name, "step": progress.step, "value": metrics[name]}
+        return best
+
+
+def _answers(groups: list[Group], questions: dict[int, str]) -> list[Answer]:
     """An answer that could not be scored counts as the worst that could, and as wrong."""
-    tags = [tag for group in groups for tag in group.tags]
-    scored = [tag for tag in tags if not tag.error]
-    if 2 * len(scored) < len(tags):
-        first = next(tag.error for tag in tags if tag.error)
+    rewards = [episode.reward for group in groups for episode in group.episodes]
+    scored = [reward for reward in rewards if not reward.error]
+    if 2 * len(scored) < len(rewards):
+        first = next(reward.error for reward in rewards if reward.error)
         raise RewardFailures(
-            f"Scoring failed for {len(tags) - len(scored)} of {len(tags)} validation answers. Fix the reward "
+            f"Scoring failed for {len(rewards) - len(scored)} of {len(rewards)} validation answers. Fix the reward "
             f"function or raise reward.timeout_s. The first failure:\n{first}"
         )
-    worst = min((tag.score for tag in scored), default=0.0)
-    wrong = {"acc": 0.0} if any(isinstance(tag.extras.get("acc"), Real) for tag in scored) else {}
+    worst = min((reward.score for reward in scored), default=0.0)
+    wrong = {"acc": 0.0} if any(isinstance(reward.extras.get("acc"), Real) for reward in scored) else {}
     return [
         Answer(
             group.draw,
             group.data_source,
-            score=worst if tag.error else tag.score,
-            extras=wrong if tag.error else tag.extras,
-            question=group.question,
+            score=worst if episode.reward.error else episode.reward.score,
+            extras=wrong if episode.reward.error else episode.reward.extras,
+            question=questions[group.draw],
         )
         for group in groups
-        for tag in group.tags
+        for episode in group.episodes
     ]

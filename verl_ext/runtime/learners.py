@@ -1,62 +1,58 @@
-"""The learner ranks, as the driver sees them."""
+"""The learner ranks, as the driver sees them. A call goes to all of them."""
 
 import asyncio
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from verl_ext.config.plan import Plan
-from verl_ext.core.records import Tag, Update
-from verl_ext.runtime.ray.actors import Remote, together
-from verl_ext.runtime.ray.placement import Seat
-from verl_ext.user_code.files import UserCode
+from verl_ext.checkpoint.files import Checksums
+from verl_ext.config.settings import LearnerSettings, WeightSettings
+from verl_ext.core.summaries import Summary, Update
+from verl_ext.system.concurrency import together
+
+if TYPE_CHECKING:
+    from verl_ext.learner.worker import LearnerWorker
 
 
 class Learners:
-    def __init__(self, plan: Plan, seats: list[Seat]) -> None:
-        self._seats = seats
-        self.ranks = [
-            Remote.spawn(
-                f"Learner rank {rank}",
-                "verl_ext.runtime.ray.learner_actor",
-                "LearnerActor",
-                seat.actor_options(plan, learner=True),
-            )
-            for rank, seat in enumerate(seats)
-        ]
+    def __init__(self, ranks: "list[LearnerWorker]", host: str) -> None:
+        self.ranks, self._host = ranks, host
         self._scoring = asyncio.Lock()
 
-    async def all(self, method: str, *arguments: Any) -> list[Any]:
-        return await together(rank.call(method, *arguments) for rank in self.ranks)
-
     async def load(
-        self, plan: Plan, code: dict[str, UserCode], total_steps: int | None, nodes: int
-    ) -> tuple[list[str], str]:
-        """Return notes for the user, and the base model's fingerprint."""
-        host = self._seats[0].node.address
-        port, *_ = await together(
-            rank.call("take_seat", plan, index, seat.gpu_index, seat.threads, host)
-            for index, (rank, seat) in enumerate(zip(self.ranks, self._seats, strict=True))
-        )
-        return (await self.all("load", plan, code, total_steps, host, port, nodes))[0]
+        self, settings: LearnerSettings, weights: WeightSettings, total_steps: int | None, profiles: bool
+    ) -> list[str]:
+        """Return notes for the user."""
+        port, *_ = await together(rank.begin(settings, self._host, profiles) for rank in self.ranks)
+        loaded = await together(rank.load(weights, total_steps, self._host, port) for rank in self.ranks)
+        notes, self.base_fingerprint = loaded[0]
+        return notes
 
-    async def update(self, step: int, tags: list[Tag], kl_coefficient: float) -> Update:
-        return (await self.all("update", step, tags, kl_coefficient))[0]
+    async def restore(self, checkpoint: Path, with_reference: bool) -> None:
+        await together(rank.restore(checkpoint, with_reference) for rank in self.ranks)
 
-    async def final_rewards(self, tags: list[Tag], kl_coefficient: float) -> list[float]:
+    async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
+        return (await together(rank.update(step, batch, kl_coefficient) for rank in self.ranks))[0]
+
+    async def final_rewards(self, group: list[Summary], kl_coefficient: float) -> list[float]:
         """One group a call, so that its bits do not depend on which others are waiting."""
         async with self._scoring:
-            call = asyncio.ensure_future(self.all("final_rewards", tags, kl_coefficient))
+            call = asyncio.create_task(together(rank.final_rewards(group, kl_coefficient) for rank in self.ranks))
             try:
-                shares = await asyncio.shield(call)
+                parts = await asyncio.shield(call)
             except asyncio.CancelledError:
                 await call  # the ranks write to this group's keys, which must not be cleared before that
                 raise
-        rewards = {key: reward for share in shares for key, reward in share.items()}
-        return [rewards[tag.key] for tag in tags]
+        rewards = {key: reward for part in parts for key, reward in part.items()}
+        return [rewards[episode.key] for episode in group]
 
-    async def publish(self, number: int, oldest_needed: int, checkpoint: Path | None = None) -> list[list[Any]]:
-        shares = await self.all("publish", number, oldest_needed, checkpoint)
-        return [list(bucket) for bucket in zip(*filter(None, shares), strict=True)]
+    async def snapshot(self, versions: list[int], copied: bool) -> None:
+        await together(rank.snapshot(versions, copied) for rank in self.ranks)
 
-    async def dump_text(self, keys: list[str], training: bool) -> str:
-        return await self.ranks[0].call("dump_text", keys, training)
+    async def write_snapshot(self, folder: Path) -> Checksums:
+        """Wait for all even if one fails, lest the others write into a deleted folder."""
+        checksums: Checksums = {}
+        for part in await asyncio.gather(*(rank.write_snapshot(folder) for rank in self.ranks), return_exceptions=True):
+            if isinstance(part, BaseException):
+                raise part
+            checksums |= part
+        return checksums

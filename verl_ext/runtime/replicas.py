@@ -1,88 +1,93 @@
-"""The rollout workers, as the driver sees them: least-loaded dispatch, weight versions and replacement."""
+"""The rollout workers, as the driver sees them: least-loaded dispatch, the version that they run, and replacement."""
 
 import asyncio
 import itertools
 import logging
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import RecoverySettings, RolloutSettings
+from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.errors import RunError, WorkerLost
-from verl_ext.core.records import Group, answer_keys
-from verl_ext.core.task import Prompt
-from verl_ext.rewards import RewardSpec
-from verl_ext.runtime.ray.actors import Remote, together, until_lost
-from verl_ext.runtime.ray.placement import Seat
-from verl_ext.runtime.ray.store import QueueAddress, Store
+from verl_ext.core.summaries import Aborted, Attempt, Group
+from verl_ext.core.task import Task
+from verl_ext.runtime.base import Runtime, Worker
+from verl_ext.runtime.watch import until_lost
+from verl_ext.system.concurrency import together
+from verl_ext.weights.channel import WeightChannel
+
+if TYPE_CHECKING:
+    from verl_ext.rollout.worker import RolloutWorker
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class _Replica:
-    def __init__(self, name: str, seat: Seat, plan: Plan) -> None:
-        self.name, self.seat = name, seat
-        self.groups = 0
-        self.changing = asyncio.Lock()
-        """Held while its weights or its process change."""
-        self.spawn(plan)
-
-    def spawn(self, plan: Plan) -> None:
-        self.remote = Remote.spawn(
-            self.name, "verl_ext.runtime.ray.rollout_actor", "RolloutActor", self.seat.actor_options(plan), plan.engine
-        )
-        self.version: int | None = 0
-        """Of its weights; None while it is paused."""
+    index: int
+    worker: "Worker[RolloutWorker]"
+    version: int | None = 0
+    """Of its weights; None while it is paused."""
+    groups: int = 0
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while its weights or its process change."""
 
 
-class Rollouts:
-    def __init__(self, plan: Plan, seats: list[Seat]) -> None:
-        self._replicas = [_Replica(f"Rollout worker {index}", seat, plan) for index, seat in enumerate(seats)]
-        self._tickets = itertools.count()
-        self._busy_s, self._busy_since = 0.0, 0.0
+class Replicas:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._tickets = runtime, itertools.count()
+        self._replicas = [
+            _Replica(index, runtime.start_rollout_worker(index)) for index in range(runtime.replica_count)
+        ]
+        self._busy_s = self._busy_since = 0.0
 
     @property
-    def remotes(self) -> list[Remote]:
-        return [replica.remote for replica in self._replicas]
+    def workers(self) -> "list[Worker[RolloutWorker]]":
+        return [replica.worker for replica in self._replicas]
 
     @property
     def busy_s(self) -> float:
         """Time so far with at least one group under way."""
-        return self._busy_s + (time.monotonic() - self._busy_since if self._groups else 0)
+        is_busy = any(replica.groups for replica in self._replicas)
+        return self._busy_s + (time.monotonic() - self._busy_since if is_busy else 0)
 
-    async def load(self, plan: Plan, spec: RewardSpec) -> list[str]:
-        self._plan, self._spec, self._replaced = plan, spec, 0
+    async def connect(self, open_store: Callable[[], EpisodeStore], store: EpisodeStore) -> None:
+        self._open_store, self._store = open_store, store
+        await together(worker.call.connect(open_store) for worker in self.workers)
+
+    async def load(
+        self, settings: RolloutSettings, recovery: RecoverySettings, weights: WeightChannel, profiles: bool
+    ) -> list[str]:
+        self._settings, self._recovery, self._weights, self._profiles = settings, recovery, weights, profiles
         self._wanted: int | None = 0
-        self.versions: dict[int, list[list[Any]]] = {}
-        self.waste: Counter[str] = Counter()
+        self._replaced, self.waste = 0, Counter[str]()
         for replica in self._replicas:
             replica.version = 0
-        return (await together(r.remote.call("load", plan, spec, r.seat.threads) for r in self._replicas))[0]
-
-    async def connect(self, address: QueueAddress, store: Store) -> None:
-        self._address, self._store = address, store
-        await together(remote.call("connect", address) for remote in self.remotes)
+        return (await together(worker.call.load(settings, profiles) for worker in self.workers))[0]
 
     async def use(self, version: int | None) -> None:
         """Load a published version on every worker, or pause them all (None)."""
         self._wanted = version
         await together(self._ready(replica) for replica in self._replicas)
 
-    async def produce(self, prompt: Prompt, validation: bool = False) -> Group:
-        rollout = self._plan.config.rollout
+    async def play(self, task: Task, validation: bool = False, transcribe: bool = False) -> Group:
+        """If cancelled, it leaves no key behind."""
         replica = min(self._replicas, key=lambda replica: replica.groups)
         self._count(replica, +1)
         try:
             while True:
-                remote, ticket = replica.remote, next(self._tickets)
-                keys = answer_keys(ticket, rollout.val_kwargs.n if validation else rollout.n)
+                attempt = Attempt(ticket=next(self._tickets), validation=validation, transcribe=transcribe)
+                keys = [] if validation else attempt.keys(self._settings.training.size)
+                async with replica.changing:  # wait for a replacement or a load to end
+                    worker = replica.worker
                 try:
-                    async with replica.changing:  # wait for a replacement or a load to end
-                        remote = replica.remote
-                    return await self._generate(remote, ticket, prompt, validation, keys)
+                    return await self._play_on(worker, task, attempt, keys)
                 except WorkerLost as loss:
                     self.waste["draws_redone"] += 1
-                    await asyncio.shield(self._recover(replica, remote, loss, keys))
+                    await asyncio.shield(self._recover(replica, worker, loss, keys))
         finally:
             self._count(replica, -1)
 
@@ -90,53 +95,54 @@ class Rollouts:
         """Replace workers that die or stall while no draw would notice. It ends only by raising."""
         await together(self._watch(replica) for replica in self._replicas)
 
-    @property
-    def _groups(self) -> int:
-        return sum(replica.groups for replica in self._replicas)
-
     def _count(self, replica: _Replica, change: int) -> None:
         self._busy_s, self._busy_since = self.busy_s, time.monotonic()
         replica.groups += change
 
-    async def _generate(self, remote: Remote, ticket: int, prompt: Prompt, validation: bool, keys: list[str]) -> Group:
-        call = remote.call("produce", ticket, prompt, validation)
+    async def _play_on(self, worker: "Worker[RolloutWorker]", task: Task, attempt: Attempt, keys: list[str]) -> Group:
+        call = asyncio.create_task(worker.call.play(task, attempt))
         try:
-            return await asyncio.shield(call)
+            if isinstance(group := await asyncio.shield(call), Group):
+                return group
+            raise WorkerLost(f"{worker.name} was closed.")
         except asyncio.CancelledError:
             while not call.done():
-                remote.handle.call.remote("abort", ticket)
+                aborting = asyncio.create_task(worker.call.abort(attempt.ticket))
                 await asyncio.wait([call], timeout=1)
-            result = None if call.exception() else call.result()
-            self.waste["tokens_wasted"] += result.tokens if isinstance(result, Group) else result or 0
-            if not isinstance(result, int):
+                aborting.cancel()
+            result = None if call.cancelled() or call.exception() else call.result()
+            self.waste["tokens_wasted"] += result.tokens if result else 0
+            if not isinstance(result, Aborted):
                 await self._store.clear(keys)
             raise
 
     async def _watch(self, replica: _Replica) -> None:
         while True:
             async with replica.changing:
-                remote = replica.remote
-            loss = await until_lost(remote, self._plan.config.trainer.stall_timeout_s)
-            remote.kill()  # whoever waits for a stalled worker now gets an error
-            await self._recover(replica, remote, loss, [])
+                worker = replica.worker
+            loss = await until_lost(worker, self._recovery.stall_timeout_s)
+            worker.kill()  # whoever waits for a stalled worker now gets an error
+            await self._recover(replica, worker, loss, [])
 
-    async def _recover(self, replica: _Replica, lost: Remote, loss: WorkerLost, keys: list[str]) -> None:
-        await self._ready(replica, (lost, loss))
+    async def _recover(self, replica: _Replica, lost: Worker[object], loss: WorkerLost, keys: list[str]) -> None:
+        await self._ready(replica, lost, loss)
         await self._store.clear(keys)
 
-    async def _ready(self, replica: _Replica, failure: tuple[Remote, WorkerLost] | None = None) -> None:
-        """Bring a replica to the wanted version, replacing its process if that is lost."""
+    async def _ready(
+        self, replica: _Replica, lost: Worker[object] | None = None, loss: WorkerLost | None = None
+    ) -> None:
+        """Bring a replica to the wanted version, replacing its worker if that is the lost one."""
         async with replica.changing:
-            loss = failure[1] if failure and failure[0] is replica.remote else None
+            loss = loss if lost is replica.worker else None
             while loss or replica.version != self._wanted:
                 try:
                     if loss:
                         await self._replace(replica, loss)
                     loss, wanted = None, self._wanted
                     if wanted is None:
-                        await replica.remote.call("pause", self._plan.config.rollout.free_cache_engine)
+                        await replica.worker.call.pause()
                     elif wanted != replica.version:
-                        await replica.remote.call("use", wanted, self.versions[wanted])
+                        await self._weights.deliver(wanted, replica.worker.call)
                     replica.version = wanted
                 except WorkerLost as again:
                     if loss:  # the replacement failed too, so its node or the queue is gone
@@ -144,20 +150,18 @@ class Rollouts:
                     loss = again
 
     async def _replace(self, replica: _Replica, loss: WorkerLost) -> None:
-        limits = self._plan.config.trainer
+        limits = self._recovery
         self._replaced += 1
         if self._replaced > limits.max_restarts * len(self._replicas):
             raise RunError(f"{loss}\nRollout workers were lost {self._replaced} times (trainer.max_restarts).")
-        if self._plan.shares_gpus:  # a new vLLM cannot measure its memory beside a learner that is at work
+        if limits.shares_gpus:  # a new vLLM cannot measure its memory beside a learner that is at work
             raise loss
         logger.warning("%s It is replaced, and its draws are done again with the same seeds.", loss)
-        replica.remote.kill()
-        replica.spawn(self._plan)
-        calls = (
-            replica.remote.call("load", self._plan, self._spec, replica.seat.threads),
-            replica.remote.call("connect", self._address),
-        )
+        replica.worker.kill()
+        replica.worker, replica.version = self._runtime.start_rollout_worker(replica.index), 0
         try:
-            await asyncio.wait_for(together(calls), max(limits.stall_timeout_s, 600))
+            async with asyncio.timeout(limits.start_timeout_s):
+                await replica.worker.call.load(self._settings, self._profiles)
+                await replica.worker.call.connect(self._open_store)
         except TimeoutError:
-            raise WorkerLost(f"{replica.name} did not start again in time (trainer.stall_timeout_s).") from None
+            raise WorkerLost(f"{replica.worker.name} did not start again in time (trainer.stall_timeout_s).") from None

@@ -4,85 +4,112 @@ import asyncio
 import json
 from contextlib import suppress
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import LearnerSettings, RecoverySettings, RolloutSettings, WeightSettings
+from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.errors import WorkerLost
-from verl_ext.rewards import RewardSpec
+from verl_ext.runtime.base import Runtime, Watched, Worker
 from verl_ext.runtime.learners import Learners
-from verl_ext.runtime.ray.actors import Remote, all_answered, together, until_lost
-from verl_ext.runtime.ray.placement import Placement
-from verl_ext.runtime.ray.queue import queue_address, spawn_queue
-from verl_ext.runtime.ray.store import Store
-from verl_ext.runtime.replicas import Rollouts
+from verl_ext.runtime.replicas import Replicas
+from verl_ext.runtime.watch import until_lost
+from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import keep_spans, trace_events
-from verl_ext.user_code.files import UserCode
+from verl_ext.weights.channel import WeightChannel
 
 
-class Fleet:
-    store: Store
+class Workers:
+    """They can serve one run after another."""
 
-    def __init__(self) -> None:
-        self._placement, self._spawned = Placement(), False
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._replicas: Replicas | None = None
+        self._store: EpisodeStore | None = None
 
-    async def spawn(self, plan: Plan) -> None:
-        await self._placement.reserve(plan)
-        self.rollouts = Rollouts(plan, self._placement.rollout_seats(plan))
-        self.learners = Learners(plan, self._placement.learner_seats(plan))
-        self.queue = spawn_queue(plan, self._placement.nodes)
-        self._spawned = True
-        address = await queue_address(self.queue)
-        self.store = await asyncio.to_thread(Store, address)
-        await together([self.rollouts.connect(address, self.store), self.learners.all("connect", address)])
+    @property
+    def replicas(self) -> Replicas:
+        assert self._replicas, "The workers have not been started."
+        return self._replicas
+
+    @property
+    def store(self) -> EpisodeStore:
+        assert self._store, "The workers have not been loaded."
+        return self._store
+
+    async def start(self) -> None:
+        await self._runtime.start()
+        self._replicas = Replicas(self._runtime)
+        self.learners = Learners([worker.call for worker in self._runtime.learners], self._runtime.host)
 
     async def load(
-        self, plan: Plan, reward: RewardSpec, code: dict[str, UserCode], total_steps: int | None
+        self,
+        learner: LearnerSettings,
+        rollout: RolloutSettings,
+        weights: WeightSettings,
+        recovery: RecoverySettings,
+        total_steps: int | None,
+        profiles: bool,
     ) -> list[str]:
-        """Load the models and return notes for the user. Workers can serve one run after another."""
-        self._plan = plan
-        keep_spans(bool(plan.config.trainer.profile_steps))
-        engines = asyncio.ensure_future(self.rollouts.load(plan, reward))
-        if plan.shares_gpus:  # vLLM sizes its cache by the memory that is free, so it goes first
-            await engines
-            await self.rollouts.use(None)
-        notes, (learner_notes, self.base_fingerprint) = await together(
-            [engines, self.learners.load(plan, code, total_steps, len(self._placement.nodes))]
-        )
-        return notes + learner_notes
+        """Load the models, and return notes for the user."""
+        keep_spans(profiles)
+        self._stall_timeout_s, self.weights = recovery.stall_timeout_s, WeightChannel(self.learners.ranks)
+        notes: list[str] = []
+
+        async def load_engines() -> None:
+            notes.extend(await self.replicas.load(rollout, recovery, self.weights, profiles))
+
+        async def load_learners() -> None:
+            notes.extend(await self.learners.load(learner, weights, total_steps, profiles))
+
+        if recovery.shares_gpus:  # vLLM sizes its cache by the memory that is free, so it goes first
+            await together([self._connect(), load_engines()])
+            await self.replicas.use(None)
+            await load_learners()
+        else:
+            await together([self._connect(), load_engines(), load_learners()])
+        return sorted(notes)
 
     async def watch(self) -> None:
-        """Raise when a worker that cannot simply be replaced is lost."""
-        await together([self.rollouts.watch(), *map(self._raise_when_lost, self._stateful)])
+        """Raise when a worker that holds state is lost."""
+
+        async def raise_when_lost(worker: Worker[Watched]) -> None:
+            raise await until_lost(worker, self._stall_timeout_s)
+
+        await together(map(raise_when_lost, self._stateful))
 
     async def first_loss(self) -> WorkerLost | None:
         """Find a dead worker, which is the likely cause of whatever another has just raised."""
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(together(remote.probe() for remote in self._stateful), 10)
+                await asyncio.wait_for(together(worker.call.progress() for worker in self._stateful), 10)
         except WorkerLost as loss:
             return loss
         return None
 
     async def timeline(self, since: float) -> str:
-        remotes = self.rollouts.remotes + self.learners.ranks
-        parts = await together(remote.call("timeline", remote.name, since) for remote in remotes)
-        events = [event for part in [trace_events("Driver", since), *parts] for event in part]
-        return json.dumps({"traceEvents": events})
+        calls = [worker.call.timeline(worker.name, since) for worker in self.replicas.workers]
+        calls += [worker.call.timeline(worker.name, since) for worker in self._runtime.learners]
+        by_process = {part[0]["pid"]: part for part in [*await together(calls), trace_events("Driver", since)]}
+        return json.dumps({"traceEvents": [event for part in by_process.values() for event in part]})
 
-    async def kill(self) -> None:
-        if self._spawned:  # engines and scoring processes get a moment to end in good order
-            with suppress(TimeoutError, WorkerLost):
-                await asyncio.wait_for(together(remote.call("close") for remote in self.rollouts.remotes), 5)
-        for remote in self.rollouts.remotes + self._stateful if self._spawned else ():
-            remote.kill()
-        self._placement.release()
-        await all_answered()
-
-    def disconnect(self) -> None:
-        if store := vars(self).pop("store", None):
-            store.close()
+    async def close(self) -> None:
+        """End every task that still waits for a worker, and then the workers."""
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=0.1)
+        workers = self._replicas.workers if self._replicas else []
+        with suppress(TimeoutError, WorkerLost):  # engines and scoring processes get a moment to end in good order
+            await asyncio.wait_for(together(worker.call.close() for worker in workers), 5)
+        for worker in workers:
+            worker.kill()
+        await self._runtime.close(self._store)
 
     @property
-    def _stateful(self) -> list[Remote]:
-        return [*self.learners.ranks, *self.queue] if self._spawned else []
+    def _stateful(self) -> list[Worker[Watched]]:
+        return [*self._runtime.learners, *self._runtime.services]
 
-    async def _raise_when_lost(self, remote: Remote) -> None:
-        raise await until_lost(remote, self._plan.config.trainer.stall_timeout_s)
+    async def _connect(self) -> None:
+        if not self._store:
+            open_store = await self._runtime.store_opener()
+            self._store = await asyncio.to_thread(open_store)
+            ranks = (rank.connect(open_store) for rank in self.learners.ranks)
+            await together([self.replicas.connect(open_store, self._store), *ranks])

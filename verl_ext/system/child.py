@@ -25,26 +25,15 @@ async def receive(reader: asyncio.StreamReader) -> Any:
     return pickle.loads(await reader.readexactly(size))
 
 
-def receive_blocking(channel: socket.socket) -> Any:
-    def read(size: int) -> bytearray:
-        content = bytearray()
-        while len(content) < size:
-            if not (piece := channel.recv(size - len(content))):
-                raise EOFError
-            content += piece
-        return content
-
-    return pickle.loads(read(int.from_bytes(read(HEADER), "big")))
-
-
 class Child:
     """Runs `python -m module`. Messages use a socket of their own, so prints cannot get among them."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, title: str) -> None:
+        """The title is only for `ps`."""
         self.socket, theirs = socket.socketpair()
         with theirs, signals_blocked():
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", module, str(theirs.fileno())],
+                [sys.executable, "-u", "-m", module, str(theirs.fileno()), title],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0"},

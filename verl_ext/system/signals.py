@@ -23,11 +23,13 @@ class Signals:
         self.listener: Callable[[int, bool], object] | None = None
         """Gets the signal, and whether it was sent again to insist."""
         self._first_seen: dict[int, float] = {}
+        self._insisted = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         insists = time.monotonic() - self._first_seen.setdefault(number, time.monotonic()) >= _ECHO_S
         is_first, self.first = self.first is None, self.first or number
-        if self.listener:
+        if self.listener and not self._insisted:  # after that, its event loop is stuck in someone's code
+            self._insisted = insists
             self.listener(number, insists)
         elif is_first or insists:
             raise KeyboardInterrupt  # libraries let it through, where they would wrap or swallow an error

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from verl_ext.checkpoint.names import DIGESTS, METRICS
 from verl_ext.core.errors import UserError
-from verl_ext.tracking.console import printable
-from verl_ext.tracking.history import DIGESTS, METRICS, Row, read_steps, require_run
+from verl_ext.core.text import printable
+from verl_ext.tracking.history import Line, read_steps, require_run
 
 STAGES = ("prompts", "tokens", "rewards", "weights")
 """In the order of cause and effect, so the first that differs is the place to look."""
@@ -33,7 +34,7 @@ def compare_runs(a: Path, b: Path) -> str | None:
     return None
 
 
-def _load(run_dir: Path) -> tuple[dict[int, Row], dict[int, Row]]:
+def _load(run_dir: Path) -> tuple[dict[int, Line], dict[int, Line]]:
     require_run(run_dir)
     metrics, digests = ({row["step"]: row for row in read_steps(run_dir / name)} for name in (METRICS, DIGESTS))
     if not metrics:
@@ -41,14 +42,14 @@ def _load(run_dir: Path) -> tuple[dict[int, Row], dict[int, Row]]:
     return metrics, digests
 
 
-def _digest_difference(a: Row, b: Row) -> str | None:
+def _digest_difference(a: Line, b: Line) -> str | None:
     for stage in STAGES:
         if a.get(stage) != b.get(stage):
             return stage if stage in a and stage in b else f"{stage}, of which only one run has a record"
     return None
 
 
-def _metric_difference(a: Row, b: Row) -> str | None:
+def _metric_difference(a: Line, b: Line) -> str | None:
     for name in sorted(a.keys() | b.keys(), key=lambda name: (name.startswith("val-"), name)):
         validation = name.startswith("val-")
         if not is_reproducible_metric(name) or (name not in a.keys() & b.keys() and (validation or a["step"] == 0)):
@@ -59,6 +60,6 @@ def _metric_difference(a: Row, b: Row) -> str | None:
     return None
 
 
-def _extent(run_dir: Path, metrics: dict[int, Row]) -> str:
+def _extent(run_dir: Path, metrics: dict[int, Line]) -> str:
     steps = metrics.keys() - {0}
     return f"{run_dir} has {len(steps)} step{'s' * (len(steps) != 1)} and ends at step {max(metrics)}"

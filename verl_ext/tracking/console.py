@@ -13,6 +13,8 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Column
 
+from verl_ext.core.text import printable
+
 logger = logging.getLogger(__name__)
 
 _SHOWN = {
@@ -23,19 +25,14 @@ _SHOWN = {
 }
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-class Progress:
-    def __init__(self, step: int, total: int | None) -> None:
+class ConsoleLog:
+    def __init__(self, step: int, total: int | None, with_bar: bool) -> None:
         self._total = total
         self._marks = deque([(step, time.monotonic())], maxlen=21)
         self._bar: bars.Progress | None = None
         self._diverted: list[tuple[logging.StreamHandler, Any]] = []
         console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        if sys.stderr.isatty() and console.is_interactive:
+        if with_bar and sys.stderr.isatty() and console.is_interactive:
             self._open_bar(console, step)
 
     def _open_bar(self, console: Console, step: int) -> None:

@@ -4,17 +4,17 @@ from collections import deque
 from collections.abc import Iterator
 from statistics import fmean, median
 
-from verl_ext.config.plan import Plan
-from verl_ext.tracking.history import Row, is_finite
+from verl_ext.config.settings import HealthSettings
+from verl_ext.tracking.history import Line, is_finite
 
 
 class Health:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._rows: deque[Row] = deque(maxlen=20)
+    def __init__(self, settings: HealthSettings) -> None:
+        self._settings = settings
+        self._rows: deque[Line] = deque(maxlen=20)
         self._first_entropies: list[float] = []
 
-    def observe(self, row: Row) -> None:
+    def observe(self, row: Line) -> None:
         if all(name == "step" or name.startswith(("val-", "timing_s/")) for name in row):
             return  # a validation alone is not a training step
         self._rows.append(row)
@@ -38,19 +38,19 @@ class Health:
         return values if len(values) == steps else []
 
     def _truncation(self) -> str | None:
-        shares, config = self._last("sampling/truncated_share", 6), self._plan.config
-        if not shares or min(shares) <= 0.5 or config.rollout.ignore_eos:
+        shares, limit = self._last("sampling/truncated_share", 6), self._settings.max_response_length
+        if not shares or min(shares) <= 0.5 or not limit:
             return None
         return (
-            f"Most answers are cut off: {fmean(shares):.0%} reached the limit of {config.data.max_response_length} "
+            f"Most answers are cut off: {fmean(shares):.0%} reached the limit of {limit} "
             f"tokens in the last {len(shares)} steps. Raise data.max_response_length, ask for shorter answers in the "
             "prompt, or check that the chat template suits the model."
         )
 
     def _keep_rate(self) -> str | None:
-        examined, cap = self._last("sampling/prompts_examined", 3), self._plan.draw_cap
+        examined, cap = self._last("sampling/prompts_examined", 3), self._settings.draw_cap
         # A cap barely above the batch size is near at any keep rate, so measure the room above the batch.
-        batch = self._plan.config.data.train_batch_size
+        batch = self._settings.batch_size
         if not examined or not cap or min(median(examined), examined[-1]) <= batch + 0.65 * (cap - batch):
             return None
         wrong, right = (sum(self._last(f"sampling/groups_all_{kind}", 3)) for kind in ("wrong", "right"))
@@ -78,15 +78,12 @@ class Health:
         )
 
     def _log_prob_gap(self) -> str | None:
-        plan, rollout = self._plan, self._plan.config.rollout
-        stale = any(
-            self._last("training/off_policy/trajectory_staleness/max", 2) or [plan.config.trainer.max_staleness]
-        )
-        if stale or rollout.top_p < 1 or rollout.top_k > 0:
-            return None  # the two sides then describe different distributions by design
-        # In bfloat16 single tokens stray far, so only the mean tells.
-        exact = plan.engine_dtype == plan.compute_dtype == "float32"
-        statistic, limit = ("max", 0.02) if exact else ("mean", 0.1)
+        tolerance = self._settings.tolerance
+        if not tolerance or any(
+            self._last("training/off_policy/trajectory_staleness/max", 2) or [self._settings.may_be_stale]
+        ):
+            return None
+        statistic, limit = tolerance.statistic, tolerance.limit
         gaps = self._last(f"rollout/log_prob_gap_{statistic}", 2)
         if not gaps or min(gaps) <= limit:
             return None
@@ -100,6 +97,6 @@ class Health:
         if not (count := sum(self._last("reward/timeouts", 1))):
             return None
         return (
-            f"The reward timed out on {count:.0f} of this step's answers, at {self._plan.config.reward.timeout_s:g} s. "
+            f"The reward timed out on {count:.0f} of this step's answers, at {self._settings.reward_timeout_s:g} s. "
             "Bound its work or raise reward.timeout_s: a result that depends on a deadline cannot be reproduced."
         )

@@ -6,21 +6,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from verl_ext.checkpoint.names import METRICS
 from verl_ext.core.errors import UserError
 from verl_ext.system.durable import append_durably, write_atomically
 from verl_ext.tracking.backlog import Backlog
 
-Row = dict[str, Any]
-
-METRICS, DIGESTS, WARNINGS = "metrics.jsonl", "digests.jsonl", "warnings.jsonl"
-DUMP_FOLDERS = ("rollouts", "validation")
+Line = dict[str, Any]
 
 
 def is_finite(value: object) -> bool:
     return isinstance(value, (float, int)) and math.isfinite(value)
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[Line]:
     """The objects in a JSONL file, if it exists. A line torn by a crash, or still being written, is passed over."""
     try:
         file = path.open("rb")
@@ -36,7 +34,7 @@ def read_rows(path: Path) -> Iterator[Row]:
                 yield row
 
 
-def read_steps(path: Path) -> Iterator[Row]:
+def read_steps(path: Path) -> Iterator[Line]:
     return (row for row in read_rows(path) if isinstance(row.get("step"), int))
 
 

@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from verl_ext.config.plan import Plan
-from verl_ext.config.schema import Config
+from verl_ext.config.settings import TrackingSettings
 from verl_ext.system.durable import append_durably, write_atomically
 from verl_ext.tracking.history import is_finite
 
@@ -29,14 +28,14 @@ class Client(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, plan: Plan, resumed_step: int | None) -> None:
+    def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._events: Any = event_pb2
         self._framing = RecordWriter
         # TensorBoard's own writer gives up for good at a full disk.
-        self._path = plan.run_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._path = settings.run_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._path.parent.mkdir(exist_ok=True)
         self._add(file_version="brain.Event:2")
         # A START event makes readers forget what earlier files hold from its step on.
@@ -56,21 +55,21 @@ class TensorBoard:
 
 
 class Wandb:
-    def __init__(self, plan: Plan, resumed_step: int | None) -> None:
+    def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
         import wandb
 
-        id_file = plan.run_dir / "wandb_run_id.txt"
+        id_file = settings.run_dir / "wandb_run_id.txt"
         if resumed_step is None or not id_file.exists():
             write_atomically(id_file, secrets.token_hex(8))
         self._run = wandb.init(
-            project=plan.config.trainer.project_name,
-            name=plan.config.trainer.experiment_name,
+            project=settings.project,
+            name=settings.experiment,
             id=id_file.read_text().strip(),
             resume="allow",
-            dir=plan.run_dir,
-            config=_settings(plan.config),
+            dir=settings.run_dir,
+            config=settings.config,
             settings=wandb.Settings(
                 console="off", x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
             ),
@@ -86,7 +85,7 @@ class Wandb:
 
 
 class Mlflow:
-    def __init__(self, plan: Plan, resumed_step: int | None) -> None:
+    def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits minutes for a dead server
@@ -94,17 +93,19 @@ class Mlflow:
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         self._entities = mlflow.entities
-        self._client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or (plan.run_dir / "mlruns").as_uri())
-        trainer, id_file = plan.config.trainer, plan.run_dir / "mlflow_run_id.txt"
+        self._client = mlflow.MlflowClient(
+            os.environ.get("MLFLOW_TRACKING_URI") or (settings.run_dir / "mlruns").as_uri()
+        )
+        id_file = settings.run_dir / "mlflow_run_id.txt"
         if resumed_step is not None and id_file.exists():
             self._id = id_file.read_text().strip()
             self._client.update_run(self._id, status="RUNNING")
             return
-        known = self._client.get_experiment_by_name(trainer.project_name)
-        experiment = known.experiment_id if known else self._client.create_experiment(trainer.project_name)
-        self._id = self._client.create_run(experiment, run_name=trainer.experiment_name).info.run_id
+        known = self._client.get_experiment_by_name(settings.project)
+        experiment = known.experiment_id if known else self._client.create_experiment(settings.project)
+        self._id = self._client.create_run(experiment, run_name=settings.experiment).info.run_id
         write_atomically(id_file, self._id)
-        params = [self._entities.Param(self._name(key), str(value)) for key, value in _settings(plan.config).items()]
+        params = [self._entities.Param(self._name(key), str(value)) for key, value in settings.config.items()]
         self._client.log_batch(self._id, params=params)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -122,16 +123,16 @@ class Mlflow:
         return "/".join(part.strip(".") or "_" for part in name.split("/"))
 
 
-CLIENTS: dict[str, Callable[[Plan, int | None], Client]] = {
+CLIENTS: dict[str, Callable[[TrackingSettings, int | None], Client]] = {
     "tensorboard": TensorBoard,
     "wandb": Wandb,
     "mlflow": Mlflow,
 }
 
 
-def missing_loggers(config: Config) -> list[str]:
+def missing_loggers(loggers: list[str]) -> list[str]:
     """A message for each logger in `trainer.logger` whose client is not installed."""
-    specs = {name: importlib.util.find_spec(name) for name in config.trainer.logger if name in CLIENTS}
+    specs = {name: importlib.util.find_spec(name) for name in loggers if name in CLIENTS}
     return [
         f"trainer.logger asks for {name}, which is not installed. Run: pip install 'verl-ext[{name}]'"
         for name, spec in specs.items()
@@ -139,28 +140,17 @@ def missing_loggers(config: Config) -> list[str]:
     ]
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """The config under dotted keys, less the free-form parts in which people put access tokens."""
-
-    def flatten(prefix: str, section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        for key, value in section.items():
-            if not isinstance(value, dict):
-                yield prefix + key, value
-            elif key not in ("ray_kwargs", "reward_kwargs", "engine_kwargs") or prefix == "reward.":
-                yield from flatten(f"{prefix}{key}.", value)
-
-    return dict(flatten("", config.model_dump(mode="json")))
-
-
 class Logger:
     """Feeds one client from a thread of its own, so that neither its errors nor its delays reach training."""
 
-    def __init__(self, name: str, plan: Plan, resumed_step: int | None, warn: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, name: str, settings: TrackingSettings, resumed_step: int | None, warn: Callable[[str, str], None]
+    ) -> None:
         self._name, self._warn = name, warn
         self._queue: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         with self._guard():
-            client = CLIENTS[name](plan, resumed_step)  # on this thread, since it may ask the user to log in
+            client = CLIENTS[name](settings, resumed_step)  # on this thread, since it may ask the user to log in
             self._thread = threading.Thread(target=self._feed, args=(client,), name=f"logger-{name}", daemon=True)
             self._thread.start()
 

@@ -10,6 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from verl_ext.checkpoint.names import REPORT
 from verl_ext.core.errors import UserError
 from verl_ext.system.durable import write_atomically
 from verl_ext.tracking.history import require_run
@@ -77,6 +78,6 @@ class LiveReport:
 
     def _write(self) -> None:
         try:
-            write_report([self._run_dir], self._run_dir / "report.html")
+            write_report([self._run_dir], self._run_dir / REPORT)
         except Exception as error:
             self._warn("report", f"report.html could not be updated, which does not affect training. {error}")

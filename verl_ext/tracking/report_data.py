@@ -7,8 +7,9 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from verl_ext.checkpoint import names
 from verl_ext.tracking import history
-from verl_ext.tracking.history import Row, is_finite
+from verl_ext.tracking.history import Line, is_finite
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ CHARTED = (
 """Prefixes of the metrics that the page draws."""
 
 
-def describe_runs(run_dirs: list[Path]) -> list[Row]:
+def describe_runs(run_dirs: list[Path]) -> list[Line]:
     paths = list(dict.fromkeys(run_dir.resolve() for run_dir in run_dirs))
     depth = 1  # the shortest ends of the paths that tell the runs apart
     while len({path.parts[-depth:] for path in paths}) < len(paths):
@@ -50,10 +51,10 @@ def describe_runs(run_dirs: list[Path]) -> list[Row]:
     return [{"name": str(Path(*path.parts[-depth:])), **_describe(path, TEXT_BUDGET // len(paths))} for path in paths]
 
 
-def _describe(run_dir: Path, budget: int) -> Row:
+def _describe(run_dir: Path, budget: int) -> Line:
     curves: dict[str, list[tuple[int, float | None]]] = defaultdict(list)
     last_step = 0
-    for row in history.read_steps(run_dir / history.METRICS):
+    for row in history.read_steps(run_dir / names.METRICS):
         last_step = row["step"]
         for name, value in row.items():
             if name.startswith(CHARTED):
@@ -68,22 +69,22 @@ def _describe(run_dir: Path, budget: int) -> Row:
         ),
         "curves": {name: _curve(points) for name, points in curves.items()},
         "curvesNote": f"Curves show {MAX_POINTS:,} evenly spaced steps of {longest:,}." if longest > MAX_POINTS else "",
-        "warnings": list(history.read_rows(run_dir / history.WARNINGS)),
-        **{kind: _dumps(run_dir / kind, budget) for kind in history.DUMP_FOLDERS},
+        "warnings": list(history.read_rows(run_dir / names.WARNINGS)),
+        **{kind: _dumps(run_dir / kind, budget) for kind in names.DUMP_FOLDERS},
     }
 
 
-def _curve(points: list[tuple[int, float | None]]) -> Row:
+def _curve(points: list[tuple[int, float | None]]) -> Line:
     """Consecutive steps are not spelled out, which halves the size."""
     steps, values = zip(*_spread(points, MAX_POINTS), strict=True)
     dense = steps[-1] - steps[0] == len(steps) - 1
     return {"first": steps[0], "steps": None if dense else steps, "values": values}
 
 
-def _dumps(folder: Path, budget: int) -> Row:
+def _dumps(folder: Path, budget: int) -> Line:
     paths = history.dump_files(folder)
     steps = _spread(list(paths), MAX_DUMPS[folder.name])
-    groups: list[Row] = []
+    groups: list[Line] = []
     cut = False
     for step in steps:
         # The first draws of each file: the same validation prompts early and late, and little to read.
@@ -95,13 +96,13 @@ def _dumps(folder: Path, budget: int) -> Row:
             if room <= 0:
                 break
         cut |= next(draws, None) is not None
-    shown = [f"{len(steps)} evenly spaced steps of {len(paths):,}"] * (len(steps) < len(paths))
-    shown += ["the first prompts of each step"] * cut
+    shown = [f"{len(steps)} evenly spaced steps of {len(paths):,}"] if len(steps) < len(paths) else []
+    shown += ["the first prompts of each step"] if cut else []
     note = f"A sample: {', and '.join(shown)}. The rest is in {folder.name}/." if shown else ""
     return {"groups": groups, "note": note}
 
 
-def _group(step: int, lines: list[Row]) -> Row:
+def _group(step: int, lines: list[Line]) -> Line:
     first, scores = lines[0], [line["score"] for line in lines if is_finite(line.get("score"))]
     return {
         "step": step,

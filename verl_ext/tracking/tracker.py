@@ -8,12 +8,14 @@ from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 
-from verl_ext.config.plan import Plan
+from verl_ext.checkpoint import names
+from verl_ext.config.settings import TrackingSettings
+from verl_ext.core.text import printable
 from verl_ext.tracking import history
 from verl_ext.tracking.backlog import Backlog
-from verl_ext.tracking.console import Progress, printable
+from verl_ext.tracking.console import ConsoleLog
 from verl_ext.tracking.health import Health
-from verl_ext.tracking.history import Row, StepLog
+from verl_ext.tracking.history import Line, StepLog
 from verl_ext.tracking.loggers import CLIENTS, Logger
 from verl_ext.tracking.report import LiveReport
 
@@ -23,41 +25,41 @@ logger = logging.getLogger(__name__)
 class Tracker:
     """Touches nothing until `start`. What a full disk refuses is written once there is room."""
 
-    def __init__(self, plan: Plan, total_steps: int | None) -> None:
-        self._plan, self._total_steps = plan, total_steps
+    def __init__(self, settings: TrackingSettings, total_steps: int | None) -> None:
+        self._settings, self._total_steps = settings, total_steps
         self._step: int | None = None
-        self._warnings: dict[str, Row] = {}
+        self._warnings: dict[str, Line] = {}
         self._warnings_lock = threading.Lock()  # loggers and the report warn from their own threads
         self._backlog = Backlog()
         self._loggers: list[Logger] = []
-        self._progress: Progress | None = None
+        self._console: ConsoleLog | None = None
         self._report: LiveReport | None = None
 
     def start(self, step: int | None) -> None:
         """Begin afresh (None) or go on after `step`, dropping whatever the run folder records of later steps."""
         self.close()
-        run_dir, names = self._plan.run_dir, dict.fromkeys(self._plan.config.trainer.logger)
+        run_dir, loggers = self._settings.run_dir, self._settings.loggers
         run_dir.mkdir(parents=True, exist_ok=True)
         self._step, self._backlog = step, Backlog()  # what waited is later than any checkpoint
-        self._metrics = StepLog(run_dir / history.METRICS, step, self._backlog)
-        self._digests = StepLog(run_dir / history.DIGESTS, step, self._backlog)
-        for folder in history.DUMP_FOLDERS:
+        self._metrics = StepLog(run_dir / names.METRICS, step, self._backlog)
+        self._digests = StepLog(run_dir / names.DIGESTS, step, self._backlog)
+        for folder in names.DUMP_FOLDERS:
             for dumped, path in history.dump_files(run_dir / folder).items():
                 if step is None or dumped > step:
                     path.unlink()
         self._flush_if_possible()
-        self._health = Health(self._plan)
-        for row in history.read_steps(run_dir / history.METRICS):
+        self._health = Health(self._settings.health)
+        for row in history.read_steps(run_dir / names.METRICS):
             self._health.observe(row)
         with self._warnings_lock:
             if step is not None:
-                earlier = {row["key"]: row for row in history.read_rows(run_dir / history.WARNINGS) if "key" in row}
+                earlier = {row["key"]: row for row in history.read_rows(run_dir / names.WARNINGS) if "key" in row}
                 self._warnings = earlier | self._warnings
             self._save_warnings()
         self._report = LiveReport(run_dir, self.warn)
-        self._loggers = [Logger(name, self._plan, step, self.warn) for name in names if name in CLIENTS]
-        if "console" in names:
-            self._progress = Progress(step or 0, self._total_steps)
+        self._loggers = [Logger(name, self._settings, step, self.warn) for name in loggers if name in CLIENTS]
+        if "console" in loggers:
+            self._console = ConsoleLog(step or 0, self._total_steps, self._settings.progress_bar)
 
     def log(self, step: int, metrics: Mapping[str, float], digests: Mapping[str, str] | None = None) -> None:
         """Record a step. Logging the last step again adds to its line."""
@@ -68,8 +70,8 @@ class Tracker:
             self._digests.write(step, digests)
         self._metrics.write(step, values)
         self._flush_if_possible()
-        if self._progress:
-            self._progress.show(step, values)
+        if self._console:
+            self._console.show(step, values)
         for each in self._loggers:
             each.log(step, values)
         if step != self._step:
@@ -80,8 +82,8 @@ class Tracker:
         self._report.refresh()
 
     def write_file(self, path: Path, text: str) -> None:
-        """Write a dump or a timeline."""
-        self._backlog.add_file(path, text)
+        """Write a dump or a timeline, at this path within the run folder."""
+        self._backlog.add_file(self._settings.run_dir / path, text)
         self._flush_if_possible()
 
     def flush(self) -> None:
@@ -90,8 +92,8 @@ class Tracker:
 
     def status(self, text: str) -> None:
         """Say what the run is doing now, in the terminal's bar."""
-        if self._progress:
-            self._progress.status(text)
+        if self._console:
+            self._console.status(text)
 
     def warn(self, key: str, message: str) -> None:
         """Put a warning in the log and the report, once for each key in the life of the run."""
@@ -106,14 +108,14 @@ class Tracker:
 
     def close(self) -> None:
         """Close the loggers and write the final report. Safe to call at any time, and twice."""
-        if self._progress:
-            self._progress.close()
+        if self._console:
+            self._console.close()
         for each in self._loggers:
             each.close()
         if self._report:
             self._flush_if_possible()
             self._report.close()
-        self._progress, self._loggers, self._report = None, [], None
+        self._console, self._loggers, self._report = None, [], None
 
     def _flush_if_possible(self) -> None:
         try:
@@ -121,14 +123,14 @@ class Tracker:
         except OSError as error:
             self.warn(
                 "disk_full",
-                f"{self._plan.run_dir} cannot be written ({error.strerror}). Training goes on, and its history waits "
-                "in memory until there is room. Free some space on that disk.",
+                f"{self._settings.run_dir} cannot be written ({error.strerror}). Training goes on, and its history "
+                "waits in memory until there is room. Free some space on that disk.",
             )
         if self._backlog.given_up:
             self.warn("dumps_lost", f"Too many answers wait for room on the disk: {self._backlog.given_up[0]} is lost.")
 
     def _save_warnings(self) -> None:
         text = "".join(json.dumps(row) + "\n" for row in self._warnings.values())
-        self._backlog.add_file(self._plan.run_dir / history.WARNINGS, text)
+        self._backlog.add_file(self._settings.run_dir / names.WARNINGS, text)
         with suppress(OSError):  # the warning may well be about a full disk, and it is in the log already
             self.flush()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from verl_ext.tracking.console import printable
+from verl_ext.core.text import printable
 from verl_ext.tracking.history import is_finite
 
 _RESAMPLES = 2000
@@ -137,7 +137,7 @@ def _by_source(answers: Iterable[Answer], identity: Callable[[Answer], Hashable]
 def _variables(groups: list[list[Answer]]) -> list[str]:
     """What can be averaged, the headline variable first."""
     names = {name for group in groups for answer in group for name, value in answer.extras.items() if is_finite(value)}
-    return ["acc"] * ("acc" in names) + ["reward", *sorted(names - {"acc", "reward", "pred"})]
+    return [*names & {"acc"}, "reward", *sorted(names - {"acc", "reward", "pred"})]
 
 
 def _has_votes(groups: list[list[Answer]]) -> bool:

@@ -22,7 +22,7 @@ PACKAGE = "pkg://"
 
 
 @dataclass(frozen=True)
-class UserCode:
+class UserFile:
     path: str
     """An absolute file name, or `pkg://module`, which every node must have installed."""
     name: str
@@ -32,14 +32,7 @@ class UserCode:
     """Follows what the code does, and not its comments, layout or place."""
 
     @classmethod
-    def parse(cls, reference: str) -> "UserCode":
-        path, _, name = reference.rpartition(":")
-        if not path or not name.isidentifier():
-            raise UserError(f"'{reference}' names no function. Write file.py:function or pkg://module:function.")
-        return cls.read(path, name)
-
-    @classmethod
-    def read(cls, path: str, name: str) -> "UserCode":
+    def read(cls, path: str, name: str) -> "UserFile":
         if path.startswith(PACKAGE):
             module = path.removeprefix(PACKAGE).replace("/", ".")
             path, sources = PACKAGE + module, _installed_sources(module)
@@ -138,7 +131,7 @@ class _SentFiles(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # t
 def describe(error: BaseException) -> str:
     """The traceback of an error in user code, without the frames that only lead there."""
     summary = traceback.TracebackException.from_exception(error)
-    plumbing = str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen importlib"
+    plumbing = str(Path(__file__).parents[1]), str(Path(importlib.__file__).parent), "<frozen importlib"
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(plumbing)]
     return "".join(summary.format()).rstrip()
 

@@ -7,16 +7,13 @@ import logging
 import mmap
 import os
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from verl_ext.checkpoint.shards import buckets_of
-from verl_ext.config.plan import Plan
 
 logger = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read them
@@ -28,44 +25,41 @@ class SharedWeights:
     """A nameless file of float32 tensors. Unlike one in /dev/shm, it has no size limit and cannot be left behind."""
 
     path: Path
-    layouts: list[dict[str, tuple[int, tuple[int, ...]]]]
+    places: list[dict[str, tuple[int, tuple[int, ...]]]]
     """For each bucket, its tensors' offsets in bytes and their shapes."""
 
-    def buckets(self, writable: bool = False) -> list[dict[str, Tensor]]:
+    def buckets(self, writable: bool = False) -> Iterator[dict[str, Tensor]]:
+        access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         with self.path.open("r+b" if writable else "rb") as file:
-            access = mmap.PROT_READ | mmap.PROT_WRITE * writable
-            memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE * (not writable), access)
-        return [
-            {name: torch.from_numpy(np.ndarray(shape, np.float32, memory, at)) for name, (at, shape) in layout.items()}
-            for layout in self.layouts
-        ]
+            memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | (0 if writable else mmap.MAP_POPULATE), access)
+        for own in self.places:
+            yield {
+                name: torch.from_numpy(np.ndarray(shape, np.float32, memory, at)) for name, (at, shape) in own.items()
+            }
+
+    def close(self) -> None:
+        """For the process that made it."""
+        os.close(int(self.path.name))
 
 
-def can_share(plan: Plan, nodes: int) -> bool:
-    trainer = plan.config.trainer
-    takes_turns = not trainer.max_staleness and trainer.schedule != "free"
-    is_whole = plan.device == "cpu" and plan.num_learners == 1 and plan.engine_dtype == "float32"
-    return takes_turns and is_whole and nodes == 1 and hasattr(os, "memfd_create")
-
-
-def share(parameters: dict[str, nn.Parameter], plan: Plan, lifetime: ExitStack) -> SharedWeights | None:
-    """Move the parameters to where others can read them until `lifetime` closes, if the system allows it."""
-    shapes, size = {name: tuple(parameter.shape) for name, parameter in parameters.items()}, 0
-    offsets = {}
+def move_to_shared_memory(parameters: dict[str, nn.Parameter], buckets: list[list[str]]) -> SharedWeights | None:
+    """Put the parameters where others can read them, if the system allows it."""
+    if not hasattr(os, "memfd_create") or Path("/proc/self/fd").stat().st_uid != os.getuid():
+        return None  # the second, as when Python has been given capabilities
+    places, size = {}, 0
     for name, parameter in parameters.items():
-        offsets[name], size = size, size + parameter.nbytes + -parameter.nbytes % _ALIGNMENT
-    names = buckets_of(shapes, plan.config.rollout.weight_bucket_mib * 2**20 // torch.float32.itemsize)
-    layouts = [{name: (offsets[name], shapes[name]) for name in bucket} for bucket in names]
+        places[name], size = (size, tuple(parameter.shape)), size + parameter.nbytes + -parameter.nbytes % _ALIGNMENT
+    descriptor = os.memfd_create("weights")
+    shared = SharedWeights(
+        Path(f"/proc/{os.getpid()}/fd/{descriptor}"), [{n: places[n] for n in own} for own in buckets]
+    )
     try:
-        lifetime.callback(os.close, descriptor := os.memfd_create("weights"))
         os.ftruncate(descriptor, size)
-        shared = SharedWeights(Path(f"/proc/{os.getpid()}/fd/{descriptor}"), layouts)
-        if shared.path.parent.stat().st_uid != os.getuid():  # as when Python has been given capabilities
-            return None
-        places = shared.buckets(writable=True)
+        homes = {name: home for bucket in shared.buckets(writable=True) for name, home in bucket.items()}
     except OSError as error:  # as under `ulimit -f`
-        logger.debug("Weights go through the object store, since they cannot be shared: %s", error)
+        logger.debug("Weights are copied, since they cannot be shared: %s", error)
+        shared.close()
         return None
-    for name, place in (entry for bucket in places for entry in bucket.items()):
-        parameters[name].data = place.copy_(parameters[name].data)
+    for name, home in homes.items():
+        parameters[name].data = home.copy_(parameters[name].data)
     return shared

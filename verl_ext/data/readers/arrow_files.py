@@ -14,17 +14,17 @@ from verl_ext.data.table import BATCH_ROWS, MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, 
 def read_parquet(name: str, file: Any) -> Table:
     parquet = pq.ParquetFile(file, pre_buffer=False)
     # Reading it whole would double the peak.
-    return _table(name, parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS, use_threads=False))
+    return checked_table(name, parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS, use_threads=False))
 
 
 def read_arrow(name: str, file: Any) -> Table:
     """Arrow has a format for files and one for streams. The datasets library saves the latter."""
     content = file.read()
     whole = (pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream)(content).read_all()
-    return _table(name, whole.schema, whole.to_batches())
+    return checked_table(name, whole.schema, whole.to_batches())
 
 
-def _table(name: str, schema: pa.Schema, source: Iterable[pa.RecordBatch]) -> Table:
+def checked_table(name: str, schema: pa.Schema, source: Iterable[pa.RecordBatch]) -> Table:
     if any(_depth(field.type) > MAX_DEPTH for field in schema):
         raise UserError(f"{name}: {TOO_DEEP}")
     batches: list[pa.RecordBatch] = []

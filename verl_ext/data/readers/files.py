@@ -16,9 +16,10 @@ from verl_ext.data.readers.formats import format_of, read_file
 from verl_ext.data.table import Table
 
 
-def read_tables(patterns: list[str], headings: Collection[str], notes: list[str]) -> list[Table]:
+def read_tables(sources: list[str | Table], headings: Collection[str], notes: list[str]) -> list[Table]:
     """Read the files in the order given, those of a glob or folder by name. `headings` help to find a header."""
-    return [table for pattern in patterns for table in _read_pattern(pattern, headings, notes)]
+    found = ([own] if isinstance(own, Table) else _read_pattern(own, headings, notes) for own in sources)
+    return [table for tables in found for table in tables]
 
 
 def _read_pattern(pattern: str, headings: Collection[str], notes: list[str]) -> list[Table]:

@@ -28,13 +28,13 @@ def read_json(name: str, text: str, headings: Collection[str], notes: list[str])
     first = list(islice(records, 2))
     is_one_object = len(first) == 1 and isinstance(first[0].value, dict) and not text.lstrip().startswith("[")
     if not is_one_object or (rows := _rows_within(name, first[0].value, headings)) is None:
-        return _table(name, chain(first, records), "line")
+        return table_of_records(name, chain(first, records), "line")
     notes.append(f"{name}: read its one object as a table of {len(rows)} rows.")
     sized = (Record(number, len(json.dumps(row, ensure_ascii=False)), row) for number, row in enumerate(rows, 1))
-    return _table(name, sized, "row")
+    return table_of_records(name, sized, "row")
 
 
-def _table(name: str, records: Iterable[Record], unit: str) -> Table:
+def table_of_records(name: str, records: Iterable[Record], unit: str) -> Table:
     columns: dict[str, list[str | None]] = {}
     lines: list[int] = []
     for line, size, row in records:

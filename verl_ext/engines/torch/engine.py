@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import EngineSettings
 from verl_ext.engines.base import Completion, Request
 from verl_ext.engines.torch.model import TorchModel
+from verl_ext.kernels.threads import set_threads
 from verl_ext.system.timeline import span
 
 T = TypeVar("T")
 
 
 def _prepare_thread(threads: int) -> None:
-    torch.set_num_threads(threads)
+    set_threads(threads)
     torch.set_grad_enabled(False)
 
 
@@ -32,9 +33,9 @@ class TorchEngine:
         self.tokens_generated = 0
 
     @classmethod
-    async def start(cls, plan: Plan, threads: int) -> TorchEngine:
+    async def start(cls, settings: EngineSettings, threads: int) -> TorchEngine:
         thread = ThreadPoolExecutor(1, "engine", _prepare_thread, (threads,))
-        return cls(await asyncio.wrap_future(thread.submit(TorchModel, plan)), thread)
+        return cls(await asyncio.wrap_future(thread.submit(TorchModel, settings)), thread)
 
     async def generate(self, request: Request) -> Completion:
         result = self._results[request.id] = asyncio.get_running_loop().create_future()

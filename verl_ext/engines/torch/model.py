@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
 from verl_ext.engines.base import Completion, Request, Sampling
 from verl_ext.engines.torch import paged_attention
@@ -14,27 +14,29 @@ from verl_ext.engines.torch.batcher import Batcher, Runner
 from verl_ext.engines.torch.invariant_layers import InvariantLinear, make_invariant
 from verl_ext.engines.torch.prefix_cache import PrefixCache
 from verl_ext.engines.torch.runners import PagedRunner, PlainRunner
+from verl_ext.kernels import kernels_for
+from verl_ext.kernels.threads import threads
 from verl_ext.models.architecture import agree, prefix_sharing_obstacle
-from verl_ext.models.loading import load_causal_lm, one_thread, release_freed_memory
+from verl_ext.models.loading import load_causal_lm
 
 
 class TorchModel:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self.notes = plan, list[str]()
-        self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.engine_dtype)
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self._kernels, self.notes = settings, kernels_for(settings.device), list[str]()
+        self._device, self._dtype = torch.device(settings.device), getattr(torch, settings.dtype)
         self._load()
         self._attention = paged_attention.PagedAttention(self._cache_capacity(), self._device, self._dtype)
-        obstacle = prefix_sharing_obstacle(self._model, plan.max_length) or self._try_paged()
+        obstacle = prefix_sharing_obstacle(self._model, settings.model.max_length) or self._try_paged()
         if obstacle:
             self._load()
             self._use(PlainRunner(self._model, self._device))
             self.notes.append(f"The torch engine runs this model one sequence at a time, because {obstacle}.")
-            if plan.deterministic:
+            if settings.deterministic:
                 torch.set_num_threads(1)  # the stock kernels round by the thread count
-        release_freed_memory()
+        self._kernels.release_memory()
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
-        settings, halves = self._plan.config.model, {}
+        lora, halves = self._settings.model.lora, {}
         for bucket in buckets:
             for name, tensor in bucket.items():
                 layer, adapter, half = name.removesuffix(".weight").rpartition(".lora_")
@@ -45,7 +47,8 @@ class TorchModel:
                     halves[layer] = tensor.clone()
                 else:
                     down, up = (halves.pop(layer), tensor) if half == "B" else (tensor, halves.pop(layer))
-                    self._merge(layer, down, up, settings.lora_alpha / settings.lora_rank)
+                    assert lora is not None
+                    self._merge(layer, down, up, lora.alpha / lora.rank)
         self.batcher.cache.reset()
 
     def release_memory(self) -> None:
@@ -57,13 +60,11 @@ class TorchModel:
                 layer.release()
             elif isinstance(layer, torch.nn.Embedding):
                 layer.weight.data = layer.weight.data.new_empty(0)
-        release_freed_memory()
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        self._kernels.release_memory()
 
-    @one_thread()
+    @threads(1)
     def _load(self) -> None:
-        self._model: Any = load_causal_lm(self._plan.model_path, self._plan.config.model, self._dtype)
+        self._model: Any = load_causal_lm(self._settings.model, self._dtype)
         self._model.to(self._device).requires_grad_(False)
         self._bases: dict[str, Tensor] = {}
         self._replaced: set[torch.nn.Module] = set()
@@ -99,32 +100,31 @@ class TorchModel:
         heads = getattr(config, "num_attention_heads", 1)
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         numbers = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
-        fitting = int(self._plan.config.rollout.kv_cache_gib * 2**30 / (numbers * self._dtype.itemsize))
-        return max(fitting, self._plan.max_length, 64)
+        fitting = self._settings.kv_cache_bytes // (numbers * self._dtype.itemsize)
+        return max(fitting, self._settings.model.max_length, 64)
 
     def _use(self, runner: Runner) -> None:
-        rollout = self._plan.config.rollout
-        cache = PrefixCache(self._cache_capacity(), rollout.enable_prefix_caching)
-        self.batcher = Batcher(runner, cache, self._plan.engine_slots, rollout.max_num_batched_tokens)
+        cache = PrefixCache(self._cache_capacity(), self._settings.prefix_caching)
+        self.batcher = Batcher(runner, cache, self._settings.slots, self._settings.tokens_per_pass)
 
     def _try_paged(self) -> str | None:
         """Switch to the paged path and probe it against the stock model; return what speaks against it."""
         prompts = [[5, 6, 7, 8, 9], [5, 6, 7, 4], *([4 + index, 9] for index in range(5))]
         self._use(PlainRunner(self._model, self._device))
-        with one_thread():
+        with threads(1):
             [expected] = self._complete(prompts[:1])
         try:
             self._model.set_attn_implementation(paged_attention.NAME)
-            make_invariant(self._model, self._plan.deterministic, self._plan.config.model.lora_rank > 0)
+            make_invariant(self._model, self._settings.deterministic, bool(self._settings.model.lora))
             self._use(PagedRunner(self._model, self._attention, self._device))
             [alone], [together, *_] = self._complete(prompts[:1]), self._complete(prompts)
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             return f"paged attention fails on it ({error})"
         if not agree(torch.tensor(together.log_probs), torch.tensor(expected.log_probs), self._dtype):
             return "paged attention gives it other log-probs"
-        if self._plan.deterministic and alone != together:
+        if self._settings.deterministic and alone != together:
             problem = "The torch engine is not batch-invariant for this model on this processor"
-            if self._plan.config.trainer.deterministic is True:
+            if self._settings.insists_on_determinism:
                 raise UserError(f"{problem}. Set trainer.deterministic=auto to run without that guarantee.")
             self.notes.append(f"{problem}, so the run cannot be repeated bit for bit.")
         return None

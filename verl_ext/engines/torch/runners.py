@@ -12,7 +12,7 @@ from verl_ext.engines.base import Request
 from verl_ext.engines.torch import lean_decoder
 from verl_ext.engines.torch.paged_attention import TILE, PagedAttention, Tile
 from verl_ext.engines.torch.prefix_cache import Node
-from verl_ext.models.architecture import LogitTransform
+from verl_ext.models.architecture import logit_transform
 
 
 class Sequence:
@@ -33,7 +33,7 @@ class PagedRunner:
 
     def __init__(self, model: Any, attention: PagedAttention, device: torch.device) -> None:
         self._model, self._attention, self._device = model, attention, device
-        self._transform, self.lean = LogitTransform.of(model), lean_decoder.suits(model)
+        self._transform, self.lean = logit_transform(model), lean_decoder.suits(model)
 
     @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:

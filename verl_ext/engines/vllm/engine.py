@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import EngineSettings
 from verl_ext.engines.base import Completion, Request
 from verl_ext.engines.vllm.options import engine_arguments, engine_notes, environment, sampling_arguments
 from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
@@ -21,18 +21,18 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
 
-def launch(plan: Plan, threads: int) -> AsyncLLM:
+def launch(settings: EngineSettings, threads: int) -> AsyncLLM:
     before = dict(os.environ)
-    os.environ.update(environment(plan, threads))
+    os.environ.update(environment(settings, threads))
     try:
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
         from verl_ext.engines.vllm.worker import ParallelExecutor, SingleExecutor
 
-        if plan.device == "cpu":
-            import_model_class(plan.model_path)
-        config = AsyncEngineArgs(**engine_arguments(plan)).create_engine_config()
+        if settings.device == "cpu":
+            import_model_class(settings.model.path)
+        config = AsyncEngineArgs(**engine_arguments(settings)).create_engine_config()
         parallel = config.parallel_config
         # Inside an actor vLLM picks these up, but its processes have no business with Ray.
         parallel.placement_group = parallel.ray_runtime_env = None
@@ -71,10 +71,10 @@ def import_model_class(path: str) -> None:
 
 
 class VllmEngine:
-    def __init__(self, plan: Plan, llm: AsyncLLM) -> None:
+    def __init__(self, settings: EngineSettings, llm: AsyncLLM) -> None:
         self.tokens_generated = 0
-        self.notes = engine_notes(plan)
-        self._plan = plan
+        self.notes = engine_notes(settings)
+        self._settings = settings
         self._llm = llm
         self._adapter: LoRARequest | None = None
         self._asleep = False
@@ -82,8 +82,8 @@ class VllmEngine:
         self._running: set[str] = set()
 
     @classmethod
-    async def start(cls, plan: Plan, threads: int) -> VllmEngine:
-        return cls(plan, await asyncio.to_thread(launch, plan, threads))
+    async def start(cls, settings: EngineSettings, threads: int) -> VllmEngine:
+        return cls(settings, await asyncio.to_thread(launch, settings, threads))
 
     async def generate(self, request: Request) -> Completion:
         if request.sampling.max_tokens <= 0:
@@ -150,15 +150,15 @@ class VllmEngine:
             raise
 
     async def _update(self, buckets: Iterable[Bucket]) -> None:
-        llm, config = self._llm, self._plan.config
+        llm, lora = self._llm, self._settings.model.lora
         if self._asleep:
             await llm.wake_up(tags=["weights"])  # the KV cache comes last, which leaves room for the buckets
         else:
             await llm.pause_generation(mode="abort", clear_cache=True)
-        if config.model.lora_rank:
+        if lora:
             number = self._adapter.lora_int_id + 1 if self._adapter else 1
-            self._adapter = await send_adapter(llm, buckets, config.model, number)
-        elif self._plan.device == "cuda":
+            self._adapter = await send_adapter(llm, buckets, lora, number)
+        elif self._settings.device == "cuda":
             await send_ipc(llm, buckets, llm.vllm_config.parallel_config.world_size)
         else:
             await send_shared(llm, buckets)
@@ -170,7 +170,7 @@ class VllmEngine:
     async def sleep(self) -> None:
         if self._llm.model_config.enable_sleep_mode and not self._asleep:
             # Level 1 parks the weights in host memory; level 2 drops them.
-            await self._while_alive(self._llm.sleep(level=1 if self._plan.config.model.lora_rank else 2))
+            await self._while_alive(self._llm.sleep(level=1 if self._settings.model.lora else 2))
             self._asleep = True
 
     async def close(self) -> None:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from verl_ext.config.plan import Plan
+from verl_ext.config.settings import EngineSettings
 from verl_ext.engines.base import Request
 from verl_ext.models.config import changed_fields
 
@@ -11,46 +11,47 @@ OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
 
 
-def engine_arguments(plan: Plan) -> dict[str, Any]:
-    model, rollout = plan.config.model, plan.config.rollout
+def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
+    assert settings.vllm is not None
+    model, vllm = settings.model, settings.vllm
     arguments: dict[str, Any] = {
-        "model": plan.model_path,
+        "model": model.path,
         "trust_remote_code": model.trust_remote_code,
-        "hf_overrides": changed_fields(plan.model_path, model.trust_remote_code, model.override_config),
-        "dtype": plan.engine_dtype,
+        "hf_overrides": changed_fields(model.path, model.trust_remote_code, model.overrides),
+        "dtype": settings.dtype,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # not the sampling defaults that the model ships
         "logprobs_mode": "processed_logprobs",
         "scheduling_policy": "priority",
-        "max_model_len": plan.max_length,
-        "max_num_seqs": plan.engine_slots,
-        "max_num_batched_tokens": max(rollout.max_num_batched_tokens, plan.engine_slots),
-        "enable_chunked_prefill": rollout.enable_chunked_prefill,
-        "enable_prefix_caching": rollout.enable_prefix_caching,
-        "tensor_parallel_size": rollout.tensor_model_parallel_size,
-        "distributed_executor_backend": "mp" if rollout.tensor_model_parallel_size > 1 else "uni",
+        "max_model_len": model.max_length,
+        "max_num_seqs": settings.slots,
+        "max_num_batched_tokens": max(settings.tokens_per_pass, settings.slots),
+        "enable_chunked_prefill": vllm.chunked_prefill,
+        "enable_prefix_caching": settings.prefix_caching,
+        "tensor_parallel_size": vllm.gpus,
+        "distributed_executor_backend": "mp" if vllm.gpus > 1 else "uni",
         "worker_extension_cls": "verl_ext.engines.vllm.worker.WeightReceiver",
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
-    if model.lora_rank:
-        slot = next((rank for rank in LORA_RANKS if rank >= model.lora_rank), model.lora_rank)
+    if model.lora:
+        slot = next((rank for rank in LORA_RANKS if rank >= model.lora.rank), model.lora.rank)
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": slot}
-    if plan.device == "cuda":
+    if settings.device == "cuda":
         arguments |= {
-            "gpu_memory_utilization": rollout.gpu_memory_utilization,
-            "enforce_eager": rollout.enforce_eager,
-            "enable_sleep_mode": plan.shares_gpus and rollout.free_cache_engine,
+            "gpu_memory_utilization": vllm.memory_fraction,
+            "enforce_eager": vllm.eager,
+            "enable_sleep_mode": vllm.sleeps,
             "weight_transfer_config": {"backend": "ipc"},
         }
     else:
         arguments |= {
-            "kv_cache_memory_bytes": int(rollout.kv_cache_gib * 2**30),
+            "kv_cache_memory_bytes": settings.kv_cache_bytes,
             "enforce_eager": True,
             "block_size": 32,  # only whole blocks are shared, and the default of 128 exceeds many prompts
         }
-    arguments |= rollout.engine_kwargs.vllm
-    if plan.device == "cpu":
+    arguments |= vllm.arguments
+    if settings.device == "cpu":
         # After a partial prefill vLLM rewinds the request's generator, which a CPU generator cannot do.
         arguments |= {"enable_chunked_prefill": False, "long_prefill_token_threshold": 0}
     if not arguments["enable_chunked_prefill"]:
@@ -58,7 +59,7 @@ def engine_arguments(plan: Plan) -> dict[str, Any]:
     return arguments
 
 
-def environment(plan: Plan, threads: int) -> dict[str, str]:
+def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
     """What vLLM's processes must start with."""
     preferences = {
         "VLLM_LOGGING_LEVEL": "ERROR",
@@ -75,10 +76,10 @@ def environment(plan: Plan, threads: int) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
-        "VLLM_BATCH_INVARIANT": str(int(plan.deterministic and plan.device == "cuda")),
-        "OMP_NUM_THREADS": str(max(1, threads // plan.config.rollout.tensor_model_parallel_size)),
+        "VLLM_BATCH_INVARIANT": str(int(settings.deterministic and settings.device == "cuda")),
+        "OMP_NUM_THREADS": str(max(1, threads // (settings.vllm.gpus if settings.vllm else 1))),
     }
-    if plan.device == "cpu":
+    if settings.device == "cpu":
         required |= {
             "MKL_NUM_THREADS": required["OMP_NUM_THREADS"],
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # every replica would pin itself to the same cores
@@ -114,13 +115,13 @@ def sampling_arguments(request: Request) -> dict[str, Any]:
     }
 
 
-def engine_notes(plan: Plan) -> list[str]:
-    if plan.device == "cuda":
-        return ["vLLM runs in its batch-invariant mode, which is slower."] if plan.deterministic else []
+def engine_notes(settings: EngineSettings) -> list[str]:
+    if settings.device == "cuda":
+        return ["vLLM runs in its batch-invariant mode, which is slower."] if settings.deterministic else []
     notes = [
         "vLLM on CPU is not batch-invariant: log-probs vary in the last bits, so a run does not repeat exactly.",
         "vLLM on CPU always runs eagerly, prefills a prompt in one piece and never sleeps.",
     ]
-    if plan.config.model.lora_rank:
+    if settings.model.lora:
         notes.append("vLLM's LoRA kernels are slow on CPU; consider actor_rollout_ref.rollout.name=torch.")
     return notes

@@ -15,13 +15,13 @@ import safetensors.torch
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from verl_ext.config.schema import Model
+from verl_ext.config.settings import Lora
+from verl_ext.weights.parcels import Bucket
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.engine.async_llm import AsyncLLM
 
-Bucket = dict[str, torch.Tensor]
 ALIGNMENT = 64
 
 
@@ -30,19 +30,19 @@ async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
     async for bucket in fetch(buckets):
         # A new file each time: the worker still reads the last one if a fused layer spans the two.
         with memory_file() as (file, path):
-            layout = await asyncio.to_thread(write_bucket, file, bucket)
-            await llm.collective_rpc("load_shared_bucket", args=(path, file.tell(), layout))
+            places = await asyncio.to_thread(write_bucket, file, bucket)
+            await llm.collective_rpc("load_shared_bucket", args=(path, file.tell(), places))
     await llm.collective_rpc("end_shared_update")
 
 
 def write_bucket(file: BinaryIO, bucket: Bucket) -> list[tuple[str, str, list[int], int, int]]:
-    layout = []
+    places = []
     for name, tensor in bucket.items():
         start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
         file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-        layout.append((name, dtype_name(tensor), list(tensor.shape), start, file.tell()))
+        places.append((name, dtype_name(tensor), list(tensor.shape), start, file.tell()))
     file.flush()
-    return layout
+    return places
 
 
 async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
@@ -85,7 +85,7 @@ def plain_ipc_handle(arguments: tuple[Any, ...]) -> list[Any]:
     return [list(size), list(stride), offset, *storage]
 
 
-async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], model: Model, number: int) -> LoRARequest:
+async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], lora: Lora, number: int) -> LoRARequest:
     """Put a new adapter in vLLM's one slot. The base weights are never written, so they cannot drift."""
     from vllm.lora.request import LoRARequest
 
@@ -94,7 +94,7 @@ async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], model: Model, n
         async for bucket in fetch(buckets)
         for name, tensor in bucket.items()
     }
-    settings = {"r": model.lora_rank, "lora_alpha": model.lora_alpha, "target_modules": model.target_modules}
+    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": lora.targets}
     # vLLM takes adapters from a folder only, so it gets one whose weights are a link to memory.
     with tempfile.TemporaryDirectory() as folder, memory_file() as (file, path):
         await asyncio.to_thread(lambda: file.write(safetensors.torch.save(tensors)))

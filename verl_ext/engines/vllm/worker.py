@@ -25,11 +25,11 @@ class WeightReceiver:
         with set_current_vllm_config(self.vllm_config):
             initialize_layerwise_reload(self.get_model())
 
-    def load_shared_bucket(self: Any, path: str, size: int, layout: list[tuple[str, str, list[int], int, int]]) -> None:
+    def load_shared_bucket(self: Any, path: str, size: int, places: list[tuple[str, str, list[int], int, int]]) -> None:
         memory = torch.from_file(path, size=size, dtype=torch.uint8)
         weights = [
             (name, memory[start:end].view(getattr(torch, dtype)).view(shape))
-            for name, dtype, shape, start, end in layout
+            for name, dtype, shape, start, end in places
         ]
         with set_current_vllm_config(self.vllm_config), torch.no_grad():
             self.get_model().load_weights(weights)
@@ -51,8 +51,8 @@ def restore_ipc_update(update: dict[str, Any]) -> dict[str, Any]:
 
     def restore(handle: list[Any], dtype: str) -> tuple[Any, ...]:
         size, stride, offset, *storage = handle
-        layout = torch.Size(size), tuple(stride), offset
-        return torch.Tensor, *layout, torch.storage.TypedStorage, getattr(torch, dtype), *storage
+        places = torch.Size(size), tuple(stride), offset
+        return torch.Tensor, *places, torch.storage.TypedStorage, getattr(torch, dtype), *storage
 
     handles = [
         {gpu: restore(handle, dtype) for gpu, handle in by_gpu.items()}

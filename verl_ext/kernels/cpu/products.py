@@ -17,7 +17,8 @@ ADDED_ROWS = 2048  # oneDNN cannot add in place, and a whole head's gradient wou
 def prefers_onednn() -> bool:
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
-    return "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    has_operators = hasattr(torch.ops.mkldnn, "_linear_pointwise") and hasattr(torch.cpu, "get_capabilities")
+    return has_operators and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

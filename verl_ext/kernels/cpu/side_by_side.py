@@ -11,10 +11,12 @@ from contextlib import contextmanager
 
 import torch
 
-_LANES = 2
-_threads = ThreadPoolExecutor(_LANES, "lane")
+from verl_ext.kernels.threads import set_threads
+
+_SIDES = 2
+_threads = ThreadPoolExecutor(_SIDES, "side")
 _here = threading.local()
-Task = Callable[[], object]
+Work = Callable[[], object]
 
 
 class _Order:
@@ -24,7 +26,7 @@ class _Order:
         self.changed, self.failed = threading.Condition(), False
         self.taken: dict[int, set[Hashable]] = {}
         """What each task that has not ended has had its turn at."""
-        self.put_off: defaultdict[int, list[tuple[Hashable, Task]]] = defaultdict(list)
+        self.put_off: defaultdict[int, list[tuple[Hashable, Work]]] = defaultdict(list)
 
 
 @contextmanager
@@ -36,7 +38,7 @@ def turn(shared: Hashable) -> Iterator[None]:
     order, index = _here.task
     with order.changed:
         order.changed.wait_for(lambda: index - 1 not in order.taken or shared in order.taken[index - 1])
-    if earlier := order.put_off.get(index - _LANES):
+    if earlier := order.put_off.get(index - _SIDES):
         for entry in [entry for entry in earlier if entry[0] is shared]:
             entry[1]()
         earlier[:] = [entry for entry in earlier if entry[0] is not shared]
@@ -46,8 +48,8 @@ def turn(shared: Hashable) -> Iterator[None]:
         order.changed.notify_all()
 
 
-def in_turn(shared: Hashable, change: Task) -> None:
-    """If this task has had its turn, as with a tied embedding, the change waits for the lane's next one."""
+def in_turn(shared: Hashable, change: Work) -> None:
+    """If this task has had its turn, as with a tied embedding, the change waits for this side's next one."""
     order, index = getattr(_here, "task", (None, 0))
     if order and shared in order.taken[index]:
         order.put_off[index].append((shared, change))
@@ -56,20 +58,20 @@ def in_turn(shared: Hashable, change: Task) -> None:
         change()
 
 
-def run_side_by_side(tasks: Sequence[Task]) -> None:
+def run_side_by_side(tasks: Sequence[Work]) -> None:
     """An odd task at the end gets all the threads."""
     threads, order = torch.get_num_threads(), _Order()
-    paired = len(tasks) // _LANES * _LANES if threads >= _LANES else 0
+    paired = len(tasks) // _SIDES * _SIDES if threads >= _SIDES else 0
     order.taken = {index: set() for index in range(paired)}
     try:
-        lanes = [
-            _threads.submit(_run_lane, tasks[:paired], lane, order, threads) for lane in range(min(paired, _LANES))
+        sides = [
+            _threads.submit(_run_side, tasks[:paired], side, order, threads) for side in range(min(paired, _SIDES))
         ]
-        wait(lanes)
+        wait(sides)
     finally:
         torch.set_num_threads(threads)  # which is also the default of new threads
-    for lane in lanes:
-        lane.result()
+    for side in sides:
+        side.result()
     with torch.no_grad():
         for _, change in (entry for index in sorted(order.put_off) for entry in order.put_off[index]):
             change()
@@ -77,9 +79,9 @@ def run_side_by_side(tasks: Sequence[Task]) -> None:
         task()
 
 
-def _run_lane(tasks: Sequence[Task], first: int, order: _Order, threads: int) -> None:
-    torch.set_num_threads(threads // _LANES)
-    for index in range(first, len(tasks), _LANES):
+def _run_side(tasks: Sequence[Work], first: int, order: _Order, threads: int) -> None:
+    set_threads(threads // _SIDES)
+    for index in range(first, len(tasks), _SIDES):
         _here.task = order, index
         try:
             if not order.failed:
@@ -87,7 +89,7 @@ def _run_lane(tasks: Sequence[Task], first: int, order: _Order, threads: int) ->
         except BaseException:
             with order.changed:
                 order.failed = True
-                order.taken = {own: taken for own, taken in order.taken.items() if own % _LANES != first}
+                order.taken = {own: taken for own, taken in order.taken.items() if own % _SIDES != first}
                 order.changed.notify_all()
             raise
         finally:

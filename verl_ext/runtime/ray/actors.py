@@ -1,29 +1,30 @@
-"""Making actors and calling them, with Ray's errors turned into ours."""
+"""Roles as Ray actors behind typed handles, with Ray's errors turned into ours."""
 
 import asyncio
 import concurrent.futures
 import gc
-import importlib
 import re
-import time
-from collections.abc import Awaitable, Iterable
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
-from verl_ext.core.errors import RunError, WorkerLost
+from verl_ext.core.errors import RunError, WorkerFailed, WorkerLost
+from verl_ext.runtime.base import Worker
 
+Role = TypeVar("Role")
 _COLOURS = re.compile(r"\x1b\[\d+m")
 _unanswered: set[concurrent.futures.Future[Any]] = set()
 
 
-def answer(reference: Any) -> Awaitable[Any]:
+async def answer(reference: Any) -> Any:
     """Await a Ray call through this, never directly, so that `all_answered` knows of it."""
     future = reference.future()
     _unanswered.add(future)
     future.add_done_callback(_unanswered.discard)
-    return asyncio.shield(asyncio.wrap_future(future))
+    return await asyncio.shield(asyncio.wrap_future(future))
 
 
 async def all_answered() -> None:
@@ -31,79 +32,42 @@ async def all_answered() -> None:
     await asyncio.to_thread(concurrent.futures.wait, list(_unanswered), 10)
 
 
-class Worker:
-    """Imports the real actor class in the worker, which spares the driver the modelling libraries."""
+def spawn(name: str, title: str, build: Callable[[], Role], options: dict[str, Any]) -> Worker[Role]:
+    """`build` runs in the actor, which Ray's logs and `ps` show under `title`."""
+    titled: Any = ray.remote(type(title, (_Actor,), {}))
+    actor = titled.options(max_concurrency=1_000_000, **options).remote(build)
+    return Worker(name, cast(Role, _Proxy(name, actor)), partial(ray.kill, actor))
 
-    def __init__(self, module: str, name: str, arguments: tuple[Any, ...]) -> None:
+
+class _Actor:
+    def __init__(self, build: Callable[[], Any]) -> None:
         gc.disable()  # modules are no garbage, and searching them takes a fifth of the import and pauses every step
-        self._actor = getattr(importlib.import_module(module), name)(*arguments)
+        self._role = build()
         gc.freeze()
         gc.enable()
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self._actor, method)(*arguments)
+        return await getattr(self._role, method)(*arguments)
 
 
-class Remote:
-    def __init__(self, name: str, handle: Any) -> None:
-        self.name, self.handle = name, handle
+class _Proxy:
+    """Stands for a role in the driver. Each of its methods is the role's, called in the actor."""
 
-    @classmethod
-    def spawn(cls, name: str, module: str, class_name: str, options: dict[str, Any], *arguments: Any) -> "Remote":
-        named: Any = ray.remote(type(class_name, (Worker,), {}))  # as Ray's logs and `ps` will show it
-        return cls(name, named.options(max_concurrency=1_000_000, **options).remote(module, class_name, arguments))
+    def __init__(self, name: str, actor: Any) -> None:
+        self._name, self._actor = name, actor
 
-    def call(self, method: str, *arguments: Any) -> asyncio.Task[Any]:
-        """The call is sent at once, so calls arrive in the order in which they are made."""
-        return asyncio.create_task(self.result(self.handle.call.remote(method, *arguments)))
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
 
-    async def result(self, reference: Any) -> Any:
+    async def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return await answer(reference)
+            return await answer(self._actor.call.remote(method, *arguments))
         except RayTaskError as error:
-            if isinstance(error.cause, RunError | OSError) and not isinstance(
-                error.cause, ConnectionError | TimeoutError
-            ):
+            is_network = isinstance(error.cause, ConnectionError | TimeoutError)
+            if isinstance(error.cause, RunError | OSError) and not is_network:
                 raise error.cause from None
-            raise WorkerFailed(f"{self.name} failed:\n{_COLOURS.sub('', str(error))}") from None
+            raise WorkerFailed(f"{self._name} failed:\n{_COLOURS.sub('', str(error))}") from None
         except OutOfMemoryError:
-            raise WorkerLost(f"{self.name} was killed because its node ran out of memory.") from None
+            raise WorkerLost(f"{self._name} was killed because its node ran out of memory.") from None
         except RayError as error:
-            raise WorkerLost(f"{self.name} died ({type(error).__name__}).") from None
-
-    def probe(self) -> Awaitable[int | None]:
-        """A count that rises while it works; None while it is idle."""
-        return self.call("progress")
-
-    def kill(self) -> None:
-        ray.kill(self.handle)
-
-
-class WorkerFailed(WorkerLost):
-    """A worker raised. That is often the echo of another's death, so it is treated as a loss unless all are alive."""
-
-
-async def together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Like `gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def until_lost(remote: Remote, stall_timeout_s: float) -> WorkerLost:
-    """Return once the worker has died, or has had work and made no progress for too long."""
-    last, changed = None, time.monotonic()
-    while time.monotonic() - changed < stall_timeout_s:
-        await asyncio.sleep(min(2, stall_timeout_s / 4))
-        try:
-            progress = await asyncio.wait_for(remote.probe(), stall_timeout_s)
-        except WorkerLost as loss:
-            return loss
-        except TimeoutError:
-            break
-        if progress is None or progress != last:
-            last, changed = progress, time.monotonic()
-    return WorkerLost(f"{remote.name} made no progress for {stall_timeout_s:g} s (trainer.stall_timeout_s).")
+            raise WorkerLost(f"{self._name} died ({type(error).__name__}).") from None

@@ -1,28 +1,23 @@
-"""TransferQueue's processes, as the driver sees them.
+"""A process of TransferQueue: one storage unit and, in the first, the controller.
 
-`transfer_queue.init` would give them cluster-wide names, so two jobs would share them and the first to finish
-would end both. It also starts them one after the other, and reserves a CPU for each.
+Both serve their sockets from threads of their own. A process apiece would load torch twice, for 300 MB and seconds.
+`transfer_queue.init` would also give them cluster-wide names, so that two jobs shared them and the first to finish
+ended both, and would reserve a CPU for each.
 """
 
-from verl_ext.config.plan import Plan
-from verl_ext.runtime.ray.actors import Remote, together
-from verl_ext.runtime.ray.placement import Node, Seat
-from verl_ext.runtime.ray.store import QueueAddress
+from typing import Any
+
+from transfer_queue.controller import TransferQueueController
+from transfer_queue.storage.simple_storage import SimpleStorageUnit
 
 
-def spawn_queue(plan: Plan, nodes: list[Node]) -> list[Remote]:
-    return [
-        Remote.spawn(
-            f"TransferQueue's {'' if unit else 'controller and '}storage unit {unit}",
-            "verl_ext.runtime.ray.queue_actor",
-            "QueueActor",
-            Seat(nodes[unit % len(nodes)], 1, []).actor_options(plan),
-            unit == 0,
-        )
-        for unit in range(plan.storage_units)
-    ]
+class QueueProcess:
+    def __init__(self, with_controller: bool) -> None:
+        self._parts = [TransferQueueController.__ray_actor_class__()] if with_controller else []
+        self._parts.append(SimpleStorageUnit.__ray_actor_class__({}))
 
+    async def addresses(self) -> list[Any]:
+        return [part.get_zmq_server_info() for part in self._parts]
 
-async def queue_address(actors: list[Remote]) -> QueueAddress:
-    controller, *units = (part for own in await together(actor.call("addresses") for actor in actors) for part in own)
-    return QueueAddress(controller, {unit.id: unit for unit in units})
+    async def progress(self) -> None:
+        """It counts as idle, so only its death or its silence is a loss."""

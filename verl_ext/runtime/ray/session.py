@@ -15,30 +15,14 @@ from typing import Any
 
 import psutil
 
-from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
 from verl_ext.system import janitor
 from verl_ext.system.signals import block_signals, signals_blocked
+from verl_ext.system.variables import variables_set
 
-_LONGEST_TEMPORARY_FOLDER = 32  # bytes; Ray adds up to 69
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process uses
 # What only Ray's dashboard would show takes time from the threads that compute, and its record of calls keeps growing.
 _WITHOUT_DASHBOARD = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
-
-
-def joins_cluster(config: Config) -> bool:
-    return (config.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS") or "local") != "local"
-
-
-@contextmanager
-def environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
 
 @contextmanager
@@ -57,33 +41,22 @@ def private_environment() -> Iterator[str]:
         "RAY_enable_worker_prestart": "0",  # our actors have environments of their own, so these would idle
         "RAY_prestart_worker_first_driver": "0",
     }
-    with tempfile.TemporaryDirectory(prefix="verl-ext-") as home, environment(variables):
+    with tempfile.TemporaryDirectory(prefix="verl-ext-") as home, variables_set(variables):
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         yield home
 
 
 @contextmanager
-def ray_session(config: Config) -> Iterator[None]:
-    options: dict[str, Any] = {"logging_level": logging.ERROR, **config.ray_kwargs.ray_init}
-    with _joined(options) if joins_cluster(config) else _private(options):
+def ray_session(arguments: dict[str, Any], joins: bool) -> Iterator[None]:
+    options: dict[str, Any] = {"logging_level": logging.ERROR, **arguments}
+    with _joined(options) if joins else _private(options):
         yield
 
 
-@contextmanager
-def short_temporary_folder() -> Iterator[None]:
-    """Ray and vLLM put sockets in the temporary folder, and a socket's path has 107 bytes at most.
+def gpus_per_node() -> int:
+    import ray
 
-    A long folder is reached through a short link, so their files stay where the user wants them.
-    """
-    with ExitStack() as stack:
-        for name in ("TMPDIR", "RAY_TMPDIR"):
-            if len(os.fsencode(folder := os.environ.get(name, ""))) > _LONGEST_TEMPORARY_FOLDER:
-                place = next(place for place in ("/tmp", "/var/tmp", "/dev/shm") if os.access(place, os.W_OK))
-                link = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place))) / "t"
-                Path(folder).mkdir(parents=True, exist_ok=True)
-                link.symlink_to(Path(folder).absolute())
-                stack.enter_context(environment({name: str(link)}))
-        yield
+    return int(max((node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]), default=0))
 
 
 @contextmanager
@@ -96,7 +69,7 @@ def _connected(options: dict[str, Any], variables: dict[str, str]) -> Iterator[N
     logging.getLogger("ray._private.worker").addFilter(_is_not_about_signals)
     with ThreadPoolExecutor(1, "ray", block_signals) as thread:  # Ray's daemons end with the thread that made them
         try:
-            with environment(variables):
+            with variables_set(variables):
                 starting = thread.submit(ray.init, **options)
                 try:
                     starting.result()
@@ -150,7 +123,7 @@ def _joined(options: dict[str, Any]) -> Iterator[None]:
 
 @contextmanager
 def _private(options: dict[str, Any]) -> Iterator[None]:
-    with short_temporary_folder(), private_environment() as home, ExitStack() as janitors, ExitStack() as stack:
+    with private_environment() as home, ExitStack() as janitors, ExitStack() as stack:
         import ray
 
         if ray.is_initialized():  # the caller's own, in a script or notebook

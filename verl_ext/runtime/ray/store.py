@@ -1,4 +1,4 @@
-"""Answers in TransferQueue: one key each, with jagged columns."""
+"""Episodes in TransferQueue: one key each, with jagged columns."""
 
 import asyncio
 import os
@@ -6,17 +6,18 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from transfer_queue import TransferQueueClient
 
+from verl_ext.core.episode import Columns
 from verl_ext.core.errors import WorkerLost
 from verl_ext.system.timeline import span
 
 warnings.filterwarnings("ignore", "The PyTorch API of nested tensors is in prototype stage")
-_PARTITION = "answers"
-Columns = dict[str, Tensor]
+_PARTITION = "episodes"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class QueueAddress:
     units: dict[str, Any]
 
 
-class Store:
+class QueueStore:
     def __init__(self, address: QueueAddress) -> None:
         self._client = TransferQueueClient(f"verl_ext_{os.getpid()}", address.controller, zmq_io_threads=1)
         self._client.initialize_storage_manager("SimpleStorage", {"zmq_info": address.units})
@@ -33,9 +34,9 @@ class Store:
         self._sending = asyncio.Lock()
         self._failure: Exception | None = None
 
-    async def put(self, answers: dict[str, Columns]) -> None:
+    async def put(self, episodes: dict[str, Columns]) -> None:
         """Calls that arrive during a write go out together in the next, since a call costs more than its bytes."""
-        self._unsent |= answers
+        self._unsent |= episodes
         async with self._sending:
             batch, self._unsent = self._unsent, {}
             if batch:
@@ -52,13 +53,12 @@ class Store:
         with span("queue get"):
             meta = await self._client.async_kv_retrieve_meta(keys, _PARTITION, create=False)
             if meta.size != len(keys):
-                raise WorkerLost(f"TransferQueue has lost {len(keys) - meta.size} of {len(keys)} answers.")
+                raise WorkerLost(f"TransferQueue has lost {len(keys) - meta.size} of {len(keys)} episodes.")
             data = await self._client.async_get_data(meta.select_fields(columns))
             rows = zip(*(_rows(data[column]) for column in columns), strict=True)
             return [dict(zip(columns, row, strict=True)) for row in rows]
 
     async def clear(self, keys: list[str]) -> None:
-        """Keys that are gone or were never written are passed over."""
         if keys:
             with span("queue clear"):
                 meta = await self._client.async_kv_retrieve_meta(keys, _PARTITION, create=False)
@@ -71,18 +71,20 @@ class Store:
     def close(self) -> None:
         self._client.close()
 
-    async def _write(self, answers: dict[str, Columns]) -> None:
-        rows = list(answers.values())
+    async def _write(self, episodes: dict[str, Columns]) -> None:
+        rows = list(episodes.values())
         with span("queue put"):
             fields = TensorDict({name: _jagged([row[name] for row in rows]) for name in rows[0]}, len(rows))
-            meta = await self._client.async_kv_retrieve_meta(list(answers), _PARTITION, create=True)
+            meta = await self._client.async_kv_retrieve_meta(list(episodes), _PARTITION, create=True)
             await self._client.async_put(fields, meta)
 
 
-def _jagged(rows: list[Tensor]) -> Tensor:
+def _jagged(rows: list[np.ndarray]) -> Tensor:
     """TransferQueue takes a column apart three times, which torch does in Python for its newer layout."""
-    return torch.nested.as_nested_tensor(rows, layout=torch.strided)
+    return torch.nested.as_nested_tensor(list(map(torch.from_numpy, rows)), layout=torch.strided)
 
 
-def _rows(column: Any) -> tuple[Tensor, ...]:
-    return column.values().split(column.offsets().diff().tolist()) if column.is_nested else column.unbind()
+def _rows(column: Any) -> list[np.ndarray]:
+    return (
+        np.split(column.values().numpy(), column.offsets()[1:-1].numpy()) if column.is_nested else list(column.numpy())
+    )

@@ -1,0 +1,53 @@
+"""What the loop and the learner ask of a training algorithm."""
+
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from verl_ext.algorithms.group_filter import Verdict
+from verl_ext.algorithms.losses import Aggregation
+from verl_ext.algorithms.sample import Sample
+from verl_ext.algorithms.stats import Gather, Stats
+from verl_ext.core.summaries import Group, Summary
+
+
+class Algorithm(Protocol):
+    """Which models are needed, which groups are kept, and what is learned from them.
+
+    The driver has one to judge groups, and each learner rank has one for the rest. A rank calls it like this:
+
+        algorithm.prepare(samples, batch, kl_coefficient, gather, stats)
+        aggregation = algorithm.aggregation(mini_batch, gather)
+        algorithm.policy_loss(micro_batch, log_probs, entropy, aggregation=aggregation, stats=stats).backward()
+    """
+
+    needs_reference: bool
+    needs_critic: bool
+    old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
+    """When it needs the log-probs of the weights that the step begins with."""
+
+    def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict: ...
+
+    def final_reward(self, sample: Sample, kl_coefficient: float) -> float:
+        """The reward after KL, from a sample with the old policy's and the reference's log-probs."""
+
+    def prepare(
+        self, samples: list[Sample], batch: list[Summary], kl_coefficient: float, gather: Gather, stats: Stats
+    ) -> None:
+        """Add what the losses need. `samples` is this rank's part of the batch, and may hold a part of a group."""
+
+    def has_gradient(self, sample: Sample) -> bool: ...
+
+    def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation: ...
+
+    def policy_loss(
+        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats
+    ) -> Tensor:
+        """Of one micro-batch, weighted so that the micro-batches of all ranks add up to the mini-batch's."""
+
+    def value_loss(
+        self, samples: list[Sample], values: Tensor, *, aggregation: Aggregation, stats: Stats
+    ) -> Tensor: ...
+
+    def conclude(self, metrics: dict[str, float], kl_coefficient: float, episodes: int) -> float:
+        """Add its own figures to the step's metrics, and return the KL coefficient for the next step."""

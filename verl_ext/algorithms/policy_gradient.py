@@ -1,0 +1,173 @@
+"""The policy-gradient family: DAPO, GRPO, PPO and their kin differ only in the estimator and the loss."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from verl_ext.algorithms import advantages, losses
+from verl_ext.algorithms.correction import accepted_tokens, importance_weights
+from verl_ext.algorithms.group_filter import GroupFilter, Verdict
+from verl_ext.algorithms.kl import kl_estimate, next_kl_coefficient
+from verl_ext.algorithms.losses import Aggregation, LossInputs
+from verl_ext.algorithms.sample import Sample, joined
+from verl_ext.algorithms.stats import Gather, Stats
+from verl_ext.config.settings import AlgorithmSettings
+from verl_ext.core.errors import UserError
+from verl_ext.core.summaries import Group, Summary
+from verl_ext.user_code import UserCode
+
+
+class PolicyGradient:
+    old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
+
+    def __init__(self, settings: AlgorithmSettings, around_user_code: AbstractContextManager) -> None:
+        def guarded(code: UserCode) -> Callable[[Any], Any]:
+            with around_user_code:
+                function = code.load()
+
+            def call(argument: Any) -> Any:
+                with around_user_code:
+                    return function(argument)
+
+            return call
+
+        self._settings, self._correction = settings, settings.correction
+        self._filter, self._mean_weight = GroupFilter(settings.filter), 1.0
+        estimator, loss = settings.estimator, settings.loss
+        self._estimator = (
+            advantages.ESTIMATORS[estimator] if isinstance(estimator, str) else advantages.by_group(guarded(estimator))
+        )
+        self._loss = losses.POLICY_LOSSES[loss] if isinstance(loss, str) else guarded(loss)
+        self.needs_reference = bool(settings.kl_in_loss or settings.kl_in_reward)
+        self.needs_critic = estimator == "gae"
+        self.old_log_probs = "never" if self._correction.bypass else "for_the_loss"
+        if settings.kl_in_reward or self._correction.normalises or self._rejects_before_training:
+            self.old_log_probs = "before_preparing"
+
+    def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
+        return self._filter(group, final_rewards)
+
+    def final_reward(self, sample: Sample, kl_coefficient: float) -> float:
+        return self._token_rewards(sample, kl_coefficient, Stats()).sum().item()
+
+    def prepare(
+        self, samples: list[Sample], batch: list[Summary], kl_coefficient: float, gather: Gather, stats: Stats
+    ) -> None:
+        for sample in samples:
+            left_out = self._settings.masks_truncated and sample.summary.truncated
+            sample["mask"] = torch.full((sample.length,), not left_out)
+            if self._rejects_before_training:
+                sample["mask"] &= self._accepted([sample["old_log_probs"] - sample["rollout_log_probs"]], stats)
+            sample["rewards"] = self._token_rewards(sample, kl_coefficient, stats)
+        self._estimator(advantages.Step(samples, batch, gather, self._settings))
+        if self._correction.normalises:
+            self._mean_weight = self._mean_importance(samples, gather)
+
+    def has_gradient(self, sample: Sample) -> bool:
+        settings = self._settings
+        by_advantage = isinstance(settings.loss, str) and not (settings.entropy_weight or settings.kl_in_loss)
+        return bool(sample["mask"].any()) and (not by_advantage or bool(sample["advantages"].any()))
+
+    def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation:
+        counts = [count for own in gather([int(s["mask"].sum()) for s in mini_batch]) for count in own if count]
+        return Aggregation(self._settings.aggregation, sum(counts), len(counts), self._settings.loss_scale)
+
+    def policy_loss(
+        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats
+    ) -> Tensor:
+        settings, device, bypass = self._settings, log_probs.device, self._correction.bypass
+        lengths = [sample.length for sample in samples]
+        rollout, mask = joined(samples, "rollout_log_probs", device), joined(samples, "mask", device)
+        old = rollout if bypass else joined(samples, "old_log_probs", device)
+        log_ratios = list(((log_probs.detach() if bypass else old) - rollout).split(lengths))
+        importance = torch.cat([self._importance(ratio) for ratio in log_ratios]) / self._mean_weight
+        if self._correction.level:
+            stats.add("importance", importance[mask])
+        if bypass and self._correction.rejects:
+            mask = mask & self._accepted(log_ratios, stats)
+        inputs = LossInputs(
+            log_probs=log_probs,
+            old_log_probs=old,
+            advantages=joined(samples, "advantages", device).to(log_probs.dtype),
+            mask=mask,
+            lengths=lengths,
+            clip_low=settings.clip_low,
+            clip_high=settings.clip_high,
+            clip_dual=settings.clip_dual,
+        )
+        result = self._loss(inputs)
+        per_token, figures = result if isinstance(result, tuple) else (result, {})
+        if getattr(per_token, "shape", None) != log_probs.shape:
+            raise UserError("policy_loss.loss_mode must return a tensor of one loss a token, shaped like log_probs.")
+        for name, values in {**figures, "ppo_kl": old - log_probs}.items():
+            stats.add(f"actor/{name}", values[mask])
+        weights = token_weights(samples, aggregation, device) * mask
+        loss = weighted_sum(per_token * importance, weights)
+        stats.add("sum/actor/pg_loss", loss)
+        if settings.entropy_weight:
+            loss = loss - settings.entropy_weight * weighted_sum(entropy, weights)
+        if term := settings.kl_in_loss:
+            kl = weighted_sum(kl_estimate(log_probs, joined(samples, "ref_log_probs", device), term.estimator), weights)
+            stats.add("sum/actor/kl_loss", kl)
+            loss = loss + term.coefficient * kl
+        return loss
+
+    def value_loss(self, samples: list[Sample], values: Tensor, *, aggregation: Aggregation, stats: Stats) -> Tensor:
+        old, returns, mask = (joined(samples, column, values.device) for column in ("values", "returns", "mask"))
+        per_token, clipped = losses.value_loss(values, old, returns.to(values.dtype), self._settings.value_clip)
+        loss = weighted_sum(per_token, token_weights(samples, aggregation, values.device))
+        stats.add("sum/critic/vf_loss", loss)
+        stats.add("critic/vf_clipfrac", clipped[mask])
+        stats.add("critic/vpred_mean", values[mask])
+        return loss
+
+    def conclude(self, metrics: dict[str, float], kl_coefficient: float, episodes: int) -> float:
+        if term := self._settings.kl_in_loss:
+            metrics["actor/kl_coef"] = term.coefficient
+        if term := self._settings.kl_in_reward:
+            metrics["actor/reward_kl_penalty_coeff"] = kl_coefficient
+            return next_kl_coefficient(kl_coefficient, term, metrics["actor/reward_kl_penalty"], episodes)
+        return kl_coefficient
+
+    @property
+    def _rejects_before_training(self) -> bool:
+        return self._correction.rejects and not self._correction.bypass
+
+    def _token_rewards(self, sample: Sample, kl_coefficient: float, stats: Stats) -> Tensor:
+        rewards = torch.zeros(sample.length, dtype=torch.float64)
+        rewards[-1] = sample.summary.reward.score
+        if term := self._settings.kl_in_reward:
+            kl = kl_estimate(sample["old_log_probs"], sample["ref_log_probs"], term.estimator).double()
+            rewards -= kl_coefficient * kl
+            stats.add("actor/reward_kl_penalty", kl.mean())
+        return rewards
+
+    def _accepted(self, log_ratios: list[Tensor], stats: Stats) -> Tensor:
+        accepted = torch.cat(
+            [accepted_tokens(one, self._correction.rules, self._correction.veto) for one in log_ratios]
+        )
+        stats.add("rollout_corr/rollout_rs_masked_fraction", ~accepted)
+        return accepted
+
+    def _importance(self, log_ratio: Tensor) -> Tensor:
+        level = self._correction.level
+        return importance_weights(log_ratio, level, *self._correction.bounds) if level else torch.ones_like(log_ratio)
+
+    def _mean_importance(self, samples: list[Sample], gather: Gather) -> float:
+        stats = Stats()
+        for sample in samples:
+            weights = self._importance(sample["old_log_probs"] - sample["rollout_log_probs"])
+            stats.add("weights", weights if self._correction.level == "token" else weights[:1])
+        mean = stats.pooled(gather)["weights"].mean
+        return mean if mean > 1e-8 else 1.0
+
+
+def token_weights(samples: list[Sample], aggregation: Aggregation, device: torch.device) -> Tensor:
+    return torch.cat([s["mask"] * aggregation.weight(int(s["mask"].sum())) for s in samples]).to(device)
+
+
+def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    return (values.masked_fill(weights == 0, 0) * weights).sum()

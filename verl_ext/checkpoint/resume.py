@@ -1,0 +1,197 @@
+"""Where a run starts: which checkpoint, whether it belongs to this run, and what becomes of the folder's past."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from verl_ext.checkpoint import names
+from verl_ext.checkpoint.manifest import Checkpoint, Damaged, Identity, verify
+from verl_ext.checkpoint.run_folder import rewind
+from verl_ext.config.settings import ResumeSettings
+from verl_ext.core.errors import UserError
+from verl_ext.core.progress import Progress
+from verl_ext.system.durable import write_atomically
+
+MODEL_KEY, KL_KEY = "actor_rollout_ref.model.path", "algorithm.kl_ctrl.kl_coef"
+_NEW_FOLDER = "choose another trainer.default_local_dir, or set trainer.overwrite=true to delete it"
+_GO_ON = "To go on with it, set trainer.resume_mode=auto"
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    return {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+
+
+class Resume:
+    """Only `claim` and `after_loss` change anything on disk."""
+
+    def __init__(self, settings: ResumeSettings, warn: Callable[[str, str], None]) -> None:
+        self._settings, self._run_dir, self._warn = settings, settings.run_dir, warn
+
+    def find_start(self) -> Checkpoint | None:
+        if not self._settings.enabled:
+            return None
+        return self._newest() if not self._settings.origin or self.is_requeued else self.named_start()
+
+    @property
+    def is_requeued(self) -> bool:
+        """Whether the folder has checkpoints of a run that began at the checkpoint that this one names."""
+        origin = self._settings.origin
+        return bool(origin and origin == self._recorded_origin() and names.checkpoints(self._run_dir))
+
+    def named_start(self) -> Checkpoint:
+        folder = Path(self._settings.origin or "")
+        if not folder.is_dir():
+            raise UserError(f"trainer.resume_from_path: there is no folder {folder}. Name a global_step_<N> folder.")
+        try:
+            return self._usable(folder)
+        except Damaged as damage:
+            raise UserError(
+                f"{folder} is damaged or no checkpoint: {damage}. Name another global_step_<N> folder."
+            ) from None
+
+    def earlier(self, start: Checkpoint | None) -> Identity | None:
+        """Of the run that this one goes on with, even if that never got to save."""
+        recorded = self._recorded()
+        if start or not self._settings.enabled or "settings" not in recorded:
+            return start.identity if start else None
+        return Identity(recorded["settings"], recorded["seed"], format=recorded.get("format", 1))
+
+    def require_same_run(self, start: Checkpoint | None, changed: dict[str, str] | None) -> None:
+        """Refuse to mix two runs, or to delete one unasked. `changed` is None if there is no earlier one."""
+        settings, found = self._settings, names.checkpoints(self._run_dir)
+        if start:
+            self._require_allowed(changed or {})
+        if start and self._is_own(start):
+            is_behind = settings.origin and not self.is_requeued and max(found) > start.progress.step
+            if is_behind and not settings.overwrite:
+                raise UserError(f"{self._run_dir} goes on to global_step_{max(found)}. {_GO_ON}, {_NEW_FOLDER}.")
+        elif found or self._has_trained():
+            same_run = not found and changed == {}
+            if not same_run and not settings.overwrite:
+                advice = f"{_GO_ON}; to keep it" if found else "To keep it"
+                raise UserError(f"{self._run_dir} holds another run. {advice}, {_NEW_FOLDER}.")
+            if same_run and not start:
+                message = f"The run in {self._run_dir} ended before its first checkpoint, so it starts again."
+                self._warn("no_checkpoint", message)
+
+    def claim(self, start: Checkpoint | None, identity: Identity, config: dict[str, Any]) -> None:
+        """Make the folder this run's, at its starting point."""
+        run_dir, origin = self._run_dir, self._settings.origin
+        if start and self._is_own(start):
+            rewind(run_dir, start.progress.step, keep_aside=str(start.folder) != origin)
+            origin = origin or self._recorded_origin()
+        else:
+            rewind(run_dir, None, keep_aside=False)
+            for name in (names.METRICS, names.DIGESTS, *names.DUMP_FOLDERS):
+                _replace(run_dir / name, start.folder.parent / name if start else None)
+        record = {"format": identity.format, "seed": identity.seed, "origin": origin, "settings": identity.settings}
+        write_atomically(run_dir / names.IDENTITY, json.dumps(record, indent=1))
+        write_atomically(run_dir / names.CONFIG, yaml.safe_dump(config, sort_keys=False))
+
+    def after_loss(self, start: Checkpoint | None) -> Checkpoint | None:
+        """Where a run that began at `start` goes on once its workers are lost."""
+        start = self._newest() or start
+        rewind(self._run_dir, start.progress.step if start else None, keep_aside=True)
+        return start
+
+    def first_progress(self, start: Checkpoint | None, identity: Identity, needs_base: bool) -> Progress:
+        """`identity` now has the loaded base model's fingerprint, on which a reference or adapters depend."""
+        kl_coefficient = identity.settings[KL_KEY]
+        if not start:
+            return Progress(kl_coefficient)
+        other_base = start.identity.base_fingerprint != identity.base_fingerprint
+        if needs_base and other_base and MODEL_KEY not in self._settings.allowed_changes:
+            raise UserError(
+                "The base model's weights are not those that the run began with, and the reference or the adapters "
+                f"depend on them. Restore them, or accept that with 'trainer.allow_changes=[{MODEL_KEY}]'."
+            )
+        progress = start.progress
+        if self._settings.lost_reference and start.reference_problem:
+            progress = replace(progress, inexact=f"the moving reference of step {progress.step} was lost")
+            self._warn(
+                f"reference_lost_{progress.step}",
+                f"The moving reference in {start.folder} is unusable: {start.reference_problem}. The run goes "
+                "on with the base model in its place, and is no longer exact (see ref.on_load_failure).",
+            )
+        is_changed = start.identity.settings.get(KL_KEY) != kl_coefficient  # which the user has then allowed
+        return replace(progress, kl_coefficient=kl_coefficient) if is_changed else progress
+
+    def _require_allowed(self, changed: dict[str, str]) -> None:
+        allowed = self._settings.allowed_changes
+        implied = [key for key in changed if key.startswith("model.") and MODEL_KEY in allowed]
+        if refused := [key for key in changed if key not in [*allowed, *implied]]:
+            raise UserError(
+                "These settings affect results and differ from the checkpoint's:\n"
+                + "".join(f"  {changed[key]}\n" for key in refused)
+                + f"Change them back, apply them with 'trainer.allow_changes=[{','.join([*allowed, *refused])}]', "
+                "or start a new run in another trainer.default_local_dir."
+            )
+        for change in changed.values():
+            self._warn(change, f"Changed on resume, as trainer.allow_changes permits: {change}")
+
+    def _newest(self) -> Checkpoint | None:
+        found, problems, latest = names.checkpoints(self._run_dir), [], self._run_dir / names.LATEST
+        named = latest.read_text(errors="replace").strip() if latest.exists() else ""
+        if named.isdecimal() and int(named) > max(found, default=-1):
+            problems.append(f"global_step_{named} is missing")
+        for folder in found.values():
+            try:
+                checkpoint = self._usable(folder)
+            except Damaged as damage:
+                problems.append(f"{folder.name} is damaged: {damage}")
+                continue
+            if problems:
+                self._warn(f"fallback_{problems[0]}", f"{'. '.join(problems)}. Falling back to {folder.name}.")
+            return checkpoint
+        if problems:
+            raise UserError(
+                f"No checkpoint in {self._run_dir} is usable. {'. '.join(problems)}. Restore one, or start again with "
+                "trainer.resume_mode=disable trainer.overwrite=true."
+            )
+        return None
+
+    def _usable(self, folder: Path) -> Checkpoint:
+        checkpoint, policy = verify(folder), self._settings.lost_reference
+        if checkpoint.reference_problem and policy == "previous_checkpoint":
+            raise Damaged(checkpoint.reference_problem)
+        if checkpoint.reference_problem and policy == "error":
+            raise UserError(
+                f"The moving reference in {folder} is unusable: {checkpoint.reference_problem}. Restore it, or set "
+                "actor_rollout_ref.ref.on_load_failure to previous_checkpoint or base."
+            )
+        return checkpoint
+
+    def _recorded(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self._run_dir / names.IDENTITY).read_text()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def _recorded_origin(self) -> str | None:
+        if "origin" in (recorded := self._recorded()):
+            return recorded["origin"]
+        try:  # format 1 has it in the config alone
+            named = yaml.safe_load((self._run_dir / names.CONFIG).read_text())["trainer"]["resume_from_path"]
+            return str(Path(named).expanduser().resolve())
+        except (OSError, KeyError, TypeError, yaml.YAMLError):
+            return None
+
+    def _is_own(self, start: Checkpoint) -> bool:
+        return start.folder.parent.resolve() == self._run_dir.resolve()
+
+    def _has_trained(self) -> bool:
+        digests = self._run_dir / names.DIGESTS
+        return digests.exists() and digests.stat().st_size > 0
+
+
+def _replace(path: Path, source: Path | None) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+    if source and source.exists():
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, path)

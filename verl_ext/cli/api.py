@@ -1,0 +1,117 @@
+"""The commands for Python, where data and functions may be objects. In the config, a name stands for each."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from verl_ext.cli import train as training
+from verl_ext.cli.exit_status import configure_logging
+from verl_ext.config.keys import flatten
+from verl_ext.config.loading import Override, load_config, override_keys
+from verl_ext.core.errors import UserError
+from verl_ext.core.result import RunResult
+from verl_ext.user_code import OBJECT
+
+_NAMED_BY_PATH = ("data.transform", "reward.custom_reward_function", "reward.functions.")
+
+
+def train(
+    overrides: tuple[Any, ...], config_name: str, data: Any, val_data: Any, reward: Any, on_step: Any
+) -> RunResult:
+    configure_logging()
+    if on_step is not None and not callable(on_step):
+        raise UserError(f"on_step is of the type {type(on_step).__name__}. Give a function that takes the metrics.")
+    given = _Given(overrides, reward)
+    if data is not None:
+        if "data.val_files" not in override_keys(given.overrides):  # a preset's would belong to other data
+            given.overrides.append({"data.val_files": []})
+        given.overrides.append({"data.train_files": given.rows("data", data)})
+    if val_data is not None:
+        given.overrides.append({"data.val_files": given.rows("val_data", val_data)})
+
+    def wants_to_end(metrics: dict[str, Any]) -> bool:
+        answer = on_step(dict(metrics)) if on_step else None
+        return answer is True or answer is np.True_  # not whatever a plotting call happens to return
+
+    return training.train(*load_config(given.overrides, config_name), given.objects, wants_to_end)
+
+
+def evaluate(model: Any, overrides: tuple[Any, ...], data: Any, reward: Any, k: Any) -> dict[str, dict[str, Any]]:
+    from verl_ext.cli.evaluate import evaluation_config
+    from verl_ext.run import evaluation
+
+    configure_logging()
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(f"The model is of the type {type(model).__name__}. Give a hub name or a folder.")
+    if k is not None and not isinstance(k, int):
+        raise UserError(f"k is of the type {type(k).__name__}. Give the number of answers a prompt.")
+    given = _Given(overrides, reward)
+    files = [] if data is None else given.rows("data", data)
+    config = evaluation_config(os.fspath(model), files, given.overrides, k, own_reward=reward is not None)
+    return {source: asdict(own) for source, own in evaluation.evaluate(config, given.objects).items()}
+
+
+class _Given:
+    def __init__(self, overrides: tuple[Any, ...], reward: Any) -> None:
+        self.objects: dict[str, Any] = {}
+        self.overrides: list[Override] = [*map(self._override, overrides)]
+        if reward is not None:
+            self.overrides.append(self._override(_reward_keys(reward)))
+
+    def rows(self, name: str, rows: Any) -> list[str]:
+        from verl_ext.data.readers.objects import read_object
+
+        paths = rows if isinstance(rows, list | tuple) else [rows]
+        if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+            return list(map(os.fspath, paths))
+        self.objects[OBJECT + name] = read_object(name, rows)
+        return [OBJECT + name]
+
+    def _override(self, override: Any) -> Override:
+        if isinstance(override, str):
+            return override
+        if not isinstance(override, Mapping):
+            hint = " Unpack it with a *." if isinstance(override, list | tuple) else ""
+            raise UserError(f"An override is of the type {type(override).__name__}. Give 'key=value' or a dict.{hint}")
+        values = {}
+        for key, value in flatten(override, lambda _: False, keep_empty=True).items():
+            if callable(value):
+                key = f"{key}.path" if key.startswith(_NAMED_BY_PATH) and not key.endswith(".path") else key
+                self.objects[OBJECT + key], value = value, OBJECT + key
+            values[key] = _plain(key, value)
+        return values
+
+
+def _reward_keys(reward: Any) -> dict[str, Callable[..., Any]]:
+    if callable(reward):
+        return {"reward.custom_reward_function": reward}
+    if isinstance(reward, list | tuple):
+        names = [getattr(function, "__name__", "") for function in reward]
+        unique = [
+            name if name.isidentifier() and names.count(name) == 1 else f"reward_{n}" for n, name in enumerate(names)
+        ]
+        reward = dict(zip(unique, reward, strict=True))
+    if not (isinstance(reward, Mapping) and reward and all(map(callable, reward.values()))):
+        raise UserError("reward must be a function, a list of functions, or a mapping of names to functions.")
+    if dotted := [name for name in reward if "." in str(name)]:
+        raise UserError(
+            f"The reward's name {dotted[0]!r} has a dot, which the config would take for a level. Rename it."
+        )
+    return {f"reward.functions.{name}": function for name, function in reward.items()}
+
+
+def _plain(key: str, value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return [_plain(key, item) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _plain(key, item) for name, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # NumPy's numbers; dates
+        return value.tolist() if hasattr(value, "tolist") else value.isoformat()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(f"{key} is of the type {type(value).__name__}. Give text, a number, a list or a dict.")

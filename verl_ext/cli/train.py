@@ -1,0 +1,51 @@
+"""Training, or with `trainer.dry_run` saying what training would do."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from verl_ext.config.checks import unmet_need
+from verl_ext.config.describe import describe_plan
+from verl_ext.config.memory import model_shape
+from verl_ext.config.schema import Config
+from verl_ext.core.result import RunResult
+from verl_ext.core.text import printable
+from verl_ext.run.launch import launch, opened
+from verl_ext.system.machine import gpu_count
+from verl_ext.tracking.loggers import missing_loggers
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: Config,
+    notes: Sequence[str] = (),
+    objects: Mapping[str, Any] | None = None,
+    on_step: Callable[[dict[str, Any]], bool] = lambda _: False,
+) -> RunResult:
+    for note in notes:
+        logger.info("%s", note)
+    return dry_run(config, objects) if config.trainer.dry_run else launch(config, objects, on_step)
+
+
+def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
+    with opened(config, objects) as (run, _):
+        run.find_start()
+        reward, plan, data = run.try_user_code(), run.plan, run.data
+        start = f"goes on from step {run.start.progress.step} ({run.start.folder})" if run.start else "from step 0"
+        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), model_shape(run.model))]
+        lines += [f"{'Start':<12} {'refused' if run.refusal else start}", *map(printable, run.notes)]
+        for task in run.first_tasks(2):
+            lines += ["", f"Prompt of draw {task.draw} (row {task.row_index}, {len(task.token_ids or ())} tokens):"]
+            lines += [f"  {printable(line)}" for line in task.text.splitlines()]
+            lines.append(f"Ground truth: {printable(repr(task.ground_truth))[:200]}")
+    lines += ["", f"The reward, called once on a trial answer: {reward.score:g} {printable(repr(reward.extras))}"]
+    with suppress(BrokenPipeError):  # as under `| head`
+        print("\n".join(lines), flush=True)
+    lacking = None if plan.joins_cluster else unmet_need(plan, gpu_count())
+    for warning in filter(None, [*run.warnings.values(), lacking, *missing_loggers(plan.tracking.loggers)]):
+        logger.warning("%s", printable(warning))
+    if run.refusal:
+        raise run.refusal
+    return RunResult(plan.run_dir)

@@ -1,0 +1,103 @@
+"""One attempt of the policy at a task, and the store through which it reaches the learners."""
+
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any, Protocol
+
+import numpy as np
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclass
+class Segment:
+    """Tokens that the model read as one sequence. They are only ever appended to.
+
+    >>> segment = Segment()
+    >>> segment.add_observed([5, 6])
+    >>> segment.add_sampled([7], log_probs=[-0.5], version=3)
+    >>> segment.trained
+    [False, False, True]
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    """For each token, whether the policy sampled it. The others are attended to and nothing else."""
+    log_probs: list[float] = field(default_factory=list)
+    """For each trained token."""
+    versions: list[int] = field(default_factory=list)
+    """For each trained token, the version of the weights that sampled it."""
+
+    def add_observed(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self.trained += [False] * len(tokens)
+
+    def add_sampled(self, tokens: list[int], log_probs: list[float], version: int) -> None:
+        self.tokens += tokens
+        self.trained += [True] * len(tokens)
+        self.log_probs += log_probs
+        self.versions += [version] * len(tokens)
+
+
+@dataclass(frozen=True)
+class Reward:
+    """What an episode earned, or why that is unknown.
+
+    >>> Reward(score=0.5, extras={"score": 1.0, "acc": True}).error is None
+    True
+    """
+
+    score: float = 0.0
+    """The weighted total, after overlong shaping."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Plain JSON values; `score` is the one before shaping."""
+    error: str | None = None
+    timed_out: bool = False
+    """Whether the retry missed the deadline too."""
+    timeouts: int = 0
+
+
+@dataclass
+class Episode:
+    """All that happened in one attempt. A new segment starts only where the context was rewritten.
+
+    >>> Episode([Segment([5, 7, 6, 8], [False, True, False, True], [-1.0, -2.0], [0, 0])]).sampled
+    [7, 8]
+    """
+
+    segments: list[Segment] = field(default_factory=lambda: [Segment()])
+    end: str = "stop"
+    """Why it ended: `stop` by itself, or `length` at the limit."""
+    reward: Reward = field(default_factory=Reward)
+    text: str = ""
+    """What it said, for people to read."""
+
+    @property
+    def sampled(self) -> list[int]:
+        return [token for segment in self.segments for token in compress(segment.tokens, segment.trained)]
+
+    @property
+    def versions(self) -> list[int]:
+        return [version for segment in self.segments for version in segment.versions]
+
+    def columns(self) -> Columns:
+        """What a learner needs of it, with the segments one after another."""
+        return {
+            "tokens": np.concatenate([np.array(segment.tokens, np.int32) for segment in self.segments]),
+            "trained": np.concatenate([np.array(segment.trained, bool) for segment in self.segments]),
+            "rollout_log_probs": np.concatenate([np.array(segment.log_probs, np.float32) for segment in self.segments]),
+        }
+
+
+class EpisodeStore(Protocol):
+    """Holds episodes' columns by key, from the rollout worker that made them until the learners are done."""
+
+    async def put(self, episodes: dict[str, Columns]) -> None:
+        """Columns are added to those that a key has."""
+
+    async def get(self, keys: list[str], columns: list[str]) -> list[Columns]: ...
+
+    async def clear(self, keys: list[str]) -> None:
+        """Keys that are gone or were never written are passed over."""
+
+    async def live_keys(self) -> int: ...

@@ -1,0 +1,34 @@
+"""How tokens are drawn, and when two computations of their log-probs count as the same."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = -1
+    stop_ids: tuple[int, ...] = ()
+    """The only tokens that end an answer; the one that did stays in it."""
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether it leaves tokens out, so that the engine's log-probs are not the learner's."""
+        return self.top_p < 1 or self.top_k > 0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The difference between log-probs that rounding explains. In bfloat16 single tokens stray, so the mean tells."""
+
+    statistic: str
+    limit: float
+
+    @classmethod
+    def of(cls, *dtypes: object) -> "Tolerance":
+        return cls("mean", 0.1) if any("bfloat16" in str(dtype) for dtype in dtypes) else cls("max", 1e-3)
+
+    def allows(self, largest: float, mean: float) -> bool:
+        return (mean if self.statistic == "mean" else largest) < self.limit

@@ -1,0 +1,77 @@
+"""The small records that the driver gets from the workers. Tokens stay in the episode store."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_ext.core.episode import Reward
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What the driver knows of one episode."""
+
+    key: str
+    draw: int
+    reward: Reward
+    """With the extras that are numbers. If scoring failed, the score and extras are those of the worst sibling."""
+    prompt_length: int
+    response_length: int
+    """Tokens that the policy sampled."""
+    segment_lengths: tuple[int, ...]
+    truncated: bool = False
+    token_checksum: int = 0
+    versions: tuple[int, int] = (0, 0)
+    """The oldest and the newest weights that wrote it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """The episodes of one draw; none if its prompt was dropped."""
+
+    draw: int
+    row_index: int
+    data_source: str
+    prompt_checksum: int = 0
+    episodes: tuple[Summary, ...] = ()
+    transcripts: list[dict[str, Any]] = field(default_factory=list)
+    """Each episode's line in the dumps, if that was asked for."""
+
+    @property
+    def keys(self) -> list[str]:
+        return [episode.key for episode in self.episodes]
+
+    @property
+    def tokens(self) -> int:
+        return sum(episode.response_length for episode in self.episodes)
+
+
+@dataclass(frozen=True)
+class Aborted:
+    """What comes back in place of a group that was given up."""
+
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """How a rollout worker is to play one draw."""
+
+    ticket: int
+    """Each attempt at a draw has its own, so a late write can never pass for another attempt's."""
+    validation: bool = False
+    transcribe: bool = False
+
+    def keys(self, group_size: int) -> list[str]:
+        return [f"{self.ticket}/{sibling}" for sibling in range(group_size)]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the learners report of one step."""
+
+    metrics: dict[str, float]
+    advantages: dict[str, float]
+    """By key, each averaged over its tokens."""
+    kl_coefficient: float
+    """For the next step."""
+    fingerprint: str

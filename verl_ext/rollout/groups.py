@@ -1,0 +1,73 @@
+"""From a draw's episodes to what the driver gets of them."""
+
+import zlib
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from verl_ext.core.episode import Episode, Reward
+from verl_ext.core.summaries import Group, Summary
+from verl_ext.core.task import Task
+
+
+def summarise(task: Task, episodes: dict[str, Episode], transcribe: bool, with_versions: bool) -> Group:
+    # A failed episode must gain nothing by failing, whatever the reward's scale.
+    scored = [episode.reward for episode in episodes.values() if not episode.reward.error]
+    worst = min(scored, key=lambda reward: reward.score, default=Reward())
+    summaries, transcripts = [], []
+    for sibling, (key, episode) in enumerate(episodes.items()):
+        own = episode.reward
+        reward = replace(own, score=worst.score, extras=worst.extras) if own.error else own
+        summaries.append(_summary(key, task, episode, reward))
+        if transcribe:
+            versions = {"versions": episode.versions} if with_versions else {}
+            transcripts.append(_transcript(task, sibling, episode, reward) | versions)
+    return Group(
+        draw=task.draw,
+        row_index=task.row_index,
+        data_source=task.data_source,
+        prompt_checksum=_checksum(task.token_ids or []),
+        episodes=tuple(summaries),
+        transcripts=transcripts,
+    )
+
+
+def _summary(key: str, task: Task, episode: Episode, reward: Reward) -> Summary:
+    tokens, versions = [token for segment in episode.segments for token in segment.tokens], episode.versions
+    prompt_length = episode.segments[0].trained.index(True)
+    return Summary(
+        key=key,
+        draw=task.draw,
+        reward=replace(reward, extras={name: own for name, own in reward.extras.items() if _is_small(name, own)}),
+        prompt_length=prompt_length,
+        response_length=len(versions),
+        segment_lengths=tuple(len(segment.tokens) for segment in episode.segments),
+        truncated=episode.end == "length",
+        token_checksum=_checksum(tokens[prompt_length:]),
+        versions=(min(versions), max(versions)),
+    )
+
+
+def _transcript(task: Task, sibling: int, episode: Episode, reward: Reward) -> dict[str, Any]:
+    return {
+        "draw": task.draw,
+        "row": task.row_index,
+        "sample": sibling,
+        "data_source": task.data_source,
+        "prompt": task.text,
+        "response": episode.text,
+        "ground_truth": task.ground_truth,
+        "score": reward.score,
+        "extras": {"error": reward.error} if reward.error else reward.extras,
+        "finish_reason": episode.end,
+    }
+
+
+def _checksum(tokens: list[int]) -> int:
+    return zlib.crc32(np.array(tokens, dtype=np.int32).data)
+
+
+def _is_small(name: str, value: Any) -> bool:
+    return name == "pred" or all(isinstance(part, Real) for part in (value if isinstance(value, list) else [value]))

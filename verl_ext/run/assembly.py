@@ -1,0 +1,99 @@
+"""Putting a prepared run's components together on a set of workers."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from verl_ext.checkpoint.resume import Resume
+from verl_ext.checkpoint.run_folder import writing_to
+from verl_ext.config.checks import guarantee
+from verl_ext.core.errors import UserError
+from verl_ext.core.progress import Progress
+from verl_ext.core.text import printable
+from verl_ext.data.loader import Loader
+from verl_ext.run.collector import Collector
+from verl_ext.run.journal import Journal
+from verl_ext.run.preparation import Preparation
+from verl_ext.run.saver import Saver
+from verl_ext.run.schedule import Schedule
+from verl_ext.run.supervisor import Supervisor
+from verl_ext.run.trainer import Trainer
+from verl_ext.run.validation import Validator
+from verl_ext.runtime.workers import Workers
+from verl_ext.tracking.loggers import missing_loggers
+from verl_ext.tracking.tracker import Tracker
+
+logger = logging.getLogger(__name__)
+OnStep = Callable[[dict[str, Any]], bool]
+
+
+class Run(Preparation):
+    def claim(self) -> Tracker:
+        """Check everything and take the locked folder over. The caller closes the tracker."""
+        if missing := missing_loggers(self.plan.tracking.loggers):
+            raise UserError(" ".join(missing))
+        self.find_start()
+        for note in [*self.notes, guarantee(self.plan)]:
+            logger.info("%s", printable(note))
+        if self.refusal:
+            raise self.refusal
+        self.try_user_code()
+        self._tracker = Tracker(self.plan.tracking, self.total_steps)
+        for warning in self.warnings.items():
+            self._tracker.warn(*warning)
+        self._resume = Resume(self.plan.resume, self._tracker.warn)
+        with writing_to(self.plan.run_dir):
+            self._resume.claim(self.start, self.identity, self.plan.config.model_dump(mode="json"))
+        return self._tracker
+
+    async def load(self, workers: Workers, supervisor: Supervisor) -> None:
+        plan, profiles = self.plan, bool(self.plan.schedule.profiled_steps)
+        loading = workers.load(plan.learner, plan.rollout, plan.weights, plan.recovery, self.total_steps, profiles)
+        for note in await supervisor.while_starting(loading, "the models to load"):
+            logger.info("%s", note)
+
+    async def train(self, workers: Workers, supervisor: Supervisor, on_step: OnStep = lambda _: False) -> Progress:
+        await self.load(workers, supervisor)
+        self.identity = replace(self.identity, base_fingerprint=workers.learners.base_fingerprint)
+        needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora)
+        progress = self._resume.first_progress(start := self.start, self.identity, needs_base)
+        if start:
+            with_reference = bool(self.plan.resume.lost_reference) and not start.reference_problem
+            await supervisor.while_starting(workers.learners.restore(start.folder, with_reference), "the checkpoint")
+            logger.info("Resuming from %s", start.folder)
+        self._tracker.start(progress.step if start else None)
+        loader = Loader(self.plan.data)
+        try:
+            await supervisor.while_starting(loader.start(), "the loader processes")
+            trainer = self._trainer(progress, workers, loader, supervisor, on_step)
+            await supervisor.watching(workers, trainer.run(start), trainer.activity)
+            return trainer.progress
+        finally:
+            await loader.close()
+
+    def prepare_restart(self, reason: str) -> None:
+        self.start = self._resume.after_loss(self.start)
+        self._tracker.warn(
+            f"restart_{time.time()}", f"{reason}, from step {self.start.progress.step if self.start else 0}."
+        )
+
+    def _trainer(
+        self, progress: Progress, workers: Workers, loader: Loader, supervisor: Supervisor, on_step: OnStep
+    ) -> Trainer:
+        plan, rows, held_out = self.plan, self.data.train, self.data.validation
+        schedule = Schedule(plan.schedule, self.total_steps)
+        draws = progress.cursor, plan.epochs * len(rows) if plan.epochs else None
+        collector = Collector(plan.buffer, schedule, self.algorithm, workers, partial(loader.task, rows), draws)
+        validator = Validator(
+            plan.validation,
+            size=len(held_out or ()),
+            tasks=partial(loader.task, held_out or rows),
+            play=lambda task, transcribe: workers.replicas.play(task, validation=True, transcribe=transcribe),
+            engines_at=collector.engines_at,
+        )
+        saver = Saver(plan.saving, schedule, self.identity, workers, self._tracker)
+        journal = Journal(self._tracker, workers, len(rows), plan.schedule.profiled_steps)
+        return Trainer(progress, schedule, workers, collector, validator, saver, journal, supervisor.stop, on_step)

@@ -1,0 +1,89 @@
+"""Scoring a model as validation does, with one rollout worker in this process."""
+
+import logging
+import tempfile
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from verl_ext.checkpoint import names
+from verl_ext.checkpoint.manifest import newest_verified
+from verl_ext.config.resolved import with_model
+from verl_ext.config.schema import Config
+from verl_ext.config.settings import RolloutSettings, ValidationSettings
+from verl_ext.core.errors import UserError
+from verl_ext.core.summaries import Attempt, Group
+from verl_ext.core.task import Task
+from verl_ext.run.launch import opened
+from verl_ext.run.stop import run_until_stopped
+from verl_ext.system.machine import local_threads
+from verl_ext.tracking.validation import Answer, SourceSummary, evaluation_summary
+
+if TYPE_CHECKING:
+    from verl_ext.data.loader import Loader
+    from verl_ext.data.stream import TaskStream
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(config: Config, objects: Mapping[str, Any] | None = None) -> dict[str, SourceSummary]:
+    """The config's model may also be a checkpoint or a run."""
+    with opened(config, objects) as (given, _), tempfile.TemporaryDirectory() as scratch:
+        from verl_ext.data.loader import Loader
+        from verl_ext.run.preparation import Preparation
+
+        loadable = with_model(config, _loadable(config.model.path or "", Path(scratch)))
+        run = Preparation(loadable, given.plan.gpus_per_node, objects)
+        run.read_inputs()
+        plan, stream = run.plan, run.data.validation
+        if not stream:
+            raise UserError("There is nothing to score. Name a file after the model.")
+        logger.info("Scoring %d prompts, %d answer(s) each.", len(stream), plan.rollout.validation.size)
+        answers, groups = run_until_stopped(
+            lambda stop: stop.unless_requested(_answer(plan.rollout, plan.validation, Loader(plan.data), stream))
+        )
+    if dropped := sum(not group.episodes for group in groups):
+        logger.warning("%d prompts were too long, and are left out.", dropped)
+    if failures := [own.reward.error for group in groups for own in group.episodes if own.reward.error]:
+        logger.warning("%d answers could not be scored, and count as wrong. The first:\n%s", len(failures), failures[0])
+    return evaluation_summary(answers)
+
+
+def _loadable(model: str, scratch: Path) -> str:
+    folder = Path(model)
+    if not (folder / names.MANIFEST).exists() and not names.checkpoints(folder):
+        return model
+    from verl_ext.checkpoint.export import export, has_adapter
+
+    checkpoint = newest_verified(folder)
+    export(checkpoint, scratch / "model", merge=has_adapter(checkpoint))
+    return str(scratch / "model")
+
+
+async def _answer(
+    rollout: RolloutSettings, validation: ValidationSettings, loader: "Loader", stream: "TaskStream"
+) -> tuple[list[Answer], list[Group]]:
+    from verl_ext.rollout.worker import RolloutWorker
+    from verl_ext.run.validation import Validator
+
+    async def play(task: Task, transcribe: bool) -> Group:
+        group = await worker.play(task, Attempt(ticket=task.draw, validation=True, transcribe=transcribe))
+        assert isinstance(group, Group), "Nothing aborts a draw here."
+        done.append(task.draw)
+        if len(done) % max(len(stream) // 10, 32) == 0:
+            logger.info("%d of %d prompts", len(done), len(stream))
+        return group
+
+    worker, done = RolloutWorker(local_threads()), list[int]()
+    try:
+        await loader.start()
+        for note in await worker.load(rollout):
+            logger.info("%s", note)
+        validator = Validator(
+            validation, len(stream), lambda draw: loader.task(stream, draw), play, lambda _: nullcontext()
+        )
+        return await validator.answer(0)
+    finally:
+        await worker.close()
+        await loader.close()

@@ -1,0 +1,129 @@
+"""All that is read and checked before a worker starts. Nothing here changes the disk, so a dry run ends here."""
+
+import pickle
+import secrets
+from collections.abc import Mapping
+from datetime import date
+from itertools import islice
+from typing import Any
+
+from verl_ext.algorithms import make_algorithm
+from verl_ext.algorithms.group_filter import metric_value
+from verl_ext.checkpoint.manifest import Checkpoint, Identity
+from verl_ext.checkpoint.resume import Resume, differences
+from verl_ext.config.changes import result_settings
+from verl_ext.config.plan import make_plan
+from verl_ext.config.schema import Config
+from verl_ext.config.space import space_warning
+from verl_ext.core.episode import Reward
+from verl_ext.core.errors import UserError
+from verl_ext.core.task import Task
+from verl_ext.data.stream import open_data
+from verl_ext.models.config import KEY, is_idle
+from verl_ext.models.preflight import check_models, context_problem
+from verl_ext.rewards.builtin import scorer_for
+from verl_ext.rewards.scorer import try_reward
+from verl_ext.run.identity import Ingredients
+from verl_ext.system.concurrency import run_to_end
+
+_DATE = "data.chat_template_date"
+
+
+class Preparation:
+    """With `Run`, this is the one place that holds the whole plan, and hands each component its part."""
+
+    def __init__(self, config: Config, gpus_per_node: int, objects: Mapping[str, Any] | None = None) -> None:
+        self.plan = make_plan(config, gpus_per_node, objects)
+        self.notes: list[str] = []
+        self.warnings: dict[str, str] = {}
+        self.start: Checkpoint | None = None
+        self.refusal: UserError | None = None
+        """Why the run may not use its folder."""
+
+    def read_inputs(self) -> None:
+        plan = self.plan
+        self.data = data = open_data(plan.data)
+        critic = plan.learner.critic.model if plan.uses_critic else None
+        self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.ignore_eos)
+        self.total_steps = plan.total_steps(len(data.train))
+        self.notes += data.notes
+        self.warnings |= {warning: warning for warning in data.warnings}
+        if idle := [name for name in plan.model.overrides if is_idle(name)]:
+            self.notes.append(f"Without effect in {KEY}: {', '.join(idle)}.")
+        for model in filter(None, [plan.model, critic]):
+            if problem := context_problem(model):
+                if not plan.config.trainer.dry_run:  # which may size a run with a stand-in for the model
+                    raise UserError(problem)
+                self.warnings["context"] = problem
+        if plan.reward.uses_builtin:
+            for source in sorted(
+                data.train.data_sources | (data.validation.data_sources if data.validation else set())
+            ):
+                scorer_for(source)
+
+    def find_start(self) -> None:
+        """Read the inputs as the run in the folder read them, and decide whether this one goes on with it."""
+        given, resume = self.plan.config, Resume(self.plan.resume, self.warn)
+        self._start_at(resume.find_start(), given, resume)
+        if self.refusal and self.plan.resume.overwrite and resume.is_requeued:
+            self.notes, self.refusal = [], None  # other settings make it another run, and not a requeue
+            self._start_at(resume.named_start(), given, resume)
+        plan, step = self.plan, self.start.progress.step if self.start else 0
+        batch, rows = plan.buffer.batch_size, len(self.data.train)
+        if plan.epochs and plan.epochs * rows < batch and not plan.validation.only:
+            raise UserError(
+                f"{plan.epochs} epoch(s) of {rows} rows cannot fill one batch of {batch} prompts. "
+                "Lower data.train_batch_size or raise trainer.total_epochs."
+            )
+        if warning := space_warning(plan, self.model, self.total_steps and max(self.total_steps - step, 0)):
+            self.warn(f"disk_space_{step}", warning)
+
+    def try_user_code(self) -> Reward:
+        plan = self.plan
+        self.algorithm = make_algorithm(plan.algorithm)
+        if not plan.is_local:  # an object that cannot travel is refused now
+            pickle.dumps((plan.reward, plan.algorithm))
+        reward = run_to_end(try_reward(plan.reward, self.first_tasks(1)[0]))
+        if plan.algorithm.filter:
+            metric_value(plan.algorithm.filter.metric, reward)
+        return reward
+
+    def first_tasks(self, count: int) -> list[Task]:
+        tasks = map(self.data.train.task, range(len(self.data.train)))
+        return list(islice((task for task in tasks if task.token_ids), count))
+
+    def warn(self, key: str, message: str) -> None:
+        self.warnings[key] = message
+
+    def _start_at(self, start: Checkpoint | None, given: Config, resume: Resume) -> None:
+        earlier = resume.earlier(start)
+        self.start = start
+        self.plan = plan = make_plan(_settled(given, earlier), self.plan.gpus_per_node, self.plan.objects)
+        self.read_inputs()
+        if "strftime_now" in str(self.data.tokenizer.chat_template) and not given.data.chat_template_date:
+            day = plan.data.prompts.template_date
+            self.notes.append(f"The chat template prints the date. To repeat this run another day, set {_DATE}={day}.")
+        ingredients = Ingredients(result_settings(plan), self.data, plan.data.prompts, plan.reward, plan.algorithm)
+        self.identity = Identity(ingredients.describe(), plan.seed)
+        before = earlier.settings if earlier else None
+        if earlier and earlier.format == 1:
+            before = ingredients.upgrade(earlier.settings, self.identity.settings, start.folder if start else None)
+            self.notes.append(
+                "An earlier release began this run. The default scorer and the reading of some data files have been "
+                "corrected since, so rewards and prompts may differ from here on."
+            )
+        try:
+            resume.require_same_run(start, None if before is None else differences(before, self.identity.settings))
+        except UserError as refusal:
+            self.refusal = refusal
+
+
+def _settled(config: Config, earlier: Identity | None) -> Config:
+    """An unset seed or date is chosen once, when the run begins."""
+    seed, day = config.trainer.seed, config.data.chat_template_date
+    if seed is None:
+        drawn = earlier.seed if earlier else secrets.randbits(31)
+        seed = drawn if config.trainer.deterministic is False else 0
+    began = earlier.settings.get(_DATE) if earlier else None
+    data = config.data.model_copy(update={"chat_template_date": day or date.fromisoformat(began or str(date.today()))})
+    return config.model_copy(update={"data": data, "trainer": config.trainer.model_copy(update={"seed": seed})})

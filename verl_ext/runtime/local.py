@@ -1,0 +1,54 @@
+"""One learner and one engine in this process, for notebooks, debuggers and tests."""
+
+import asyncio
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+
+from verl_ext.core.episode import Columns, EpisodeStore
+from verl_ext.learner.worker import LearnerWorker
+from verl_ext.rollout.worker import RolloutWorker
+from verl_ext.runtime.base import Watched, Worker
+from verl_ext.system.machine import local_threads
+from verl_ext.weights.parcels import CopiedParcel
+
+
+class MemoryStore:
+    def __init__(self) -> None:
+        self._episodes: dict[str, Columns] = {}
+
+    async def put(self, episodes: dict[str, Columns]) -> None:
+        self._episodes |= {key: self._episodes.get(key, {}) | columns for key, columns in episodes.items()}
+
+    async def get(self, keys: list[str], columns: list[str]) -> list[Columns]:
+        return [{column: self._episodes[key][column] for column in columns} for key in keys]
+
+    async def clear(self, keys: list[str]) -> None:
+        for key in keys:
+            self._episodes.pop(key, None)
+
+    async def live_keys(self) -> int:
+        return len(self._episodes)
+
+
+class LocalRuntime:
+    replica_count, host = 1, "127.0.0.1"
+
+    def __init__(self) -> None:
+        self.learners = [Worker("The learner", LearnerWorker(0, 0, local_threads(), CopiedParcel))]
+        self.services: list[Worker[Watched]] = []
+        self._store = MemoryStore()
+
+    async def start(self) -> None:
+        """Everything is here already."""
+
+    def start_rollout_worker(self, index: int) -> Worker[RolloutWorker]:
+        return Worker("The rollout worker", RolloutWorker(local_threads()))
+
+    async def store_opener(self) -> Callable[[], EpisodeStore]:
+        return lambda: self._store
+
+    async def close(self, store: EpisodeStore | None) -> None:
+        with suppress(TimeoutError):  # in mid-update, after a signal that insisted
+            await asyncio.wait_for(self.learners[0].call.close(), 5)
+        gc.collect()  # the next run in this process needs the models' memory

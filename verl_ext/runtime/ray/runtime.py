@@ -1,0 +1,75 @@
+"""The roles as Ray actors, with TransferQueue between them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from verl_ext.config.settings import ClusterSettings
+from verl_ext.core.episode import EpisodeStore
+from verl_ext.runtime.base import Watched, Worker
+from verl_ext.runtime.ray.actors import all_answered, spawn
+from verl_ext.runtime.ray.object_store import ObjectStoreParcel
+from verl_ext.runtime.ray.placement import Place, Placement
+from verl_ext.runtime.ray.queue import QueueProcess
+from verl_ext.runtime.ray.store import QueueAddress, QueueStore
+from verl_ext.system.concurrency import together
+
+if TYPE_CHECKING:
+    from verl_ext.learner.worker import LearnerWorker
+    from verl_ext.rollout.worker import RolloutWorker
+
+
+class RayRuntime:
+    def __init__(self, settings: ClusterSettings) -> None:
+        self._settings, self._placement = settings, Placement(settings)
+        self.replica_count, self.host = settings.replicas, ""
+        self.learners: list[Worker[LearnerWorker]] = []
+        self.services: list[Worker[Watched]] = []
+
+    async def start(self) -> None:
+        placement = self._placement
+        await placement.reserve()
+        self.host = placement.nodes[0].address
+        for rank, place in enumerate(placement.learner_places()):
+            build, options = partial(_learner, rank, place), placement.actor_options(place, trains=True)
+            self.learners.append(spawn(f"Learner rank {rank}", "LearnerActor", build, options))
+        self._queue = [
+            spawn(
+                f"TransferQueue's {'' if unit else 'controller and '}storage unit {unit}",
+                "QueueActor",
+                partial(QueueProcess, with_controller=unit == 0),
+                placement.actor_options(Place(placement.nodes[unit % len(placement.nodes)], 1, [])),
+            )
+            for unit in range(self._settings.storage_units)
+        ]
+        self.services += self._queue
+
+    def start_rollout_worker(self, index: int) -> "Worker[RolloutWorker]":
+        place = self._placement.rollout_places()[index]
+        build = partial(_rollout_worker, place)
+        return spawn(f"Rollout worker {index}", "RolloutActor", build, self._placement.actor_options(place))
+
+    async def store_opener(self) -> Callable[[], EpisodeStore]:
+        addresses = await together(process.call.addresses() for process in self._queue)
+        controller, *units = (address for own in addresses for address in own)
+        return partial(QueueStore, QueueAddress(controller, {unit.id: unit for unit in units}))
+
+    async def close(self, store: EpisodeStore | None) -> None:
+        for worker in [*self.learners, *self.services]:
+            worker.kill()
+        self._placement.release()
+        await all_answered()
+        if isinstance(store, QueueStore):
+            store.close()
+
+
+def _learner(rank: int, place: Place) -> "LearnerWorker":
+    from verl_ext.learner.worker import LearnerWorker
+
+    return LearnerWorker(rank, place.gpu_index, place.threads, ObjectStoreParcel)
+
+
+def _rollout_worker(place: Place) -> "RolloutWorker":
+    from verl_ext.rollout.worker import RolloutWorker
+
+    return RolloutWorker(place.threads)

@@ -1,0 +1,63 @@
+"""Running coroutines together, and from code that may or may not be inside an event loop."""
+
+import asyncio
+from collections.abc import Awaitable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """A task group that returns the results in order, or raises the first failure by itself."""
+
+    async def awaited(one: Awaitable[T]) -> T:
+        return await one
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(one if asyncio.iscoroutine(one) else awaited(one)) for one in work]
+    except BaseExceptionGroup as failures:
+        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+    return [task.result() for task in tasks]
+
+
+async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
+    """Return or raise what ends first. The rest is cancelled but not awaited: it may wait for a dead worker."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, but also where a notebook's own loop occupies this thread."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_on_a_thread(work)
+    return asyncio.run(work)
+
+
+def _run_on_a_thread(work: Coroutine[Any, Any, T]) -> T:
+    with ThreadPoolExecutor(1, "loop") as thread:
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(work)
+
+        async def finish() -> T:
+            return await task
+
+        def run() -> T:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                return runner.run(finish())
+
+        try:
+            return thread.submit(run).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise
