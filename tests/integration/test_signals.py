@@ -47,3 +47,11 @@ def test_a_signal_during_start_up_gives_one_message_and_leaves_no_process(model_
         before = job.output
         signal_everyone(job, number)
         assert job.finish(128 + number).removeprefix(before) == f"error: Stopped by {number.name}.\n"
+
+
+def test_a_signal_saves_a_local_run_too(model_folder, tmp_path):
+    endless = "trainer.total_training_steps=1000", "algorithm.filter_groups.enable=false", "trainer.runtime=local"
+    with Command(task_settings(tmp_path, model_folder(), run := tmp_path / "run", *endless), tmp_path / "log") as job:
+        job.until(lambda: steps_done(run) >= 2)
+        signal_everyone(job, signal.SIGUSR1)
+        assert "Traceback" not in job.finish(128 + signal.SIGUSR1) and list(checkpoints(run)) == [steps_done(run)]

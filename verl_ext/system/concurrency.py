@@ -45,19 +45,15 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _run_on_a_thread(work: Coroutine[Any, Any, T]) -> T:
+    def run() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(work)
+
+    loop = asyncio.new_event_loop()
     with ThreadPoolExecutor(1, "loop") as thread:
-        loop = asyncio.new_event_loop()
-        task = loop.create_task(work)
-
-        async def finish() -> T:
-            return await task
-
-        def run() -> T:
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                return runner.run(finish())
-
         try:
             return thread.submit(run).result()
         except KeyboardInterrupt:
-            loop.call_soon_threadsafe(task.cancel)
+            for task in asyncio.all_tasks(loop):
+                loop.call_soon_threadsafe(task.cancel)
             raise

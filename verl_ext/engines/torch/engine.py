@@ -56,7 +56,7 @@ class TorchEngine:
     async def close(self) -> None:
         await self.abort(list(self._results))
         if self._stepping:
-            await self._stepping
+            await asyncio.wait([self._stepping])
         self._thread.shutdown()
 
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:

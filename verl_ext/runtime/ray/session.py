@@ -69,7 +69,8 @@ def _connected(options: dict[str, Any], variables: dict[str, str]) -> Iterator[N
     logging.getLogger("ray._private.worker").addFilter(_is_not_about_signals)
     with ThreadPoolExecutor(1, "ray", block_signals) as thread:  # Ray's daemons end with the thread that made them
         try:
-            with variables_set(variables):
+            # Ray points `breakpoint()` to its own debugger, which a later local run would then get.
+            with variables_set(variables | {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}):
                 starting = thread.submit(ray.init, **options)
                 try:
                     starting.result()
