@@ -83,12 +83,11 @@ def test_a_recipe_script_gives_the_plan_it_asks_for():
         "at most 576 prompts a step",
         "50 steps or 2 epochs",
         "penalty from 0 at 4,500 tokens to -0.5 at 6,000 tokens",
-        "8 ranks on 2 nodes x 4 GPUs, bfloat16, 7,000 tokens a micro-batch",
+        "8 ranks on 2 nodes x 4 GPUs, bfloat16, 14,000 tokens a micro-batch, split over 2 ranks",
         "4 vllm replicas of 2 GPUs",
     ):
         assert expected in text
-    sequence_parallel, without_effect = notes
-    assert sequence_parallel.count("ulysses") == 2
+    (without_effect,) = notes
     assert without_effect.count("ref.log_prob_max_token_len_per_gpu") == 1
 
 
@@ -162,7 +161,6 @@ def test_every_resource_key_without_a_counterpart_is_listed_once_and_changes_not
         ("actor.strategy=megatron", "strategy=megatron is not supported"),
         ("actor.megatron.tensor_model_parallel_size=2", "Megatron"),
         ("rollout.engine_kwargs.vllm.mm_cache=1", "text only"),
-        ("actor.fsdp_config.model_dtype=bf16", "master weights"),
         ("trainer.v1.sampler.custom_sampler.path=s.py", "filter_groups.function"),
         ("rollout.response_length=5", "follows data.max_response_length"),
         ("rollout.max_model_len=5", "cut answers short"),

@@ -33,6 +33,16 @@ def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def merge_adapter(base: str, adapter: str, output: Path) -> None:
+    """Write a whole model from a base and an adapter, each a folder or a hub name."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), adapter)
+    model.merge_and_unload().save_pretrained(output)
+    AutoTokenizer.from_pretrained(adapter if Path(adapter, "tokenizer_config.json").exists() else base).save_pretrained(output)
+
+
 def has_adapter(checkpoint: Path) -> bool:
     return (checkpoint / names.DESCRIPTION / "adapter_config.json").exists()
 

@@ -26,6 +26,7 @@ _ONE_WORKER_HERE = {
     "trainer.schedule": "fixed_lag",
     f"{ARR}.rollout": {"nnodes": 0, "num_workers": 1},
     f"{ARR}.model.lora_rank": 0,
+    f"{ARR}.model.lora_adapter_path": None,
     "critic.model.path": None,
 }
 

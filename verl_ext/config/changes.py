@@ -10,21 +10,21 @@ from verl_ext.config.verl_keys import ARR, CORRECTION, expand
 # A list of exceptions, so that a new setting is guarded until someone decides otherwise.
 FREE_TO_CHANGE = expand(
     "data.{train_files,val_files,val_max_samples,gen_batch_size,dataloader_num_workers,transform.path}",
-    f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing}}",
-    f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,checkpoint.*}}",
+    f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing,lora.merge}}",
+    f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,ulysses_*,checkpoint.*}}",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",
     f"{ARR}.ref.on_load_failure",
-    f"{ARR}.rollout.{{val_kwargs.*,num_workers,tensor_model_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",
+    f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",
     f"{ARR}.rollout.{{kv_cache_gib,gpu_memory_utilization,enable_*,enforce_eager,free_cache_engine,weight_bucket_mib}}",
     "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
     "reward.{custom_reward_function.path,num_workers,timeout_s,reward_kwargs.overlong_buffer_cfg.log}",
     "trainer.{project_name,experiment_name,default_local_dir,total_*,dry_run,deterministic,logger,profile_steps}",
     "trainer.{runtime,device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",
     "trainer.{val_*,test_freq,dump_prompts,save_*,async_save,max_actor_ckpt_to_keep,keep_best_*}",
-    "trainer.{resume_*,allow_changes,overwrite}",
+    "trainer.{resume_*,allow_changes,overwrite,weight_transfer,max_log_prob_gap}",
     "{transfer_queue,ray_kwargs}.*",
 )
-MODEL_PATHS = (f"{ARR}.model.path", "critic.model.path", "reward.reward_model.model_path")
+MODEL_PATHS = (f"{ARR}.model.path", f"{ARR}.model.lora_adapter_path", "critic.model.path", "reward.reward_model.model_path")
 USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
 
 

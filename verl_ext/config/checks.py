@@ -31,7 +31,11 @@ def check_plan(plan: Resolved) -> list[str]:
     if plan.device == "cpu":
         offload = f"{ARR}.{{actor,ref}}.fsdp_config.*_offload"
         notes += _idle(plan.config, "on CPU", offload, f"{ARR}.rollout.{{n_gpus_per_node,gpu_memory_utilization}}")
+    if plan.sequence_ranks < (asked := plan.config.actor.ulysses_sequence_parallel_size):
+        cause = f"{plan.num_learners} learner(s)" if plan.config.model.use_remove_padding else "use_remove_padding=false"
+        notes.append(f"ulysses_sequence_parallel_size={asked} runs as {plan.sequence_ranks}, the most with {cause}.")
     if plan.engine_name == "torch":
+        notes += _idle(plan.config, "with the torch engine, which always merges", f"{ARR}.model.lora.merge")
         notes += _idle(plan.config, "with the torch engine", f"{ARR}.rollout.{{enforce_eager,engine_kwargs.vllm}}")
     return notes
 
@@ -219,7 +223,7 @@ def _config_notes(config: Config) -> Iterator[str]:
         (algorithm.use_kl_in_reward, "without use_kl_in_reward", "algorithm.kl_{penalty,ctrl.*}"),
         (config.ref.update_freq, "with a frozen reference", f"{ARR}.ref.{{update_alpha,on_load_failure}}"),
         (algorithm.adv_estimator == "gae", "without a critic", "{critic.*,algorithm.lam}"),
-        (config.model.lora_rank, "without lora_rank", f"{ARR}.model.{{lora_alpha,target_modules}}"),
+        (config.model.lora_rank, "without lora_rank", f"{ARR}.model.{{lora_alpha,target_*,exclude_modules,lora.*}}"),
         (actor.optim.lr_warmup_steps <= 0, "while lr_warmup_steps is positive", f"{ARR}.actor.optim.*_steps_ratio"),
         (
             actor.optim.lr_scheduler_type == "cosine",
@@ -235,7 +239,7 @@ def _config_notes(config: Config) -> Iterator[str]:
         (
             config.trainer.runtime == "ray",
             "in the local runtime",
-            "{ray_kwargs.*,transfer_queue.*,trainer.max_restarts}",
+            "{ray_kwargs.*,transfer_queue.*,trainer.{max_restarts,weight_transfer}}",
         ),
         (config.trainer.resume_mode == "resume_path", "without resume_mode=resume_path", "trainer.resume_from_path"),
     )
@@ -254,8 +258,13 @@ def _idle(config: Config, why: str, *patterns: str) -> Iterator[str]:
 
 def _placement(plan: Resolved) -> Iterator[str]:
     trainer, rollout = plan.config.trainer, plan.config.rollout
-    width, shard = rollout.tensor_model_parallel_size, plan.config.actor.fsdp_config.fsdp_size
-    split = f"{ARR}.rollout.tensor_model_parallel_size={width}"
+    width, shard = plan.gpus_a_replica, plan.config.actor.fsdp_config.fsdp_size
+    split = f"{ARR}.rollout.tensor_model_parallel_size={rollout.tensor_model_parallel_size}"
+    split += f" x data_parallel_size={rollout.data_parallel_size}" if rollout.data_parallel_size > 1 else ""
+    if rollout.expert_parallel_size not in (1, width):
+        yield f"{ARR}.rollout.expert_parallel_size={rollout.expert_parallel_size} must be 1, or equal to {split}."
+    if rollout.quantization and plan.engine_name == "torch":
+        yield f"{ARR}.rollout.quantization={rollout.quantization} needs vLLM. Unset it, or set {ARR}.rollout.name=vllm."
     if 0 < shard < plan.num_learners and plan.num_learners % shard:
         sizes = [size for size in range(1, plan.num_learners + 1) if plan.num_learners % size == 0]
         yield f"{ARR}.actor.fsdp_config.fsdp_size={shard} does not divide {plan.num_learners} learners; {sizes} do."

@@ -87,10 +87,11 @@ def _algorithm(plan: Resolved) -> Lines:
 def _workers(plan: Resolved) -> Lines:
     trainer, on_gpu = plan.config.trainer, plan.device == "cuda"
     nodes = _count(trainer.nnodes, "node") + (f" x {_count(plan.gpus_per_node, 'GPU')}" if on_gpu else " (CPU)")
-    micro = f"{plan.micro_batch_tokens:,} tokens a micro-batch"
+    micro = f"{plan.micro_batch_tokens * plan.sequence_ranks:,} tokens a micro-batch"
+    micro += f", split over {plan.sequence_ranks} ranks" if plan.sequence_ranks > 1 else ""
     yield "Learners", f"{_count(plan.num_learners, 'rank')} on {nodes}, {plan.compute_dtype}, {micro}"
     replicas = _count(plan.num_rollout_workers, f"{plan.engine_name} replica")
-    width = f" of {_count(plan.config.rollout.tensor_model_parallel_size, 'GPU')}" if on_gpu else ""
+    width = f" of {_count(plan.gpus_a_replica, 'GPU')}" if on_gpu else ""
     place = f"on a pool of {_count(plan.rollout_nodes, 'node')}" if plan.rollout_nodes else "beside the learners"
     place = "in this process" if plan.is_local else place
     yield "Rollout", f"{replicas}{width} {place}, {plan.engine_dtype}, {plan.engine_slots:,} answers at once each"

@@ -13,7 +13,7 @@ from verl_ext.config.correction import correction_settings
 from verl_ext.config.keys import flatten
 from verl_ext.config.resolved import Resolved, locate_model, resolve_config
 from verl_ext.core.errors import UserError
-from verl_ext.core.sampling import Sampling, Tolerance
+from verl_ext.core.sampling import Sampling
 from verl_ext.user_code import OBJECT, UserCode, UserFile, UserObject
 
 
@@ -31,7 +31,15 @@ class Plan(Resolved):
     @cached_property
     def model(self) -> s.ModelSettings:
         model = self.config.model
-        lora = s.Lora(rank=model.lora_rank, alpha=model.lora_alpha, targets=model.target_modules)
+        lora = s.Lora(
+            rank=model.lora_rank,
+            alpha=model.lora_alpha,
+            targets=model.target_modules,
+            excluded=model.exclude_modules,
+            stacked_targets=model.target_parameters,
+            start=model.lora_adapter_path and locate_model(model.lora_adapter_path),
+            merged=model.lora.merge or bool(model.target_parameters),
+        )
         return s.ModelSettings(
             path=locate_model(model.path or ""),
             trust_remote_code=model.trust_remote_code,
@@ -106,6 +114,9 @@ class Plan(Resolved):
         rollout = self.config.rollout
         vllm = s.VllmSettings(
             gpus=rollout.tensor_model_parallel_size,
+            data_ranks=rollout.data_parallel_size,
+            splits_experts=rollout.expert_parallel_size > 1,
+            quantization=rollout.quantization,
             memory_fraction=rollout.gpu_memory_utilization,
             chunked_prefill=rollout.enable_chunked_prefill,
             eager=rollout.enforce_eager,
@@ -182,8 +193,10 @@ class Plan(Resolved):
             mesh=s.MeshSettings(
                 device=self.device,
                 dtype=self.compute_dtype,
+                master_dtype=actor.fsdp_config.model_dtype,
                 ranks=self.num_learners,
                 shards=self.learner_shards,
+                sequence_ranks=self.sequence_ranks,
                 timeout_s=config.trainer.stall_timeout_s,
             ),
             passes=s.PassSettings(
@@ -212,16 +225,19 @@ class Plan(Resolved):
             offload_weights=actor.fsdp_config.param_offload,
             offload_optimizer=actor.fsdp_config.optimizer_offload,
             engine_trusts_tying=self.engine_name == "vllm",
+            max_gap=self.max_log_prob_gap,
         )
 
     @cached_property
     def weights(self) -> s.WeightSettings:
         takes_turns = not self.schedule.staleness and not self.schedule.free
         is_whole = self.device == "cpu" and self.num_learners == 1 and self.engine_dtype == "float32"
+        may_share = self.config.trainer.weight_transfer == "auto" and self.config.actor.fsdp_config.model_dtype == "float32"
         return s.WeightSettings(
             dtype="float32" if self.model.lora else self.engine_dtype,
             bucket_bytes=self.config.rollout.weight_bucket_mib * 2**20,
-            in_place=takes_turns and is_whole and len(self.gpus_by_node) == 1,
+            in_place=may_share and takes_turns and is_whole and len(self.gpus_by_node) == 1,
+            transfer=self.weight_transfer,
         )
 
     @cached_property
@@ -302,7 +318,7 @@ class Plan(Resolved):
             learner_nodes=self.config.trainer.nnodes,
             learners=self.num_learners,
             replicas=self.num_rollout_workers,
-            gpus_a_replica=self.config.rollout.tensor_model_parallel_size,
+            gpus_a_replica=self.gpus_a_replica,
             storage_units=self.config.transfer_queue.backend.SimpleStorage.num_data_storage_units
             or len(self.gpus_by_node),
             overlaps=self.schedule.staleness > 0,
@@ -341,7 +357,7 @@ class Plan(Resolved):
                 batch_size=config.data.train_batch_size,
                 draw_cap=self.draw_cap,
                 may_be_stale=self.schedule.staleness > 0,
-                tolerance=None if sampling.is_truncated else Tolerance.of(self.engine_dtype, self.compute_dtype),
+                tolerance=self.tolerance,
                 reward_timeout_s=config.reward.timeout_s,
             ),
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from verl_ext.config.schema import Config
+from verl_ext.core.sampling import Tolerance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,36 @@ class Resolved:
         return size if 0 < size < self.num_learners else self.num_learners
 
     @property
+    def sequence_ranks(self) -> int:
+        """The largest size that the learners allow, up to the one asked for."""
+        asked = self.config.actor.ulysses_sequence_parallel_size if self.config.model.use_remove_padding else 1
+        return max(size for size in range(1, asked + 1) if self.num_learners % size == 0)
+
+    @property
+    def gpus_a_replica(self) -> int:
+        return self.config.rollout.tensor_model_parallel_size * self.config.rollout.data_parallel_size
+
+    @property
+    def weight_transfer(self) -> Literal["object_store", "broadcast"]:
+        if (asked := self.config.trainer.weight_transfer) != "auto":
+            return asked
+        return "broadcast" if self.device == "cuda" and self.rollout_nodes else "object_store"
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        """None if the engine and the learner describe different distributions by design."""
+        rollout = self.config.rollout
+        if rollout.top_p < 1 or rollout.top_k > 0 or rollout.quantization:
+            return None
+        return Tolerance.of(self.engine_dtype, self.compute_dtype)
+
+    @property
+    def max_log_prob_gap(self) -> float | None:
+        if (asked := self.config.trainer.max_log_prob_gap) is not None:
+            return asked or None
+        return self.tolerance and self.tolerance.broken_mean
+
+    @property
     def gpus_by_node(self) -> list[int]:
         """The learners' nodes first."""
         pool = (self.config.rollout.n_gpus_per_node or self.gpus_per_node) if self.device == "cuda" else 0
@@ -100,9 +131,8 @@ def resolve_config(config: Config, gpus_per_node: int) -> Resolved:
     gpus = 1 if trainer.runtime == "local" else max(gpus, 1)
     learners = trainer.num_learners or trainer.nnodes * (gpus if on_gpu else 1)
     rollout_gpus = rollout.nnodes * (rollout.n_gpus_per_node or gpus) or learners
-    replicas = rollout.num_workers or max(
-        1, rollout_gpus // rollout.tensor_model_parallel_size if on_gpu else rollout.nnodes
-    )
+    width = rollout.tensor_model_parallel_size * rollout.data_parallel_size
+    replicas = rollout.num_workers or max(1, rollout_gpus // width if on_gpu else rollout.nnodes)
     engine = rollout.name if rollout.name != "auto" else "vllm" if on_gpu else "torch"
     native: Literal["float32", "bfloat16"] = "bfloat16" if on_gpu else "float32"
     rule, correction = config.algorithm.filter_groups, config.algorithm.rollout_correction
@@ -151,5 +181,7 @@ def locate_model(name: str) -> str:
 
 
 def with_model(config: Config, path: str) -> Config:
-    parts = config.actor_rollout_ref.model_copy(update={"model": config.model.model_copy(update={"path": path})})
+    """The config with a whole model in place of its own, and so with no adapter."""
+    model = config.model.model_copy(update={"path": path, "lora_rank": 0, "lora_adapter_path": None})
+    parts = config.actor_rollout_ref.model_copy(update={"model": model})
     return config.model_copy(update={"actor_rollout_ref": parts})

@@ -90,9 +90,14 @@ class Data(Section):
     transform: Transform = Transform()
 
 
+class LoraOptions(Section):
+    merge: bool = False
+    """Give vLLM whole weights with the adapters added in, not the adapters. The torch engine always merges."""
+
+
 class Model(Section):
     path: str | None = None
-    """Hugging Face model: a hub name or a folder."""
+    """Hugging Face model: a hub name or a folder. A LoRA adapter's folder stands for its base and that adapter."""
     trust_remote_code: bool = False
     """Run model code that comes with the model."""
     override_config: dict[str, Any] = {}
@@ -108,7 +113,14 @@ class Model(Section):
     lora_alpha: PositiveFloat = 16
     """LoRA's scale is `lora_alpha / lora_rank`."""
     target_modules: str | list[str] = "all-linear"
-    """Layers that get adapters."""
+    """Layers that get adapters: `all-linear`, a list of names, or a regular expression."""
+    exclude_modules: str | list[str] | None = None
+    """Layers among those that get none."""
+    target_parameters: list[str] | None = None
+    """Stacked tensors that get adapters too, such as `[experts.gate_up_proj,experts.down_proj]`."""
+    lora_adapter_path: str | None = None
+    """Go on training this adapter, a hub name or a folder. It brings its own rank, alpha and targets."""
+    lora: LoraOptions = LoraOptions()
 
 
 class Optim(Section):
@@ -134,7 +146,9 @@ class Optim(Section):
 
 class Fsdp(Section):
     dtype: Precision = "auto"
-    """Compute precision; master weights are float32. Auto: bfloat16 on GPUs, float32 on CPU."""
+    """Compute precision. Auto: bfloat16 on GPUs, float32 on CPU."""
+    model_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Precision of the master weights and the optimizer's state. bfloat16 halves them, and loses small updates."""
     param_offload: bool = False
     """Keep weights in host memory between updates (GPUs)."""
     optimizer_offload: bool = False
@@ -164,6 +178,8 @@ class Actor(Section):
     """Tokens a micro-batch, a shared prefix counted once. Null: 16,384 on GPUs; on CPU, the prompt limit + 512."""
     ppo_micro_batch_size_per_gpu: PositiveInt | None = None
     """Also limit a micro-batch to so many sequences."""
+    ulysses_sequence_parallel_size: PositiveInt = 1
+    """Ranks that split each micro-batch between them; it then holds so many times the tokens."""
     clip_ratio: PositiveFloat = 0.2
     """Fills a side of the clip range that is null."""
     clip_ratio_low: PositiveFloat | None = 0.2
@@ -246,7 +262,13 @@ class Rollout(Section):
     num_workers: PositiveInt | None = None
     """Engine replicas. Null: as many as the GPUs hold, 1 on CPU."""
     tensor_model_parallel_size: PositiveInt = 1
-    """GPUs a vLLM replica."""
+    """GPUs over which vLLM splits each layer."""
+    data_parallel_size: PositiveInt = 1
+    """vLLM's data-parallel ranks in one replica, which then takes this times `tensor_model_parallel_size` GPUs."""
+    expert_parallel_size: PositiveInt = 1
+    """1, or all the GPUs of a replica: vLLM then gives each of them whole experts."""
+    quantization: str | None = None
+    """vLLM quantises the weights that it is sent, as with `fp8`."""
     nnodes: NonNegativeInt = 0
     """Nodes of a pool for rollout alone; 0 colocates it with the learners."""
     n_gpus_per_node: PositiveInt | None = None
@@ -433,6 +455,10 @@ class Trainer(Section):
     """Steps by which generation may run ahead of training."""
     schedule: Literal["fixed_lag", "free"] = "fixed_lag"
     """`fixed_lag` is reproducible; under `free`, answers continue across weight updates."""
+    weight_transfer: Literal["auto", "object_store", "broadcast"] = "auto"
+    """How weights reach the engines. Auto: `broadcast` to a separate pool of GPUs, else the quickest local way."""
+    max_log_prob_gap: NonNegativeFloat | None = None
+    """Stop when the engine's log-probs miss the learner's by this mean. Null: far beyond rounding. 0: never."""
     critic_warmup: NonNegativeInt = 0
     """The policy trains from this step on."""
     runtime: Literal["ray", "local"] = "ray"

@@ -22,6 +22,12 @@ class Lora(Settings):
     rank: int
     alpha: float
     targets: str | list[str]
+    excluded: str | list[str] | None = None
+    stacked_targets: list[str] | None = None
+    start: str | None = None
+    """The adapter that training goes on from."""
+    merged: bool = False
+    """Whether vLLM gets whole weights."""
 
 
 class ModelSettings(Settings):
@@ -104,6 +110,10 @@ class RewardSettings(Settings):
 
 class VllmSettings(Settings):
     gpus: int
+    """Of one data-parallel rank."""
+    data_ranks: int
+    splits_experts: bool
+    quantization: str | None
     memory_fraction: float
     chunked_prefill: bool
     eager: bool
@@ -219,9 +229,12 @@ class OptimizerSettings(Settings):
 class MeshSettings(Settings):
     device: Device
     dtype: Precision
+    master_dtype: Precision
     ranks: int
     shards: int
     """Ranks that hold one copy of the model between them."""
+    sequence_ranks: int
+    """Ranks that split one micro-batch between them."""
     timeout_s: float
 
 
@@ -263,6 +276,8 @@ class LearnerSettings(Settings):
     offload_weights: bool
     offload_optimizer: bool
     engine_trusts_tying: bool
+    max_gap: float | None
+    """The mean gap between fresh log-probs of the engine and the learner's at which the run stops."""
 
 
 class WeightSettings(Settings):
@@ -270,6 +285,7 @@ class WeightSettings(Settings):
     bucket_bytes: int
     in_place: bool
     """Whether the engines can read the learner's own memory."""
+    transfer: Literal["object_store", "broadcast"]
 
 
 class BufferSettings(Settings):

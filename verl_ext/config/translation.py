@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from verl_ext.config import verl_keys as table
+from verl_ext.config.adapter import ADAPTER_KEYS, adapter_settings
 from verl_ext.config.keys import FIELDS, Flat, flatten, settings_of
 from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR, CORRECTION, MANAGER, OVERLONG
@@ -57,7 +58,7 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
     extra |= {key: vllm[name] for name in vllm if _match(key := f"{VLLM_ARGUMENTS}.{name}", table.ONLY)}
     if problems := [problem for key, value in extra.items() if (problem := _judge(draft, key, value))]:
         raise UserError("\n".join(problems))
-    for rule in (_trainer_mode, _rejection, _overlong, _critic, _sizes, _dumps, _python_executable):
+    for rule in (_trainer_mode, _rejection, _overlong, _critic, _sizes, _adapter, _dumps, _python_executable):
         rule(draft)
     if draft.without_effect:
         draft.notes.append(f"Without effect here: {', '.join(draft.without_effect)}.")
@@ -192,16 +193,22 @@ def _sizes(draft: Draft) -> None:
         draft.without_effect.append(sequences)
     elif by_tokens is False and draft.values[sequences] is None:
         draft.without_effect.append(dynamic)
-    if split := [key for key in table.SEQUENCE_PARALLEL if draft.read(key, PositiveInt) not in (None, 1)]:
-        draft.notes.append(
-            f"Sequence parallelism is not supported ({', '.join(split)}): each sequence stays on one GPU, "
-            "and the token budget is not multiplied."
-        )
+    sizes = {size for key in table.SEQUENCE_PARALLEL if (size := draft.read(key, PositiveInt) or 1) > 1}
+    draft.values[table.SEQUENCE_PARALLEL[0]] = max(sizes, default=1)
+    if len(sizes) > 1:
+        draft.notes.append(f"All models share one ulysses_sequence_parallel_size: the largest given, {max(sizes)}.")
     if window := draft.read(key := f"{ARR}.rollout.max_model_len", PositiveInt):
         needed = sum(draft.read(f"data.max_{part}_length", PositiveInt) or 0 for part in ("prompt", "response"))
         if window < needed:
             raise UserError(f"{key}={window} would cut answers short: prompt and response take up to {needed} tokens.")
         draft.without_effect.append(key)
+
+
+def _adapter(draft: Draft) -> None:
+    for key, value in adapter_settings(*(draft.read(key, str) for key in ADAPTER_KEYS)).items():
+        if key in draft.given and key not in ADAPTER_KEYS and draft.values[key] != value:
+            draft.notes.append(f"{key}={draft.values[key]} gives way to the adapter's own {value}.")
+        draft.values[key] = value
 
 
 def _dumps(draft: Draft) -> None:

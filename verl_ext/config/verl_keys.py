@@ -49,6 +49,7 @@ RESPELLED_VALUES: dict[str, dict[Any, Any]] = _each(
     {
         "algorithm.filter_groups.metric": {"reward": "seq_reward", None: "seq_reward"},
         f"{ARR}.{{rollout,actor.fsdp_config,ref.fsdp_config}}.dtype": {"bf16": "bfloat16", "fp32": "float32"},
+        f"{ARR}.actor.fsdp_config.model_dtype": {"bf16": "bfloat16", "fp32": "float32"},
         f"{{{ARR}.actor,critic}}.optim.lr_warmup_steps": {None: -1},
         f"{{{ARR}.actor,critic}}.optim.min_lr_ratio": {None: 0.0},
     }
@@ -70,11 +71,9 @@ _SHARDED = f"{{{ARR}.{{actor,ref}}.fsdp_config,critic.{{fsdp,model.fsdp_config}}
 ONLY: dict[str, tuple[tuple[Any, ...], str]] = _each(
     {
         f"{{{ARR}.{{actor,ref}},critic}}.strategy": (("fsdp", "fsdp2"), "the learner is FSDP2"),
-        f"{_SHARDED}.model_dtype": (("fp32", "float32"), "master weights are float32"),
         f"{ARR}.{{actor,ref}}.megatron.*": ((), "the learner is FSDP2, not Megatron"),
         f"{ARR}.actor.optim.override_optimizer_config*": ((), "the optimizer is AdamW, with `lr` and `betas`"),
         f"{ARR}.actor.optim.lr_decay_style": ((), "set `lr_scheduler_type` instead"),
-        f"{ARR}.rollout.expert_parallel_size": ((1,), "there is no expert parallelism"),
         f"{{data.image_,{ARR}.rollout.engine_kwargs.vllm.mm_}}*": ((), "prompts are text only"),
         "critic.model.lora_rank": ((0,), "the critic is trained in full"),
         "trainer.v1.sampler.{custom_sampler.*,sampler_kwargs*}": (
@@ -91,7 +90,7 @@ WITHOUT_EFFECT = expand(
     f"{ARR}.{{actor,ref}}.{{use_torch_compile,entropy_checkpointing,entropy_from_logits_with_chunking}}",
     f"{ARR}.actor.ppo_micro_batch_size",
     f"{_SHARDED}.{{param_offload,optimizer_offload,fsdp_size,offload_policy,reshard_after_forward,forward_prefetch}}",
-    f"{_SHARDED}.{{wrap_policy.*,use_orig_params,use_torch_compile,forward_only,strategy}}",
+    f"{_SHARDED}.{{model_dtype,wrap_policy.*,use_orig_params,use_torch_compile,forward_only,strategy}}",
     f"{_SHARDED}.{{entropy_checkpointing,entropy_from_logits_with_chunking}}",
     f"{{{ARR},critic}}.model.{{enable_activation_offload,use_fused_kernels,use_liger,use_shm}}",
     "critic.model.{use_remove_padding,enable_gradient_checkpointing}",
@@ -117,9 +116,10 @@ ALWAYS: dict[str, str] = {
 """Switches that are always on here. Turning one off gets this note."""
 
 SEQUENCE_PARALLEL = expand(f"{{{ARR}.{{actor,ref}}{{,.fsdp_config}},critic{{,.fsdp}}}}.ulysses_sequence_parallel_size")
+"""The first is the schema's, and serves every model."""
 
 COMPUTED = [
-    *SEQUENCE_PARALLEL,
+    *SEQUENCE_PARALLEL[1:],
     MANAGER,
     "critic.enable",
     f"{ARR}.actor.use_dynamic_bsz",

@@ -25,10 +25,12 @@ class Tolerance:
 
     statistic: str
     limit: float
+    broken_mean: float
+    """A mean difference that only wrong weights or a wrong computation explain."""
 
     @classmethod
     def of(cls, *dtypes: object) -> "Tolerance":
-        return cls("mean", 0.1) if any("bfloat16" in str(dtype) for dtype in dtypes) else cls("max", 1e-3)
+        return cls("mean", 0.1, 0.3) if any("bfloat16" in str(dtype) for dtype in dtypes) else cls("max", 1e-3, 0.01)
 
     def allows(self, largest: float, mean: float) -> bool:
         return (mean if self.statistic == "mean" else largest) < self.limit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -22,6 +22,12 @@ class Request:
     seed: int
     priority: int = 0
     """Lower goes first."""
+    sampled: tuple[range, ...] = ()
+    """The positions in the prompt that earlier turns sampled, so that what was cached then serves again."""
+    goes_on: bool = False
+    """Whether another turn may follow, for which the answer is then kept in the cache while there is room."""
+    is_complete: Callable[[list[int]], bool] | None = None
+    """Asked of the answer so far after each token, as for stop strings. True ends it with the reason `stop`."""
 
 
 @dataclass(frozen=True)

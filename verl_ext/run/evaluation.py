@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import newest_verified
 from verl_ext.config.resolved import with_model
-from verl_ext.config.schema import Config
+from verl_ext.config.schema import Config, Model
 from verl_ext.config.settings import RolloutSettings, ValidationSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Attempt, Group
@@ -33,7 +33,7 @@ def evaluate(config: Config, objects: Mapping[str, Any] | None = None) -> dict[s
         from verl_ext.data.loader import Loader
         from verl_ext.run.preparation import Preparation
 
-        loadable = with_model(config, _loadable(config.model.path or "", Path(scratch)))
+        loadable = with_model(config, _loadable(config.model, Path(scratch)))
         run = Preparation(loadable, given.plan.gpus_per_node, objects)
         run.read_inputs()
         plan, stream = run.plan, run.data.validation
@@ -50,15 +50,17 @@ def evaluate(config: Config, objects: Mapping[str, Any] | None = None) -> dict[s
     return evaluation_summary(answers)
 
 
-def _loadable(model: str, scratch: Path) -> str:
-    folder = Path(model)
-    if not (folder / names.MANIFEST).exists() and not names.checkpoints(folder):
-        return model
-    from verl_ext.checkpoint.export import export, has_adapter
+def _loadable(model: Model, scratch: Path) -> str:
+    """A folder or hub name with whole weights."""
+    from verl_ext.checkpoint.export import export, has_adapter, merge_adapter
 
-    checkpoint = newest_verified(folder)
-    export(checkpoint, scratch / "model", merge=has_adapter(checkpoint))
-    return str(scratch / "model")
+    path, whole = model.path or "", scratch / "model"
+    if model.lora_adapter_path:
+        merge_adapter(path, model.lora_adapter_path, whole)
+    elif Path(path, names.MANIFEST).exists() or names.checkpoints(Path(path)):
+        checkpoint = newest_verified(Path(path))
+        export(checkpoint, whole, merge=has_adapter(checkpoint))
+    return str(whole) if whole.exists() else path
 
 
 async def _answer(

@@ -48,7 +48,7 @@ class Batcher:
         ended = {}
         for sequence in self._running:
             sampling = sequence.request.sampling
-            if sequence.tokens[-1] in sampling.stop_ids:
+            if sequence.tokens[-1] in sampling.stop_ids or sequence.is_complete:
                 ended[sequence.request.id] = self._finish(sequence, "stop")
             elif len(sequence.log_probs) == sampling.max_tokens:
                 ended[sequence.request.id] = self._finish(sequence, "length")
@@ -56,7 +56,7 @@ class Batcher:
         while self.cache.available < len(self._running):
             self._preempt(self._running.pop())
         for sequence in self._running:
-            self.cache.extend(sequence.path, sequence.tokens[-1], in_prompt=False)
+            self._extend(sequence, len(sequence.tokens) - 1)
         return ended
 
     def _admit(self) -> None:
@@ -65,10 +65,14 @@ class Batcher:
             sequence, before = self._waiting[0], self.cache.available
             if before < len(sequence.tokens) + 8 * len(self._running):  # leave the others room to grow
                 return
-            for position, token in enumerate(sequence.tokens):
-                self.cache.extend(sequence.path, token, position < len(sequence.request.prompt))
+            for position in range(len(sequence.tokens)):
+                self._extend(sequence, position)
             new_tokens += before - self.cache.available
             bisect.insort(self._running, self._waiting.pop(0), key=_priority)
+
+    def _extend(self, sequence: Sequence, position: int) -> None:
+        observed = sequence.is_observed(position)
+        self.cache.extend(sequence.path, sequence.tokens[position], observed, observed or sequence.request.goes_on)
 
     def _sample(self) -> None:
         logits, rows = self._runner(self._running)
@@ -94,4 +98,4 @@ class Batcher:
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> Completion:
         self.cache.release(sequence.path)
-        return Completion(sequence.tokens[len(sequence.request.prompt) :], sequence.log_probs, reason)
+        return Completion(sequence.answer, sequence.log_probs, reason)

@@ -9,22 +9,22 @@ from collections.abc import Hashable
 class Node:
     __slots__ = ("children", "computed", "key", "parent", "reusable", "slot", "users")
 
-    def __init__(self, parent: Node | None, key: Hashable, slot: int, reusable: bool) -> None:
-        self.parent, self.key, self.slot, self.reusable = parent, key, slot, reusable
+    def __init__(self, parent: Node | None, key: Hashable, slot: int) -> None:
+        self.parent, self.key, self.slot = parent, key, slot
         self.children: dict[Hashable, Node] = {}
         self.users = 0
-        self.computed = False
+        self.computed = self.reusable = False
 
 
 class PrefixCache:
-    """Unused prompt nodes stay until their slots are needed; unused answer nodes go at once."""
+    """Unused nodes stay until their slots are needed if they are `reusable`, and otherwise go at once."""
 
     def __init__(self, capacity: int, share: bool = True) -> None:
         self.capacity, self._share = capacity, share
         self.reset()
 
     def reset(self) -> None:
-        self._root = Node(None, None, -1, True)
+        self._root = Node(None, None, -1)
         self._touched = 0  # slots are handed out from the bottom, so unused memory is never paged in
         self._free: list[int] = []
         self._idle: OrderedDict[Node, None] = OrderedDict()
@@ -33,16 +33,17 @@ class PrefixCache:
     def available(self) -> int:
         return self.capacity - self._touched + len(self._free) + len(self._idle)
 
-    def extend(self, path: list[Node], token: int, in_prompt: bool) -> None:
+    def extend(self, path: list[Node], token: int, observed: bool, reusable: bool) -> None:
         """Add a token to `path`. At least one slot must be available."""
         parent = path[-1] if path else self._root
-        # Prompt and answer positions go through different kernels, so their bits are not interchangeable.
-        key = (token, in_prompt) if self._share else object()
+        # Observed and sampled positions go through different kernels, so their bits are not interchangeable.
+        key = (token, observed) if self._share else object()
         node = parent.children.get(key)
         if node is None:
-            node = parent.children[key] = Node(parent, key, self._take_slot(), in_prompt and self._share)
+            node = parent.children[key] = Node(parent, key, self._take_slot())
         elif node.users == 0:
             del self._idle[node]
+        node.reusable |= reusable and self._share
         node.users += 1
         path.append(node)
 
@@ -50,7 +51,7 @@ class PrefixCache:
         while path:  # leaves first, so eviction never takes a parent before its child
             node = path.pop()
             node.users -= 1
-            if node.users == 0 and node.reusable:
+            if node.users == 0 and (node.reusable or node.children):
                 self._idle[node] = None
             elif node.users == 0:
                 self._remove(node)

@@ -26,6 +26,18 @@ class Sequence:
         self.seen = 0
         """Tokens that the runner has taken in."""
         self.past: Any = None
+        self._sampled = {position for span in request.sampled for position in span}
+
+    @property
+    def answer(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.request.is_complete and self.request.is_complete(self.answer))
+
+    def is_observed(self, position: int) -> bool:
+        return position < len(self.request.prompt) and position not in self._sampled
 
 
 class PagedRunner:
@@ -51,7 +63,7 @@ class PagedRunner:
                     continue
                 rows[node] = len(inputs)
                 inputs.append((sequence.tokens[position], position))
-                if position < len(sequence.request.prompt):
+                if sequence.is_observed(position):
                     prompt_tiles[position // TILE][position % TILE] = rows[node]
                 else:
                     tiles.append(Tile(position, [rows[node]], slots))

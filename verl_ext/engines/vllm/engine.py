@@ -99,6 +99,10 @@ class VllmEngine:
                     entry[token].logprob for token, entry in zip(answer.token_ids, answer.logprobs, strict=True)
                 ]
                 self.tokens_generated += len(answer.token_ids)
+                for length in range(len(tokens) - len(answer.token_ids) + 1, len(tokens) + 1):
+                    if request.is_complete and request.is_complete(tokens[:length]):
+                        await self._llm.abort(request.id)
+                        return Completion(tokens[:length], log_probs[:length], "stop")
                 if answer.finish_reason in ("stop", "length", "abort"):
                     return Completion(tokens, log_probs, answer.finish_reason)
                 if answer.finish_reason:
