@@ -40,7 +40,9 @@ def merge_adapter(base: str, adapter: str, output: Path) -> None:
 
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), adapter)
     model.merge_and_unload().save_pretrained(output)
-    AutoTokenizer.from_pretrained(adapter if Path(adapter, "tokenizer_config.json").exists() else base).save_pretrained(output)
+    AutoTokenizer.from_pretrained(adapter if Path(adapter, "tokenizer_config.json").exists() else base).save_pretrained(
+        output
+    )
 
 
 def has_adapter(checkpoint: Path) -> bool:

@@ -56,7 +56,11 @@ def _read(adapter: str) -> dict[str, Any]:
 
     folder = Path(adapter).expanduser()
     try:
-        return dict(json.loads(Path(folder / _FILE if folder.exists() else hf_hub_download(adapter, _FILE)).read_bytes()))
+        return dict(
+            json.loads(Path(folder / _FILE if folder.exists() else hf_hub_download(adapter, _FILE)).read_bytes())
+        )
     except (OSError, ValueError, TypeError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot read the adapter {adapter}: {cause} Name a folder or hub model with {_FILE}.") from None
+        raise UserError(
+            f"Cannot read the adapter {adapter}: {cause} Name a folder or hub model with {_FILE}."
+        ) from None

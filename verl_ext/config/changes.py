@@ -24,7 +24,12 @@ FREE_TO_CHANGE = expand(
     "trainer.{resume_*,allow_changes,overwrite,weight_transfer,max_log_prob_gap}",
     "{transfer_queue,ray_kwargs}.*",
 )
-MODEL_PATHS = (f"{ARR}.model.path", f"{ARR}.model.lora_adapter_path", "critic.model.path", "reward.reward_model.model_path")
+MODEL_PATHS = (
+    f"{ARR}.model.path",
+    f"{ARR}.model.lora_adapter_path",
+    "critic.model.path",
+    "reward.reward_model.model_path",
+)
 USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
 
 

@@ -232,7 +232,9 @@ class Plan(Resolved):
     def weights(self) -> s.WeightSettings:
         takes_turns = not self.schedule.staleness and not self.schedule.free
         is_whole = self.device == "cpu" and self.num_learners == 1 and self.engine_dtype == "float32"
-        may_share = self.config.trainer.weight_transfer == "auto" and self.config.actor.fsdp_config.model_dtype == "float32"
+        may_share = (
+            self.config.trainer.weight_transfer == "auto" and self.config.actor.fsdp_config.model_dtype == "float32"
+        )
         return s.WeightSettings(
             dtype="float32" if self.model.lora else self.engine_dtype,
             bucket_bytes=self.config.rollout.weight_bucket_mib * 2**20,

@@ -99,7 +99,7 @@ class Resolved:
     def max_log_prob_gap(self) -> float | None:
         if (asked := self.config.trainer.max_log_prob_gap) is not None:
             return asked or None
-        return self.tolerance and self.tolerance.broken_mean
+        return self.tolerance.broken_mean if self.tolerance else None
 
     @property
     def gpus_by_node(self) -> list[int]:

@@ -1,0 +1,59 @@
+"""Settings that would do nothing, or not what they seem to."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from verl_ext.config.keys import settings_of
+from verl_ext.config.rules import truncates_sampling, uses_engine_log_probs
+from verl_ext.config.schema import Config
+from verl_ext.config.verl_keys import ARR, CORRECTION, OVERLONG, expand
+
+
+def config_notes(config: Config) -> Iterator[str]:
+    algorithm, actor = config.algorithm, config.actor
+    if truncates_sampling(config):
+        yield "With top_p or top_k, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
+    overlong = config.reward.reward_kwargs.overlong_buffer_cfg
+    if overlong.enable and not overlong.penalty_factor:
+        yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."
+    unless = (
+        (
+            algorithm.filter_groups.enable,
+            "without the filter",
+            "{data.gen_batch_size,algorithm.filter_groups.function}",
+        ),
+        (actor.use_kl_loss, "without use_kl_loss", f"{ARR}.actor.kl_loss_*"),
+        (algorithm.use_kl_in_reward, "without use_kl_in_reward", "algorithm.kl_{penalty,ctrl.*}"),
+        (config.ref.update_freq, "with a frozen reference", f"{ARR}.ref.{{update_alpha,on_load_failure}}"),
+        (algorithm.adv_estimator == "gae", "without a critic", "{critic.*,algorithm.lam}"),
+        (config.model.lora_rank, "without lora_rank", f"{ARR}.model.{{lora_alpha,target_*,exclude_modules,lora.*}}"),
+        (actor.optim.lr_warmup_steps <= 0, "while lr_warmup_steps is positive", f"{ARR}.actor.optim.*_steps_ratio"),
+        (
+            actor.optim.lr_scheduler_type == "cosine",
+            "at a constant LR",
+            f"{ARR}.actor.optim.{{min_lr_ratio,num_cycles}}",
+        ),
+        (actor.loss_agg_mode.endswith("-norm"), f"under {actor.loss_agg_mode}", f"{ARR}.actor.loss_scale_factor"),
+        (None in (actor.clip_ratio_low, actor.clip_ratio_high), "while both sides are set", f"{ARR}.actor.clip_ratio"),
+        (algorithm.rollout_correction.rollout_rs, "without rollout_rs", f"{CORRECTION}.rollout_rs_threshold"),
+        (uses_engine_log_probs(config), "without rollout_is", f"{CORRECTION}.rollout_is_*"),
+        (config.reward.reward_model.enable, "while it is off", "reward.reward_model.*"),
+        (config.reward.num_workers != 0, "while rewards run in the calling process", "reward.timeout_s"),
+        (
+            config.trainer.runtime == "ray",
+            "in the local runtime",
+            "{ray_kwargs.*,transfer_queue.*,trainer.{max_restarts,weight_transfer}}",
+        ),
+        (config.trainer.resume_mode == "resume_path", "without resume_mode=resume_path", "trainer.resume_from_path"),
+    )
+    for active, why, pattern in unless:
+        if not active:
+            yield from idle(config, why, pattern)
+
+
+def idle(config: Config, why: str, *patterns: str) -> Iterator[str]:
+    """A note on the keys that were changed in vain. A zero is not one: it says "off" a second time."""
+    defaults, globs = settings_of(Config()), expand(*patterns)
+    changed = [key for key, value in settings_of(config).items() if value and value != defaults[key]]
+    if keys := [key for key in changed if any(fnmatchcase(key, glob) for glob in globs)]:
+        yield f"Without effect {why}: {', '.join(keys)}."

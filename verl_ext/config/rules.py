@@ -1,0 +1,144 @@
+"""Combinations of settings that cannot work, on any hardware."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from verl_ext.config.schema import Config
+from verl_ext.config.verl_keys import ARR, CORRECTION, OVERLONG
+
+ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae")
+LOSSES = ("vanilla", "gspo", "cispo")
+
+
+def config_problems(config: Config) -> list[str]:
+    return [*_inputs(config), *_objective(config), *_sampling(config), *_rewards(config), *_running(config)]
+
+
+def _inputs(config: Config) -> Iterator[str]:
+    data, trainer = config.data, config.trainer
+    if not config.model.path:
+        yield f"No model: set {ARR}.model.path, or try experiment=quickstart."
+    if not data.train_files:
+        yield "No data: set data.train_files, or try experiment=quickstart."
+    if data.train_max_samples == 0:
+        yield "data.train_max_samples=0 leaves nothing to train on; -1 uses all rows."
+    if data.apply_chat_template is False and (data.apply_chat_template_kwargs or config.model.custom_chat_template):
+        yield "data.apply_chat_template=false does not go with apply_chat_template_kwargs or custom_chat_template."
+    if not (data.val_files or data.val_split) or data.val_max_samples == 0:
+        for key in ("val_only", "keep_best_metric"):
+            if getattr(trainer, key):
+                yield f"trainer.{key} needs validation rows: set data.val_files."
+
+
+def _objective(config: Config) -> Iterator[str]:
+    algorithm, correction = config.algorithm, config.algorithm.rollout_correction
+    loss = config.actor.policy_loss.loss_mode
+    for key, value, known in (
+        ("algorithm.adv_estimator", algorithm.adv_estimator, ESTIMATORS),
+        (f"{ARR}.actor.policy_loss.loss_mode", loss, LOSSES),
+    ):
+        if value not in known and ":" not in value:
+            yield f"{key}={value}: it should be one of {', '.join(known)}, or your own as file.py:function."
+    if algorithm.adv_estimator == "grpo" and config.rollout.n == 1 and not config.trainer.val_only:
+        yield f"grpo compares the answers to a prompt: raise {ARR}.rollout.n, or use reinforce_plus_plus or gae."
+    if config.trainer.critic_warmup > 1 and algorithm.adv_estimator != "gae":
+        yield "trainer.critic_warmup would hold the policy still, with no critic to train: only gae has one."
+    if config.ref.update_freq and not (algorithm.use_kl_in_reward or config.actor.use_kl_loss):
+        yield f"{ARR}.ref.update_freq moves a reference that nothing uses: set use_kl_loss or use_kl_in_reward."
+    if config.ref.update_freq and config.model.lora_rank:
+        yield f"{ARR}.ref.update_freq does not go with LoRA, whose reference is the frozen base model."
+    if correction.loss_type == "reinforce" and not (correction.bypass_mode and loss == "vanilla"):
+        yield f"{CORRECTION}.loss_type=reinforce needs bypass_mode=true, and no other policy_loss.loss_mode."
+    if truncates_sampling(config) and uses_engine_log_probs(config):
+        yield (
+            f"{ARR}.rollout.top_p and top_k renormalise the engine's log-probs but not the learner's, so their ratio "
+            f"means nothing. Sample with top_p=1 and top_k=-1, or set {CORRECTION}.rollout_is=null "
+            "and use no rejection or bypass_mode."
+        )
+
+
+def _sampling(config: Config) -> Iterator[str]:
+    rule, data, trainer = config.algorithm.filter_groups, config.data, config.trainer
+    if not rule.enable:
+        return
+    if 0 < (cap := rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)) < data.train_batch_size:
+        yield (
+            f"algorithm.filter_groups.max_num_gen_batches x data.gen_batch_size allows {cap} prompts a step, "
+            f"which cannot fill data.train_batch_size={data.train_batch_size}. Raise either."
+        )
+    if rule.function and ":" not in rule.function:
+        yield f"algorithm.filter_groups.function={rule.function}: write it as file.py:function."
+    optimizers = {f"{ARR}.actor.optim": config.actor.optim}
+    if config.algorithm.adv_estimator == "gae":
+        optimizers["critic.optim"] = config.critic.optim
+    for key, optim in optimizers.items():
+        by_ratio = optim.lr_warmup_steps <= 0 and optim.lr_warmup_steps_ratio > 0
+        if (by_ratio or optim.lr_scheduler_type == "cosine") and not trainer.total_training_steps:
+            yield (
+                f"{key}.{'lr_warmup_steps_ratio' if by_ratio else 'lr_scheduler_type=cosine'} needs the number of "
+                "steps, which the group filter makes unknown: set trainer.total_training_steps."
+            )
+    if rule.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward and trainer.max_staleness:
+        yield (
+            "algorithm.filter_groups.metric=seq_final_reward with KL in the reward needs the learner while sampling: "
+            "set trainer.max_staleness=0, or filter on seq_reward."
+        )
+
+
+def _rewards(config: Config) -> Iterator[str]:
+    reward = config.reward
+    overlong = reward.reward_kwargs.overlong_buffer_cfg
+    limit = reward.reward_kwargs.max_resp_len or config.data.max_response_length
+    if overlong.enable and not 0 < overlong.len <= limit:
+        yield f"{OVERLONG}.len={overlong.len}: it should be from 1 to the response limit of {limit} tokens."
+    if reward.reward_model.enable and not reward.reward_model.model_path:
+        yield "reward.reward_model.enable needs reward.reward_model.model_path."
+    functions = {f"functions.{name}": function for name, function in reward.functions.items()}
+    for key, own in (functions | {"custom_reward_function": reward.custom_reward_function}).items():
+        if not own.path and (own.name != "compute_score" or own.reward_kwargs):
+            yield f"reward.{key}.name and reward_kwargs need reward.{key}.path."
+    for name, used in {
+        "custom": reward.custom_reward_function.path,
+        "reward_model": reward.reward_model.enable,
+    }.items():
+        if used and name in reward.functions:
+            yield f"The name '{name}' is taken. Rename that entry of reward.functions."
+
+
+def _running(config: Config) -> Iterator[str]:
+    trainer = config.trainer
+    if trainer.schedule == "free" and not trainer.max_staleness:
+        yield "trainer.schedule=free needs trainer.max_staleness of 1 or more."
+    if trainer.schedule == "free" and trainer.deterministic is True:
+        yield "trainer.deterministic=true cannot hold under trainer.schedule=free, where timing matters: use fixed_lag."
+    if trainer.val_only and not trainer.val_before_train:
+        yield "trainer.val_only needs trainer.val_before_train=true."
+    named = trainer.resume_mode == "resume_path"
+    if named and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
+    elif named and not re.fullmatch(r"global_step_\d+", Path(trainer.resume_from_path or "").name):
+        yield f"trainer.resume_from_path={trainer.resume_from_path}: it should end in global_step_<N>."
+    if not {"model", "optimizer", "extra"} <= set(config.actor.checkpoint.save_contents):
+        yield f"{ARR}.actor.checkpoint.save_contents must keep model, optimizer and extra, which a resume needs."
+    sizes = {
+        "trainer.nnodes": trainer.nnodes,
+        "trainer.n_gpus_per_node": trainer.n_gpus_per_node,
+        "trainer.num_learners": trainer.num_learners,
+        f"{ARR}.rollout.num_workers": config.rollout.num_workers,
+        f"{ARR}.rollout.nnodes": config.rollout.nnodes + 1,
+    }
+    if trainer.runtime == "local" and (several := [key for key, size in sizes.items() if (size or 1) > 1]):
+        yield f"trainer.runtime=local has one learner and one engine. Unset {', '.join(several)}, or use ray."
+    if trainer.device == "cuda" and trainer.n_gpus_per_node == 0:
+        yield "trainer.device=cuda does not go with trainer.n_gpus_per_node=0."
+
+
+def truncates_sampling(config: Config) -> bool:
+    return config.rollout.top_p < 1 or config.rollout.top_k > 0
+
+
+def uses_engine_log_probs(config: Config) -> bool:
+    correction = config.algorithm.rollout_correction
+    weighted = config.trainer.max_staleness if correction.rollout_is == "auto" else correction.rollout_is
+    return bool(weighted or correction.rollout_rs or correction.rollout_token_veto_threshold or correction.bypass_mode)

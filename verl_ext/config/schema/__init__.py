@@ -1,0 +1,45 @@
+"""Every setting, with its type, bounds, default and meaning. Defaults are the DAPO paper's."""
+
+from verl_ext.config.schema.algorithm import Algorithm, RolloutCorrection
+from verl_ext.config.schema.base import Section
+from verl_ext.config.schema.data import Data
+from verl_ext.config.schema.models import Actor, Critic, Model, Optim, Ref
+from verl_ext.config.schema.reward import Reward
+from verl_ext.config.schema.rollout import Rollout, ValSampling
+from verl_ext.config.schema.trainer import RayKwargs, Trainer, TransferQueue
+
+__all__ = ["Config", "Model", "Optim", "Rollout", "RolloutCorrection", "Section", "ValSampling"]
+
+
+class ActorRolloutRef(Section):
+    model: Model = Model()
+    actor: Actor = Actor()
+    rollout: Rollout = Rollout()
+    ref: Ref = Ref()
+
+
+class Config(Section):
+    data: Data = Data()
+    actor_rollout_ref: ActorRolloutRef = ActorRolloutRef()
+    algorithm: Algorithm = Algorithm()
+    critic: Critic = Critic()
+    reward: Reward = Reward()
+    trainer: Trainer = Trainer()
+    transfer_queue: TransferQueue = TransferQueue()
+    ray_kwargs: RayKwargs = RayKwargs()
+
+    @property
+    def model(self) -> Model:
+        return self.actor_rollout_ref.model
+
+    @property
+    def actor(self) -> Actor:
+        return self.actor_rollout_ref.actor
+
+    @property
+    def rollout(self) -> Rollout:
+        return self.actor_rollout_ref.rollout
+
+    @property
+    def ref(self) -> Ref:
+        return self.actor_rollout_ref.ref

@@ -1,0 +1,69 @@
+"""The keys under `data`."""
+
+from datetime import date
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+)
+
+from verl_ext.config.schema.base import Names, Section
+
+
+class Transform(Section):
+    path: str | None = None
+    """Python file, or `pkg://module`, with a function that takes a row and returns a row."""
+    name: str = "transform"
+    """Name of that function."""
+
+
+class Data(Section):
+    train_files: Names = []
+    """Paths, folders, globs or fsspec URLs of parquet, Arrow, JSONL, JSON, CSV, TSV or Excel files."""
+    val_files: Names = []
+    """The same, for validation. Without any, `val_split` of the training rows is held out."""
+    val_split: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """Share of rows held out when `val_files` is empty, 512 at most. 0 turns validation off."""
+    train_batch_size: PositiveInt = 512
+    """Prompts (groups) that a step trains on."""
+    gen_batch_size: PositiveInt | None = None
+    """Prompts; the unit of `max_num_gen_batches`. Null: `train_batch_size`."""
+    max_prompt_length: PositiveInt = 2048
+    """Tokens, after templating."""
+    max_response_length: PositiveInt = 20480
+    """Tokens, the stop token included."""
+    prompt_key: str | None = None
+    """Column of the prompt. Null: guessed, where only one reading makes sense."""
+    answer_key: str | None = None
+    """Ground-truth column of a flat file. Null: guessed likewise."""
+    data_source: str | None = None
+    """Data source of rows that name none; it chooses the built-in scorer. Null: `default`."""
+    system_key: str | None = None
+    """Column of the system message, for prompts that have none."""
+    system_prompt: str | None = None
+    """System message for prompts that still have none."""
+    prompt_template: str | None = None
+    """Text in which `{column}` stands for a column's value, and `{prompt}` for the prompt."""
+    apply_chat_template: bool | None = None
+    """Null: whenever the tokenizer has a chat template."""
+    apply_chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template."""
+    chat_template_date: date | None = None
+    """Today's date for a chat template that prints it, as `2026-01-31`. Null: the day on which the run began."""
+    filter_overlong_prompts: bool = False
+    """Drop prompts that exceed `max_prompt_length`."""
+    truncation: Literal["error", "left", "right", "middle"] = "error"
+    """Otherwise refuse them, or cut them on this side."""
+    shuffle: bool = True
+    """Give each epoch its own row order."""
+    seed: NonNegativeInt | None = None
+    """Seed of the row order and of subsets. Null: `trainer.seed`."""
+    train_max_samples: Annotated[int, Field(ge=-1)] = -1
+    """Use only so many training rows; -1 uses all."""
+    val_max_samples: Annotated[int, Field(ge=-1)] = -1
+    """Use only so many validation rows; -1 uses all."""
+    dataloader_num_workers: NonNegativeInt = 0
+    """Processes that tokenise and prefetch prompts; 0 does it in the driver."""
+    transform: Transform = Transform()

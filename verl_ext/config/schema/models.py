@@ -1,0 +1,169 @@
+"""The keys of the models that the learners hold: the policy, its reference and the critic."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from verl_ext.config.schema.base import Fraction, KlEstimator, Precision, Section
+
+
+class LoraOptions(Section):
+    merge: bool = False
+    """Give vLLM whole weights with the adapters added in, not the adapters. The torch engine always merges."""
+
+
+class Model(Section):
+    path: str | None = None
+    """Hugging Face model: a hub name or a folder. A LoRA adapter's folder stands for its base and that adapter."""
+    trust_remote_code: bool = False
+    """Run model code that comes with the model."""
+    override_config: dict[str, Any] = {}
+    """Changes to the model's config, for the learner and the engine alike. One that would do nothing is refused."""
+    custom_chat_template: str | None = None
+    """Template text that replaces the tokenizer's."""
+    use_remove_padding: bool = True
+    """Pack a micro-batch into a prefix tree. False takes the plain, padded path."""
+    enable_gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass. Null: on GPUs, and on CPU past 2,048 tokens a sequence."""
+    lora_rank: NonNegativeInt = 0
+    """Above 0, train LoRA adapters only."""
+    lora_alpha: PositiveFloat = 16
+    """LoRA's scale is `lora_alpha / lora_rank`."""
+    target_modules: str | list[str] = "all-linear"
+    """Layers that get adapters: `all-linear`, a list of names, or a regular expression."""
+    exclude_modules: str | list[str] | None = None
+    """Layers among those that get none."""
+    target_parameters: list[str] | None = None
+    """Stacked tensors that get adapters too, such as `[experts.gate_up_proj,experts.down_proj]`."""
+    lora_adapter_path: str | None = None
+    """Go on training this adapter, a hub name or a folder. It brings its own rank, alpha and targets."""
+    lora: LoraOptions = LoraOptions()
+
+
+class Optim(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.1
+    """AdamW's decoupled weight decay."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's moment decay rates."""
+    clip_grad: PositiveFloat = 1.0
+    """Largest global gradient norm."""
+    lr_warmup_steps: int = -1
+    """Steps of linear warm-up; if not positive, the ratio applies."""
+    lr_warmup_steps_ratio: Fraction = 0.0
+    """Warm-up as a share of all steps."""
+    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    """Shape after the warm-up."""
+    min_lr_ratio: Fraction = 0.0
+    """Floor of the cosine, as a share of `lr`."""
+    num_cycles: PositiveFloat = 0.5
+    """Periods of the cosine."""
+
+
+class Fsdp(Section):
+    dtype: Precision = "auto"
+    """Compute precision. Auto: bfloat16 on GPUs, float32 on CPU."""
+    model_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Precision of the master weights and the optimizer's state. bfloat16 halves them, and loses small updates."""
+    param_offload: bool = False
+    """Keep weights in host memory between updates (GPUs)."""
+    optimizer_offload: bool = False
+    """Keep optimizer state in host memory between updates (GPUs)."""
+    fsdp_size: Annotated[int, Field(ge=-1)] = -1
+    """Ranks that share one copy of the model; -1 means all."""
+
+
+class PolicyLoss(Section):
+    loss_mode: str = "vanilla"
+    """`vanilla`, `gspo`, `cispo`, or your own as `file.py:function`."""
+
+
+class ActorCheckpoint(Section):
+    save_contents: list[Literal["model", "optimizer", "extra", "hf_model"]] = ["model", "optimizer", "extra"]
+    """Add `hf_model` for a Hugging Face folder in every checkpoint, not only the last."""
+
+
+class Actor(Section):
+    ppo_mini_batch_size: PositiveInt | None = 32
+    """Prompts (whole groups) an update, at most the batch. Null: the whole batch."""
+    ppo_epochs: PositiveInt = 1
+    """Passes over each batch."""
+    shuffle: bool = False
+    """Deal groups to mini-batches at random in each pass, not in draw order."""
+    ppo_max_token_len_per_gpu: PositiveInt | None = None
+    """Tokens a micro-batch, a shared prefix counted once. Null: 16,384 on GPUs; on CPU, the prompt limit + 512."""
+    ppo_micro_batch_size_per_gpu: PositiveInt | None = None
+    """Also limit a micro-batch to so many sequences."""
+    ulysses_sequence_parallel_size: PositiveInt = 1
+    """Ranks that split each micro-batch between them; it then holds so many times the tokens."""
+    clip_ratio: PositiveFloat = 0.2
+    """Fills a side of the clip range that is null."""
+    clip_ratio_low: PositiveFloat | None = 0.2
+    """The ratio is clipped below at 1 minus this."""
+    clip_ratio_high: PositiveFloat | None = 0.28
+    """The ratio is clipped above at 1 plus this."""
+    clip_ratio_c: Annotated[float, Field(gt=1)] = 10.0
+    """Dual clip: the largest ratio that counts when the advantage is negative."""
+    policy_loss: PolicyLoss = PolicyLoss()
+    loss_agg_mode: Literal[
+        "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+    ] = "token-mean"
+    """How token losses become one number."""
+    loss_scale_factor: PositiveFloat | None = None
+    """Divisor of `seq-mean-token-sum-norm`. Null: `data.max_response_length`."""
+    mask_truncated: bool = False
+    """Leave answers that hit the length limit out of the loss."""
+    entropy_coeff: float = 0.0
+    """Weight of the entropy bonus."""
+    use_kl_loss: bool = False
+    """Add KL to the reference to the loss."""
+    kl_loss_coef: NonNegativeFloat = 0.001
+    """Weight of that term."""
+    kl_loss_type: KlEstimator = "low_var_kl"
+    """`kl` (`k1`), `abs`, `mse` (`k2`) or `low_var_kl` (`k3`); a `+` suffix takes k2's gradient."""
+    optim: Optim = Optim()
+    fsdp_config: Fsdp = Fsdp()
+    checkpoint: ActorCheckpoint = ActorCheckpoint()
+
+
+class RefFsdp(Section):
+    param_offload: bool = False
+    """Keep the reference in host memory between its passes (GPUs)."""
+
+
+class Ref(Section):
+    update_freq: NonNegativeInt = 0
+    """Blend the policy into the reference every so many steps; 0 keeps it frozen."""
+    update_alpha: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The policy's share in that blend."""
+    on_load_failure: Literal["base", "previous_checkpoint", "error"] = "base"
+    """What a resume does when the saved moving reference is unusable."""
+    fsdp_config: RefFsdp = RefFsdp()
+
+
+class CriticModel(Section):
+    path: str | None = None
+    """The critic's backbone. Null: the policy's."""
+
+
+class CriticOptim(Optim):
+    lr: NonNegativeFloat = 1e-5
+    """AdamW's peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's decoupled weight decay."""
+
+
+class Critic(Section):
+    """Used by `algorithm.adv_estimator=gae`. Batching, sharding and precision follow the actor."""
+
+    model: CriticModel = CriticModel()
+    optim: CriticOptim = CriticOptim()
+    cliprange_value: PositiveFloat = 0.5
+    """How far an update may move a value."""

@@ -1,0 +1,61 @@
+"""The keys under `reward`."""
+
+from typing import Any
+
+from pydantic import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from verl_ext.config.schema.base import Section
+
+
+class RewardFunction(Section):
+    path: str | None = None
+    """Python file, or `pkg://module`. Null: the built-in scorer of each row's data source."""
+    name: str = "compute_score"
+    """Name of the function."""
+    reward_kwargs: dict[str, Any] = {}
+    """Further keyword arguments for it."""
+    weight: float = 1.0
+    """Its weight in the score."""
+
+
+class RewardModel(Section):
+    enable: bool = False
+    """Score with a Hugging Face sequence-classification model."""
+    model_path: str | None = None
+    """Its hub name or folder."""
+    weight: float = 1.0
+    """Its weight in the score."""
+
+
+class OverlongBuffer(Section):
+    enable: bool = False
+    """Penalise answers that come near the length limit."""
+    len: NonNegativeInt = 0
+    """Tokens before the limit at which the penalty starts. Null: a fifth of the limit, 4,096 at most."""
+    penalty_factor: NonNegativeFloat = 1.0
+    """The penalty at the limit."""
+    log: bool = False
+    """Add the extras `overlong_reward` and `overlong`."""
+
+
+class RewardKwargs(Section):
+    overlong_buffer_cfg: OverlongBuffer = OverlongBuffer()
+    max_resp_len: PositiveInt | None = None
+    """The limit of overlong shaping. Null: `data.max_response_length`."""
+
+
+class Reward(Section):
+    custom_reward_function: RewardFunction = RewardFunction()
+    functions: dict[str, RewardFunction] = {}
+    """Several rewards by name, each with `path`, `name`, `reward_kwargs` and `weight`; logged apart."""
+    reward_model: RewardModel = RewardModel()
+    reward_kwargs: RewardKwargs = RewardKwargs()
+    num_workers: NonNegativeInt | None = None
+    """Scoring processes, shared out among the rollout workers; 0 scores in those. Null: 8 on GPUs, 2 on CPU."""
+    timeout_s: PositiveFloat = 60.0
+    """Deadline for scoring one answer."""

@@ -1,0 +1,112 @@
+"""The keys of the run as a whole: the trainer, the queue and Ray."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from verl_ext.config.schema.base import Names, Section
+
+
+class Trainer(Section):
+    project_name: str = "verl-ext"
+    """Names the run, in its folder and in loggers."""
+    experiment_name: str = "dapo"
+    """Likewise."""
+    default_local_dir: str | None = None
+    """The run folder. Null: `checkpoints/<project_name>/<experiment_name>`."""
+    total_training_steps: PositiveInt | None = None
+    """Stop after so many trained batches."""
+    total_epochs: PositiveInt | None = None
+    """Stop after so many passes over the prompts. Null: no limit if steps are given, else 1."""
+    dry_run: bool = False
+    """Check config, data and reward, print the plan, and exit."""
+    seed: NonNegativeInt | None = None
+    """The one seed. Null: 0 when deterministic, else drawn and recorded."""
+    deterministic: bool | Literal["auto"] = "auto"
+    """Bit-for-bit runs: `auto` (wherever nearly free), `true` (or refuse), `false`."""
+    max_staleness: NonNegativeInt = 0
+    """Steps by which generation may run ahead of training."""
+    schedule: Literal["fixed_lag", "free"] = "fixed_lag"
+    """`fixed_lag` is reproducible; under `free`, answers continue across weight updates."""
+    weight_transfer: Literal["auto", "object_store", "broadcast"] = "auto"
+    """How weights reach the engines. Auto: `broadcast` to a separate pool of GPUs, else the quickest local way."""
+    max_log_prob_gap: NonNegativeFloat | None = None
+    """Stop when the engine's log-probs miss the learner's by this mean. Null: far beyond rounding. 0: never."""
+    critic_warmup: NonNegativeInt = 0
+    """The policy trains from this step on."""
+    runtime: Literal["ray", "local"] = "ray"
+    """`local` runs one learner and one engine in this process, without Ray."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Auto: GPUs if there are any."""
+    nnodes: PositiveInt = 1
+    """Nodes that hold learners."""
+    n_gpus_per_node: NonNegativeInt | None = None
+    """GPUs on each. Null: all that it has."""
+    num_learners: PositiveInt | None = None
+    """Learner ranks. Null: one a GPU, or one a node on CPU."""
+    logger: Annotated[
+        list[Literal["console", "tensorboard", "wandb", "mlflow"]],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = ["console"]
+    """Where metrics go, besides `metrics.jsonl`."""
+    val_before_train: bool = True
+    """Validate at step 0."""
+    val_only: bool = False
+    """Validate and exit."""
+    test_freq: int = -1
+    """Validate every so many steps, if positive. The last step is always validated."""
+    dump_prompts: Annotated[int, Field(ge=-1)] = 64
+    """Prompts a step or validation whose answers are written to the run folder; 0 none, -1 all."""
+    profile_steps: list[PositiveInt] | None = None
+    """Steps for which a timeline of all workers is written to `profile/`."""
+    save_freq: int = -1
+    """Save every so many steps, if positive. The last step is always saved."""
+    save_interval_s: NonNegativeFloat = 1800.0
+    """Also save when so much time has passed since the last save; 0 turns the timer off. Its newest two stay."""
+    async_save: bool = True
+    """Write checkpoints in the background, from a copy in host memory."""
+    max_actor_ckpt_to_keep: PositiveInt | None = None
+    """Keep so many checkpoints. Null: all but the timer's older ones."""
+    keep_best_metric: str | None = None
+    """Also save and keep the step with the best value of this validation metric."""
+    keep_best_mode: Literal["max", "min"] = "max"
+    """Which end of it is best."""
+    resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
+    """Continue from the run folder's newest checkpoint, start afresh, or use `resume_from_path`."""
+    resume_from_path: str | None = None
+    """A `global_step_<N>` folder."""
+    allow_changes: Names = []
+    """Keys that may differ from the checkpoint's although they affect results."""
+    overwrite: bool = False
+    """Let this run delete what another left in the run folder."""
+    max_restarts: NonNegativeInt = 3
+    """How often lost workers are replaced before the job gives up."""
+    stall_timeout_s: PositiveFloat = 1800.0
+    """A worker that makes no progress for so long counts as lost."""
+    resource_timeout_s: PositiveFloat = 120.0
+    """How long to wait for a joined cluster to offer what the run needs, and for room for the last checkpoint."""
+
+
+class StorageUnits(Section):
+    num_data_storage_units: PositiveInt | None = None
+    """TransferQueue's storage actors. Null: one a node."""
+
+
+class QueueBackend(Section):
+    SimpleStorage: StorageUnits = StorageUnits()
+
+
+class TransferQueue(Section):
+    backend: QueueBackend = QueueBackend()
+
+
+class RayKwargs(Section):
+    ray_init: dict[str, Any] = {}
+    """Arguments of `ray.init`. With `address`, or `RAY_ADDRESS`, the run joins that cluster."""
