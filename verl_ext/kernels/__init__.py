@@ -20,4 +20,6 @@ def process_variables(device: str, deterministic: bool, trains: bool, contended:
     """What a process that computes must have in its environment before it imports torch."""
     if device == "cpu":
         return cpu_variables(deterministic, trains, contended)
-    return {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}
+    variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}
+    # Micro-batches of ever new sizes would fragment the memory. vLLM's sleep mode refuses this setting.
+    return variables | ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if trains else {})

@@ -12,6 +12,7 @@ from verl_ext.kernels import kernels_for, tree_attention
 from verl_ext.kernels.log_probs import Head, LogitTransform
 from verl_ext.kernels.prefix_tree import PrefixTree, TokenSequence
 from verl_ext.models.architecture import agree, attention_implementation, logit_transform, prefix_sharing_obstacle
+from verl_ext.models.layers import decoder_of
 
 _PROBE = [
     TokenSequence.of(np.array(tokens), np.arange(len(tokens)) >= len(tokens) - 3)
@@ -42,7 +43,7 @@ class Network(nn.Module):
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1).index_select(0, positions)
             log_probs = (LogitTransform()(logits) / temperature).log_softmax(-1)
             return log_probs.gather(1, targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
-        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        hidden = decoder_of(self.model)(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
         if self.value_head is not None:
             return (self.value_head(hidden.index_select(0, positions))[:, 0].float(),)
         head = Head(self.model.get_output_embeddings(), logit_transform(self.model), temperature, self.kernels)

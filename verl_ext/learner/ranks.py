@@ -21,7 +21,9 @@ class Ranks:
         self.rank, self.count, self.shard_count = rank, settings.ranks, settings.shards
         self.device = torch.device("cuda", gpu) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
-        self.sharded = self.count > 1 or settings.device == "cuda" or settings.dtype != "float32"
+        self.sharded = (
+            self.count > 1 or settings.device == "cuda" or "bfloat16" in (settings.dtype, settings.master_dtype)
+        )
         self.mesh: DeviceMesh | None = None
         self._timeout = timedelta(seconds=settings.timeout_s)
         self._store: Any = None

@@ -35,6 +35,8 @@ class ShardedModel:
     ) -> None:
         self.network, self._settings, self._ranks, self._optim = network, settings, ranks, optimizer
         self.passes = 0
+        self.updates = 0
+        """Steps of the optimizer that have begun to move the weights."""
         self._reshard()
         # Names are the transformers model's own, without our wrapper's or peft's additions.
         self.parameters = {
@@ -81,13 +83,16 @@ class ShardedModel:
             if parameter.grad is None:  # momentum and weight decay still act
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        squares = torch.stack([torch.dot(grad.flatten(), grad.flatten()) for grad in gradients]).double().sum().item()
+        squares = (
+            torch.stack([torch.dot(flat := grad.flatten().float(), flat) for grad in gradients]).double().sum().item()
+        )
         norm = sum(self._ranks.gather(squares)[: self._ranks.shard_count]) ** 0.5
         if np.isfinite(norm):
             if norm > self._optim.clip_norm:
                 for gradient in gradients:
                     gradient.mul_(self._optim.clip_norm / (norm + 1e-6))
             self._optimizer.param_groups[0]["lr"] = lr
+            self.updates += 1
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
@@ -123,7 +128,9 @@ class ShardedModel:
     def fingerprint(self, frozen_too: bool = False) -> str:
         """A hash of each tensor's bits summed: quick enough for every step, and the same for any rank count."""
         tensors = self.network.parameters() if frozen_too else self.parameters.values()
-        sums = torch.stack([local(tensor).view(torch.int32).sum(dtype=torch.int32) for tensor in tensors]).cpu().numpy()
+        sums = (
+            torch.stack([local(own).float().view(torch.int32).sum(dtype=torch.int32) for own in tensors]).cpu().numpy()
+        )
         total = np.sum(self._ranks.gather(sums)[: self._ranks.shard_count], axis=0, dtype=np.int32)
         return hashlib.sha256(total.tobytes()).hexdigest()[:32]
 

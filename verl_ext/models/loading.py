@@ -6,16 +6,23 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators
 from verl_ext.models.config import load_model_config
+from verl_ext.models.layers import decoder_of, is_wrapper, towers_of
+from verl_ext.models.rotary import fix_rotary_scaling
 
 # A stray head or tower beside the model is harmless. A tensor inside one of its layers is a part that would be missed.
 _PART_OF_A_LAYER = re.compile(r"\.(layers|h)\.\d+\..*(weight\w*|(proj|fc\d?|dense)\.bias)$")
 _OTHER_PARTS = re.compile(r"(^|\.)(mtp|vis\w+|audio\w*|multi_modal\w*)\.")
+
+
+def auto_class(config: Any) -> Any:
+    """What loads a model as the class that it was published as."""
+    return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
 
 
 def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head: bool = True, **options: Any) -> Any:
@@ -25,21 +32,32 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
         raise UserError(f"{path} is a LoRA adapter. Name a whole model, as `python -m verl_ext export --merge` writes.")
     config = load_model_config(path, settings.trust_remote_code, settings.overrides)
     model, missing, unused = load_checked(
-        AutoModelForCausalLM, path, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
+        auto_class(config), path, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
     )
+    towers = tuple(f"{name}." for name in towers_of(model))
+    missing = [name for name in missing if not name.startswith(towers)]
     if not needs_head:
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
     require_whole(path, missing, [] if "num_hidden_layers" in settings.overrides else unused)
     if getattr(model, "is_quantized", False):
         raise UserError(f"{path} is quantised, and such weights cannot be trained. Name the model that it came from.")
-    if config.is_encoder_decoder or any(
-        getattr(part, "is_causal", 1) is False for part in model.get_decoder().modules()
-    ):
+    if config.is_encoder_decoder or any(getattr(part, "is_causal", 1) is False for part in decoder_of(model).modules()):
         raise UserError(f"{path} reads later tokens too, so it is no causal language model. Name a decoder-only one.")
+    return ready_to_run(model, settings)
+
+
+def ready_to_run(model: Any, settings: ModelSettings) -> Any:
+    """Drop the towers, which are never run or trained, and have the stock layers compute what the config says."""
+    for name in towers_of(model):
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, None)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        decoder_of(model).set_attn_implementation("eager")  # the default one leaves the cap out without a word
+    fix_rotary_scaling(model, settings)
     return model
 
 
-def load_checked(auto_class: Any, path: str, **options: Any) -> tuple[Any, list[str], list[str]]:
+def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any, list[str], list[str]]:
     """Return the model, the names of the tensors that its files lack, and of those that it has no place for."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

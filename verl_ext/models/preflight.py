@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.data.tokenizer import stop_token_ids
+from verl_ext.models.adapters import adapted_layers, adapted_stacks
 from verl_ext.models.config import load_model_config
-from verl_ext.models.loading import load_causal_lm, require_embeddings
+from verl_ext.models.loading import auto_class, load_causal_lm, ready_to_run, require_embeddings
 
 
 def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenizer: Any, needs_stop: bool) -> Any:
@@ -23,6 +24,9 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
             f"{settings.path} names no token that ends an answer. Set eos_token_id in "
             "actor_rollout_ref.model.override_config, or actor_rollout_ref.rollout.ignore_eos=true."
         )
+    if settings.lora:
+        adapted_layers(policy, settings.lora)
+        adapted_stacks(policy, settings.lora.stacked_targets)
     if critic and critic.path != settings.path:
         require_embeddings(critic.path, _skeleton(critic, needs_head=False), tokenizer)
         _require_same_tokens(critic.path, tokenizer, critic.trust_remote_code)
@@ -37,7 +41,9 @@ def _skeleton(settings: ModelSettings, needs_head: bool) -> Any:
     config = load_model_config(path, settings.trust_remote_code, settings.overrides)
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+            return ready_to_run(
+                auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code), settings
+            )
     except (ValueError, KeyError, ImportError) as error:
         raise UserError(f"Cannot build {path} as a causal language model: {str(error).splitlines()[0]}") from None
 

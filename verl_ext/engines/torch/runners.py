@@ -13,6 +13,7 @@ from verl_ext.engines.torch import lean_decoder
 from verl_ext.engines.torch.paged_attention import TILE, PagedAttention, Tile
 from verl_ext.engines.torch.prefix_cache import Node
 from verl_ext.models.architecture import logit_transform
+from verl_ext.models.layers import decoder_of
 
 
 class Sequence:
@@ -77,7 +78,7 @@ class PagedRunner:
         return self._transform(self._model.get_output_embeddings()(hidden[wanted])), owners.tolist()
 
     def _decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        decoder = self._model.base_model
+        decoder = decoder_of(self._model)
         if self.lean:
             return lean_decoder.decode(decoder, self._attention, tokens, positions)
         output = decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=self._attention)

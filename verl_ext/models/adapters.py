@@ -1,0 +1,157 @@
+"""LoRA: which tensors get adapters, putting those in, and what they add to the base."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from verl_ext.config.settings import Lora
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import Generators, derive_seed
+from verl_ext.models.layers import experts_of, mixers_of
+
+_KEY = "actor_rollout_ref.model"
+
+
+def adapted_layers(model: Any, lora: Lora) -> list[str]:
+    """The linear layers that get adapters."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    linear = [name for name, part in model.named_modules() if isinstance(part, (nn.Linear, Conv1D)) or part in ends]
+    if lora.targets == "all-linear":
+        # A state-space layer's fused kernels read its last matrix directly, so peft refuses an adapter there.
+        fused = [f"{name}.out_proj" for name, mixer in mixers_of(model).items() if hasattr(mixer, "ssm_state_size")]
+        chosen = [name for name in linear if model.get_submodule(name) not in ends and name not in fused]
+    else:
+        chosen = [name for name in linear if _matches(name, lora.targets, "target_modules")]
+    chosen = [name for name in chosen if not _matches(name, lora.excluded or [], "exclude_modules")]
+    if any(model.get_submodule(name) in ends for name in chosen):
+        raise UserError("LoRA on the embeddings or the output head is not supported. Take them out of target_modules.")
+    if not chosen and (lora.targets or not lora.stacked_targets):
+        kinds = ", ".join(sorted({name.rpartition(".")[2] for name in linear if model.get_submodule(name) not in ends}))
+        raise UserError(f"{_KEY}.target_modules, less exclude_modules, does not fit this model. It has {kinds}.")
+    return chosen
+
+
+def adapted_stacks(model: Any, targets: list[str] | None) -> list[str]:
+    """The tensors outside linear layers that get adapters: stacked experts, or a router's matrix."""
+    offered = [
+        f"{owner}.{name}"
+        for owner, part in model.named_modules()
+        if not isinstance(part, (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d))
+        for name, parameter in part.named_parameters(recurse=False)
+        if parameter.ndim > 1 and "bias" not in name
+    ]
+    for target in targets or ():
+        if not any(_matches(name, [target], "target_parameters") for name in offered):
+            kinds = ", ".join(sorted({".".join(name.split(".")[-2:]) for name in offered})) or "no such tensor"
+            raise UserError(f"{_KEY}.target_parameters names {target}, but this model has {kinds}.")
+    return [name for name in offered if _matches(name, targets or [], "target_parameters")]
+
+
+def add_adapters(model: Any, lora: Lora, path: str, seed: int) -> list[str]:
+    """Freeze the model and put the adapters in. Return notes for the user."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    layers, stacks = adapted_layers(model, lora), adapted_stacks(model, lora.stacked_targets)
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        target_modules=layers,
+        target_parameters=stacks or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=path,
+    )
+    try:
+        with Generators(derive_seed(seed, "lora")):
+            inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UserError(f"{_KEY}.target_modules does not fit this model: {error}") from None
+    # peft shortens the names. On the published model, short ones would also match towers and experts.
+    config.target_modules, config.target_parameters = layers, stacks or None
+    if lora.start:
+        _load_start(model, lora.start)
+    if (experts := experts_of(model)) and not stacks:
+        names = [f"experts.{name}" for name, own in next(iter(experts.values())).named_parameters() if own.ndim == 3]
+        return [f"The routed experts get no adapters. For some, set {_KEY}.target_parameters=[{','.join(names)}]."]
+    return []
+
+
+def _load_start(model: Any, adapter: str) -> None:
+    from peft.utils import load_peft_weights
+
+    stored = {name.removeprefix("base_model.model."): own for name, own in load_peft_weights(adapter, "cpu").items()}
+    places = {name.replace(".default.", "."): own for name, own in model.named_parameters() if own.requires_grad}
+    if odd := sorted(stored.keys() ^ places.keys()) or [n for n in places if places[n].shape != stored[n].shape]:
+        raise UserError(
+            f"The adapter {adapter} does not fit the language model of its base, at {odd[0]}. Name the base that it "
+            f"was trained on, or merge the two and name the result as {_KEY}.path."
+        )
+    for name, parameter in places.items():
+        parameter.data = stored[name].float()
+
+
+def _matches(name: str, wanted: str | list[str], key: str) -> bool:
+    """As in peft: a text is a regular expression for the whole name, and a list has ends of names."""
+    if not isinstance(wanted, str):
+        return any(f".{name}".endswith(f".{end}") for end in wanted)
+    try:
+        return bool(re.fullmatch(wanted, name))
+    except re.error as error:
+        raise UserError(f"{_KEY}.{key}={wanted} is no regular expression: {error}. Give a list of names.") from None
+
+
+class Adapter(NamedTuple):
+    """It adds `up @ down * scale` to a matrix, or to each of a stack."""
+
+    down: Tensor
+    """[rank, inputs], or [experts, rank, inputs]."""
+    up: Tensor
+    """[outputs, rank], or [experts, outputs, rank]."""
+    scale: float
+    transposed: bool
+    """Whether the base is stored as [inputs, outputs]."""
+
+    def change(self) -> Tensor:
+        """What is added to the base tensor, in that tensor's layout and in float32."""
+        change = self.up.float() @ self.down.float() * self.scale
+        return change.mT if self.transposed else change
+
+
+class AdapterReader:
+    """Pairs the tensors that the learner trains. `model` is the base, without adapters; its weights are not read."""
+
+    def __init__(self, model: Any, scale: float, stacked_targets: list[str] | None) -> None:
+        self._scale = scale
+        self._transposed = {name for name, part in model.named_modules() if isinstance(part, Conv1D)}
+        self._stacks: dict[str, tuple[str, torch.Size, bool]] = {}
+        stacks = adapted_stacks(model, stacked_targets)
+        for index, name in enumerate(stacks):
+            # peft wraps a layer once for each of its adapted tensors, the first innermost.
+            owner = name.rpartition(".")[0]
+            depth = sum(later.rpartition(".")[0] == owner for later in stacks[index + 1 :])
+            transposed = getattr(model.get_submodule(owner), "is_transposed", False)
+            self._stacks[owner + ".base_layer" * depth] = name, model.get_parameter(name).shape, transposed
+
+    def adapters(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Adapter]]:
+        """Yield each adapter with the name of its base tensor, as soon as both halves have come."""
+        waiting: dict[str, Tensor] = {}
+        for name, tensor in tensors:
+            layer, _, half = name.removesuffix(".weight").rpartition(".lora_")
+            if layer not in waiting:
+                waiting[layer] = tensor.clone()  # its bucket may be gone by then
+            else:
+                yield self._paired(
+                    layer, *((waiting.pop(layer), tensor) if half == "B" else (tensor, waiting.pop(layer)))
+                )
+
+    def _paired(self, layer: str, down: Tensor, up: Tensor) -> tuple[str, Adapter]:
+        if layer not in self._stacks:
+            return f"{layer}.weight", Adapter(down, up, self._scale, layer in self._transposed)
+        name, shape, transposed = self._stacks[layer]
+        if len(shape) == 3:
+            down, up = down.unflatten(0, (shape[0], -1)), up.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
+        return name, Adapter(down, up, self._scale, transposed)

@@ -1,0 +1,42 @@
+"""Rotary scalings that transformers chooses by the longest sequence in a batch, fixed for the whole run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from verl_ext.config.settings import ModelSettings
+from verl_ext.core.errors import UserError
+from verl_ext.models.config import KEY
+
+
+def fix_rotary_scaling(model: Any, settings: ModelSettings) -> None:
+    """As in vLLM, a run that can pass longrope's first window takes the long factors at every position."""
+    for layer, window in _outgrown(model, settings.max_length):
+        if layer.rope_type == "dynamic":
+            raise UserError(
+                f"Past {window} tokens, the dynamic rotary scaling of {settings.path} makes a token's log-prob depend "
+                f"on the length of its batch, and this run has up to {settings.max_length}. Lower "
+                f"data.max_response_length, or choose a fixed scaling with {KEY}.rope_scaling.type=yarn."
+            )
+        layer.inv_freq, _ = ROPE_INIT_FUNCTIONS["longrope"](layer.config, layer.inv_freq.device, seq_len=window + 1)
+        layer.rope_type, layer.fixed_past = "default", window
+
+
+def rotary_notes(model: Any) -> list[str]:
+    windows = {layer.fixed_past for layer in model.modules() if hasattr(layer, "fixed_past")}
+    return [
+        f"Sequences may pass {window} tokens, so all get this model's long rotary factors, as in vLLM. "
+        "transformers itself gives shorter ones the short factors."
+        for window in windows
+    ]
+
+
+def _outgrown(model: Any, max_length: int) -> Iterator[tuple[Any, int]]:
+    for layer in model.modules():
+        if (kind := getattr(layer, "rope_type", None)) in ("longrope", "dynamic"):
+            window = layer.config.max_position_embeddings
+            if kind == "longrope":
+                window = layer.config.rope_parameters["original_max_position_embeddings"]
+            if max_length > window:
+                yield layer, window
