@@ -115,3 +115,28 @@ def make_run(run_dir: Path, steps: int = 10, seed: int = 0, dumped_steps: int = 
     for step, skill in ((0, 0.0), (steps, 0.7)):
         write_lines(run_dir / "validation" / f"{step}.jsonl", dump_lines(range(6), 1, skill))
     return run_dir
+
+
+def write_config(run_dir: Path, changes: dict | None = None) -> Path:
+    config = plan_for(Path("run"), changes).config.model_dump(mode="json")
+    (run_dir / "config.yaml").write_text(json.dumps(config))  # which is YAML too
+    return run_dir
+
+
+def episode_line(draw: int, sample: int, tool: str = "look_up", result: str = "42") -> dict:
+    """An agent's episode, in which a call of any tool but `look_up` fails."""
+    failure = {} if tool == "look_up" else {"error": "unknown_tool"}
+    call = {"name": tool, "arguments": {"name": "Ada"}}
+    return {
+        "draw": draw,
+        "sample": sample,
+        "prompt": "How old is Ada?",
+        "response": "She is 42.",
+        "score": float(not failure),
+        "end": "max_turns" if failure else "stop",
+        "turns": [
+            {"role": "assistant", "text": "Let me see.", "calls": [call], "trained": True, "tokens": 20},
+            {"role": "tool", "name": tool, "text": result, "trained": False, "tokens": 9, **failure},
+            {"role": "assistant", "text": "She is 42.", "trained": True, "tokens": 5},
+        ],
+    }

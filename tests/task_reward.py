@@ -26,3 +26,9 @@ def mostly_broken(solution_str, extra_info, **_):
     if len(solution_str) > 3 and not solution_str[0].isupper() and solution_str[0] not in "0123456789":
         raise ValueError("cannot parse this answer")
     return 1.0
+
+
+def sometimes_raising(solution_str, **_):
+    if solution_str.startswith(("a", "b", "c", "d")):
+        raise ValueError("cannot parse this answer")
+    return len(solution_str) % 2

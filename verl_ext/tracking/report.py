@@ -16,6 +16,15 @@ from verl_ext.system.durable import write_atomically
 from verl_ext.tracking.history import require_run
 from verl_ext.tracking.report_data import describe_runs
 
+SCRIPTS = (
+    *("dom", "format", "runs", "view"),
+    *("steps", "legend", "gestures", "chart", "lines", "stacks", "curves"),
+    *("summary", "table", "metrics", "settings"),
+    *("search", "answer", "groups"),
+    "main",
+)
+"""The files in page/, which run in this order and share one scope."""
+
 
 def write_report(run_dirs: list[Path], output: Path) -> None:
     """Write the report of one run, or of several overlaid."""
@@ -23,8 +32,9 @@ def write_report(run_dirs: list[Path], output: Path) -> None:
         raise UserError("Name at least one run folder to report on.")
     for run_dir in run_dirs:
         require_run(run_dir)
-    script, style = _assets("uPlot.iife.min.js", "charts.js", "groups.js"), _assets("uPlot.min.css", "report.css")
+    script = _assets("uPlot.iife.min.js", *(f"{name}.js" for name in SCRIPTS))
     script = f"/*\n{_assets('uPlot.LICENSE')}*/\n{script}"
+    style = _assets("uPlot.min.css", "report.css")
     page = Template(_assets("report.html")).substitute(
         script=script,
         script_hash=_hash(script),

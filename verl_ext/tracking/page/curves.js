@@ -1,0 +1,70 @@
+// The charts that every report opens with. One whose metrics no run has is left out.
+
+const SHARE = { format: percent, fromZero: true }, AMOUNT = { fromZero: true };
+
+// Labels each metric that matches by the pattern's first group.
+const labelled = (pattern) => Object.fromEntries(namesLike(pattern).map((name) => [name, name.match(pattern)[1]]));
+
+function showCurves() {
+  const chart = (...description) => lineChart("curve-charts", ...description);
+  const validation = labelled(/^val-core\/(.*\/(?:mean|best|maj)@\d+)(?:\/mean)?$/);
+  const isAccuracy = Object.keys(validation).every((name) => name.includes("/acc/"));
+  chart("Reward", "Mean score of an answer", { "sampling/score_mean": "before filter", "critic/score/mean": "after filter" });
+  chart(isAccuracy ? "Validation accuracy" : "Validation", "On the validation prompts", validation, isAccuracy ? SHARE : {});
+  chart("Answer length", "Tokens, in trained groups", { "response_length/mean": "mean", "response_length/max": "longest" }, AMOUNT);
+  chart("Truncation", "Answers that hit the length limit", { "sampling/truncated_share": "of all examined" }, SHARE);
+  chart("Entropy", "Near 0, answers stop varying", { "actor/entropy": "nats a token" }, AMOUNT);
+  chart("KL", "How far the policy has moved", {
+    "actor/ppo_kl": "within the step",
+    "actor/kl_loss": "to the reference (loss)",
+    "actor/reward_kl_penalty": "to the reference (reward)",
+  });
+  chart("Clip share", "Tokens whose ratio was clipped", { "actor/pg_clipfrac": "of trained tokens" }, SHARE);
+  chart("Gradient norm", "Of the policy", { "actor/grad_norm": "before clipping" }, AMOUNT);
+  chart("Log-prob gap", "Engine against learner",
+    { "rollout/log_prob_gap_max": "largest", "rollout/log_prob_gap_mean": "mean" }, AMOUNT);
+  chart("Learning rate", "Of the policy", { "actor/lr": "in this step" }, AMOUNT);
+  chart("Reward extras", "Means of what the reward returns", labelled(/^reward\/(.+)\/mean$/));
+  const trouble = labelled(/^reward\/(failures|timeouts)$/);
+  if (Object.keys(trouble).some(everHappened)) chart("Reward trouble", "Answers that could not be scored", trouble, AMOUNT);
+
+  const notes = runs.filter((run) => run.curvesNote).map((run) => (several ? `${run.name}: ` : "") + run.curvesNote);
+  byId("curves-note").textContent = metricNames.length ? notes.join(" ") : "No step has finished yet.";
+}
+
+function showBudgets(run) {
+  const valuesOf = (name) => String([...(run.curves.get(name)?.values() ?? [])]);
+  // Without the filter every group is kept, so only the kinds are worth drawing.
+  const unfiltered = valuesOf("sampling/groups_kept") === valuesOf("sampling/prompts_examined");
+  stackChart("budget-charts", run, "Where the prompts went", "Prompts examined in a step", {
+    whole: ["sampling/prompts_examined"],
+    parts: [
+      ["kept", PALETTE.blue, unfiltered ? [] : ["sampling/groups_kept"]],
+      ["all wrong", PALETTE.red, ["sampling/groups_all_wrong"]],
+      ["all right", PALETTE.green, ["sampling/groups_all_right"]],
+      ["all alike", PALETTE.olive, ["sampling/groups_flat"]],
+      ["reward failed", PALETTE.purple, ["sampling/groups_failed"]],
+      ["dropped", PALETTE.orange, ["sampling/prompts_dropped"]],
+    ],
+    rest: unfiltered ? "varied" : "other",
+  }, (prompts) => count(prompts, "prompt"));
+
+  const timing = (...names) => names.map((name) => `timing_s/${name}`);
+  stackChart("budget-charts", run, "Where the time went", "Seconds in a step", {
+    whole: timing("step", "testing", "save_checkpoint"),
+    parts: [
+      ["waiting for answers", PALETTE.blue, timing("gen")],
+      ["log-probs and values", PALETTE.teal, timing("old_log_prob", "ref", "values")],
+      ["update", PALETTE.orange, timing("update_actor", "update_critic")],
+      ["sending weights", PALETTE.purple, timing("update_weights")],
+      ["validation", PALETTE.green, timing("testing")],
+      ["saving", PALETTE.olive, timing("save_checkpoint")],
+    ],
+    rest: "other",
+  }, duration);
+}
+
+function showAgentCurves() {
+  const chart = (...description) => lineChart("agent-charts", ...description, AMOUNT);
+  chart("Turns", "In an episode", labelled(/^training\/num_turns\/(mean|max)$/));
+}

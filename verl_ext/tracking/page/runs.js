@@ -1,0 +1,36 @@
+// The runs, as report_data.py describes them, and their curves.
+
+const { runs, settings } = JSON.parse(byId("data").textContent);
+const several = runs.length > 1;
+
+const PALETTE = {
+  blue: "#2f6fed", orange: "#ea7a1c", green: "#1fa06b", purple: "#a35bd8",
+  red: "#dc4c5a", teal: "#16a5ba", olive: "#a38a1c", grey: "#8791a3",
+};
+const color = (index) => Object.values(PALETTE)[index] ?? `hsl(${(index * 137.5) % 360} 60% 50%)`;
+const runLabel = (run) => element("span", "run-name", swatch(color(runs.indexOf(run))), run.name);
+
+// A curve maps steps to values, in order. A value is null where it was not finite, and absent where it was not measured.
+for (const run of runs) {
+  run.curves = new Map(Object.entries(run.curves).map(([name, { first, steps, values }]) =>
+    [name, new Map(values.map((value, index) => [steps ? steps[index] : first + index, value]))]));
+}
+
+const metricNames = [...new Set(runs.flatMap((run) => [...run.curves.keys()]))].sort();
+const namesLike = (pattern) => metricNames.filter((name) => pattern.test(name));
+const everHappened = (name) => runs.some((run) => [...(run.curves.get(name)?.values() ?? [])].some(Boolean));
+const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
+
+// At each step, the mean of the last `span` steps.
+function trailingMean(curve, span) {
+  if (span === 1) return curve;
+  const steps = [...curve.keys()], sums = [0], counts = [0];
+  let tail = 0;
+  return new Map(steps.map((step, index) => {
+    const value = curve.get(step);
+    sums.push(sums[index] + (value ?? 0));
+    counts.push(counts[index] + (value != null));
+    while (steps[tail] <= step - span) tail++;
+    return [step, value == null ? null : (sums[index + 1] - sums[tail]) / (counts[index + 1] - counts[tail])];
+  }));
+}

@@ -1,0 +1,23 @@
+// Finding a text, marking it, and bringing the mark into sight.
+
+// A pattern that matches the typed text literally, in any case; or null.
+function patternFor(typed) {
+  const literal = typed.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  return literal ? new RegExp(`(${literal})`, "i") : null;
+}
+
+function highlighted(className, text, pattern) {
+  const node = element("div", className), parts = pattern ? text.split(pattern) : [text];
+  parts.forEach((part, index) => node.append(index % 2 ? element("mark", "", part) : part));
+  return node;
+}
+
+// Scrolls each box that is too small for its text to its first match, and lets the keyboard reach it.
+function revealMatches(list) {
+  const boxes = [...list.querySelectorAll(".scrolls")].filter((box) => box.scrollHeight > box.clientHeight);
+  for (const box of boxes) {
+    const match = box.querySelector("mark");
+    box.tabIndex = 0;
+    if (match) box.scrollTop += match.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 3;
+  }
+}

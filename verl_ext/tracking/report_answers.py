@@ -1,0 +1,117 @@
+"""The answers that the report shows: all that a run dumped, or as fair a sample as fits."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from verl_ext.checkpoint.names import ROLLOUTS, VALIDATION
+from verl_ext.tracking import history
+from verl_ext.tracking.history import Line, is_finite
+from verl_ext.tracking.report_values import short_number, short_text, spread
+
+PROMPTS_WANTED = {ROLLOUTS: 8, VALIDATION: 64}
+"""Steps are left out only so that each of the others has room for this many prompts."""
+FEWEST_STEPS = {ROLLOUTS: 24, VALIDATION: 6}
+
+# These hold only for dumps that are larger than the budget.
+MAX_ANSWERS = 16
+MAX_CHARACTERS = 4000
+MAX_EXTRA_CHARACTERS = 200
+MIN_TURN_CHARACTERS = 400
+
+
+def describe_dumps(folder: Path, budget: int) -> Line:
+    """The groups of a dump folder, in about `budget` characters, and a note on what was left out."""
+    paths, sizes = history.dump_files(folder), {}
+    for step, path in paths.items():
+        with suppress(FileNotFoundError):  # a resume removes it just now
+            sizes[step] = path.stat().st_size
+    limit = None if sum(sizes.values()) <= budget else MAX_CHARACTERS
+
+    def groups_at(step: int) -> Iterator[Line]:
+        draws = groupby(history.read_rows(paths[step]), key=lambda line: line.get("draw"))
+        return (_group(step, list(lines), limit) for _, lines in draws)
+
+    steps = list(sizes)
+    if limit and len(steps) > FEWEST_STEPS[folder.name]:
+        probes = [_size(list(islice(groups_at(step), PROMPTS_WANTED[folder.name]))) for step in spread(steps, 3)]
+        steps = list(spread(steps, max(FEWEST_STEPS[folder.name], budget * len(probes) // sum(probes))))
+
+    groups: list[Line] = []
+    is_cut = False
+    # Small steps first, so that the large ones get the room that they leave.
+    for done, step in enumerate(sorted(steps, key=sizes.__getitem__)):
+        left_for_others = budget - budget // (len(steps) - done)
+        # The first draws of each file: the same validation prompts early and late, and little to read.
+        for group in (unread := groups_at(step)):
+            groups.append(group)
+            budget -= _size(group)
+            if limit and budget <= left_for_others:
+                break
+        is_cut |= next(unread, None) is not None
+
+    shown = [f"{len(steps):,} evenly spaced steps of {len(sizes):,}"] if len(steps) < len(sizes) else []
+    shown += ["the first prompts of each step"] if is_cut else []
+    note = f"A sample: {', and '.join(shown)}. The rest is in {folder.name}/." if shown else ""
+    return {"groups": sorted(groups, key=lambda group: group["step"]), "note": note}
+
+
+def _size(shown: Any) -> int:
+    return len(json.dumps(shown, separators=(",", ":"), ensure_ascii=False))
+
+
+def _group(step: int, lines: list[Line], limit: int | None) -> Line:
+    first, scores = lines[0], [line["score"] for line in lines if is_finite(line.get("score"))]
+    return {
+        "step": step,
+        "draw": short_text(first.get("draw"), limit),
+        "source": short_text(first.get("data_source"), limit),
+        "prompt": short_text(first.get("prompt"), limit),
+        "truth": short_text(first.get("ground_truth"), limit),
+        "kept": any(line.get("kept") for line in lines),
+        "size": len(lines),
+        "score": short_number(sum(scores) / len(scores)) if scores else None,
+        "answers": [_answer(line, limit) for line in lines[: limit and MAX_ANSWERS]],
+    }
+
+
+def _answer(line: Line, limit: int | None) -> Line:
+    extras = dict(line.get("extras") or {})
+    # A failed reward has its error and no other extra. An "error" among others is the reward's own.
+    error = extras.pop("error") if extras.keys() == {"error"} and isinstance(extras["error"], str) else None
+    answer: Line = {
+        "score": short_number(line.get("score")),
+        "advantage": short_number(line.get("advantage")),
+        "extras": {name: _extra(value) for name, value in extras.items()},
+    }
+    if turns := line.get("turns"):
+        each = limit and max(MIN_TURN_CHARACTERS, 2 * limit // len(turns))
+        answer |= {"turns": [_turn(turn, each) for turn in turns], "end": short_text(line.get("end"), limit)}
+    else:
+        answer["text"] = short_text(line.get("response"), limit)
+    rare = {
+        "truncated": line.get("finish_reason") == "length",
+        "error": short_text(error, limit),
+        "leftOut": bool(line.get("left_out")),
+    }
+    return answer | {name: value for name, value in rare.items() if value}
+
+
+def _turn(turn: Line, limit: int | None) -> Line:
+    calls = [
+        {part: short_text(call.get(part), limit) for part in ("name", "arguments")} for call in turn.get("calls") or []
+    ]
+    return {
+        **{key: short_text(turn[key], limit) for key in ("role", "text", "name", "error") if turn.get(key)},
+        "segment": short_number(turn.get("segment")) or 0,
+        "trained": bool(turn.get("trained")),
+        "tokens": short_number(turn.get("tokens")),
+        "calls": calls,
+    }
+
+
+def _extra(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else short_text(value, MAX_EXTRA_CHARACTERS)

@@ -1,0 +1,64 @@
+"""The runs' configs side by side, without what may be a secret: a report is made to be passed on."""
+
+import json
+import re
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from verl_ext.checkpoint import names
+from verl_ext.config.keys import FIELDS, Flat, flatten
+from verl_ext.tracking.history import Line
+from verl_ext.tracking.report_values import short_text
+
+MAX_CHARACTERS = 20_000
+_MAY_BE_SECRET = re.compile(
+    r"^ray_kwargs\.|\.(engine|reward)_kwargs\.|(api_?key|secret|password|[._]token)$", re.IGNORECASE
+)
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
+
+
+def describe_settings(run_dirs: dict[str, Path]) -> Line:
+    """A row for each key, with its text in each run, and the names of the runs whose config is missing."""
+    configs = [_read(run_dir) for run_dir in run_dirs.values()]
+    rows = []
+    for key in dict.fromkeys(key for config in configs for key in config):
+        # A key that an earlier release did not have stood at its default.
+        default = json.loads(_as_json(FIELDS[key].default)) if key in FIELDS else None
+        known = [config.get(key, default) for config in configs if config]
+        texts = [_text(key, config[key], known) if key in config else None for config in configs]
+        rows.append({"key": key, "values": texts, "differs": any(value != known[0] for value in known)})
+    return {"rows": rows, "missing": [name for name, config in zip(run_dirs, configs, strict=True) if not config]}
+
+
+def _text(key: str, value: Any, of_all_runs: list[Any]) -> str:
+    if value and isinstance(value, (str, list)) and _MAY_BE_SECRET.search(key):
+        is_shared = all(other == value for other in of_all_runs)
+        return "(hidden)" if is_shared else f"(hidden value {of_all_runs.index(value) + 1})"
+    text = value if value and isinstance(value, str) else _as_json(value)
+    return short_text(_LOGIN_IN_URL.sub("(hidden)", text), MAX_CHARACTERS)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _read(run_dir: Path) -> Flat:
+    """The config, and the fingerprints of the data and code that it names, which may differ under one path."""
+    config: Flat = {}
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        config |= _parse((run_dir / names.CONFIG).read_text(encoding="utf-8"))
+        recorded = json.loads((run_dir / names.IDENTITY).read_bytes())["settings"]
+        config |= {
+            f"{key} (fingerprint)": value for key, value in recorded.items() if str(value).startswith("content ")
+        }
+    return config
+
+
+@lru_cache(maxsize=1)  # parsing takes longer than all the rest of a young run's report
+def _parse(text: str) -> Flat:
+    tree = yaml.safe_load(text)
+    return flatten(tree, lambda key: False, keep_empty=True) if isinstance(tree, dict) else {}
