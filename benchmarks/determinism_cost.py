@@ -33,7 +33,7 @@ def measure(plan: Plan) -> None:
     with torch.no_grad():
         batcher = TorchModel(plan.engine).batcher
         for _ in range(2):
-            batcher.cache.reset()
+            batcher.forget()
             started = time.perf_counter()
             for j in range(32):
                 batcher.add(

@@ -30,6 +30,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     )
     export.add_argument("output", type=Path, metavar="OUTPUT")
     export.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base model")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32, with towers as they were")
     evaluate = command("eval", "evaluate.evaluate", "Score a model or a checkpoint: avg@k, pass@k and maj@k.")
     evaluate.add_argument("model", metavar="MODEL", help="a hub name, a model folder, a checkpoint or a run")
     evaluate.add_argument(

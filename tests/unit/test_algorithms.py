@@ -16,7 +16,7 @@ from verl_ext.algorithms.kl import kl_estimate, next_kl_coefficient
 from verl_ext.algorithms.losses import POLICY_LOSSES, Aggregation
 from verl_ext.algorithms.sample import joined
 from verl_ext.algorithms.stats import Stats
-from verl_ext.config import checks
+from verl_ext.config import rules
 from verl_ext.config.settings import KlTerm, Rejection
 from verl_ext.core.errors import UserError
 from verl_ext.learner.learning_rate import learning_rate
@@ -98,7 +98,7 @@ def test_sequence_weights_rejection_and_the_gap_count_sampled_tokens_of_all_segm
 
 
 def test_the_config_offers_exactly_what_exists():
-    assert {*checks.ESTIMATORS} == {*advantages.ESTIMATORS} and {*checks.LOSSES, "reinforce"} == {*POLICY_LOSSES}
+    assert {*rules.ESTIMATORS} == {*advantages.ESTIMATORS} and {*rules.LOSSES, "reinforce"} == {*POLICY_LOSSES}
 
 
 @pytest.mark.parametrize("name", VERL["advantages"])

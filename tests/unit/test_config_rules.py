@@ -1,6 +1,7 @@
 """verl's spellings, the checks, the described plan and the settings that guard a resume."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -8,19 +9,31 @@ from verl_ext.config import memory, verl_keys
 from verl_ext.config.changes import result_settings
 from verl_ext.config.checks import check_plan, guarantee
 from verl_ext.config.correction import correction_settings
-from verl_ext.config.describe import ModelShape, describe_plan
+from verl_ext.config.describe import describe_plan
+from verl_ext.config.fitting import memory_problem
 from verl_ext.config.keys import FIELDS, nest, settings_of
 from verl_ext.config.loading import config_from_dict, load_config
 from verl_ext.config.plan import make_plan
 from verl_ext.config.settings import Rejection
 from verl_ext.core.errors import UserError
+from verl_ext.core.shape import AttentionShape, ModelShape
 
 SHORT = {name: f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref")} | {
     "corr": "algorithm.rollout_correction",
     "filter": "algorithm.filter_groups",
     "overlong": "reward.reward_kwargs.overlong_buffer_cfg",
 }
-SHAPE = ModelShape(parameters=8 * 2**30, layers=32, hidden=4096, intermediate=12288, kv_width=1024)
+SHAPE = ModelShape(
+    parameters=8 * 2**30,
+    multiplied=7 * 2**30,
+    largest_block=2**28,
+    outside_blocks=2**30,
+    layers=32,
+    hidden=4096,
+    intermediate=12288,
+    vocabulary=2**17,
+    attention=(AttentionShape(heads=32, key_heads=8, width=128),) * 32,
+)
 
 
 def spelled_out(text):
@@ -280,9 +293,25 @@ def test_the_guarantee_is_no_stronger_than_the_engine(text, gpus, start):
 def test_memory_follows_sharding_and_warns_of_a_sequence_that_cannot_fit(monkeypatch):
     monkeypatch.setenv("PATH", "")  # no nvidia-smi, so 80 GiB is assumed
     assert memory.estimate_memory(plan(gpus=8), SHAPE).learner_state == 16 * memory.GIB
-    assert "Warning" not in describe_plan(plan(gpus=8), 1, 1, SHAPE)
-    text = describe_plan(plan("data.max_response_length=400000", gpus=8), 1, 1, SHAPE)
-    assert [warning in text for warning in ("probably not fit", "fit in the KV cache")] == [True] * 2
+    assert memory_problem(plan(gpus=8), SHAPE) is None
+    assert "probably not fit" in memory_problem(plan("data.max_response_length=400000", gpus=8), SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("text", "gpus", "scale", "named"),
+    [
+        ("data.max_response_length=200000", 8, 1, "ulysses_sequence_parallel_size"),
+        ("trainer.nnodes=16", 8, 4.5, "tensor_model_parallel_size"),
+        ("rollout.gpu_memory_utilization=0.9", 8, 1, "gpu_memory_utilization"),
+    ],
+)
+def test_the_settings_that_a_memory_warning_names_do_fit(monkeypatch, text, gpus, scale, named):
+    monkeypatch.setenv("PATH", "")
+    shape = replace(SHAPE, parameters=int(scale * SHAPE.parameters))
+    advice = memory_problem(plan(text, gpus), shape).partition("It would fit with ")[2].removesuffix(".")
+    assert named in advice
+    kept = "" if text.partition("=")[0] in advice else text
+    assert memory_problem(plan(f"{kept} {advice}", gpus), shape) is None
 
 
 def test_an_engine_that_stays_awake_counts_beside_the_update(monkeypatch):
@@ -291,7 +320,7 @@ def test_an_engine_that_stays_awake_counts_beside_the_update(monkeypatch):
         memory.estimate_memory(plan(f"rollout.name=vllm rollout.free_cache_engine={free}", gpus=8), SHAPE)
         for free in ("true", "false")
     )
-    assert awake.peak == pytest.approx(awake.learner_state + awake.activations + awake.engine_weights + awake.kv_cache)
+    assert awake.peak == pytest.approx(awake.learner_state + awake.activations + awake.overhead + 0.5 * awake.capacity)
     assert asleep.peak < awake.peak
 
 
@@ -309,10 +338,3 @@ def test_only_settings_that_affect_results_guard_a_resume():
         "val_split",
         "name",
     }
-
-
-def test_the_model_shape_is_read_from_the_model():
-    from tests.tiny import tiny_model
-
-    shape = memory.model_shape(model := tiny_model())
-    assert (shape.parameters, shape.kv_width) == (model.num_parameters(), 32)

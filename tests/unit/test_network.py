@@ -10,8 +10,9 @@ from verl_ext.kernels.cpu import block_attention
 from verl_ext.kernels.cpu.block_attention import BlockAttention
 from verl_ext.kernels.cpu.kernels import CpuKernels
 from verl_ext.kernels.prefix_tree import PrefixTree
+from verl_ext.kernels.scoring import Scoring
 from verl_ext.learner.network import Network
-from verl_ext.learner.packing import cutter, rank_of_each
+from verl_ext.learner.packing import cutter
 
 CPU = torch.device("cpu")
 
@@ -31,7 +32,7 @@ def rows():
 
 
 def notes_of(network):
-    network.choose_path(True, 300)
+    network.choose_path(True)
     return network.notes
 
 
@@ -55,7 +56,7 @@ def outputs_and_gradients(network):
         ("llama", {}),
         ("llama", {"tie_word_embeddings": False}),
         ("llama", {"mlp_bias": True, "pad_token_id": 5}),
-        ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 4}),
         ("smollm3", {}),
         ("qwen2", {}),
         ("qwen3", {}),
@@ -102,14 +103,13 @@ def test_long_branches_that_are_halved_get_plain_attentions_gradient(threads, le
     *parts, grad = (torch.randn(1, heads, len(nodes), 8, generator=generator) for heads in (3, 1, 1, 3))
     parts = [part.requires_grad_() for part in parts]
     plain = torch.nn.functional.scaled_dot_product_attention(*parts, visible, scale=0.3, enable_gqa=True)
-    packed = BlockAttention(tree, torch.float32)(*parts, 0.3).transpose(1, 2)
+    packed = BlockAttention(tree)(*parts, Scoring(0.3)).transpose(1, 2)
     found, expected = (torch.autograd.grad(output, parts, grad) for output in (packed, plain))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("family", "config"), [("mistral", {"sliding_window": 4}), ("bloom", {}), ("gemma2", {})])
-def test_what_cannot_be_packed_exactly_takes_the_plain_path_and_says_so(family, config):
-    network = Network(tiny_model(family, **config), CPU, torch.float32)
+def test_what_cannot_be_packed_exactly_takes_the_plain_path_and_says_so():
+    network = Network(tiny_model("bloom"), CPU, torch.float32)
     expected = outputs_and_gradients(network)
     [note] = notes_of(network)
     assert "plain" in note and not network.packed
@@ -136,8 +136,8 @@ def test_the_probe_catches_a_layer_that_only_has_a_known_name():
 
 def test_no_mask_spans_the_pack():
     answers = np.random.default_rng(0).integers(4, 44, (4, 4096))
-    attention = BlockAttention(PrefixTree([sequence(np.arange(50), answer) for answer in answers]), torch.float32)
-    assert all(piece.mask is None for piece in attention.own + attention.inherited)
+    attention = BlockAttention(PrefixTree([sequence(np.arange(50), answer) for answer in answers]))
+    assert all(piece.mask is None for kind in attention.pieces(None) for piece in kind)
 
 
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(np.array)
@@ -161,8 +161,3 @@ def test_micro_batches_can_be_limited_by_sequences_and_count_padding_on_the_plai
     batch = [sequence(np.arange(4), np.arange(length)) for length in (1, 1, 1, 7)]
     assert micro_batches(batch, 100, 3, packed=True) == [[0, 1, 2], [3]]
     assert micro_batches(batch, 30, None, packed=False) == [[0, 1, 2], [3]]
-
-
-def test_rank_shares_are_balanced_by_tokens():
-    assert rank_of_each([90, 10, 10, 10, 30, 30], 2) == [0, 1, 1, 1, 1, 1]
-    assert len(set(rank_of_each([5, 5], 8))) == 2

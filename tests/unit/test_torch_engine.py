@@ -74,7 +74,7 @@ def test_log_probs_match_transformers_before_and_after_new_weights(model_folder,
     engine, batch = TorchModel(tiny_plan(model_folder(family, **config)).engine), requests(2)
     assert engine.notes == []
     prepacked = isinstance(engine._model.get_output_embeddings().product, invariant_layers.PrepackedProduct)
-    assert engine.batcher._runner.lean == (lean and prepacked)
+    assert engine.batcher.runner.lean == (lean and prepacked)
     assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < 1e-4
     other, generator = tiny_model(family, seed=1, **config), torch.Generator().manual_seed(0)
     for value in other.parameters():  # norms begin at 1 and biases at 0, which would hide a missing one
@@ -112,9 +112,9 @@ def test_answers_across_several_padded_lengths_match_transformers_and_ignore_the
 
 
 def test_an_architecture_that_cannot_share_prefixes_runs_plainly_and_says_so(model_folder):
-    engine, batch = TorchModel(tiny_plan(model_folder("mistral", sliding_window=4)).engine), requests(1, 2)
-    assert "sliding_window" in engine.notes[0]
-    assert largest_gap(tiny_model("mistral", sliding_window=4), batch, complete(engine, batch)) < 1e-4
+    engine, batch = TorchModel(tiny_plan(model_folder("bloom")).engine), requests(1, 2)
+    assert "attention cannot be replaced" in engine.notes[0]
+    assert largest_gap(tiny_model("bloom"), batch, complete(engine, batch)) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
@@ -145,7 +145,7 @@ def test_preempted_sequences_go_on_with_the_same_bits(model_folder):
 def test_late_joiners_and_aborts_leave_the_others_unchanged(model_folder):
     engine, batch = TorchModel(tiny_plan(model_folder()).engine), requests()
     expected, ended = complete(engine, batch), {}
-    engine.batcher.cache.reset()
+    engine.batcher.forget()
     for index, request in enumerate(batch):
         engine.batcher.add(request)
         ended |= engine.batcher.step()
@@ -249,7 +249,9 @@ def test_layers_of_real_widths_keep_the_prepacked_product_and_its_bits_for_a_lon
     with torch.random.fork_rng():
         torch.manual_seed(0)
         stock, rows = torch.nn.Linear(width, 64, bias=False), torch.randn(300, width)
-    layer = invariant_layers.InvariantLinear(stock, deterministic=True, keep_base=False)
+    layer = invariant_layers.InvariantLinear(
+        stock.weight.data, None, transposed=False, deterministic=True, keep_base=False
+    )
     assert isinstance(layer.product, invariant_layers.PrepackedProduct)
     together = layer(rows)
     torch.set_num_threads(1)

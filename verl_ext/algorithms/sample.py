@@ -18,8 +18,10 @@ class Sample(dict[str, Tensor]):
     are needed, and the algorithm adds mask, rewards, advantages and returns.
     """
 
-    def __init__(self, summary: Summary, columns: Columns) -> None:
+    def __init__(self, summary: Summary, columns: Columns, pack: int = 0) -> None:
         super().__init__({name: torch.from_numpy(columns[name]) for name in columns.keys() - {"tokens", "trained"}})
+        self.pack = pack
+        """Samples of different packs never share a micro-batch."""
         self.summary, ends = summary, np.cumsum(summary.segment_lengths)[:-1]
         segments = zip(np.split(columns["tokens"], ends), np.split(columns["trained"], ends), strict=True)
         self.sequences = [TokenSequence.of(tokens, trained) for tokens, trained in segments if trained.any()]

@@ -1,107 +1,129 @@
-"""Writing a checkpoint's policy as a Hugging Face folder, one bucket of weights at a time."""
+"""Writing a policy as a Hugging Face folder that can stand in for its base. Several processes may share the files."""
 
 import json
 import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from verl_ext.checkpoint import names
-from verl_ext.checkpoint.files import as_os_error, damaged_files, seal
-from verl_ext.checkpoint.shards import ShardReader, buckets_of, write_tensors
-from verl_ext.core.errors import UserError
+from verl_ext.checkpoint.files import Checksums, seal
+from verl_ext.checkpoint.shards import buckets_of, write_tensors
+from verl_ext.checkpoint.sources import ADAPTER_CONFIG, Source, base_with_adapter, policy_of
+from verl_ext.config.settings import Precision
 from verl_ext.system.durable import sync, write_atomically
 
 CHECKSUMS = "checksums.json"
 _FILE_NUMBERS = 1 << 29  # 2 GiB of float32
-_METADATA = {"format": "pt"}
+_THREADS = 4
 
 
-def export(checkpoint: Path, output: Path, merge: bool = False) -> None:
+class Written(NamedTuple):
+    """One writer's share of an export."""
+
+    checksums: Checksums
+    weight_map: dict[str, str]
+    size: int
+
+
+def export(checkpoint: Path, output: Path, merge: bool = False, dtype: Precision | None = None) -> None:
     """A LoRA checkpoint gives its adapter or, with `merge`, the base model with the adapter added in."""
-    partial = names.partial(output)
-    try:
-        shutil.copytree(checkpoint / names.DESCRIPTION, partial, dirs_exist_ok=True)
-        reader = ShardReader(checkpoint / names.POLICY)
-        if has_adapter(checkpoint):
-            _write_adapter(reader, partial, merge, checkpoint / names.STATE)
-        else:
-            _write_model(reader, partial)
-        checksums = seal(partial, sorted(path for path in partial.rglob("*") if path.is_file()))
-        write_atomically(partial / CHECKSUMS, json.dumps(checksums, indent=1))
-        partial.rename(output)
-        sync(output.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    _write(policy_of(checkpoint, merge), output, dtype)
 
 
-def merge_adapter(base: str, adapter: str, output: Path) -> None:
+def merge_adapter(base: str, adapter: str, output: Path, trust_remote_code: bool = False) -> None:
     """Write a whole model from a base and an adapter, each a folder or a hub name."""
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), adapter)
-    model.merge_and_unload().save_pretrained(output)
-    AutoTokenizer.from_pretrained(adapter if Path(adapter, "tokenizer_config.json").exists() else base).save_pretrained(
-        output
-    )
+    _write(base_with_adapter(base, adapter, trust_remote_code), output, None)
 
 
 def has_adapter(checkpoint: Path) -> bool:
-    return (checkpoint / names.DESCRIPTION / "adapter_config.json").exists()
+    return (checkpoint / names.DESCRIPTION / ADAPTER_CONFIG).exists()
 
 
-def ensure_export(checkpoint: Path) -> bool:
-    """Give the checkpoint a whole Hugging Face folder. Return whether a damaged one was replaced."""
-    output = checkpoint / names.EXPORT
+def recorded_checksums(output: Path) -> Checksums | None:
     try:
-        if not damaged_files(output, dict(json.loads((output / CHECKSUMS).read_text()))):
-            return False
+        return dict(json.loads((output / CHECKSUMS).read_text()))
     except (OSError, ValueError, TypeError):
-        pass
-    existed = output.exists()
-    shutil.rmtree(output, ignore_errors=True)
-    export(checkpoint, output)
-    return existed
+        return None
 
 
-def _write_model(reader: ShardReader, folder: Path) -> None:
-    buckets, weight_map, size = buckets_of(reader.shapes, _FILE_NUMBERS), dict[str, str](), 0
-    for number, bucket in enumerate(buckets, 1):
-        file = f"model-{number:05}-of-{len(buckets):05}.safetensors" if len(buckets) > 1 else "model.safetensors"
-        write_tensors(folder / file, {name: reader.read(name) for name in bucket}, _METADATA)
-        weight_map |= dict.fromkeys(bucket, file)
-        size += (folder / file).stat().st_size
-    if len(buckets) > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+@contextmanager
+def draft_of(output: Path) -> Iterator[Path]:
+    """The folder that the shares are written to, until `complete` gives it its name."""
+    draft = names.partial(output)
+    try:
+        draft.mkdir(parents=True, exist_ok=True)
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_adapter(reader: ShardReader, folder: Path, merge: bool, state: Path) -> None:
-    weights = folder / "adapter_model.safetensors"
-    write_tensors(weights, {f"base_model.model.{name}": reader.read(name) for name in reader.shapes}, _METADATA)
-    if not merge:
-        (folder / "config.json").unlink()  # beside it, transformers would look for full weights here
-        return
-    from peft import PeftConfig, PeftModel
-    from transformers import AutoModelForCausalLM
+def write_share(source: Source, draft: Path, dtype: Precision | None, writers: int, writer: int) -> Written:
+    """Write every so-manyth file. Untrained tensors keep their stored precision unless `dtype` is given."""
+    untrained, groups = source.description.untrained, {group[0]: group for group in source.groups}
+    sizes: dict[str, tuple[int, ...]] = {n: (sum(source.sizes.get(own, 0) for own in groups[n]),) for n in groups}
+    buckets = buckets_of(sizes | {name: tuple(tensor.shape) for name, tensor in untrained.items()}, _FILE_NUMBERS)
+    wide = _kept_wide(source.description.dtypes)
 
-    from verl_ext.models.config import load_model_config
-    from verl_ext.models.identity import weights_identity
-    from verl_ext.models.loading import load_checked, require_whole
+    def stored(name: str, tensor: Tensor, default: torch.dtype) -> Tensor:
+        wanted = torch.float32 if name in wide else getattr(torch, dtype) if dtype else default
+        return tensor.to(wanted) if tensor.is_floating_point() else tensor
 
-    base_name, generation = (
-        str(PeftConfig.from_pretrained(str(folder)).base_model_name_or_path),
-        folder / "generation_config.json",
-    )
-    recorded = json.loads(state.read_text())["settings"]["actor_rollout_ref.model.path"]
-    if recorded.startswith("content ") and recorded != weights_identity(base_name):
-        raise UserError(f"{base_name} no longer holds the weights that the adapter was trained on. Restore them.")
-    base, missing, _ = load_checked(
-        AutoModelForCausalLM, base_name, config=load_model_config(str(folder)), dtype="float32"
-    )
-    require_whole(base_name, missing, [])
-    merged, stop_tokens = PeftModel.from_pretrained(base, folder).merge_and_unload(), generation.read_text()
-    weights.unlink()
-    (folder / "adapter_config.json").unlink()
-    with as_os_error():
-        merged.save_pretrained(folder)
-    generation.write_text(stop_tokens)
+    files = _write_description(source, draft, dtype) if writer == 0 else []
+    weight_map, size = dict[str, str](), 0
+    for index in range(writer, len(buckets), writers):
+        trained = source.read([name for first in buckets[index] for name in groups.get(first, ())])
+        tensors = {name: stored(name, tensor, torch.float32) for name, tensor in trained}
+        tensors |= {n: stored(n, untrained[n], untrained[n].dtype) for n in buckets[index] if n not in groups}
+        file = "model.safetensors" if len(buckets) == 1 else f"model-{index + 1:05}-of-{len(buckets):05}.safetensors"
+        files.append(draft / (f"adapter_{file}" if source.is_adapter else file))
+        write_tensors(files[-1], tensors, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    return Written(seal(draft, files), weight_map, size)
+
+
+def complete(draft: Path, shares: list[Written], output: Path) -> None:
+    checksums = {name: own for share in shares for name, own in share.checksums.items()}
+    weight_map = {name: file for share in shares for name, file in share.weight_map.items()}
+    if len(set(weight_map.values())) > 1:
+        index = {"metadata": {"total_size": sum(share.size for share in shares)}, "weight_map": weight_map}
+        (file := draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=1, sort_keys=True))
+        checksums |= seal(draft, [file])
+    write_atomically(draft / CHECKSUMS, json.dumps(checksums, indent=1, sort_keys=True))
+    draft.rename(output)
+    sync(output.parent)
+
+
+def _write(source: Source, output: Path, dtype: Precision | None) -> None:
+    with draft_of(output) as draft, ThreadPoolExecutor(_THREADS) as threads:
+        complete(
+            draft, list(threads.map(partial(write_share, source, draft, dtype, _THREADS), range(_THREADS))), output
+        )
+
+
+def _write_description(source: Source, folder: Path, dtype: Precision | None) -> list[Path]:
+    description = source.description
+    if not source.is_adapter:
+        fields = _with_dtype(description.fields("config.json"), dtype or "float32")
+        named = fields if fields.keys() & {"dtype", "torch_dtype"} else fields | {"dtype": dtype or "float32"}
+        description = description.changing("config.json", **named)
+    return description.write_files(folder)
+
+
+def _with_dtype(fields: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A wrapper's parts name their own."""
+    nested = {name: _with_dtype(own, dtype) for name, own in fields.items() if isinstance(own, dict)}
+    return fields | nested | {name: dtype for name in ("dtype", "torch_dtype") if fields.get(name)}
+
+
+def _kept_wide(dtypes: dict[str, str]) -> set[str]:
+    """Those that a model in half precision stores in float32, such as a router's bias."""
+    is_half = any(dtype in ("bfloat16", "float16") for dtype in dtypes.values())
+    return {name for name, dtype in dtypes.items() if is_half and dtype == "float32"}

@@ -1,8 +1,9 @@
 """Where a run starts: which checkpoint, whether it belongs to this run, and what becomes of the folder's past."""
 
 import json
+import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from verl_ext.core.progress import Progress
 from verl_ext.system.durable import write_atomically
 
 MODEL_KEY, KL_KEY = "actor_rollout_ref.model.path", "algorithm.kl_ctrl.kl_coef"
+_MOST_BYTES_ON_THE_DRIVER = 8 << 30
 _NEW_FOLDER = "choose another trainer.default_local_dir, or set trainer.overwrite=true to delete it"
 _GO_ON = "To go on with it, set trainer.resume_mode=auto"
 
@@ -31,6 +33,7 @@ class Resume:
 
     def __init__(self, settings: ResumeSettings, warn: Callable[[str, str], None]) -> None:
         self._settings, self._run_dir, self._warn = settings, settings.run_dir, warn
+        self._damage: dict[Path, str] = {}
 
     def find_start(self) -> Checkpoint | None:
         if not self._settings.enabled:
@@ -99,6 +102,14 @@ class Resume:
         rewind(self._run_dir, start.progress.step if start else None, keep_aside=True)
         return start
 
+    def after_damage(self, start: Checkpoint, problems: Iterable[str]) -> Checkpoint:
+        """Where the run goes on, now that the ranks have found its start damaged."""
+        self._damage[start.folder] = "; ".join(problems)
+        earlier = self.after_loss(None)
+        self._damage.clear()  # it has been put aside, and its name will be used again
+        assert earlier, "With none left, the search raises."
+        return earlier
+
     def first_progress(self, start: Checkpoint | None, identity: Identity, needs_base: bool) -> Progress:
         """`identity` now has the loaded base model's fingerprint, on which a reference or adapters depend."""
         kl_coefficient = identity.settings[KL_KEY]
@@ -141,7 +152,7 @@ class Resume:
             problems.append(f"global_step_{named} is missing")
         for folder in found.values():
             try:
-                checkpoint = self._usable(folder)
+                checkpoint = self._usable(folder, _MOST_BYTES_ON_THE_DRIVER)
             except Damaged as damage:
                 problems.append(f"{folder.name} is damaged: {damage}")
                 continue
@@ -155,8 +166,10 @@ class Resume:
             )
         return None
 
-    def _usable(self, folder: Path) -> Checkpoint:
-        checkpoint, policy = verify(folder), self._settings.lost_reference
+    def _usable(self, folder: Path, most_bytes: float = math.inf) -> Checkpoint:
+        if folder in self._damage:
+            raise Damaged(self._damage[folder])
+        checkpoint, policy = verify(folder, most_bytes), self._settings.lost_reference
         if checkpoint.reference_problem and policy == "previous_checkpoint":
             raise Damaged(checkpoint.reference_problem)
         if checkpoint.reference_problem and policy == "error":

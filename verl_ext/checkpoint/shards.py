@@ -22,8 +22,12 @@ class Shard(NamedTuple):
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    apart, seen = {}, set[int]()
+    for name, tensor in tensors.items():  # safetensors refuses two names for one tensor, as of a tied head
+        apart[name] = (tensor.clone() if tensor.data_ptr() in seen else tensor).contiguous()
+        seen.add(tensor.data_ptr())
     with as_os_error():
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
+        save_file(apart, path, metadata)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
 
 
@@ -49,6 +53,11 @@ def buckets_of(shapes: dict[str, tuple[int, ...]], most_numbers: int) -> list[li
     return buckets
 
 
+def bare_name(name: str) -> str:
+    """Format 1 loaded some wrappers as their language model alone, and gave the critic the whole of others."""
+    return name.replace("language_model.", "", 1)
+
+
 class ShardReader:
     """Reads any rows of any tensor of a part, however many ranks wrote it."""
 
@@ -61,15 +70,21 @@ class ShardReader:
             for name, (first_row, shape) in json.loads(file.metadata()["places"]).items():
                 self.shapes[name] = tuple(shape)
                 self._pieces[name][first_row] = file
+        self._by_bare_name = {bare_name(name): name for name in self.shapes}
+
+    def find(self, name: str) -> str | None:
+        """The name under which the part has this tensor."""
+        return name if name in self.shapes else self._by_bare_name.get(bare_name(name))
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
-        if self.shapes.get(name) != shape:
+        if (found := self.shapes.get(self.find(name) or name)) != shape:
             raise UserError(
                 f"{self._part} does not fit the model: {name} should have the shape {shape}, but has "
-                f"{self.shapes.get(name, 'none')}. Resume with the model and LoRA settings that wrote it."
+                f"{found or 'none'}. Resume with the model and LoRA settings that wrote it."
             )
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
+        name = self.find(name) or name
         pieces = [(first, file.get_tensor(name)) for first, file in sorted(self._pieces[name].items())]
         wanted = [
             piece if rows is None else piece[max(rows.start - first, 0) : max(rows.stop - first, 0)]

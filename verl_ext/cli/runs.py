@@ -5,6 +5,7 @@ from pathlib import Path
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import newest_verified
+from verl_ext.config.settings import Precision
 from verl_ext.core.errors import UserError
 from verl_ext.tracking.compare import compare_runs
 from verl_ext.tracking.report import write_report
@@ -24,7 +25,7 @@ def report(runs: list[Path], output: Path | None) -> None:
     logger.info("Wrote %s", output)
 
 
-def export(source: Path, output: Path, merge: bool) -> None:
+def export(source: Path, output: Path, merge: bool, dtype: Precision | None = None) -> None:
     from verl_ext.checkpoint.export import export as write_export
     from verl_ext.checkpoint.export import has_adapter
 
@@ -34,7 +35,7 @@ def export(source: Path, output: Path, merge: bool) -> None:
     if merge and not has_adapter(checkpoint):
         raise UserError(f"{checkpoint} has no LoRA adapter, so there is nothing to merge. Leave --merge out.")
     try:
-        write_export(checkpoint, output.absolute(), merge)
+        write_export(checkpoint, output.absolute(), merge, dtype)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error}") from None
     logger.info("Wrote %s from %s", output, checkpoint)

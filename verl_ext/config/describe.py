@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 
 from verl_ext.config.checks import guarantee
-from verl_ext.config.memory import GIB, ModelShape, estimate_memory
+from verl_ext.config.memory import estimate_memory, gib
 from verl_ext.config.resolved import Resolved
+from verl_ext.core.shape import ModelShape
 
 Lines = Iterator[tuple[str, str]]
 
 
-def describe_plan(plan: Resolved, train_rows: int, validation_rows: int, model_shape: ModelShape | None) -> str:
+def describe_plan(plan: Resolved, train_rows: int, validation_rows: int, model_shape: ModelShape) -> str:
     lines = [
         *_sizes(plan, train_rows, validation_rows, model_shape),
         *_algorithm(plan),
         *_workers(plan),
-        *(_memory(plan, model_shape) if model_shape else [("Memory", "not estimated: the model's shape is unknown")]),
+        *_memory(plan, model_shape),
     ]
     return "\n".join(f"{label:<12} {text}" for label, text in lines)
 
@@ -23,10 +24,10 @@ def _count(number: int, unit: str) -> str:
     return f"{number:,} {unit}{'' if number == 1 else 's'}"
 
 
-def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelShape | None) -> Lines:
+def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelShape) -> Lines:
     config, data = plan.config, plan.config.data
     batch, answers, rule = data.train_batch_size, config.rollout.n, config.algorithm.filter_groups
-    size = f", {shape.parameters / 1e6:,.1f} million parameters" if shape else ""
+    size = f", {shape.parameters / 1e6:,.1f} million parameters"
     yield (
         "Model",
         str(config.model.path) + size + (f", LoRA of rank {rank}" if (rank := config.model.lora_rank) else ""),
@@ -102,16 +103,9 @@ def _workers(plan: Resolved) -> Lines:
 
 
 def _memory(plan: Resolved, shape: ModelShape) -> Lines:
-    def gib(size: float) -> str:
-        return f"{size / GIB:,.1f} GiB"
-
-    memory, longest = estimate_memory(plan, shape), f"the longest sequence ({plan.max_length:,} tokens)"
+    memory = estimate_memory(plan, shape)
     yield "Memory", f"roughly {gib(memory.peak)} at the peak, against {gib(memory.capacity)} {memory.capacity_source}"
     yield "", f"learner: {gib(memory.learner_state)} of weights and optimizer, {gib(memory.activations)} of activations"
     yield "", f"engine: {gib(memory.engine_weights)} of weights, {gib(memory.kv_cache)} of KV cache"
-    if memory.peak > memory.capacity:
-        yield "Warning", f"{longest} will probably not fit. Shorten it, or use more devices, offload or LoRA."
-    if memory.longest_kv > memory.kv_cache:
-        key = "gpu_memory_utilization" if (plan.device, plan.engine_name) == ("cuda", "vllm") else "kv_cache_gib"
-        needed = f"it takes {gib(memory.longest_kv)}. Raise actor_rollout_ref.rollout.{key}."
-        yield "Warning", f"{longest} will not fit in the KV cache: {needed}"
+    if memory.overhead:
+        yield "", f"other: {gib(memory.overhead)} of CUDA contexts, NCCL buffers and weights in transit"

@@ -1,26 +1,20 @@
-"""A rough estimate of memory, from the model's config alone."""
+"""An estimate of memory from the model's sizes."""
 
 import subprocess
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import psutil
 
 from verl_ext.config.resolved import Resolved
+from verl_ext.core.shape import ModelShape
 
 GIB = 2**30
 BYTES = {"float32": 4, "bfloat16": 2}
-TRAINED = 16  # bytes a parameter: the float32 weight, its gradient and AdamW's two moments
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelShape:
-    parameters: int
-    layers: int
-    hidden: int
-    intermediate: int
-    kv_width: int
-    """Key heads times their size."""
+_CONTEXT = 0.6 * GIB  # CUDA's, with its kernels and cuBLAS's workspace, in each process on a GPU
+_COMMUNICATOR = 0.5 * GIB  # NCCL's buffers, for each group of ranks
+_ENGINE_WORKSPACE = 2 * GIB  # vLLM's activations and CUDA graphs, which it takes out of its share
+_LOGITS_AT_ONCE = 1 << 27
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,74 +23,106 @@ class Memory:
 
     learner_state: float
     activations: float
+    """With the weights that a pass gathers, and their gradients."""
+    overhead: float
+    """CUDA contexts, NCCL's buffers and the weights on their way to the engines."""
     engine_weights: float
     kv_cache: float
     longest_kv: float
     """The cache that the longest sequence takes."""
-    peak: float
-    """On CPU, of all the workers on a node."""
+    training_peak: float
+    generating_peak: float
     capacity: float
     capacity_source: str
 
+    @property
+    def peak(self) -> float:
+        """On CPU, of all the workers on a node."""
+        return max(self.training_peak, self.generating_peak)
 
-def model_shape(model: Any) -> ModelShape | None:
-    """None for an architecture that this estimate does not know."""
-    try:
-        text = model.config.get_text_config()
-        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        return ModelShape(
-            parameters=model.num_parameters(),
-            layers=text.num_hidden_layers,
-            hidden=text.hidden_size,
-            intermediate=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
-            kv_width=head_size * (getattr(text, "num_key_value_heads", None) or text.num_attention_heads),
-        )
-    except (ValueError, AttributeError, RuntimeError):
-        return None
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.capacity and self.longest_kv <= self.kv_cache
 
 
 def estimate_memory(plan: Resolved, shape: ModelShape) -> Memory:
     config, rollout, fsdp = plan.config, plan.config.rollout, plan.config.actor.fsdp_config
-    capacity, source = _capacity(plan)
-    shard = shape.parameters / plan.learner_shards
-    lora = config.model.lora_rank > 0
-    state = shard * ((4 if lora else TRAINED) + 4 * (plan.uses_reference and not lora) + TRAINED * plan.uses_critic)
-
-    # Numbers that a token leaves behind for the backward pass. A sequence is never split, whatever the budget.
-    layer = 10 * shape.hidden + 4 * shape.intermediate
-    kept = shape.layers * shape.hidden + 2 * layer if plan.gradient_checkpointing else shape.layers * layer
-    activations = max(plan.micro_batch_tokens, plan.max_length) * kept * BYTES[plan.compute_dtype]
-
-    number = BYTES[plan.engine_dtype] / rollout.tensor_model_parallel_size
-    weights = shape.parameters * number
+    capacity, source = _capacity(plan.device)
+    resting, gradients = _learner_state(plan, shape)
+    activations, overhead = _activations(plan, shape), _overhead(plan, shape)
+    split = rollout.tensor_model_parallel_size
+    weights = shape.parameters * (1 if rollout.quantization else BYTES[plan.engine_dtype]) / split
+    numbers = sum(2 * -(-own.key_heads // split) * own.width for own in shape.attention)
+    longest_kv = plan.max_length * numbers * BYTES[plan.engine_dtype]
     cache = rollout.kv_cache_gib * GIB
+    generating = weights + cache
     if plan.device == "cuda" and plan.engine_name == "vllm":
-        cache = max(0, rollout.gpu_memory_utilization * capacity - weights)
-
-    training, generating = state + activations, weights + cache
+        cache = max(0, rollout.gpu_memory_utilization * capacity - weights - _ENGINE_WORKSPACE)
+        generating = weights + cache + _ENGINE_WORKSPACE
+    training = resting + gradients + activations
     if plan.device == "cpu":
         training *= -(-plan.num_learners // config.trainer.nnodes)
         generating *= -(-plan.num_rollout_workers // (plan.rollout_nodes or config.trainer.nnodes))
-    if plan.rollout_nodes:
-        peak = max(training, generating)
-    elif plan.shares_gpus and plan.engine_name == "vllm" and rollout.free_cache_engine:
-        peak = max(training, generating + (0 if fsdp.param_offload and fsdp.optimizer_offload else state))
-    else:
-        peak = training + generating
+    if plan.shares_gpus and plan.engine_name == "vllm" and rollout.free_cache_engine:
+        generating += 0 if fsdp.param_offload and fsdp.optimizer_offload else resting
+    elif not plan.rollout_nodes:
+        training = generating = training + generating
     return Memory(
-        learner_state=state,
+        learner_state=resting + gradients,
         activations=activations,
+        overhead=overhead,
         engine_weights=weights,
         kv_cache=cache,
-        longest_kv=plan.max_length * 2 * shape.layers * shape.kv_width * number,
-        peak=peak,
+        longest_kv=longest_kv,
+        training_peak=training + overhead,
+        generating_peak=generating + overhead,
         capacity=capacity,
         capacity_source=source,
     )
 
 
-def _capacity(plan: Resolved) -> tuple[float, str]:
+def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
+    """What stays between updates, and the gradients."""
+    master, frozen = BYTES[plan.config.actor.fsdp_config.model_dtype], BYTES[plan.compute_dtype]
+    rank, whole = plan.config.model.lora_rank, shape.parameters
+    trained = (rank * shape.linear_widths if rank else whole) + whole * plan.uses_critic
+    untrained = whole * (bool(rank) or plan.uses_reference)
+    kept = untrained * (master if plan.config.ref.update_freq else frozen) + trained * 3 * master  # AdamW has two
+    return kept / plan.learner_shards, trained * master / plan.learner_shards
+
+
+def _activations(plan: Resolved, shape: ModelShape) -> float:
+    size = BYTES[plan.compute_dtype]
+    tokens = max(plan.micro_batch_tokens, plan.max_length / plan.sequence_ranks)
+    layer = 10 * shape.hidden + 4 * shape.intermediate  # numbers that a token leaves behind for the backward pass
+    kept = tokens * size * shape.layers * (shape.hidden if plan.gradient_checkpointing else layer)
+    in_a_block = tokens * size * (layer + 2 * shape.intermediate) if plan.gradient_checkpointing else 0
+    in_the_head = 10 * min(_LOGITS_AT_ONCE, tokens * shape.vocabulary) + 6 * shape.vocabulary * shape.hidden
+    if plan.device == "cpu" and plan.num_learners == 1:
+        return kept + max(in_a_block, in_the_head)
+    # FSDP keeps what is outside the blocks whole, gathers a block ahead, and reduces gradients in float32.
+    in_a_block += shape.largest_block * (3 * size + 4) + shape.vocabulary * shape.hidden * size
+    at_the_end = shape.outside_blocks * (size + 4) + shape.largest_block * 4
+    return shape.outside_blocks * size + max(kept + in_a_block, kept + in_the_head, at_the_end)
+
+
+def _overhead(plan: Resolved, shape: ModelShape) -> float:
     if plan.device == "cpu":
+        return 0
+    rollout, staleness = plan.config.rollout, plan.config.trainer.max_staleness
+    processes = 1 if plan.is_local else 3 if plan.shares_gpus else 2  # the learner, the rollout worker and vLLM's
+    groups = (plan.num_learners > 1) + (plan.sequence_ranks > 1) + (plan.gpus_a_replica > 1 or not plan.shares_gpus)
+    sent = BYTES[plan.engine_dtype] * (plan.config.model.lora_rank * shape.linear_widths or shape.parameters)
+    bucket = min(
+        sent, max(rollout.weight_bucket_mib * 2**20, BYTES[plan.engine_dtype] * shape.vocabulary * shape.hidden)
+    )
+    versions = (staleness + 1) * sent / plan.learner_shards if staleness else 0
+    return processes * _CONTEXT + groups * _COMMUNICATOR + 2 * bucket + versions
+
+
+@cache
+def _capacity(device: str) -> tuple[float, str]:
+    if device == "cpu":
         return psutil.virtual_memory().total, "of host memory"
     try:  # asking torch would take a share of the GPU for the driver
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
@@ -104,3 +130,7 @@ def _capacity(plan: Resolved) -> tuple[float, str]:
         return min(map(float, answer.split())) * 2**20, "a GPU"
     except (OSError, ValueError, subprocess.SubprocessError):
         return 80 * GIB, "a GPU (assumed: none is visible)"
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"

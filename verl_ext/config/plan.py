@@ -111,7 +111,7 @@ class Plan(Resolved):
 
     @cached_property
     def engine(self) -> s.EngineSettings:
-        rollout = self.config.rollout
+        rollout, lora, is_vllm = self.config.rollout, self.model.lora, self.engine_name == "vllm"
         vllm = s.VllmSettings(
             gpus=rollout.tensor_model_parallel_size,
             data_ranks=rollout.data_parallel_size,
@@ -133,7 +133,8 @@ class Plan(Resolved):
             prefix_caching=rollout.enable_prefix_caching,
             deterministic=self.deterministic,
             insists_on_determinism=self.config.trainer.deterministic is True,
-            vllm=vllm if self.engine_name == "vllm" else None,
+            awaits_weights=bool(lora.start or (lora.merged and is_vllm)) if lora else is_vllm,
+            vllm=vllm if is_vllm else None,
         )
 
     @cached_property
@@ -240,6 +241,7 @@ class Plan(Resolved):
             bucket_bytes=self.config.rollout.weight_bucket_mib * 2**20,
             in_place=may_share and takes_turns and is_whole and len(self.gpus_by_node) == 1,
             transfer=self.weight_transfer,
+            takes_turns=takes_turns,
         )
 
     @cached_property

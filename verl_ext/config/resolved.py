@@ -83,9 +83,11 @@ class Resolved:
 
     @property
     def weight_transfer(self) -> Literal["object_store", "broadcast"]:
+        if self.is_local:  # which hands them over within its process
+            return "object_store"
         if (asked := self.config.trainer.weight_transfer) != "auto":
             return asked
-        return "broadcast" if self.device == "cuda" and self.rollout_nodes else "object_store"
+        return "broadcast" if self.device == "cuda" else "object_store"
 
     @property
     def tolerance(self) -> Tolerance | None:

@@ -132,6 +132,8 @@ class EngineSettings(Settings):
     prefix_caching: bool
     deterministic: bool
     insists_on_determinism: bool
+    awaits_weights: bool
+    """Whether it must be sent the first version, since what it loads by itself is not that."""
     vllm: VllmSettings | None
     """None for the torch engine."""
 
@@ -286,6 +288,8 @@ class WeightSettings(Settings):
     in_place: bool
     """Whether the engines can read the learner's own memory."""
     transfer: Literal["object_store", "broadcast"]
+    takes_turns: bool
+    """Whether a version is done with before the learner moves on."""
 
 
 class BufferSettings(Settings):

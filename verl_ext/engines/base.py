@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Completion:
 class Engine(Protocol):
     tokens_generated: int
     """Rises while the engine works, which tells a slow engine from a stalled one."""
+    usage: CacheUsage
     notes: list[str]
     """What the user should know about how this engine runs this model."""
 
@@ -52,7 +54,7 @@ class Engine(Protocol):
     async def load_weights(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
         """Overwrite weights in place and forget cached prefixes. No request may be running.
 
-        Tensors are whole, on the CPU, read-only, and named as in `named_parameters()` of the
+        Tensors are whole, on any device, read-only, and named as in `named_parameters()` of the
         transformers model, so a tied head comes once. With LoRA they are the adapters alone,
         as `<layer>.lora_A.weight` and `<layer>.lora_B.weight`.
         """

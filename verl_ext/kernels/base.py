@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.kernels.tree_attention import FlexAttention, TreeAttention
+from verl_ext.kernels.tree_attention import TreeAttention
 
 Pass = Callable[[], None]
 Cut = Callable[[int], tuple[list[list[int]], int]]
@@ -21,7 +21,9 @@ class Kernels:
     block_logits = 1 << 27
     """Logits that one softmax takes."""
 
-    def attention(self, tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> TreeAttention:
+    def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
+        from verl_ext.kernels.flex_attention import FlexAttention
+
         return FlexAttention(tree, device)
 
     def loading(self) -> AbstractContextManager[None]:
@@ -61,6 +63,6 @@ class Kernels:
         torch.cuda.empty_cache()
 
 
-def run_in_order(passes: list[Pass]) -> None:
+def run_in_order(passes: list[Pass], /) -> None:
     for one_pass in passes:
         one_pass()

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,12 +32,12 @@ class Head:
     temperature: float
     kernels: Kernels
 
-    def __call__(self, hidden: Tensor, positions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, hidden: Tensor, positions: np.ndarray, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return each target's log-prob and its position's entropy. Targets at one position share its logits."""
-        distinct, owners = positions.unique(return_inverse=True)
-        rows = hidden.index_select(0, distinct)
+        distinct, owners = np.unique(positions, return_inverse=True)  # on the host, which a GPU then never holds up
+        rows = hidden.index_select(0, _beside(hidden, distinct))
         log_probs, entropy = _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, owners, targets, self)
-        return log_probs, entropy.index_select(0, owners)
+        return log_probs, entropy.index_select(0, _beside(hidden, owners))
 
     def log_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the log-probs, in the products' memory where possible, and the slope of a soft cap."""
@@ -54,10 +55,14 @@ def _spans(rows: Tensor, vocabulary: int, most_logits: int) -> list[slice]:
     return [slice(max(stop - size, 0), stop) for stop in range(len(rows), 0, -size)][::-1]
 
 
-def _members(owners: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+def _beside(tensor: Tensor, indices: np.ndarray) -> Tensor:
+    return torch.from_numpy(indices).to(tensor.device)
+
+
+def _members(owners: np.ndarray, span: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """The targets that belong to a range of positions, and their rows within it."""
-    members = ((owners >= span.start) & (owners < span.stop)).nonzero().flatten()
-    return members, owners[members] - span.start
+    members = np.flatnonzero((owners >= span.start) & (owners < span.stop))
+    return _beside(hidden, members), _beside(hidden, owners[members] - span.start)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -67,7 +72,7 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        owners: Tensor,
+        owners: np.ndarray,
         targets: Tensor,
         head: Head,
     ) -> tuple[Tensor, Tensor]:
@@ -76,22 +81,22 @@ class _ChunkedHead(torch.autograd.Function):
         for span in _spans(hidden, len(weight), head.kernels.chunk_logits):
             ctx.last = log_probs = None  # first, so that two chunks never exist at once
             ctx.last = log_probs, _ = head.log_softmax(hidden[span], weight, bias)
-            members, rows = _members(owners, span)
+            members, rows = _members(owners, span, hidden)
             picked[members] = log_probs[rows, targets[members]]
             for block in _spans(log_probs, len(weight), head.kernels.block_logits):
                 entropy[span][block] = -log_probs[block].exp().mul_(log_probs[block]).sum(-1)
-        ctx.save_for_backward(hidden, weight, bias, owners, targets, entropy)
-        ctx.head, ctx.weight = head, weight
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
+        ctx.head, ctx.weight, ctx.owners = head, weight, owners
         ctx.set_materialize_grads(False)
         return picked, entropy
 
     @staticmethod
     def backward(ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, owners, targets, entropy = ctx.saved_tensors
-        head, kernels = ctx.head, ctx.head.kernels
+        hidden, weight, bias, targets, entropy = ctx.saved_tensors
+        head, kernels, owners = ctx.head, ctx.head.kernels, ctx.owners
         scale = head.transform.scale / head.temperature
         grad_picked = entropy.new_zeros(len(targets)) if grad_picked is None else grad_picked * scale
-        row_totals = torch.zeros_like(entropy).index_add_(0, owners, grad_picked)
+        row_totals = torch.zeros_like(entropy).index_add_(0, _beside(hidden, owners), grad_picked)
         grad_hidden = torch.empty_like(hidden)
         total = grad_weight = None
         grad_bias = entropy.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
@@ -107,7 +112,7 @@ class _ChunkedHead(torch.autograd.Function):
                         surprise = grad[block] + entropy[span][block, None]
                         pull = pull + grad_entropy[span][block, None] * scale * surprise
                     grad[block].exp_().mul_(-pull)
-                members, rows = _members(owners, span)
+                members, rows = _members(owners, span, hidden)
                 grad.index_put_((rows, targets[members]), grad_picked[members], True)
                 if slope is not None:
                     grad *= slope

@@ -1,9 +1,11 @@
 """Sequences as a tree, in which a prefix that they share stands once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from verl_ext.kernels.scoring import Window
 
 
 class TokenSequence(NamedTuple):
@@ -26,6 +28,14 @@ class Branch(NamedTuple):
     start: int
     stop: int
     ancestors: np.ndarray
+
+
+class Block(NamedTuple):
+    """Neighbouring nodes, the nodes that any of them sees, and which sees which."""
+
+    queries: slice
+    keys: np.ndarray
+    visible: np.ndarray
 
 
 class PrefixTree:
@@ -52,6 +62,32 @@ class PrefixTree:
         self.subtree_end = subtree_end[:size]
         self.predictors = np.concatenate([predictors[index] for index in range(len(sequences))])
         """For each trained token, in the sequences' order, the node whose output predicts it."""
+
+    def pad(self, multiple: int) -> None:
+        """Add a branch that no other sees, so that the number of nodes is a multiple."""
+        size = len(self.tokens)
+        if added := -size % multiple:
+            self.branches.append(Branch(size, size + added, np.empty(0, dtype=np.int64)))
+            self.tokens = np.pad(self.tokens, (0, added))
+            self.positions = np.append(self.positions, np.arange(added))
+            self.subtree_end = np.append(self.subtree_end, np.full(added, size + added))
+
+    def narrowing(self, window: Window | None) -> Window | None:
+        """The window, unless it hides nothing here."""
+        return window if window and self.positions.max() >= window.size else None
+
+    def block(self, start: int, stop: int, window: Window | None = None) -> Block:
+        # In depth-first order, whatever a block sees before it is an ancestor of its first node.
+        keys, nodes = np.flatnonzero(self.subtree_end[:stop] > start), np.arange(start, stop)[:, None]
+        earliest = window.earliest(self.positions[nodes]) if window else np.zeros_like(nodes)
+        keys = keys[self.positions[keys] >= earliest.min()]
+        visible = (keys <= nodes) & (nodes < self.subtree_end[keys]) & (self.positions[keys] >= earliest)
+        seen = visible.any(0)
+        return Block(slice(start, stop), keys[seen], visible[:, seen])
+
+    def blocks(self, size: int, window: Window | None) -> Iterator[Block]:
+        for start in range(0, len(self.tokens), size):
+            yield self.block(start, min(start + size, len(self.tokens)), window)
 
 
 def depth_first(inputs: list[np.ndarray]) -> list[tuple[int, int]]:

@@ -75,5 +75,5 @@ def _place(
             )  # type: ignore[method-assign]
         if ranks.mesh is not None:
             fully_shard(module, mesh=ranks.mesh, mp_policy=precision)
-    network.choose_path(settings.passes.packs, settings.model.max_length)
+    network.choose_path(settings.passes.packs, ranks.first_objection)
     return network

@@ -1,11 +1,11 @@
 """One learner rank. Every method is a collective: all ranks call it, each with its own part of the batch."""
 
 import random
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,24 +17,22 @@ from verl_ext.algorithms.stats import Stats
 from verl_ext.config.settings import LearnerSettings
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.summaries import Summary, Update
-from verl_ext.data.tokenizer import load_tokenizer
 from verl_ext.learner import building
+from verl_ext.learner.balance import Dealer, Pack
 from verl_ext.learner.learning_rate import learning_rate
-from verl_ext.learner.metrics import observe_gap, step_metrics
-from verl_ext.learner.packing import rank_of_each
+from verl_ext.learner.metrics import observe_gap, require_small_gap, step_metrics
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sharded_model import ShardedModel, local
+from verl_ext.learner.usage import ExpertLoad, Work, peak_flops
 from verl_ext.system.timeline import span
 
 
 class Learner:
     def __init__(self, settings: LearnerSettings, ranks: Ranks, total_steps: int | None) -> None:
         self.settings, self.ranks, self._total_steps = settings, ranks, total_steps
-        self.generators = Generators(derive_seed(settings.seed, "learner", ranks.rank))
+        self.generators = Generators(derive_seed(settings.seed, "learner", ranks.rank // settings.mesh.sequence_ranks))
         """For the user's loss and estimator."""
         self.algorithm = make_algorithm(settings.algorithm, self.generators)
-        self.tokenizer: Any = load_tokenizer(settings.model) if ranks.rank == 0 else None
-        """For checkpoints, which must hold the one that the run began with."""
         sharded = partial(ShardedModel, settings=settings.passes, ranks=ranks)
         self.policy = sharded(building.build_policy(settings, ranks), optimizer=settings.optimizer)
         self.reference = self.critic = None
@@ -42,23 +40,35 @@ class Learner:
             self.reference = sharded(building.build_reference(settings, ranks))
         if self.algorithm.needs_critic:
             self.critic = sharded(building.build_critic(settings, ranks), optimizer=settings.critic.optimizer)
+        self.notes = self.policy.network.notes + self._split_sequences()
+        self._expert_load = ExpertLoad(self.policy.network)
         self.base_fingerprint = self.policy.fingerprint(frozen_too=True)
         if ranks.device.type == "cuda":
-            torch.cuda.manual_seed(derive_seed(settings.seed, "learner device", ranks.rank))
+            torch.cuda.manual_seed(derive_seed(settings.seed, "learner device", ranks.data_rank))
         self._offload(True)
 
     @property
-    def passes(self) -> int:
-        return sum(model.passes for model in (self.policy, self.reference, self.critic) if model)
+    def models(self) -> list[ShardedModel]:
+        return [model for model in (self.policy, self.reference, self.critic) if model]
 
-    def own_part(self, batch: list[Summary]) -> list[Summary]:
-        """This rank's part of each mini-batch, balanced by tokens."""
-        own = []
-        for draws in self._mini_batches(batch):
-            members = [episode for episode in batch if episode.draw in draws]
-            owners = rank_of_each([sum(episode.segment_lengths) for episode in members], self.ranks.count)
-            own += [episode for episode, owner in zip(members, owners, strict=True) if owner == self.ranks.rank]
-        return own
+    @property
+    def updates(self) -> int:
+        return sum(model.updates for model in self.models)
+
+    def own_part(self, batch: list[Summary], step: int = 0) -> list[tuple[Summary, int]]:
+        """This rank's episodes of each mini-batch, with the number of each one's pack."""
+        settings, ranks, network = self.settings, self.ranks, self.policy.network
+        if ranks.data_count == 1:
+            return [(episode, 0) for episode in batch]
+        budget = settings.passes.tokens * ranks.sequence_count
+        shares = network.packed and not network.architecture.recurrent
+        dealer = Dealer(network.shape, ranks.data_count, budget, settings.passes.episodes, shares)
+        packs: list[Pack] = []
+        for draws in self._mini_batches(batch, (step, 0)):
+            packs += dealer.deal([episode for episode in batch if episode.draw in draws])[ranks.data_rank]
+        stay = network.packed and not (settings.shuffle and settings.epochs > 1)
+        numbers = {own.key: number if stay else 0 for number, pack in enumerate(packs) for own in pack.episodes}
+        return [(episode, numbers[episode.key]) for episode in batch if episode.key in numbers]
 
     def final_rewards(self, samples: list[Sample], kl_coefficient: float) -> dict[str, float]:
         """Each episode's reward after KL, for the filter. The samples keep their log-probs."""
@@ -72,10 +82,12 @@ class Learner:
         order = [draws for epoch in range(settings.epochs) for draws in self._mini_batches(batch, (step, epoch))]
         mini_batches = [[sample for sample in samples if sample.summary.draw in draws] for draws in order]
         trains_policy = step >= settings.critic.first_policy_step
+        for model in self.models:
+            model.work = Work()
         with self.on_device():
             self._score(batch, samples, order[0] if trains_policy else set(), metrics)
             with span("adv", metrics):
-                self.algorithm.prepare(samples, batch, kl_coefficient, self.ranks.gather, stats)
+                self.algorithm.prepare(samples, batch, kl_coefficient, self.ranks.gather_data, stats)
             if self.critic:
                 with span("update_critic", metrics):
                     metrics |= self._train_critic(self.critic, step, mini_batches, stats)
@@ -83,12 +95,13 @@ class Learner:
                 with span("update_actor", metrics):
                     metrics |= self._train_policy(step, samples, mini_batches, stats)
             else:
-                observe_gap(samples, stats)
+                self._observe_gap(step, samples, stats)
             self._move_reference(step)
             fingerprint = self.policy.fingerprint()
-        metrics |= step_metrics(samples, stats, len(order), self.ranks.gather)
+        metrics |= self._usage()
+        metrics |= step_metrics(samples, stats, len(order), self.ranks.gather_data)
         own = {sample.summary.key: sample["advantages"].mean().item() for sample in samples}
-        advantages = {key: value for part in self.ranks.gather(own) for key, value in part.items()}
+        advantages = {key: value for part in self.ranks.gather_data(own) for key, value in part.items()}
         return Update(metrics, advantages, self.algorithm.conclude(metrics, kl_coefficient, len(batch)), fingerprint)
 
     def log_prob_gap(self, samples: list[Sample]) -> tuple[float, float]:
@@ -96,7 +109,7 @@ class Learner:
         with self.on_device():
             self._score_old(samples, {})
         observe_gap(samples, stats := Stats())
-        gap = stats.pooled(self.ranks.gather)["gap"]
+        gap = stats.pooled(self.ranks.gather_data)["gap"]
         return gap.max, gap.mean
 
     def perturb(self) -> None:
@@ -112,6 +125,26 @@ class Learner:
         self._offload(False)
         yield
         self._offload(True)
+
+    def _split_sequences(self) -> list[str]:
+        """Return notes for the user."""
+        if (size := self.settings.mesh.sequence_ranks) == 1:
+            return []
+        if not all(model.network.packed for model in self.models):
+            return ["Sequences are not split over ranks, since the padded path cannot do that."]
+        self.ranks.split_sequences(size)
+        for model in self.models:
+            model.network.split = self.ranks.split
+        return []
+
+    def _usage(self) -> dict[str, float]:
+        work, device = sum((model.work for model in self.models), Work()), self.ranks.device
+        metrics = {"perf/busy_share": work.flops / work.lock_step_flops, "perf/longest_pass_tokens": work.longest_pass}
+        if device.type == "cuda":
+            peaks = self.ranks.gather((torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)))
+            for kind, sizes in zip(("allocated", "reserved"), zip(*peaks, strict=True), strict=True):
+                metrics[f"perf/max_memory_{kind}_gb"] = max(sizes) / 2**30
+        return metrics
 
     def _offload(self, to_host: bool) -> None:
         device, settings = torch.device("cpu") if to_host else self.ranks.device, self.settings
@@ -158,23 +191,34 @@ class Learner:
             return self.algorithm.policy_loss(part, log_probs, entropy, aggregation=aggregation, stats=stats)
 
         lr, norms = learning_rate(self.settings.optimizer, step, self._total_steps), list[float]()
+        began, flops_before = time.perf_counter(), self.policy.work.flops
+        self._expert_load.forget()
         for mini_batch in mini_batches:
-            own_loss = partial(loss, self.algorithm.aggregation(mini_batch, self.ranks.gather))
+            own_loss = partial(loss, self.algorithm.aggregation(mini_batch, self.ranks.gather_data))
             learning = list(filter(self.algorithm.has_gradient, mini_batch))
-            anything_to_learn = any(self.ranks.gather(bool(learning)))  # if not, the pass is for the metrics alone
+            anything_to_learn = any(self.ranks.gather_data(bool(learning)))  # if not, the pass is for the metrics alone
             self.policy.run(learning if anything_to_learn else mini_batch, own_loss, backward=anything_to_learn)
             if not norms:
-                observe_gap(samples, stats)
+                self._observe_gap(step, samples, stats)
             with span("optimizer"):
                 norms.append(self.policy.step(lr))
-        return {"actor/lr": lr, "actor/grad_norm": sum(norms) / len(norms)}
+        speed = (self.policy.work.flops - flops_before) / (time.perf_counter() - began) / self.ranks.count
+        metrics = {"actor/lr": lr, "actor/grad_norm": sum(norms) / len(norms), "perf/tflops/actor": speed / 1e12}
+        if peak := peak_flops(self.ranks.device):
+            metrics["perf/mfu/actor"] = speed / peak
+        return metrics | self._expert_load.metrics(self.ranks.gather)
+
+    def _observe_gap(self, step: int, samples: list[Sample], stats: Stats) -> None:
+        observe_gap(samples, stats)
+        if self.settings.max_gap:
+            require_small_gap(samples, step, self.settings.max_gap, self.ranks.gather_data)
 
     def _train_critic(
         self, critic: ShardedModel, step: int, mini_batches: list[list[Sample]], stats: Stats
     ) -> dict[str, float]:
         lr, norms = learning_rate(self.settings.critic.optimizer, step, self._total_steps), []
         for mini_batch in mini_batches:
-            aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather)
+            aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
             critic.run(mini_batch, partial(self.algorithm.value_loss, aggregation=aggregation, stats=stats), True)
             norms.append(critic.step(lr))
         return {"critic/lr": lr, "critic/grad_norm": sum(norms) / len(norms)}
@@ -182,6 +226,7 @@ class Learner:
     def _move_reference(self, step: int) -> None:
         settings = self.settings.reference
         if self.reference and settings.moves_every and step % settings.moves_every == 0:
+            self.reference.updates += 1
             for name, parameter in self.reference.parameters.items():
                 local(parameter).lerp_(local(self.policy.parameters[name]), settings.moves_by)
 

@@ -2,6 +2,7 @@
 
 from verl_ext.algorithms.sample import Sample
 from verl_ext.algorithms.stats import Gather, Stats
+from verl_ext.core.errors import RunError
 
 
 def step_metrics(samples: list[Sample], stats: Stats, updates: int, gather: Gather) -> dict[str, float]:
@@ -51,3 +52,17 @@ def observe_gap(samples: list[Sample], stats: Stats) -> None:
             stats.add("probability_gap", (old.exp() - rollout.exp()).abs())
             stats.add("rollout_corr/kl", -log_ratio)
             stats.add("rollout_corr/k3_kl", log_ratio.clamp(-20, 20).expm1() - log_ratio.clamp(-20, 20))
+
+
+def require_small_gap(samples: list[Sample], step: int, limit: float, gather: Gather) -> None:
+    """Only answers by the learner's present weights count: older ones differ by right."""
+    observe_gap([sample for sample in samples if sample.summary.versions[0] == step - 1], stats := Stats())
+    gap = stats.pooled(gather)["gap"]
+    if gap.count and gap.mean > limit:
+        cause = "The new weights did not reach it whole" if step > 1 else "It computes this model in another way"
+        raise RunError(
+            f"At step {step}, the engine's log-probs differ from the learner's by {gap.mean:.2g} on average and by up "
+            f"to {gap.max:.2g}, which rounding does not explain. {cause}, so it samples from another model than the "
+            "one that is trained. `python -m verl_ext doctor` with the same settings tests that. To go on regardless, "
+            f"raise trainer.max_log_prob_gap from {limit:g}, or set it to 0 for no limit."
+        )

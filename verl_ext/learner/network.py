@@ -1,6 +1,7 @@
 """A transformers model as the learner calls it: sequences in, one number a trained token out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from verl_ext.kernels import kernels_for, tree_attention
+from verl_ext.kernels import kernels_for, scoring
 from verl_ext.kernels.log_probs import Head, LogitTransform
-from verl_ext.kernels.prefix_tree import PrefixTree, TokenSequence
-from verl_ext.models.architecture import agree, attention_implementation, logit_transform, prefix_sharing_obstacle
-from verl_ext.models.layers import decoder_of
+from verl_ext.kernels.prefix_tree import TokenSequence
+from verl_ext.learner.layouts import PaddedLayout, TreeLayout
+from verl_ext.learner.sequence_split import SequenceSplit
+from verl_ext.models.architecture import MISFITS, Architecture, agree, misfit
+from verl_ext.models.layers import decoder_of, mixers_of
+from verl_ext.models.shape import shape_of
+
+Verdict = Callable[[str | None], str | None]
+"""From what speaks against a path on this rank to what does on any."""
 
 _PROBE = [
     TokenSequence.of(np.array(tokens), np.arange(len(tokens)) >= len(tokens) - 3)
@@ -29,31 +36,32 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.value_head = model, value_head
         self.device, self.compute_dtype, self.kernels = device, dtype, kernels_for(device.type)
+        self.architecture, self.shape = Architecture.of(model), shape_of(model)
         self.packed = self.chunked = False
+        self.split: SequenceSplit | None = None
         self.notes: list[str] = []
+        self._layout: TreeLayout | PaddedLayout | None = None
+        """Of the latest pass. Recurrent layers look it up, also when the backward pass runs them again."""
+        for mixer in mixers_of(model).values():
+            mixer.forward = partial(self._through_mixer, mixer.forward)
 
     @property
     def outputs_a_token(self) -> int:
         return 1 if self.value_head else len(self.model.get_output_embeddings().weight)
 
     def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> tuple[Tensor, ...]:
-        targets = self._tensor(np.concatenate([sequence.targets for sequence in sequences]))
-        inputs, positions = self._packed_inputs(sequences) if self.packed else self._padded_inputs(sequences)
-        if self.value_head is None and not self.chunked:
-            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1).index_select(0, positions)
-            log_probs = (LogitTransform()(logits) / temperature).log_softmax(-1)
-            return log_probs.gather(1, targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
-        hidden = decoder_of(self.model)(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
-        if self.value_head is not None:
-            return (self.value_head(hidden.index_select(0, positions))[:, 0].float(),)
-        head = Head(self.model.get_output_embeddings(), logit_transform(self.model), temperature, self.kernels)
-        return head(hidden, positions, targets)
+        layout = self._layout = (
+            TreeLayout(sequences, self.kernels, self.device, self.split)
+            if self.packed
+            else PaddedLayout(sequences, self.device)
+        )
+        return tuple(map(layout.complete, self._outputs(layout, temperature)))
 
-    def choose_path(self, pack: bool, max_length: int) -> None:
+    def choose_path(self, pack: bool, on_any_rank: Verdict = lambda own: own) -> None:
         """Turn on each fast path that matches the plain one on a probe, and note those that do not."""
         with torch.no_grad(), self.kernels.loading():
             expected, self.chunked = self(_PROBE)[0], True
-            if self._mismatch(expected):
+            if on_any_rank(self._mismatch(expected)):
                 self.chunked = False
                 self.notes.append(
                     "The learner computes this model's full logits, since it transforms them its own way."
@@ -61,41 +69,43 @@ class Network(nn.Module):
             if self.compute_dtype == torch.float32 and not isinstance(self, FSDPModule):
                 head = None if self.value_head else self.model.get_output_embeddings()
                 self.kernels.tune(self, head, lambda: not self._mismatch(expected))
-            if pack and (obstacle := prefix_sharing_obstacle(self.model, max_length) or self._try_packing(expected)):
+            if pack and (obstacle := self.architecture.obstacle or self._try_packing(expected, on_any_rank)):
                 self.notes.append(f"The learner takes the plain, padded path for this model, because {obstacle}.")
 
-    def _try_packing(self, expected: Tensor) -> str | None:
-        self.packed = True
-        with attention_implementation(self.model, tree_attention.NAME):
-            obstacle = self._mismatch(expected)
-        self.packed = not obstacle
-        if self.packed:
-            self.model.set_attn_implementation(tree_attention.NAME)
+    def use_tree(self, packed: bool) -> None:
+        decoder = decoder_of(self.model)
+        if packed:
+            self._stock_attention = decoder.config._attn_implementation
+        decoder.set_attn_implementation(scoring.NAME if packed else self._stock_attention)
+        self.packed = packed
+
+    def _outputs(self, layout: TreeLayout | PaddedLayout, temperature: float) -> tuple[Tensor, ...]:
+        positions = torch.from_numpy(layout.predictors).to(self.device)
+        if self.value_head is None and not self.chunked:
+            logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1).index_select(0, positions)
+            log_probs = (LogitTransform()(logits) / temperature).log_softmax(-1)
+            return log_probs.gather(1, layout.targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
+        hidden = decoder_of(self.model)(**layout.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        if self.value_head is not None:
+            return (self.value_head(hidden.index_select(0, positions))[:, 0].float(),)
+        head = Head(self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels)
+        return head(hidden, layout.predictors, layout.targets)
+
+    def _through_mixer(self, stock: Callable[..., Tensor], hidden_states: Tensor, *more: Any, **named: Any) -> Tensor:
+        if isinstance(self._layout, TreeLayout):
+            return self._layout.through_mixer(stock, hidden_states)
+        return stock(hidden_states, *more, **named)
+
+    def _try_packing(self, expected: Tensor, on_any_rank: Verdict) -> str | None:
+        self.use_tree(True)
+        if obstacle := on_any_rank(self._mismatch(expected)):
+            self.use_tree(False)
         return obstacle
 
     def _mismatch(self, expected: Tensor) -> str | None:
         try:
             return None if agree(self(_PROBE)[0], expected, self.compute_dtype) else "packing changes its output"
-        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        except MISFITS as error:
             if reset := getattr(self, "reset_iter_state", None):
                 reset()  # FSDP was left in mid-pass
-            return f"packing fails on it ({error})"
-
-    def _packed_inputs(self, sequences: Sequence[TokenSequence]) -> tuple[dict[str, Any], Tensor]:
-        tree = PrefixTree(sequences)
-        inputs = {
-            "input_ids": self._tensor(tree.tokens[None]),
-            "position_ids": self._tensor(tree.positions[None]),
-            "tree": self.kernels.attention(tree, self.device, self.compute_dtype),
-        }
-        return inputs, self._tensor(tree.predictors)
-
-    def _padded_inputs(self, sequences: Sequence[TokenSequence]) -> tuple[dict[str, Any], Tensor]:
-        """A causal model cannot see padding on the right, so it needs no mask."""
-        width = max(len(sequence.inputs) for sequence in sequences)
-        padded = np.stack([np.pad(sequence.inputs, (0, width - len(sequence.inputs))) for sequence in sequences])
-        positions = [index * width + sequence.predictors for index, sequence in enumerate(sequences)]
-        return {"input_ids": self._tensor(padded)}, self._tensor(np.concatenate(positions))
-
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.int64)).to(self.device)
+            return f"packing fails on it ({misfit(error)})"

@@ -1,18 +1,24 @@
-"""Cutting a batch into the ranks' parts, and those into micro-batches. An episode is never cut."""
+"""Cutting a rank's episodes into micro-batches. An episode is never cut."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from verl_ext.core.shape import ModelShape
 from verl_ext.kernels.base import Cut
 from verl_ext.kernels.prefix_tree import TokenSequence, depth_first
 
 
-def cutter(episodes: Sequence[Sequence[TokenSequence]], most_episodes: int | None, packed: bool) -> Cut:
-    """Micro-batches fit the budget by their tree nodes, or by their padded tokens. A longer episode goes alone."""
+def cutter(
+    episodes: Sequence[Sequence[TokenSequence]], most_episodes: int | None, packed: bool, recurrent: bool = False
+) -> Cut:
+    """Micro-batches fit the budget by their tree nodes, or by their padded tokens. A longer episode goes alone.
+
+    Recurrent layers compute a shared prefix for each sequence again, so there it counts each time.
+    """
     lengths = [[len(sequence.inputs) for sequence in episode] for episode in episodes]
     if packed:
-        order = depth_first([episode[0].inputs for episode in episodes])
+        order = [(i, 0 if recurrent else shared) for i, shared in depth_first([own[0].inputs for own in episodes])]
     else:
         order = [(index, 0) for index in sorted(range(len(episodes)), key=lambda index: max(lengths[index]))]
 
@@ -34,8 +40,10 @@ def cutter(episodes: Sequence[Sequence[TokenSequence]], most_episodes: int | Non
     return cut
 
 
-def rank_of_each(lengths: Sequence[int], ranks: int) -> list[int]:
-    """Cut episodes into runs of about equal tokens. Neighbours stay together, and with them their prefix."""
-    sizes = np.asarray(lengths, dtype=np.int64)
-    midpoints = 2 * sizes.cumsum() - sizes
-    return (midpoints * ranks // (2 * sizes.sum())).tolist()
+def tokens_and_flops(sequences: Sequence[TokenSequence], packed: bool, shape: ModelShape) -> tuple[int, float]:
+    """Of a forward pass over a micro-batch."""
+    lengths = np.array([len(sequence.inputs) for sequence in sequences])
+    if not packed:
+        lengths = np.full_like(lengths, lengths.max())
+    shared = np.array([own for _, own in depth_first([each.inputs for each in sequences])] if packed else [0])
+    return int(lengths.sum() - shared.sum()), float(shape.flops(lengths).sum() - shape.flops(shared).sum())

@@ -1,6 +1,5 @@
 """A learner rank's part of a checkpoint."""
 
-import copy
 import json
 import random
 from pathlib import Path
@@ -10,7 +9,8 @@ import numpy as np
 import torch
 
 from verl_ext.checkpoint import names
-from verl_ext.checkpoint.files import Checksums, as_os_error, seal
+from verl_ext.checkpoint.description import Description
+from verl_ext.checkpoint.files import Checksums, seal
 from verl_ext.checkpoint.shards import Shard, ShardReader, write_shards
 from verl_ext.learner.learner import Learner
 
@@ -18,8 +18,15 @@ from verl_ext.learner.learner import Learner
 class Snapshot:
     """With `copied`, training may go on while it is written."""
 
-    def __init__(self, learner: Learner, versions: dict[int, dict[str, Shard]], copied: bool) -> None:
-        self._learner, self._random = learner, _random_state(learner)
+    def __init__(
+        self,
+        learner: Learner,
+        versions: dict[int, dict[str, Shard]],
+        copied: bool,
+        description: Description | None,
+        random_state: dict[str, Any],
+    ) -> None:
+        self._learner, self._description, self._random = learner, description, random_state
         parts = {}
         if learner.ranks.owns_shard:
             buffers = learner.policy.buffers() if learner.ranks.rank == 0 and not learner.settings.model.lora else {}
@@ -44,25 +51,17 @@ class Snapshot:
         files.append(folder / names.random_state(rank))
         files[-1].parent.mkdir(exist_ok=True)
         files[-1].write_text(json.dumps(self._random))
-        if rank == 0:
-            with as_os_error():
-                files += self._write_description(folder / names.DESCRIPTION)
-        return seal(folder, files)
+        return seal(folder, files + (self._description.write(folder) if self._description else []))
 
-    def _write_description(self, folder: Path) -> list[Path]:
-        """Everything of a Hugging Face folder but the weights, so that an export needs nothing else."""
-        model = self._learner.policy.network.model
-        config = copy.deepcopy(model.config)
-        config.dtype, config.architectures = torch.float32, [type(model).__name__]
-        config.save_pretrained(folder)
-        model.generation_config.to_json_file(folder / "generation_config.json")
-        self._learner.tokenizer.save_pretrained(folder)
-        if self._learner.settings.model.lora:
-            adapter = copy.deepcopy(model.peft_config["default"])
-            if isinstance(adapter.target_modules, set):
-                adapter.target_modules = sorted(adapter.target_modules)
-            adapter.save_pretrained(folder)
-        return sorted(path for path in folder.rglob("*") if path.is_file())
+
+def describe(learner: Learner) -> Description | None:
+    """Rank 0 writes it."""
+    if learner.ranks.rank:
+        return None
+    description = Description.of(learner.settings.model)
+    if learner.settings.model.lora:
+        return description.with_adapter(learner.policy.network.model.peft_config["default"])
+    return description
 
 
 def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
@@ -75,7 +74,8 @@ def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
             learner.critic.load_optimizer(ShardReader(folder / names.CRITIC_OPTIMIZER))
         if learner.reference and with_reference:
             learner.reference.load_weights(ShardReader(folder / names.REFERENCE))
-    if (file := folder / names.random_state(learner.ranks.rank)).exists():  # a rank that is new keeps its seed
+    first_of_group = learner.ranks.data_rank * learner.ranks.sequence_count
+    if (file := folder / names.random_state(first_of_group)).exists():  # a rank that is new keeps its seed
         _set_random_state(json.loads(file.read_text()), learner)
 
 
@@ -86,7 +86,7 @@ def read_version(learner: Learner, folder: Path, number: int) -> dict[str, Shard
     return shards
 
 
-def _random_state(learner: Learner) -> dict[str, Any]:
+def random_state_of(learner: Learner) -> dict[str, Any]:
     with learner.generators:
         kind, words, *rest = np.random.get_state()
         state = {

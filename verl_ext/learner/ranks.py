@@ -1,7 +1,5 @@
 """This learner's place among the others."""
 
-import os
-import socket
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,8 +8,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from verl_ext.config.settings import MeshSettings
+from verl_ext.core.errors import RunError
+from verl_ext.learner.sequence_split import SequenceSplit
+from verl_ext.system.rendezvous import keep_to_loopback, open_store
 
 T = TypeVar("T")
+_OBJECTION_PATIENCE = timedelta(seconds=120)
 
 
 class Ranks:
@@ -27,35 +29,72 @@ class Ranks:
         self.mesh: DeviceMesh | None = None
         self._timeout = timedelta(seconds=settings.timeout_s)
         self._store: Any = None
+        self._votes = 0
+        self.split: SequenceSplit | None = None
 
     @property
     def owns_shard(self) -> bool:
         """Whether this rank is in the first replica, which speaks for all in saving and publishing."""
         return self.rank < self.shard_count
 
+    @property
+    def sequence_count(self) -> int:
+        """Neighbouring ranks that get the same episodes, and together are one data-parallel rank."""
+        return self.split.size if self.split else 1
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.sequence_count
+
+    @property
+    def data_count(self) -> int:
+        return self.count // self.sequence_count
+
     def listen(self, host: str) -> int:
-        """Open the rendezvous and return its port. Left to itself, torch would listen on every interface."""
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            host, port, self.count, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return port
+        """Open the rendezvous and return its port."""
+        self._store = open_store(host, self._timeout)
+        return self._store.port
 
     def join(self, host: str, port: int) -> None:
-        if host.startswith("127."):
-            loopback = socket.if_indextoname(1)
-            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        keep_to_loopback(host)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        store = self._store or dist.TCPStore(host, port, self.count, False, self._timeout)
+        store = self._store = self._store or dist.TCPStore(host, port, None, False, self._timeout)
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count, timeout=self._timeout)
+        self.make_mesh()
+
+    def make_mesh(self) -> None:
         if self.shard_count == self.count:
             self.mesh = init_device_mesh(self.device.type, (self.count,), mesh_dim_names=("shard",))
         else:
             shape = (self.count // self.shard_count, self.shard_count)
             self.mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replica", "shard"))
+
+    @property
+    def shard_group(self) -> Any:
+        """The ranks that hold one copy of the model with this one; None if it has it alone."""
+        return self.mesh.get_group("shard") if self.mesh is not None and self.shard_count > 1 else None
+
+    def split_sequences(self, size: int) -> None:
+        group, _ = dist.new_subgroups(size, timeout=self._timeout)
+        self.split = SequenceSplit(group, size, self.rank % size)
+
+    def first_objection(self, own: str | None) -> str | None:
+        """Of any rank, on every rank. It takes no collective, since a rank may have failed in the middle of one."""
+        if self.count == 1 or not self._store:
+            return own
+        self._votes += 1
+        keys = [f"objection/{self._votes}/{rank}" for rank in range(self.count)]
+        self._store.set(keys[self.rank], own or "-")
+        try:
+            self._store.wait(keys, min(_OBJECTION_PATIENCE, self._timeout) if own else self._timeout)
+        except dist.DistError:
+            raise RunError(
+                f"The learner ranks did not all end their probe of the model. On rank {self.rank}, "
+                f"{own or 'it went well'}. Check that all nodes have the same packages and drivers."
+            ) from None
+        return next((vote.decode() for vote in self._store.multi_get(keys) if vote != b"-"), None)
 
     def leave(self) -> None:
         if self.mesh is not None:
@@ -67,6 +106,10 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def gather_data(self, value: T) -> list[T]:
+        """For a value that follows from a rank's episodes: that of each data-parallel rank."""
+        return self.gather(value)[:: self.sequence_count]
 
     def own_rows(self, rows: int) -> range:
         """This rank's part of a tensor's first dimension, as FSDP cuts it."""

@@ -15,10 +15,13 @@ from torch.distributed.tensor import DTensor
 from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint.shards import Shard, ShardReader
 from verl_ext.config.settings import OptimizerSettings, PassSettings
+from verl_ext.kernels.base import Pass, run_in_order
 from verl_ext.kernels.prefix_tree import TokenSequence
+from verl_ext.learner.balance import lock_step_flops
 from verl_ext.learner.network import Network
-from verl_ext.learner.packing import cutter
+from verl_ext.learner.packing import cutter, tokens_and_flops
 from verl_ext.learner.ranks import Ranks
+from verl_ext.learner.usage import Work
 from verl_ext.system.timeline import span
 
 _FILLER = [TokenSequence.of(np.array([0, 0]), np.array([False, True]))]
@@ -29,12 +32,17 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
+def _sequences(samples: list[Sample]) -> list[TokenSequence]:
+    return [own for sample in samples for own in sample.sequences]
+
+
 class ShardedModel:
     def __init__(
         self, network: Network, settings: PassSettings, ranks: Ranks, optimizer: OptimizerSettings | None = None
     ) -> None:
         self.network, self._settings, self._ranks, self._optim = network, settings, ranks, optimizer
         self.passes = 0
+        self.work = Work()
         self.updates = 0
         """Steps of the optimizer that have begun to move the weights."""
         self._reshard()
@@ -51,23 +59,40 @@ class ShardedModel:
 
     def run(self, samples: list[Sample], use: Callable[..., Tensor | None], backward: bool = False) -> None:
         """Call `use(micro_batch, *outputs)` for each micro-batch; with `backward`, it returns the loss."""
-        network = self.network
-
-        def logits_of(part: list[int]) -> int:
-            return sum(samples[index].length for index in part) * network.outputs_a_token
-
-        cut = cutter([sample.sequences for sample in samples], self._settings.episodes, network.packed)
-        parts, run = network.kernels.plan_passes(cut, self._settings.tokens, logits_of if network.packed else None)
+        network, ranks = self.network, self._ranks
+        parts, run = self._micro_batches(samples)
+        sizes = [tokens_and_flops(_sequences(part), network.packed, network.shape) for part in parts]
+        if ranks.data_count > 1:  # the dearest first, as on the other ranks
+            order = sorted(range(len(parts)), key=lambda index: -sizes[index][1])
+            parts, sizes = [parts[index] for index in order], [sizes[index] for index in order]
+        by_rank = ranks.gather_data(sizes)
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
-        parts += [[]] * (max(self._ranks.gather(len(parts))) - len(parts))
-        run([partial(self._pass, [samples[index] for index in part], use, backward) for part in parts])
+        parts += [[]] * (max(map(len, by_rank)) - len(parts))
+        run([partial(self._pass, part, use, backward) for part in parts])
         self._reshard()
+        costs = [[flops * (3 if backward else 1) for _, flops in own] for own in by_rank]
+        longest = max((tokens for own in by_rank for tokens, _ in own), default=0)
+        self.work += Work(sum(map(sum, costs)), lock_step_flops(costs), -(-longest // ranks.sequence_count))
+
+    def _micro_batches(self, samples: list[Sample]) -> tuple[list[list[Sample]], Callable[[list[Pass]], None]]:
+        """Return them, and what runs their passes."""
+        network, parts, run = self.network, list[list[Sample]](), run_in_order
+        budget, recurrent = self._settings.tokens * self._ranks.sequence_count, network.architecture.recurrent
+
+        def logits_of(pack: list[Sample], part: list[int]) -> int:
+            return sum(pack[index].length for index in part) * network.outputs_a_token
+
+        for number in dict.fromkeys(sample.pack for sample in samples):
+            pack = [sample for sample in samples if sample.pack == number]
+            cut = cutter([sample.sequences for sample in pack], self._settings.episodes, network.packed, recurrent)
+            may_overlap = network.packed and not recurrent
+            own, run = network.kernels.plan_passes(cut, budget, partial(logits_of, pack) if may_overlap else None)
+            parts += [[pack[index] for index in part] for part in own]
+        return parts, run
 
     def _pass(self, batch: list[Sample], use: Callable[..., Tensor | None], backward: bool) -> None:
         with torch.set_grad_enabled(backward), span("forward"):
-            outputs = self.network(
-                [own for sample in batch for own in sample.sequences] or _FILLER, self._settings.temperature
-            )
+            outputs = self.network(_sequences(batch) or _FILLER, self._settings.temperature)
             with self.network.kernels.in_order("the outputs"):
                 loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
         if backward and loss is not None:

@@ -4,13 +4,16 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from verl_ext.algorithms.sample import Sample
-from verl_ext.checkpoint.files import Checksums
+from verl_ext.checkpoint.export import Written, write_share
+from verl_ext.checkpoint.files import Checksums, damaged_files
+from verl_ext.checkpoint.sources import policy_of
 from verl_ext.config.settings import LearnerSettings, WeightSettings
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.summaries import Summary, Update
@@ -18,7 +21,11 @@ from verl_ext.kernels.threads import set_threads
 from verl_ext.learner import persistence
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
+from verl_ext.system import rendezvous
+from verl_ext.system.activity import Activity
 from verl_ext.system.timeline import keep_spans, span, trace_events
+from verl_ext.weights.channel import Station
+from verl_ext.weights.links import Route, device_identity
 from verl_ext.weights.parcels import Pack, Parcel
 from verl_ext.weights.sender import Sender
 
@@ -36,6 +43,9 @@ class LearnerWorker:
         self._begun = self._ended = 0
         self._loaded: Learner | None = None
         self._snapshots: list[persistence.Snapshot] = []
+        self._before_update: tuple[int, dict[str, Any]] | None = None
+        """While an update is unfinished, how often the weights had moved before it, and the random state then."""
+        self._activity = Activity()
         self._run = ExitStack()
         """Undoes what the current run has set up."""
 
@@ -59,13 +69,18 @@ class LearnerWorker:
             await self._compute(self._ranks.join, host, port)
             self._run.callback(self._ranks.leave)
         self._loaded = learner = await self._compute(Learner, self._settings, self._ranks, total_steps)
-        self._sender = await self._compute(Sender, weights, self._pack, learner.policy.parameters)
+        ranks, parameters = self._ranks, learner.policy.parameters
+        self._sender = await self._compute(Sender, weights, self._pack, parameters, ranks.shard_group, ranks.device)
         self._run.callback(self._sender.close)
+        self._publishes, self._meeting_place = ranks.owns_shard or weights.transfer == "broadcast", None
+        if self._rank == 0 and weights.transfer == "broadcast":
+            self._meeting_place = rendezvous.open_store(host, timedelta(seconds=self._settings.mesh.timeout_s))
+        self._description = await self._compute(persistence.describe, learner)
         learner.policy.network.kernels.release_memory()
-        return learner.policy.network.notes, learner.base_fingerprint
+        return learner.notes, learner.base_fingerprint
 
     async def close(self) -> None:
-        self._loaded = None
+        self._loaded = self._before_update = None
         await self._compute(self._run.close)
 
     async def restore(self, folder: Path, with_reference: bool) -> None:
@@ -74,15 +89,22 @@ class LearnerWorker:
     async def final_rewards(self, group: list[Summary], kl_coefficient: float) -> dict[str, float]:
         samples = await self._read_own_part(group, _SAMPLED)
         rewards = await self._compute(self._learner.final_rewards, samples, kl_coefficient)
-        await self._store.put({s.summary.key: {name: s[name].numpy() for name in _SCORED} for s in samples})
+        if self._rank % self._ranks.sequence_count == 0:
+            await self._store.put({s.summary.key: {name: s[name].numpy() for name in _SCORED} for s in samples})
         return rewards
 
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
-        group_filter = self._settings.algorithm.filter
-        samples = await self._read_own_part(
-            batch, _SAMPLED + (_SCORED if group_filter and group_filter.after_kl else [])
-        )
-        return await self._compute(self._learner.update, step, batch, samples, kl_coefficient)
+        group_filter, learner = self._settings.algorithm.filter, self._learner
+        self._before_update = learner.updates, await self._compute(persistence.random_state_of, learner)
+        columns = _SAMPLED + (_SCORED if group_filter and group_filter.after_kl else [])
+        samples = await self._read_own_part(batch, columns, step)
+        update = await self._compute(learner.update, step, batch, samples, kl_coefficient)
+        self._before_update = None
+        return update
+
+    async def is_as_before_update(self) -> bool:
+        """Whether an update that failed, here or on another rank, has left the last step's state whole."""
+        return self._before_update is not None and self._before_update[0] == self._learner.updates
 
     async def log_prob_gap(self, batch: list[Summary]) -> tuple[float, float]:
         return await self._compute(self._learner.log_prob_gap, await self._read_own_part(batch, _SAMPLED))
@@ -93,13 +115,25 @@ class LearnerWorker:
     async def publish(self, version: int, checkpoint: Path | None) -> Parcel | None:
         """Offer this rank's shards of the live weights, or of an earlier version in a checkpoint."""
 
-        def send() -> Parcel:
+        def offer() -> Parcel | None:
             with span("publish"):
                 if checkpoint:
-                    return self._sender.send(version, persistence.read_version(self._learner, checkpoint, version))
-                return self._sender.send(version, self._learner.policy.weights())
+                    return self._sender.offer(version, persistence.read_version(self._learner, checkpoint, version))
+                return self._sender.offer(version, self._learner.policy.weights())
 
-        return await self._compute(send) if self._ranks.owns_shard else None
+        return await self._compute(offer) if self._publishes else None
+
+    async def station(self) -> Station:
+        port = self._meeting_place.port if self._meeting_place else None
+        return Station(device_identity(self._ranks.device), port, self._sender.layout)
+
+    async def broadcast(self, version: int, routes: list[Route]) -> None:
+        def send() -> None:
+            with span("broadcast"):
+                self._sender.broadcast(version, routes)
+            self._learner.policy.network.kernels.release_memory()
+
+        await self._compute(send)
 
     async def withdraw(self, oldest_needed: int) -> None:
         self._sender.withdraw(oldest_needed)
@@ -107,17 +141,34 @@ class LearnerWorker:
     async def snapshot(self, versions: list[int], copied: bool) -> None:
         def take() -> persistence.Snapshot:
             live = self._learner.policy.weights()
-            return persistence.Snapshot(self._learner, {own: self._sender.sent(own, live) for own in versions}, copied)
+            earlier = {own: self._sender.sent(own, live) for own in versions if self._ranks.owns_shard}
+            state = self._before_update[1] if self._before_update else persistence.random_state_of(self._learner)
+            return persistence.Snapshot(self._learner, earlier, copied, self._description, state)
 
-        self._snapshots = [await self._compute(take)]
+        # After another rank's failure, this one's thread may be waiting for it in a collective.
+        self._snapshots = [await (asyncio.to_thread(take) if self._before_update else self._compute(take))]
 
     async def write_snapshot(self, folder: Path) -> Checksums:
         with span("write checkpoint"):
             return await asyncio.to_thread(self._snapshots.pop().write, folder)
 
+    async def damaged_files(self, folder: Path, checksums: Checksums) -> dict[str, str]:
+        return await asyncio.to_thread(damaged_files, folder, checksums)
+
+    async def write_export(self, checkpoint: Path, draft: Path) -> Written:
+        """This rank's share of the files."""
+
+        def write() -> Written:
+            return write_share(policy_of(checkpoint, merge=False), draft, None, self._ranks.count, self._rank)
+
+        return await asyncio.to_thread(write)
+
+    async def is_active(self) -> bool:
+        return self._activity.since_last_look()
+
     async def progress(self) -> int | None:
         """A count that rises while it works; None while it is idle."""
-        passes = self._loaded.passes if self._loaded else 0
+        passes = sum(model.passes for model in self._loaded.models) if self._loaded else 0
         return self._ended + passes if self._begun > self._ended else None
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
@@ -135,9 +186,10 @@ class LearnerWorker:
         finally:
             self._ended += 1
 
-    async def _read_own_part(self, batch: list[Summary], columns: list[str]) -> list[Sample]:
-        own = self._learner.own_part(batch)
-        return list(map(Sample, own, await self._store.get([episode.key for episode in own], columns)))
+    async def _read_own_part(self, batch: list[Summary], columns: list[str], step: int = 0) -> list[Sample]:
+        own = self._learner.own_part(batch, step)
+        stored = await self._store.get([episode.key for episode, _ in own], columns)
+        return [Sample(episode, values, pack) for (episode, pack), values in zip(own, stored, strict=True)]
 
 
 def make_deterministic(wanted: bool) -> None:

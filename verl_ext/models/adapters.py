@@ -51,6 +51,10 @@ def adapted_stacks(model: Any, targets: list[str] | None) -> list[str]:
     return [name for name in offered if _matches(name, targets or [], "target_parameters")]
 
 
+def adapted_tensors(model: Any, lora: Lora) -> list[str]:
+    return [f"{layer}.weight" for layer in adapted_layers(model, lora)] + adapted_stacks(model, lora.stacked_targets)
+
+
 def add_adapters(model: Any, lora: Lora, path: str, seed: int) -> list[str]:
     """Freeze the model and put the adapters in. Return notes for the user."""
     from peft import LoraConfig, inject_adapter_in_model

@@ -1,51 +1,65 @@
 """What the fast paths assume of an architecture. Probes on the loaded model catch what these rules miss."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from verl_ext.core.sampling import Tolerance
 from verl_ext.kernels.log_probs import LogitTransform
+from verl_ext.models.layers import decoder_of, mixers_of
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_MIXER_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
+_TOKENWISE_LAYERS = {"mlp", "moe"}
+MISFITS = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError
+"""What a model's code raises when it is called in a way that it was not written for."""
 
 
-def logit_transform(model: Any) -> LogitTransform:
-    config = model.config.get_text_config()
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-    return LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
+@dataclass(frozen=True)
+class Architecture:
+    """What a model's structure allows.
+
+    Example:
+        if not Architecture.of(model).obstacle:
+            ...  # the prefix tree and the paged engine can run it
+    """
+
+    obstacle: str | None
+    """Why tokens reach each other in a way that the fast paths cannot follow, if they do."""
+    recurrent: bool
+    """Whether some layers carry a state from each token to the next."""
+    logits: LogitTransform
+
+    @classmethod
+    def of(cls, model: Any) -> "Architecture":
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        logits = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
+        return cls(_obstacle(model, config), bool(mixers_of(model)), logits)
 
 
-def prefix_sharing_obstacle(model: Any, max_length: int) -> str | None:
-    """Say why a token's state is more than softmax attention over all its ancestors, if it is."""
-    config = model.config.get_text_config()
-    if not model.is_backend_compatible() and not model._can_set_attn_implementation():
+def _obstacle(model: Any, config: Any) -> str | None:
+    mixers, kinds = mixers_of(model).values(), set(getattr(config, "layer_types", None) or ())
+    if unknown := sorted(kinds - _ATTENTION_LAYERS - _TOKENWISE_LAYERS - (_MIXER_LAYERS if mixers else set())):
+        return f"it has layers of the kind {unknown[0]}"
+    within_mixers = {part for mixer in mixers for part in mixer.modules()}
+    if any(isinstance(part, nn.Conv1d) and part not in within_mixers for part in model.modules()):
+        return "it has a convolution outside its recurrent layers"
+    if not (mixers or model.is_backend_compatible() or decoder_of(model)._can_set_attn_implementation()):
         return "its attention cannot be replaced"
-    if set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        return "it has layers other than attention"
-    for setting in ("sliding_window", "attention_chunk_size"):
-        if 0 < (getattr(config, setting, None) or 0) < max_length:
-            return f"its {setting} is shorter than the longest sequence"
-    if getattr(config, "attn_logit_softcapping", None) or any("sinks" in name for name, _ in model.named_parameters()):
-        return "its attention is not a plain softmax"
-    rope = getattr(config, "rope_parameters", None) or {}
-    unscaled = rope.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
-    if rope.get("rope_type") in ("dynamic", "longrope") and max_length > unscaled:
-        return "its rotary scaling depends on the longest sequence in the batch"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention's temperature depends on a token's place in the batch"
     return None
 
 
-@contextmanager
-def attention_implementation(model: Any, name: str) -> Iterator[None]:
-    before = model.config._attn_implementation
-    model.set_attn_implementation(name)
-    try:
-        yield
-    finally:
-        model.set_attn_implementation(before)
+def misfit(error: Exception) -> str:
+    """Describe what a probe raised, unless it is a fault of the machine, which no other path would cure."""
+    faults = torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError
+    if isinstance(error, faults) or type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        raise error
+    return next(iter(str(error).splitlines()), type(error).__name__)
 
 
 def agree(fast: Tensor, plain: Tensor, dtype: torch.dtype) -> bool:

@@ -37,6 +37,12 @@ def towers_of(model: Any) -> list[str]:
     return unneeded(model, "")
 
 
+def drop_towers(model: Any) -> None:
+    for name in towers_of(model):
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, None)
+
+
 def experts_of(model: nn.Module) -> dict[str, Any]:
     """The layers that hold all their experts' matrices in stacked tensors."""
     return {name: part for name, part in model.named_modules() if hasattr(part, "_apply_gate")}

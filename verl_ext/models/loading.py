@@ -12,7 +12,7 @@ from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators
 from verl_ext.models.config import load_model_config
-from verl_ext.models.layers import decoder_of, is_wrapper, towers_of
+from verl_ext.models.layers import decoder_of, drop_towers, is_wrapper, towers_of
 from verl_ext.models.rotary import fix_rotary_scaling
 
 # A stray head or tower beside the model is harmless. A tensor inside one of its layers is a part that would be missed.
@@ -48,9 +48,7 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
 
 def ready_to_run(model: Any, settings: ModelSettings) -> Any:
     """Drop the towers, which are never run or trained, and have the stock layers compute what the config says."""
-    for name in towers_of(model):
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, None)
+    drop_towers(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         decoder_of(model).set_attn_implementation("eager")  # the default one leaves the cap out without a word
     fix_rotary_scaling(model, settings)

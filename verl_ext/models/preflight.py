@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.data.tokenizer import stop_token_ids
-from verl_ext.models.adapters import adapted_layers, adapted_stacks
+from verl_ext.models.adapters import adapted_tensors
 from verl_ext.models.config import load_model_config
 from verl_ext.models.loading import auto_class, load_causal_lm, ready_to_run, require_embeddings
 
@@ -25,8 +25,7 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
             "actor_rollout_ref.model.override_config, or actor_rollout_ref.rollout.ignore_eos=true."
         )
     if settings.lora:
-        adapted_layers(policy, settings.lora)
-        adapted_stacks(policy, settings.lora.stacked_targets)
+        adapted_tensors(policy, settings.lora)
     if critic and critic.path != settings.path:
         require_embeddings(critic.path, _skeleton(critic, needs_head=False), tokenizer)
         _require_same_tokens(critic.path, tokenizer, critic.trust_remote_code)

@@ -1,12 +1,15 @@
 """A rollout worker as the driver calls it: it plays a task's group of episodes, and puts them in the store."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from verl_ext.config.settings import RolloutSettings
+from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.summaries import Aborted, Attempt, Group
@@ -18,9 +21,12 @@ from verl_ext.environments.single_turn import SingleTurn
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy
+from verl_ext.system.activity import Activity
 from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import keep_spans, trace_events
-from verl_ext.weights.parcels import Parcel, whole_buckets
+from verl_ext.weights.broadcast import Listener, Transmission
+from verl_ext.weights.links import device_identity
+from verl_ext.weights.parcels import Bucket, Parcel, whole_buckets
 
 
 class RolloutWorker:
@@ -30,6 +36,7 @@ class RolloutWorker:
     def __init__(self, threads: int) -> None:
         self._threads, self._steps_ended, self._changing = threads, 0, False
         self._playing: dict[int, asyncio.Task[Any]] = {}
+        self._activity = Activity()
         self._run = AsyncExitStack()
         """Undoes what the current run has set up."""
 
@@ -47,6 +54,8 @@ class RolloutWorker:
         keep_spans(profiles)
         self._settings, scorer = settings, Scorer(settings.reward)
         self._run.push_async_callback(scorer.close)
+        self._listener = Listener(torch.device(settings.engine.device))
+        self._run.callback(self._listener.close)
         await together([scorer.start(), start()])
         tokenizer = load_tokenizer(settings.engine.model)
         self._stop_ids = () if settings.ignore_eos else stop_token_ids(settings.engine.model, tokenizer)
@@ -95,11 +104,29 @@ class RolloutWorker:
             await self._engine.engine.sleep()
         self._changing = False
 
-    async def load_weights(self, version: int, parcels: list[Parcel]) -> None:
+    async def load_weights(self, version: int, source: list[Parcel] | Transmission) -> None:
+        def counted(buckets: Iterable[Bucket]) -> Iterator[Bucket]:
+            for bucket in buckets:
+                self._steps_ended += 1
+                yield bucket
+
         self._changing = True
-        await self._engine.load_weights(version, whole_buckets(parcels))
+        buckets = self._listener.buckets(source) if isinstance(source, Transmission) else whole_buckets(source)
+        try:
+            await self._engine.load_weights(version, counted(buckets))
+        except BaseException:
+            self._listener.close()  # or the learners would wait for it
+            raise
         self._changing = False
-        self._steps_ended += 1
+
+    async def device(self) -> str | None:
+        return device_identity(torch.device(self._settings.engine.device))
+
+    async def usage(self) -> CacheUsage:
+        return self._engine.engine.usage.take()
+
+    async def is_active(self) -> bool:
+        return self._activity.since_last_look()
 
     async def progress(self) -> int | None:
         """A count that rises while it works; None while it has nothing to do."""

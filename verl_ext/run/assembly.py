@@ -52,17 +52,20 @@ class Run(Preparation):
     async def load(self, workers: Workers, supervisor: Supervisor) -> None:
         plan, profiles = self.plan, bool(self.plan.schedule.profiled_steps)
         loading = workers.load(plan.learner, plan.rollout, plan.weights, plan.recovery, self.total_steps, profiles)
-        for note in await supervisor.while_starting(loading, "the models to load"):
+        for note in await supervisor.while_starting(loading, "the models to load", workers):
             logger.info("%s", note)
 
     async def train(self, workers: Workers, supervisor: Supervisor, on_step: OnStep = lambda _: False) -> Progress:
         await self.load(workers, supervisor)
+        await self._verify_start(workers, supervisor)
         self.identity = replace(self.identity, base_fingerprint=workers.learners.base_fingerprint)
         needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora)
         progress = self._resume.first_progress(start := self.start, self.identity, needs_base)
         if start:
             with_reference = bool(self.plan.resume.lost_reference) and not start.reference_problem
-            await supervisor.while_starting(workers.learners.restore(start.folder, with_reference), "the checkpoint")
+            await supervisor.while_starting(
+                workers.learners.restore(start.folder, with_reference), "the checkpoint", workers
+            )
             logger.info("Resuming from %s", start.folder)
         self._tracker.start(progress.step if start else None)
         loader = Loader(self.plan.data)
@@ -79,6 +82,13 @@ class Run(Preparation):
         self._tracker.warn(
             f"restart_{time.time()}", f"{reason}, from step {self.start.progress.step if self.start else 0}."
         )
+
+    async def _verify_start(self, workers: Workers, supervisor: Supervisor) -> None:
+        while self.start and self.start.unverified:
+            checking = workers.learners.damaged_files(self.start.folder, self.start.unverified)
+            if not (problems := await supervisor.while_starting(checking, "the checkpoint's checksums", workers)):
+                return
+            self.start = self._resume.after_damage(self.start, problems.values())
 
     def _trainer(
         self, progress: Progress, workers: Workers, loader: Loader, supervisor: Supervisor, on_step: OnStep

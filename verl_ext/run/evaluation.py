@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,7 @@ async def _answer(
     worker, done = RolloutWorker(local_threads()), list[int]()
     try:
         await loader.start()
-        for note in await worker.load(rollout):
+        for note in await worker.load(replace(rollout, engine=replace(rollout.engine, awaits_weights=False))):
             logger.info("%s", note)
         validator = Validator(
             validation, len(stream), lambda draw: loader.task(stream, draw), play, lambda _: nullcontext()

@@ -53,7 +53,7 @@ class Journal:
             for key, transcript in zip(group.keys, group.transcripts, strict=True)
         ]
         self._dump(names.ROLLOUTS, step, lines)
-        metrics = timings | update.metrics | batch.metrics(step)
+        metrics = timings | update.metrics | batch.metrics(step) | await workers.replicas.take_metrics()
         metrics |= {
             "training/global_step": step,
             "training/epoch": (progress.cursor - 1) // self._epoch_size,

@@ -12,6 +12,7 @@ from verl_ext.algorithms.group_filter import metric_value
 from verl_ext.checkpoint.manifest import Checkpoint, Identity
 from verl_ext.checkpoint.resume import Resume, differences
 from verl_ext.config.changes import result_settings
+from verl_ext.config.fitting import is_hopeless, memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
 from verl_ext.config.space import space_warning
@@ -21,6 +22,7 @@ from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
 from verl_ext.models.config import KEY, is_idle
 from verl_ext.models.preflight import check_models, context_problem
+from verl_ext.models.shape import shape_of
 from verl_ext.rewards.builtin import scorer_for
 from verl_ext.rewards.scorer import try_reward
 from verl_ext.run.identity import Ingredients
@@ -45,6 +47,7 @@ class Preparation:
         self.data = data = open_data(plan.data)
         critic = plan.learner.critic.model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.ignore_eos)
+        self.shape = shape_of(self.model)
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
@@ -77,6 +80,10 @@ class Preparation:
             )
         if warning := space_warning(plan, self.model, self.total_steps and max(self.total_steps - step, 0)):
             self.warn(f"disk_space_{step}", warning)
+        if problem := memory_problem(plan, self.shape):
+            if is_hopeless(plan, self.shape) and not plan.config.trainer.dry_run:
+                raise UserError(problem)
+            self.warn("memory", problem)
 
     def try_user_code(self) -> Reward:
         plan = self.plan

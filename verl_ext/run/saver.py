@@ -4,19 +4,23 @@ import asyncio
 import logging
 import shutil
 import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
 
 from verl_ext.checkpoint import manifest, names
-from verl_ext.checkpoint.export import ensure_export
 from verl_ext.checkpoint.manifest import Identity
 from verl_ext.config.settings import SaveSettings
 from verl_ext.core.errors import RunError, WorkerLost
 from verl_ext.core.progress import Progress
 from verl_ext.run.schedule import Schedule
+from verl_ext.runtime.watch import while_active
 from verl_ext.runtime.workers import Workers
 from verl_ext.system.timeline import span
 from verl_ext.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 _RETRY_S = 60
 
 
@@ -54,7 +58,7 @@ class Saver:
                 if not folder.exists():
                     await self._write(progress, await self._snapshot(copied=False), timed=False)
                 (folder / names.TIMED).unlink(missing_ok=True)
-                if export and await asyncio.to_thread(ensure_export, folder):
+                if export and await self._watched(self._workers.learners.ensure_export(folder), folder / names.EXPORT):
                     self._tracker.warn("export_damaged", f"{folder / names.EXPORT} was damaged, and is written again.")
                 return logger.info("Step %d is saved in %s", progress.step, folder)
             except OSError as error:
@@ -75,7 +79,7 @@ class Saver:
 
     async def _snapshot(self, copied: bool) -> list[int]:
         versions = self._schedule.versions_to_save(self._workers.weights.versions)
-        await self._workers.learners.snapshot(versions, copied)
+        await self._watched(self._workers.learners.snapshot(versions, copied), self._settings.run_dir)
         return versions
 
     async def _try_to_write(self, progress: Progress, versions: list[int]) -> None:
@@ -91,10 +95,7 @@ class Saver:
         partial = names.partial(names.checkpoint_folder(settings.run_dir, progress.step))
         try:
             partial.mkdir(exist_ok=True)
-            writing = asyncio.create_task(self._workers.learners.write_snapshot(partial))
-            if (await asyncio.wait([writing], timeout=settings.timeout_s))[1]:
-                raise WorkerLost(f"Writing {partial} took over trainer.stall_timeout_s.")
-            checksums = writing.result()
+            checksums = await self._watched(self._workers.learners.write_snapshot(partial), partial)
             if timed:
                 (partial / names.TIMED).touch()
             self._tracker.flush()  # a resume must find the history up to its step
@@ -103,8 +104,19 @@ class Saver:
             shutil.rmtree(partial, ignore_errors=True)
             raise
         if settings.exports_each:
-            await asyncio.to_thread(ensure_export, folder)
+            await self._watched(self._workers.learners.ensure_export(folder), folder / names.EXPORT)
         await asyncio.to_thread(manifest.prune, settings.run_dir, settings.keep, progress.best.get("step"))
+
+    async def _watched(self, writing: Coroutine[Any, Any, T], place: Path) -> T:
+        limit = self._settings.timeout_s
+        try:
+            return await while_active(writing, self._workers.learners.ranks, limit)
+        except TimeoutError as error:
+            if error.errno:  # the file system's own
+                raise
+            raise WorkerLost(
+                f"Writing to {place} made no progress for {limit:g} s (trainer.stall_timeout_s)."
+            ) from None
 
     def _failure(self, error: OSError) -> str:
         return (

@@ -10,6 +10,7 @@ from verl_ext.config.settings import RecoverySettings
 from verl_ext.core.errors import Interrupted, RunError, WorkerFailed, WorkerLost
 from verl_ext.run.stop import StopRequest
 from verl_ext.runtime.base import Runtime
+from verl_ext.runtime.watch import while_active
 from verl_ext.runtime.workers import Workers
 from verl_ext.system.concurrency import first_of
 
@@ -47,14 +48,17 @@ class Supervisor:
             f"{loss} Giving up after {limit} restart(s) (trainer.max_restarts). The same command resumes the run."
         )
 
-    async def while_starting(self, work: Coroutine[Any, Any, T], what: str) -> T:
-        limit = self._settings.start_timeout_s
+    async def while_starting(self, work: Coroutine[Any, Any, T], what: str, workers: Workers | None = None) -> T:
+        """While `workers` are active, as in a download, the limit starts anew."""
+        limit, active = self._settings.start_timeout_s, workers.computing if workers else []
         try:
-            async with asyncio.timeout(limit):
-                return await self.stop.unless_requested(first_of(work, _report_waits(lambda: what)))
+            return await self.stop.unless_requested(
+                first_of(while_active(work, active, limit), _report_waits(lambda: what))
+            )
         except TimeoutError:
             raise RunError(
-                f"Waited {limit:g} s for {what}. If that is to be expected, raise trainer.stall_timeout_s."
+                f"Waited for {what}, with no progress in {limit:g} s. If that is to be expected, raise "
+                "trainer.stall_timeout_s."
             ) from None
 
     async def watching(self, workers: Workers, work: Coroutine[Any, Any, T], activity: Callable[[], str]) -> T:

@@ -49,8 +49,10 @@ class Trainer:
                     self.journal.log(self.progress.step, await self.saver.save(self.progress))
             await self._validate_if_due(last=True)
         except Exception as error:
-            if not isinstance(error, WorkerLost) and not self._updating:  # half-updated weights are never saved
+            if not self._updating and not isinstance(error, WorkerLost):
                 await self._finish(export=not isinstance(error, Interrupted))
+            elif self._updating and await self.workers.learners.are_as_before_update():  # else they are half-updated
+                await self._save_after_failure()
             raise
         await self._finish(export=True)
 
@@ -89,6 +91,8 @@ class Trainer:
         """Pause engines that must wait for the next version, and drop the one that they are done with."""
         if self.schedule.takes_turns or self.schedule.settings.shares_gpus:
             await self.workers.replicas.use(None)
+        elif self.workers.weights.needs_learners:  # or the engines would wait out the update for their next version
+            await self.workers.replicas.settle()
         if self.schedule.takes_turns:  # now, since Ray frees it too late for the next version to take its place
             await self.workers.weights.withdraw(self.progress.step + 1)
 
@@ -114,6 +118,12 @@ class Trainer:
         await self.collector.stop()
         if self.progress.step:
             await self.saver.save_last(self.progress, export and not self.stop.requested.is_set())
+
+    async def _save_after_failure(self) -> None:
+        try:
+            await self._finish(export=False)
+        except Exception as error:  # the first error is the one to report
+            logger.warning("Step %d could not be saved after the failure: %s", self.progress.step, error)
 
     def activity(self) -> str:
         """What the loop is waiting for."""

@@ -18,6 +18,11 @@ class Watched(Protocol):
         """A count that rises while it works; None while it is idle."""
 
 
+class Active(Protocol):
+    async def is_active(self) -> bool:
+        """Whether its processes have computed, read or written since the last call."""
+
+
 @dataclass(frozen=True, eq=False)
 class Worker(Generic[Role]):
     """A role, wherever it runs: `await worker.call.update(...)`. If it is gone, a call raises `WorkerLost`."""

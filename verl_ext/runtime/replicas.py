@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from verl_ext.config.settings import RecoverySettings, RolloutSettings
+from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.errors import RunError, WorkerLost
 from verl_ext.core.summaries import Aborted, Attempt, Group
 from verl_ext.core.task import Task
 from verl_ext.runtime.base import Runtime, Worker
-from verl_ext.runtime.watch import until_lost
+from verl_ext.runtime.watch import until_lost, while_active
 from verl_ext.system.concurrency import together
 from verl_ext.weights.channel import WeightChannel
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from verl_ext.rollout.worker import RolloutWorker
 
 logger = logging.getLogger(__name__)
+_NO_VERSION = -1
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Replicas:
         self._replicas = [
             _Replica(index, runtime.start_rollout_worker(index)) for index in range(runtime.replica_count)
         ]
-        self._busy_s = self._busy_since = 0.0
+        self._busy_s = self._busy_since = self._sync_s = 0.0
 
     @property
     def workers(self) -> "list[Worker[RolloutWorker]]":
@@ -62,16 +64,21 @@ class Replicas:
         self, settings: RolloutSettings, recovery: RecoverySettings, weights: WeightChannel, profiles: bool
     ) -> list[str]:
         self._settings, self._recovery, self._weights, self._profiles = settings, recovery, weights, profiles
-        self._wanted: int | None = 0
+        self._first_version = _NO_VERSION if settings.engine.awaits_weights else 0
+        self._wanted: int | None = self._first_version
         self._replaced, self.waste = 0, Counter[str]()
         for replica in self._replicas:
-            replica.version = 0
+            replica.version = self._first_version
         return (await together(worker.call.load(settings, profiles) for worker in self.workers))[0]
 
     async def use(self, version: int | None) -> None:
         """Load a published version on every worker, or pause them all (None)."""
         self._wanted = version
         await together(self._ready(replica) for replica in self._replicas)
+
+    async def settle(self) -> None:
+        """Wait for the loads that are under way."""
+        await self.use(self._wanted)
 
     async def play(self, task: Task, validation: bool = False, transcribe: bool = False) -> Group:
         """If cancelled, it leaves no key behind."""
@@ -90,6 +97,17 @@ class Replicas:
                     await asyncio.shield(self._recover(replica, worker, loss, keys))
         finally:
             self._count(replica, -1)
+
+    async def take_metrics(self) -> dict[str, float]:
+        """Since the last call. A worker that is being replaced is left out."""
+        calls = [asyncio.wait_for(own.worker.call.usage(), 10) for own in self._replicas if not own.changing.locked()]
+        usages = [own for own in await asyncio.gather(*calls, return_exceptions=True) if isinstance(own, CacheUsage)]
+        seconds, self._sync_s = self._sync_s, 0.0
+        return {
+            "perf/kv_cache_peak_share": max((own.peak_share for own in usages), default=0),
+            "perf/preemptions": sum(own.preemptions for own in usages),
+            "perf/weight_sync_s": seconds,
+        }
 
     async def watch(self) -> None:
         """Replace workers that die or stall while no draw would notice. It ends only by raising."""
@@ -142,7 +160,9 @@ class Replicas:
                     if wanted is None:
                         await replica.worker.call.pause()
                     elif wanted != replica.version:
+                        began = time.monotonic()
                         await self._weights.deliver(wanted, replica.worker.call)
+                        self._sync_s = max(self._sync_s, time.monotonic() - began)
                     replica.version = wanted
                 except WorkerLost as again:
                     if loss:  # the replacement failed too, so its node or the queue is gone
@@ -155,13 +175,13 @@ class Replicas:
         if self._replaced > limits.max_restarts * len(self._replicas):
             raise RunError(f"{loss}\nRollout workers were lost {self._replaced} times (trainer.max_restarts).")
         if limits.shares_gpus:  # a new vLLM cannot measure its memory beside a learner that is at work
-            raise loss
+            raise WorkerLost(str(loss))
         logger.warning("%s It is replaced, and its draws are done again with the same seeds.", loss)
         replica.worker.kill()
-        replica.worker, replica.version = self._runtime.start_rollout_worker(replica.index), 0
+        replica.worker, replica.version = self._runtime.start_rollout_worker(replica.index), self._first_version
         try:
-            async with asyncio.timeout(limits.start_timeout_s):
-                await replica.worker.call.load(self._settings, self._profiles)
-                await replica.worker.call.connect(self._open_store)
+            call = replica.worker.call
+            starting = together([call.load(self._settings, self._profiles), call.connect(self._open_store)])
+            await while_active(starting, [call], limits.start_timeout_s)
         except TimeoutError:
             raise WorkerLost(f"{replica.worker.name} did not start again in time (trainer.stall_timeout_s).") from None

@@ -1,9 +1,30 @@
 """Noticing that a worker is gone."""
 
 import asyncio
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
 
 from verl_ext.core.errors import WorkerLost
-from verl_ext.runtime.base import Watched, Worker
+from verl_ext.runtime.base import Active, Watched, Worker
+from verl_ext.system.concurrency import first_of
+
+T = TypeVar("T")
+_LIMITS_AT_MOST = 20  # a process can also be active in a loop that never ends
+
+
+async def while_active(work: Coroutine[Any, Any, T], workers: Sequence[Active], limit_s: float) -> T:
+    """Raise TimeoutError once none of the workers has been active for that long."""
+
+    async def until_idle() -> None:
+        idle_s, interval_s = 0.0, min(5, limit_s / 4)
+        while idle_s < limit_s:
+            await asyncio.sleep(interval_s)
+            looks = [asyncio.wait_for(worker.is_active(), interval_s) for worker in workers]
+            idle_s = 0 if True in await asyncio.gather(*looks, return_exceptions=True) else idle_s + interval_s
+        raise TimeoutError
+
+    async with asyncio.timeout(_LIMITS_AT_MOST * limit_s):
+        return await first_of(work, until_idle())
 
 
 async def until_lost(worker: Worker[Watched], stall_timeout_s: float) -> WorkerLost:

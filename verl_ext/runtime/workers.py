@@ -7,13 +7,13 @@ from contextlib import suppress
 from verl_ext.config.settings import LearnerSettings, RecoverySettings, RolloutSettings, WeightSettings
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.errors import WorkerLost
-from verl_ext.runtime.base import Runtime, Watched, Worker
+from verl_ext.runtime.base import Active, Runtime, Watched, Worker
 from verl_ext.runtime.learners import Learners
 from verl_ext.runtime.replicas import Replicas
 from verl_ext.runtime.watch import until_lost
 from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import keep_spans, trace_events
-from verl_ext.weights.channel import WeightChannel
+from verl_ext.weights.channel import BroadcastChannel, WeightChannel
 
 
 class Workers:
@@ -51,6 +51,10 @@ class Workers:
         """Load the models, and return notes for the user."""
         keep_spans(profiles)
         self._stall_timeout_s, self.weights = recovery.stall_timeout_s, WeightChannel(self.learners.ranks)
+        if weights.transfer == "broadcast":
+            self.weights = BroadcastChannel(
+                self.learners.ranks, self._runtime.host, self.learners.turn, recovery.stall_timeout_s
+            )
         notes: list[str] = []
 
         async def load_engines() -> None:
@@ -74,6 +78,11 @@ class Workers:
             raise await until_lost(worker, self._stall_timeout_s)
 
         await together(map(raise_when_lost, self._stateful))
+
+    @property
+    def computing(self) -> list[Active]:
+        workers: list[Worker[Active]] = [*self._runtime.learners, *(self._replicas.workers if self._replicas else ())]
+        return [worker.call for worker in workers]
 
     async def first_loss(self) -> WorkerLost | None:
         """Find a dead worker, which is the likely cause of whatever another has just raised."""

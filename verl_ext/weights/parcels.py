@@ -26,14 +26,21 @@ class Parcel(Protocol):
 Pack = Callable[[Iterable[Bucket]], Parcel]
 
 
-class CopiedParcel:
-    """For an engine in the learner's process."""
+class HeldParcel:
+    """The tensors themselves, which must not change while it is in use."""
 
     def __init__(self, buckets: Iterable[Bucket]) -> None:
-        self._buckets = [{name: tensor.clone() for name, tensor in bucket.items()} for bucket in buckets]
+        self._buckets = list(buckets)
 
     def buckets(self) -> Iterator[Bucket]:
         return iter(self._buckets)
+
+
+class CopiedParcel(HeldParcel):
+    """It stays in the learner's process, and on its device."""
+
+    def __init__(self, buckets: Iterable[Bucket]) -> None:
+        super().__init__({name: tensor.clone() for name, tensor in bucket.items()} for bucket in buckets)
 
 
 def whole_buckets(parcels: list[Parcel]) -> Iterator[Bucket]:

@@ -36,7 +36,7 @@ class Trainer(Section):
     schedule: Literal["fixed_lag", "free"] = "fixed_lag"
     """`fixed_lag` is reproducible; under `free`, answers continue across weight updates."""
     weight_transfer: Literal["auto", "object_store", "broadcast"] = "auto"
-    """How weights reach the engines. Auto: `broadcast` to a separate pool of GPUs, else the quickest local way."""
+    """How weights reach the engines. Auto: `broadcast` on GPUs, where they then never leave the devices."""
     max_log_prob_gap: NonNegativeFloat | None = None
     """Stop when the engine's log-probs miss the learner's by this mean. Null: far beyond rounding. 0: never."""
     critic_warmup: NonNegativeInt = 0

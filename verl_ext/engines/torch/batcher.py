@@ -2,16 +2,27 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 
+from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.engines.base import Completion, FinishReason, Request, Sampling
 from verl_ext.engines.torch.prefix_cache import PrefixCache
-from verl_ext.engines.torch.runners import Sequence
+from verl_ext.engines.torch.sequence import Sequence
 from verl_ext.engines.torch.token_choice import choose_tokens
 
-Runner = Callable[[list[Sequence]], tuple[Tensor, list[int]]]
+
+class Runner(Protocol):
+    recurrent: bool
+
+    def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
+        """Return logits, and which row of them belongs to each sequence."""
+
+    def forget(self) -> None:
+        """Drop what was computed with the present weights."""
+
+    def release_memory(self) -> None: ...
 
 
 def _priority(sequence: Sequence) -> int:
@@ -20,15 +31,19 @@ def _priority(sequence: Sequence) -> int:
 
 class Batcher:
     def __init__(self, runner: Runner, cache: PrefixCache, max_sequences: int, max_new_tokens: int) -> None:
-        self.cache, self._runner = cache, runner
+        self.cache, self.runner = cache, runner
         self._max_sequences, self._max_new_tokens = max_sequences, max_new_tokens
         self._waiting: list[Sequence] = []
         self._running: list[Sequence] = []
-        self.tokens_generated = 0
+        self.tokens_generated, self.usage = 0, CacheUsage()
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
+
+    def forget(self) -> None:
+        self.cache.reset()
+        self.runner.forget()
 
     def add(self, request: Request) -> None:
         if not 0 < len(request.prompt) <= self.cache.capacity - request.sampling.max_tokens:
@@ -45,6 +60,7 @@ class Batcher:
     def step(self) -> dict[str, Completion]:
         self._admit()
         self._sample()
+        self.usage.observe(1 - self.cache.available / self.cache.capacity, 0)
         ended = {}
         for sequence in self._running:
             sampling = sequence.request.sampling
@@ -71,11 +87,12 @@ class Batcher:
             bisect.insort(self._running, self._waiting.pop(0), key=_priority)
 
     def _extend(self, sequence: Sequence, position: int) -> None:
-        observed = sequence.is_observed(position)
-        self.cache.extend(sequence.path, sequence.tokens[position], observed, observed or sequence.request.goes_on)
+        kind = sequence.kind(position, self.runner.recurrent)
+        reusable = sequence.is_observed(position) or sequence.request.goes_on
+        self.cache.extend(sequence.path, sequence.tokens[position], kind, reusable)
 
     def _sample(self) -> None:
-        logits, rows = self._runner(self._running)
+        logits, rows = self.runner(self._running)
         alike: defaultdict[Sampling, list[int]] = defaultdict(list)
         for index, sequence in enumerate(self._running):
             alike[sequence.request.sampling].append(index)
@@ -93,6 +110,7 @@ class Batcher:
     def _preempt(self, sequence: Sequence) -> None:
         """Free its slots. Computing them again later gives the same bits."""
         self.cache.release(sequence.path)
+        self.usage.observe(1, 1)
         sequence.seen = 0
         bisect.insort_left(self._waiting, sequence, key=_priority)
 

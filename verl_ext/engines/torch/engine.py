@@ -30,7 +30,7 @@ class TorchEngine:
         self._aborted: set[str] = set()
         self._results: dict[str, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
-        self.tokens_generated = 0
+        self.tokens_generated, self.usage = 0, model.batcher.usage
 
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> TorchEngine:

@@ -1,7 +1,6 @@
 """Layers whose result for a row does not depend on the other rows or on the thread count."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from verl_ext.engines.torch.invariant_operations import opaque
+from verl_ext.models.adapters import Adapter
+from verl_ext.models.layers import experts_of
 
 _TILE_ROWS = 16
 Product = Callable[[Tensor], Tensor]
@@ -75,27 +78,38 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
         return False
 
 
+def product_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor], Product]:
+    """What prepares a matrix of this shape, as [outputs, inputs], for multiplying."""
+    if weight.device.type == "cpu" and _prepacking_is_invariant(weight.shape, weight.dtype):
+        return PrepackedProduct
+    return tiled_product if deterministic else plain_product
+
+
+def with_adapter(base: Tensor, adapter: Adapter, prepare: Callable[[Tensor], Product]) -> Tensor:
+    """For one matrix as [outputs, inputs]. The adapter's own product must not round by the thread count either."""
+    return base + prepare(adapter.down.T.to(base))(adapter.up.to(base)) * adapter.scale
+
+
 class InvariantLinear(nn.Module):
     """Stands in for a linear layer. With `keep_base`, LoRA adapters can be merged into it again and again."""
 
-    def __init__(self, layer: nn.Linear | Conv1D, deterministic: bool, keep_base: bool) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, transposed: bool, deterministic: bool, keep_base: bool):
         super().__init__()
-        self._transposed = isinstance(layer, Conv1D)
-        weight = layer.weight.data.T if self._transposed else layer.weight.data
-        self.bias, self._device, self._dtype = layer.bias, weight.device, weight.dtype
-        self._base = weight if keep_base else None
-        self._prepare: Callable[[Tensor], Product] = tiled_product if deterministic else plain_product
-        if weight.device.type == "cpu" and _prepacking_is_invariant(weight.shape, weight.dtype):
-            self._prepare = PrepackedProduct
-        self.load(layer.weight.data)
+        self._transposed, matrix = transposed, weight.T if transposed else weight
+        self.bias, self._device, self._dtype = bias, weight.device, weight.dtype
+        self._base = matrix if keep_base else None
+        self._prepare = product_for(matrix, deterministic)
+        self.weight = weight.new_empty(0)  # some models look at it for its dtype or its device
+        self.load(weight)
 
     def load(self, weight: Tensor) -> None:
         self.product = self._prepare((weight.T if self._transposed else weight).to(self._device, self._dtype))
 
-    def merge(self, down: Tensor, up: Tensor, scale: float) -> None:
+    def merge(self, adapter: Adapter) -> None:
         assert self._base is not None
-        self.product = self._prepare(self._base + self._prepare(down.T.to(self._base))(up.to(self._base)) * scale)
+        self.product = self._prepare(with_adapter(self._base, adapter, self._prepare))
 
+    @opaque
     def forward(self, inputs: Tensor) -> Tensor:
         return self.of_rows(inputs.reshape(-1, inputs.shape[-1]).contiguous()).view(*inputs.shape[:-1], -1)
 
@@ -107,31 +121,55 @@ class InvariantLinear(nn.Module):
         vars(self).pop("product", None)
 
 
-# Torch's fused activations round a tensor's last elements differently from the rest. These are built from
-# exp, erf and tanh, which do not, and from arithmetic, which is exact.
-class _Silu(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        denominator = x.neg().exp_().add_(1)
-        return torch.div(x, denominator, out=denominator)
+class InvariantStack(nn.Module):
+    """Stands in for a tensor that holds one matrix of each expert."""
+
+    def __init__(self, stack: Tensor, transposed: bool, deterministic: bool, keep_base: bool) -> None:
+        super().__init__()
+        self.experts = [InvariantLinear(own, None, transposed, deterministic, keep_base) for own in stack]
+
+    def load(self, stack: Tensor) -> None:
+        for expert, weight in zip(self.experts, stack, strict=True):
+            expert.load(weight)
+
+    def merge(self, adapter: Adapter) -> None:
+        for expert, down, up in zip(self.experts, adapter.down, adapter.up, strict=True):
+            expert.merge(adapter._replace(down=down, up=up))
+
+    def release(self) -> None:
+        for expert in self.experts:
+            expert.release()
 
 
-class _Gelu(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return (x * math.sqrt(0.5)).erf_().add_(1).mul_(x).mul_(0.5)
+def _through_experts(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """A token's experts are added up in the order of their numbers, whoever else is routed to them."""
 
+    def project(name: str, expert: int, rows: Tensor) -> Tensor:
+        outputs = getattr(layer, name).experts[expert](rows)
+        return outputs + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else outputs
 
-class _TanhGelu(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return (x * x * x * 0.044715 + x).mul_(math.sqrt(2 / math.pi)).tanh_().add_(1).mul_(x).mul_(0.5)
-
-
-_ACTIVATIONS = {"SiLU": _Silu, "SiLUActivation": _Silu, "GELUActivation": _Gelu, "GELUTanh": _TanhGelu}
+    first, activate = ("gate_up_proj", layer._apply_gate) if layer.has_gate else ("up_proj", layer.act_fn)
+    total, choices = torch.zeros_like(hidden_states, dtype=torch.float32), top_k_index.flatten()
+    for expert, own in enumerate(choices.argsort(stable=True).split(choices.bincount().tolist())):
+        if len(own):
+            tokens = own // top_k_index.shape[1]
+            outputs = project("down_proj", expert, activate(project(first, expert, hidden_states[tokens])))
+            total[tokens] += outputs * top_k_weights.flatten()[own, None]
+    return total.to(hidden_states.dtype)
 
 
 def make_invariant(model: Any, deterministic: bool, keep_base: bool) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
-                setattr(parent, name, InvariantLinear(child, deterministic, keep_base))
-            elif deterministic and type(child).__name__ in _ACTIVATIONS:
-                setattr(parent, name, _ACTIVATIONS[type(child).__name__]())
+                stand_in = InvariantLinear(
+                    child.weight.data, child.bias, type(child) is Conv1D, deterministic, keep_base
+                )
+                setattr(parent, name, stand_in)
+    # On a GPU, transformers' grouped product is the quicker one.
+    for layer in experts_of(model).values() if deterministic or model.device.type == "cpu" else ():
+        for name in ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj"):
+            stack = getattr(layer, name).data
+            delattr(layer, name)
+            setattr(layer, name, InvariantStack(stack, layer.is_transposed, deterministic, keep_base))
+        layer.forward = functools.partial(_through_experts, layer)

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 
 from verl_ext.engines.torch.invariant_layers import InvariantLinear, PrepackedProduct
 from verl_ext.engines.torch.paged_attention import PagedAttention
+from verl_ext.kernels.scoring import Scoring, Window
+from verl_ext.models.layers import decoder_of
 
 _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
 
 
 def suits(model: Any) -> bool:
-    if type(model).__module__ not in _FAMILIES or model.config.hidden_act != "silu" or model.dtype != torch.float32:
+    decoder = decoder_of(model)
+    if type(decoder).__module__ not in _FAMILIES or decoder.config.hidden_act != "silu" or model.dtype != torch.float32:
         return False
-    linears = {name: layer for name, layer in model.base_model.named_modules() if isinstance(layer, InvariantLinear)}
+    linears = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, InvariantLinear)}
     may_have_bias = "q_proj", "k_proj", "v_proj"
     return all(
         isinstance(layer.product, PrepackedProduct) and (layer.bias is None or name.endswith(may_have_bias))
@@ -31,13 +34,16 @@ def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: T
     hidden = decoder.embed_tokens(tokens)
     cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))
     sin[..., : sin.shape[-1] // 2].neg_()
+    shared_window = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
     for layer in decoder.layers:
         own, mlp = layer.self_attn, layer.mlp
         shape, rows = (len(hidden), -1, own.head_dim), _normalise(hidden, layer.input_layernorm)
         queries, keys, values = (part.of_rows(rows).view(shape) for part in (own.q_proj, own.k_proj, own.v_proj))
         if "q_norm" in own._modules:
             queries, keys = _normalise(queries, own.q_norm), _normalise(keys, own.k_norm)
-        mixed = attention.attend(own, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, own.scaling)
+        window = getattr(own, "sliding_window", shared_window)
+        scoring = Scoring(own.scaling, Window(window) if window else None)
+        mixed = attention.attend(own, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, scoring)
         hidden = own.o_proj.product.combined(mixed.flatten(1), "add", hidden)
         rows = _normalise(hidden, layer.post_attention_layernorm)
         gated = mlp.up_proj.product.combined(rows, "mul", mlp.gate_proj.product.with_silu(rows))

@@ -1,24 +1,26 @@
 """Attention over the slots of the prefix cache, with shapes fixed by each token's own position.
 
 A prompt token sits in a tile of `TILE` queries at fixed absolute positions; an answer token is a tile of one.
-Either reads its ancestors' keys, padded to the next multiple of `TILE`. Tiles of one shape go through the
+Either reads the keys in its window, padded to multiples of `TILE`. Tiles of one shape go through the
 kernel as separate batch items, so no reduction ever depends on a neighbour or on what was cached.
 In float32 on CPU, answer tokens instead read the cache where it lies, each score and sum on its own.
 """
 
 import warnings
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AttentionInterface
 
-NAME = "verl_ext_paged"
+from verl_ext.engines.torch.invariant_operations import opaque
+from verl_ext.kernels.scoring import Scoring, Window, additive_mask
+from verl_ext.kernels.threads import threads
+
 TILE = 32
 _QUERY_ROWS = 8  # keeps each thread's scratch space in the kernel aligned alike, which BLAS rounds by
 _GATHERED_TOKENS = {"cpu": 2048, "cuda": 1 << 18}  # on CPU, what stays in the processor's cache
@@ -32,14 +34,22 @@ class Tile:
     slots: np.ndarray
     """The slots of its sequence's tokens."""
 
+    def earliest(self, window: Window | None) -> int:
+        return window.earliest(self.first_position) if window else 0
+
+    def keys(self, window: Window | None) -> range:
+        """The positions that it reads, in whole tiles."""
+        return range(self.earliest(window) // TILE * TILE, (self.first_position // TILE + 1) * TILE)
+
 
 class _Call:
     """Tiles of one shape, as tensors."""
 
-    def __init__(self, tiles: list[Tile], length: int, device: torch.device, dtype: torch.dtype) -> None:
-        slots = np.empty((len(tiles), length), dtype=np.int64)
-        for padded, tile in zip(slots, tiles, strict=True):
-            known = tile.slots[:length]
+    def __init__(self, tiles: list[Tile], window: Window | None, device: torch.device, dtype: torch.dtype) -> None:
+        spans = [tile.keys(window) for tile in tiles]
+        slots = np.empty((len(tiles), len(spans[0])), dtype=np.int64)
+        for padded, tile, span in zip(slots, tiles, spans, strict=True):
+            known = tile.slots[span.start : span.stop]
             padded[: len(known)], padded[len(known) :] = known, known[0]  # masked, but it must be finite
         self.slots = torch.from_numpy(slots).flatten().to(device)
         rows = torch.tensor([tile.rows for tile in tiles], device=device)
@@ -47,24 +57,25 @@ class _Call:
         self.query_rows = rows.flatten().clamp(min=0)
         self.real = (rows.flatten() >= 0).nonzero().flatten()
         self.output_rows = self.query_rows[self.real]
-        positions = torch.tensor([tile.first_position for tile in tiles])[:, None] + torch.arange(self.size)
-        hidden = (torch.arange(length) > positions[..., None])[:, None]
-        self.mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf).to(device)
+        positions = np.add.outer([tile.first_position for tile in tiles], np.arange(self.size))[:, None, :, None]
+        keys = np.add.outer([span.start for span in spans], np.arange(len(spans[0])))[:, None, None]
+        visible = (keys <= positions) & (keys >= (window.earliest(positions) if window else 0))
+        self.mask = additive_mask(torch.from_numpy(visible), dtype).to(device)
 
-    def attend(self, queries: Tensor, stored: Tensor, scale: float | None) -> Tensor:
+    def attend(self, queries: Tensor, stored: Tensor, scoring: Scoring) -> Tensor:
         _, heads, width = queries.shape
         kv_heads = stored.shape[2]
         keys, values = (
             stored.index_select(0, self.slots).view(self.count, -1, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
         )
         picked = queries.index_select(0, self.query_rows)
-        if self.size == 1:  # heads that share keys become rows of one product
+        if self.size == 1 and scoring.is_plain_softmax:  # heads that share keys become rows of one product
             sharing = heads // kv_heads
             picked = F.pad(picked.view(self.count, kv_heads, sharing, width), (0, 0, 0, -sharing % _QUERY_ROWS))
-            output = F.scaled_dot_product_attention(picked, keys, values, self.mask, scale=scale)
+            output = F.scaled_dot_product_attention(picked, keys, values, self.mask, scale=scoring.scale)
             return output[:, :, :sharing].reshape(-1, heads, width)
         picked = picked.view(self.count, self.size, heads, width).transpose(1, 2)
-        output = F.scaled_dot_product_attention(picked, keys, values, self.mask, scale=scale, enable_gqa=True)
+        output = scoring.attend(picked, keys, values, self.mask)
         return output.transpose(1, 2).reshape(-1, heads, width).index_select(0, self.real)
 
 
@@ -76,23 +87,26 @@ def _padded_length(length: int) -> int:
 class _InPlaceCall:
     """Tiles of one query, of any lengths. Gathering their keys would cost as much as the arithmetic."""
 
-    def __init__(self, tiles: list[Tile]) -> None:
-        tiles = sorted(tiles, key=lambda tile: tile.first_position)
+    def __init__(self, tiles: list[Tile], window: Window | None) -> None:
+        tiles = sorted(tiles, key=lambda tile: tile.first_position - tile.earliest(window))
         self.output_rows = torch.tensor([tile.rows[0] for tile in tiles])
-        self._slots = [tile.slots[: tile.first_position + 1] for tile in tiles]
+        self._slots = [tile.slots[tile.earliest(window) : tile.first_position + 1] for tile in tiles]
         self._patterns: dict[tuple[int, int], _Pattern] = {}
 
-    def attend(self, queries: Tensor, stored: Tensor, scale: float | None) -> Tensor:
+    def attend(self, queries: Tensor, stored: Tensor, scoring: Scoring) -> Tensor:
         (_, heads, width), kv_heads = queries.shape, stored.shape[2]
         table = stored.view(-1, width)
         if (heads, kv_heads) not in self._patterns:
             self._patterns[heads, kv_heads] = _Pattern(self._slots, heads, kv_heads, len(table))
         pattern = self._patterns[heads, kv_heads]
         picked = queries.index_select(0, self.output_rows).view(-1, width)
-        pattern.weights.copy_(pattern.mask)
-        torch.sparse.sampled_addmm(pattern.matrix, picked, table.T, alpha=scale or width**-0.5, out=pattern.matrix)
-        for block in pattern.blocks:
-            torch.softmax(block, -1, out=block)
+        pattern.weights.copy_(pattern.mask if scoring.is_plain_softmax else torch.zeros(()))
+        torch.sparse.sampled_addmm(pattern.matrix, picked, table.T, alpha=scoring.scale, out=pattern.matrix)
+        for block, mask in zip(pattern.blocks, pattern.masks, strict=True):
+            if scoring.is_plain_softmax:
+                torch.softmax(block, -1, out=block)
+            else:
+                block.copy_(scoring.weights(block, mask))
         sums, *_ = torch.embedding_bag(
             table[kv_heads:], pattern.key_rows, pattern.offsets, False, 0, False, pattern.weights, True
         )
@@ -113,7 +127,7 @@ class _Pattern:
                 padded[index, 0, : len(own)], padded[index, 0, len(own) :] = own, own[0]
                 mask[index, :, len(own) :] = -np.inf
             key_rows.append(torch.from_numpy(padded * 2 * kv_heads + own_head).flatten())
-            masks.append(torch.from_numpy(mask).flatten(0, 1))
+            masks.append(torch.from_numpy(mask)[:, :, None])
         self.key_rows, self.mask = torch.cat(key_rows), torch.cat([mask.flatten() for mask in masks])
         self.offsets = torch.from_numpy(np.append(0, np.repeat(lengths, heads).cumsum()))
         with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta
@@ -126,54 +140,57 @@ class _Pattern:
             )
         self.weights = self.matrix.values()
         parts = self.weights.split([mask.numel() for mask in masks])
+        self.masks = masks
         self.blocks = [part.view_as(mask) for part, mask in zip(parts, masks, strict=True)]
         """The weights again, as one dense matrix for each length."""
 
 
 class PagedAttention:
-    def __init__(self, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._capacity, self._device, self._dtype = capacity, device, dtype
+    def __init__(self, capacity: int, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
+        self._capacity, self._device, self._dtype, self._deterministic = capacity, device, dtype, deterministic
         self._stored: dict[torch.nn.Module, Tensor] = {}
-        self._calls: list[_Call | _InPlaceCall] = []
-        self._written = torch.empty(0)
+        self.prepare([], [])
 
     def prepare(self, slots: list[int], tiles: list[Tile]) -> None:
         """Describe the next forward pass: the slot that each row writes, and the tiles that cover the rows."""
-        self._written = torch.tensor(slots, device=self._device)
-        self._calls, by_shape = [], defaultdict(list)
-        if self._device.type == "cpu" and self._dtype == torch.float32:
-            if singles := [tile for tile in tiles if len(tile.rows) == 1]:
-                self._calls.append(_InPlaceCall(singles))
-            tiles = [tile for tile in tiles if len(tile.rows) > 1]
-        for tile in tiles:
-            by_shape[len(tile.rows), (tile.first_position // TILE + 1) * TILE].append(tile)
-        for (_, length), alike in by_shape.items():
-            most = max(1, _GATHERED_TOKENS[self._device.type] // length)
-            for start in range(0, len(alike), most):
-                self._calls.append(_Call(alike[start : start + most], length, self._device, self._dtype))
+        self._written, self._tiles = torch.tensor(slots, device=self._device), tiles
+        self._calls: dict[tuple[Window | None, bool], list[_Call | _InPlaceCall]] = {}
 
     def release_memory(self) -> None:
         self._stored.clear()
 
-    def attend(
-        self, layer: torch.nn.Module, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
-    ) -> Tensor:
+    @opaque
+    def __call__(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
+        return self.attend(layer, queries.contiguous(), keys, values, scoring)[None]
+
+    def attend(self, layer: torch.nn.Module, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Tensors are [rows, heads, width]."""
         fresh = torch.stack([keys, values], dim=1)
         if layer not in self._stored:
             self._stored[layer] = fresh.new_empty(self._capacity, *fresh.shape[1:])
         stored = self._stored[layer].index_copy_(0, self._written, fresh)
-        output = torch.empty_like(queries)
-        for call in self._calls:
-            output.index_copy_(0, call.output_rows, call.attend(queries, stored, scale))
+        # Soft caps and sinks take general products, which round by the number of tiles and of threads.
+        alone = self._deterministic and not scoring.is_plain_softmax
+        if (scoring.window, alone) not in self._calls:
+            self._calls[scoring.window, alone] = self._plan(scoring.window, alone)
+        calls, output = self._calls[scoring.window, alone], torch.empty_like(queries)
+        with threads(1) if alone and any(isinstance(call, _Call) for call in calls) else nullcontext():
+            for call in calls:
+                output.index_copy_(0, call.output_rows, call.attend(queries, stored, scoring))
         return output
 
-
-def _attention(
-    layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, paged: PagedAttention, **options: Any
-) -> tuple[Tensor, None]:
-    queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
-    return paged.attend(layer, queries.contiguous(), keys, values, options.get("scaling"))[None], None
-
-
-AttentionInterface.register(NAME, _attention)
+    def _plan(self, window: Window | None, alone: bool) -> list[_Call | _InPlaceCall]:
+        calls: list[_Call | _InPlaceCall] = []
+        tiles, by_shape = self._tiles, defaultdict(list)
+        if self._device.type == "cpu" and self._dtype == torch.float32:
+            if singles := [tile for tile in tiles if len(tile.rows) == 1]:
+                calls.append(_InPlaceCall(singles, window))
+            tiles = [tile for tile in tiles if len(tile.rows) > 1]
+        for tile in tiles:
+            by_shape[len(tile.rows), len(tile.keys(window))].append(tile)
+        for (_, length), alike in by_shape.items():
+            most = 1 if alone else max(1, _GATHERED_TOKENS[self._device.type] // length)
+            for start in range(0, len(alike), most):
+                calls.append(_Call(alike[start : start + most], window, self._device, self._dtype))
+        return calls

@@ -33,11 +33,10 @@ class PrefixCache:
     def available(self) -> int:
         return self.capacity - self._touched + len(self._free) + len(self._idle)
 
-    def extend(self, path: list[Node], token: int, observed: bool, reusable: bool) -> None:
-        """Add a token to `path`. At least one slot must be available."""
+    def extend(self, path: list[Node], token: int, kind: Hashable, reusable: bool) -> None:
+        """Add a token to `path`, sharing the node of an equal one of the same kind. A slot must be available."""
         parent = path[-1] if path else self._root
-        # Observed and sampled positions go through different kernels, so their bits are not interchangeable.
-        key = (token, observed) if self._share else object()
+        key = (token, kind) if self._share else object()
         node = parent.children.get(key)
         if node is None:
             node = parent.children[key] = Node(parent, key, self._take_slot())

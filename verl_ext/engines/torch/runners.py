@@ -1,66 +1,53 @@
 """Two ways to get each running sequence's next logits: through the prefix cache, or one sequence at a time."""
 
-import random
 from collections import defaultdict
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from verl_ext.engines.base import Request
 from verl_ext.engines.torch import lean_decoder
+from verl_ext.engines.torch.invariant_layers import product_for
+from verl_ext.engines.torch.invariant_operations import InvariantOperations
 from verl_ext.engines.torch.paged_attention import TILE, PagedAttention, Tile
 from verl_ext.engines.torch.prefix_cache import Node
-from verl_ext.models.architecture import logit_transform
+from verl_ext.engines.torch.recurrence import Recurrence
+from verl_ext.engines.torch.sequence import Sequence
+from verl_ext.models.architecture import Architecture
 from verl_ext.models.layers import decoder_of
-
-
-class Sequence:
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.tokens = list(request.prompt)
-        self.log_probs: list[float] = []
-        self.random = random.Random(request.seed)
-        self.path: list[Node] = []
-        self.slots = np.empty(len(self.tokens) + request.sampling.max_tokens, dtype=np.int64)
-        self.seen = 0
-        """Tokens that the runner has taken in."""
-        self.past: Any = None
-        self._sampled = {position for span in request.sampled for position in span}
-
-    @property
-    def answer(self) -> list[int]:
-        return self.tokens[len(self.request.prompt) :]
-
-    @property
-    def is_complete(self) -> bool:
-        return bool(self.request.is_complete and self.request.is_complete(self.answer))
-
-    def is_observed(self, position: int) -> bool:
-        return position < len(self.request.prompt) and position not in self._sampled
 
 
 class PagedRunner:
     """Runs every token that is not yet cached, of all sequences, in one forward pass, and a shared one once."""
 
-    def __init__(self, model: Any, attention: PagedAttention, device: torch.device) -> None:
-        self._model, self._attention, self._device = model, attention, device
-        self._transform, self.lean = logit_transform(model), lean_decoder.suits(model)
+    def __init__(self, model: Any, capacity: int, slots: int, deterministic: bool) -> None:
+        architecture, self._model, self._device = Architecture.of(model), model, model.device
+        self._attention = PagedAttention(capacity, model.device, model.dtype, deterministic)
+        self._transform, self.recurrent, self.lean = (
+            architecture.logits,
+            architecture.recurrent,
+            lean_decoder.suits(model),
+        )
+        self.recurrence = Recurrence(model, slots, deterministic) if self.recurrent else None
+        self.operations = InvariantOperations(product_for) if deterministic else None
 
     @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
-        """Return logits, and which row of them belongs to each sequence."""
         rows: dict[Node, int] = {}
         inputs: list[tuple[int, int]] = []
         tiles: list[Tile] = []
-        for sequence in sequences:
-            slots, last = sequence.slots[: len(sequence.path)], len(sequence.path) - 1
+        # The last token is run for its logits even if it is cached, and so is all that follows the last known state.
+        starts = self.recurrence.plan(sequences) if self.recurrence else [len(own.path) - 1 for own in sequences]
+        for sequence, start in zip(sequences, starts, strict=True):
+            slots = sequence.slots[: len(sequence.path)]
             prompt_tiles: defaultdict[int, list[int]] = defaultdict(lambda: [-1] * TILE)
-            for position in range(sequence.seen, last + 1):
+            for position in range(sequence.seen, len(sequence.path)):
                 node = sequence.path[position]
                 slots[position] = node.slot
-                if node in rows or (node.computed and position < last):  # the last is run for its logits
+                if node in rows or (node.computed and position < start):
                     continue
                 rows[node] = len(inputs)
                 inputs.append((sequence.tokens[position], position))
@@ -69,27 +56,46 @@ class PagedRunner:
                 else:
                     tiles.append(Tile(position, [rows[node]], slots))
             tiles += [Tile(index * TILE, members, slots) for index, members in prompt_tiles.items()]
-            sequence.seen = last + 1
+            sequence.seen = len(sequence.path)
         self._attention.prepare([node.slot for node in rows], tiles)
-        hidden = self._decode(*torch.tensor(inputs, device=self._device).T)
+        decode = partial(self._decode, *torch.tensor(inputs, device=self._device).T)
+        hidden = self.recurrence.run(rows, decode) if self.recurrence else decode()
         for node in rows:
             node.computed = True
         wanted, owners = np.unique([rows[sequence.path[-1]] for sequence in sequences], return_inverse=True)
         return self._transform(self._model.get_output_embeddings()(hidden[wanted])), owners.tolist()
 
+    def forget(self) -> None:
+        if self.recurrence:
+            self.recurrence.forget()
+
+    def release_memory(self) -> None:
+        self._attention.release_memory()
+
     def _decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
         decoder = decoder_of(self._model)
         if self.lean:
             return lean_decoder.decode(decoder, self._attention, tokens, positions)
-        output = decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=self._attention)
+        with self.operations or nullcontext():
+            output = decoder(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=self._attention
+            )
         return output.last_hidden_state[0]
 
 
 class PlainRunner:
     """The model's own forward pass and cache, for architectures that the paged path cannot run exactly."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model, device
+    recurrent = False
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._device = model, model.device
+
+    def forget(self) -> None:
+        """Each sequence holds its own cache."""
+
+    def release_memory(self) -> None:
+        pass
 
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
         return torch.stack([self._advance(sequence) for sequence in sequences]), list(range(len(sequences)))

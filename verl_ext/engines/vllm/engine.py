@@ -6,12 +6,16 @@ import asyncio
 import os
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from verl_ext.config.settings import EngineSettings
+from verl_ext.core.cache_usage import CacheUsage
+from verl_ext.core.errors import WorkerLost
 from verl_ext.engines.base import Completion, Request
+from verl_ext.engines.vllm.naming import Translator
 from verl_ext.engines.vllm.options import engine_arguments, engine_notes, environment, sampling_arguments
 from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
 from verl_ext.system import janitor
@@ -37,7 +41,7 @@ def launch(settings: EngineSettings, threads: int) -> AsyncLLM:
         # Inside an actor vLLM picks these up, but its processes have no business with Ray.
         parallel.placement_group = parallel.ray_runtime_env = None
         executor = ParallelExecutor if parallel.world_size > 1 else SingleExecutor
-        return AsyncLLM(config, executor, log_stats=False, log_requests=False)
+        return AsyncLLM(config, executor, log_stats=True, log_requests=False)
     finally:
         # vLLM goes on reading its own variables. The others must not reach this process's later children.
         for name in [name for name in os.environ if not name.startswith("VLLM_")]:
@@ -71,8 +75,11 @@ def import_model_class(path: str) -> None:
 
 
 class VllmEngine:
-    def __init__(self, settings: EngineSettings, llm: AsyncLLM) -> None:
-        self.tokens_generated = 0
+    def __init__(self, settings: EngineSettings, llm: AsyncLLM, translator: Translator) -> None:
+        self.tokens_generated, self.usage = 0, CacheUsage()
+        if llm.logger_manager:  # in place of Prometheus's, which would take its time over every token
+            llm.logger_manager.stat_loggers = [SimpleNamespace(record=self._record, record_sleep_state=lambda *_: None)]
+        self._translator = translator
         self.notes = engine_notes(settings)
         self._settings = settings
         self._llm = llm
@@ -83,7 +90,8 @@ class VllmEngine:
 
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> VllmEngine:
-        return cls(settings, await asyncio.to_thread(launch, settings, threads))
+        translator = await asyncio.to_thread(Translator, settings)
+        return cls(settings, await asyncio.to_thread(launch, settings, threads), translator)
 
     async def generate(self, request: Request) -> Completion:
         if request.sampling.max_tokens <= 0:
@@ -93,13 +101,10 @@ class VllmEngine:
         try:
             stream = await self._submit(request)
             while True:
-                answer = (await stream.get()).outputs[0]
+                answer, known = (await stream.get()).outputs[0], len(tokens)
                 tokens += answer.token_ids
-                log_probs += [
-                    entry[token].logprob for token, entry in zip(answer.token_ids, answer.logprobs, strict=True)
-                ]
-                self.tokens_generated += len(answer.token_ids)
-                for length in range(len(tokens) - len(answer.token_ids) + 1, len(tokens) + 1):
+                log_probs += answer.logprobs.logprobs if answer.token_ids else []
+                for length in range(known + 1, len(tokens) + 1) if request.is_complete else ():
                     if request.is_complete and request.is_complete(tokens[:length]):
                         await self._llm.abort(request.id)
                         return Completion(tokens[:length], log_probs[:length], "stop")
@@ -110,8 +115,21 @@ class VllmEngine:
         except asyncio.CancelledError:
             await self._llm.abort(request.id)
             raise
+        except Exception as error:
+            raise self._explained(error) from None
         finally:
             self._running.discard(request.id)
+
+    def _record(self, scheduler: Any, iteration: Any, **_: Any) -> None:
+        self.tokens_generated += iteration.num_generation_tokens if iteration else 0
+        self.usage.observe(
+            scheduler.kv_cache_usage if scheduler else 0, iteration.num_preempted_reqs if iteration else 0
+        )
+
+    def _explained(self, error: Exception) -> Exception:
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        return WorkerLost("vLLM's engine core died.") if isinstance(error, EngineDeadError) else error
 
     async def _submit(self, request: Request) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -122,12 +140,14 @@ class VllmEngine:
         rows = self._llm.model_config.get_vocab_size()
         if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= rows:
             raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {rows - 1}")
+        # Taking each token as it comes costs several times the processor time.
+        kind = RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY
         self._submitting[request.id] = False
         try:
             stream = await self._llm.add_request(
                 request.id,
                 {"type": "token", "prompt_token_ids": request.prompt},
-                SamplingParams(**sampling_arguments(request), output_kind=RequestOutputKind.DELTA),
+                SamplingParams(**sampling_arguments(request), output_kind=kind),
                 lora_request=self._adapter,
                 priority=request.priority,
             )
@@ -159,13 +179,15 @@ class VllmEngine:
             await llm.wake_up(tags=["weights"])  # the KV cache comes last, which leaves room for the buckets
         else:
             await llm.pause_generation(mode="abort", clear_cache=True)
-        if lora:
+        if lora and not lora.merged:
             number = self._adapter.lora_int_id + 1 if self._adapter else 1
             self._adapter = await send_adapter(llm, buckets, lora, number)
         elif self._settings.device == "cuda":
-            await send_ipc(llm, buckets, llm.vllm_config.parallel_config.world_size)
+            await send_ipc(
+                llm, self._translator.whole_model(buckets), llm.vllm_config.parallel_config.world_size_across_dp
+            )
         else:
-            await send_shared(llm, buckets)
+            await send_shared(llm, self._translator.whole_model(buckets))
         if self._asleep:
             await llm.wake_up()
             self._asleep = False
@@ -174,7 +196,8 @@ class VllmEngine:
     async def sleep(self) -> None:
         if self._llm.model_config.enable_sleep_mode and not self._asleep:
             # Level 1 parks the weights in host memory; level 2 drops them.
-            await self._while_alive(self._llm.sleep(level=1 if self._settings.model.lora else 2))
+            lora = self._settings.model.lora
+            await self._while_alive(self._llm.sleep(level=1 if lora and not lora.merged else 2))
             self._asleep = True
 
     async def close(self) -> None:
@@ -193,5 +216,7 @@ class VllmEngine:
                     raise self._llm.dead_error
                 await asyncio.wait([task], timeout=1)
             task.result()
+        except Exception as error:
+            raise self._explained(error) from None
         finally:
             task.cancel()

@@ -5,7 +5,8 @@ from typing import Any
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.engines.base import Request
-from verl_ext.models.config import changed_fields
+from verl_ext.models.config import changed_fields, load_model_config
+from verl_ext.models.layers import is_wrapper
 
 OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
@@ -31,10 +32,18 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "tensor_parallel_size": vllm.gpus,
         "distributed_executor_backend": "mp" if vllm.gpus > 1 else "uni",
         "worker_extension_cls": "verl_ext.engines.vllm.worker.WeightReceiver",
-        "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
-    if model.lora:
+    if vllm.data_ranks > 1 or vllm.splits_experts:
+        arguments |= {"data_parallel_size": vllm.data_ranks, "enable_expert_parallel": vllm.splits_experts}
+    if vllm.quantization:
+        arguments["quantization"] = vllm.quantization
+    if is_wrapper(load_model_config(model.path, model.trust_remote_code, model.overrides)):
+        arguments["language_model_only"] = True
+    takes_adapters = model.lora and not model.lora.merged
+    if settings.awaits_weights and not takes_adapters:  # they are about to be replaced
+        arguments["load_format"] = "dummy"
+    if model.lora and takes_adapters:
         slot = next((rank for rank in LORA_RANKS if rank >= model.lora.rank), model.lora.rank)
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": slot}
     if settings.device == "cuda":
@@ -111,6 +120,7 @@ def sampling_arguments(request: Request) -> dict[str, Any]:
         "ignore_eos": True,  # the model's own stop ids; ours still apply
         "stop_token_ids": list(sampling.stop_ids),
         "logprobs": 0,  # the sampled token's alone
+        "flat_logprobs": True,
         "detokenize": False,
     }
 
@@ -122,6 +132,6 @@ def engine_notes(settings: EngineSettings) -> list[str]:
         "vLLM on CPU is not batch-invariant: log-probs vary in the last bits, so a run does not repeat exactly.",
         "vLLM on CPU always runs eagerly, prefills a prompt in one piece and never sleeps.",
     ]
-    if settings.model.lora:
-        notes.append("vLLM's LoRA kernels are slow on CPU; consider actor_rollout_ref.rollout.name=torch.")
+    if settings.model.lora and not settings.model.lora.merged:
+        notes.append("vLLM's LoRA kernels are slow on CPU; consider actor_rollout_ref.model.lora.merge=true.")
     return notes

@@ -16,6 +16,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from verl_ext.config.settings import Lora
+from verl_ext.models.published import require_arrival
 from verl_ext.weights.parcels import Bucket
 
 if TYPE_CHECKING:
@@ -32,7 +33,13 @@ async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
         with memory_file() as (file, path):
             places = await asyncio.to_thread(write_bucket, file, bucket)
             await llm.collective_rpc("load_shared_bucket", args=(path, file.tell(), places))
+    await require_all_loaded(llm)
     await llm.collective_rpc("end_shared_update")
+
+
+async def require_all_loaded(llm: AsyncLLM) -> None:
+    """vLLM itself would go on with whatever such a layer held."""
+    require_arrival({name for own in await llm.collective_rpc("unloaded_tensors") for name in own}, (), "vLLM")
 
 
 def write_bucket(file: BinaryIO, bucket: Bucket) -> list[tuple[str, str, list[int], int, int]]:
@@ -52,6 +59,7 @@ async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
         update, copies = await asyncio.to_thread(export_bucket, bucket, gpus)
         await llm.collective_rpc("load_ipc_bucket", args=(update,))
         copies.clear()  # torch keeps the memory of those that a worker still holds
+    await require_all_loaded(llm)
     await llm.finish_weight_update()
     torch.cuda.ipc_collect()
     torch.cuda.empty_cache()
@@ -90,7 +98,7 @@ async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], lora: Lora, num
     from vllm.lora.request import LoRARequest
 
     tensors = {
-        f"base_model.model.{name}": tensor.detach().clone(memory_format=torch.contiguous_format)
+        f"base_model.model.{name}": tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         async for bucket in fetch(buckets)
         for name, tensor in bucket.items()
     }

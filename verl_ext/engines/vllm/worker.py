@@ -9,8 +9,10 @@ from typing import Any
 import psutil
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
@@ -41,6 +43,20 @@ class WeightReceiver:
             # A tied head is sent no tensor of its own, so nothing above renews its packed copy.
             for head in (module for module in modules if isinstance(module, ParallelLMHead)):
                 head.quant_method.process_weights_after_loading(head)
+            # vLLM packs experts for the CPU's kernel only at the first load.
+            for layer in modules:
+                if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+                    kernel.fused_experts.process_weights_after_loading(layer)
+
+    def unloaded_tensors(self: Any) -> list[str]:
+        """In the middle of an update, the parameters of the layers to which nothing has come."""
+        is_tied, names = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False), []
+        for name, layer in self.get_model().named_modules():
+            info = get_layerwise_info(layer)
+            waits = info.can_load() and info.load_numel_total and not info.load_numel
+            if waits and not is_deferred_attention_layer(layer) and not (is_tied and isinstance(layer, ParallelLMHead)):
+                names += [f"{name}.{own}" for own, _ in layer.named_parameters(recurse=False)]
+        return names
 
     def load_ipc_bucket(self: Any, update: dict[str, Any]) -> None:
         self.update_weights(restore_ipc_update(update))

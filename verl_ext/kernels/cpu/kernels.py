@@ -24,8 +24,8 @@ class CpuKernels(Kernels):
     block_logits = 1 << 19  # the passes of a softmax then stay in the processor's cache
     lean = side_by_side = False
 
-    def attention(self, tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> TreeAttention:
-        return block_attention.BlockAttention(tree, dtype) if block_attention.is_available() else PlainAttention(tree)
+    def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
+        return block_attention.BlockAttention(tree) if block_attention.is_available() else PlainAttention(tree)
 
     def loading(self) -> AbstractContextManager[None]:
         """Engine and learner load side by side, and two full teams of threads would mostly wait for each other."""

@@ -25,7 +25,7 @@ class ObjectStoreParcel:
 
 # Ray maps NumPy arrays without a copy. NumPy has no bfloat16, so those bits travel as int16.
 def _to_array(tensor: Tensor) -> np.ndarray:
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
 
 def _to_tensor(array: np.ndarray) -> Tensor:

@@ -1,0 +1,129 @@
+"""All of a Hugging Face folder but the trained weights. A checkpoint holds it, so that its export needs no base."""
+
+import copy
+import json
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import GenerationConfig
+
+from verl_ext.checkpoint import names
+from verl_ext.checkpoint.files import as_os_error
+from verl_ext.checkpoint.shards import write_tensors
+from verl_ext.config.settings import ModelSettings
+from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
+from verl_ext.models.config import changed_fields, load_model_config
+from verl_ext.models.published import Published, empty_model
+from verl_ext.models.stored import stored_files, stored_tensors
+
+_GENERATION = "generation_config.json"
+# By name, since a model's folder may also hold its owner's data.
+_SERVING = ["config.json", _GENERATION, "*processor*.json", "LICENSE*", "NOTICE*"]
+_VOCABULARY = ["tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt", "*_tokens*.json"]
+_TEMPLATE = ["tokenizer_config.json", "chat_template.*", "additional_chat_templates/*.jinja"]
+
+
+@dataclass(frozen=True)
+class Description:
+    """`Description.of(settings).write(checkpoint)`"""
+
+    files: dict[str, bytes]
+    dtypes: dict[str, str]
+    """Of every tensor in the base's files, by its name there."""
+    untrained: dict[str, Tensor]
+    """Those that no learner holds, such as towers."""
+
+    @classmethod
+    def of(cls, settings: ModelSettings, tokenizer: Any = None) -> "Description":
+        """Take it when the run begins, since the base's folder may change later."""
+        path, trusted, tokenizer = settings.path, settings.trust_remote_code, tokenizer or load_tokenizer(settings)
+        stored, config = stored_tensors(path), load_model_config(path, trusted, settings.overrides)
+        published = Published.of(empty_model(config, trusted), stored)
+        if "num_hidden_layers" in settings.overrides:  # the layers that were cut off
+            stored = {name: tensor for name, tensor in stored.items() if published.others.get(name, True)}
+        wanted = _SERVING + _VOCABULARY + (_TEMPLATE if settings.chat_template is None else [])
+        brings_code = trusted and (hasattr(config, "auto_map") or "auto_map" in tokenizer.init_kwargs)
+        files = _saved(tokenizer) | stored_files(path, [*wanted, "*.py"] if brings_code else wanted)
+        if changed_fields(path, trusted, settings.overrides):
+            files |= _saved(config)
+        dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}
+        untrained = {name: stored[name] for name in stored if name in published.others}
+        described = cls(files, dtypes, untrained).changing(
+            "config.json", architectures=[type(published.model).__name__]
+        )
+        return described.stopping_at(stop_token_ids(settings, tokenizer), config)
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Description":
+        """One of an earlier release has its files alone."""
+        stored, untrained = checkpoint / names.STORED, checkpoint / names.UNTRAINED
+        dtypes = json.loads(stored.read_text()) if stored.exists() else {}
+        return cls(
+            _contents(checkpoint / names.DESCRIPTION), dtypes, load_file(untrained) if untrained.exists() else {}
+        )
+
+    def fields(self, file: str) -> dict[str, Any]:
+        return dict(json.loads(self.files.get(file, b"{}")))
+
+    def changing(self, file: str, **fields: Any) -> "Description":
+        text = json.dumps(self.fields(file) | fields, indent=2) + "\n"
+        return replace(self, files=self.files | {file: text.encode()})
+
+    def without(self, file: str) -> "Description":
+        return replace(self, files={name: content for name, content in self.files.items() if name != file})
+
+    def stopping_at(self, stop_ids: tuple[int, ...], config: Any) -> "Description":
+        """The model's own stop tokens stay first, since some servers take only one."""
+        fields = self.fields(_GENERATION) or GenerationConfig.from_model_config(config).to_diff_dict()
+        fields.pop("_from_model_config", None)  # with it, transformers may go back to config.json's
+        own = fields.get("eos_token_id")
+        listed = [token for token in (own if isinstance(own, list) else [own]) if token in stop_ids]
+        if set(listed) != set(stop_ids):
+            fields["eos_token_id"] = list(dict.fromkeys([*listed, *stop_ids]))
+        return self.without(_GENERATION).changing(_GENERATION, **fields)
+
+    def with_adapter(self, peft_config: Any) -> "Description":
+        """An adapter needs its base anyway, so that keeps the untrained tensors."""
+        return replace(self, files=self.files | _saved(copy.deepcopy(peft_config)), untrained={})
+
+    def write_files(self, folder: Path) -> list[Path]:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return [folder / name for name in self.files]
+
+    def write(self, checkpoint: Path) -> list[Path]:
+        written = [*self.write_files(checkpoint / names.DESCRIPTION), checkpoint / names.STORED]
+        written[-1].write_text(json.dumps(self.dtypes))
+        if self.untrained:
+            written.append(checkpoint / names.UNTRAINED)
+            write_tensors(written[-1], self.untrained, {})
+        return written
+
+
+def whole_model(path: str, overrides: dict[str, Any] | None = None, trust_remote_code: bool = False) -> ModelSettings:
+    """Settings for a model that is only to be described."""
+    return ModelSettings(
+        path=path,
+        trust_remote_code=trust_remote_code,
+        overrides=overrides or {},
+        chat_template=None,
+        max_length=0,
+        lora=None,
+    )
+
+
+def _saved(thing: Any) -> dict[str, bytes]:
+    """What its `save_pretrained` writes."""
+    with tempfile.TemporaryDirectory() as folder, as_os_error():
+        thing.save_pretrained(folder)
+        return _contents(Path(folder))
+
+
+def _contents(folder: Path) -> dict[str, bytes]:
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}

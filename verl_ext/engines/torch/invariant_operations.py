@@ -1,0 +1,138 @@
+"""Making the operations between a model's layers batch-invariant, and finding those that cannot be.
+
+Torch's fused functions round a tensor's last elements differently from the rest, and its products and sums choose
+their order by the whole tensor's shape. The forms here are built from arithmetic, which is exact, and from exp, log,
+erf and tanh, which treat every element alike.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, wrap_torch_function
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# An operation's name stands here without underscores at its ends.
+_MOVES = """get set getitem setitem len bool int float index iter size dim numel stride item tolist numpy is_contiguous
+is_floating_point to type type_as long half bfloat16 double cpu detach clone contiguous copy view view_as reshape
+reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes t permute movedim expand expand_as broadcast_to repeat
+repeat_interleave roll flip narrow select split chunk unbind cat concat stack pad gather scatter index_select index_copy
+embedding one_hot where masked_fill fill zero tensor as_tensor arange zeros ones full empty zeros_like ones_like
+full_like empty_like new_zeros new_ones new_full new_empty new_tensor tril triu dropout set_grad_enabled view_as_real"""
+_EXACT = """add radd iadd sub rsub isub mul rmul imul div truediv rtruediv rdiv itruediv floordiv floor_divide mod
+remainder neg abs square sqrt rsqrt reciprocal floor clamp clip relu maximum minimum max min amax amin eq ne lt le
+gt ge and or invert logical_not all any diff nonzero bincount topk sort argsort argmax outer"""
+_ALIKE_FOR_EVERY_ELEMENT = "exp log log1p erf tanh sin cos"
+_ROW_BY_ROW = "softmax log_softmax layer_norm rms_norm"
+_INVARIANT = set(f"{_MOVES} {_EXACT} {_ALIKE_FOR_EVERY_ELEMENT} {_ROW_BY_ROW}".split())
+_OPAQUE: set[Callable[..., Any]] = set()
+
+
+def opaque(function: Function) -> Function:
+    """Mark a function of ours that answers for its own invariance. The operations within it are left alone."""
+    marked = wrap_torch_function(lambda *arguments, **_: arguments)(function)
+    _OPAQUE.add(marked)
+    return cast(Function, marked)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    return x.float().neg().exp_().add_(1).reciprocal_().to(x.dtype)
+
+
+def _silu(x: Tensor, inplace: bool = False) -> Tensor:
+    denominator = x.neg().exp_().add_(1)
+    return torch.div(x, denominator, out=denominator)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return (x * x * x * 0.044715 + x).mul_(math.sqrt(2 / math.pi)).tanh_().add_(1).mul_(x).mul_(0.5)
+    return (x * math.sqrt(0.5)).erf_().add_(1).mul_(x).mul_(0.5)
+
+
+def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return torch.where(x * beta > threshold, x, (x.float() * beta).exp_().log1p_().div_(beta).to(x.dtype))
+
+
+def _pow(x: Tensor, exponent: Any) -> Tensor | None:
+    return x.pow(exponent) if isinstance(exponent, (int, float)) and exponent in (2, 3, 0.5, -0.5, -1) else None
+
+
+def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor | None:
+    if not x.is_floating_point() or (dim in (-1, x.ndim - 1) and x.is_cpu):
+        return x.contiguous().sum(dim, keepdim, dtype=dtype)
+    if not isinstance(dim, int):
+        return None
+    terms = x.float().movedim(dim, 0)
+    while len(terms) > 1:
+        half = len(terms) // 2
+        terms, odd = terms[:half] + terms[half : 2 * half], terms[2 * half :]
+        terms[: len(odd)] += odd
+    return (terms.movedim(0, dim) if keepdim else terms[0]).to(dtype or x.dtype)
+
+
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | None:
+    if dim in (-1, x.ndim - 1) and x.is_cpu:
+        return x.contiguous().mean(dim, keepdim)
+    total = _sum(x, dim, keepdim)
+    return None if total is None else total / x.shape[dim]
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor | None:
+    if left.shape[-1] == 1:  # an outer product, as of positions and frequencies
+        return left @ right
+    return _sum(left * right.mT, -1, True) if right.ndim > 1 and right.shape[-1] == 1 else None
+
+
+def _conv1d(x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: int = 0, groups: int = 1) -> Tensor | None:
+    if weight.shape[:2] != (groups, 1):
+        return None
+    taps = F.pad(x, (padding, padding)).unfold(-1, weight.shape[-1], 1).float() * weight
+    return sum(taps.unbind(-1), taps.new_zeros(()) if bias is None else bias[:, None]).to(x.dtype)
+
+
+_FORMS: dict[str, Callable[..., Tensor | None]] = {
+    "sigmoid": _sigmoid,
+    "silu": _silu,
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "pow": _pow,
+    "sum": _sum,
+    "mean": _mean,
+    "matmul": _matmul,
+    "bmm": _matmul,
+    "conv1d": _conv1d,
+}
+"""Each gives None for a call that it has no invariant form for."""
+
+
+class InvariantOperations(TorchFunctionMode):
+    """Within it, each operation is known to be invariant, takes its invariant form, or is named in `unknown`."""
+
+    def __init__(self, product_for: Callable[[Tensor], Callable[[Tensor], Callable[[Tensor], Tensor]]]) -> None:
+        super().__init__()
+        self._product_for, self._forms = product_for, _FORMS | {"linear": self._linear}
+        self.unknown: set[str] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, function.__name__
+        if function in _OPAQUE or name.strip("_") in _INVARIANT:
+            return function(*args, **kwargs)
+        try:
+            form = self._forms.get(name.strip("_") if name.startswith("__") else name)
+            result = form(*args, **kwargs) if form else None
+        except TypeError:  # an argument that the form does not have
+            result = None
+        if result is None:
+            self.unknown.add(name.strip("_"))
+            return function(*args, **kwargs)
+        return result
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """For a small matrix outside a linear layer, such as a router's."""
+        rows = self._product_for(weight)(weight)(x.reshape(-1, x.shape[-1]).contiguous())
+        return (rows if bias is None else rows + bias).view(*x.shape[:-1], -1)

@@ -1,0 +1,164 @@
+"""Recurrent and convolutional layers in the paged engine, which run as transformers wrote them.
+
+A sequence's tokens pass such a layer in pieces that follow from the sequence alone. A run of observed tokens, less its
+last, is one call of its own. Every other token is one step, which all sequences take together. The state after a piece
+belongs to the piece's last node in the prefix cache, so siblings share it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.cache_utils import Cache, LinearAttentionLayer
+
+from verl_ext.engines.torch.invariant_operations import opaque
+from verl_ext.engines.torch.prefix_cache import Node
+from verl_ext.engines.torch.sequence import Sequence
+from verl_ext.kernels.threads import threads
+from verl_ext.models.layers import cache_argument, mixers_of
+
+LayerState = dict[tuple[str, int], Tensor]
+"""Of one sequence, by the method of transformers' cache that sets the tensor, and its number there."""
+State = dict[nn.Module, LayerState]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    nodes: list[Node]
+    before: Node | None
+    depth: int
+    """How many pieces of this pass must run first."""
+
+    @property
+    def is_step(self) -> bool:
+        return len(self.nodes) == 1 and self.before is not None
+
+
+class Recurrence:
+    def __init__(self, model: Any, most_kept: int, deterministic: bool) -> None:
+        self._most_kept, self._deterministic = most_kept, deterministic
+        self._states_a_layer = getattr(model.config.get_text_config(), "number_of_conv_states", 1)
+        self._state_bytes = 0
+        """Of one sequence, once one has run."""
+        for mixer in mixers_of(model).values():
+            mixer.forward = partial(self._forward, mixer, mixer.forward)
+        self.forget()
+
+    def fit_into(self, room: int) -> int:
+        """Return how many sequences may run at once. Each has a state before and after a pass, and one is kept."""
+        self._most_kept = max(1, min(self._most_kept, room // (3 * self._state_bytes)))
+        return self._most_kept
+
+    def forget(self) -> None:
+        self._latest: dict[Node, State] = {}
+        """At the last node of each sequence of the last pass."""
+        self._kept: OrderedDict[Node, State] = OrderedDict()
+        """For siblings that come later, and for an episode's next turn."""
+        self._states: dict[Node, State] = {}
+
+    def plan(self, sequences: list[Sequence]) -> list[int]:
+        """Cut the next pass into pieces. Return, for each sequence, the first position that it must compute."""
+        self._states, self._pieces, self._prompt_ends = {}, dict[Node, _Piece](), list[Node]()
+        starts = list(map(self._resume, sequences))
+        for sequence, start in zip(sequences, starts, strict=True):
+            self._cut(sequence, start)
+        for node, state in self._latest.items():
+            if node.reusable and node not in self._states:  # its sequence has ended
+                self._keep(node, state)
+        self._latest = {sequence.path[-1]: {} for sequence in sequences}
+        self._wanted: dict[Node, State] = self._latest | {
+            node: {} for node in self._prompt_ends if node not in self._latest
+        }
+        return starts
+
+    def run(self, rows: dict[Node, int], forward: Callable[[], Tensor]) -> Tensor:
+        self._rows = rows
+        hidden = forward()
+        for node in self._prompt_ends:
+            self._keep(node, self._wanted[node])
+        state = next(iter(self._latest.values()))
+        self._state_bytes = sum(tensor.nbytes for own in state.values() for tensor in own.values())
+        self._states, self._wanted = {}, {}
+        return hidden
+
+    def _resume(self, sequence: Sequence) -> int:
+        for position in reversed(range(len(sequence.path) - 1)):
+            node = sequence.path[position]
+            if state := self._latest.get(node) or self._kept.get(node):
+                self._states[node] = state
+                return position + 1
+        return 0
+
+    def _cut(self, sequence: Sequence, start: int) -> None:
+        path, depth = sequence.path, 0
+        while start < len(path):
+            stop = start + max(1, len(sequence.observed_run(start)) - 1)
+            piece = _Piece(path[start:stop], path[start - 1] if start else None, depth)
+            depth = self._pieces.setdefault(path[stop - 1], piece).depth + 1
+            if stop == len(sequence.request.prompt) - 1 and path[stop - 1].reusable:
+                self._prompt_ends.append(path[stop - 1])
+            start = stop
+
+    def _keep(self, node: Node, state: State) -> None:
+        """A copy, since a sequence's tensors are views of its whole batch's."""
+        self._kept[node] = {layer: {name: part.clone() for name, part in own.items()} for layer, own in state.items()}
+        if len(self._kept) > self._most_kept:
+            self._kept.popitem(last=False)
+
+    def _forward(self, mixer: Any, stock: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        output = torch.empty_like(hidden_states)
+        known = {node: state[mixer] for node, state in self._states.items()}
+        last_use = {piece.before: piece.depth for piece in self._in_order()}
+        for depth, group in groupby(self._in_order(), lambda piece: piece.depth):
+            pieces = list(group)
+            steps = [piece for piece in pieces if piece.is_step]
+            for batch in [*([piece] for piece in pieces if not piece.is_step), *filter(None, [steps])]:
+                rows = torch.tensor([[self._rows[node] for node in own.nodes] for own in batch], device=output.device)
+                before = [known[piece.before] for piece in batch if piece.before]
+                advance = self._advance if batch is steps else self._advance_alone
+                output[0, rows], after = advance(mixer, stock, hidden_states[0, rows], before)
+                for piece, state in zip(batch, after, strict=True):
+                    known[piece.nodes[-1]] = state
+                    self._wanted.get(piece.nodes[-1], {})[mixer] = state
+            known = {node: state for node, state in known.items() if last_use.get(node, 0) > depth}
+        return output
+
+    def _in_order(self) -> list[_Piece]:
+        return sorted(self._pieces.values(), key=lambda piece: piece.depth)
+
+    @opaque
+    def _advance_alone(self, *arguments: Any) -> tuple[Tensor, list[LayerState]]:
+        with threads(1) if self._deterministic else nullcontext():
+            return self._advance(*arguments)
+
+    def _advance(
+        self, mixer: Any, stock: Callable[..., Tensor], inputs: Tensor, before: list[LayerState]
+    ) -> tuple[Tensor, list[LayerState]]:
+        layer = LinearAttentionLayer(self._states_a_layer)
+        for method, index in before[0] if before else ():
+            getattr(layer, method)(torch.cat([state[method, index] for state in before]), index)
+        limits = getattr(mixer, "time_step_limit", None)
+        with _LimitedTimeSteps(limits) if limits else nullcontext():
+            outputs = stock(inputs, **{str(cache_argument(mixer)): Cache([layer] * (mixer.layer_idx + 1))})
+        held = {"update_conv_state": layer.conv_states, "update_recurrent_state": layer.recurrent_states}
+        after = {(method, index): own for method in held for index, own in held[method].items() if own is not None}
+        return outputs, [{name: own[row : row + 1] for name, own in after.items()} for row in range(len(inputs))]
+
+
+class _LimitedTimeSteps(TorchFunctionMode):
+    """transformers bounds a state-space layer's time step over whole sequences, but not in a single step."""
+
+    def __init__(self, limits: tuple[float, float]) -> None:
+        super().__init__()
+        self._limits = limits
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        return result.clamp(*self._limits) if function is torch.nn.functional.softplus else result

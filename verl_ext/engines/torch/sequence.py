@@ -1,0 +1,52 @@
+"""A request while the engine works on it."""
+
+import random
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from verl_ext.engines.base import Request
+from verl_ext.engines.torch.prefix_cache import Node
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.log_probs: list[float] = []
+        self.random = random.Random(request.seed)
+        self.path: list[Node] = []
+        self.slots = np.empty(len(self.tokens) + request.sampling.max_tokens, dtype=np.int64)
+        self.seen = 0
+        """Tokens that the runner has taken in."""
+        self.past: Any = None
+        self._sampled = {position for span in request.sampled for position in span}
+
+    @property
+    def answer(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.request.is_complete and self.request.is_complete(self.answer))
+
+    def is_observed(self, position: int) -> bool:
+        return position < len(self.request.prompt) and position not in self._sampled
+
+    def observed_run(self, start: int) -> range:
+        """The positions from this one up to the next that was sampled."""
+        stop = start
+        while self.is_observed(stop):
+            stop += 1
+        return range(start, stop)
+
+    def kind(self, position: int, by_runs: bool) -> Hashable:
+        """What a position's bits depend on, beside the tokens up to it.
+
+        Observed and sampled tokens go through different kernels. A recurrent layer takes a run of observed ones whole.
+        """
+        observed = self.is_observed(position)
+        if by_runs and observed and (position == 0 or not self.is_observed(position - 1)):
+            return tuple(self.tokens[position : self.observed_run(position).stop])
+        return observed

@@ -1,0 +1,53 @@
+"""From what the learners send to what vLLM loads: the model under the names, and in the layout, of its files."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from verl_ext.config.settings import EngineSettings
+from verl_ext.models.adapters import AdapterReader, adapted_tensors
+from verl_ext.models.config import load_model_config
+from verl_ext.models.layers import drop_towers
+from verl_ext.models.published import Named, Published, empty_model, require_arrival
+from verl_ext.models.stored import stored_names, stored_tensors
+from verl_ext.weights.parcels import Bucket
+
+_BUCKET_BYTES = 512 << 20
+
+
+class Translator:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._model, self._device, trusted = settings.model, settings.device, settings.model.trust_remote_code
+        empty = empty_model(load_model_config(self._model.path, trusted, self._model.overrides), trusted)
+        self._published = Published.of(empty, stored_names(self._model.path))
+        drop_towers(empty)
+
+    def whole_model(self, buckets: Iterable[Bucket]) -> Iterator[Bucket]:
+        """Raises, before it ends, if a tensor has not come."""
+        published, lora, path = self._published, self._model.lora, self._model.path
+        stored = stored_tensors(path) if lora or published.buffers else {}
+        tensors = (item for bucket in buckets for item in bucket.items())
+        if lora:
+            reader = AdapterReader(published.model, lora.alpha / lora.rank, lora.stacked_targets)
+            adapters = dict(reader.adapters((name, tensor.clone()) for name, tensor in tensors))
+            require_arrival(adapted_tensors(published.model, lora), adapters, "vLLM")
+            trained = published.merged(stored, adapters, published.parameters, self._device)
+        else:
+            trained = published.convert(self._checked(tensors))
+        return _in_buckets(chain(trained, published.merged(stored, {}, published.buffers)))
+
+    def _checked(self, tensors: Iterable[Named]) -> Iterator[Named]:
+        arrived = set()
+        for name, tensor in tensors:
+            arrived.add(name)
+            yield name, tensor
+        require_arrival(self._published.parameters, arrived, "vLLM")
+
+
+def _in_buckets(tensors: Iterable[Named]) -> Iterator[Bucket]:
+    bucket, size = Bucket(), 0
+    for name, tensor in tensors:
+        bucket[name], size = tensor, size + tensor.nbytes
+        if size >= _BUCKET_BYTES:
+            yield bucket
+            bucket, size = {}, 0
+    yield bucket

@@ -1,0 +1,106 @@
+"""Tree attention for GPUs: a block-sparse kernel that skips the blocks in which no node sees another.
+
+The tree is padded to a power of two, and each size is compiled on its own. So there are few shapes, none of them is
+short enough for torch's decoding kernel, and a pass gets the same kernel whatever ran before it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from verl_ext.kernels.prefix_tree import PrefixTree
+from verl_ext.kernels.scoring import Scoring, Window
+from verl_ext.kernels.tree_attention import BLOCK
+
+_FEWEST_NODES = 1024
+# 11 sizes reach a million tokens. Each comes with and without gradients, for each layout of heads in up to four models.
+_MOST_SHAPES = 256
+
+
+def padded_size(nodes: int) -> int:
+    return max(_FEWEST_NODES, 1 << (nodes - 1).bit_length())
+
+
+class FlexAttention:
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._tree, self._device, self._masks = tree, device, dict[Window | None, BlockMask]()
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if (window := self._tree.narrowing(scoring.window)) not in self._masks:
+            self._masks[window] = block_mask(self._tree, window, self._device)
+        nodes = query.shape[2]
+        parts = [_padded(part, padded_size(nodes)) for part in (query, key, value)]
+        attend: Callable[..., Any] = compiled() if self._device.type == "cuda" else _attend
+        with torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES):
+            output, log_sum = attend(*parts, self._masks[window], scoring.scale, scoring.softcap)
+        output = output[:, :, :nodes]
+        if scoring.sinks is not None:  # a sink only takes its share of the softmax away
+            output = output * torch.sigmoid(log_sum[:, :, :nodes] - scoring.sinks[:, None])[..., None].to(output.dtype)
+        return output.transpose(1, 2)
+
+
+def _padded(part: Tensor, size: int) -> Tensor:
+    """Always in one layout, and with a gradient even where LoRA needs none: each difference would be compiled."""
+    padded = F.pad(part.transpose(1, 2), (0, 0, 0, 0, 0, size - part.shape[2])).contiguous()
+    return padded.requires_grad_(torch.is_grad_enabled() and padded.is_cuda) if padded.is_leaf else padded
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Takes tensors as [1, nodes, heads, width]."""
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        assert softcap
+        return torch.tanh(score / softcap) * softcap
+
+    output, more = flex_attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        capped if softcap else None,
+        mask,
+        scale,
+        enable_gqa=True,
+        return_aux=AuxRequest(lse=True),
+    )
+    assert more.lse is not None
+    return output, more.lse
+
+
+@functools.cache
+def compiled() -> Callable[..., Any]:
+    """With `fullgraph`, torch raises where it would otherwise go on uncompiled, with a whole matrix of scores."""
+    return torch.compile(_attend, dynamic=False, fullgraph=True)
+
+
+def block_mask(tree: PrefixTree, window: Window | None, device: torch.device) -> BlockMask:
+    """From the extremes within each block. A node of padding sees only itself."""
+    nodes, size = len(tree.tokens), padded_size(len(tree.tokens))
+    ends = np.append(tree.subtree_end, np.arange(nodes, size) + 1)
+    positions = np.pad(tree.positions, (0, size - nodes))
+    firsts = window.earliest(positions) if window else np.zeros_like(positions)
+    end, position, first = (part.reshape(-1, BLOCK) for part in (ends, positions, firsts))
+    starts = np.arange(0, size, BLOCK)
+    rows = starts[:, None]
+    some = (starts <= rows) & (rows < end.max(1)) & (position.max(1) >= first.min(1)[:, None])
+    whole = (starts < rows) & (rows + BLOCK <= end.min(1)) & (position.min(1) >= first.max(1)[:, None])
+
+    def tensor(values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.astype(np.int32)).to(device)
+
+    def listed(chosen: np.ndarray) -> tuple[Tensor, Tensor]:
+        return tensor(chosen.sum(1)[None, None]), tensor(np.argsort(~chosen, kind="stable")[None, None])
+
+    end_of, position_of, first_seen_by = map(tensor, (ends, positions, firsts))
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < end_of[key]) & (position_of[key] >= first_seen_by[query])
+
+    return BlockMask.from_kv_blocks(*listed(some & ~whole), *listed(whole), BLOCK_SIZE=BLOCK, mask_mod=visible)

@@ -1,0 +1,94 @@
+"""What a model asks of an attention layer, in the form that our kernels take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+Positions = TypeVar("Positions", int, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A token sees the last `size` tokens or, if `chunked`, only those in its own chunk of that size."""
+
+    size: int
+    chunked: bool = False
+
+    def earliest(self, positions: Positions) -> Positions:
+        """The first position that each of these sees."""
+        if self.chunked:
+            return positions - positions % self.size
+        return (positions - self.size + 1) * (positions >= self.size)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    window: Window | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """For each head, a score that takes part in the softmax and has no value."""
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        return not self.softcap and self.sinks is None
+
+    def weights(self, scores: Tensor, mask: Tensor) -> Tensor:
+        """From scaled scores as [..., heads, queries, keys], and a mask of 0 and -inf."""
+        scores = (torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores) + mask
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """With a whole matrix of scores. Tensors are [batch, heads, tokens, width]."""
+        if self.is_plain_softmax:
+            return F.scaled_dot_product_attention(query, key, value, mask, scale=self.scale, enable_gqa=True)
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+        return self.weights((query @ key.mT).float() * self.scale, mask).to(value.dtype) @ value
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Scoring], Tensor]
+"""From a layer, and queries, keys and values as [1, heads, tokens, width], to [1, tokens, heads, width]."""
+
+NAME = "verl_ext"
+"""With this as its attention implementation, a model takes an `Attend` as the argument `attend`."""
+
+
+def _window(config: Any, use_vmap: bool = False, local_size: int | None = None, **_: Any) -> Window | None:
+    """Stands in for the mask, which the model then hands to the layers that it is for."""
+    if use_vmap:
+        raise ValueError("its mask is more than a causal window")
+    return Window(local_size, local_size == getattr(config, "attention_chunk_size", None)) if local_size else None
+
+
+def _attention(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, attend: Attend, **options: Any
+) -> tuple[Tensor, None]:
+    extras = [
+        name for name, own in options.items() if isinstance(own, Tensor) and name not in ("s_aux", "position_ids")
+    ]
+    if extras or isinstance(attention_mask, Tensor):
+        raise ValueError(f"its attention also depends on {extras[0] if extras else 'a mask of its own'}")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    scoring = Scoring(scale, attention_mask, options.get("softcap"), options.get("s_aux"))
+    if (value_width := value.shape[-1]) == query.shape[-1]:
+        return attend(layer, query, key, value, scoring), None
+    width = max(value_width, query.shape[-1])  # zeros change no score and no sum
+    query, key, value = (F.pad(part, (0, width - part.shape[-1])) for part in (query, key, value))
+    return attend(layer, query, key, value, scoring)[..., :value_width].contiguous(), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _window)

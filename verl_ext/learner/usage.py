@@ -1,0 +1,62 @@
+"""How well an update used its devices and the model's experts."""
+
+import threading
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from verl_ext.algorithms.stats import Gather
+from verl_ext.models.layers import experts_of
+
+# Dense bfloat16 TFLOP/s, by the first entry that the device's name contains.
+_PEAKS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "H20": 148}
+_PEAKS |= {"A100": 312, "A800": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165}
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), None)
+
+
+@dataclass
+class Work:
+    """Of all ranks together, by the cost model. Recomputed activations do not count."""
+
+    flops: float = 0
+    lock_step_flops: float = 0
+    longest_pass: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        longest = max(self.longest_pass, other.longest_pass)
+        return Work(self.flops + other.flops, self.lock_step_flops + other.lock_step_flops, longest)
+
+
+class ExpertLoad:
+    """Counts the tokens that each expert gets. A prefix that a micro-batch shares counts once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers, self._counts, self._lock = list(experts_of(model).values()), dict[int, Tensor](), threading.Lock()
+        for number, layer in enumerate(self._layers):
+            layer.register_forward_pre_hook(partial(self._count, number), with_kwargs=True)
+
+    def forget(self) -> None:
+        self._counts = {}
+
+    def metrics(self, gather: Gather) -> dict[str, float]:
+        if not self._layers:
+            return {}
+        by_rank = gather({number: counts.cpu() for number, counts in self._counts.items()})
+        layers = [torch.stack([own[number] for own in by_rank]).sum(0).double() for number in sorted(self._counts)]
+        return {
+            "actor/experts/max_load": max((own.max() / own.mean()).item() for own in layers),
+            "actor/experts/unused_share": (torch.cat(layers) == 0).double().mean().item(),
+        }
+
+    def _count(self, number: int, layer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        chosen = next(own for own in [*arguments, *named.values()] if not own.is_floating_point()).flatten().long()
+        counts = chosen.new_zeros(layer.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
+        with self._lock:  # passes may run side by side
+            self._counts[number] = self._counts.get(number, 0) + counts
