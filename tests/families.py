@@ -94,8 +94,18 @@ FAMILIES = {  # by name, the model type and its settings
 }
 
 
-def save_family(folder, name, families=FAMILIES):
-    model_type, settings = families[name]
+# Added only after the fast paths were written, to see what becomes of a family that nobody looked at.
+LATECOMERS = {
+    "lfm2": ("lfm2", PLAIN | {"layer_types": ["conv", "full_attention"]}),
+    "glm4_moe": ("glm4_moe", DENSE | ROUTED | {"n_routed_experts": 4, "first_k_dense_replace": 1}),
+    "exaone4": ("exaone4", DENSE | WINDOWS),
+    "falcon_mamba": ("falcon_mamba", TOKENS | {"hidden_size": 64, "num_hidden_layers": 2}),
+    "bloom": ("bloom", TOKENS | {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
+}
+
+
+def save_family(folder, name):
+    model_type, settings = (FAMILIES | LATECOMERS)[name]
     config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

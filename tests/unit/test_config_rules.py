@@ -255,7 +255,7 @@ def test_settings_that_do_less_than_they_seem_to_get_a_note(text, message):
 def test_user_code_a_large_shard_size_and_an_uneven_mini_batch_are_fine():
     derived = plan("algorithm.adv_estimator=a.py:f actor.fsdp_config.fsdp_size=32 data.train_batch_size=40", gpus=6)
     assert check_plan(derived) == []
-    assert "the last of a pass has 8 prompts" in describe_plan(derived, 100, 0, None)
+    assert "the last of a pass has 8 prompts" in describe_plan(derived, 100, 0, SHAPE)
 
 
 @pytest.mark.parametrize(("ratio", "kept"), [(0.49, False), (0.51, True), (1.24, True), (1.26, False)])

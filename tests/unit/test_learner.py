@@ -20,6 +20,7 @@ from verl_ext.learner import persistence
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
 
+NO_GAP_LIMIT = "trainer.max_log_prob_gap=0"  # these answers come from no engine
 KL_LOSS = "actor.use_kl_loss=true", "actor.kl_loss_coef=0.1"
 
 
@@ -32,7 +33,7 @@ def restored_generators():
 @pytest.fixture
 def build(model_folder):
     def make(*settings, family="llama", **config):
-        base = "data.train_batch_size=3", "rollout.temperature=0.7", "actor.optim.lr=1e-2"
+        base = "data.train_batch_size=3", "rollout.temperature=0.7", "actor.optim.lr=1e-2", NO_GAP_LIMIT
         plan = tiny_plan(model_folder(family, **config), *base, *settings)
         return Learner(plan.learner, Ranks(plan.learner.mesh), 10)
 
@@ -217,7 +218,7 @@ def draw(learner):
 
 def saved(learner, folder):
     folder.mkdir()
-    persistence.Snapshot(learner, {}, copied=True).write(folder)
+    persistence.Snapshot(learner, {}, True, persistence.describe(learner), persistence.random_state_of(learner)).write(folder)
     (folder / "state.json").write_text(json.dumps({"settings": {"actor_rollout_ref.model.path": "a hub name"}}))
     return folder
 

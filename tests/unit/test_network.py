@@ -137,7 +137,7 @@ def test_the_probe_catches_a_layer_that_only_has_a_known_name():
 def test_no_mask_spans_the_pack():
     answers = np.random.default_rng(0).integers(4, 44, (4, 4096))
     attention = BlockAttention(PrefixTree([sequence(np.arange(50), answer) for answer in answers]))
-    assert all(piece.mask is None for kind in attention.pieces(None) for piece in kind)
+    assert all(piece.visible is None for kind in attention.pieces(None) for piece in kind)
 
 
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(np.array)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.plans import tiny_plan
-from tests.unit.test_learner import step
+from tests.unit.test_learner import NO_GAP_LIMIT, step
 from verl_ext.core.seeding import Generators
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
@@ -22,11 +22,11 @@ def lifetime():
 
 @pytest.mark.parametrize("settings", [(), ("model.lora_rank=3",)])
 def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lifetime, settings):
-    plan = tiny_plan(model_folder(), "data.train_batch_size=3", "actor.optim.lr=1e-2", *settings)
+    plan = tiny_plan(model_folder(), "data.train_batch_size=3", "actor.optim.lr=1e-2", NO_GAP_LIMIT, *settings)
     sharing, private = (Learner(plan.learner, Ranks(plan.learner.mesh), 10) for _ in range(2))
-    sender = Sender(plan.weights, CopiedParcel, sharing.policy.parameters)
+    sender = Sender(plan.weights, CopiedParcel, sharing.policy.parameters, None, torch.device("cpu"))
     lifetime.callback(sender.close)
-    shared = sender.send(0, {})
+    shared = sender.offer(0, {})
     for number in (1, 2):
         assert step(sharing, number).fingerprint == step(private, number).fingerprint
         [found] = shared.buckets()
@@ -35,9 +35,9 @@ def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lif
 
 def test_buckets_are_bounded_and_tensors_aligned(lifetime):
     parameters = {name: torch.nn.Parameter(torch.randn(100_001)) for name in "abc"}
-    sender = Sender(tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedParcel, parameters)
+    sender = Sender(tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedParcel, parameters, None, torch.device("cpu"))
     lifetime.callback(sender.close)
-    buckets = sender.send(0, {}).buckets()
+    buckets = sender.offer(0, {}).buckets()
     assert [list(bucket) for bucket in buckets] == [["a", "b"], ["c"]]
     assert {parameter.data_ptr() % 64 for parameter in parameters.values()} == {0}
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
+from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -128,8 +129,10 @@ class InvariantOperations(TorchFunctionMode):
         except TypeError:  # an argument that the form does not have
             result = None
         if result is None:
-            self.unknown.add(name.strip("_"))
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            parts = tree_leaves([args, kwargs, result])
+            if any(isinstance(part, Tensor) and part.is_floating_point() for part in parts):  # whole numbers are exact
+                self.unknown.add(name.strip("_"))
         return result
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,114 @@
+"""One model through the engine, the learner and an export, each time beside plain transformers."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig
+
+from tests.plans import tiny_plan
+from tests.samples import sample, segment, update
+from tests.unit.test_learner import saved
+from tests.unit.test_torch_engine import complete
+from verl_ext.checkpoint.export import export
+from verl_ext.engines.base import Request, Sampling
+from verl_ext.engines.torch.model import TorchModel
+from verl_ext.engines.torch.runners import PagedRunner
+from verl_ext.learner.learner import Learner
+from verl_ext.learner.ranks import Ranks
+from verl_ext.models.layers import experts_of
+from verl_ext.models.loading import auto_class
+
+TEMPERATURE = 0.7
+
+
+def plain_model(path):
+    model = auto_class(AutoConfig.from_pretrained(path))
+    return model.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def plain_log_probs(model, prompt, answer):
+    logits = model(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return (logits / TEMPERATURE).log_softmax(-1)[range(len(answer)), answer]
+
+
+def requests(prompts=2, siblings=3):
+    """All pass the windows of 16 tokens, and longrope's first of 40. The prompts share their beginning."""
+    rng = random.Random(0)
+    shared = rng.choices(range(4, 44), k=20)
+    return [
+        Request(id=f"{draw}/{n}", prompt=prompt, sampling=Sampling(max_tokens=2 + 3 * (n % 3), temperature=TEMPERATURE), seed=10 * draw + n)
+        for draw, prompt in enumerate(shared + rng.choices(range(4, 44), k=21 + 4 * own) for own in range(prompts))
+        for n in range(siblings)
+    ]
+
+
+class Trial:
+    def __init__(self, path, *settings):
+        base = "data.train_batch_size=4", f"rollout.temperature={TEMPERATURE}", "actor.optim.lr=2e-3"
+        self.path, plan = path, tiny_plan(path, *base, "actor.optim.clip_grad=1e9", *settings)
+        self.engine, self.learner = TorchModel(plan.engine), Learner(plan.learner, Ranks(plan.learner.mesh), 10)
+        self.requests, self.step = requests(), 0
+
+    @torch.no_grad()
+    def generate(self, requests=None):
+        self.engine.batcher.forget()
+        return complete(self.engine, requests or self.requests)
+
+    def samples(self, answers):
+        samples = []
+        for index, request in enumerate(self.requests):
+            answer = answers[request.id]
+            own = segment(request.prompt, answer.tokens, log_probs=answer.log_probs)
+            samples.append(sample(request.id, int(request.id.split("/")[0]), index % 2, own))
+        return samples
+
+    def train(self, samples):
+        """Return the metrics and the gradient. The engine gets the new weights."""
+        policy, seen, self.step = self.learner.policy, {}, self.step + 1
+        with policy._optimizer.register_step_pre_hook(
+            lambda *_: seen.update({name: own.grad.clone() for name, own in policy.parameters.items()})
+        ):
+            metrics = update(self.learner, samples, self.step).metrics
+        with torch.no_grad():
+            self.engine.load_weights([{name: own.data} for name, own in policy.parameters.items()])
+        return metrics, seen
+
+    @torch.no_grad()
+    def gap(self, model, answers):
+        return max(
+            (plain_log_probs(model, own.prompt, answers[own.id].tokens) - torch.tensor(answers[own.id].log_probs)).abs().max().item()
+            for own in self.requests
+        )
+
+    def plain_gradient(self, model, answers, samples):
+        tokens = sum(own.length for own in samples)
+        for request, own in zip(self.requests, samples, strict=True):
+            log_probs = plain_log_probs(model, request.prompt, answers[request.id].tokens)
+            (-(own["advantages"] * log_probs).sum() / tokens).backward()
+        return {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
+
+    def exported(self, folder, **options):
+        checkpoint = saved(self.learner, folder / "checkpoint")
+        (checkpoint / "state.json").write_text(json.dumps({"settings": {"actor_rollout_ref.model.path": self.path}}))
+        export(checkpoint, folder / "export", **options)
+        return str(folder / "export")
+
+    def table_row(self, name):
+        network, runner = self.learner.policy.network, self.engine.batcher.runner
+        layers = {
+            "windows": any(own.window for own in network.shape.attention),
+            "experts": experts_of(network.model),
+            "recurrence": network.architecture.recurrent,
+            "wrapper": "text_config" in json.loads(Path(self.path, "config.json").read_text()),
+        }
+        engine = "batched" if isinstance(runner, PagedRunner) else "one at a time"
+        learner = "prefix tree" if network.packed else "padded"
+        return f"| `{name}` | {', '.join(kind for kind, has in layers.items() if has)} | {engine} | {learner} |"
+
+
+def relative_difference(found, expected):
+    """Of two gradients, as whole vectors."""
+    squares = sum((own - expected.get(name, 0)).square().sum() for name, own in found.items())
+    return (squares / sum(own.square().sum() for own in expected.values())).sqrt().item()
