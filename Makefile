@@ -36,8 +36,9 @@ bench: .venv/.installed-bench install-vllm
 bench-quick: install
 	$(BIN)/python -m benchmarks --quick $(BENCH)
 
-docs: install
+docs: install-dev
 	$(BIN)/python -m verl_ext.config.reference docs/configuration.md
+	$(BIN)/python -m tests.family_trial docs/models.md
 
 # torch goes first and alone, so that no other package's range chooses its build.
 .venv/.installed: pyproject.toml constraints.txt

@@ -55,7 +55,9 @@ def measure(plan: Plan) -> None:
 
 if __name__ == "__main__":
     for mode in sys.argv[1:] or ("true", "false"):
-        chosen = tiny_plan("HuggingFaceTB/SmolLM2-135M-Instruct", f"trainer.deterministic={mode}", "trainer.max_log_prob_gap=0")
+        chosen = tiny_plan(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", f"trainer.deterministic={mode}", "trainer.max_log_prob_gap=0"
+        )
         if sys.argv[1:]:
             measure(chosen)
         else:

@@ -2,11 +2,15 @@
 
 import json
 import random
+import re
+import sys
+import tempfile
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig
 
+from tests.families import FAMILIES, LATECOMERS, save_family
 from tests.plans import tiny_plan
 from tests.samples import sample, segment, update
 from tests.unit.test_learner import saved
@@ -25,7 +29,10 @@ TEMPERATURE = 0.7
 
 def plain_model(path):
     model = auto_class(AutoConfig.from_pretrained(path))
-    return model.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    model = model.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    for name in vars(model.config).keys() & {"image_token_id", "video_token_id", "audio_token_id"}:
+        setattr(model.config, name, -1)  # with no image to stand for, a sampled placeholder is a token like any other
+    return model
 
 
 def plain_log_probs(model, prompt, answer):
@@ -38,7 +45,12 @@ def requests(prompts=2, siblings=3):
     rng = random.Random(0)
     shared = rng.choices(range(4, 44), k=20)
     return [
-        Request(id=f"{draw}/{n}", prompt=prompt, sampling=Sampling(max_tokens=2 + 3 * (n % 3), temperature=TEMPERATURE), seed=10 * draw + n)
+        Request(
+            id=f"{draw}/{n}",
+            prompt=prompt,
+            sampling=Sampling(max_tokens=2 + 3 * (n % 3), temperature=TEMPERATURE),
+            seed=10 * draw + n,
+        )
         for draw, prompt in enumerate(shared + rng.choices(range(4, 44), k=21 + 4 * own) for own in range(prompts))
         for n in range(siblings)
     ]
@@ -78,7 +90,10 @@ class Trial:
     @torch.no_grad()
     def gap(self, model, answers):
         return max(
-            (plain_log_probs(model, own.prompt, answers[own.id].tokens) - torch.tensor(answers[own.id].log_probs)).abs().max().item()
+            (plain_log_probs(model, own.prompt, answers[own.id].tokens) - torch.tensor(answers[own.id].log_probs))
+            .abs()
+            .max()
+            .item()
             for own in self.requests
         )
 
@@ -112,3 +127,18 @@ def relative_difference(found, expected):
     """Of two gradients, as whole vectors."""
     squares = sum((own - expected.get(name, 0)).square().sum() for name, own in found.items())
     return (squares / sum(own.square().sum() for own in expected.values())).sqrt().item()
+
+
+def write_table(page):
+    """Put a row for each family below the page's heading of the table."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [Trial(save_family(Path(folder, name), name)).table_row(name) for name in FAMILIES | LATECOMERS]
+    page.write_text(
+        re.sub(
+            r"(?m)(^\| Family \|.*\n.*\n)(\|.*\n)*", lambda found: found[1] + "\n".join([*rows, ""]), page.read_text()
+        )
+    )
+
+
+if __name__ == "__main__":
+    write_table(Path(sys.argv[1]))

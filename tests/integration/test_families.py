@@ -58,7 +58,7 @@ def test_a_family_matches_transformers_through_updates_and_exports(folder_of, tm
     assert trial.train(trial.samples(answers))[0]["rollout/log_prob_gap_max"] < LOG_PROBS
 
     row = trial.table_row(name)
-    print("ROW", row, trial.engine.notes, trial.learner.notes)
+    assert row in TABLE.read_text().splitlines()
     is_fast = row.endswith("| batched | prefix tree |")
     assert is_fast or (name in LATECOMERS and trial.engine.notes + trial.learner.notes)
 

@@ -217,8 +217,10 @@ def draw(learner):
 
 
 def saved(learner, folder):
-    folder.mkdir()
-    persistence.Snapshot(learner, {}, True, persistence.describe(learner), persistence.random_state_of(learner)).write(folder)
+    folder.mkdir(parents=True)
+    persistence.Snapshot(learner, {}, True, persistence.describe(learner), persistence.random_state_of(learner)).write(
+        folder
+    )
     (folder / "state.json").write_text(json.dumps({"settings": {"actor_rollout_ref.model.path": "a hub name"}}))
     return folder
 

@@ -35,7 +35,9 @@ def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lif
 
 def test_buckets_are_bounded_and_tensors_aligned(lifetime):
     parameters = {name: torch.nn.Parameter(torch.randn(100_001)) for name in "abc"}
-    sender = Sender(tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedParcel, parameters, None, torch.device("cpu"))
+    sender = Sender(
+        tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedParcel, parameters, None, torch.device("cpu")
+    )
     lifetime.callback(sender.close)
     buckets = sender.offer(0, {}).buckets()
     assert [list(bucket) for bucket in buckets] == [["a", "b"], ["c"]]

@@ -5,21 +5,18 @@ which copies them, so that is put off until each block's turn.
 """
 
 import copy
-import json
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.utils.hub import cached_file
 
 from verl_ext.config.settings import ModelSettings
 from verl_ext.models.layers import experts_of
 from verl_ext.models.loading import load_causal_lm, load_checked, ready_to_run
+from verl_ext.models.stored import stored_tensors
 
 Values = Callable[[nn.Parameter], Tensor]
 """From a parameter of the model to the numbers that it stands for, in their stored precision."""
@@ -28,7 +25,10 @@ _ONE_EXPERT = re.compile(r"experts\.\d+\.")
 
 
 def load_in_parts(settings: ModelSettings, needs_head: bool = True) -> tuple[Any, Values]:
-    stored = _stored_tensors(settings.path)
+    try:
+        stored = stored_tensors(settings.path)
+    except Exception:  # a damaged file, which the plain way of loading reports
+        stored = {}
     if not any(_ONE_EXPERT.search(name) for name in stored):
         return load_causal_lm(settings, "auto", needs_head), lambda parameter: parameter.data
     skeleton = load_causal_lm(settings, "auto", needs_head, device_map="meta")
@@ -46,20 +46,6 @@ def load_in_parts(settings: ModelSettings, needs_head: bool = True) -> tuple[Any
         return (stack[0] if isinstance(stack, list) else stack).to(parameter.dtype)
 
     return model, values
-
-
-def _stored_tensors(path: str) -> dict[str, Tensor]:
-    """Memory-mapped; none if the model is in another format."""
-
-    def fetch(name: str) -> Any:
-        return cached_file(path, name, _raise_exceptions_for_missing_entries=False)
-
-    index = fetch("model.safetensors.index.json")
-    names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
-    try:
-        return {name: tensor for file in map(fetch, sorted(names)) if file for name, tensor in load_file(file).items()}
-    except Exception:  # a damaged file, which the plain way of loading reports
-        return {}
 
 
 def _take_out_experts(skeleton: Any, stored: dict[str, Tensor]) -> dict[str, Any]:

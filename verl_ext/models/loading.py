@@ -1,5 +1,6 @@
 """Loading a model the same way for every role, and refusing one whose files are not what they are taken for."""
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from verl_ext.models.rotary import fix_rotary_scaling
 # A stray head or tower beside the model is harmless. A tensor inside one of its layers is a part that would be missed.
 _PART_OF_A_LAYER = re.compile(r"\.(layers|h)\.\d+\..*(weight\w*|(proj|fc\d?|dense)\.bias)$")
 _OTHER_PARTS = re.compile(r"(^|\.)(mtp|vis\w+|audio\w*|multi_modal\w*)\.")
+_HALF = torch.bfloat16, torch.float16
 
 
 def auto_class(config: Any) -> Any:
@@ -51,8 +53,25 @@ def ready_to_run(model: Any, settings: ModelSettings) -> Any:
     drop_towers(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         decoder_of(model).set_attn_implementation("eager")  # the default one leaves the cap out without a word
+    _unround_constants(model)
     fix_rotary_scaling(model, settings)
     return model
+
+
+def _unround_constants(model: Any) -> None:
+    """transformers makes constants such as Gemma's embedding scale in the files' precision, whatever is computed in."""
+    saved = model.state_dict().keys()
+    names = [
+        name for name, own in model.named_buffers() if name not in saved and own.dtype in _HALF and not own.is_meta
+    ]
+    if names:
+        with Generators(0), torch.device("meta"):
+            twin = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        for owner, _, name in (own.rpartition(".") for own in names):
+            constant = getattr(model.get_submodule(owner), name).float()
+            for each in (model, twin):
+                setattr(each.get_submodule(owner), name, constant)
+        twin.initialize_weights()  # which fills those, and has no memory behind anything else
 
 
 def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any, list[str], list[str]]:
