@@ -21,3 +21,11 @@ def ray_lab(ray_cluster, tmp_path_factory, model_folder):
 def unbroken(lab):
     """A run with every kind of state, and a checkpoint of each step."""
     return lab.run(*STATEFUL, "trainer.save_freq=1")
+
+
+@pytest.fixture(scope="session")
+def pair(lab, ray_cluster):
+    """Two learners and two replicas."""
+    (folder := lab.folder / "pair").mkdir()
+    with open_lab(folder, lab.model, "trainer.num_learners=2", "rollout.num_workers=2") as opened:
+        yield opened

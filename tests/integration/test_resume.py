@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import signal
 
@@ -13,9 +14,10 @@ from safetensors.torch import save_file
 from tests.commands import assert_identical, steps_done
 from tests.task import STATEFUL, metrics_of
 from tests.tiny import save_tiny
-from verl_ext.checkpoint import names, run_folder
+from verl_ext.checkpoint import names, resume, run_folder
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.core.errors import Interrupted, UserError
+from verl_ext.runtime.ray.actors import answer
 from verl_ext.system.janitor import alive
 from verl_ext.tracking.compare import compare_runs
 
@@ -30,11 +32,11 @@ def cut_back(run, copy, step):
     return copy
 
 
-def lab_process(title):
-    [process] = [
-        child for child in psutil.Process().children(recursive=True) if alive(child) and child.name().startswith(title)
-    ]
-    return process
+def rollout_process(lab):
+    pid = lab.loop.run_until_complete(
+        answer(lab.workers.replicas.workers[0].call._actor.__ray_call__.remote(lambda _: os.getpid()))
+    )
+    return psutil.Process(pid)
 
 
 def from_step(run, step):
@@ -163,6 +165,42 @@ def test_a_run_falls_back_past_damage_loudly_and_ends_the_same(lab, unbroken):
     assert_identical(unbroken, lab.run(*STATEFUL, run_dir=run))
 
 
+def test_the_ranks_verify_a_large_checkpoint_and_it_is_passed_over_just_the_same(lab, unbroken, monkeypatch):
+    monkeypatch.setattr(resume, "_MOST_BYTES_ON_THE_DRIVER", 0)
+    run = cut_back(unbroken, lab.new_folder(), 5)
+    DAMAGE["one bit"](run / "global_step_5/actor/optimizer_rank_0.safetensors")
+    start = Resume(lab.plan(run, *STATEFUL).resume, lambda *_: None).find_start()
+    assert start.progress.step == 5 and "actor/optimizer_rank_0.safetensors" in start.unverified
+    assert_identical(unbroken, lab.run(*STATEFUL, run_dir=run))
+    assert "Falling back to global_step_4" in (run / "warnings.jsonl").read_text()
+
+
+FAILING_LOSS = """
+import os
+
+def loss(inputs):
+    if os.path.exists(__file__ + ".fail"):
+        raise FloatingPointError("in mid-update")
+    return -inputs.advantages * inputs.log_probs
+"""
+
+
+def test_a_learners_exception_leaves_the_last_finished_step_saved(lab, tmp_path):
+    (own := tmp_path / "own.py").write_text(FAILING_LOSS)
+    settings = *STATEFUL, f"actor.policy_loss.loss_mode={own}:loss", "actor.ppo_mini_batch_size=4"
+
+    async def fail_after_two_steps(_, run_dir):
+        while steps_done(run_dir) < 2:
+            await asyncio.sleep(0)
+        own.with_suffix(".py.fail").touch()
+
+    with pytest.raises(Exception, match="in mid-update"):
+        lab.run(*settings, run_dir=(run := lab.new_folder()), meanwhile=fail_after_two_steps, leaves_keys=True)
+    assert list(names.checkpoints(run)) == [2]
+    own.with_suffix(".py.fail").unlink()
+    assert_identical(lab.run(*settings), lab.run(*settings, run_dir=run))
+
+
 def test_with_no_good_checkpoint_a_run_never_starts_over_unasked(lab, unbroken):
     run = cut_back(unbroken, lab.new_folder(), 1)
     for damage in (
@@ -279,6 +317,6 @@ def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_sa
         frozen.suspend()
 
     ray_lab.run("trainer.total_training_steps=1")
-    frozen = lab_process("ray::Rollout")
+    frozen = rollout_process(ray_lab)
     assert_identical(unbroken, run := ray_lab.run(*STATEFUL, "trainer.stall_timeout_s=5", meanwhile=freeze))
     assert sum(row.get("sampling/draws_redone", 0) for row in metrics_of(run)) > 0 and not alive(frozen)

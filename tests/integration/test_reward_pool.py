@@ -10,12 +10,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
-from transformers import AutoModelForSequenceClassification
 
-from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
+from tests.tiny import tiny_tokenizer
 from tests.unit.test_data import plan_for
-from tests.unit.test_reward_scoring import PROMPT, score, spec_for
+from tests.unit.test_reward_scoring import PROMPT, spec_for
 from verl_ext.core.errors import RunError, UserError
 from verl_ext.data.stream import open_data
 from verl_ext.rewards import scorer
@@ -179,21 +177,3 @@ def test_the_worked_example_and_the_default_scorer_accept_the_truth():
     own = try_reward(spec_for(custom_reward_function={"path": str(folder / "reward.py")}), prompt)
     assert own.extras == {"score": 1, "acc": True, "pred": "120", "has_unit": False}
     assert try_reward(spec_for(), prompt).score == 1
-
-
-def test_a_reward_model_scores_the_conversation_alone(tmp_path):
-    with torch.random.fork_rng(devices=[]):
-        model = AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config).eval()
-    model.save_pretrained(tmp_path / "judge")
-    (tokenizer := tiny_tokenizer()).save_pretrained(tmp_path / "judge")
-    expected = model(**tokenizer(f"<bos>user: {PROMPT.text}\nassistant: 42\n", return_tensors="pt")).logits.item()
-    threads = torch.get_num_threads()
-    try:
-        result = score(
-            spec_for(reward_model={"enable": True, "model_path": str(tmp_path / "judge"), "weight": 2}), "42"
-        )
-        with pytest.raises(UserError, match="would be random"):
-            score(spec_for(reward_model={"enable": True, "model_path": save_tiny(tmp_path / "policy")}))
-    finally:
-        torch.set_num_threads(threads)
-    assert result.score == pytest.approx(2 * expected, abs=1e-5)

@@ -6,18 +6,10 @@ from safetensors.torch import load_file
 
 from tests.commands import assert_identical
 from tests.integration.test_resume import from_step
-from tests.lab import open_lab
 from tests.task import STATEFUL, metrics_of
 from verl_ext.tracking.compare import is_reproducible_metric
 
 THREE_STEPS = *STATEFUL, "trainer.total_training_steps=3", "trainer.save_freq=1", "actor.optim.lr=1e-4"
-
-
-@pytest.fixture(scope="module")
-def pair(lab, ray_cluster):
-    (folder := lab.folder / "pair").mkdir()
-    with open_lab(folder, lab.model, "trainer.num_learners=2") as opened:
-        yield opened
 
 
 def assert_close(first, second):

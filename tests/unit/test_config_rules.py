@@ -16,7 +16,7 @@ from verl_ext.config.loading import config_from_dict, load_config
 from verl_ext.config.plan import make_plan
 from verl_ext.config.settings import Rejection
 from verl_ext.core.errors import UserError
-from verl_ext.core.shape import AttentionShape, ModelShape
+from verl_ext.core.shape import AttentionShape, ModelShape, Sizes
 
 SHORT = {name: f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout", "ref")} | {
     "corr": "algorithm.rollout_correction",
@@ -89,7 +89,7 @@ def test_a_recipe_script_gives_the_plan_it_asks_for():
     derived = make_plan(config, 0)
     assert check_plan(derived) == []
     assert config.actor.optim.clip_grad == 0.5
-    text = describe_plan(derived, 1000, 10, SHAPE)
+    text = describe_plan(derived, 1000, 10, Sizes(SHAPE))
     for expected in (
         "96 prompts x 4 answers = 384 sequences",
         "4 updates a step, each of 24 prompts (96 sequences)",
@@ -255,7 +255,7 @@ def test_settings_that_do_less_than_they_seem_to_get_a_note(text, message):
 def test_user_code_a_large_shard_size_and_an_uneven_mini_batch_are_fine():
     derived = plan("algorithm.adv_estimator=a.py:f actor.fsdp_config.fsdp_size=32 data.train_batch_size=40", gpus=6)
     assert check_plan(derived) == []
-    assert "the last of a pass has 8 prompts" in describe_plan(derived, 100, 0, SHAPE)
+    assert "the last of a pass has 8 prompts" in describe_plan(derived, 100, 0, Sizes(SHAPE))
 
 
 @pytest.mark.parametrize(("ratio", "kept"), [(0.49, False), (0.51, True), (1.24, True), (1.26, False)])
@@ -292,9 +292,9 @@ def test_the_guarantee_is_no_stronger_than_the_engine(text, gpus, start):
 
 def test_memory_follows_sharding_and_warns_of_a_sequence_that_cannot_fit(monkeypatch):
     monkeypatch.setenv("PATH", "")  # no nvidia-smi, so 80 GiB is assumed
-    assert memory.estimate_memory(plan(gpus=8), SHAPE).learner_state == 16 * memory.GIB
-    assert memory_problem(plan(gpus=8), SHAPE) is None
-    assert "probably not fit" in memory_problem(plan("data.max_response_length=400000", gpus=8), SHAPE)
+    assert memory.estimate_memory(plan(gpus=8), Sizes(SHAPE)).learner_state == 16 * memory.GIB
+    assert memory_problem(plan(gpus=8), Sizes(SHAPE)) is None
+    assert "probably not fit" in memory_problem(plan("data.max_response_length=400000", gpus=8), Sizes(SHAPE))
 
 
 @pytest.mark.parametrize(
@@ -307,7 +307,7 @@ def test_memory_follows_sharding_and_warns_of_a_sequence_that_cannot_fit(monkeyp
 )
 def test_the_settings_that_a_memory_warning_names_do_fit(monkeypatch, text, gpus, scale, named):
     monkeypatch.setenv("PATH", "")
-    shape = replace(SHAPE, parameters=int(scale * SHAPE.parameters))
+    shape = Sizes(replace(SHAPE, parameters=int(scale * SHAPE.parameters)))
     advice = memory_problem(plan(text, gpus), shape).partition("It would fit with ")[2].removesuffix(".")
     assert named in advice
     kept = "" if text.partition("=")[0] in advice else text
@@ -317,11 +317,26 @@ def test_the_settings_that_a_memory_warning_names_do_fit(monkeypatch, text, gpus
 def test_an_engine_that_stays_awake_counts_beside_the_update(monkeypatch):
     monkeypatch.setenv("PATH", "")
     asleep, awake = (
-        memory.estimate_memory(plan(f"rollout.name=vllm rollout.free_cache_engine={free}", gpus=8), SHAPE)
+        memory.estimate_memory(plan(f"rollout.name=vllm rollout.free_cache_engine={free}", gpus=8), Sizes(SHAPE))
         for free in ("true", "false")
     )
     assert awake.peak == pytest.approx(awake.learner_state + awake.activations + awake.overhead + 0.5 * awake.capacity)
     assert asleep.peak < awake.peak
+
+
+def test_a_reward_model_counts_on_the_gpus_that_it_shares(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+
+    def added(text):
+        own = plan(f"reward_model.enable=true reward_model.model.path=rm {text}", gpus=8)
+        judged, plain = (memory.estimate_memory(own, Sizes(SHAPE, size)) for size in (memory.GIB, 0))
+        return [
+            round((getattr(judged, peak) - getattr(plain, peak)) / memory.GIB)
+            for peak in ("generating_peak", "training_peak")
+        ]
+
+    assert added("") == [2, 0] and added("reward_model.enable_resource_pool=true") == [0, 0]
+    assert added("reward_model.rollout.free_cache_engine=false reward_model.rollout.dtype=float32") == [4, 4]
 
 
 def test_only_settings_that_affect_results_guard_a_resume():

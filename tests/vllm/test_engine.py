@@ -15,19 +15,21 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 from vllm import AsyncEngineArgs, envs
+from vllm.config import ParallelConfig
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.worker.gpu_worker import Worker
 
 from tests.tiny import VOCAB_SIZE, save_tiny, tiny_model
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
+from verl_ext.core.errors import RunError, WorkerLost
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.vllm.engine import VllmEngine
+from verl_ext.engines.vllm.naming import Translator
 from verl_ext.engines.vllm.options import OWNER_VARIABLE, engine_arguments, environment
-from verl_ext.engines.vllm.weights import describe_ipc_update, plain_ipc_handle
+from verl_ext.engines.vllm.weights import describe_ipc_update, plain_ipc_handle, send_shared
 from verl_ext.engines.vllm.worker import WeightReceiver, restore_ipc_update
 
 PROMPT = [4 + index % 40 for index in range(70)]  # long enough to leave whole blocks in the prefix cache
@@ -82,6 +84,8 @@ def buckets_of(tensors, size=2):
 
 
 def check_updates(engine, run, model):
+    assert gap(model, run(engine.generate(request()))) > 0.1  # it has not read the files, since it awaits weights
+    run(engine.load_weights(buckets_of(model.named_parameters())))
     for _ in range(3):
         before = run(engine.generate(request()))
         assert gap(model, before) < 1e-3
@@ -209,9 +213,9 @@ class TestTiedModel:
             engine_core().kill()
             yield dict(model.named_parameters())
 
-        with pytest.raises(EngineDeadError):
+        with pytest.raises(WorkerLost, match="core died"):
             run(engine.load_weights(buckets()))
-        with pytest.raises(EngineDeadError):
+        with pytest.raises(WorkerLost, match="core died"):
             run(engine.generate(request()))
 
 
@@ -238,13 +242,15 @@ def test_lora_follows_the_adapters_and_a_dead_core_fails_requests(tmp_path):
             engine_core().kill()
             await task
 
-        with pytest.raises(EngineDeadError):
+        with pytest.raises(WorkerLost, match="core died"):
             run(kill_in_mid_answer())
 
 
 def test_an_untied_head_and_closing_a_core_that_hangs(tmp_path):
     with started(plan_for(save_tiny(tmp_path, "gpt2", tie_word_embeddings=False))) as (engine, run):
-        check_updates(engine, run, tiny_model("gpt2", tie_word_embeddings=False))
+        check_updates(engine, run, model := tiny_model("gpt2", tie_word_embeddings=False))
+        with pytest.raises(RunError, match=r"vLLM needs \d+ tensor.*lm_head"):  # by vLLM's own account
+            run(send_shared(engine._llm, buckets_of(list(model.named_parameters())[:-1])))
         core = engine_core()
         core.suspend()  # it cannot end in good order, so it has to be killed
     assert not core.is_running()
@@ -274,9 +280,16 @@ def test_gpu_options_are_vllms(tmp_path):
         assert {name for name in environment(each, 2) if name.startswith("VLLM_")} <= set(envs.environment_variables)
 
 
-def test_cuda_graphs_and_sleep_can_be_turned_off():
+def test_quantisation_and_expert_parallelism_reach_vllm(model_folder):
+    chosen = {"tensor_model_parallel_size": 2, "data_parallel_size": 2, "expert_parallel_size": 4}
+    plan = plan_for(model_folder(), gpus=4, quantization="fp8", **chosen)
+    arguments = AsyncEngineArgs(**engine_arguments(plan))
+    assert (arguments.quantization, arguments.data_parallel_size, arguments.enable_expert_parallel) == ("fp8", 2, True)
+
+
+def test_cuda_graphs_and_sleep_can_be_turned_off(model_folder):
     def options(**rollout):
-        arguments = engine_arguments(plan_for("model", gpus=1, **rollout))
+        arguments = engine_arguments(plan_for(model_folder(), gpus=1, **rollout))
         return arguments["enforce_eager"], arguments["enable_sleep_mode"]
 
     assert options() == (False, True)
@@ -284,16 +297,18 @@ def test_cuda_graphs_and_sleep_can_be_turned_off():
     assert options(free_cache_engine=False) == (False, False)
 
 
-def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch):
+def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch, model_folder):
     llm = create_autospec(AsyncLLM, instance=True)  # refuses a call that the real method would
-    llm.errored = False
-    llm.model_config = llm.vllm_config = type("Settings", (), {"enable_sleep_mode": True, "world_size": 2})
+    llm.errored, llm.logger_manager, llm.collective_rpc.return_value = False, None, []
+    llm.model_config = llm.vllm_config = type("Settings", (), {"enable_sleep_mode": True, "world_size_across_dp": 0})
+    assert hasattr(ParallelConfig, "world_size_across_dp")
     llm.vllm_config.parallel_config = llm.vllm_config
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
-    engine = VllmEngine(plan_for("model", gpus=2, tensor_model_parallel_size=2), llm)
+    plan = plan_for(model_folder(), gpus=2, tensor_model_parallel_size=2)
+    engine = VllmEngine(plan, llm, Translator(plan))
     asyncio.run(engine.sleep())
-    asyncio.run(engine.load_weights([]))
-    assert [(name, keywords) for name, _, keywords in llm.method_calls] == [
+    asyncio.run(engine.load_weights(buckets_of(tiny_model().named_parameters())))
+    assert [(name, keywords) for name, _, keywords in llm.method_calls if name != "collective_rpc"] == [
         ("sleep", {"level": 2}),
         ("wake_up", {"tags": ["weights"]}),
         ("start_weight_update", {}),

@@ -33,7 +33,7 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
         run.find_start()
         reward, plan, data = run.try_user_code(), run.plan, run.data
         start = f"goes on from step {run.start.progress.step} ({run.start.folder})" if run.start else "from step 0"
-        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), run.shape)]
+        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), run.sizes)]
         lines += [f"{'Start':<12} {'refused' if run.refusal else start}", *map(printable, run.notes)]
         for task in run.first_tasks(2):
             lines += ["", f"Prompt of draw {task.draw} (row {task.row_index}, {len(task.token_ids or ())} tokens):"]

@@ -18,6 +18,7 @@ FREE_TO_CHANGE = expand(
     f"{ARR}.rollout.{{kv_cache_gib,gpu_memory_utilization,enable_*,enforce_eager,free_cache_engine,weight_bucket_mib}}",
     "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
     "reward.{custom_reward_function.path,num_workers,timeout_s,reward_kwargs.overlong_buffer_cfg.log}",
+    "reward.reward_model.{enable_resource_pool,nnodes,n_gpus_per_node,rollout.{max_num_*,free_cache_engine}}",
     "trainer.{project_name,experiment_name,default_local_dir,total_*,dry_run,deterministic,logger,profile_steps}",
     "trainer.{runtime,device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",
     "trainer.{val_*,test_freq,dump_prompts,save_*,async_save,max_actor_ckpt_to_keep,keep_best_*}",

@@ -38,9 +38,9 @@ def check_plan(plan: Resolved) -> list[str]:
 
 
 def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
-    """Say what this machine lacks for a run on it alone. A rollout pool may be its other GPUs."""
+    """Say what this machine lacks for a run on it alone. A pool may be its other GPUs."""
     needed = plan.gpus_by_node
-    nodes = len(needed) - (plan.device == "cuda" and plan.rollout_nodes == 1)
+    nodes = len(needed) - (plan.device == "cuda") * ((plan.rollout_nodes == 1) + (plan.reward_nodes == 1))
     if nodes > 1 or sum(needed) > gpus_here:
         return (
             f"The run needs {nodes} node(s) and {sum(needed)} GPU(s); available: this machine, with {gpus_here} "

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from verl_ext.config.checks import guarantee
 from verl_ext.config.memory import estimate_memory, gib
 from verl_ext.config.resolved import Resolved
-from verl_ext.core.shape import ModelShape
+from verl_ext.core.shape import ModelShape, Sizes
 
 Lines = Iterator[tuple[str, str]]
 
 
-def describe_plan(plan: Resolved, train_rows: int, validation_rows: int, model_shape: ModelShape) -> str:
+def describe_plan(plan: Resolved, train_rows: int, validation_rows: int, models: Sizes) -> str:
     lines = [
-        *_sizes(plan, train_rows, validation_rows, model_shape),
+        *_sizes(plan, train_rows, validation_rows, models.policy),
         *_algorithm(plan),
         *_workers(plan),
-        *_memory(plan, model_shape),
+        *_memory(plan, models),
     ]
     return "\n".join(f"{label:<12} {text}" for label, text in lines)
 
@@ -102,8 +102,8 @@ def _workers(plan: Resolved) -> Lines:
     yield "Folder", str(plan.run_dir)
 
 
-def _memory(plan: Resolved, shape: ModelShape) -> Lines:
-    memory = estimate_memory(plan, shape)
+def _memory(plan: Resolved, models: Sizes) -> Lines:
+    memory = estimate_memory(plan, models)
     yield "Memory", f"roughly {gib(memory.peak)} at the peak, against {gib(memory.capacity)} {memory.capacity_source}"
     yield "", f"learner: {gib(memory.learner_state)} of weights and optimizer, {gib(memory.activations)} of activations"
     yield "", f"engine: {gib(memory.engine_weights)} of weights, {gib(memory.kv_cache)} of KV cache"

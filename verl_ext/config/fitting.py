@@ -7,14 +7,14 @@ from typing import Any
 from verl_ext.config.memory import GIB, Memory, estimate_memory, gib
 from verl_ext.config.resolved import Resolved, resolve_config
 from verl_ext.config.verl_keys import ARR
-from verl_ext.core.shape import ModelShape
+from verl_ext.core.shape import Sizes
 
 _BEYOND_DOUBT = 1.15  # the estimate has been within a tenth of traced peaks
 Change = dict[str, Any]
 
 
-def memory_problem(plan: Resolved, shape: ModelShape) -> str | None:
-    memory = estimate_memory(plan, shape)
+def memory_problem(plan: Resolved, models: Sizes) -> str | None:
+    memory = estimate_memory(plan, models)
     if memory.fits:
         return None
     longest = f"the longest sequence ({plan.max_length:,} tokens)"
@@ -25,24 +25,24 @@ def memory_problem(plan: Resolved, shape: ModelShape) -> str | None:
     else:
         sizes = f"{gib(memory.longest_kv)}, against {gib(memory.kv_cache)}"
         problem = f"Beside {gib(memory.engine_weights)} of weights, {longest} will not fit in the KV cache: {sizes}."
-    if change := _change_that_fits(plan, shape, memory):
+    if change := _change_that_fits(plan, models, memory):
         return (
             f"{problem} It would fit with {' '.join(f'{key}={str(value).lower()}' for key, value in change.items())}."
         )
     return f"{problem} Lower data.max_response_length, or use more devices or {ARR}.model.lora_rank."
 
 
-def is_hopeless(plan: Resolved, shape: ModelShape) -> bool:
+def is_hopeless(plan: Resolved, models: Sizes) -> bool:
     """Only if the GPUs' size is known: a CPU can swap, and a cluster's head may have no GPU."""
-    memory = estimate_memory(plan, shape)
+    memory = estimate_memory(plan, models)
     share = plan.config.rollout.gpu_memory_utilization if plan.engine_name == "vllm" else 1
     too_large = memory.peak > _BEYOND_DOUBT * memory.capacity or memory.engine_weights > share * memory.capacity
     return too_large and memory.capacity_source == "a GPU"
 
 
-def _change_that_fits(plan: Resolved, shape: ModelShape, memory: Memory) -> Change | None:
+def _change_that_fits(plan: Resolved, models: Sizes, memory: Memory) -> Change | None:
     """Of as few settings as will do."""
-    changes = list(_changes(plan, shape, memory))
+    changes = list(_changes(plan, models, memory))
     for chosen in (own for count in (1, 2, 3) for own in combinations(changes, count)):
         change = {key: value for own in chosen for key, value in own.items()}
         config = plan.config
@@ -50,14 +50,14 @@ def _change_that_fits(plan: Resolved, shape: ModelShape, memory: Memory) -> Chan
             config = _with(config, key.split("."), value)
         if (
             len(change) == sum(map(len, chosen))
-            and estimate_memory(resolve_config(config, plan.gpus_per_node), shape).fits
+            and estimate_memory(resolve_config(config, plan.gpus_per_node), models).fits
         ):
             return change
     return None
 
 
-def _changes(plan: Resolved, shape: ModelShape, memory: Memory) -> Iterator[Change]:
-    rollout, heads = plan.config.rollout, min((own.heads for own in shape.attention), default=1)
+def _changes(plan: Resolved, models: Sizes, memory: Memory) -> Iterator[Change]:
+    rollout, heads = plan.config.rollout, min((own.heads for own in models.policy.attention), default=1)
     if not plan.gradient_checkpointing:
         yield {f"{ARR}.model.enable_gradient_checkpointing": True}
     if plan.device == "cuda" and plan.engine_name == "vllm":

@@ -7,7 +7,7 @@ from functools import cache
 import psutil
 
 from verl_ext.config.resolved import Resolved
-from verl_ext.core.shape import ModelShape
+from verl_ext.core.shape import ModelShape, Sizes
 
 GIB = 2**30
 BYTES = {"float32": 4, "bfloat16": 2}
@@ -45,8 +45,8 @@ class Memory:
         return self.peak <= self.capacity and self.longest_kv <= self.kv_cache
 
 
-def estimate_memory(plan: Resolved, shape: ModelShape) -> Memory:
-    config, rollout, fsdp = plan.config, plan.config.rollout, plan.config.actor.fsdp_config
+def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
+    config, rollout, fsdp, shape = plan.config, plan.config.rollout, plan.config.actor.fsdp_config, sizes.policy
     capacity, source = _capacity(plan.device)
     resting, gradients = _learner_state(plan, shape)
     activations, overhead = _activations(plan, shape), _overhead(plan, shape)
@@ -59,12 +59,14 @@ def estimate_memory(plan: Resolved, shape: ModelShape) -> Memory:
     if plan.device == "cuda" and plan.engine_name == "vllm":
         cache = max(0, rollout.gpu_memory_utilization * capacity - weights - _ENGINE_WORKSPACE)
         generating = weights + cache + _ENGINE_WORKSPACE
-    training = resting + gradients + activations
+    reward_model = 0 if plan.reward_nodes else sizes.reward_model_parameters * BYTES[plan.reward_model_dtype]
+    training, generating = resting + gradients + activations, generating + reward_model
     if plan.device == "cpu":
         training *= -(-plan.num_learners // config.trainer.nnodes)
         generating *= -(-plan.num_rollout_workers // (plan.rollout_nodes or config.trainer.nnodes))
     if plan.shares_gpus and plan.engine_name == "vllm" and rollout.free_cache_engine:
         generating += 0 if fsdp.param_offload and fsdp.optimizer_offload else resting
+        training += 0 if config.reward.reward_model.rollout.free_cache_engine else reward_model
     elif not plan.rollout_nodes:
         training = generating = training + generating
     return Memory(

@@ -38,6 +38,11 @@ def config_notes(config: Config) -> Iterator[str]:
         (algorithm.rollout_correction.rollout_rs, "without rollout_rs", f"{CORRECTION}.rollout_rs_threshold"),
         (uses_engine_log_probs(config), "without rollout_is", f"{CORRECTION}.rollout_is_*"),
         (config.reward.reward_model.enable, "while it is off", "reward.reward_model.*"),
+        (
+            config.reward.reward_model.enable_resource_pool,
+            "without its own pool",
+            "reward.reward_model.{nnodes,n_gpus_per_node}",
+        ),
         (config.reward.num_workers != 0, "while rewards run in the calling process", "reward.timeout_s"),
         (
             config.trainer.runtime == "ray",

@@ -95,9 +95,10 @@ class Plan(Resolved):
             )
             for name, own in functions.items()
         ]
-        if model.enable:
-            path = locate_model(model.model_path or "")
-            parts.append(s.RewardPart(name="reward_model", weight=model.weight, kwargs={}, model_path=path))
+        if self.reward_model:
+            parts.append(
+                s.RewardPart(name="reward_model", weight=model.weight, kwargs={}, model_path=self.reward_model.path)
+            )
         ramp = reward.reward_kwargs.overlong_buffer_cfg
         overlong = s.Overlong(limit=self.overlong_limit, buffer=ramp.len, factor=ramp.penalty_factor, log=ramp.log)
         return s.RewardSettings(
@@ -105,9 +106,25 @@ class Plan(Resolved):
             overlong=overlong if ramp.enable else None,
             processes=self.reward_workers_each,
             timeout_s=reward.timeout_s,
+            model=self.reward_model,
+        )
+
+    @cached_property
+    def reward_model(self) -> s.RewardModelSettings | None:
+        model = self.config.reward.reward_model
+        settings = s.RewardModelSettings(
+            path=locate_model(model.model_path or ""),
             trust_remote_code=self.model.trust_remote_code,
             template_date=self.config.data.chat_template_date,
+            device=self.device,
+            dtype=self.reward_model_dtype,
+            max_length=model.rollout.max_model_len,
+            slots=model.rollout.max_num_seqs,
+            tokens_per_pass=model.rollout.max_num_batched_tokens,
+            exact=self.deterministic,
+            sleeps=self.shares_gpus and not self.reward_nodes and model.rollout.free_cache_engine,
         )
+        return settings if model.enable else None
 
     @cached_property
     def engine(self) -> s.EngineSettings:
@@ -320,6 +337,7 @@ class Plan(Resolved):
             joins=self.joins_cluster,
             gpus_by_node=self.gpus_by_node,
             learner_nodes=self.config.trainer.nnodes,
+            reward_nodes=self.reward_nodes,
             learners=self.num_learners,
             replicas=self.num_rollout_workers,
             gpus_a_replica=self.gpus_a_replica,

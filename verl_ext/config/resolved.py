@@ -105,9 +105,24 @@ class Resolved:
 
     @property
     def gpus_by_node(self) -> list[int]:
-        """The learners' nodes first."""
-        pool = (self.config.rollout.n_gpus_per_node or self.gpus_per_node) if self.device == "cuda" else 0
-        return [self.gpus_per_node] * self.config.trainer.nnodes + [pool] * self.rollout_nodes
+        """The learners' nodes, then the rollout pool's, then the reward model's."""
+        pools = (
+            (self.config.trainer.nnodes, None),
+            (self.rollout_nodes, self.config.rollout.n_gpus_per_node),
+            (self.reward_nodes, self.config.reward.reward_model.n_gpus_per_node),
+        )
+        return [self.gpus_per_node and (gpus or self.gpus_per_node) for nodes, gpus in pools for _ in range(nodes)]
+
+    @property
+    def reward_nodes(self) -> int:
+        """Of the reward model's own pool; 0 if each rollout worker has a copy."""
+        model = self.config.reward.reward_model
+        return max(model.nnodes, 1) if model.enable and model.enable_resource_pool else 0
+
+    @property
+    def reward_model_dtype(self) -> Literal["float32", "bfloat16"]:
+        asked = self.config.reward.reward_model.rollout.dtype
+        return asked if asked != "auto" else "bfloat16" if self.device == "cuda" else "float32"
 
     @property
     def clip_range(self) -> tuple[float, float]:

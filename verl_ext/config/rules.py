@@ -127,6 +127,7 @@ def _running(config: Config) -> Iterator[str]:
         "trainer.num_learners": trainer.num_learners,
         f"{ARR}.rollout.num_workers": config.rollout.num_workers,
         f"{ARR}.rollout.nnodes": config.rollout.nnodes + 1,
+        "reward.reward_model.enable_resource_pool": config.reward.reward_model.enable_resource_pool + 1,
     }
     if trainer.runtime == "local" and (several := [key for key, size in sizes.items() if (size or 1) > 1]):
         yield f"trainer.runtime=local has one learner and one engine. Unset {', '.join(several)}, or use ray."

@@ -94,14 +94,27 @@ class Overlong(Settings):
     log: bool
 
 
+class RewardModelSettings(Settings):
+    path: str
+    trust_remote_code: bool
+    template_date: date | None
+    device: Device
+    dtype: Precision
+    max_length: int | None
+    slots: int
+    tokens_per_pass: int
+    exact: bool
+    """Whether a score must not depend on its batch or on the thread count."""
+    sleeps: bool
+
+
 class RewardSettings(Settings):
     parts: tuple[RewardPart, ...]
     overlong: Overlong | None
     processes: int
     """Of each rollout worker; with 0, it calls the reward itself."""
     timeout_s: float
-    trust_remote_code: bool
-    template_date: date | None
+    model: RewardModelSettings | None
 
     @property
     def uses_builtin(self) -> bool:
@@ -354,8 +367,9 @@ class ClusterSettings(Settings):
     joins: bool
     """Whether it is the user's cluster, and not a private Ray."""
     gpus_by_node: list[int]
-    """The learners' nodes first."""
+    """The learners' nodes first, and the reward model's last."""
     learner_nodes: int
+    reward_nodes: int
     learners: int
     replicas: int
     gpus_a_replica: int

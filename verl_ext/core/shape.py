@@ -56,3 +56,11 @@ class ModelShape:
         for layer in self.attention:
             widths[layer.window] += layer.heads * layer.width
         return widths
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of the models that a run loads. A reference and a critic count as large as the policy."""
+
+    policy: ModelShape
+    reward_model_parameters: int = 0

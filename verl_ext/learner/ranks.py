@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from verl_ext.config.settings import MeshSettings
 from verl_ext.core.errors import RunError
 from verl_ext.learner.sequence_split import SequenceSplit
-from verl_ext.system.rendezvous import keep_to_loopback, open_store
+from verl_ext.system.rendezvous import choose_interface, open_store
 
 T = TypeVar("T")
 _OBJECTION_PATIENCE = timedelta(seconds=120)
@@ -56,7 +56,7 @@ class Ranks:
         return self._store.port
 
     def join(self, host: str, port: int) -> None:
-        keep_to_loopback(host)
+        choose_interface(host)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         store = self._store = self._store or dist.TCPStore(host, port, None, False, self._timeout)

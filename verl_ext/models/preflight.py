@@ -32,10 +32,14 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
     return policy
 
 
+def has_local_tensors(path: str) -> bool:
+    return Path(path).is_dir() and any(Path(path).glob("*.safetensors"))
+
+
 def _skeleton(settings: ModelSettings, needs_head: bool) -> Any:
     """A hub model's tensors are checked by the workers, which download it."""
     path = settings.path
-    if Path(path).is_dir() and any(Path(path).glob("*.safetensors")):
+    if has_local_tensors(path):
         return load_causal_lm(settings, "auto", needs_head, device_map="meta")
     config = load_model_config(path, settings.trust_remote_code, settings.overrides)
     try:

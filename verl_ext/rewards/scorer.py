@@ -1,7 +1,9 @@
 """Scoring episodes: in killable processes, or in this one where a debugger can reach the reward."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from verl_ext.config.settings import RewardSettings
 from verl_ext.core.episode import Reward
@@ -10,10 +12,13 @@ from verl_ext.core.task import Task
 from verl_ext.rewards.scoring import RewardRequest, Scoring
 from verl_ext.system.pool import ProcessPool
 
+if TYPE_CHECKING:  # it needs torch
+    from verl_ext.rewards.model_worker import RewardModelWorker
+
 
 class Scorer:
-    def __init__(self, settings: RewardSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: RewardSettings, models: "Sequence[RewardModelWorker]" = ()) -> None:
+        self._settings, self._models = settings, models
         handler = partial(Scoring, settings)
         self.pool = ProcessPool(handler, settings.processes, settings.timeout_s, "scoring", "reward.timeout_s")
 
@@ -27,6 +32,9 @@ class Scorer:
 
     async def score(self, request: RewardRequest) -> Reward:
         """A reward's failure is in the result. Only a pool that cannot run at all raises."""
+        if self._models:
+            model = self._models[request.task.draw % len(self._models)]  # siblings end together, and make a batch
+            request = replace(request, model_score=await model.score(request.task, request.response))
         if not self._settings.processes:
             return await self._scoring.begin(request)
         outcome, where = await self.pool.call(request), request.task.where

@@ -38,6 +38,8 @@ class RewardRequest:
     seed: int
     raw_response: str | None = None
     """The response with its special tokens, which may include `<think>`."""
+    model_score: float = 0.0
+    """What the reward model gave it."""
 
 
 class Scoring:
@@ -48,10 +50,7 @@ class Scoring:
 
     def _load(self, part: RewardPart) -> Callable[[RewardRequest], Any]:
         if part.model_path:
-            from verl_ext.rewards.model import RewardModel
-
-            model = RewardModel(part.model_path, self._settings.trust_remote_code, self._settings.template_date)
-            return lambda request: model(request.task, request.response)
+            return lambda request: request.model_score
         if not part.code:
             return _builtin
         function = part.code.load()

@@ -1,7 +1,7 @@
 """A rollout worker as the driver calls it: it plays a task's group of episodes, and puts them in the store."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.engines import start_engine
 from verl_ext.environments.base import Environment
 from verl_ext.environments.single_turn import SingleTurn
+from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy
@@ -43,16 +44,24 @@ class RolloutWorker:
     async def connect(self, open_store: Callable[[], EpisodeStore]) -> None:
         self._store = await asyncio.to_thread(open_store)
 
-    async def load(self, settings: RolloutSettings, profiles: bool = False) -> list[str]:
+    async def load(
+        self, settings: RolloutSettings, profiles: bool = False, reward_pool: Sequence[RewardModelWorker] = ()
+    ) -> list[str]:
         """Start the engine and the scoring, in place of any earlier ones. Return the engine's notes."""
 
         async def start() -> None:
             self._engine = PausableEngine(await start_engine(settings.engine, self._threads))
             self._run.push_async_callback(self._engine.engine.close)
+            if self._reward_model and settings.reward.model:  # only now: vLLM has been measuring the GPU's memory
+                await self._reward_model.load(settings.reward.model)
 
         await self.close()
         keep_spans(profiles)
-        self._settings, scorer = settings, Scorer(settings.reward)
+        self._reward_model = RewardModelWorker(self._threads) if settings.reward.model and not reward_pool else None
+        self._settings, scorer = (
+            settings,
+            Scorer(settings.reward, [self._reward_model] if self._reward_model else reward_pool),
+        )
         self._run.push_async_callback(scorer.close)
         self._listener = Listener(torch.device(settings.engine.device))
         self._run.callback(self._listener.close)
@@ -102,6 +111,8 @@ class RolloutWorker:
         await self._engine.pause()
         if self._settings.sleeps_when_paused:
             await self._engine.engine.sleep()
+        if self._reward_model:
+            await self._reward_model.sleep()
         self._changing = False
 
     async def load_weights(self, version: int, source: list[Parcel] | Transmission) -> None:
@@ -117,6 +128,8 @@ class RolloutWorker:
         except BaseException:
             self._listener.close()  # or the learners would wait for it
             raise
+        if self._reward_model:
+            await self._reward_model.wake()
         self._changing = False
 
     async def device(self) -> str | None:

@@ -18,12 +18,14 @@ from verl_ext.config.schema import Config
 from verl_ext.config.space import space_warning
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
+from verl_ext.core.shape import Sizes
 from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
 from verl_ext.models.config import KEY, is_idle
 from verl_ext.models.preflight import check_models, context_problem
 from verl_ext.models.shape import shape_of
 from verl_ext.rewards.builtin import scorer_for
+from verl_ext.rewards.model import check_reward_model
 from verl_ext.rewards.scorer import try_reward
 from verl_ext.run.identity import Ingredients
 from verl_ext.system.concurrency import run_to_end
@@ -47,7 +49,7 @@ class Preparation:
         self.data = data = open_data(plan.data)
         critic = plan.learner.critic.model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.ignore_eos)
-        self.shape = shape_of(self.model)
+        self.sizes = Sizes(shape_of(self.model), check_reward_model(plan.reward_model) if plan.reward_model else 0)
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
@@ -80,8 +82,8 @@ class Preparation:
             )
         if warning := space_warning(plan, self.model, self.total_steps and max(self.total_steps - step, 0)):
             self.warn(f"disk_space_{step}", warning)
-        if problem := memory_problem(plan, self.shape):
-            if is_hopeless(plan, self.shape) and not plan.config.trainer.dry_run:
+        if problem := memory_problem(plan, self.sizes):
+            if is_hopeless(plan, self.sizes) and not plan.config.trainer.dry_run:
                 raise UserError(problem)
             self.warn("memory", problem)
 

@@ -8,6 +8,7 @@ from verl_ext.core.episode import EpisodeStore
 
 if TYPE_CHECKING:  # under Ray, the driver never imports what the roles compute with
     from verl_ext.learner.worker import LearnerWorker
+    from verl_ext.rewards.model_worker import RewardModelWorker
     from verl_ext.rollout.worker import RolloutWorker
 
 Role = TypeVar("Role", covariant=True)
@@ -41,8 +42,10 @@ class Runtime(Protocol):
     """
 
     learners: "list[Worker[LearnerWorker]]"
+    reward_models: "list[Worker[RewardModelWorker]]"
+    """Those in a pool of their own."""
     services: list[Worker[Watched]]
-    """Whatever else holds state."""
+    """Whatever else the run cannot go on without."""
     replica_count: int
     host: str
     """At which the learners meet."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from verl_ext.core.episode import Columns, EpisodeStore
 from verl_ext.learner.worker import LearnerWorker
+from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rollout.worker import RolloutWorker
 from verl_ext.runtime.base import Watched, Worker
 from verl_ext.system.machine import local_threads
@@ -36,6 +37,7 @@ class LocalRuntime:
 
     def __init__(self) -> None:
         self.learners = [Worker("The learner", LearnerWorker(0, 0, local_threads(), CopiedParcel))]
+        self.reward_models: list[Worker[RewardModelWorker]] = []
         self.services: list[Worker[Watched]] = []
         self._store = MemoryStore()
 

@@ -69,7 +69,7 @@ class Replicas:
         self._replaced, self.waste = 0, Counter[str]()
         for replica in self._replicas:
             replica.version = self._first_version
-        return (await together(worker.call.load(settings, profiles) for worker in self.workers))[0]
+        return (await together(map(self._load, self._replicas)))[0]
 
     async def use(self, version: int | None) -> None:
         """Load a published version on every worker, or pause them all (None)."""
@@ -112,6 +112,10 @@ class Replicas:
     async def watch(self) -> None:
         """Replace workers that die or stall while no draw would notice. It ends only by raising."""
         await together(self._watch(replica) for replica in self._replicas)
+
+    async def _load(self, replica: _Replica) -> list[str]:
+        pool = [worker.call for worker in self._runtime.reward_models]
+        return await replica.worker.call.load(self._settings, self._profiles, pool)
 
     def _count(self, replica: _Replica, change: int) -> None:
         self._busy_s, self._busy_since = self.busy_s, time.monotonic()
@@ -181,7 +185,7 @@ class Replicas:
         replica.worker, replica.version = self._runtime.start_rollout_worker(replica.index), self._first_version
         try:
             call = replica.worker.call
-            starting = together([call.load(self._settings, self._profiles), call.connect(self._open_store)])
+            starting = together([self._load(replica), call.connect(self._open_store)])
             await while_active(starting, [call], limits.start_timeout_s)
         except TimeoutError:
             raise WorkerLost(f"{replica.worker.name} did not start again in time (trainer.stall_timeout_s).") from None

@@ -63,12 +63,16 @@ class Workers:
         async def load_learners() -> None:
             notes.extend(await self.learners.load(learner, weights, total_steps, profiles))
 
+        async def load_reward_models() -> None:
+            if settings := rollout.reward.model:
+                await together(worker.call.load(settings) for worker in self._runtime.reward_models)
+
         if recovery.shares_gpus:  # vLLM sizes its cache by the memory that is free, so it goes first
-            await together([self._connect(), load_engines()])
+            await together([self._connect(), load_engines(), load_reward_models()])
             await self.replicas.use(None)
             await load_learners()
         else:
-            await together([self._connect(), load_engines(), load_learners()])
+            await together([self._connect(), load_engines(), load_reward_models(), load_learners()])
         return sorted(notes)
 
     async def watch(self) -> None:
@@ -81,7 +85,8 @@ class Workers:
 
     @property
     def computing(self) -> list[Active]:
-        workers: list[Worker[Active]] = [*self._runtime.learners, *(self._replicas.workers if self._replicas else ())]
+        workers: list[Worker[Active]] = [*self._runtime.learners, *self._runtime.reward_models]
+        workers += self._replicas.workers if self._replicas else []
         return [worker.call for worker in workers]
 
     async def first_loss(self) -> WorkerLost | None:

@@ -1,9 +1,11 @@
 """Where processes meet before they exchange tensors."""
 
+import ipaddress
 import os
 import socket
 from datetime import timedelta
 
+import psutil
 import torch.distributed as dist
 
 
@@ -14,17 +16,20 @@ def open_store(host: str, timeout: timedelta) -> dist.TCPStore:
     return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def address_towards(host: str) -> str:
+def _address_towards(host: str) -> str:
     """This machine's own, on the route to another."""
     with socket.socket(_family(host), socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))  # sends nothing
         return probe.getsockname()[0]
 
 
-def keep_to_loopback(host: str) -> None:
-    if host.startswith("127."):
-        loopback = socket.if_indextoname(1)
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+def choose_interface(host: str) -> None:
+    """gloo would take the one that this machine's name resolves to, which is often loopback. NCCL finds its own."""
+    own = _address_towards(host)
+    [name, *_] = (name for name, addresses in psutil.net_if_addrs().items() for each in addresses if each.address == own)
+    if ipaddress.ip_address(own).is_loopback:
+        os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def _family(host: str) -> socket.AddressFamily:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from verl_ext.system.rendezvous import address_towards, keep_to_loopback
+from verl_ext.system.rendezvous import choose_interface
 
 LEARNER, ENGINE = 0, 1
 _CONNECTING = timedelta(seconds=120)
@@ -47,16 +47,14 @@ class Link:
     """Both ends call `begin`, then `send` or `receive` for each bucket. A failure raises RuntimeError."""
 
     def __init__(self, route: Route, end: int, device: torch.device) -> None:
-        keep_to_loopback(route.host)
+        choose_interface(route.host)
         self._end, self._device, self._timeout = end, device, timedelta(seconds=route.timeout_s)
         connecting = min(_CONNECTING, self._timeout)
         store = dist.PrefixStore(route.name, dist.TCPStore(route.host, route.port, None, False, connecting))
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._timeout = connecting
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        place = {"interface": interface} if interface else {"hostname": address_towards(route.host)}
-        options._devices = [gloo.create_device(**place)]
+        options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"].partition(",")[0])]
         self._data = self._control = gloo(dist.PrefixStore("gloo", store), end, 2, options)
         if device.type == "cuda" and not route.shares_device:
             nccl = dist.ProcessGroupNCCL.Options()

@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Section
+from verl_ext.config.schema.base import Precision, Section
 
 
 class RewardFunction(Section):
@@ -23,6 +23,19 @@ class RewardFunction(Section):
     """Its weight in the score."""
 
 
+class RewardModelServing(Section):
+    dtype: Precision = "auto"
+    """Auto: bfloat16 on GPUs, float32 on CPU."""
+    max_model_len: PositiveInt | None = None
+    """A longer conversation loses its beginning. Null: the model's own limit."""
+    max_num_seqs: PositiveInt = 1024
+    """Answers in one pass. A deterministic run scores each alone."""
+    max_num_batched_tokens: PositiveInt = 8192
+    """Tokens in one pass, with padding."""
+    free_cache_engine: bool = True
+    """On the learners' GPUs, it waits out each update in host memory."""
+
+
 class RewardModel(Section):
     enable: bool = False
     """Score with a Hugging Face sequence-classification model."""
@@ -30,6 +43,13 @@ class RewardModel(Section):
     """Its hub name or folder."""
     weight: float = 1.0
     """Its weight in the score."""
+    enable_resource_pool: bool = False
+    """Give it GPUs of its own, with a copy on each. Otherwise each rollout worker has a copy."""
+    nnodes: NonNegativeInt = 0
+    """Nodes of that pool; at least one is taken."""
+    n_gpus_per_node: PositiveInt | None = None
+    """GPUs on each. Null: as `trainer.n_gpus_per_node`."""
+    rollout: RewardModelServing = RewardModelServing()
 
 
 class OverlongBuffer(Section):

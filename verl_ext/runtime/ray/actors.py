@@ -56,6 +56,9 @@ class _Proxy:
     def __init__(self, name: str, actor: Any) -> None:
         self._name, self._actor = name, actor
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Proxy, (self._name, self._actor)
+
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return partial(self._call, method)
 

@@ -91,7 +91,10 @@ class Placement:
             )
         self.nodes = await asyncio.gather(*(answer(agent.describe.remote()) for agent in self.agents))
         await self._check_shared()
-        for role, places in (("Learners", self.learner_places()), ("Rollout workers", self.rollout_places())):
+        roles = {"Learners": self.learner_places(), "Rollout workers": self.rollout_places()}
+        for role, places in (
+            roles | {"Reward models": self.reward_places()} if self._settings.reward_nodes else roles
+        ).items():
             names = dict.fromkeys(f"{place.node.id[:8]} ({place.node.address})" for place in places)
             logger.info("%s run on node %s.", role, ", ".join(names))
 
@@ -102,7 +105,8 @@ class Placement:
         return [Place(node, max(node.cores // each, 1), node.gpus, rank % each) for rank, node in enumerate(homes)]
 
     def rollout_places(self) -> list[Place]:
-        nodes = self.nodes[self._settings.learner_nodes :] or self.nodes
+        nodes = self.nodes[: len(self.nodes) - self._settings.reward_nodes]
+        nodes = nodes[self._settings.learner_nodes :] or nodes
         width, places = self._settings.gpus_a_replica, []
         load = Counter(replica % len(nodes) for replica in range(self._settings.replicas))
         for replica in range(self._settings.replicas):
@@ -110,6 +114,11 @@ class Placement:
             node = nodes[index]
             places.append(Place(node, max(node.cores // load[index], 1), node.gpus[turn * width : (turn + 1) * width]))
         return places
+
+    def reward_places(self) -> list[Place]:
+        nodes = self.nodes[len(self.nodes) - self._settings.reward_nodes :]
+        by_node = [(node, [[gpu] for gpu in node.gpus] or [[]]) for node in nodes]
+        return [Place(node, max(node.cores // len(each), 1), gpus) for node, each in by_node for gpus in each]
 
     def actor_options(self, place: Place, trains: bool = False) -> dict[str, Any]:
         settings = self._settings

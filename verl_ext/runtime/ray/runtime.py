@@ -16,6 +16,7 @@ from verl_ext.system.concurrency import together
 
 if TYPE_CHECKING:
     from verl_ext.learner.worker import LearnerWorker
+    from verl_ext.rewards.model_worker import RewardModelWorker
     from verl_ext.rollout.worker import RolloutWorker
 
 
@@ -24,6 +25,7 @@ class RayRuntime:
         self._settings, self._placement = settings, Placement(settings)
         self.replica_count, self.host = settings.replicas, ""
         self.learners: list[Worker[LearnerWorker]] = []
+        self.reward_models: list[Worker[RewardModelWorker]] = []
         self.services: list[Worker[Watched]] = []
 
     async def start(self) -> None:
@@ -42,7 +44,12 @@ class RayRuntime:
             )
             for unit in range(self._settings.storage_units)
         ]
-        self.services += self._queue
+        for index, place in enumerate(placement.reward_places()):
+            worker = spawn(
+                f"Reward model {index}", "RewardActor", partial(_reward_model, place), placement.actor_options(place)
+            )
+            self.reward_models.append(worker)
+        self.services += [*self._queue, *self.reward_models]
 
     def start_rollout_worker(self, index: int) -> "Worker[RolloutWorker]":
         place = self._placement.rollout_places()[index]
@@ -73,3 +80,9 @@ def _rollout_worker(place: Place) -> "RolloutWorker":
     from verl_ext.rollout.worker import RolloutWorker
 
     return RolloutWorker(place.threads)
+
+
+def _reward_model(place: Place) -> "RewardModelWorker":
+    from verl_ext.rewards.model_worker import RewardModelWorker
+
+    return RewardModelWorker(place.threads)
