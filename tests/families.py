@@ -104,8 +104,9 @@ LATECOMERS = {
 }
 
 
-def save_family(folder, name):
+def save_family(folder, name, **changes):
     model_type, settings = (FAMILIES | LATECOMERS)[name]
+    settings = settings | changes
     config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

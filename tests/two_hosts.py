@@ -6,7 +6,6 @@ processes end with this one.
 
 import os
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path

@@ -101,8 +101,16 @@ def test_two_hosts_give_the_bytes_of_one(pair, tmp_path):
     hosts = "trainer.num_learners=2", "rollout.nnodes=1", "rollout.num_workers=2", BROADCAST
     arguments = task_settings(pair.folder, pair.model, tmp_path / "run", *settings, *hosts)
     command = ["unshare", "-rnpf", "--mount-proc", "--kill-child", sys.executable, "-m", "tests.two_hosts", *arguments]
+    fresh = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
     job = subprocess.run(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600, check=False
+        command,
+        cwd=ROOT,
+        env=fresh,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        check=False,
     )
     assert job.returncode == 0, job.stdout
     assert "(10.0.0.1)" in job.stdout and "(10.0.0.2)" in job.stdout

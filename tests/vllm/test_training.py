@@ -1,13 +1,25 @@
 """Whole runs through real vLLM."""
 
-import pytest
+import asyncio
+from dataclasses import replace
 
-from tests.commands import run
+import psutil
+import pytest
+import torch
+
+from tests.commands import run, steps_done
+from tests.families import QWEN3_5, save_family
+from tests.family_trial import plain_model
 from tests.lab import open_lab
 from tests.task import metrics_of
+from tests.vllm.test_engine import buckets_of, gap, plan_for, request, started
+from verl_ext.core.errors import UserError
+from verl_ext.engines.vllm.options import engine_arguments
+from verl_ext.models.layers import drop_towers
+from verl_ext.system.janitor import alive
 
 VLLM = "rollout.name=vllm", "rollout.kv_cache_gib=1"
-STEADY_FILTER = "algorithm.filter_groups.metric=spread"
+TRAINING = "algorithm.filter_groups.metric=spread", "rollout.temperature=0.7", "actor.optim.lr=1e-3"
 
 
 @pytest.fixture(scope="module")
@@ -16,16 +28,62 @@ def lab(ray_cluster, tmp_path_factory, model_folder):
         yield opened
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_vllm_follows_every_weight_update(lab, model_folder, tied):
-    model = f"model.path={model_folder('llama', tie_word_embeddings=tied)}"
-    steps = metrics_of(
-        lab.run(
-            model, STEADY_FILTER, "rollout.temperature=0.7", "actor.optim.lr=3e-3", "trainer.total_training_steps=4"
-        )
-    )[1:]
-    assert len(steps) == 4 and all(row["actor/grad_norm"] > 0 for row in steps)
+def assert_it_followed(run_dir, count):
+    steps = metrics_of(run_dir)[1:]
+    assert len(steps) == count and all(row["actor/grad_norm"] > 0 for row in steps)
     assert all(row["rollout/log_prob_gap_max"] < 1e-3 and row["queue/live_keys"] == 0 for row in steps)
+    assert all(0 < row["perf/kv_cache_peak_share"] < 1 and row["perf/preemptions"] == 0 for row in steps)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma3_wrapper"])
+def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
+    run_dir = lab.run(f"model.path={save_family(tmp_path, family)}", *TRAINING, "trainer.total_training_steps=3")
+    assert_it_followed(run_dir, 3)
+    exported = str(run_dir / "global_step_3/actor/huggingface")
+    with started(replace(plan_for(exported, kv_cache_gib=0.1), awaits_weights=False)) as (engine, call):
+        answer = call(engine.generate(request()))
+    assert gap(plain_model(exported), answer) < 1e-3 < 0.01 < gap(plain_model(tmp_path), answer)
+
+
+def test_vllm_takes_qwen3_5_as_published_in_bfloat16(lab, tmp_path):
+    """Its CPU kernel needs the published heads' size. Without bfloat16 instructions, only the loader is tried."""
+    text = QWEN3_5 | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    path, can_generate = (
+        save_family(tmp_path, "qwen3_5_wrapper", text_config=text),
+        torch.cpu._is_avx512_bf16_supported(),
+    )
+    with pytest.raises(UserError, match="bfloat16 only"):
+        engine_arguments(plan_for(path))
+    exported = path
+    if can_generate:
+        run_dir = lab.run(f"model.path={path}", *TRAINING, "rollout.dtype=bfloat16", "trainer.total_training_steps=3")
+        assert all(row["rollout/log_prob_gap_mean"] < 0.03 for row in metrics_of(run_dir)[1:])
+        exported = str(run_dir / "global_step_3/actor/huggingface")
+    with started(replace(plan_for(exported, kv_cache_gib=0.1, dtype="bfloat16"), awaits_weights=False)) as (
+        engine,
+        call,
+    ):
+        drop_towers(model := plain_model(exported))
+        if can_generate:
+            answer = call(engine.generate(request()))
+            assert gap(model, answer) < 0.1 < 0.3 < gap(plain_model(path), answer)
+        call(
+            engine.load_weights(buckets_of(model.named_parameters()))
+        )  # which raises if a layer of vLLM's gets nothing
+
+
+def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_path):
+    async def kill_the_core(_, run_dir):
+        while steps_done(run_dir) < 1:
+            await asyncio.sleep(0.005)
+        [core] = [own for own in psutil.Process().children(recursive=True) if "EngineCor" in own.name() and alive(own)]
+        core.kill()
+
+    settings = *TRAINING, f"model.path={save_family(tmp_path, 'qwen3_moe')}", "trainer.total_training_steps=4"
+    lora = "model.lora_rank=4", "model.target_parameters=[experts.gate_up_proj]", "actor.optim.lr=1e-2"
+    before = lab.workers.replicas.workers
+    assert_it_followed(lab.run(*settings, *lora, "trainer.weight_transfer=broadcast", meanwhile=kill_the_core), 4)
+    assert lab.workers.replicas.workers != before
 
 
 def test_the_doctor_passes_vllm_with_lora(model_folder, tmp_path):

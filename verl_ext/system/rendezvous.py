@@ -26,7 +26,9 @@ def _address_towards(host: str) -> str:
 def choose_interface(host: str) -> None:
     """gloo would take the one that this machine's name resolves to, which is often loopback. NCCL finds its own."""
     own = _address_towards(host)
-    [name, *_] = (name for name, addresses in psutil.net_if_addrs().items() for each in addresses if each.address == own)
+    [name, *_] = (
+        name for name, addresses in psutil.net_if_addrs().items() for each in addresses if each.address == own
+    )
     if ipaddress.ip_address(own).is_loopback:
         os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

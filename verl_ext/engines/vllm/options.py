@@ -4,9 +4,11 @@ import os
 from typing import Any
 
 from verl_ext.config.settings import EngineSettings
+from verl_ext.core.errors import UserError
 from verl_ext.engines.base import Request
 from verl_ext.models.config import changed_fields, load_model_config
-from verl_ext.models.layers import is_wrapper
+from verl_ext.models.layers import is_wrapper, mixers_of
+from verl_ext.models.published import empty_model
 
 OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
@@ -38,7 +40,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         arguments |= {"data_parallel_size": vllm.data_ranks, "enable_expert_parallel": vllm.splits_experts}
     if vllm.quantization:
         arguments["quantization"] = vllm.quantization
-    if is_wrapper(load_model_config(model.path, model.trust_remote_code, model.overrides)):
+    config = load_model_config(model.path, model.trust_remote_code, model.overrides)
+    if is_wrapper(config):
         arguments["language_model_only"] = True
     takes_adapters = model.lora and not model.lora.merged
     if settings.awaits_weights and not takes_adapters:  # they are about to be replaced
@@ -63,6 +66,14 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if settings.device == "cpu":
         # After a partial prefill vLLM rewinds the request's generator, which a CPU generator cannot do.
         arguments |= {"enable_chunked_prefill": False, "long_prefill_token_threshold": 0}
+        mixers = mixers_of(empty_model(config, model.trust_remote_code)).values()
+        if mixers:  # it caches a state only at a chunk's end
+            arguments["enable_prefix_caching"] = False
+        if settings.dtype != "bfloat16" and any(hasattr(mixer, "head_k_dim") for mixer in mixers):
+            raise UserError(
+                "On CPU, vLLM runs this model's linear attention in bfloat16 only. Set "
+                "actor_rollout_ref.rollout.dtype=bfloat16, or actor_rollout_ref.rollout.name=torch."
+            )
     if not arguments["enable_chunked_prefill"]:
         arguments["max_num_batched_tokens"] = max(arguments["max_num_batched_tokens"], arguments["max_model_len"])
     return arguments
@@ -130,7 +141,7 @@ def engine_notes(settings: EngineSettings) -> list[str]:
         return ["vLLM runs in its batch-invariant mode, which is slower."] if settings.deterministic else []
     notes = [
         "vLLM on CPU is not batch-invariant: log-probs vary in the last bits, so a run does not repeat exactly.",
-        "vLLM on CPU always runs eagerly, prefills a prompt in one piece and never sleeps.",
+        "vLLM on CPU always runs eagerly, prefills a prompt in one piece, caches no recurrent state and never sleeps.",
     ]
     if settings.model.lora and not settings.model.lora.merged:
         notes.append("vLLM's LoRA kernels are slow on CPU; consider actor_rollout_ref.model.lora.merge=true.")
