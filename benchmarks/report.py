@@ -35,8 +35,19 @@ def render(results: Results) -> str:
             ("Slots", "Keep rate", "Time against rounds", "Worst step", "Tokens past the cursor", "Worst step"),
             _simulation(results),
         ),
+        *(modelled_tables(results["ours.gpu_model"]) if "ours.gpu_model" in results else ()),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def modelled_tables(model: dict[str, Any]) -> list[str]:
+    forms = "{billions:.1f}B on {gpus} GPUs", "{split}", "{median:,}", "{busy:.1%}", "{repeated:.1%}"
+    balance = (tuple(form.format(**row) for form in forms) for row in model["balance"])
+    phases = ((f"`{name}`", *(f"{own:,.1f} s" for own in row.values())) for name, row in model["phases"].items())
+    return [
+        _table(("Modelled, not measured", "Sequence ranks", "Median answer", "Busy share", "Tokens repeated"), balance),
+        _table(("Modelled, not measured", "Generation", "Old log-probs", "Update", "Weight sync"), phases),
+    ]
 
 
 def _table(header: Row, rows: Iterator[Row]) -> str:

@@ -52,6 +52,7 @@ class Suite:
             chosen[f"ours.batch.{prompts}"] = partial(ours.steps, folder, "short", self._data["short"], 3, *batch)
         for path in ("packed", "plain"):
             chosen[f"ours.4096.{path}"] = partial(self._as_a_worker, "long_answers.update", path == "packed", 3)
+        chosen["ours.gpu_model"] = partial(call, "gpu_model.simulate", folder)
         chosen["ours.queue"] = partial(call, "queue_load.carry", folder, 5)
         chosen["ours.million_rows"] = partial(tiny_runs.million_rows, folder)
         return chosen

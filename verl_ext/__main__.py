@@ -38,7 +38,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     )
     evaluate.add_argument("-k", type=int, help="answers a prompt; above 1, a greedy config samples at temperature 1")
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON instead of a table")
-    doctor = command("doctor", "doctor.doctor", "Test the configured engine and placement on this hardware.")
+    doctor = command("doctor", "doctor.doctor", "Rehearse a run on this hardware, and write a report of it.")
     doctor.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for python -m recipes.dapo")
     doctor.add_argument("--config-name", default="dapo")
     if arguments and arguments[0] in commands.choices:  # argparse cannot intermix below a subcommand

@@ -12,9 +12,11 @@ import pytest
 
 import verl_ext
 from tests.commands import ROOT, Command, assert_identical, run, steps_done
+from tests.plans import spell
 from tests.task import STATEFUL, metrics_of, task_settings
 from verl_ext.checkpoint.names import checkpoints
 from verl_ext.cli import evaluate, runs
+from verl_ext.cli.doctor import doctor
 from verl_ext.core.errors import RunError, UserError
 
 
@@ -116,14 +118,27 @@ def test_export_and_eval_reproduce_the_last_validation(lab, unbroken, tmp_path, 
     assert re.search(r"pass@k.*\ndefault +acc +3 +4 ", capsys.readouterr().out)
 
 
-def test_the_doctor_passes_the_torch_engine(lab, tmp_path):
-    settings = (
-        f"actor_rollout_ref.model.path={lab.model}",
-        f"trainer.default_local_dir={tmp_path}",
-        "data.max_prompt_length=64",
+def test_the_doctor_rehearses_the_run_and_leaves_only_its_report(lab, tmp_path):
+    chosen = (
+        *STATEFUL,
+        "data.max_response_length=600",
+        "algorithm.adv_estimator=gae",
+        "trainer.weight_transfer=broadcast",
     )
-    output = run(["doctor", *settings], tmp_path / "log", module="verl_ext")
-    assert output.count("ok    ") == 5 and "are identical" in output
+    settings = task_settings(lab.folder, lab.model, tmp_path / "run", *chosen, "+ray_kwargs.ray_init.namespace=secret")
+    output, report = run(["doctor", *settings], tmp_path / "log", module="verl_ext"), tmp_path / "run/doctor.md"
+    assert output.count("ok    ") == 9 and "are identical" in output and "the same bits" in output
+    assert "up to 639 tokens" in output and re.search(r"peaked at [\d.]+ GiB.*estimate", output)
+    assert all(part in report.read_text() for part in ("ok    resume", "torch 2.", "data.max_response_length=600"))
+    assert "secret" not in report.read_text() and list(report.parent.glob("*doctor*")) == [report]
+
+
+def test_the_doctors_report_has_the_error_that_ended_it(lab, tmp_path):
+    (own := tmp_path / "own.py").write_text("def loss(inputs):\n    return {}['the cause']\n")
+    settings = [f"model.path={lab.model}", f"actor.policy_loss.loss_mode={own}:loss", "data.max_prompt_length=64"]
+    with pytest.raises(KeyError):
+        doctor(spell([*settings, "trainer.runtime=local", f"trainer.default_local_dir={tmp_path}"]), "dapo")
+    assert re.search(r"(?s)ok    longest sequence \(80 .*KeyError: 'the cause'", (tmp_path / "doctor.md").read_text())
 
 
 def test_the_python_api_dry_runs_and_refuses_what_the_machine_lacks(lab, tmp_path, capsys):

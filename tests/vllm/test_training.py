@@ -92,4 +92,4 @@ def test_the_doctor_passes_vllm_with_lora(model_folder, tmp_path):
         f"trainer.default_local_dir={tmp_path}",
         "data.max_prompt_length=64",
     ]
-    assert run(["doctor", *settings], tmp_path / "log", module="verl_ext").count("ok    ") == 5
+    assert run(["doctor", *settings], tmp_path / "log", module="verl_ext").count("ok    ") == 9

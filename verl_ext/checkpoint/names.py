@@ -20,6 +20,7 @@ EXPORT = "actor/huggingface"
 TIMED = "saved_by_timer"
 PARTIAL = ".partial-"
 TIMED_KEPT = 2
+DOCTOR = "doctor.md"
 
 
 def dump(folder: str, step: int) -> Path:

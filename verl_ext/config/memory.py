@@ -1,6 +1,5 @@
 """An estimate of memory from the model's sizes."""
 
-import subprocess
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +7,7 @@ import psutil
 
 from verl_ext.config.resolved import Resolved
 from verl_ext.core.shape import ModelShape, Sizes
+from verl_ext.system.machine import ask_gpus
 
 GIB = 2**30
 BYTES = {"float32": 4, "bfloat16": 2}
@@ -126,12 +126,9 @@ def _overhead(plan: Resolved, shape: ModelShape) -> float:
 def _capacity(device: str) -> tuple[float, str]:
     if device == "cpu":
         return psutil.virtual_memory().total, "of host memory"
-    try:  # asking torch would take a share of the GPU for the driver
-        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
-        return min(map(float, answer.split())) * 2**20, "a GPU"
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return 80 * GIB, "a GPU (assumed: none is visible)"
+    if sizes := [int(size) for size in ask_gpus("memory.total") if size.isdecimal()]:
+        return min(sizes) * 2**20, "a GPU"
+    return 80 * GIB, "a GPU (assumed: none is visible)"
 
 
 def gib(size: float) -> str:

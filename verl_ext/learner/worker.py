@@ -1,6 +1,8 @@
 """A learner rank as the driver calls it. One thread computes, so that the event loop can answer meanwhile."""
 
 import asyncio
+import resource
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -162,6 +164,11 @@ class LearnerWorker:
             return write_share(policy_of(checkpoint, merge=False), draft, None, self._ranks.count, self._rank)
 
         return await asyncio.to_thread(write)
+
+    async def peak_memory(self) -> int:
+        if self._ranks.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._ranks.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     async def is_active(self) -> bool:
         return self._activity.since_last_look()

@@ -10,6 +10,7 @@ from typing import Any
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.checkpoint.run_folder import writing_to
 from verl_ext.config.checks import guarantee
+from verl_ext.config.settings import RolloutSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
 from verl_ext.core.text import printable
@@ -49,14 +50,14 @@ class Run(Preparation):
             self._resume.claim(self.start, self.identity, self.plan.config.model_dump(mode="json"))
         return self._tracker
 
-    async def load(self, workers: Workers, supervisor: Supervisor) -> None:
+    async def load(self, workers: Workers, supervisor: Supervisor, rollout: RolloutSettings) -> None:
         plan, profiles = self.plan, bool(self.plan.schedule.profiled_steps)
-        loading = workers.load(plan.learner, plan.rollout, plan.weights, plan.recovery, self.total_steps, profiles)
+        loading = workers.load(plan.learner, rollout, plan.weights, plan.recovery, self.total_steps, profiles)
         for note in await supervisor.while_starting(loading, "the models to load", workers):
             logger.info("%s", note)
 
     async def train(self, workers: Workers, supervisor: Supervisor, on_step: OnStep = lambda _: False) -> Progress:
-        await self.load(workers, supervisor)
+        await self.load(workers, supervisor, self.plan.rollout)
         await self._verify_start(workers, supervisor)
         self.identity = replace(self.identity, base_fingerprint=workers.learners.base_fingerprint)
         needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora)

@@ -1,7 +1,6 @@
 """What this machine has. Nothing here initialises CUDA."""
 
 import os
-import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -26,12 +25,14 @@ def local_threads() -> int:
 
 
 def gpu_count() -> int:
-    if not shutil.which("nvidia-smi"):
-        return 0
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return 0
-    present = sum(line.startswith("GPU ") for line in listing.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    present, visible = len(ask_gpus("name")), os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, sum(name not in ("", "-1") for name in visible.split(",")))
+
+
+def ask_gpus(fields: str) -> list[str]:
+    """A line of nvidia-smi's for each GPU. Asking torch would take a share of one for this process."""
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []

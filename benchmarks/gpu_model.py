@@ -1,0 +1,115 @@
+"""A model of the GPU presets on H100s: `python -m benchmarks.gpu_model`. Nothing here is measured.
+
+The real dealer packs made-up episodes, and its cost model says how long ranks wait for each other. Seconds follow from
+operations and bytes, at the rates below.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tests.published_sizes import plan_and_shape
+from verl_ext.config.memory import estimate_memory
+from verl_ext.config.plan import Plan
+from verl_ext.core.episode import Reward
+from verl_ext.core.shape import ModelShape, Sizes
+from verl_ext.core.summaries import Summary
+from verl_ext.learner.balance import Dealer, lock_step_flops
+
+FLOPS = 0.45 * 989e12
+"""A second, of one GPU that is at work."""
+MEMORY_BYTES, WITHIN_NODE_BYTES, BETWEEN_NODES_BYTES = 0.7 * 3.35e12, 200e9, 100e9
+"""A second: read by a GPU, and gathered by each within a node and across nodes."""
+DECODING_STEP_S = 0.002  # apart from the reading and the products
+KEEP_RATE, PROMPT = 0.5, 200
+SPLIT = "actor_rollout_ref.actor.ulysses_sequence_parallel_size"
+CLUSTERS = (
+    ("dapo_7b_one_node", "data.max_response_length=20480"),
+    ("dapo_32b", "trainer.nnodes=4"),
+    ("dapo_32b",),
+)
+MEDIANS = {"gsm8k_one_gpu": 250, "dapo_7b_one_node": 2000, "dapo_32b": 6000}
+
+
+def lengths(plan: Plan, groups: int, median: int, rng: np.random.Generator) -> np.ndarray:
+    """Log-normal, with a part that a group's answers share."""
+    drawn = median * rng.lognormal(0, 0.5, (groups, 1)) * rng.lognormal(0, 0.4, (groups, plan.config.rollout.n))
+    return drawn.clip(16, plan.config.data.max_response_length).astype(int)
+
+
+def dealt(plan: Plan, shape: ModelShape, answers: np.ndarray) -> list[list[Any]]:
+    episodes = [
+        Summary(
+            key="",
+            draw=draw,
+            reward=Reward(),
+            prompt_length=PROMPT,
+            response_length=own,
+            segment_lengths=(PROMPT + own,),
+        )
+        for draw, group in enumerate(answers.tolist())
+        for own in group
+    ]
+    split = plan.sequence_ranks
+    return Dealer(shape, plan.num_learners // split, plan.micro_batch_tokens * split).deal(episodes)
+
+
+def busy_share(plan: Plan, shape: ModelShape, median: int, trials: int = 6) -> dict[str, float]:
+    rng, work, waited, tokens, least = np.random.default_rng(0), 0.0, 0.0, 0, 0
+    for _ in range(trials):
+        packs = dealt(plan, shape, answers := lengths(plan, plan.mini_batch_groups, median, rng))
+        costs = [[pack.flops for pack in own] for own in packs]
+        work, waited = work + sum(map(sum, costs)), waited + lock_step_flops(costs)
+        tokens += sum(pack.tokens for own in packs for pack in own)
+        least += int(answers.sum()) + PROMPT * len(answers)
+    return {"busy": work / waited, "repeated": tokens / least - 1}
+
+
+def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
+    """Of one replica with its share of the answers, a hundred decoding steps at a time."""
+    gpus, memory, seconds = plan.gpus_a_replica, estimate_memory(plan, Sizes(shape)), 0.0
+    waiting, token_bytes = answers.ravel()[:: plan.num_rollout_workers].tolist(), 2 * shape.cached_numbers / gpus
+    running: list[list[int]] = []
+    while waiting or running:
+        cached = sum(PROMPT + done for done, _ in running)
+        while waiting and len(running) < plan.engine_slots and cached * token_bytes < 0.8 * memory.kv_cache:
+            running.append([0, waiting.pop()])
+            cached += PROMPT + running[-1][1] // 2  # the room that it will take, on average
+        read = memory.engine_weights + token_bytes * sum(PROMPT + done for done, _ in running)
+        seconds += 100 * (
+            DECODING_STEP_S + max(read / MEMORY_BYTES, 2 * shape.multiplied * len(running) / gpus / FLOPS)
+        )
+        running = [[done + 100, length] for done, length in running if done + 100 < length]
+    return seconds
+
+
+def phases(preset: str) -> dict[str, float]:
+    (plan, shape), rng = plan_and_shape(preset), np.random.default_rng(0)
+    batch, groups, median = plan.config.data.train_batch_size, plan.mini_batch_groups, MEDIANS[preset]
+    rate = BETWEEN_NODES_BYTES if plan.config.trainer.nnodes > 1 else WITHIN_NODE_BYTES
+    gathering = 2 * shape.parameters / rate if plan.num_learners > 1 else 0
+    packs = dealt(plan, shape, lengths(plan, groups, median, rng))
+    rounds = [pack.flops / plan.sequence_ranks / FLOPS for pack in packs[0]]  # rank 0 has the dearest of each
+    updates = batch // groups
+    return {
+        "generation": generation_s(plan, shape, lengths(plan, int(batch / KEEP_RATE), median, rng)),
+        "old log-probs": (updates - 1) * sum(max(own, gathering) for own in rounds),
+        # Forward, again for the activations, and backward. Weights are gathered twice, and float32 gradients reduced.
+        "update": updates * 4 * sum(max(own, gathering) for own in rounds),
+        "weight sync": gathering + plan.gpus_a_replica * 2 * shape.parameters / WITHIN_NODE_BYTES,
+    }
+
+
+def simulate() -> dict[str, Any]:
+    rows = []
+    for cluster in CLUSTERS:
+        plan, shape = plan_and_shape(*cluster)
+        row = {"billions": shape.parameters / 1e9, "gpus": plan.num_learners, "split": plan.sequence_ranks}
+        rows += [row | {"median": median} | busy_share(plan, shape, median) for median in (2000, 6000)]
+    return {"balance": rows, "phases": {preset: phases(preset) for preset in MEDIANS}}
+
+
+if __name__ == "__main__":
+    from benchmarks.report import modelled_tables
+
+    print("\n\n".join(modelled_tables(simulate())))

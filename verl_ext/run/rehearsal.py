@@ -1,0 +1,168 @@
+"""A run's hardest moments, one after another, on the very workers that it would use."""
+
+import math
+import random
+import shutil
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from verl_ext.config.settings import LearnerSettings, RolloutSettings
+from verl_ext.core.episode import Episode, Reward, Segment
+from verl_ext.core.sampling import Tolerance
+from verl_ext.core.summaries import Summary, Update
+from verl_ext.core.task import Task
+from verl_ext.rollout.groups import summarise
+from verl_ext.runtime.workers import Workers
+from verl_ext.system.concurrency import together
+
+_GIB = 2**30
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool | None
+    """None for a figure that cannot fail."""
+    detail: str
+
+
+def with_short_answers(settings: RolloutSettings) -> RolloutSettings:
+    sampling = replace(settings.training.sampling, max_tokens=min(16, settings.training.sampling.max_tokens))
+    return replace(settings, training=replace(settings.training, size=4, sampling=sampling))
+
+
+@dataclass
+class Rehearsal:
+    workers: Workers
+    learner: LearnerSettings
+    rollout: RolloutSettings
+    shares_gpus: bool
+    tasks: list[Task]
+    scratch: Path
+    """For the checkpoint, on the disk that the run would use."""
+    estimate: float
+    """Of a learner's bytes."""
+    _version = 0
+
+    async def checks(self) -> AsyncIterator[Check]:
+        await self.workers.weights.publish(0)
+        first = await self._generate(self.tasks)
+        yield await self._agreement("log-prob gap", first)
+        yield await self._repeatability(first)
+        room = self.learner.model.max_length - self.rollout.training.sampling.max_tokens
+        longest = await self._generate([replace(self.tasks[0], token_ids=self._tokens(room, seed=0))])
+        yield await self._agreement(f"longest sequence ({self.learner.model.max_length:,} tokens)", longest[:1])
+        async for check in self._training():
+            yield check
+        await together(rank.perturb() for rank in self.workers.learners.ranks)
+        stale = await self._agreement("perturbation", first)
+        yield stale._replace(passed=not stale.passed, detail=f"against the old weights' answers, {stale.detail}")
+        yield await self._transfer()
+        await self.workers.replicas.use(None)
+        yield await self._agreement("sleep and wake", await self._generate(self.tasks))
+        peak = max(await together(rank.peak_memory() for rank in self.workers.learners.ranks))
+        kind = "GPU memory in tensors" if self.learner.mesh.device == "cuda" else "its process, with the libraries"
+        sizes = f"{peak / _GIB:.1f} GiB ({kind}); the estimate for its tensors is {self.estimate / _GIB:.1f} GiB"
+        yield Check("memory", None, f"a learner peaked at {sizes}")
+
+    async def _training(self) -> AsyncIterator[Check]:
+        learners, batch = self.workers.learners, await self._fullest_batch()
+        await self.workers.replicas.use(None)
+        began, first = time.monotonic(), await learners.update(1, batch, 0.001)
+        tokens, norm = first.metrics["perf/longest_pass_tokens"], first.metrics["actor/grad_norm"]
+        detail = f"passes of up to {tokens:,.0f} tokens a rank, gradient norm {norm:.3g}, {_since(began)}"
+        yield Check("backward and optimizer", 0 < norm < math.inf, detail)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir()
+        try:
+            yield await self._save()
+            second = await learners.update(2, batch, 0.001)
+            await learners.restore(self.scratch, bool(self.learner.reference.moves_every))
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+        yield self._same_update(second, await learners.update(2, batch, 0.001))
+
+    async def _save(self) -> Check:
+        learners, began = self.workers.learners, time.monotonic()
+        await learners.snapshot([], copied=True)
+        checksums = await learners.write_snapshot(self.scratch)
+        size, damaged = (
+            sum((self.scratch / name).stat().st_size for name in checksums),
+            await learners.damaged_files(self.scratch, checksums),
+        )
+        return Check(
+            "save",
+            not damaged,
+            next(iter(damaged.values()), f"{size / _GIB:.1f} GiB written and verified, {_since(began)}"),
+        )
+
+    def _same_update(self, unbroken: Update, resumed: Update) -> Check:
+        norms = [own.metrics["actor/grad_norm"] for own in (unbroken, resumed)]
+        if unbroken.fingerprint == resumed.fingerprint and norms[0] == norms[1]:
+            return Check("resume", True, "the next update, repeated from the checkpoint, gives the same bits")
+        close = math.isclose(*norms, rel_tol=0.01) and not self.learner.deterministic
+        return Check(
+            "resume", close, f"the repeated update gives other bits, with gradient norms {norms[0]} and {norms[1]}"
+        )
+
+    async def _transfer(self) -> Check:
+        self._version, began = self._version + 1, time.monotonic()
+        await self.workers.weights.withdraw(self._version)
+        await self.workers.weights.publish(self._version)
+        await self.workers.replicas.use(self._version)
+        took, check = _since(began), await self._agreement("weight transfer", await self._generate(self.tasks))
+        return check._replace(detail=f"{took}, beside the optimizer's state; {check.detail}")
+
+    async def _repeatability(self, first: list[Summary]) -> Check:
+        alone, columns = (
+            [own for task in self.tasks for own in await self._generate([task])],
+            ["tokens", "rollout_log_probs"],
+        )
+        one, other = [await self.workers.store.get([own.key for own in batch], columns) for batch in (first, alone)]
+        same = all(np.array_equal(a[name], b[name]) for a, b in zip(one, other, strict=True) for name in columns)
+        detail = f"alone and in a batch, answers are {'identical' if same else 'not identical'}"
+        return Check("repeatability", same or not self.rollout.engine.deterministic, detail)
+
+    async def _generate(self, tasks: list[Task]) -> list[Summary]:
+        await self.workers.replicas.use(self._version)
+        return [
+            episode for group in await together(map(self.workers.replicas.play, tasks)) for episode in group.episodes
+        ]
+
+    async def _agreement(self, name: str, batch: list[Summary]) -> Check:
+        if self.shares_gpus:
+            await self.workers.replicas.use(None)
+        tolerance = Tolerance.of(self.rollout.engine.dtype, self.learner.mesh.dtype)
+        if self.rollout.engine.vllm and self.rollout.engine.vllm.quantization:
+            tolerance = replace(tolerance, statistic="mean", limit=Tolerance.of("bfloat16").broken_mean)
+        largest, mean = (await together(rank.log_prob_gap(batch) for rank in self.workers.learners.ranks))[0]
+        bound = f"agreement is {tolerance.statistic} under {tolerance.limit:g}"
+        return Check(
+            name, tolerance.allows(largest, mean), f"largest difference {largest:.2g}, mean {mean:.2g} ({bound})"
+        )
+
+    async def _fullest_batch(self) -> list[Summary]:
+        """Made up: for each rank, one episode of the greatest length, and enough others to fill a pass."""
+        mesh, longest = self.learner.mesh, self.learner.model.max_length
+        budget = self.learner.passes.tokens * mesh.sequence_ranks
+        pieces, episodes = -(-budget // longest), {}
+        for number, length in enumerate(
+            [longest, *[max(budget // pieces, 2)] * pieces] * (mesh.ranks // mesh.sequence_ranks)
+        ):
+            tokens, segment = self._tokens(length, number), Segment()
+            segment.add_observed(tokens[:1])
+            segment.add_sampled(tokens[1:], [-1.0] * (length - 1), version=-1)  # which no engine has had
+            episodes[f"rehearsal/{number}"] = Episode([segment], reward=Reward(score=number % 2))
+        await self.workers.store.put({key: episode.columns() for key, episode in episodes.items()})
+        return list(summarise(replace(self.tasks[0], token_ids=[0]), episodes, False, False).episodes)
+
+    def _tokens(self, count: int, seed: int) -> list[int]:
+        return random.Random(seed).choices([token for task in self.tasks for token in task.token_ids or ()], k=count)
+
+
+def _since(began: float) -> str:
+    return f"in {time.monotonic() - began:.1f} s"
