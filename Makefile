@@ -7,7 +7,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-dev install-vllm demo test lint docs bench bench-quick
+.PHONY: install install-dev install-vllm demo test check-cuda check-gpu lint docs bench bench-quick
 .NOTPARALLEL:
 
 install: .venv/.installed
@@ -22,6 +22,17 @@ test: install-dev install-vllm
 	$(BIN)/python -m pytest tests/unit tests/integration
 	$(VLLM_BIN)/python -m pytest tests/vllm --junitxml=.venv-vllm/junit.xml
 	@if grep -q '<skipped' .venv-vllm/junit.xml; then echo "A vLLM test was skipped." >&2; exit 1; fi
+
+# No GPU is needed: torch's CUDA build compiles for one, and runs the learner on fake tensors.
+check-cuda: install-dev .venv-cuda/no_driver.so
+	for architecture in 90 80; do \
+		CUDA_ARCHITECTURE=$$architecture PYTHONPATH=.venv-cuda LD_PRELOAD=$(CURDIR)/.venv-cuda/no_driver.so \
+		$(BIN)/python -m pytest tests/cuda || exit; \
+	done
+
+# It installs nothing, so that it runs without a network. Options go in CHECK.
+check-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.check_gpu $(CHECK)
 
 lint: install-dev
 	$(BIN)/ruff check
@@ -61,3 +72,11 @@ docs: install-dev
 	$(VLLM_BIN)/python -m pip uninstall --quiet --yes torchaudio torchcodec
 	truncate --size 0 .venv-vllm/lib/*/site-packages/torchvision/_meta_registrations.py
 	touch $@
+
+# 5 GB. With three equals signs, pip takes no build that has a local version, such as +cpu.
+.venv-cuda/.installed: constraints.txt | .venv/.installed
+	$(BIN)/python $(INSTALL) --target .venv-cuda --upgrade '$(subst ==,===,$(TORCH))'
+	touch $@
+
+.venv-cuda/no_driver.so: tests/cuda/no_driver.c .venv-cuda/.installed
+	$(CC) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $<

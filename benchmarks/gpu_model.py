@@ -25,7 +25,8 @@ KEEP_RATE, PROMPT = 0.5, 200
 SPLIT = "actor_rollout_ref.actor.ulysses_sequence_parallel_size"
 CLUSTERS = (
     ("dapo_7b_one_node", "data.max_response_length=20480"),
-    ("dapo_32b", "trainer.nnodes=4"),
+    ("dapo_32b", "trainer.nnodes=4", f"{SPLIT}=1"),
+    ("dapo_32b", f"{SPLIT}=1"),
     ("dapo_32b",),
 )
 MEDIANS = {"gsm8k_one_gpu": 250, "dapo_7b_one_node": 2000, "dapo_32b": 6000}

@@ -21,6 +21,8 @@ from verl_ext.kernels.tree_attention import BLOCK
 _FEWEST_NODES = 1024
 # 11 sizes reach a million tokens. Each comes with and without gradients, for each layout of heads in up to four models.
 _MOST_SHAPES = 256
+# For very wide heads, such as Gemma 4's, torch's own tiles take more shared memory than a GPU has.
+_SMALL_TILES: Any = {f"BLOCK_{name}": 16 for name in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_stages": 1}
 
 
 def padded_size(nodes: int) -> int:
@@ -68,6 +70,7 @@ def _attend(
         mask,
         scale,
         enable_gqa=True,
+        kernel_options=_SMALL_TILES if query.shape[-1] > 256 else None,
         return_aux=AuxRequest(lse=True),
     )
     assert more.lse is not None

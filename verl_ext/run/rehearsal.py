@@ -58,9 +58,7 @@ class Rehearsal:
         yield await self._agreement(f"longest sequence ({self.learner.model.max_length:,} tokens)", longest[:1])
         async for check in self._training():
             yield check
-        await together(rank.perturb() for rank in self.workers.learners.ranks)
-        stale = await self._agreement("perturbation", first)
-        yield stale._replace(passed=not stale.passed, detail=f"against the old weights' answers, {stale.detail}")
+        yield await self._perturbation(first)
         yield await self._transfer()
         await self.workers.replicas.use(None)
         yield await self._agreement("sleep and wake", await self._generate(self.tasks))
@@ -108,6 +106,14 @@ class Rehearsal:
         return Check(
             "resume", close, f"the repeated update gives other bits, with gradient norms {norms[0]} and {norms[1]}"
         )
+
+    async def _perturbation(self, earlier: list[Summary]) -> Check:
+        """Move the weights until the gap shows it, so that it would also show an engine that kept the old ones."""
+        for _ in range(8):
+            await together(rank.perturb() for rank in self.workers.learners.ranks)
+            if not (stale := await self._agreement("perturbation", earlier)).passed:
+                break
+        return stale._replace(passed=not stale.passed, detail=f"against the old weights' answers, {stale.detail}")
 
     async def _transfer(self) -> Check:
         self._version, began = self._version + 1, time.monotonic()

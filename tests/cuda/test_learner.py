@@ -1,0 +1,94 @@
+"""Whole updates with every GPU tensor fake: one that is on the wrong device raises, as it would there."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed.fsdp._fully_shard import _fsdp_init
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.families import save_family
+from tests.integration.test_several_ranks import SETTINGS, split_by, uneven_batch
+from tests.plans import tiny_plan
+from tests.pretend import fused_attention, lone_rank, trusting_probes
+from tests.samples import update
+from verl_ext.kernels import flex_attention
+from verl_ext.learner.learner import Learner
+
+aten = torch.ops.aten
+
+
+class FakeOnTheGpu(TorchDispatchMode):
+    """CPU tensors stay real, so the code around the passes runs as it is. What comes back from the GPU is all ones."""
+
+    def __init__(self):
+        super().__init__()
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def move(self, parameters, buffers, device):
+        """FSDP assigns to `.data`, which cannot turn a real tensor into a fake one."""
+        for tensor in (own for own in [*parameters, *buffers] if own.device != device):
+            moved = FakeTensor(self._fake, torch.empty_like(tensor, device="meta"), device)
+            moved.requires_grad, moved._is_param = tensor.requires_grad, isinstance(tensor, nn.Parameter)
+            torch.utils.swap_tensors(tensor, moved)
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        given = tree_leaves((arguments, keywords := keywords or {}))
+        if any(isinstance(own, torch.distributed.tensor.DTensor) for own in given):
+            return NotImplemented
+        if not any(
+            isinstance(own, FakeTensor) or (isinstance(own, torch.device) and own.type == "cuda") for own in given
+        ):
+            return operation(*arguments, **keywords)
+        if operation is aten._local_scalar_dense.default:
+            return torch.ones((), dtype=arguments[0].dtype).item()
+        if operation is aten.index.Tensor and any(own is not None and own.dtype == torch.bool for own in arguments[1]):
+            operation, arguments = aten.clone.default, arguments[:1]  # a mask of ones selects everything
+        with self._fake:
+            result = operation(*arguments, **keywords)
+        if isinstance(result, FakeTensor) and result.device.type == "cpu":
+            return torch.ones(result.shape, dtype=result.dtype)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3", ()),
+        ("qwen2", (split_by(2), "algorithm.adv_estimator=gae", "actor.use_kl_loss=true", "ref.update_freq=1")),
+        ("llama", ("model.lora_rank=2", "algorithm.use_kl_in_reward=true", "actor.policy_loss.loss_mode=gspo")),
+        (
+            "gemma3_wrapper",
+            ("actor.fsdp_config.model_dtype=bfloat16", "algorithm.rollout_correction.rollout_is=sequence"),
+        ),
+        ("gpt_oss", (split_by(4),)),
+        ("qwen3_moe", ("actor.fsdp_config.fsdp_size=2",)),
+        ("qwen3_5_wrapper", (split_by(2),)),
+    ],
+)
+def test_an_update_keeps_each_tensor_on_its_device(gpu, tmp_path, monkeypatch, family, settings):
+    plan = tiny_plan(
+        save_family(tmp_path, family), *SETTINGS, "trainer.device=cuda", "trainer.n_gpus_per_node=4", *settings
+    )
+    monkeypatch.setattr(flex_attention, "compiled", lambda: flex_attention._attend)
+    monkeypatch.setattr(
+        torch, "tensor", lambda data, device=None, made=torch.tensor, **more: made(data, **more).to(device)
+    )
+    monkeypatch.setattr(
+        torch._C, "_select_conv_backend", lambda *_, **__: torch._C._ConvBackend.Cudnn
+    )  # it asks the driver
+    monkeypatch.setattr(_fsdp_init, "_move_states_to_device", (mode := FakeOnTheGpu()).move)
+    with (
+        lone_rank(plan.learner.mesh) as ranks,
+        trusting_probes(),
+        fused_attention(),
+        mode,
+        sdpa_kernel(SDPBackend.MATH),
+    ):
+        ranks.gather = lambda value: [value] * ranks.count
+        learner = Learner(plan.learner, ranks, 10)
+        metrics = update(learner, uneven_batch()).metrics
+    assert learner.updates and learner.policy.network.packed and metrics["perf/mfu/actor"] > 0
+    assert {own.device.type for own in learner.policy.parameters.values()} == {"cuda"}

@@ -1,0 +1,40 @@
+"""One learner rank of many, with no other rank and no memory behind its weights."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from verl_ext.kernels import flex_attention
+from verl_ext.learner.network import Network
+from verl_ext.learner.ranks import Ranks
+
+
+@contextmanager
+def lone_rank(mesh, rank=0):
+    """Its collectives return at once."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=mesh.ranks)
+    try:
+        (ranks := Ranks(mesh, rank)).make_mesh()
+        yield ranks
+    finally:
+        dist.destroy_process_group()
+
+
+def trusting_probes():
+    """For where no number means anything."""
+    return patch.object(Network, "_mismatch", lambda *_: None)
+
+
+def fused_attention():
+    """In place of the compiled kernel: one that keeps the same tensors for the backward pass, and no scores."""
+
+    def attend(query, key, value, mask, scale, softcap):
+        parts = (part.transpose(1, 2) for part in (query, key, value))
+        output = F.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+        return output, output.new_empty(output.shape[:-1], dtype=torch.float32)
+
+    return patch.object(flex_attention, "_attend", attend)
