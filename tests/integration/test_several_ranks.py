@@ -119,13 +119,14 @@ def kept_for_backward(build):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         long = [sample(n, 0, n, segment([5 + n] * 100, range(4, 205))) for n in range(2)]
         learner.policy.network(long[0].sequences)
-    return sum(storages.values()), update(learner, long)["perf/longest_pass_tokens"]
+    metrics = update(learner, long)
+    return sum(storages.values()), metrics["perf/longest_pass_tokens"], metrics["perf/busy_share"]
 
 
 def test_a_ranks_activations_fall_by_the_size_of_the_split(on_four_ranks, folder_of):
     found = {n: max(on_four_ranks(folder_of("llama"), [*SETTINGS, split_by(n)], kept_for_backward)) for n in (1, 2, 4)}
-    for size, (activations, tokens) in found.items():
-        assert tokens == 300 / size
+    for size, (activations, tokens, busy_share) in found.items():
+        assert (tokens, busy_share) == (300 / size, 0.5 if size == 1 else 1)  # two episodes cannot feed four ranks
         assert activations == pytest.approx(found[1][0] / size, rel=0.2)
 
 

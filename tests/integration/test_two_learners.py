@@ -47,8 +47,13 @@ def assert_close(first, second):
             "algorithm.filter_groups.enable=false",
         ),
         ("actor.fsdp_config.fsdp_size=1", "algorithm.adv_estimator=reinforce_plus_plus_baseline"),
+        (
+            "actor.ulysses_sequence_parallel_size=2",
+            "algorithm.adv_estimator=gae",
+            "algorithm.filter_groups.metric=seq_final_reward",
+        ),
     ],
-    ids=["uneven micro-batches", "critic and overlap", "lora", "idle rank", "replicas"],
+    ids=["uneven micro-batches", "critic and overlap", "lora", "idle rank", "replicas", "split sequences"],
 )
 def test_two_ranks_agree_with_one_and_each_resumes_the_others_checkpoint(lab, pair, settings):
     one, two = lab.run(*THREE_STEPS, *settings), pair.run(*THREE_STEPS, *settings)

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import psutil
@@ -31,6 +33,7 @@ from verl_ext.engines.vllm.naming import Translator
 from verl_ext.engines.vllm.options import OWNER_VARIABLE, engine_arguments, environment
 from verl_ext.engines.vllm.weights import describe_ipc_update, plain_ipc_handle, send_shared
 from verl_ext.engines.vllm.worker import WeightReceiver, restore_ipc_update
+from verl_ext.models.adapters import adapted_layers
 
 PROMPT = [4 + index % 40 for index in range(70)]  # long enough to leave whole blocks in the prefix cache
 TEMPERATURE = 0.7
@@ -116,7 +119,7 @@ def model():
 def running(tmp_path_factory):
     path = save_tiny(tmp_path_factory.mktemp("tied"), "qwen2")
     overrides = {"rms_norm_eps": 0.01, "rope_theta": 500.0, "rope_scaling": YARN}
-    with started(plan_for(path, model={"override_config": overrides})) as pair:
+    with started(plan_for(path, model={"override_config": overrides}, kv_cache_gib=0.001)) as pair:
         yield pair
 
 
@@ -193,6 +196,19 @@ class TestTiedModel:
 
         assert max(run(flood())) < 1e-3
         assert 32 not in order[-8:]  # it was the last to arrive
+
+    def test_a_full_cache_is_counted_and_changes_no_log_prob(self, running, model):
+        engine, run = running
+        prompts = [[4 + index] * 9 for index in range(8)]
+
+        async def crowd():
+            return await asyncio.gather(
+                *(engine.generate(request(str(own[0]), prompt=own, max_tokens=300)) for own in prompts)
+            )
+
+        engine.usage.take()
+        assert max(map(partial(gap, model), run(crowd()), prompts)) < 1e-3
+        assert engine.usage.preemptions > 0 and engine.usage.peak_share > 0.9
 
     def test_bad_requests_leave_the_engine_alive(self, running):
         engine, run = running
@@ -287,6 +303,18 @@ def test_quantisation_and_expert_parallelism_reach_vllm(model_folder):
     assert (arguments.quantization, arguments.data_parallel_size, arguments.enable_expert_parallel) == ("fp8", 2, True)
 
 
+def test_with_lora_merge_vllm_gets_whole_weights_and_no_adapter_slot(model_folder):
+    kept, merged = (plan_for(model_folder(), model={"lora_rank": 2, "lora": {"merge": own}}) for own in (False, True))
+    assert engine_arguments(kept)["enable_lora"] and "enable_lora" not in engine_arguments(merged)
+    model, adapters = tiny_model(), {}
+    for name in adapted_layers(model, merged.model.lora):
+        rows, columns = (weight := model.get_submodule(name).weight.data).shape
+        adapters |= {f"{name}.lora_A.weight": torch.ones(2, columns), f"{name}.lora_B.weight": torch.ones(rows, 2)}
+        weight += merged.model.lora.alpha
+    [whole] = Translator(merged).whole_model([adapters])
+    torch.testing.assert_close(whole, dict(model.named_parameters()))
+
+
 def test_cuda_graphs_and_sleep_can_be_turned_off(model_folder):
     def options(**rollout):
         arguments = engine_arguments(plan_for(model_folder(), gpus=1, **rollout))
@@ -299,7 +327,8 @@ def test_cuda_graphs_and_sleep_can_be_turned_off(model_folder):
 
 def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch, model_folder):
     llm = create_autospec(AsyncLLM, instance=True)  # refuses a call that the real method would
-    llm.errored, llm.logger_manager, llm.collective_rpc.return_value = False, None, []
+    llm.errored, llm.collective_rpc.return_value = False, []
+    llm.logger_manager = llm.output_processor = llm.engine_core = SimpleNamespace(decoder=MsgpackDecoder())
     llm.model_config = llm.vllm_config = type("Settings", (), {"enable_sleep_mode": True, "world_size_across_dp": 0})
     assert hasattr(ParallelConfig, "world_size_across_dp")
     llm.vllm_config.parallel_config = llm.vllm_config

@@ -7,12 +7,14 @@ import psutil
 import pytest
 import torch
 
+import verl_ext
 from tests.commands import run, steps_done
 from tests.families import QWEN3_5, save_family
 from tests.family_trial import plain_model
 from tests.lab import open_lab
-from tests.task import metrics_of
+from tests.task import metrics_of, task_settings
 from tests.vllm.test_engine import buckets_of, gap, plan_for, request, started
+from verl_ext.config.plan import Plan
 from verl_ext.core.errors import UserError
 from verl_ext.engines.vllm.options import engine_arguments
 from verl_ext.models.layers import drop_towers
@@ -26,6 +28,11 @@ TRAINING = "algorithm.filter_groups.metric=spread", "rollout.temperature=0.7", "
 def lab(ray_cluster, tmp_path_factory, model_folder):
     with open_lab(tmp_path_factory.mktemp("lab"), model_folder(), *VLLM) as opened:
         yield opened
+
+
+def newest_core():
+    cores = [own for own in psutil.Process().children(recursive=True) if alive(own) and "EngineCor" in own.name()]
+    return max(cores, key=psutil.Process.create_time)
 
 
 def assert_it_followed(run_dir, count):
@@ -76,14 +83,30 @@ def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_pa
     async def kill_the_core(_, run_dir):
         while steps_done(run_dir) < 1:
             await asyncio.sleep(0.005)
-        [core] = [own for own in psutil.Process().children(recursive=True) if "EngineCor" in own.name() and alive(own)]
-        core.kill()
+        newest_core().kill()
 
     settings = *TRAINING, f"model.path={save_family(tmp_path, 'qwen3_moe')}", "trainer.total_training_steps=4"
     lora = "model.lora_rank=4", "model.target_parameters=[experts.gate_up_proj]", "actor.optim.lr=1e-2"
     before = lab.workers.replicas.workers
     assert_it_followed(lab.run(*settings, *lora, "trainer.weight_transfer=broadcast", meanwhile=kill_the_core), 4)
     assert lab.workers.replicas.workers != before
+
+
+def test_where_the_device_is_shared_a_killed_core_restarts_all_workers(
+    ray_cluster, model_folder, tmp_path, monkeypatch
+):
+    stock, cores = Plan.recovery.func, []
+    monkeypatch.setattr(Plan, "recovery", property(lambda plan: replace(stock(plan), shares_gpus=True)))
+
+    def kill_once(metrics):
+        if metrics["step"] == 2 and not cores:
+            cores.append(newest_core())
+            cores[0].kill()
+
+    settings = *VLLM, *TRAINING, "trainer.total_training_steps=3", "trainer.save_freq=1"
+    result = verl_ext.train(*task_settings(tmp_path, model_folder(), tmp_path / "run", *settings), on_step=kill_once)
+    assert_it_followed(result.run_dir, 3)
+    assert "engine core died. Restart 1 of 3" in (result.run_dir / "warnings.jsonl").read_text()
 
 
 def test_the_doctor_passes_vllm_with_lora(model_folder, tmp_path):

@@ -40,11 +40,13 @@ class Completion:
 
 
 class Engine(Protocol):
-    tokens_generated: int
-    """Rises while the engine works, which tells a slow engine from a stalled one."""
     usage: CacheUsage
     notes: list[str]
     """What the user should know about how this engine runs this model."""
+
+    @property
+    def tokens_generated(self) -> int:
+        """Rises while the engine works, which tells a slow engine from a stalled one."""
 
     async def generate(self, request: Request) -> Completion: ...
 

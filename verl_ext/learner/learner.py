@@ -117,7 +117,7 @@ class Learner:
         generator = torch.Generator().manual_seed(self.ranks.rank % self.ranks.shard_count)
         for values in map(local, self.policy.parameters.values()):
             if values.numel():
-                size = 0.1 * values.abs().mean().item() or 0.02
+                size = 0.1 * max(values.abs().mean().item(), 0.02)  # an adapter starts at zero
                 values.add_(torch.randn(values.shape, generator=generator).to(values.device), alpha=size)
 
     @contextmanager

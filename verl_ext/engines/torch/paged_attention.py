@@ -52,10 +52,10 @@ class _Call:
             known = tile.slots[span.start : span.stop]
             padded[: len(known)], padded[len(known) :] = known, known[0]  # masked, but it must be finite
         self.slots = torch.from_numpy(slots).flatten().to(device)
-        rows = torch.tensor([tile.rows for tile in tiles], device=device)
+        rows = torch.tensor([tile.rows for tile in tiles])
         self.count, self.size = rows.shape
-        self.query_rows = rows.flatten().clamp(min=0)
-        self.real = (rows.flatten() >= 0).nonzero().flatten()
+        self.query_rows = rows.flatten().clamp(min=0).to(device)
+        self.real = (rows.flatten() >= 0).nonzero().flatten().to(device)
         self.output_rows = self.query_rows[self.real]
         positions = np.add.outer([tile.first_position for tile in tiles], np.arange(self.size))[:, None, :, None]
         keys = np.add.outer([span.start for span in spans], np.arange(len(spans[0])))[:, None, None]

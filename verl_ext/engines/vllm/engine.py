@@ -6,17 +6,16 @@ import asyncio
 import os
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from verl_ext.config.settings import EngineSettings
-from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.errors import WorkerLost
 from verl_ext.engines.base import Completion, Request
 from verl_ext.engines.vllm.naming import Translator
 from verl_ext.engines.vllm.options import engine_arguments, engine_notes, environment, sampling_arguments
+from verl_ext.engines.vllm.tally import Tally
 from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
 from verl_ext.system import janitor
 
@@ -59,6 +58,7 @@ def shut_down(llm: AsyncLLM) -> None:
             running += [psutil.Process(core.pid)] if core.is_alive() else []
     family = janitor.with_descendants(running)
     llm.shutdown()
+    llm.shutdown = lambda *_, **__: None  # its finaliser would do it again, even as the interpreter ends
     janitor.end(family)
     for core in cores:
         core.join(1)
@@ -76,9 +76,8 @@ def import_model_class(path: str) -> None:
 
 class VllmEngine:
     def __init__(self, settings: EngineSettings, llm: AsyncLLM, translator: Translator) -> None:
-        self.tokens_generated, self.usage = 0, CacheUsage()
-        if llm.logger_manager:  # in place of Prometheus's, which would take its time over every token
-            llm.logger_manager.stat_loggers = [SimpleNamespace(record=self._record, record_sleep_state=lambda *_: None)]
+        self._tally = Tally(llm)
+        self.usage = self._tally.usage
         self._translator = translator
         self.notes = engine_notes(settings)
         self._settings = settings
@@ -92,6 +91,10 @@ class VllmEngine:
     async def start(cls, settings: EngineSettings, threads: int) -> VllmEngine:
         translator = await asyncio.to_thread(Translator, settings)
         return cls(settings, await asyncio.to_thread(launch, settings, threads), translator)
+
+    @property
+    def tokens_generated(self) -> int:
+        return self._tally.tokens
 
     async def generate(self, request: Request) -> Completion:
         if request.sampling.max_tokens <= 0:
@@ -119,12 +122,6 @@ class VllmEngine:
             raise self._explained(error) from None
         finally:
             self._running.discard(request.id)
-
-    def _record(self, scheduler: Any, iteration: Any, **_: Any) -> None:
-        self.tokens_generated += iteration.num_generation_tokens if iteration else 0
-        self.usage.observe(
-            scheduler.kv_cache_usage if scheduler else 0, iteration.num_preempted_reqs if iteration else 0
-        )
 
     def _explained(self, error: Exception) -> Exception:
         from vllm.v1.engine.exceptions import EngineDeadError

@@ -1,4 +1,4 @@
-"""Whole updates with every GPU tensor fake: one that is on the wrong device raises, as it would there."""
+"""Whole updates and answers with every GPU tensor fake: one on the wrong device raises, as it would there."""
 
 import pytest
 import torch
@@ -10,10 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.families import save_family
+from tests.family_trial import plain_model, requests
 from tests.integration.test_several_ranks import SETTINGS, split_by, uneven_batch
 from tests.plans import tiny_plan
 from tests.pretend import fused_attention, lone_rank, trusting_probes
 from tests.samples import update
+from tests.unit.test_torch_engine import complete
+from verl_ext.engines.torch import model as engine_model
 from verl_ext.kernels import flex_attention
 from verl_ext.learner.learner import Learner
 
@@ -29,8 +32,8 @@ class FakeOnTheGpu(TorchDispatchMode):
 
     def move(self, parameters, buffers, device):
         """FSDP assigns to `.data`, which cannot turn a real tensor into a fake one."""
-        for tensor in (own for own in [*parameters, *buffers] if own.device != device):
-            moved = FakeTensor(self._fake, torch.empty_like(tensor, device="meta"), device)
+        for tensor in (own for own in [*parameters, *buffers] if own.device.type != "cuda"):
+            moved = FakeTensor(self._fake, torch.empty_like(tensor, device="meta"), torch.device("cuda", 0))
             moved.requires_grad, moved._is_param = tensor.requires_grad, isinstance(tensor, nn.Parameter)
             torch.utils.swap_tensors(tensor, moved)
 
@@ -42,15 +45,48 @@ class FakeOnTheGpu(TorchDispatchMode):
             isinstance(own, FakeTensor) or (isinstance(own, torch.device) and own.type == "cuda") for own in given
         ):
             return operation(*arguments, **keywords)
-        if operation is aten._local_scalar_dense.default:
+        if operation in (aten._local_scalar_dense.default, aten.item.default, aten.is_nonzero.default):
             return torch.ones((), dtype=arguments[0].dtype).item()
         if operation is aten.index.Tensor and any(own is not None and own.dtype == torch.bool for own in arguments[1]):
             operation, arguments = aten.clone.default, arguments[:1]  # a mask of ones selects everything
+        if operation.overloadpacket in (aten.to, aten._to_copy) and not isinstance(source := arguments[0], FakeTensor):
+            # torch would copy a small one for real.
+            arguments = FakeTensor(self._fake, source.to("meta"), source.device), *arguments[1:]
         with self._fake:
             result = operation(*arguments, **keywords)
         if isinstance(result, FakeTensor) and result.device.type == "cpu":
             return torch.ones(result.shape, dtype=result.dtype)
         return result
+
+
+@pytest.fixture
+def fake_gpu(gpu, monkeypatch):
+    mode, make = FakeOnTheGpu(), torch.tensor
+    monkeypatch.setattr(flex_attention, "compiled", lambda: flex_attention._attend)
+    monkeypatch.setattr(_fsdp_init, "_move_states_to_device", mode.move)
+    # These would ask the driver, or refuse a fake tensor.
+    monkeypatch.setattr(torch, "tensor", lambda data, device=None, **more: make(data, **more).to(device))
+    monkeypatch.setattr(torch._C, "_select_conv_backend", lambda *_, **__: torch._C._ConvBackend.Cudnn)
+    monkeypatch.setattr(FakeTensor, "tolist", lambda tensor: tensor.cpu().tolist())
+    with fused_attention(), sdpa_kernel(SDPBackend.MATH):
+        torch._C._set_only_lift_cpu_tensors(True)  # a list becomes a tensor on the CPU first
+        yield mode
+        torch._C._set_only_lift_cpu_tensors(False)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3_moe", "qwen3_5_text"])
+def test_the_torch_engine_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, monkeypatch, family):
+    plan = tiny_plan(save_family(tmp_path, family), "trainer.device=cuda", "rollout.name=torch")
+    monkeypatch.setattr(engine_model, "agree", lambda *_: True)
+    monkeypatch.setattr(engine_model, "MISFITS", ())
+    weights = dict(plain_model(tmp_path).named_parameters())
+    monkeypatch.setattr(nn.Module, "to", lambda own, to: fake_gpu.move(own.parameters(), own.buffers(), to) or own)
+    with fake_gpu, torch.no_grad():
+        engine = engine_model.TorchModel(plan.engine)
+        engine.release_memory()
+        engine.load_weights([{name: own.data.cuda(0) for name, own in weights.items()}])
+        answers = complete(engine, requests())
+    assert not engine.notes and len(answers) == 6
 
 
 @pytest.mark.parametrize(
@@ -68,25 +104,11 @@ class FakeOnTheGpu(TorchDispatchMode):
         ("qwen3_5_wrapper", (split_by(2),)),
     ],
 )
-def test_an_update_keeps_each_tensor_on_its_device(gpu, tmp_path, monkeypatch, family, settings):
+def test_an_update_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, family, settings):
     plan = tiny_plan(
         save_family(tmp_path, family), *SETTINGS, "trainer.device=cuda", "trainer.n_gpus_per_node=4", *settings
     )
-    monkeypatch.setattr(flex_attention, "compiled", lambda: flex_attention._attend)
-    monkeypatch.setattr(
-        torch, "tensor", lambda data, device=None, made=torch.tensor, **more: made(data, **more).to(device)
-    )
-    monkeypatch.setattr(
-        torch._C, "_select_conv_backend", lambda *_, **__: torch._C._ConvBackend.Cudnn
-    )  # it asks the driver
-    monkeypatch.setattr(_fsdp_init, "_move_states_to_device", (mode := FakeOnTheGpu()).move)
-    with (
-        lone_rank(plan.learner.mesh) as ranks,
-        trusting_probes(),
-        fused_attention(),
-        mode,
-        sdpa_kernel(SDPBackend.MATH),
-    ):
+    with lone_rank(plan.learner.mesh) as ranks, trusting_probes(), fake_gpu:
         ranks.gather = lambda value: [value] * ranks.count
         learner = Learner(plan.learner, ranks, 10)
         metrics = update(learner, uneven_batch()).metrics
