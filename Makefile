@@ -7,8 +7,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-dev install-vllm demo test check-cuda check-gpu lint docs bench bench-quick
-.NOTPARALLEL:
+.PHONY: install install-dev install-vllm demo test test-integration test-vllm check-cuda check-gpu lint docs bench bench-quick
 
 install: .venv/.installed
 install-dev: .venv/.installed-dev
@@ -17,9 +16,16 @@ install-vllm: .venv-vllm/.installed
 demo: install
 	$(BIN)/python -m recipes.dapo experiment=quickstart
 
-# The vLLM tests are the only proof that the engine works, so a skip among them fails the target.
+# The unit tests go first and alone. Most of the others use one core, so the two environments' run side by side.
 test: install-dev install-vllm
-	$(BIN)/python -m pytest tests/unit tests/integration
+	$(BIN)/python -m pytest tests/unit
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-integration test-vllm
+
+test-integration: install-dev
+	$(BIN)/python -m pytest tests/integration
+
+# These tests are the only proof that the engine works, so a skip among them fails the target.
+test-vllm: install-vllm
 	$(VLLM_BIN)/python -m pytest tests/vllm --junitxml=.venv-vllm/junit.xml
 	@if grep -q '<skipped' .venv-vllm/junit.xml; then echo "A vLLM test was skipped." >&2; exit 1; fi
 

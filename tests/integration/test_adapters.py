@@ -13,7 +13,7 @@ from verl_ext.checkpoint.export import merge_adapter
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators
 
-STEADY = "algorithm.filter_groups.metric=spread", "trainer.save_freq=1"
+STEADY = "algorithm.filter_groups.metric=spread", "trainer.save_freq=1", "rollout.val_kwargs.temperature=1"
 ADAPTER = "global_step_2/actor/huggingface"
 
 
