@@ -126,7 +126,7 @@ def test_micro_batches_side_by_side_give_the_plain_gradient_and_repeat_bit_for_b
     torch.set_num_threads(2)
     first, second = (build(*settings, family=family) for _ in range(2))
     assert first.policy.network.kernels.side_by_side
-    second.policy.network.register_forward_hook(lambda *_: time.sleep(0.02 * (second.passes % 3 == 0)))
+    second.policy.network.register_forward_hook(lambda *_: time.sleep(0.02 * (second.policy.passes % 3 == 0)))
     actual = gradients(first)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(gradients(second), actual, atol=0, rtol=0)
