@@ -94,6 +94,7 @@ def test_a_link_that_breaks_in_mid_send_disturbs_no_other(shares_device):
             next(holds.buckets(Transmission(routes[1], layout)))
 
 
+@pytest.mark.slow
 def test_two_hosts_give_the_bytes_of_one(pair, tmp_path):
     if subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
         pytest.skip("This system allows no network namespaces.")

@@ -64,6 +64,7 @@ def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
     assert_identical(expected, folder)
 
 
+@pytest.mark.slow
 def test_the_clusters_settings_take_effect_and_restarts_are_bounded(lab, tmp_path):
     chosen = (
         "trainer.max_restarts=0",
