@@ -24,6 +24,11 @@ actor_rollout_ref:
       weight_decay: 0.01
   rollout:
     n: 1
+    multi_turn:
+      max_parallel_calls: 1
+      max_tool_response_length: 256
+    agent:
+      default_agent_loop: single_turn_agent
 
 algorithm:
   adv_estimator: gae

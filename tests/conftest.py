@@ -23,6 +23,13 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    from tests.agents import save_agent
+
+    return save_agent(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
 def ray_cluster():
     """One private Ray for all tests."""
 

@@ -1,7 +1,7 @@
 """Reproducible DAPO training. The names in `__all__` are the whole public Python surface."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from verl_ext.core.errors import Interrupted, RunError, SamplingExhausted, UserError
@@ -16,19 +16,22 @@ def train(
     data: Any = None,
     val_data: Any = None,
     reward: Any = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment: Callable[..., Any] | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> RunResult:
     """Do what `python -m recipes.dapo OVERRIDES...` does, and raise a `RunError` where that would exit with one.
 
     `data` and `val_data` are a list of dicts, a `datasets.Dataset`, an Arrow table, a DataFrame or paths. `reward` is
-    a function, a list of them, or a mapping of names to them. `on_step` gets each step's metrics; if it returns True,
-    the run saves and ends.
+    a function, a list of them, or a mapping of names to them. `tools` are plain functions. `environment` is a class
+    whose methods are tools, or an episode function. `on_step` gets each step's metrics; if it returns True, the run
+    saves and ends.
 
         result = train("experiment=quickstart", {"trainer.runtime": "local"}, data=rows, reward=is_right)
     """
     from verl_ext.cli import api
 
-    return api.train(overrides, config_name, data, val_data, reward, on_step)
+    return api.train(api.Given(overrides, reward, tools, environment), config_name, data, val_data, on_step)
 
 
 def evaluate(
@@ -36,6 +39,8 @@ def evaluate(
     *overrides: str | Mapping[str, Any],
     data: Any = None,
     reward: Any = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment: Callable[..., Any] | None = None,
     k: int | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Do what `python -m verl_ext eval` does with `k` answers a prompt, and return what its `--json` prints.
@@ -44,4 +49,4 @@ def evaluate(
     """
     from verl_ext.cli import api
 
-    return api.evaluate(model, overrides, data, reward, k)
+    return api.evaluate(model, api.Given(overrides, reward, tools, environment), data, k)

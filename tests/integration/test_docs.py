@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.agents import agent_settings, dumped
 from tests.commands import ROOT
 from verl_ext.__main__ import parse
 from verl_ext.cli.evaluate import sort_arguments
@@ -57,13 +58,19 @@ def test_the_arguments_of_eval_come_in_any_order(order, tmp_path):
 
 
 @pytest.mark.parametrize("text", [pytest.param(text, id=page) for page, text in blocks("python")])
-def test_python_examples_run(text, model_folder, tmp_path, monkeypatch):
+def test_python_examples_run(text, lab, agent_model, model_folder, tmp_path):
     """A tiny model stands under the name of the quick start's, and trains without the filter that it cannot pass."""
     shutil.copytree(model_folder(), tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     text = text.replace('"experiment=quickstart"', '"experiment=quickstart", "algorithm.filter_groups.enable=false"')
     (script := tmp_path / "example.py").write_text(text)
     if "verl_ext" in text:
         subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+    elif agent := re.match(r"class (\w+)|async def (\w+)", text):
+        (rows := tmp_path / "rows.jsonl").write_text('{"question": "go", "answer": "7", "target": 7}\n')
+        key = f"rollout.agent.{'environment' if agent[1] else 'function'}={script}:{agent[1] or agent[2]}"
+        small = "trainer.total_training_steps=1", "data.train_batch_size=1", "algorithm.filter_groups.enable=false"
+        run_dir = lab.run(*agent_settings(agent_model, key, f"data.train_files={rows}", *small))
+        assert not any(line["left_out"] for line in dumped(run_dir))
     else:
         exec(compile(text, script, "exec"), names := {})
         for name, arguments in CALLS.items():
@@ -85,5 +92,6 @@ CALLS = {
     "compute_score": lambda: ["default", "It is 2", "2", {}],
     "advantage": lambda: [_loss_inputs()[0].advantages],
     "loss": _loss_inputs,
+    "lookup": lambda: ["Tom"],
     "keep": lambda: [[0.0, 1.0]],
 }

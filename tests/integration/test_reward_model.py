@@ -27,6 +27,10 @@ def save_judge(folder, config=None, template=True):
     return model
 
 
+def conversation(answer):
+    return [{"role": "user", "content": PROMPT.text}, {"role": "assistant", "content": answer}]
+
+
 def judged_by(folder):
     return f"{KEY}.enable=true", f"{KEY}.model_path={folder}"
 
@@ -36,7 +40,7 @@ def scores(folder, *settings):
 
     async def serve():
         await worker.load(tiny_plan("none", *judged_by(folder), *settings).reward_model)
-        return await asyncio.gather(*(worker.score(PROMPT, answer) for answer in ANSWERS))
+        return await asyncio.gather(*(worker.score(conversation(answer)) for answer in ANSWERS))
 
     worker = RewardModelWorker(threads=1)
     return asyncio.run(serve()), worker.passes
@@ -71,7 +75,7 @@ def test_answers_wait_while_the_learner_has_the_device(tmp_path):
     async def scenario():
         await worker.load(replace(tiny_plan("none", *judged_by(tmp_path)).reward_model, sleeps=True))
         await worker.sleep()
-        given_up, kept = (asyncio.create_task(worker.score(PROMPT, answer)) for answer in ANSWERS[:2])
+        given_up, kept = (asyncio.create_task(worker.score(conversation(answer))) for answer in ANSWERS[:2])
         assert not (await asyncio.wait([given_up, kept], timeout=0.1))[0]
         given_up.cancel()
         await worker.wake()

@@ -53,7 +53,7 @@ def try_reward(settings, task):
 
 
 def request(response="", seed=0):
-    return RewardRequest(PROMPT, response, 1, False, seed)
+    return RewardRequest(task=PROMPT, response=response, response_ids=[0], seed=seed)
 
 
 @pytest.fixture

@@ -103,3 +103,11 @@ def test_a_missing_client_is_named_with_its_extra(tmp_path, monkeypatch):
         plan_for(tmp_path, {"trainer.logger": ["console", "tensorboard", "wandb"]}).tracking.loggers
     )
     assert "pip install 'verl-ext[wandb]'" in message
+
+
+def test_swanlab(tmp_path, monkeypatch):
+    monkeypatch.setenv("SWANLAB_MODE", "offline")
+    monkeypatch.setenv("SWANLAB_ROOT", str(tmp_path / "home"))
+    crash_and_resume(tmp_path, "swanlab")
+    stored = [path.read_bytes() for path in tmp_path.glob("swanlog/*/*.swanlab")]
+    assert len(stored) == 2 and all(ACCURACY.encode() in own and b"hush" not in own for own in stored)

@@ -20,7 +20,7 @@ def spec_for(**reward):
 
 
 def score(spec, response="Answer: 42", length=5):
-    request = RewardRequest(PROMPT, response, length, False, 1)
+    request = RewardRequest(task=PROMPT, response=response, response_ids=[0] * length, seed=1)
     scoring = Scoring(pickle.loads(pickle.dumps(spec)))
     return asyncio.run(scoring.begin(request))
 

@@ -25,7 +25,7 @@ async def result_of(request, **reward):
 
 
 def result(prompt, response, raw=None, **reward):
-    return asyncio.run(result_of(RewardRequest(prompt, response, 5, False, 1, raw), **reward))
+    return asyncio.run(result_of(RewardRequest(task=prompt, response=response, seed=1, raw_last_turn=raw), **reward))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import verl_ext
+from tests.agents import TOOLS, agent_settings, dumped, said
 from tests.commands import run, steps_done
 from tests.families import QWEN3_5, save_family
 from tests.family_trial import plain_model
@@ -42,7 +43,9 @@ def assert_it_followed(run_dir, count):
     assert all(0 < row["perf/kv_cache_peak_share"] < 1 and row["perf/preemptions"] == 0 for row in steps)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma3_wrapper"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_wrapper", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_moe", "mixtral"))]
+)
 def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
     run_dir = lab.run(f"model.path={save_family(tmp_path, family)}", *TRAINING, "trainer.total_training_steps=3")
     assert_it_followed(run_dir, 3)
@@ -52,6 +55,7 @@ def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
     assert gap(plain_model(exported), answer) < 1e-3 < 0.01 < gap(plain_model(tmp_path), answer)
 
 
+@pytest.mark.slow
 def test_vllm_takes_qwen3_5_as_published_in_bfloat16(lab, tmp_path):
     """Its CPU kernel needs the published heads' size. Without bfloat16 instructions, only the loader is tried."""
     text = QWEN3_5 | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -79,6 +83,18 @@ def test_vllm_takes_qwen3_5_as_published_in_bfloat16(lab, tmp_path):
         )  # which raises if a layer of vLLM's gets nothing
 
 
+def test_vllm_follows_agents_and_stops_at_strings(lab, agent_model):
+    stop = "rollout.stop=['7']", "rollout.multi_turn.max_turn_tokens=24"
+    run_dir = lab.run(*agent_settings(agent_model, TOOLS, *stop, "data.max_response_length=600", "actor.optim.lr=1e-3"))
+    assert_it_followed(run_dir, 2)
+    texts = [turn["text"] for turn in said(dumped(run_dir), "assistant")]
+    assert (
+        said(dumped(run_dir), "tool")
+        and any("7" in text for text in texts)
+        and not any("7" in text[:-1] for text in texts)
+    )
+
+
 def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_path):
     async def kill_the_core(_, run_dir):
         while steps_done(run_dir) < 1:
@@ -92,6 +108,7 @@ def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_pa
     assert lab.workers.replicas.workers != before
 
 
+@pytest.mark.slow
 def test_where_the_device_is_shared_a_killed_core_restarts_all_workers(
     ray_cluster, model_folder, tmp_path, monkeypatch
 ):
@@ -109,6 +126,7 @@ def test_where_the_device_is_shared_a_killed_core_restarts_all_workers(
     assert "engine core died. Restart 1 of 3" in (result.run_dir / "warnings.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_vllm_with_lora(model_folder, tmp_path):
     settings = [f"model.path={model_folder()}", "model.lora_rank=8", *VLLM]
     settings = [f"actor_rollout_ref.{setting}" for setting in settings] + [

@@ -47,10 +47,11 @@ class GroupFilter:
         self._settings, self._rule = settings, settings.rule.load() if settings and settings.rule else None
 
     def __call__(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
-        rewards = [episode.reward for episode in group.episodes]
-        if not rewards:
+        rewards = [episode.reward for episode in group.counted]
+        if not group.episodes:
             return Verdict.DROPPED
-        if all(reward.error for reward in rewards):
+        has_no_baseline = len(rewards) == 1 < len(group.episodes)
+        if has_no_baseline or all(reward.error for reward in rewards):
             return Verdict.FAILED
         if not self._settings:
             return Verdict.KEPT

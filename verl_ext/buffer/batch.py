@@ -7,6 +7,7 @@ from dataclasses import replace
 from numbers import Real
 
 from verl_ext.algorithms.group_filter import Verdict
+from verl_ext.buffer.agent_tally import AgentTally
 from verl_ext.config.settings import BufferSettings
 from verl_ext.core.summaries import Group, Summary
 
@@ -21,13 +22,17 @@ class Batch:
         """The first groups examined, kept or not, for `rollouts/<step>.jsonl`."""
         self.counts: Counter[str] = Counter()
         self.first_failure: str | None = None
-        self.first_timeout: int | None = None
+        self.first_left_out: str | None = None
+        self.inexact: str | None = None
+        """The first thing that happened which another run might not meet."""
+        self.records: list[str] = []
+        self._agent = AgentTally()
         self._sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._digests = {stage: hashlib.sha256() for stage in ("prompts", "tokens", "rewards")}
 
     @property
     def episodes(self) -> list[Summary]:
-        return [episode for group in self.groups for episode in group.episodes]
+        return [episode for group in self.groups for episode in group.counted]
 
     @property
     def keys(self) -> list[str]:
@@ -46,10 +51,11 @@ class Batch:
         )
         for episode in group.episodes:
             self._observe(group, episode)
+        self.records += [group.record] if group.record else []
         if len(self.dumped) < self._settings.dumped_groups:
             self.dumped.append(group)
         if verdict is Verdict.KEPT:
-            self.groups.append(replace(group, transcripts=[]))
+            self.groups.append(replace(group, transcripts=[], record=None))
 
     def describe(self) -> str:
         counts = self.counts
@@ -64,7 +70,7 @@ class Batch:
         settings, counts, episodes = self._settings, self.counts, self.episodes
         names = ["prompts_examined", *(verdict.value for verdict in Verdict), "skips", "tokens_wasted", "draws_redone"]
         metrics: dict[str, float] = {f"sampling/{name}": counts[name] for name in names}
-        metrics |= {name: total / count for name, (total, count) in self._sums.items()}
+        metrics |= {name: total / count for name, (total, count) in self._sums.items()} | self._agent.metrics()
         metrics |= {
             "sampling/tokens_generated": counts["tokens"] + counts["tokens_wasted"],
             "reward/failures": counts["failures"],
@@ -79,6 +85,7 @@ class Batch:
             "critic/score": [episode.reward.score for episode in episodes],
             "response_length": [episode.response_length for episode in episodes],
             "prompt_length": [episode.prompt_length for episode in episodes],
+            "training/num_turns": [episode.turns for episode in episodes],
             "training/off_policy/trajectory_staleness": [step - 1 - episode.versions[0] for episode in episodes],
             "training/off_policy/trajectory_spans": [
                 episode.versions[1] - episode.versions[0] + 1 for episode in episodes
@@ -93,12 +100,18 @@ class Batch:
         return metrics
 
     def _observe(self, group: Group, episode: Summary) -> None:
+        self._agent.add(episode)
+        if episode.reward.timed_out and not self.inexact:
+            cause = "a tool or an episode function failed" if episode.reward.left_out else "scoring timed out twice"
+            self.inexact = f"{cause} at draw {group.draw}"
+        if episode.reward.left_out:
+            self.counts["left_out"] += 1
+            self.first_left_out = self.first_left_out or episode.reward.error
+            return
         self.counts.update(failures=bool(episode.reward.error), timeouts=episode.reward.timeouts)
         figures = {"sampling/truncated_share": float(episode.truncated)}
         if episode.reward.error:
             self.first_failure = self.first_failure or episode.reward.error
-            if episode.reward.timed_out and self.first_timeout is None:
-                self.first_timeout = group.draw
         else:
             figures["sampling/score_mean"] = episode.reward.score
             figures |= {

@@ -124,9 +124,7 @@ class ReplayBuffer:
         try:
             while entry.group is None or self._too_stale(entry):
                 entry.group = await self._source.produce(draw, transcribe)
-            scored = self._settings.judged_after_kl and any(
-                not episode.reward.error for episode in entry.group.episodes
-            )
+            scored = self._settings.judged_after_kl and any(not episode.reward.error for episode in entry.group.counted)
             entry.outcome = self._judge(entry.group, await self._source.final_rewards(entry.group) if scored else None)
         except Exception as error:
             entry.outcome = error  # it counts only if the cursor gets here
@@ -136,7 +134,7 @@ class ReplayBuffer:
 
     def _too_stale(self, entry: _Draw) -> bool:
         """If so, discard the group."""
-        if not entry.group or all(episode.versions[0] >= self._oldest_version for episode in entry.group.episodes):
+        if not entry.group or all(episode.versions[0] >= self._oldest_version for episode in entry.group.counted):
             return False
         self.batch.counts["draws_redone"] += 1
         self._waste(entry)
@@ -160,6 +158,11 @@ class ReplayBuffer:
 
     def _check_failures(self) -> None:
         counts = self.batch.counts
+        if 2 * counts["left_out"] > counts["answers"]:
+            raise RewardFailures(
+                f"{counts['left_out']} of {counts['answers']} episodes failed outside the model, so the run stops. "
+                f"The first failure:\n{self.batch.first_left_out}"
+            )
         if 2 * counts["failures"] > counts["answers"]:
             raise RewardFailures(
                 f"Scoring failed for {counts['failures']} of {counts['answers']} answers, so the run stops. Fix the "

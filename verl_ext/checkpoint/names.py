@@ -8,6 +8,8 @@ FORMAT_VERSION = 2
 IDENTITY, CONFIG, LOCK, REPORT = "run.json", "config.yaml", ".lock", "report.html"
 METRICS, DIGESTS, WARNINGS = "metrics.jsonl", "digests.jsonl", "warnings.jsonl"
 ROLLOUTS, VALIDATION = DUMP_FOLDERS = "rollouts", "validation"
+RECORDED_ROLLOUTS, RECORDED_VALIDATION = RECORD_FOLDERS = "episodes/rollouts", "episodes/validation"
+RECORDED_AGENT = "episodes/agent.json"
 LATEST = "latest_checkpointed_iteration.txt"
 MANIFEST = "manifest.json"
 STATE = "state.json"

@@ -1,5 +1,6 @@
 """The commands for Python, where data and functions may be objects. In the config, a name stands for each."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -11,20 +12,19 @@ from verl_ext.cli import train as training
 from verl_ext.cli.exit_status import configure_logging
 from verl_ext.config.keys import flatten
 from verl_ext.config.loading import Override, load_config, override_keys
+from verl_ext.config.verl_keys import AGENT, MULTI_TURN
 from verl_ext.core.errors import UserError
 from verl_ext.core.result import RunResult
 from verl_ext.user_code import OBJECT
+from verl_ext.user_code.tools import required_arguments
 
 _NAMED_BY_PATH = ("data.transform", "reward.custom_reward_function", "reward.functions.")
 
 
-def train(
-    overrides: tuple[Any, ...], config_name: str, data: Any, val_data: Any, reward: Any, on_step: Any
-) -> RunResult:
+def train(given: "Given", config_name: str, data: Any, val_data: Any, on_step: Any) -> RunResult:
     configure_logging()
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is of the type {type(on_step).__name__}. Give a function that takes the metrics.")
-    given = _Given(overrides, reward)
     if data is not None:
         if "data.val_files" not in override_keys(given.overrides):  # a preset's would belong to other data
             given.overrides.append({"data.val_files": []})
@@ -39,7 +39,7 @@ def train(
     return training.train(*load_config(given.overrides, config_name), given.objects, wants_to_end)
 
 
-def evaluate(model: Any, overrides: tuple[Any, ...], data: Any, reward: Any, k: Any) -> dict[str, dict[str, Any]]:
+def evaluate(model: Any, given: "Given", data: Any, k: Any) -> dict[str, dict[str, Any]]:
     from verl_ext.cli.evaluate import evaluation_config
     from verl_ext.run import evaluation
 
@@ -48,18 +48,29 @@ def evaluate(model: Any, overrides: tuple[Any, ...], data: Any, reward: Any, k: 
         raise UserError(f"The model is of the type {type(model).__name__}. Give a hub name or a folder.")
     if k is not None and not isinstance(k, int):
         raise UserError(f"k is of the type {type(k).__name__}. Give the number of answers a prompt.")
-    given = _Given(overrides, reward)
     files = [] if data is None else given.rows("data", data)
-    config = evaluation_config(os.fspath(model), files, given.overrides, k, own_reward=reward is not None)
+    config = evaluation_config(os.fspath(model), files, given.overrides, k, given.has_reward)
     return {source: asdict(own) for source, own in evaluation.evaluate(config, given.objects).items()}
 
 
-class _Given:
-    def __init__(self, overrides: tuple[Any, ...], reward: Any) -> None:
+class Given:
+    def __init__(self, overrides: tuple[Any, ...], reward: Any, tools: Any, environment: Any) -> None:
         self.objects: dict[str, Any] = {}
         self.overrides: list[Override] = [*map(self._override, overrides)]
+        self.has_reward = reward is not None
         if reward is not None:
             self.overrides.append(self._override(_reward_keys(reward)))
+        if tools is not None:
+            if not (isinstance(tools, list | tuple) and all(map(callable, tools))):
+                raise UserError("tools must be a list of functions.")
+            self.objects[f"{OBJECT}tools"] = tools
+            self.overrides.append({f"{MULTI_TURN}.function_tool_path": f"{OBJECT}tools" if tools else None})
+        if environment is not None:
+            if not callable(environment):
+                raise UserError("environment must be a class, not an object of it, or an episode function.")
+            is_function = not inspect.isclass(environment) and required_arguments(environment)
+            keys = {"function": None, "environment": None} | {"function" if is_function else "environment": environment}
+            self.overrides.append(self._override({AGENT: keys}))
 
     def rows(self, name: str, rows: Any) -> list[str]:
         from verl_ext.data.readers.objects import read_object

@@ -22,6 +22,8 @@ _MODEL_FILES = ("config.json", "adapter_config.json", names.MANIFEST, names.IDEN
 _PLAIN = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer_cfg.enable=false"]
 _ONE_WORKER_HERE = {
     "trainer": {"runtime": "local", "nnodes": 1, "n_gpus_per_node": None, "num_learners": None, "dry_run": False},
+    "trainer.record_episodes": False,
+    "trainer.replay_episodes": None,
     "trainer.max_staleness": 0,
     "trainer.schedule": "fixed_lag",
     f"{ARR}.rollout": {"nnodes": 0, "num_workers": 1},

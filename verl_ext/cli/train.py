@@ -39,7 +39,11 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
             lines += ["", f"Prompt of draw {task.draw} (row {task.row_index}, {len(task.token_ids or ())} tokens):"]
             lines += [f"  {printable(line)}" for line in task.text.splitlines()]
             lines.append(f"Ground truth: {printable(repr(task.ground_truth))[:200]}")
-    lines += ["", f"The reward, called once on a trial answer: {reward.score:g} {printable(repr(reward.extras))}"]
+    if run.shown_episode:
+        lines += ["", "A made-up episode. Only the tokens between ⟦ and ⟧ are trained on:"]
+        lines += [f"  {printable(line)}" for line in run.shown_episode.splitlines()]
+    if reward:
+        lines += ["", f"The reward, called once on a trial answer: {reward.score:g} {printable(repr(reward.extras))}"]
     with suppress(BrokenPipeError):  # as under `| head`
         print("\n".join(lines), flush=True)
     lacking = None if plan.joins_cluster else unmet_need(plan, gpu_count())

@@ -5,7 +5,8 @@ from typing import Any
 
 from verl_ext.config.keys import settings_of
 from verl_ext.config.resolved import Resolved
-from verl_ext.config.verl_keys import ARR, CORRECTION, expand
+from verl_ext.config.schema import Config
+from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, expand
 
 # A list of exceptions, so that a new setting is guarded until someone decides otherwise.
 FREE_TO_CHANGE = expand(
@@ -16,13 +17,15 @@ FREE_TO_CHANGE = expand(
     f"{ARR}.ref.on_load_failure",
     f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",
     f"{ARR}.rollout.{{kv_cache_gib,gpu_memory_utilization,enable_*,enforce_eager,free_cache_engine,weight_bucket_mib}}",
+    f"{AGENT}.{{function,environment,timeout_s,max_*,in_process}}",
+    f"{MULTI_TURN}.*_path",
     "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
     "reward.{custom_reward_function.path,num_workers,timeout_s,reward_kwargs.overlong_buffer_cfg.log}",
     "reward.reward_model.{enable_resource_pool,nnodes,n_gpus_per_node,rollout.{max_num_*,free_cache_engine}}",
     "trainer.{project_name,experiment_name,default_local_dir,total_*,dry_run,deterministic,logger,profile_steps}",
     "trainer.{runtime,device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",
     "trainer.{val_*,test_freq,dump_prompts,save_*,async_save,max_actor_ckpt_to_keep,keep_best_*}",
-    "trainer.{resume_*,allow_changes,overwrite,weight_transfer,max_log_prob_gap}",
+    "trainer.{resume_*,allow_changes,overwrite,weight_transfer,max_log_prob_gap,record_episodes,replay_episodes}",
     "{transfer_queue,ray_kwargs}.*",
 )
 MODEL_PATHS = (
@@ -46,6 +49,8 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
     }
     if plan.config.data.val_files:
         del settings["data.val_split"]  # otherwise it decides which rows are trained on
+    if not plan.config.rollout.has_agent:
+        settings |= {key: value for key, value in settings_of(Config()).items() if key.startswith((AGENT, MULTI_TURN))}
     for key in USER_CODE:
         if settings[key] and ":" in settings[key]:
             settings[key] = f":{settings[key].rpartition(':')[2]}"
@@ -54,3 +59,10 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
     for function in settings["reward.functions"].values():
         del function["path"]
     return {key: value for key, value in settings.items() if not any(fnmatchcase(key, free) for free in FREE_TO_CHANGE)}
+
+
+def with_later_keys(recorded: dict[str, Any]) -> dict[str, Any]:
+    """A run that began before a key existed ran as its default does, and without an agent."""
+    defaults = settings_of(Config()) | {"agent.code": None}
+    del defaults["data.val_split"], defaults["data.chat_template_date"]  # neither has one value for all runs
+    return defaults | recorded

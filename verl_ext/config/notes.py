@@ -6,13 +6,18 @@ from fnmatch import fnmatchcase
 from verl_ext.config.keys import settings_of
 from verl_ext.config.rules import truncates_sampling, uses_engine_log_probs
 from verl_ext.config.schema import Config
-from verl_ext.config.verl_keys import ARR, CORRECTION, OVERLONG, expand
+from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG, expand
 
 
 def config_notes(config: Config) -> Iterator[str]:
     algorithm, actor = config.algorithm, config.actor
     if truncates_sampling(config):
         yield "With top_p or top_k, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
+    agent, stall = config.rollout.agent, config.trainer.stall_timeout_s
+    if config.rollout.has_agent and agent.timeout_s * (agent.max_retries + 1) > stall:
+        yield f"A tool may take longer, with its retries, than trainer.stall_timeout_s={stall:g} allows. Raise that."
+    if config.trainer.record_episodes and config.trainer.schedule == "free":
+        yield "Under trainer.schedule=free, timing decides what is sampled, so the record cannot be replayed."
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
     if overlong.enable and not overlong.penalty_factor:
         yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."
@@ -50,6 +55,11 @@ def config_notes(config: Config) -> Iterator[str]:
             "{ray_kwargs.*,transfer_queue.*,trainer.{max_restarts,weight_transfer}}",
         ),
         (config.trainer.resume_mode == "resume_path", "without resume_mode=resume_path", "trainer.resume_from_path"),
+        (config.rollout.has_agent, "without tools", f"{MULTI_TURN}.{{format,*_turns,max_turn_tokens}}"),
+        (config.rollout.has_agent, "without tools", f"{AGENT}.{{timeout_s,max_*,in_process}}"),
+        (not config.rollout.agent.function, "for an episode function", f"{MULTI_TURN}.max_user_turns"),
+        (not config.rollout.agent.function, "for an episode function", f"{AGENT}.max_concurrency"),
+        (not config.rollout.agent.in_process, "while tools run in the rollout worker", f"{AGENT}.timeout_s"),
     )
     for active, why, pattern in unless:
         if not active:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,122 +10,24 @@ from typing import Any
 from verl_ext.config import schema
 from verl_ext.config import settings as s
 from verl_ext.config.correction import correction_settings
+from verl_ext.config.inputs import Inputs
 from verl_ext.config.keys import flatten
-from verl_ext.config.resolved import Resolved, locate_model, resolve_config
-from verl_ext.core.errors import UserError
+from verl_ext.config.resolved import locate_model, resolve_config
 from verl_ext.core.sampling import Sampling
-from verl_ext.user_code import OBJECT, UserCode, UserFile, UserObject
 
 
-def make_plan(config: schema.Config, gpus_per_node: int, objects: Mapping[str, Any] | None = None) -> "Plan":
+def make_plan(
+    config: schema.Config,
+    gpus_per_node: int,
+    objects: Mapping[str, Any] | None = None,
+    recorded_agent: dict[str, Any] | None = None,
+) -> "Plan":
     """`objects` has what the config's `python://` names stand for."""
-    return Plan(**vars(resolve_config(config, gpus_per_node)), objects=objects or {})
+    return Plan(**vars(resolve_config(config, gpus_per_node)), objects=objects or {}, recorded_agent=recorded_agent)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Resolved):
-    """Users' files are read when the settings that hold them are first asked for."""
-
-    objects: Mapping[str, Any] = field(default_factory=dict)
-
-    @cached_property
-    def model(self) -> s.ModelSettings:
-        model = self.config.model
-        lora = s.Lora(
-            rank=model.lora_rank,
-            alpha=model.lora_alpha,
-            targets=model.target_modules,
-            excluded=model.exclude_modules,
-            stacked_targets=model.target_parameters,
-            start=model.lora_adapter_path and locate_model(model.lora_adapter_path),
-            merged=model.lora.merge or bool(model.target_parameters),
-        )
-        return s.ModelSettings(
-            path=locate_model(model.path or ""),
-            trust_remote_code=model.trust_remote_code,
-            overrides=model.override_config,
-            chat_template=model.custom_chat_template,
-            max_length=self.max_length,
-            lora=lora if lora.rank else None,
-        )
-
-    @cached_property
-    def data(self) -> s.DataSettings:
-        data, reward = self.config.data, self.config.reward
-        own_reward = reward.custom_reward_function.path or reward.reward_model.enable or reward.functions
-        keys = "prompt_key", "answer_key", "system_key", "data_source", "system_prompt", "prompt_template"
-        return s.DataSettings(
-            training=[self._object(name) if name.startswith(OBJECT) else name for name in data.train_files],
-            validation=[self._object(name) if name.startswith(OBJECT) else name for name in data.val_files],
-            held_out=0 if data.val_files else data.val_split,
-            most_training_rows=None if data.train_max_samples < 0 else data.train_max_samples,
-            most_validation_rows=None if data.val_max_samples < 0 else data.val_max_samples,
-            shuffle=data.shuffle,
-            seed=self.seed if data.seed is None else data.seed,
-            columns=s.ColumnSettings(
-                **{key: getattr(data, key) for key in keys},
-                needs_answer=not own_reward or any(part.path is None for part in reward.functions.values()),
-            ),
-            prompts=s.PromptSettings(
-                model=self.model,
-                transform=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
-                transform_seed=self.seed,
-                chat=data.apply_chat_template,
-                template_variables=data.apply_chat_template_kwargs,
-                template_date=data.chat_template_date,
-                max_length=data.max_prompt_length,
-                overlong="drop" if data.filter_overlong_prompts else data.truncation,
-            ),
-            processes=data.dataloader_num_workers,
-            timeout_s=self.config.trainer.stall_timeout_s,
-        )
-
-    @cached_property
-    def reward(self) -> s.RewardSettings:
-        reward, model = self.config.reward, self.config.reward.reward_model
-        functions = dict(reward.functions)
-        if reward.custom_reward_function.path or not (functions or model.enable):
-            functions["custom"] = reward.custom_reward_function
-        parts = [
-            s.RewardPart(
-                name=name,
-                weight=own.weight,
-                code=self._code(own.path, own.name) if own.path else None,
-                kwargs=own.reward_kwargs,
-            )
-            for name, own in functions.items()
-        ]
-        if self.reward_model:
-            parts.append(
-                s.RewardPart(name="reward_model", weight=model.weight, kwargs={}, model_path=self.reward_model.path)
-            )
-        ramp = reward.reward_kwargs.overlong_buffer_cfg
-        overlong = s.Overlong(limit=self.overlong_limit, buffer=ramp.len, factor=ramp.penalty_factor, log=ramp.log)
-        return s.RewardSettings(
-            parts=tuple(sorted(parts, key=lambda part: part.name)),  # the order of a sum shows in its last bit
-            overlong=overlong if ramp.enable else None,
-            processes=self.reward_workers_each,
-            timeout_s=reward.timeout_s,
-            model=self.reward_model,
-        )
-
-    @cached_property
-    def reward_model(self) -> s.RewardModelSettings | None:
-        model = self.config.reward.reward_model
-        settings = s.RewardModelSettings(
-            path=locate_model(model.model_path or ""),
-            trust_remote_code=self.model.trust_remote_code,
-            template_date=self.config.data.chat_template_date,
-            device=self.device,
-            dtype=self.reward_model_dtype,
-            max_length=model.rollout.max_model_len,
-            slots=model.rollout.max_num_seqs,
-            tokens_per_pass=model.rollout.max_num_batched_tokens,
-            exact=self.deterministic,
-            sleeps=self.shares_gpus and not self.reward_nodes and model.rollout.free_cache_engine,
-        )
-        return settings if model.enable else None
-
+class Plan(Inputs):
     @cached_property
     def engine(self) -> s.EngineSettings:
         rollout, lora, is_vllm = self.config.rollout, self.model.lora, self.engine_name == "vllm"
@@ -158,12 +60,17 @@ class Plan(Resolved):
     def rollout(self) -> s.RolloutSettings:
         rollout = self.config.rollout
         return s.RolloutSettings(
+            agent=self.agent,
+            records=self.config.trainer.record_episodes,
+            replays=bool(self.replayed),
             engine=self.engine,
             reward=self.reward,
             training=self._group(rollout),
             validation=self._group(rollout.val_kwargs),
             seed=self.seed if rollout.seed is None else rollout.seed,
             ignore_eos=rollout.ignore_eos,
+            stop=tuple(rollout.stop),
+            stop_ids=tuple(rollout.stop_token_ids),
             sleeps_when_paused=rollout.free_cache_engine,
             mixes_versions=self.schedule.free,
         )
@@ -172,7 +79,7 @@ class Plan(Resolved):
     def algorithm(self) -> s.AlgorithmSettings:
         algorithm, actor = self.config.algorithm, self.config.actor
         rule, control, correction = algorithm.filter_groups, algorithm.kl_ctrl, algorithm.rollout_correction
-        own_rule = self._code(*_split(rule.function)) if rule.function else None
+        own_rule = self._named(rule.function) if rule.function else None
         group_filter = s.FilterSettings(metric=rule.metric, rule=own_rule, after_kl=self.filter_needs_kl)
         target = control.target_kl if control.type == "adaptive" else None
         kl = s.KlTerm(
@@ -388,26 +295,6 @@ class Plan(Resolved):
         limit = self.config.data.max_response_length
         sampling = Sampling(max_tokens=limit, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
         return s.GroupSettings(size=own.n, sampling=sampling)
-
-    def _name_or_code(self, value: str) -> str | UserCode:
-        return self._code(*_split(value)) if ":" in value else value
-
-    def _code(self, path: str, name: str) -> UserCode:
-        return UserObject(self._object(path)) if path.startswith(OBJECT) else UserFile.read(path, name)
-
-    def _object(self, name: str) -> Any:
-        if name not in self.objects:
-            raise UserError(f"{name} stands for an object that was handed over from Python. Give it again, or a file.")
-        return self.objects[name]
-
-
-def _split(reference: str) -> tuple[str, str]:
-    if reference.startswith(OBJECT):
-        return reference, ""
-    path, _, name = reference.rpartition(":")
-    if not path or not name.isidentifier():
-        raise UserError(f"'{reference}' names no function. Write file.py:function or pkg://module:function.")
-    return path, name
 
 
 def _optimizer(optim: schema.Optim) -> s.OptimizerSettings:

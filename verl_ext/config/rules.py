@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from verl_ext.config.schema import Config
-from verl_ext.config.verl_keys import ARR, CORRECTION, OVERLONG
+from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG
 
 ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae")
 LOSSES = ("vanilla", "gspo", "cispo")
 
 
 def config_problems(config: Config) -> list[str]:
-    return [*_inputs(config), *_objective(config), *_sampling(config), *_rewards(config), *_running(config)]
+    rules = _inputs, _objective, _sampling, _rewards, _agents, _running
+    return [problem for rule in rules for problem in rule(config)]
 
 
 def _inputs(config: Config) -> Iterator[str]:
@@ -104,6 +105,28 @@ def _rewards(config: Config) -> Iterator[str]:
     }.items():
         if used and name in reward.functions:
             yield f"The name '{name}' is taken. Rename that entry of reward.functions."
+
+
+def _agents(config: Config) -> Iterator[str]:
+    rollout, loop = config.rollout, config.rollout.agent.default_agent_loop
+    if loop not in (None, "single_turn_agent", "tool_agent"):
+        yield (
+            f"{AGENT}.default_agent_loop={loop} is not supported: use tool_agent or single_turn_agent, or write the "
+            f"loop as an episode function in {AGENT}.function."
+        )
+    if loop == "tool_agent" and not rollout.has_agent:
+        yield f"{AGENT}.default_agent_loop=tool_agent needs tools: set {MULTI_TURN}.function_tool_path."
+    if rollout.agent.function and rollout.has_tools:
+        yield (
+            f"{AGENT}.function runs its own tools, so it does not go with tools or an environment class. Remove one. "
+            "To show the model a tool's schema, use the data's `tools` column or chat.generate(tools=...)."
+        )
+    if rollout.has_agent and config.data.apply_chat_template is False:
+        yield "Agents need a chat template to separate their turns: unset data.apply_chat_template."
+    if "" in rollout.stop:
+        yield f"{ARR}.rollout.stop has an empty string, which would end every answer at once. Remove it."
+    if config.trainer.replay_episodes and config.trainer.schedule == "free":
+        yield "trainer.replay_episodes cannot hold under trainer.schedule=free, where timing matters: use fixed_lag."
 
 
 def _running(config: Config) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal, dataclass_transform
 
 from verl_ext.core.sampling import Sampling, Tolerance
 from verl_ext.user_code import UserCode
+from verl_ext.user_code.tools import Toolbox, ToolDescription
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16"]
@@ -48,6 +49,16 @@ class ColumnSettings(Settings):
     system_prompt: str | None
     prompt_template: str | None
     needs_answer: bool
+    prefills: bool = False
+    """Whether a prompt may end with the beginning of the assistant's turn."""
+
+
+class Casting(Settings):
+    """Which rows an agent plays, and with what."""
+
+    by_default: bool
+    """Of rows that do not say."""
+    tools: list[dict[str, Any]]
 
 
 class PromptSettings(Settings):
@@ -60,6 +71,7 @@ class PromptSettings(Settings):
     template_date: date | None
     max_length: int
     overlong: Literal["error", "drop", "left", "right", "middle"]
+    casting: Casting | None = None
 
 
 class DataSettings(Settings):
@@ -110,6 +122,8 @@ class RewardModelSettings(Settings):
 
 class RewardSettings(Settings):
     parts: tuple[RewardPart, ...]
+    is_given: bool
+    """Whether the user chose these parts. If not, an environment's own reward replaces them."""
     overlong: Overlong | None
     processes: int
     """Of each rollout worker; with 0, it calls the reward itself."""
@@ -156,13 +170,39 @@ class GroupSettings(Settings):
     sampling: Sampling
 
 
+class AgentSettings(Settings):
+    toolbox: Toolbox
+    tools: list[ToolDescription]
+    function: UserCode | None
+    call_format: str
+    max_turns: int | None
+    max_rounds: int | None
+    turn_tokens: list[int]
+    max_calls: int | None
+    result_length: int | None
+    result_cut: Literal["left", "right", "middle"]
+    timeout_s: float
+    retries: int
+    concurrency: int
+    processes: int
+    in_process: bool
+    prompts: PromptSettings
+    response_length: int
+    """Tokens after a prompt, whoever wrote them."""
+
+
 class RolloutSettings(Settings):
+    agent: AgentSettings | None
+    records: bool
+    replays: bool
     engine: EngineSettings
     reward: RewardSettings
     training: GroupSettings
     validation: GroupSettings
     seed: int
     ignore_eos: bool
+    stop: tuple[str, ...]
+    stop_ids: tuple[int, ...]
     sleeps_when_paused: bool
     mixes_versions: bool
     """Whether an episode may go on under newer weights."""

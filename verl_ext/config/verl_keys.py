@@ -9,6 +9,7 @@ from typing import Any
 ARR = "actor_rollout_ref"
 OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
 CORRECTION = "algorithm.rollout_correction"
+MULTI_TURN, AGENT = f"{ARR}.rollout.multi_turn", f"{ARR}.rollout.agent"
 MANAGER = "reward.reward_manager.name"
 QUEUE = "transfer_queue.backend"
 
@@ -35,6 +36,8 @@ RENAMED = {
     "reward_model.enable": "reward.reward_model.enable",
     "reward_model.model.path": "reward.reward_model.model_path",
     "reward_model.num_workers": "reward.num_workers",
+    "data.tool_config_path": f"{MULTI_TURN}.tool_config_path",
+    "data.function_tool_path": f"{MULTI_TURN}.function_tool_path",
     "reward_model.enable_resource_pool": "reward.reward_model.enable_resource_pool",
     "reward_model.nnodes": "reward.reward_model.nnodes",
     "reward_model.n_gpus_per_node": "reward.reward_model.n_gpus_per_node",
@@ -53,7 +56,8 @@ RESPELLED_VALUES: dict[str, dict[Any, Any]] = _each(
     {
         "algorithm.filter_groups.metric": {"reward": "seq_reward", None: "seq_reward"},
         f"{ARR}.{{rollout,actor.fsdp_config,ref.fsdp_config}}.dtype": {"bf16": "bfloat16", "fp32": "float32"},
-        f"{ARR}.actor.fsdp_config.model_dtype": {"bf16": "bfloat16", "fp32": "float32"},
+        f"{ARR}.actor.fsdp_config.model_dtype": {"bf16": "bfloat16", "fp32": "float32", None: "float32"},
+        f"{ARR}.rollout.expert_parallel_size": {None: 1},
         f"{{{ARR}.actor,critic}}.optim.lr_warmup_steps": {None: -1},
         f"{{{ARR}.actor,critic}}.optim.min_lr_ratio": {None: 0.0},
     }
@@ -79,6 +83,11 @@ ONLY: dict[str, tuple[tuple[Any, ...], str]] = _each(
         f"{ARR}.actor.optim.override_optimizer_config*": ((), "the optimizer is AdamW, with `lr` and `betas`"),
         f"{ARR}.actor.optim.lr_decay_style": ((), "set `lr_scheduler_type` instead"),
         f"{{data.image_,{ARR}.rollout.engine_kwargs.vllm.mm_}}*": ((), "prompts are text only"),
+        f"{{{AGENT}.agent_loop_config_path,{MULTI_TURN}.interaction_config_path}}": (
+            (),
+            f"write the loop, or the simulated user, as an episode function in `{AGENT}.function`",
+        ),
+        "data.custom_cls.*": ((), "to change rows as they are read, set `data.transform.path`"),
         "critic.model.lora_rank": ((0,), "the critic is trained in full"),
         "trainer.v1.sampler.{custom_sampler.*,sampler_kwargs*}": (
             (),
@@ -107,7 +116,10 @@ WITHOUT_EFFECT = expand(
     "transfer_queue.{enable,num_global_batch,metrics.*,backend.SimpleStorage.total_storage_size}",
     "trainer.{log_val_generations,max_critic_ckpt_to_keep,v1.separate_async.hybrid_rollout.enable_switch}",
     "algorithm.filter_groups.max_inflight_gen_batches",
-    # These two do nothing in verl either.
+    f"{AGENT}.num_workers",
+    # These do nothing in verl either.
+    f"{MULTI_TURN}.{{enable,use_inference_chat_template,tokenization_sanity_check_mode,num_repeat_rollouts}}",
+    f"{AGENT}.custom_async_server.{{path,name}}",
     f"{ARR}.rollout.val_kwargs.do_sample",
     "data.reward_fn_key",
 )

@@ -38,6 +38,41 @@ class Segment:
         self.log_probs += log_probs
         self.versions += [version] * len(tokens)
 
+    def extend(self, other: "Segment") -> None:
+        self.tokens += other.tokens
+        self.trained += other.trained
+        self.log_probs += other.log_probs
+        self.versions += other.versions
+
+
+@dataclass(eq=False)
+class Turn:
+    """One stretch of sampling, and what the policy read just before it.
+
+    >>> first = Turn([5], seed=0, answer=Segment([7], [True], [-1.0], [0]))
+    >>> Turn([6], seed=1, parent=first).context()
+    ([5, 7, 6], (range(1, 2),))
+    """
+
+    observed: list[int]
+    seed: int
+    parent: "Turn | None" = None
+    """The turn whose tokens come before `observed`."""
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    answer: Segment = field(default_factory=Segment)
+    finish_reason: str = "stop"
+
+    def context(self) -> tuple[list[int], tuple[range, ...]]:
+        """All that comes before the answer, and the positions in it that earlier turns sampled."""
+        earlier, tokens, sampled = [self], list[int](), []
+        while parent := earlier[-1].parent:
+            earlier.append(parent)
+        for turn in reversed(earlier[1:]):
+            tokens += turn.observed + turn.answer.tokens
+            sampled.append(range(len(tokens) - len(turn.answer.tokens), len(tokens)))
+        return tokens + self.observed, tuple(sampled)
+
 
 @dataclass(frozen=True)
 class Reward:
@@ -53,8 +88,24 @@ class Reward:
     """Plain JSON values; `score` is the one before shaping."""
     error: str | None = None
     timed_out: bool = False
-    """Whether the retry missed the deadline too."""
+    """Whether a deadline or an outage caused the error, so that another run might not meet it."""
     timeouts: int = 0
+    left_out: bool = False
+    """Whether, because of the error, the episode counts neither in the loss nor in its group's baseline."""
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What an agent did in an episode, for the metrics."""
+
+    turns: int = 0
+    """As verl counts them: the prompt, each generation and each round of replies to one."""
+    calls: int = 0
+    failures: dict[str, int] = field(default_factory=dict)
+    """Of calls, by kind."""
+    retries: int = 0
+    seconds: float = 0.0
+    """Spent waiting for tools, or for the episode function."""
 
 
 @dataclass
@@ -67,10 +118,27 @@ class Episode:
 
     segments: list[Segment] = field(default_factory=lambda: [Segment()])
     end: str = "stop"
-    """Why it ended: `stop` by itself, or `length` at the limit."""
+    """Why it ended: `stop` by itself, `length` or `max_turns` at a limit, or `failed` outside the policy."""
     reward: Reward = field(default_factory=Reward)
     text: str = ""
-    """What it said, for people to read."""
+    """What it said last, for people to read."""
+    turns: list[Turn] = field(default_factory=list)
+    activity: Activity | None = None
+    """None for a single answer to a prompt."""
+    shown: dict[str, Any] = field(default_factory=dict)
+    """What else goes into its line in the dumps."""
+
+    def add(self, turn: Turn) -> int:
+        """Append a finished turn to the segment that it goes on from, or to a new one. Return that one's number."""
+        context, _ = turn.context()
+        fitting = (n for n, segment in enumerate(self.segments) if context[: len(segment.tokens)] == segment.tokens)
+        if (number := next(fitting, len(self.segments))) == len(self.segments):
+            self.segments.append(Segment())
+        segment = self.segments[number]
+        segment.add_observed(context[len(segment.tokens) :])
+        segment.extend(turn.answer)
+        self.turns.append(turn)
+        return number
 
     @property
     def sampled(self) -> list[int]:

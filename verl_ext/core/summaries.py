@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_ext.core.episode import Reward
+from verl_ext.core.episode import Activity, Reward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,12 @@ class Summary:
     token_checksum: int = 0
     versions: tuple[int, int] = (0, 0)
     """The oldest and the newest weights that wrote it."""
+    end: str = "stop"
+    activity: Activity | None = None
+
+    @property
+    def turns(self) -> int:
+        return self.activity.turns if self.activity else 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +41,13 @@ class Group:
     episodes: tuple[Summary, ...] = ()
     transcripts: list[dict[str, Any]] = field(default_factory=list)
     """Each episode's line in the dumps, if that was asked for."""
+    record: str | None = None
+    """All that came from outside the policy, if the run keeps that."""
+
+    @property
+    def counted(self) -> list[Summary]:
+        """The episodes that are not left out. Only they are in the store."""
+        return [episode for episode in self.episodes if not episode.reward.left_out]
 
     @property
     def keys(self) -> list[str]:

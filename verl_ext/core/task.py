@@ -23,7 +23,13 @@ class Task:
     ground_truth: Any
     extra_info: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """The conversation before templating."""
+    """The conversation before templating. If the assistant's turn ends it, the model goes on with that turn."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas that the chat template was given."""
+    row: dict[str, Any] | None = None
+    """The whole row, if an agent is to play it."""
+    record: str | None = None
+    """In a replay, what came from outside the policy when this draw was first played."""
 
     @property
     def where(self) -> str:

@@ -34,6 +34,13 @@ def decoded(value: Any) -> Any:
     return {key: decoded(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
+def without_nulls(value: Any) -> Any:
+    """Parquet gives each object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def readable(value: Any, column: str) -> Any:
     if isinstance(value := decoded(value), bytes):
         raise BadRow(f"'{column}' holds bytes that are not UTF-8 text. Save it as text.")

@@ -49,7 +49,7 @@ def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
         yield Check(column, _is_empty, partial(roles.check_media, column))
     for name, column in roles.fields.items():
         if name == "prompt":
-            yield Check(column, _is_sound_prompt, partial(_read_prompt, column))
+            yield Check(column, _is_sound_prompt, partial(_read_prompt, column, roles.settings.prefills))
         else:
             yield Check(column, _has_values, partial(_read_template_cell, roles, column))
     if roles.system:
@@ -91,9 +91,9 @@ def _is_sound_answer(roles: ColumnRoles, cells: pa.Array) -> bool:
     return not roles.needs_answer or (field in cells.type.names and _has_values(pc.struct_field(cells, field)))
 
 
-def _read_prompt(column: str, value: Any) -> str | None:
+def _read_prompt(column: str, prefills: bool, value: Any) -> str | None:
     conversation = conversation_in(value := decoded(value))
-    as_messages(conversation, column)
+    as_messages(conversation, column, prefills)
     return None if conversation is value else f"'{column}' is a conversation saved as text, and is read as messages."
 
 

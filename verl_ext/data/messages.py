@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from verl_ext.data.cells import BadRow, as_text, fold, readable, unpacked
+from verl_ext.data.cells import BadRow, as_text, fold, readable, unpacked, without_nulls
 from verl_ext.data.media import TEXT_ONLY, refuse_media
 
 ROLES = {
@@ -35,19 +35,22 @@ def conversation_in(value: Any) -> Any:
     return value
 
 
-def as_messages(value: Any, column: str) -> list[dict[str, Any]]:
+def as_messages(value: Any, column: str, prefills: bool) -> list[dict[str, Any]]:
     value = conversation_in(readable(value, column))
     # A question may open by quoting such a list; then it goes on after the list.
     if isinstance(value, str) and SURELY_MESSAGES.match(value) and (value.rstrip()[-1] == "]" or "}]" not in value):
         raise BadRow(f"'{column}' starts like a list of messages, but cannot be read as one. Save it as whole JSON.")
     if isinstance(value, list | dict):
-        messages = [_message(entry, column) for entry in (value if isinstance(value, list) else [value])]
+        messages = [as_message(entry, column) for entry in (value if isinstance(value, list) else [value])]
     else:
         messages = [{"role": "user", "content": as_text(value)}]
     if not any(message["content"].strip() for message in messages):
         raise BadRow(f"'{column}' is empty. Fill in the prompt or remove the row.")
-    if messages[-1]["role"] == "assistant":
-        raise BadRow(f"'{column}' ends with the assistant's turn, which would give the answer away. Remove that turn.")
+    if messages[-1]["role"] == "assistant" and not prefills:
+        raise BadRow(
+            f"'{column}' ends with the assistant's turn, which would give the answer away. Remove that turn, or have "
+            "the model go on with it by data.continue_final_message=true."
+        )
     return messages
 
 
@@ -56,18 +59,29 @@ def _fields(entry: Any) -> dict[str, Any]:
     return {fold(str(key)): item for key, item in entry.items() if item is not None} if isinstance(entry, dict) else {}
 
 
-def _message(entry: Any, column: str) -> dict[str, Any]:
+def as_message(entry: Any, column: str) -> dict[str, Any]:
     fields = _fields(entry)
     role, content = (
         next((fields.pop(key) for key in keys if key in fields), None) for keys in (ROLE_KEYS, CONTENT_KEYS)
     )
     if isinstance(content, list):
         content = "\n".join(_text_part(part, column) for part in content)
+    if calls := unpacked(fields.get("tool_calls")):
+        if not isinstance(calls, list):
+            raise BadRow(f"'{column}' has 'tool_calls' that are no list.")
+        fields["tool_calls"], content = list(map(_call, without_nulls(calls))), content or ""
     if not isinstance(role, str) or not isinstance(content, str):
         raise BadRow(f"'{column}' must be text, or a list of messages whose 'role' and 'content' are text.")
     for name, value in fields.items():
         refuse_media(name, value)
     return {"role": role_of(role), "content": content} | fields
+
+
+def _call(call: Any) -> Any:
+    """OpenAI's format has the arguments as JSON text, and chat templates want them as an object."""
+    if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+        return call | {"function": function | {"arguments": unpacked(function.get("arguments") or {})}}
+    return call
 
 
 def _text_part(part: Any, column: str) -> str:

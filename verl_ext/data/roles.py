@@ -39,7 +39,9 @@ class ColumnRoles:
         for name, value in row.items():
             self.check_media(name, value)
         column = self.fields.get("prompt")
-        messages = as_messages(row.get(column), column) if column else [{"role": "user", "content": ""}]
+        messages = [{"role": "user", "content": ""}]
+        if column:
+            messages = as_messages(row.get(column), column, self.settings.prefills)
         if self.settings.prompt_template:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
             last["content"] = fill(

@@ -21,7 +21,7 @@ from verl_ext.data.digest import table_digest
 from verl_ext.data.messages import as_messages
 from verl_ext.data.readers.files import read_tables
 from verl_ext.data.roles import ColumnRoles
-from verl_ext.data.table import BATCH_ROWS, Table, is_filled, turns_of
+from verl_ext.data.table import BATCH_ROWS, Table, is_filled, matches, turns_of
 from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.template import labels, placeholders, render
 from verl_ext.data.visibility import leak_warnings, may_be_needed, unseen_notes
@@ -109,7 +109,9 @@ class Rows:
                 yield pa.array(texts, pa.large_string())
 
     def cell_text(self, value: Any, column: str, is_prompt: bool, label: str | None) -> str:
-        return JOINT.join(turn["content"] for turn in as_messages(value, column)) if is_prompt else render(value, label)
+        if not is_prompt:
+            return render(value, label)
+        return JOINT.join(turn["content"] for turn in as_messages(value, column, self.settings.columns.prefills))
 
     def texts_of(self, rows: np.ndarray) -> pa.Array:
         chosen, start, pieces = np.isin(np.arange(len(self)), rows), 0, []
@@ -129,13 +131,21 @@ class Rows:
         for roles, texts in self.texts():
             probe = dict.fromkeys(roles.fields.values(), "x")
             try:
-                overhead = len(self.builder.encode(roles.messages(probe))[1]) + SLACK
+                overhead = len(self.builder.template.encode(roles.messages(probe))[1]) + SLACK
             except BadRow:  # the template wants more than one plain turn, so only real rows can tell
                 overhead = self.builder.settings.max_length
             repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.fields))
             parts = pc.count_substring(texts, JOINT).to_numpy() + 1
             bounds.append(pc.binary_length(texts).to_numpy() * repeats + parts * overhead)
         return np.concatenate(bounds)
+
+    @property
+    def have_more_than_text(self) -> bool:
+        """Whether tools or calls may lengthen a prompt, which `token_bounds` knows nothing of."""
+        return bool(self.builder.settings.casting) or any(
+            "tools" in table.arrow.column_names or any(_has_calls(table, column) for column in roles.fields.values())
+            for table, roles in zip(self.tables, self.roles, strict=True)
+        )
 
     def data_sources(self, rows: np.ndarray) -> set[str]:
         found = set()
@@ -153,3 +163,7 @@ def _filled_rows(table: Table, column: str) -> Iterator[dict[str, Any]]:
         if cells.null_count < len(cells):
             values = enumerate(table.values(cells), number * BATCH_ROWS)
             yield from (table.row(index) for index, value in values if not is_blank(value))
+
+
+def _has_calls(table: Table, column: str) -> bool:
+    return any("tool_calls" in str(cells.type) or matches(cells, "tool_calls") for cells in table.batches(column))

@@ -1,6 +1,7 @@
 """The numbered streams of training and validation tasks, and the checks made before a run starts."""
 
 import hashlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
+from verl_ext.data.casting import casting_warnings
 from verl_ext.data.format_1 import Format1Rows
 from verl_ext.data.order import Order
 from verl_ext.data.rows import Rows
@@ -49,13 +51,18 @@ class TaskStream:
         epoch, _, index = self.order.locate(draw)
         return self._rows.raw_row(int(self._chosen[index]), draw, epoch)
 
+    def some_rows(self) -> Iterator[RawRow]:
+        """All of a small data set, and rows from all over a large one."""
+        for index in np.unique(np.linspace(0, len(self) - 1, SAMPLE).round().astype(int)):
+            yield self._rows.raw_row(int(self._chosen[index]))
+
     def check(self, label: str, notes: list[str]) -> None:
         """Find overlong prompts, and a transform's faults, now rather than hours into the run."""
         builder, rows, policy = self._builder, self._rows, self._builder.settings.overlong
         limit, refuse = builder.settings.max_length, policy == "error"
         builder.build_whole(self.raw_row(0))
         suspects = self._chosen
-        if not builder.code:
+        if not builder.code and not rows.have_more_than_text:
             suspects = suspects[rows.token_bounds[suspects] > limit]
         tried = suspects
         if len(suspects) > SAMPLE and (builder.code or not refuse):
@@ -103,7 +110,7 @@ class Datasets:
 def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
     """Read and check the data. `tokenizer` saves loading it again."""
     builder = TaskBuilder(data.prompts, load_tokenizer(data.prompts.model) if tokenizer is None else tokenizer)
-    notes = [] if builder.chat else ["Prompts are plain text, without a chat template."]
+    notes = [] if builder.template.is_used else ["Prompts are plain text, without a chat template."]
     warnings: list[str] = []
     train_rows = Rows(data.training, data, builder, notes, warnings)
     has_val_files = data.validation and data.most_validation_rows != 0
@@ -120,7 +127,15 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
             )
     training = TaskStream(train_rows, train, training=True)
     validation = TaskStream(val_rows, val, training=False) if len(val) else None
+    if data.prompts.casting or any("agent_name" in table.arrow.column_names for table in train_rows.tables):
+        warnings += casting_warnings(map(builder.cast, training.some_rows()), data.prompts.casting)
     training.check("training", notes)
+    tools = data.prompts.casting and data.prompts.casting.tools
+    if (tools := tools or builder.cast(training.raw_row(0)).tools) and builder.template.ignores(tools):
+        warnings.append(
+            "The chat template ignores `tools=`, so the model is not told of its tools. Describe them in the prompt, "
+            "or give a template that does in actor_rollout_ref.model.custom_chat_template."
+        )
     if validation:
         validation.check("validation", notes)
     return Datasets(training, validation, builder.tokenizer, notes, warnings)

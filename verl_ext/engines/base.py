@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 FinishReason = Literal["stop", "length", "abort"]
+IsComplete = Callable[[list[int]], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class Request:
     """The positions in the prompt that earlier turns sampled, so that what was cached then serves again."""
     goes_on: bool = False
     """Whether another turn may follow, for which the answer is then kept in the cache while there is room."""
-    is_complete: Callable[[list[int]], bool] | None = None
+    is_complete: IsComplete | None = None
     """Asked of the answer so far after each token, as for stop strings. True ends it with the reason `stop`."""
 
 

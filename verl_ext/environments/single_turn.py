@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from verl_ext.core.seeding import derive_seed
+from verl_ext.core.episode import Turn
 from verl_ext.core.task import Task
 from verl_ext.environments.base import Policy
+from verl_ext.environments.judging import reward_request
 from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.scoring import RewardRequest
 from verl_ext.system.timeline import span
 
 
@@ -15,16 +15,13 @@ class SingleTurn:
         self._tokenizer, self._scorer = tokenizer, scorer
 
     async def play(self, task: Task, policy: Policy) -> None:
-        policy.observe(task.token_ids or [])
-        answer, episode = await policy.sample(), policy.episode
-        episode.text = self._tokenizer.decode(answer, skip_special_tokens=True)
-        request = RewardRequest(
-            task,
-            response=episode.text,
-            response_length=len(answer),
-            truncated=episode.end == "length",
-            seed=derive_seed(policy.seed, "reward"),
-            raw_response=self._tokenizer.decode(answer, skip_special_tokens=False),
+        episode, turn = policy.episode, Turn(task.token_ids or [], policy.seed)
+        await policy.sample(turn)
+        episode.add(turn)
+        episode.end, episode.text = (
+            turn.finish_reason,
+            self._tokenizer.decode(episode.sampled, skip_special_tokens=True),
         )
         with span("reward"):
+            request = reward_request(task, episode, policy.seed, self._tokenizer, task.text)
             episode.reward = await self._scorer.score(request)

@@ -10,7 +10,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from verl_ext.config.settings import RewardModelSettings
 from verl_ext.core.errors import UserError
-from verl_ext.core.task import Task
 from verl_ext.data.tokenizer import fixed_date
 from verl_ext.models.config import load_model_config
 from verl_ext.models.loading import load_checked, require_embeddings, require_whole
@@ -47,14 +46,12 @@ class RewardModel:
             self._model.to(device)
             torch.cuda.empty_cache()
 
-    def encode(self, task: Task, response: str) -> Encoded:
-        messages = task.messages or [{"role": "user", "content": task.text}]
+    def encode(self, messages: list[dict[str, Any]]) -> Encoded:
         chat = bool(self._tokenizer.chat_template)
         if chat:
-            turns = [*messages, {"role": "assistant", "content": response}]
-            texts = [self._tokenizer.apply_chat_template(turns, tokenize=False, **self._date)]
+            texts = [self._tokenizer.apply_chat_template(messages, tokenize=False, **self._date)]
         else:
-            texts = ["\n\n".join(message["content"] for message in messages), response]
+            texts = ["\n\n".join(message["content"] for message in messages[:-1]), messages[-1]["content"]]
         encoded = self._tokenizer(*texts, add_special_tokens=not chat, truncation=True, max_length=self._limit)
         return {name: torch.tensor(values) for name, values in encoded.items()}
 

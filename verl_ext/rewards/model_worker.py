@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from verl_ext.config.settings import RewardModelSettings
-from verl_ext.core.task import Task
 from verl_ext.kernels.threads import set_threads
 from verl_ext.rewards.model import Encoded, RewardModel
 from verl_ext.system.activity import Activity
@@ -15,8 +14,7 @@ T = TypeVar("T")
 
 
 class _Answer(NamedTuple):
-    task: Task
-    text: str
+    messages: list[dict[str, Any]]
     score: asyncio.Future[float]
 
 
@@ -36,8 +34,8 @@ class RewardModelWorker:
         self._model = await self._on_thread(RewardModel, settings)
         await self.wake()
 
-    async def score(self, task: Task, response: str) -> float:
-        self._waiting.append(_Answer(task, response, score := asyncio.get_running_loop().create_future()))
+    async def score(self, messages: list[dict[str, Any]]) -> float:
+        self._waiting.append(_Answer(messages, score := asyncio.get_running_loop().create_future()))
         if not self._serving or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         return await score
@@ -69,7 +67,7 @@ class RewardModelWorker:
                         own.score.set_exception(error)
 
     async def _score_all(self, answers: list[_Answer]) -> None:
-        inputs = await self._on_thread(lambda: [self._model.encode(own.task, own.text) for own in answers])
+        inputs = await self._on_thread(lambda: [self._model.encode(own.messages) for own in answers])
         for batch in self._batches(inputs):
             await self._awake.wait()
             scores = await self._on_thread(self._model.scores, [inputs[index] for index in batch])

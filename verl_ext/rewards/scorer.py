@@ -34,7 +34,7 @@ class Scorer:
         """A reward's failure is in the result. Only a pool that cannot run at all raises."""
         if self._models:
             model = self._models[request.task.draw % len(self._models)]  # siblings end together, and make a batch
-            request = replace(request, model_score=await model.score(request.task, request.response))
+            request = replace(request, model_score=await model.score(request.messages))
         if not self._settings.processes:
             return await self._scoring.begin(request)
         outcome, where = await self.pool.call(request), request.task.where
@@ -46,12 +46,19 @@ class Scorer:
 
 async def try_reward(settings: RewardSettings, task: Task) -> Reward:
     """Score a made-up answer that states the truth, so that a broken reward shows before any model loads."""
-    response = f"Answer: {task.ground_truth}"
-    raw_response = f"</think>{response}"  # in case the template opens a thinking block
+    text = f"Answer: {task.ground_truth}"
+    request = RewardRequest(task=task, response=text, before_last_turn="", raw_response=text, response_ids=[0], seed=0)
+    if (reward := await score_once(settings, request)).error:
+        raise UserError(reward.error)
+    return reward
+
+
+async def score_once(settings: RewardSettings, request: RewardRequest) -> Reward:
+    task, response = request.task, request.response
     scorer = Scorer(replace(settings, processes=min(settings.processes, 1)))
     try:
         await scorer.start()
-        reward = await scorer.score(RewardRequest(task, response, 1, False, seed=0, raw_response=raw_response))
+        reward = await scorer.score(request)
     finally:
         await scorer.close()
     if reward.timed_out:
@@ -60,5 +67,6 @@ async def try_reward(settings: RewardSettings, task: Task) -> Reward:
             "Make it faster, or raise reward.timeout_s."
         )
     if reward.error:
-        raise UserError(f"{reward.error}\nThe response tried was {response!r:.100}; a reward must take any text.")
+        advice = f"The response tried was {response!r:.100}; a reward must take any text."
+        return replace(reward, error=f"{reward.error}\n{advice}")
     return reward

@@ -4,13 +4,10 @@ import asyncio
 import copy
 import importlib
 import inspect
-import math
-import numbers
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from decimal import Decimal
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,26 +17,47 @@ from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.task import Task
+from verl_ext.core.values import as_extras
+from verl_ext.data.chat_template import with_reply
 from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.builtin import forgiving, scorer_for
 from verl_ext.user_code import describe
+from verl_ext.user_code.tools import accepted, required_arguments
 
 ASYNC_CALLS = 64
 """Calls of an async reward that one process has in flight."""
+VERL_ARGUMENTS = ("data_source", "ground_truth", "extra_info", "solution_str")
+OWN_ARGUMENTS = ("prompt", "messages", "raw_response", "response_ids", "finish_reason", "step")
+"""These go only to a function that names them."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RewardRequest:
     task: Task
     response: str
-    response_length: int
-    """Tokens that the policy sampled."""
-    truncated: bool
+    """The last turn, and so never a tool's text."""
     seed: int
-    raw_response: str | None = None
-    """The response with its special tokens, which may include `<think>`."""
+    raw_last_turn: str | None = None
+    """That turn with its special tokens, which may include `<think>`."""
+    before_last_turn: str | None = None
+    """The text that the model read just before it, which may have opened its thinking. None for the prompt."""
+    raw_response: str = ""
+    """All that the policy sampled, with its special tokens."""
+    response_ids: list[int] = field(default_factory=list)
+    finish_reason: str = "stop"
+    step: int = 0
+    conversation: list[dict[str, Any]] | None = None
+    """None for the task's messages and the response."""
     model_score: float = 0.0
     """What the reward model gave it."""
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return self.conversation or with_reply(self.task.messages, {"role": "assistant", "content": self.response})
+
+    def argument(self, name: str) -> Any:
+        renamed = {"solution_str": self.response, "prompt": self.task.text}
+        return renamed[name] if name in renamed else getattr(self.task if name in VERL_ARGUMENTS else self, name)
 
 
 class Scoring:
@@ -56,13 +74,16 @@ class Scoring:
         function = part.code.load()
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             self.capacity = ASYNC_CALLS
-        parameters = inspect.signature(function).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        names = [*accepted(function, dict.fromkeys(VERL_ARGUMENTS))]
+        names += [name for name in OWN_ARGUMENTS if name in inspect.signature(function).parameters]
+        if missing := [name for name in required_arguments(function) if name not in (*names, *part.kwargs)]:
+            raise UserError(
+                f"The reward {part.code} needs the argument '{missing[0]}'. On offer, by name: "
+                f"{', '.join(VERL_ARGUMENTS + OWN_ARGUMENTS)}, and its reward_kwargs. Other columns are in extra_info."
+            )
 
         def call(request: RewardRequest) -> Any:
-            offered = {key: getattr(request.task, key) for key in ("data_source", "ground_truth", "extra_info")}
-            offered["solution_str"] = request.response
-            arguments = {key: value for key, value in offered.items() if takes_all or key in parameters}
+            arguments = {name: request.argument(name) for name in names}
             return function(**copy.deepcopy(arguments | part.kwargs))  # so that no call can alter a later one
 
         return call
@@ -95,7 +116,7 @@ class Scoring:
                 output = await output if inspect.isawaitable(output) else output
                 if isinstance(output, BaseException):
                     raise output
-                values[part.name] = _as_extras(output)
+                values[part.name] = as_extras(output)
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) or ((task := asyncio.current_task()) and task.cancelling()):
                     raise
@@ -115,16 +136,16 @@ class Scoring:
                 owners = [name for name in values if key in values[name]]
                 if len(owners := [name for name in owners if name in explicit] or owners) == 1:
                     extras[key] = values[owners[0]][key]
-        overlong = self._settings.overlong
-        penalty = overlong_penalty(overlong, request.response_length) if overlong else 0.0
-        if overlong and overlong.log:
-            extras |= {"overlong_reward": penalty, "overlong": penalty < 0}
-        return Reward(total + penalty, extras)
+        return shaped(total, extras, self._settings.overlong, len(request.response_ids))
 
 
-def overlong_penalty(overlong: Overlong, length: int) -> float:
-    excess = length - (overlong.limit - overlong.buffer)
-    return -overlong.factor * excess / overlong.buffer if excess > 0 else 0.0
+def shaped(score: float, extras: dict[str, Any], overlong: Overlong | None, length: int) -> Reward:
+    """`length` counts the tokens that the policy sampled."""
+    excess = length - (overlong.limit - overlong.buffer) if overlong else 0
+    penalty = -overlong.factor * excess / overlong.buffer if overlong and excess > 0 else 0.0
+    if overlong and overlong.log:
+        extras = extras | {"overlong_reward": penalty, "overlong": penalty < 0}
+    return Reward(score + penalty, extras)
 
 
 def _builtin(request: RewardRequest) -> Any:
@@ -132,31 +153,7 @@ def _builtin(request: RewardRequest) -> Any:
     if truth is None or isinstance(truth, list | dict):
         raise TypeError(f"Built-in scorers need one text or number as the ground truth, not {truth!r:.80}.")
     text = np.format_float_positional(truth, trim="-") if isinstance(truth, float) else str(truth)
-    scorer, response = scorer_for(request.task.data_source), request.response
-    if scorer is forgiving:
-        response = with_tags(response, request.raw_response, request.task.text)
-    return scorer(response, text, request.truncated)
-
-
-def _as_extras(output: Any) -> dict[str, Any]:
-    extras = _plain(output if isinstance(output, Mapping) else {"score": output})
-    if not isinstance(extras.get("score"), int | float) or not isinstance(extras.get("acc", 0), int | float):
-        raise ValueError(
-            f"It returned {output!r:.200}. Return a finite number, or a dict whose 'score' (and 'acc', if any) is one."
-        )
-    return extras | {"score": float(extras["score"])}
-
-
-def _plain(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy and torch
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real | Decimal):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set):
-        return [_plain(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
-    return str(value)
+    scorer = scorer_for(request.task.data_source)
+    before = request.task.text if request.before_last_turn is None else request.before_last_turn
+    response = with_tags(request.response, request.raw_last_turn, before) if scorer is forgiving else request.response
+    return scorer(response, text, request.finish_reason != "stop")

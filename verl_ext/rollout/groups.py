@@ -19,7 +19,7 @@ def summarise(task: Task, episodes: dict[str, Episode], transcribe: bool, with_v
     summaries, transcripts = [], []
     for sibling, (key, episode) in enumerate(episodes.items()):
         own = episode.reward
-        reward = replace(own, score=worst.score, extras=worst.extras) if own.error else own
+        reward = replace(own, score=worst.score, extras=worst.extras) if own.error and not own.left_out else own
         summaries.append(_summary(key, task, episode, reward))
         if transcribe:
             versions = {"versions": episode.versions} if with_versions else {}
@@ -36,7 +36,7 @@ def summarise(task: Task, episodes: dict[str, Episode], transcribe: bool, with_v
 
 def _summary(key: str, task: Task, episode: Episode, reward: Reward) -> Summary:
     tokens, versions = [token for segment in episode.segments for token in segment.tokens], episode.versions
-    prompt_length = episode.segments[0].trained.index(True)
+    prompt_length = episode.segments[0].trained.index(True) if versions else 0
     return Summary(
         key=key,
         draw=task.draw,
@@ -46,11 +46,14 @@ def _summary(key: str, task: Task, episode: Episode, reward: Reward) -> Summary:
         segment_lengths=tuple(len(segment.tokens) for segment in episode.segments),
         truncated=episode.end == "length",
         token_checksum=_checksum(tokens[prompt_length:]),
-        versions=(min(versions), max(versions)),
+        versions=(min(versions, default=0), max(versions, default=0)),
+        end=episode.end,
+        activity=episode.activity,
     )
 
 
 def _transcript(task: Task, sibling: int, episode: Episode, reward: Reward) -> dict[str, Any]:
+    of_agent = {"end": episode.end, "left_out": reward.left_out} | episode.shown if episode.activity else {}
     return {
         "draw": task.draw,
         "row": task.row_index,
@@ -59,10 +62,10 @@ def _transcript(task: Task, sibling: int, episode: Episode, reward: Reward) -> d
         "prompt": task.text,
         "response": episode.text,
         "ground_truth": task.ground_truth,
-        "score": reward.score,
+        "score": None if reward.left_out else reward.score,
         "extras": {"error": reward.error} if reward.error else reward.extras,
         "finish_reason": episode.end,
-    }
+    } | of_agent
 
 
 def _checksum(tokens: list[int]) -> int:

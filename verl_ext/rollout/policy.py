@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from verl_ext.core.episode import Episode, Segment
+from verl_ext.core.episode import Episode, Segment, Turn
 from verl_ext.core.sampling import Sampling
 from verl_ext.core.seeding import derive_seed
-from verl_ext.engines.base import Completion, Engine, FinishReason, Request
+from verl_ext.engines.base import Completion, Engine, FinishReason, IsComplete, Request
 from verl_ext.system.timeline import span
 from verl_ext.weights.parcels import Bucket
 
@@ -32,20 +34,21 @@ class PausableEngine:
         self.version = version
         self.running.set()
 
-    async def extend(self, segment: Segment, request: Request) -> FinishReason:
-        """Sample onto the end of the segment, which is the request's prompt. If cancelled, it keeps what it had."""
-        limit = request.sampling.max_tokens
-        while (done := len(segment.tokens) - len(request.prompt)) < limit:
+    async def sample(self, answer: Segment, request: Request) -> FinishReason:
+        """Sample into the empty segment. If cancelled, it keeps what it had."""
+        limit, is_complete = request.sampling.max_tokens, request.is_complete
+        while (done := len(answer.tokens)) < limit:
             while not self.running.is_set():
                 await self.running.wait()
-            piece = Request(
+            piece = replace(
+                request,
                 id=f"{request.id}/{self.version}/{done}",
-                prompt=list(segment.tokens),
+                prompt=request.prompt + answer.tokens,
                 sampling=replace(request.sampling, max_tokens=limit - done),
                 seed=derive_seed(request.seed, "from", done),
-                priority=request.priority,
+                is_complete=partial(_after, list(answer.tokens), is_complete) if done and is_complete else is_complete,
             )
-            if (reason := await self._generate(segment, piece)) != "abort":
+            if (reason := await self._generate(answer, piece)) != "abort":
                 return reason
         return "length"
 
@@ -68,23 +71,53 @@ class PausableEngine:
             await asyncio.wait(running.values(), timeout=1)
 
 
+def _after(earlier: list[int], is_complete: IsComplete, tokens: list[int]) -> bool:
+    return is_complete(earlier + tokens)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """What the episodes of one draw share."""
+
+    engine: PausableEngine
+    sampling: Sampling
+    stop: tuple[str, ...]
+    tokenizer: Any
+    priority: int
+
+    def stop_check(self, own: tuple[str, ...]) -> IsComplete | None:
+        if not (strings := self.stop + own):
+            return None
+        tail = max(len(string.encode()) for string in strings) + 2  # a token has at least a byte
+
+        def is_complete(tokens: list[int]) -> bool:
+            text = self.tokenizer.decode(tokens[-tail:], skip_special_tokens=False)
+            return any(string in text for string in strings)
+
+        return is_complete
+
+
 class RecordingPolicy:
-    def __init__(self, engine: PausableEngine, sampling: Sampling, key: str, seed: int, priority: int) -> None:
-        self._engine, self._sampling, self._key, self._priority = engine, sampling, key, priority
-        self.episode, self.seed, self._turns = Episode(), seed, 0
+    def __init__(self, sampler: Sampler, key: str, seed: int) -> None:
+        self._sampler, self._key, self.episode, self.seed = sampler, key, Episode(), seed
+        self._turns: list[Turn] = []
 
-    def observe(self, tokens: list[int]) -> None:
-        self.episode.segments[-1].add_observed(tokens)
+    @property
+    def tokens_sampled(self) -> int:
+        """With those of turns that were given up."""
+        return sum(len(turn.answer.tokens) for turn in self._turns)
 
-    async def sample(self) -> list[int]:
-        segment, turn = self.episode.segments[-1], self._turns
-        self._turns += 1
+    async def sample(self, turn: Turn, goes_on: bool = False) -> None:
+        sampler, (context, sampled) = self._sampler, turn.context()
+        self._turns.append(turn)
         request = Request(
-            id=f"{self._key}/{turn}",
-            prompt=list(segment.tokens),
-            sampling=replace(self._sampling, max_tokens=self._sampling.max_tokens - len(self.episode.sampled)),
-            seed=derive_seed(self.seed, "turn", turn) if turn else self.seed,
-            priority=self._priority,
+            id=f"{self._key}/{len(self._turns)}",
+            prompt=context,
+            sampling=replace(sampler.sampling, max_tokens=turn.max_tokens or sampler.sampling.max_tokens),
+            seed=turn.seed,
+            priority=sampler.priority,
+            sampled=sampled,
+            goes_on=goes_on,
+            is_complete=sampler.stop_check(turn.stop),
         )
-        self.episode.end = await self._engine.extend(segment, request)
-        return segment.tokens[len(request.prompt) :]
+        turn.finish_reason = await sampler.engine.sample(turn.answer, request)

@@ -17,11 +17,12 @@ from verl_ext.core.task import Task
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.engines import start_engine
 from verl_ext.environments.base import Environment
-from verl_ext.environments.single_turn import SingleTurn
+from verl_ext.environments.choice import start_environment
+from verl_ext.environments.replay import record_of
 from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise
-from verl_ext.rollout.policy import PausableEngine, RecordingPolicy
+from verl_ext.rollout.policy import PausableEngine, RecordingPolicy, Sampler
 from verl_ext.system.activity import Activity
 from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import keep_spans, trace_events
@@ -55,25 +56,28 @@ class RolloutWorker:
             if self._reward_model and settings.reward.model:  # only now: vLLM has been measuring the GPU's memory
                 await self._reward_model.load(settings.reward.model)
 
+        async def prepare_environment() -> None:
+            self._tokenizer = load_tokenizer(settings.engine.model)
+            scorer = Scorer(settings.reward, [self._reward_model] if self._reward_model else reward_pool)
+            self._environment = await start_environment(settings, self._tokenizer, scorer, self._run)
+
         await self.close()
         keep_spans(profiles)
-        self._reward_model = RewardModelWorker(self._threads) if settings.reward.model and not reward_pool else None
-        self._settings, scorer = (
-            settings,
-            Scorer(settings.reward, [self._reward_model] if self._reward_model else reward_pool),
-        )
-        self._run.push_async_callback(scorer.close)
+        has_own_model = settings.reward.model and not reward_pool and not settings.replays
+        self._settings, self._reward_model = settings, RewardModelWorker(self._threads) if has_own_model else None
         self._listener = Listener(torch.device(settings.engine.device))
         self._run.callback(self._listener.close)
-        await together([scorer.start(), start()])
-        tokenizer = load_tokenizer(settings.engine.model)
-        self._stop_ids = () if settings.ignore_eos else stop_token_ids(settings.engine.model, tokenizer)
-        self._environment = SingleTurn(tokenizer, scorer)
+        await together([prepare_environment(), start()])
+        own_ids = () if settings.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
+        self._stop_ids = tuple(sorted({*own_ids, *settings.stop_ids}))
         return self._engine.engine.notes
 
     async def close(self) -> None:
+        playing = list(self._playing.values())
         for ticket in list(self._playing):
             await self.abort(ticket)
+        if playing:  # so that their environments are released
+            await asyncio.wait(playing, timeout=5)
         await self._run.aclose()
 
     async def play(self, task: Task, attempt: Attempt) -> Group | Aborted:
@@ -82,10 +86,9 @@ class RolloutWorker:
         group = settings.validation if attempt.validation else settings.training
         sampling = replace(group.sampling, stop_ids=self._stop_ids)
         priority = -1 if attempt.validation else task.draw  # the trainer is waiting for validation
+        sampler = Sampler(self._engine, sampling, settings.stop, self._tokenizer, priority)
         policies = {
-            key: RecordingPolicy(
-                self._engine, sampling, key, derive_seed(settings.seed, stream, task.draw, n), priority
-            )
+            key: RecordingPolicy(sampler, key, derive_seed(settings.seed, stream, task.draw, n))
             for n, key in enumerate(attempt.keys(group.size) if task.token_ids else [])
         }
         playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, list(policies.values())))
@@ -96,11 +99,13 @@ class RolloutWorker:
             playing.cancel()
         episodes = {key: policy.episode for key, policy in policies.items()}
         if playing.cancelled():
-            return Aborted(sum(len(episode.sampled) for episode in episodes.values()))
+            return Aborted(sum(policy.tokens_sampled for policy in policies.values()))
         playing.result()
         if not attempt.validation:
-            await self._store.put({key: episode.columns() for key, episode in episodes.items()})
-        return summarise(task, episodes, attempt.transcribe, settings.mixes_versions and not attempt.validation)
+            await self._store.put({key: own.columns() for key, own in episodes.items() if not own.reward.left_out})
+        summary = summarise(task, episodes, attempt.transcribe, settings.mixes_versions and not attempt.validation)
+        record = record_of(task, {own.seed: own.episode for own in policies.values()}) if settings.records else None
+        return replace(summary, record=record)
 
     async def abort(self, ticket: int) -> None:
         if playing := self._playing.pop(ticket, None):

@@ -1,18 +1,22 @@
 """Putting a prepared run's components together on a set of workers."""
 
+import json
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from verl_ext.checkpoint import names
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.checkpoint.run_folder import writing_to
 from verl_ext.config.checks import guarantee
 from verl_ext.config.settings import RolloutSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
+from verl_ext.core.task import Task
 from verl_ext.core.text import printable
 from verl_ext.data.loader import Loader
 from verl_ext.run.collector import Collector
@@ -69,6 +73,8 @@ class Run(Preparation):
             )
             logger.info("Resuming from %s", start.folder)
         self._tracker.start(progress.step if start else None)
+        if self.plan.rollout.records:
+            self._tracker.write_file(Path(names.RECORDED_AGENT), json.dumps(self.plan.agent_description))
         loader = Loader(self.plan.data)
         try:
             await supervisor.while_starting(loader.start(), "the loader processes")
@@ -95,15 +101,21 @@ class Run(Preparation):
         self, progress: Progress, workers: Workers, loader: Loader, supervisor: Supervisor, on_step: OnStep
     ) -> Trainer:
         plan, rows, held_out = self.plan, self.data.train, self.data.validation
+
+        async def training_task(draw: int) -> Task:
+            task = await loader.task(rows, draw)
+            return replace(task, record=self.record.of_training(draw)) if self.record else task
+
         schedule = Schedule(plan.schedule, self.total_steps)
         draws = progress.cursor, plan.epochs * len(rows) if plan.epochs else None
-        collector = Collector(plan.buffer, schedule, self.algorithm, workers, partial(loader.task, rows), draws)
+        collector = Collector(plan.buffer, schedule, self.algorithm, workers, training_task, draws)
         validator = Validator(
             plan.validation,
             size=len(held_out or ()),
             tasks=partial(loader.task, held_out or rows),
             play=lambda task, transcribe: workers.replicas.play(task, validation=True, transcribe=transcribe),
             engines_at=collector.engines_at,
+            record=self.record,
         )
         saver = Saver(plan.saving, schedule, self.identity, workers, self._tracker)
         journal = Journal(self._tracker, workers, len(rows), plan.schedule.profiled_steps)

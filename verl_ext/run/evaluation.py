@@ -16,6 +16,7 @@ from verl_ext.config.settings import RolloutSettings, ValidationSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Attempt, Group
 from verl_ext.core.task import Task
+from verl_ext.core.text import printable
 from verl_ext.run.launch import opened
 from verl_ext.run.stop import run_until_stopped
 from verl_ext.system.machine import local_threads
@@ -33,6 +34,7 @@ def evaluate(config: Config, objects: Mapping[str, Any] | None = None) -> dict[s
     with opened(config, objects) as (given, _), tempfile.TemporaryDirectory() as scratch:
         from verl_ext.data.loader import Loader
         from verl_ext.run.preparation import Preparation
+        from verl_ext.run.validation import failure_warnings
 
         loadable = with_model(config, _loadable(config.model, Path(scratch)))
         run = Preparation(loadable, given.plan.gpus_per_node, objects)
@@ -46,8 +48,8 @@ def evaluate(config: Config, objects: Mapping[str, Any] | None = None) -> dict[s
         )
     if dropped := sum(not group.episodes for group in groups):
         logger.warning("%d prompts were too long, and are left out.", dropped)
-    if failures := [own.reward.error for group in groups for own in group.episodes if own.reward.error]:
-        logger.warning("%d answers could not be scored, and count as wrong. The first:\n%s", len(failures), failures[0])
+    for warning in failure_warnings(groups).values():
+        logger.warning("%s", "\n".join(map(printable, warning.splitlines())))
     return evaluation_summary(answers)
 
 

@@ -8,6 +8,7 @@ from verl_ext.buffer.batch import Batch
 from verl_ext.checkpoint import names
 from verl_ext.core.progress import Progress
 from verl_ext.core.summaries import Group, Update
+from verl_ext.run.validation import failure_warnings
 from verl_ext.runtime.workers import Workers
 from verl_ext.tracking.tracker import Tracker
 
@@ -31,13 +32,15 @@ class Journal:
         self.line = (self.line if self.line.get("step") == step else {"step": step}) | metrics
         self._tracker.log(step, metrics, digests)
 
-    def note_timeout(self, batch: Batch) -> str | None:
+    def note_inexact(self, batch: Batch) -> str | None:
         """Why the run is inexact from this batch on, if it is."""
-        if batch.first_timeout is None:
-            return None
-        reason = f"scoring timed out twice at draw {batch.first_timeout}"
-        self._tracker.warn("inexact", f"From here on the run may not repeat bit for bit: {reason}.")
-        return reason
+        if batch.inexact:
+            self._tracker.warn("inexact", f"From here on the run may not repeat bit for bit: {batch.inexact}.")
+        return batch.inexact
+
+    def keep_record(self, step: int, batch: Batch) -> None:
+        """Before the update, so that one which fails can be replayed."""
+        self._write_lines(names.RECORDED_ROLLOUTS, step, batch.records)
 
     async def record_step(self, progress: Progress, batch: Batch, update: Update, timings: dict[str, float]) -> None:
         step, seconds, workers = progress.step, timings["timing_s/step"], self._workers
@@ -47,6 +50,8 @@ class Journal:
                 "Scoring failed; such an answer gets its worst sibling's score, and reward/failures counts them. Make "
                 f"the function return a score for any text, an empty or cut-off answer included. {failure}",
             )
+        if failure := batch.first_left_out:
+            self._tracker.warn("left_out", f"An episode is left out, and agent/left_out counts such cases. {failure}")
         lines = [
             transcript | {"advantage": update.advantages.get(key), "kept": key in update.advantages}
             for group in batch.dumped
@@ -70,12 +75,14 @@ class Journal:
 
     def record_validation(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
         self._dump(names.VALIDATION, step, [transcript for group in groups for transcript in group.transcripts])
-        if failures := [own.reward.error for group in groups for own in group.episodes if own.reward.error]:
-            message = f"{len(failures)} validation answers could not be scored, and count as wrong:\n{failures[0]}"
-            self._tracker.warn("validation_failures", message)
+        self._write_lines(names.RECORDED_VALIDATION, step, [group.record for group in groups if group.record])
+        for key, message in failure_warnings(groups).items():
+            self._tracker.warn(key, message)
         self.log(step, metrics)
 
     def _dump(self, folder: str, step: int, lines: list[dict[str, Any]]) -> None:
+        self._write_lines(folder, step, [json.dumps(line, default=str) for line in lines])
+
+    def _write_lines(self, folder: str, step: int, lines: list[str]) -> None:
         if lines:
-            text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
-            self._tracker.write_file(names.dump(folder, step), text)
+            self._tracker.write_file(names.dump(folder, step), "\n".join(lines) + "\n")

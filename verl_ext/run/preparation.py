@@ -10,11 +10,13 @@ from typing import Any
 from verl_ext.algorithms import make_algorithm
 from verl_ext.algorithms.group_filter import metric_value
 from verl_ext.checkpoint.manifest import Checkpoint, Identity
+from verl_ext.checkpoint.record import Record
 from verl_ext.checkpoint.resume import Resume, differences
-from verl_ext.config.changes import result_settings
+from verl_ext.config.changes import result_settings, with_later_keys
 from verl_ext.config.fitting import is_hopeless, memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
+from verl_ext.config.settings import AgentSettings
 from verl_ext.config.space import space_warning
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
@@ -26,10 +28,12 @@ from verl_ext.models.preflight import check_models, context_problem
 from verl_ext.models.shape import shape_of
 from verl_ext.rewards.builtin import scorer_for
 from verl_ext.rewards.model import check_reward_model
-from verl_ext.rewards.scorer import try_reward
+from verl_ext.rewards.scorer import score_once, try_reward
 from verl_ext.run.identity import Ingredients
 from verl_ext.system.concurrency import run_to_end
 
+TRIED_TASKS = 64
+"""Among which to look for one that the agent plays."""
 _DATE = "data.chat_template_date"
 
 
@@ -37,7 +41,10 @@ class Preparation:
     """With `Run`, this is the one place that holds the whole plan, and hands each component its part."""
 
     def __init__(self, config: Config, gpus_per_node: int, objects: Mapping[str, Any] | None = None) -> None:
-        self.plan = make_plan(config, gpus_per_node, objects)
+        plan = make_plan(config, gpus_per_node, objects)
+        self.record = Record(plan.replayed, plan.run_dir) if plan.replayed else None
+        self.plan = make_plan(config, gpus_per_node, objects, self.record.agent) if self.record else plan
+        self.shown_episode: str | None = None
         self.notes: list[str] = []
         self.warnings: dict[str, str] = {}
         self.start: Checkpoint | None = None
@@ -60,7 +67,15 @@ class Preparation:
                 if not plan.config.trainer.dry_run:  # which may size a run with a stand-in for the model
                     raise UserError(problem)
                 self.warnings["context"] = problem
-        if plan.reward.uses_builtin:
+        if unknown := [token for token in plan.rollout.stop_ids if token >= len(data.tokenizer)]:
+            raise UserError(
+                f"rollout.stop_token_ids has {unknown[0]}, but the tokenizer has {len(data.tokenizer)} tokens."
+            )
+        if self.record:
+            self.notes.append(
+                f"Tools, episode functions and rewards are not called: {plan.replayed} stands in for them."
+            )
+        elif plan.reward.uses_builtin and (plan.reward.is_given or not plan.may_score_itself):
             for source in sorted(
                 data.train.data_sources | (data.validation.data_sources if data.validation else set())
             ):
@@ -87,15 +102,42 @@ class Preparation:
                 raise UserError(problem)
             self.warn("memory", problem)
 
-    def try_user_code(self) -> Reward:
+    def try_user_code(self) -> Reward | None:
+        """Return what the reward gives a made-up answer, if it could be tried."""
         plan = self.plan
         self.algorithm = make_algorithm(plan.algorithm)
+        if self.record:
+            return None
         if not plan.is_local:  # an object that cannot travel is refused now
-            pickle.dumps((plan.reward, plan.algorithm))
-        reward = run_to_end(try_reward(plan.reward, self.first_tasks(1)[0]))
+            pickle.dumps((plan.reward, plan.algorithm, plan.agent))
+        tasks = self.first_tasks(TRIED_TASKS if plan.agent else 1)
+        if plan.agent and (played := next((task for task in tasks if task.row is not None), None)):
+            return run_to_end(self._try_agent(plan.agent, played))
+        reward = run_to_end(try_reward(plan.reward, tasks[0]))
         if plan.algorithm.filter:
             metric_value(plan.algorithm.filter.metric, reward)
         return reward
+
+    async def _try_agent(self, agent: AgentSettings, task: Task) -> Reward | None:
+        """A reward may need what only a real episode has, so its failure here is only a warning."""
+        from verl_ext.environments.hosting.sessions import Hosts
+        from verl_ext.environments.preview import preview
+
+        try:
+            await (hosts := Hosts(agent)).start()
+        finally:
+            await hosts.close()
+        self.shown_episode, request, warning = await preview(agent, self.data.tokenizer, task)
+        if warning:
+            self.warn("call_format", warning)
+        if not self.plan.reward.is_given and (agent.function or agent.toolbox.environment):
+            return None
+        reward = await score_once(self.plan.reward, request)
+        if reward.error:
+            self.warn("trial_reward", f"On a made-up episode: {reward.error}")
+        elif self.plan.algorithm.filter and not (agent.function or agent.toolbox.environment):
+            metric_value(self.plan.algorithm.filter.metric, reward)
+        return None if reward.error else reward
 
     def first_tasks(self, count: int) -> list[Task]:
         tasks = map(self.data.train.task, range(len(self.data.train)))
@@ -107,12 +149,15 @@ class Preparation:
     def _start_at(self, start: Checkpoint | None, given: Config, resume: Resume) -> None:
         earlier = resume.earlier(start)
         self.start = start
-        self.plan = plan = make_plan(_settled(given, earlier), self.plan.gpus_per_node, self.plan.objects)
+        self.plan = plan = make_plan(
+            _settled(given, earlier), self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent
+        )
         self.read_inputs()
         if "strftime_now" in str(self.data.tokenizer.chat_template) and not given.data.chat_template_date:
             day = plan.data.prompts.template_date
             self.notes.append(f"The chat template prints the date. To repeat this run another day, set {_DATE}={day}.")
-        ingredients = Ingredients(result_settings(plan), self.data, plan.data.prompts, plan.reward, plan.algorithm)
+        typed = result_settings(plan) | {"agent.code": plan.agent_description["code"]}
+        ingredients = Ingredients(typed, self.data, plan.data.prompts, plan.reward, plan.algorithm)
         self.identity = Identity(ingredients.describe(), plan.seed)
         before = earlier.settings if earlier else None
         if earlier and earlier.format == 1:
@@ -122,7 +167,9 @@ class Preparation:
                 "corrected since, so rewards and prompts may differ from here on."
             )
         try:
-            resume.require_same_run(start, None if before is None else differences(before, self.identity.settings))
+            resume.require_same_run(
+                start, None if before is None else differences(with_later_keys(before), self.identity.settings)
+            )
         except UserError as refusal:
             self.refusal = refusal
 

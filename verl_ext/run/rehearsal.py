@@ -32,7 +32,8 @@ class Check(NamedTuple):
 
 def with_short_answers(settings: RolloutSettings) -> RolloutSettings:
     sampling = replace(settings.training.sampling, max_tokens=min(16, settings.training.sampling.max_tokens))
-    return replace(settings, training=replace(settings.training, size=4, sampling=sampling))
+    training = replace(settings.training, size=4, sampling=sampling)
+    return replace(settings, training=training, agent=None, replays=False)  # tools may have side effects
 
 
 @dataclass

@@ -64,6 +64,7 @@ class Trainer:
         with span("step", timings):
             with span("gen", timings):
                 batch = await self.stop.unless_requested(self.collector.next_batch())
+            journal.keep_record(self.progress.step + 1, batch or self.collector.buffer.batch)
             if batch is None:
                 logger.info("The last epoch ended in mid-batch, with %s.", self.collector.buffer.batch.describe())
                 return False
@@ -76,7 +77,7 @@ class Trainer:
                 step=self.progress.step + 1,
                 cursor=self.progress.cursor + batch.counts["prompts_examined"],
                 kl_coefficient=update.kl_coefficient,
-                inexact=self.progress.inexact or journal.note_timeout(batch),
+                inexact=self.progress.inexact or journal.note_inexact(batch),
             )
             journal.doing("publishing weights")
             with span("update_weights", timings):

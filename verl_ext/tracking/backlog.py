@@ -36,6 +36,6 @@ class Backlog:
                 self._changes[0]()
                 self._changes.popleft()
             for path, text in list(self._files.items()):
-                path.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, text)
                 del self._files[path]

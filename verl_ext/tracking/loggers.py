@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and MLflow, through their own clients, which are imported only when asked for."""
+"""TensorBoard, Weights & Biases, MLflow and SwanLab, through their own clients, each imported only when asked for."""
 
 import importlib.util
 import io
@@ -123,10 +123,34 @@ class Mlflow:
         return "/".join(part.strip(".") or "_" for part in name.split("/"))
 
 
+class Swanlab:
+    def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
+        import swanlab
+
+        probes = dict.fromkeys(("hardware", "runtime", "requirements", "git", "monitor"), False)
+        # It keeps the first value that it gets for a step, so a resumed run begins a curve of its own.
+        self._run = swanlab.init(
+            project=settings.project,
+            name=settings.experiment + ("" if resumed_step is None else f"-from-{resumed_step}"),
+            log_dir=str(settings.run_dir / "swanlog"),
+            config=settings.config,
+            settings=swanlab.Settings(
+                probe=swanlab.Settings.Probe(**probes), terminal=swanlab.Settings.Terminal(proxy_type="none")
+            ),
+        )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log(dict(metrics), step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
 CLIENTS: dict[str, Callable[[TrackingSettings, int | None], Client]] = {
     "tensorboard": TensorBoard,
     "wandb": Wandb,
     "mlflow": Mlflow,
+    "swanlab": Swanlab,
 }
 
 

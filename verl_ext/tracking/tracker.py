@@ -43,7 +43,7 @@ class Tracker:
         self._step, self._backlog = step, Backlog()  # what waited is later than any checkpoint
         self._metrics = StepLog(run_dir / names.METRICS, step, self._backlog)
         self._digests = StepLog(run_dir / names.DIGESTS, step, self._backlog)
-        for folder in names.DUMP_FOLDERS:
+        for folder in (*names.DUMP_FOLDERS, *names.RECORD_FOLDERS):
             for dumped, path in history.dump_files(run_dir / folder).items():
                 if step is None or dumped > step:
                     path.unlink()

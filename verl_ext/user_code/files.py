@@ -58,18 +58,19 @@ class UserFile:
     def __str__(self) -> str:
         return f"{self.path}:{self.name}"
 
-    def load(self) -> Callable[..., Any]:
+    def module(self) -> ModuleType:
         try:
             imported = {name.partition(".")[0] for text in self.sources.values() for _, name in _imports(text)}
             if "torch" in imported and importlib.util.find_spec("torch"):
                 importlib.import_module("torch")  # imported inside the function, it would miss the first seeding
             if self.path.startswith(PACKAGE):
-                module = importlib.import_module(self.path.removeprefix(PACKAGE))
-            else:
-                module = _SentFiles(Path(self.path), self.sources).import_main()
+                return importlib.import_module(self.path.removeprefix(PACKAGE))
+            return _SentFiles(Path(self.path), self.sources).import_main()
         except (Exception, SystemExit) as error:
             raise UserError(f"Loading {self.path} failed:\n{describe(error)}") from None
-        function = getattr(module, self.name, None)
+
+    def load(self) -> Callable[..., Any]:
+        function = getattr(module := self.module(), self.name, None)
         if not callable(function):
             own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
             raise UserError(f"{self.path} has no function '{self.name}'. Name one of: {', '.join(own) or '(none)'}.")

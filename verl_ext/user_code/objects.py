@@ -62,7 +62,8 @@ class UserObject:
         except (TypeError, pickle.PicklingError) as error:
             raise UserError(
                 f"{self} cannot be sent to another process: {error}. Create such objects inside the function, or keep "
-                "it in this process with trainer.runtime=local and reward.num_workers=0."
+                "it in this process with trainer.runtime=local and reward.num_workers=0 (for a tool or an episode "
+                "function, actor_rollout_ref.rollout.agent.in_process=true)."
             ) from None
 
 

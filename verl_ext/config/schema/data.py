@@ -50,6 +50,8 @@ class Data(Section):
     """Null: whenever the tokenizer has a chat template."""
     apply_chat_template_kwargs: dict[str, Any] = {}
     """Passed to the chat template."""
+    continue_final_message: bool = False
+    """Let a prompt end with the beginning of the assistant's turn, which the model then goes on with."""
     chat_template_date: date | None = None
     """Today's date for a chat template that prints it, as `2026-01-31`. Null: the day on which the run began."""
     filter_overlong_prompts: bool = False

@@ -1,15 +1,16 @@
 """The keys under `actor_rollout_ref.rollout`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    BeforeValidator,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Precision, Section, TopK, TopP
+from verl_ext.config.schema.base import Names, Precision, Section, TopK, TopP
 
 
 class ValSampling(Section):
@@ -28,6 +29,48 @@ class EngineKwargs(Section):
     """Further arguments of vLLM's engine."""
 
 
+class MultiTurn(Section):
+    function_tool_path: str | None = None
+    """Python file, or `pkg://module`, whose public functions are tools; or only those under `@function_tool`."""
+    tool_config_path: str | None = None
+    """verl's YAML list of tool classes."""
+    format: Literal["hermes", "qwen3_coder", "gpt-oss"] = "hermes"
+    """How the model writes a call."""
+    max_assistant_turns: NonNegativeInt | None = None
+    """Generations an episode. Null or 0: no limit with tools, 256 for an episode function."""
+    max_user_turns: NonNegativeInt | None = None
+    """Rounds of tool results an episode. Null or 0: no limit."""
+    max_turn_tokens: Annotated[
+        list[PositiveInt], BeforeValidator(lambda value: [value] if isinstance(value, int) else value or [])
+    ] = []
+    """Tokens that a turn may sample, or a list whose last entry serves all later turns. Empty: all that are left."""
+    max_parallel_calls: PositiveInt | None = None
+    """Calls that run in one turn; the model is told of the others. Null: all."""
+    max_tool_response_length: PositiveInt | None = None
+    """Characters of a tool's result that the model sees. Null: all."""
+    tool_response_truncate_side: Literal["left", "right", "middle"] = "middle"
+    """The part of a longer result that is cut out."""
+
+
+class Agent(Section):
+    function: str | None = None
+    """An episode function, `async def play(task, chat)`, as `file.py:name`."""
+    environment: str | None = None
+    """A class whose methods are tools, as `file.py:Name`. Each episode gets an object of its own."""
+    default_agent_loop: str | None = None
+    """For rows without an `agent_name`: `tool_agent` or `single_turn_agent`. Null: the former, if there are tools."""
+    timeout_s: PositiveFloat = 60.0
+    """Deadline for a tool's call, and for an episode function's work between two replies of the model."""
+    max_retries: NonNegativeInt = 2
+    """Further attempts after a missed deadline, a dead process or an outage. Then the episode is left out."""
+    max_concurrency: PositiveInt = 64
+    """Tool calls that a rollout worker runs at once."""
+    max_processes: PositiveInt = 256
+    """Episodes of a rollout worker that are in the user's code at once. Each has a process from its first call on."""
+    in_process: bool = False
+    """Run tools and episode functions in the rollout worker, where a debugger reaches them, with no deadline."""
+
+
 class Rollout(Section):
     name: Literal["auto", "vllm", "torch"] = "auto"
     """The engine. Auto: vLLM on GPUs, else torch."""
@@ -41,6 +84,10 @@ class Rollout(Section):
     """Keep so many tokens; -1 or 0 keeps all."""
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
+    stop: Names = []
+    """Strings that end an answer, or a turn. The string stays in it."""
+    stop_token_ids: Annotated[list[NonNegativeInt], BeforeValidator(lambda value: value or [])] = []
+    """Tokens that do so, besides the model's own."""
     seed: NonNegativeInt | None = None
     """Seed of sampling alone. Null: `trainer.seed`."""
     val_kwargs: ValSampling = ValSampling()
@@ -79,3 +126,13 @@ class Rollout(Section):
     weight_bucket_mib: PositiveInt = 256
     """Weights travel and are exported in pieces of this size, or of one tensor if larger."""
     engine_kwargs: EngineKwargs = EngineKwargs()
+    multi_turn: MultiTurn = MultiTurn()
+    agent: Agent = Agent()
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.multi_turn.function_tool_path or self.multi_turn.tool_config_path or self.agent.environment)
+
+    @property
+    def has_agent(self) -> bool:
+        return self.has_tools or bool(self.agent.function)

@@ -52,7 +52,7 @@ class Trainer(Section):
     num_learners: PositiveInt | None = None
     """Learner ranks. Null: one a GPU, or one a node on CPU."""
     logger: Annotated[
-        list[Literal["console", "tensorboard", "wandb", "mlflow"]],
+        list[Literal["console", "tensorboard", "wandb", "mlflow", "swanlab"]],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = ["console"]
     """Where metrics go, besides `metrics.jsonl`."""
@@ -64,6 +64,10 @@ class Trainer(Section):
     """Validate every so many steps, if positive. The last step is always validated."""
     dump_prompts: Annotated[int, Field(ge=-1)] = 64
     """Prompts a step or validation whose answers are written to the run folder; 0 none, -1 all."""
+    record_episodes: bool = False
+    """Keep all that came from outside the policy (tools, episode functions, rewards) in `episodes/`."""
+    replay_episodes: str | None = None
+    """The folder of a run that did so. Its record then stands in for all of those."""
     profile_steps: list[PositiveInt] | None = None
     """Steps for which a timeline of all workers is written to `profile/`."""
     save_freq: int = -1

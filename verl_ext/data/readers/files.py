@@ -10,10 +10,12 @@ from typing import Any
 import fsspec
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.readers import addition
+from verl_ext.data.readers import addition, lookup
 from verl_ext.data.readers.folders import shards
 from verl_ext.data.readers.formats import format_of, read_file
 from verl_ext.data.table import Table
+
+_BUILT_IN = dict.fromkeys(addition.NAMES, addition.addition_table) | dict.fromkeys(lookup.NAMES, lookup.lookup_table)
 
 
 def read_tables(sources: list[str | Table], headings: Collection[str], notes: list[str]) -> list[Table]:
@@ -23,10 +25,10 @@ def read_tables(sources: list[str | Table], headings: Collection[str], notes: li
 
 
 def _read_pattern(pattern: str, headings: Collection[str], notes: list[str]) -> list[Table]:
-    if pattern in addition.NAMES:
-        return [addition.addition_table(pattern)]
+    if pattern in _BUILT_IN:
+        return [_BUILT_IN[pattern](pattern)]
     if pattern.startswith("builtin://"):
-        raise UserError(f"There is no data set '{pattern}'. The built-in ones: {', '.join(addition.NAMES)}.")
+        raise UserError(f"There is no data set '{pattern}'. The built-in ones: {', '.join(_BUILT_IN)}.")
     with _reading(pattern):
         system, path = fsspec.core.url_to_fs(pattern)
         files = _files(system, path, pattern)

@@ -28,7 +28,7 @@ def with_tags(response: str, raw_response: str | None, prompt: str) -> str:
             lambda found: found[0] if found["tag"] or found[0] in ordinary else "",
             raw_response,
         )
-    return f"<think>{response}" if _opens_thinking(prompt) else response
+    return f"<think>{response}" if opens_thinking(prompt) else response
 
 
 def without_thinking(response: str) -> str:
@@ -45,7 +45,7 @@ def without_thinking(response: str) -> str:
     return CONTROL.sub(lambda token: token[0] if ANSWER_TAG.match(token[0]) else "\n", reply)
 
 
-def _opens_thinking(prompt: str) -> bool:
+def opens_thinking(prompt: str) -> bool:
     """A tag that an instruction merely names is inside a sentence, or in a turn that has ended."""
     tags = list(THINKING_TAG.finditer(prompt))
     if not tags or not tags[-1]["open"]:

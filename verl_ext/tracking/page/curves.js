@@ -66,5 +66,11 @@ function showBudgets(run) {
 
 function showAgentCurves() {
   const chart = (...description) => lineChart("agent-charts", ...description, AMOUNT);
+  if (!namesLike(/^agent\//).length) return;
   chart("Turns", "In an episode", labelled(/^training\/num_turns\/(mean|max)$/));
+  chart("Calls", "In an episode", { "agent/calls/mean": "mean" });
+  const thatHappened = (pattern) => Object.fromEntries(Object.entries(labelled(pattern)).filter(([name]) => everHappened(name)));
+  chart("Failed calls", "In a step, by kind", thatHappened(/^agent\/failures\/(.+)$/));
+  lineChart("agent-charts", "Ends", "Why episodes ended", thatHappened(/^agent\/ends\/(.+)$/), SHARE);
+  chart("Time in tools", "Seconds an episode", labelled(/^perf\/tool_seconds\/(.+)$/));
 }

@@ -1,0 +1,21 @@
+"""The environment and the reward of `experiment=tool_use`."""
+
+import re
+
+
+class Directory:
+    def reset(self, extra_info: dict[str, str]) -> None:
+        self._codes = {extra_info["user"]: extra_info["code"]}
+
+    def lookup(self, user: str) -> str:
+        """Find a user's code.
+
+        Args:
+            user: The user's first name.
+        """
+        return self._codes.get(user, "unknown user")
+
+
+def compute_score(solution_str: str, ground_truth: str, finish_reason: str) -> bool:
+    """The last turn ends by itself, and its only number is the code."""
+    return finish_reason == "stop" and re.findall(r"\d+", solution_str) == [ground_truth]

@@ -1,0 +1,34 @@
+"""What the agent did in a step's episodes, kept or not."""
+
+from collections import Counter
+
+from verl_ext.core.summaries import Summary
+
+MISTAKES = "malformed", "cut_off", "in_thinking", "unknown_tool", "wrong_arguments", "surplus", "tool_error"
+ENDS = "stop", "length", "max_turns", "failed"
+
+
+class AgentTally:
+    def __init__(self) -> None:
+        self._sums: Counter[str] = Counter()
+        self._ends: Counter[str] = Counter()
+        self._seconds: list[float] = []
+
+    def add(self, episode: Summary) -> None:
+        if activity := episode.activity:
+            self._sums.update(activity.failures, calls=activity.calls, retries=activity.retries)
+            self._ends[episode.end] += 1
+            self._seconds.append(activity.seconds)
+
+    def metrics(self) -> dict[str, float]:
+        if not (count := self._ends.total()):
+            return {}
+        return {
+            "agent/calls/mean": self._sums["calls"] / count,
+            **{f"agent/failures/{kind}": self._sums[kind] for kind in MISTAKES},
+            **{f"agent/ends/{end}": self._ends[end] / count for end in ENDS},
+            "agent/left_out": self._ends["failed"],
+            "perf/agent_retries": self._sums["retries"],
+            "perf/tool_seconds/mean": sum(self._seconds) / count,
+            "perf/tool_seconds/max": max(self._seconds),
+        }

@@ -1,0 +1,65 @@
+"""Reading what a run kept of its episodes, for a replay."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from verl_ext.checkpoint import names
+from verl_ext.core.errors import UserError
+
+_DRAW = re.compile(rb'\{"draw":(\d+),')
+Index = dict[int, tuple[Path, int]]
+
+
+class Record:
+    def __init__(self, run_dir: Path, replaying_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._validations: dict[int, Index] = {}
+        if run_dir.resolve() == replaying_dir.resolve():
+            raise UserError("A replay would write over its own record. Choose another trainer.default_local_dir.")
+        try:
+            self.agent: dict[str, Any] = json.loads((run_dir / names.RECORDED_AGENT).read_text())
+            """The tools' schemas and the digest of the agent's code, so that neither need be loaded."""
+        except (OSError, ValueError):
+            raise UserError(
+                f"trainer.replay_episodes: {run_dir} has no record. Name the folder of a run that had "
+                "trainer.record_episodes=true."
+            ) from None
+
+    def of_training(self, draw: int) -> str | None:
+        return _line(self._training, draw)
+
+    def has_validation(self, step: int) -> bool:
+        return (self._run_dir / names.dump(names.RECORDED_VALIDATION, step)).exists()
+
+    def of_validation(self, step: int, draw: int) -> str | None:
+        if step not in self._validations:
+            self._validations = {step: _index([self._run_dir / names.dump(names.RECORDED_VALIDATION, step)])}
+        return _line(self._validations[step], draw)
+
+    @cached_property
+    def _training(self) -> Index:
+        return _index(sorted((self._run_dir / names.RECORDED_ROLLOUTS).glob("*.jsonl")))
+
+
+def _index(files: list[Path]) -> Index:
+    index = {}
+    for path in files:
+        with path.open("rb") as file:
+            offset = 0
+            for line in file:
+                if (found := _DRAW.match(line)) and line.endswith(b"\n"):
+                    index[int(found[1])] = path, offset
+                offset += len(line)
+    return index
+
+
+def _line(index: Index, draw: int) -> str | None:
+    if draw not in index:
+        return None
+    path, offset = index[draw]
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.readline().decode()

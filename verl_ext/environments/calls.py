@@ -1,0 +1,171 @@
+"""Finding the tool calls in what a model wrote. Calls inside its thinking are not calls."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_ext.rewards.answers.thinking import THINKING_TAG
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_LANDMARK = re.compile(f"(?P<call>{_OPEN})|{THINKING_TAG.pattern}")
+_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
+_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>(.*?)(?:</parameter>|(?=<parameter=|</function>)|\Z)", re.DOTALL)
+_HARMONY_END = re.compile(r"(<\|(?:end|call|return)\|>)")
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
+
+Schemas = dict[str, dict[str, Any]]
+"""By a tool's name, the JSON schema of its arguments."""
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    mistake: str | None = None
+    """`malformed` or `cut_off`."""
+    problem: str = ""
+
+
+CUT_OFF = Call(mistake="cut_off", problem="the call was cut off before its end")
+
+
+@dataclass
+class Reading:
+    content: str = ""
+    """All but the calls that could be read."""
+    calls: list[Call] = field(default_factory=list)
+    calls_in_thinking: int = 0
+
+
+def read_calls(call_format: str, text: str, schemas: Schemas, is_cut: bool, is_thinking: bool) -> Reading:
+    """`is_cut` says that a limit ended the text, and `is_thinking` that the prompt opened the thinking."""
+    if call_format == "gpt-oss":
+        return _read_harmony(text, is_cut)
+    read = _hermes_call if call_format == "hermes" else lambda body: _qwen_call(body, schemas)
+    reading = Reading()
+    for kind, part in _parts(text, is_thinking):
+        if kind == "call":
+            call = _tagged_call(part, read, is_cut)
+            reading.calls.append(call)
+            reading.content += part if call.mistake else ""
+        else:
+            reading.calls_in_thinking += part.count(_OPEN) if kind == "thinking" else 0
+            reading.content += part
+    return reading
+
+
+def write_call(call_format: str, name: str, arguments: dict[str, Any]) -> str:
+    if call_format == "gpt-oss":
+        return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json.dumps(arguments)}<|call|>"
+    if call_format == "hermes":
+        return f"{_OPEN}\n{json.dumps({'name': name, 'arguments': arguments})}\n{_CLOSE}"
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"{_OPEN}\n<function={name}>\n{parameters}</function>\n{_CLOSE}"
+
+
+def _parts(text: str, is_thinking: bool) -> list[tuple[str, str]]:
+    """Cut it into `thinking`, `call` and `text`. A tag within a call's arguments is only text."""
+    parts, position = list[tuple[str, str]](), 0
+    while found := (THINKING_TAG if is_thinking else _LANDMARK).search(text, position):
+        if found.groupdict().get("call"):
+            end = _end_of_call(text, found.end())
+            parts += [("text", text[position : found.start()]), ("call", text[found.start() : end])]
+            position = end
+            continue
+        if not is_thinking and not found["open"]:  # a lone closing tag: all before it was thinking
+            parts, is_thinking = [("thinking", part) for _, part in parts], True
+        parts.append(("thinking" if is_thinking else "text", text[position : found.end()]))
+        position, is_thinking = found.end(), bool(found["open"])
+    return [*parts, ("thinking" if is_thinking else "text", text[position:])]
+
+
+def _end_of_call(text: str, start: int) -> int:
+    with suppress(ValueError, RecursionError):  # a JSON string may hold a tag
+        start = json.JSONDecoder().raw_decode(text, len(text) - len(text[start:].lstrip()))[1]
+    close, another = text.find(_CLOSE, start), text.find(_OPEN, start)
+    if another >= 0 and not 0 <= close < another:
+        return another
+    return close + len(_CLOSE) if close >= 0 else len(text)
+
+
+def _tagged_call(part: str, read: Callable[[str], Call], is_cut: bool) -> Call:
+    if is_cut and not part.endswith(_CLOSE):
+        return CUT_OFF
+    return read(part.removeprefix(_OPEN))
+
+
+def _malformed(problem: str) -> Call:
+    return Call(mistake="malformed", problem=problem)
+
+
+def _json(text: str) -> Any:
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is not JSON")
+
+    try:
+        return json.loads(text, strict=False, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _hermes_call(body: str) -> Call:
+    if not body.endswith(_CLOSE):
+        return _malformed(f"the call does not end with {_CLOSE}")
+    try:
+        call = _json(body.removesuffix(_CLOSE))
+        arguments = call.get("arguments") if isinstance(call, dict) else None
+        arguments = _json(arguments) if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        return _malformed(f"the call is not valid JSON: {error}")
+    if not (isinstance(arguments, dict) and isinstance(call.get("name"), str)):
+        return _malformed('a call needs a "name" and an object of "arguments"')
+    return Call(call["name"], arguments)
+
+
+def _qwen_call(body: str, schemas: Schemas) -> Call:
+    if not (function := _FUNCTION.match(body)):
+        return _malformed("a call begins with <function=NAME>")
+    name = function[1].strip()
+    properties = schemas.get(name, {}).get("properties") or {}
+    pairs = ((key.strip(), value) for key, value in _PARAMETER.findall(body.removesuffix(_CLOSE)))
+    return Call(name, {key: _typed(value, properties.get(key) or {}) for key, value in pairs})
+
+
+def _typed(value: str, schema: dict[str, Any]) -> Any:
+    value, kind = value.removeprefix("\n").removesuffix("\n"), schema.get("type", "anyOf" not in schema and "string")
+    if value == "null":
+        return None
+    with suppress(ValueError):
+        return value if kind == "string" else _json(value.lower() if kind == "boolean" else value)
+    return value
+
+
+def _read_harmony(text: str, is_cut: bool) -> Reading:
+    reading = Reading()
+    for head, body, end in _harmony_messages(text):
+        recipient = _RECIPIENT.search(head)
+        if "<|channel|>analysis" in head:
+            reading.calls_in_thinking += bool(recipient) + body.count("to=functions.")
+        elif not recipient:
+            reading.content += body
+        elif is_cut and not end:
+            reading.calls.append(CUT_OFF)
+        else:
+            try:
+                arguments = _json(body)
+            except ValueError as error:
+                reading.calls.append(_malformed(f"the arguments are not valid JSON: {error}"))
+            else:
+                is_object = isinstance(arguments, dict)
+                reading.calls.append(Call(recipient[1], arguments) if is_object else _malformed("give a JSON object"))
+    return reading
+
+
+def _harmony_messages(text: str) -> Iterator[tuple[str, str, str]]:
+    pieces = [*_HARMONY_END.split(text), ""]
+    for message, end in zip(pieces[::2], pieces[1::2], strict=True):
+        head, marker, body = message.partition("<|message|>")
+        yield (head, body, end) if marker or "<|channel|>" in head else ("", head, end)

@@ -1,0 +1,39 @@
+"""Starting the environment that a run's settings ask for."""
+
+from contextlib import AsyncExitStack
+from typing import Any
+
+from verl_ext.config.settings import RolloutSettings
+from verl_ext.environments.base import Environment
+from verl_ext.environments.replay import Replay
+from verl_ext.environments.single_turn import SingleTurn
+from verl_ext.rewards.scorer import Scorer
+
+
+async def start_environment(
+    settings: RolloutSettings, tokenizer: Any, scorer: Scorer, run: AsyncExitStack
+) -> Environment:
+    """`run` gets what must be closed."""
+    if settings.replays:
+        return Replay(tokenizer)
+    run.push_async_callback(scorer.close)
+    await scorer.start()
+    if not settings.agent:
+        return SingleTurn(tokenizer, scorer)
+    # A run without an agent does not pay for these imports.
+    from verl_ext.environments.agent import Agent, Script
+    from verl_ext.environments.dialect import Dialect
+    from verl_ext.environments.endpoint import Endpoint
+    from verl_ext.environments.episode_function import EpisodeFunction
+    from verl_ext.environments.hosting.sessions import Hosts
+    from verl_ext.environments.tool_loop import ToolLoop
+
+    dialect, hosts = Dialect(settings.agent, tokenizer), Hosts(settings.agent)
+    script: Script = ToolLoop(dialect)
+    if settings.agent.function:
+        script = EpisodeFunction(endpoint := Endpoint())
+        await endpoint.start()
+        run.push_async_callback(endpoint.close)
+    run.push_async_callback(hosts.close)
+    await hosts.start()
+    return Agent(dialect, script, hosts, settings.reward, scorer, SingleTurn(tokenizer, scorer))

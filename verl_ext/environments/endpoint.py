@@ -1,0 +1,142 @@
+"""OpenAI's chat completions, served by the policy to episodes' own processes. A key belongs to one episode."""
+
+import asyncio
+import json
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from aiohttp import web
+
+from verl_ext.data.cells import BadRow
+from verl_ext.environments.conversation import Exchange
+from verl_ext.environments.hosting.chat import Question
+
+logger = logging.getLogger(__name__)
+MOST_BYTES = 16 * 2**20
+MOST_CHOICES = 128
+MODEL = "policy"
+_FOLLOWED = {"messages", "tools", "max_tokens", "max_completion_tokens", "stop", "n", "stream", "stream_options"}
+_HARMLESS = {"model", "user", "metadata", "store"}
+Sample = Callable[[Question], Awaitable[Exchange | None]]
+
+
+class Endpoint:
+    def __init__(self) -> None:
+        self._episodes: dict[str, Sample] = {}
+        self._ignored: set[str] = set()
+        application = web.Application(client_max_size=MOST_BYTES, middlewares=[self._guard])
+        application.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", _models)])
+        self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    @contextmanager
+    def serving(self, sample: Sample) -> Iterator[str]:
+        self._episodes[key := secrets.token_urlsafe(32)] = sample
+        try:
+            yield key
+        finally:
+            del self._episodes[key]
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Any) -> web.StreamResponse:
+        if _key(request) not in self._episodes:
+            return _error(401, "The key belongs to no running episode. Use chat.api_key.")
+        try:
+            return await handler(request)
+        except BadRow as error:
+            return _error(400, str(error))
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, f"A request may have at most {MOST_BYTES:,} bytes.")
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
+            return _error(404, "Only POST /v1/chat/completions and GET /v1/models are served.")
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        sample, body = self._episodes[_key(request)], await _body(request)
+        stop, count = body.get("stop", []), body.get("n", 1)
+        if not (isinstance(count, int) and 1 <= count <= MOST_CHOICES):
+            raise BadRow(f"'n' must be from 1 to {MOST_CHOICES}.")
+        self._note_ignored(body)
+        question = Question(
+            body.get("messages", []),
+            tools=body.get("tools", []),
+            max_tokens=body.get("max_completion_tokens", body.get("max_tokens")),
+            stop=tuple(stop) if isinstance(stop, list) else (stop,),
+        )
+        exchanges = await asyncio.gather(*(sample(question) for _ in range(count)))
+        choices = [_choice(number, exchange) for number, exchange in enumerate(exchanges)]
+        turns = [exchange.turn for exchange in exchanges if exchange]
+        read, written = len(turns[0].context()[0]) if turns else 0, sum(len(turn.answer.tokens) for turn in turns)
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        # Neither a clock nor a random id: an agent may put these into its next prompt.
+        head = {"id": f"chatcmpl-{turns[0].seed if turns else 0:x}", "created": 0, "model": body.get("model", MODEL)}
+        if not body.get("stream"):
+            return web.json_response(head | {"object": "chat.completion", "choices": choices, "usage": usage})
+        chunks: list[dict[str, Any]] = [{"choices": [delta]} for choice in choices for delta in _deltas(choice)]
+        if isinstance(options := body.get("stream_options"), dict) and options.get("include_usage"):
+            chunks.append({"choices": [], "usage": usage})
+        events = [*(json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks), "[DONE]"]
+        return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+
+    def _note_ignored(self, body: dict[str, Any]) -> None:
+        names = body.keys() - _FOLLOWED - _HARMLESS - ({"tool_choice"} if body.get("tool_choice") == "auto" else set())
+        if new := sorted(names - self._ignored):
+            self._ignored.update(new)
+            logger.warning("The agent's requests set %.200r, without effect: the run decides how to sample.", new)
+
+
+def _key(request: web.Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
+async def _body(request: web.Request) -> dict[str, Any]:
+    try:
+        body = await request.json()
+    except (ValueError, RecursionError, LookupError):
+        body = None
+    if not isinstance(body, dict):
+        raise BadRow("The request must be a JSON object.")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+async def _models(_: web.Request) -> web.Response:
+    model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "verl-ext"}
+    return web.json_response({"object": "list", "data": [model]})
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response({"error": {"message": message, "type": "invalid_request_error"}}, status=status)
+
+
+def _choice(number: int, exchange: Exchange | None) -> dict[str, Any]:
+    if not exchange:
+        return {"index": number, "message": {"role": "assistant", "content": ""}, "finish_reason": "length"}
+    content, calls = exchange.content, exchange.reply.tool_calls
+    message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}
+    if calls:
+        message["tool_calls"] = [
+            {"id": own.id, "type": "function", "function": {"name": own.name, "arguments": json.dumps(own.arguments)}}
+            for own in calls
+        ]
+    return {
+        "index": number,
+        "message": message,
+        "finish_reason": "tool_calls" if calls else exchange.reply.finish_reason,
+    }
+
+
+def _deltas(choice: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    message = choice["message"]
+    deltas = [{"role": "assistant", "content": message["content"]}]
+    deltas += [{"tool_calls": [call | {"index": number}]} for number, call in enumerate(message.get("tool_calls", ()))]
+    yield from ({"index": choice["index"], "delta": delta, "finish_reason": None} for delta in deltas)
+    yield {"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}

@@ -1,0 +1,1 @@
+"""Running users' tools, environments and episode functions where they can be killed: a process for each episode."""

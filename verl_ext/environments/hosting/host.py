@@ -1,0 +1,235 @@
+"""The user's side of an episode. It runs in a copy of the process that loaded the user's code, or on a thread."""
+
+import asyncio
+import inspect
+import json
+import logging
+import os
+import signal
+import socket
+from bdb import BdbQuit
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import Generators, derive_seed
+from verl_ext.core.text import encodable
+from verl_ext.core.values import as_extras, plain
+from verl_ext.environments.hosting.chat import Chat
+from verl_ext.environments.hosting.outages import Failure, is_outage
+from verl_ext.environments.hosting.requests import Conclude, Conclusion, Play, Reset, Result, Use
+from verl_ext.system.forks import Job
+from verl_ext.system.line import Line
+from verl_ext.user_code import UserCode, describe
+from verl_ext.user_code.tools import RELEASING, Tool, Toolbox, accepted, releases
+from verl_ext.user_code.verl_names import AgentData
+
+logger = logging.getLogger(__name__)
+INTERRUPT = signal.SIGURG
+"""Ends a call that is in the way of releasing the episode. Nothing else uses it, and by default it does nothing."""
+
+
+@dataclass(frozen=True)
+class Code:
+    tools: dict[str, Tool]
+    environment: Callable[[], Any] | None
+    function: Callable[..., Any] | None
+
+    @classmethod
+    def load(cls, toolbox: Toolbox, function: UserCode | None) -> "Code":
+        with Generators(0):  # for what a user's file draws while it loads
+            tools = {tool.name: tool for tool in toolbox.load()}
+            environment = toolbox.environment.load() if toolbox.environment else None
+            code = cls(tools, environment, function.load() if function else None)
+        try:
+            inspect.signature(code.function or (lambda task, chat: None)).bind("task", "chat")
+        except TypeError:
+            raise UserError(f"The episode function {function} must take two arguments: play(task, chat).") from None
+        return code
+
+
+def load_for_processes(toolbox: Toolbox, function: UserCode | None) -> Job:
+    for name in ("no_proxy", "NO_PROXY"):  # a proxy could not reach the policy's endpoint
+        exempt = os.environ.get(name) or os.environ.get(name.swapcase())
+        os.environ[name] = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
+    return partial(_serve_as_process, Code.load(toolbox, function))
+
+
+def _serve_as_process(code: Code, connection: socket.socket, seed: int) -> None:
+    signal.signal(INTERRUPT, signal.default_int_handler)
+    with Generators(derive_seed(seed, "process")):  # for tasks and threads that the user's code starts
+        serve(code, connection, seed, lambda: signal.signal(INTERRUPT, signal.SIG_IGN))
+
+
+def serve(code: Code, connection: socket.socket, seed: int, before_release: Callable[[], object] = bool) -> None:
+    """Answer requests until the rollout worker hangs up, and then release the environment."""
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    line = Line(*loop.run_until_complete(asyncio.open_connection(sock=connection)))
+    episode = _Episode(code, seed, line)
+    try:
+        # The loop runs only during this wait, so a plain function is free to set alarms or run a loop of its own.
+        while request := loop.run_until_complete(line.next_request()):
+            line.answer(request, episode.begin(request.content), loop)
+        before_release()
+    except KeyboardInterrupt:
+        before_release()
+    tasks = asyncio.all_tasks(loop)
+    for task in tasks:
+        task.cancel()
+    loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+    for method in episode.releasing():
+        if isinstance(error := loop.run_until_complete(_started(method, derive_seed(seed, "release"))), _Raised):
+            logger.warning("Releasing the environment failed:\n%s", describe(error.error))
+    line.close()
+    loop.run_until_complete(asyncio.sleep(0))  # which closes the socket
+    loop.close()
+
+
+@dataclass(frozen=True)
+class _Raised:
+    error: BaseException
+
+    def failure(self, who: str) -> Failure:
+        outage = is_outage(self.error)
+        return Failure(f"{who} failed:\n{describe(self.error)}", may_pass=outage, by_chance=outage)
+
+
+def _started(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
+    """Call it now. What is returned gives its result, after awaiting it if it is async, or a `_Raised`."""
+    generators = Generators(seed)
+    try:
+        with generators:
+            output = function()
+    except (Exception, SystemExit) as error:
+        output = _Raised(error)
+
+    async def result() -> Any:
+        try:
+            return await generators.awaiting(output) if inspect.isawaitable(output) else output
+        except (Exception, SystemExit) as error:
+            return _Raised(error)
+
+    return result()
+
+
+class _Episode:
+    def __init__(self, code: Code, seed: int, line: Line) -> None:
+        self._code, self._seed, self._line = code, seed, line
+        self._environment: Any = None
+        self._extra_fields: dict[str, Any] = {}
+
+    def begin(self, request: Reset | Use | Conclude | Play) -> Awaitable[Any]:
+        match request:
+            case Reset():
+                seed = derive_seed(self._seed, "environment")
+                return _finished(_started(partial(self._reset, request.row, seed), seed), _opening, "reset()")
+            case Use():
+                work = _started(partial(self._use, request), request.seed)
+                return _finished(work, _result, f"The tool '{request.name}'", partial(_error_result, request.name))
+            case Conclude():
+                work = _started(getattr(self._environment, "get_reward", lambda: None), derive_seed(self._seed, "end"))
+                return _finished(work, self._conclusion, "get_reward()")
+            case Play():
+                chat = Chat(list(request.task.messages), self._line.ask, request.base_url, request.api_key)
+                assert self._code.function
+                work = _started(partial(self._code.function, request.task, chat), derive_seed(self._seed, "play"))
+                return _finished(work, partial(self._conclusion, chat=chat), "The episode function")
+
+    def releasing(self) -> list[Callable[[], Any]]:
+        methods = {name: getattr(self._environment, name, None) for name in RELEASING}
+        return [method for name, method in methods.items() if method and releases(name, method)][:1]
+
+    def _reset(self, row: dict[str, Any], seed: int) -> Any:
+        assert self._code.environment
+        self._environment = self._code.environment()
+        if not (reset := getattr(self._environment, "reset", None)):
+            return None
+        own_seed = {"seed": seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}
+        return reset(**own_seed | accepted(reset, row))
+
+    def _use(self, use: Use) -> Any:
+        tool = self._code.tools.get(use.name)
+        if tool and tool.instance:
+            return self._use_instance(tool.instance, use)
+        function: Any = tool.function if tool else getattr(self._environment, use.name)
+        try:
+            inspect.signature(function).bind(**use.arguments)
+        except TypeError as error:
+            return Result(f"Error: wrong arguments for '{use.name}': {error}", mistake="wrong_arguments")
+        return function(**use.arguments)
+
+    async def _use_instance(self, tool: Any, use: Use) -> Any:
+        own = (use.tools_kwargs.get(use.name) or {}).get("create_kwargs") or {}
+        data = AgentData(use.messages, f"{self._seed:032x}", use.tools_kwargs, self._extra_fields)
+        instance_id, _ = await tool.create(create_kwargs=own)
+        try:
+            return await tool.execute(instance_id, use.arguments, agent_data=data)
+        finally:
+            await tool.release(instance_id)
+
+    def _conclusion(self, score: Any, chat: Chat | None = None) -> Conclusion:
+        facts = plain(self._extra_fields)
+        if self._environment is not None:
+            state = getattr(self._environment, "__dict__", {})
+            facts["environment"] = {name: plain(own) for name, own in state.items() if name[0] != "_" and _is_json(own)}
+        extras = None if score is None else as_extras(score)
+        if extras and not isinstance(score, Mapping):
+            extras["acc"] = extras["score"]  # as for a reward that returns a bare number
+        return Conclusion(extras, facts, plain(chat.messages) if chat else None)
+
+
+async def _finished(
+    work: Awaitable[Any], read: Callable[[Any], Any], who: str, tell: Callable[[BaseException], Result] | None = None
+) -> Any:
+    """`tell` turns an error that is no outage into something for the model to read."""
+    if isinstance(output := await work, _Raised):
+        if isinstance(output.error, BdbQuit):  # whoever leaves the debugger wants the run to end
+            return UserError("The debugger was quit.")
+        return tell(output.error) if tell and not is_outage(output.error) else output.failure(who)
+    try:
+        return read(output)
+    except Exception as error:
+        return Failure(f"{who} failed: {error}", may_pass=False, by_chance=False)
+
+
+def _opening(text: Any) -> str | None:
+    if not isinstance(text, str | None):
+        raise ValueError(f"It returned {text!r:.200}. Return text for the prompt, or None.")
+    return text and encodable(text)
+
+
+def _result(output: Any) -> Result:
+    if isinstance(output, Result):
+        return output
+    response: Any
+    response, reward, metrics = (*output, None, None)[:3] if _has_reward(output) else (output, None, None)
+    if type(response).__name__ == "ToolResponse":
+        if response.image or response.video:
+            raise ValueError("It returned an image or a video. Only text is supported.")
+        response = response.text or ""
+    text = json.dumps(plain(response), ensure_ascii=False) if isinstance(response, Mapping) else str(response)
+    return Result(encodable(text), as_extras(reward or 0)["score"], plain(metrics or {}))
+
+
+def _has_reward(output: Any) -> bool:
+    """Whether it is verl's (response, reward, metrics), or the beginning of that."""
+    if not isinstance(output, tuple) or not 1 <= len(output) <= 3:
+        return False
+    response, reward, metrics = (*output, None, None)[:3]
+    is_response = isinstance(response, str | Mapping) or type(response).__name__ == "ToolResponse"
+    return is_response and isinstance(reward, Real | None) and isinstance(metrics, Mapping | None)
+
+
+def _error_result(name: str, error: BaseException) -> Result:
+    text = str(error)
+    return Result(encodable(f"Error executing tool '{name}': {text or type(error).__name__}"), mistake="tool_error")
+
+
+def _is_json(value: Any) -> bool:
+    with suppress(TypeError, ValueError, RecursionError):
+        return bool(json.dumps(value))
+    return False

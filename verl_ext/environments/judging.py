@@ -1,0 +1,26 @@
+"""What a reward is told of a finished episode."""
+
+from typing import Any
+
+from verl_ext.core.episode import Episode
+from verl_ext.core.seeding import derive_seed
+from verl_ext.core.task import Task
+from verl_ext.rewards.scoring import RewardRequest
+
+
+def reward_request(task: Task, episode: Episode, seed: int, tokenizer: Any, before: str) -> RewardRequest:
+    """`before` is the text that the model read just before its last turn."""
+    sampled, last = episode.sampled, episode.turns[-1].answer.tokens
+    raw = tokenizer.decode(sampled, skip_special_tokens=False)
+    raw_last = raw if last == sampled else tokenizer.decode(last, skip_special_tokens=False)
+    return RewardRequest(
+        task=task,
+        response=episode.text,
+        seed=derive_seed(seed, "reward"),
+        raw_last_turn=raw_last,
+        before_last_turn=before,
+        raw_response=raw,
+        response_ids=sampled,
+        finish_reason=episode.end,
+        step=min(episode.versions),
+    )

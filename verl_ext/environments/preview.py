@@ -1,0 +1,85 @@
+"""A made-up episode, which shows how turns are joined and finds a chat template that cannot join them.
+
+It runs none of the user's code, since tools may have side effects.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from verl_ext.config.settings import AgentSettings
+from verl_ext.core.episode import Episode, Turn
+from verl_ext.core.errors import UserError
+from verl_ext.core.task import Task
+from verl_ext.data.cells import BadRow
+from verl_ext.environments.agent import agent_request
+from verl_ext.environments.calls import read_calls, write_call
+from verl_ext.environments.conversation import Conversation
+from verl_ext.environments.dialect import Dialect, argument_schemas
+from verl_ext.environments.hosting.chat import Question
+from verl_ext.environments.hosting.requests import Conclusion
+from verl_ext.rewards.scoring import RewardRequest
+
+_RESULT = "12345"
+_TEMPLATE_FIX = "Give another in actor_rollout_ref.model.custom_chat_template."
+
+
+class Preview(NamedTuple):
+    text: str
+    """With the trained tokens between ⟦ and ⟧."""
+    request: RewardRequest
+    warning: str | None
+
+
+class _Scripted:
+    def __init__(self, dialect: Dialect) -> None:
+        self.episode, self.seed, self.text, self._dialect = Episode(), 0, "", dialect
+
+    async def sample(self, turn: Turn, goes_on: bool = False) -> None:
+        dialect = self._dialect
+        tokens = dialect.tokenizer.encode(self.text, add_special_tokens=False)
+        _, closing = dialect.sequel({}, -1, [{"role": "user", "content": "?"}])
+        ends = [token for token in [*closing, *dialect.closers] if token in dialect.closers]
+        tokens += [] if tokens[-1] in dialect.closers else ends[:1]
+        turn.answer.add_sampled(tokens, [0.0] * len(tokens), version=0)
+
+
+async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Preview:
+    dialect = Dialect(replace(settings, max_turns=None, response_length=2**31), tokenizer)
+    conversation = Conversation(dialect, task, policy := _Scripted(dialect))
+    name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))
+    arguments = dict.fromkeys(schema.get("required") or (), "1")
+    policy.text = write_call(settings.call_format, name, arguments) if settings.tools else "Answer: 1"
+    try:
+        first = await conversation.ask(Question(task.messages))
+        assert first
+        news = {"role": "tool", "name": name, "tool_call_id": "0" * 9} if settings.tools else {"role": "user"}
+        policy.text = f"Answer: {task.ground_truth}"
+        last = await conversation.ask(Question([*first.messages, news | {"content": _RESULT}]))
+    except BadRow as error:
+        raise UserError(f"An episode's second turn cannot be rendered: {error} {_TEMPLATE_FIX}") from None
+    if not last or _RESULT not in last.observed_text:
+        raise UserError(f"The chat template leaves out messages of the role '{news['role']}'. {_TEMPLATE_FIX}")
+    conversation.conclude(0, 0.0)
+    text = "".join(
+        f"{dialect.decode(own.observed)}⟦{dialect.decode(own.answer.tokens)}⟧" for own in policy.episode.turns
+    )
+    facts = {"tool_rewards": [0.0], "tool_metrics": [{}]} if settings.tools else {}
+    request = agent_request(task, policy, dialect, last, Conclusion(facts=facts))
+    return Preview(text, request, _format_warning(dialect, name) if settings.tools else None)
+
+
+def _format_warning(dialect: Dialect, name: str) -> str | None:
+    """A model was trained to write calls as its template does."""
+    call = {"id": "0" * 9, "type": "function", "function": {"name": name, "arguments": {"x": _RESULT}}}
+    messages: list[Any] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    try:
+        text = dialect.template.render(messages)
+    except BadRow:
+        return None
+    own, formats = dialect.settings.call_format, ("hermes", "qwen3_coder", "gpt-oss")
+    fitting = [one for one in formats if name in [call.name for call in read_calls(one, text, {}, False, False).calls]]
+    if _RESULT not in text or own in fitting:
+        return None
+    key = "actor_rollout_ref.rollout.multi_turn.format"
+    advice = f"Set it to {fitting[0]}." if fitting else "Show the model that format in the prompt."
+    return f"The chat template writes calls in another way than {key}={own}, so they may not be found. {advice}"

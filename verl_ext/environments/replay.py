@@ -1,0 +1,91 @@
+"""Keeping all that came from outside the policy, and playing from that record in place of tools and rewards."""
+
+import json
+import zlib
+from dataclasses import asdict, replace
+from itertools import zip_longest
+from typing import Any
+
+from verl_ext.core.episode import Activity, Episode, Reward, Turn
+from verl_ext.core.errors import RunError
+from verl_ext.core.task import Task
+from verl_ext.environments.base import Policy
+
+
+def record_of(task: Task, episodes: dict[int, Episode]) -> str:
+    """One line of JSON, with the episodes by their seed. Sampled tokens serve only to find where a replay departs."""
+    own = {str(seed): _episode_record(task, episode) for seed, episode in episodes.items()}
+    return json.dumps({"draw": task.draw, "prompt": _checksum(task), "episodes": own}, separators=(",", ":"))
+
+
+def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
+    turns = [
+        {
+            "parent": episode.turns.index(turn.parent) if turn.parent else None,
+            "observed": None if turn.observed == task.token_ids else turn.observed,
+            "seed": turn.seed,
+            "max_tokens": turn.max_tokens,
+            "stop": turn.stop,
+            "sampled": turn.answer.tokens,
+        }
+        for turn in episode.turns
+    ]
+    activity = episode.activity and asdict(replace(episode.activity, retries=0, seconds=0.0))
+    ending = {"end": episode.end, "text": episode.text, "shown": episode.shown}
+    return {"turns": turns, "reward": asdict(episode.reward), "activity": activity} | ending
+
+
+def _checksum(task: Task) -> int:
+    return zlib.crc32(repr(task.token_ids).encode())
+
+
+class Replay:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    async def play(self, task: Task, policy: Policy) -> None:
+        record, sibling = self._record(task, policy.seed)
+        episode = policy.episode
+        for number, own in enumerate(record["turns"]):
+            turn = Turn(
+                observed=own["observed"] or task.token_ids or [],
+                seed=own["seed"],
+                parent=None if own["parent"] is None else episode.turns[own["parent"]],
+                max_tokens=own["max_tokens"],
+                stop=tuple(own["stop"]),
+            )
+            await policy.sample(turn, goes_on=number + 1 < len(record["turns"]))
+            if turn.answer.tokens != own["sampled"]:
+                raise self._departure(f"{task.where}, sample {sibling}, turn {number + 1}", turn, own["sampled"])
+            episode.add(turn)
+        episode.end, episode.text, episode.shown = record["end"], record["text"], record["shown"]
+        episode.reward, episode.activity = (
+            Reward(**record["reward"]),
+            record["activity"] and Activity(**record["activity"]),
+        )
+
+    def _record(self, task: Task, seed: int) -> tuple[dict[str, Any], int]:
+        if not task.record:
+            raise RunError(
+                f"The record has no draw {task.draw}: the recorded run did not get this far. Lower "
+                "trainer.total_training_steps, or unset trainer.replay_episodes to go on with the real tools."
+            )
+        group = json.loads(task.record)
+        if group["prompt"] != _checksum(task):
+            raise _departs(task.where, "the prompt is another. Give the recorded run's data, seed and chat template.")
+        if str(seed) not in group["episodes"]:
+            raise _departs(task.where, "no sample has this seed. Give the recorded run's seed and rollout.n.")
+        return group["episodes"][str(seed)], list(group["episodes"]).index(str(seed))
+
+    def _departure(self, where: str, turn: Turn, recorded: list[int]) -> RunError:
+        at = next(at for at, (one, other) in enumerate(zip_longest(turn.answer.tokens, recorded)) if one != other)
+        now, then = (self._tokenizer.decode(own[max(at - 8, 0) : at + 4]) for own in (turn.answer.tokens, recorded))
+        return _departs(
+            f"{where}, token {at + 1}",
+            f"the weights of step {turn.answer.versions[0]} wrote {now!r}, where the record has {then!r}. A replay "
+            "needs the recorded run's settings, and a run that is bit for bit.",
+        )
+
+
+def _departs(where: str, how: str) -> RunError:
+    return RunError(f"The replay departs from the record at {where}: {how}")

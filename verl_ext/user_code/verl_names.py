@@ -1,0 +1,145 @@
+"""The few names that tool files import from verl. They stand in for it while such a file loads, if it is absent."""
+
+import importlib.util
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from verl_ext.core.errors import UserError
+
+
+class _Open(BaseModel):
+    """It keeps what it has no field for, such as the `items` of an array."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class OpenAIFunctionPropertySchema(_Open):
+    type: str | list[str] | None = None
+    description: str | None = None
+    enum: list[Any] | None = None
+
+
+class OpenAIFunctionParametersSchema(_Open):
+    type: str = "object"
+    properties: dict[str, OpenAIFunctionPropertySchema] = {}
+    required: list[str] = []
+
+
+class OpenAIFunctionSchema(_Open):
+    name: str
+    description: str = ""
+    parameters: OpenAIFunctionParametersSchema = OpenAIFunctionParametersSchema()
+
+
+class OpenAIFunctionToolSchema(_Open):
+    type: str
+    function: OpenAIFunctionSchema
+
+
+class ToolResponse(BaseModel):
+    text: str | None = None
+    image: list[Any] | None = None
+    video: list[Any] | None = None
+
+
+@dataclass
+class AgentData:
+    """What a tool class is told of its episode."""
+
+    messages: list[dict[str, Any]]
+    request_id: str
+    tools_kwargs: dict[str, Any]
+    extra_fields: dict[str, Any]
+
+
+class BaseTool:
+    def __init__(self, config: dict[str, Any], tool_schema: Any) -> None:
+        self.config, self.tool_schema = config, tool_schema
+        self.tool_schema = tool_schema or self.get_openai_tool_schema()
+        if self.tool_schema is None:
+            raise ValueError("It has no schema. Give a tool_schema in the YAML, or define get_openai_tool_schema().")
+        self.name = self.tool_schema.function.name
+
+    def get_openai_tool_schema(self) -> Any:
+        return self.tool_schema
+
+    async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
+        return instance_id or f"{random.getrandbits(128):032x}", ToolResponse()
+
+    async def execute(self, instance_id: str, parameters: dict[str, Any], **kwargs: Any) -> tuple[Any, float, Any]:
+        raise NotImplementedError(f"{type(self).__name__} defines no execute().")
+
+    async def calc_reward(self, instance_id: str, **kwargs: Any) -> float:
+        return 0.0
+
+    async def release(self, instance_id: str, **kwargs: Any) -> None:
+        """There is nothing to give back, unless a subclass took something."""
+
+
+@dataclass(frozen=True)
+class FunctionTool:
+    name: str
+    fn: Callable[..., Any]
+    tool_schema: Any
+
+
+FUNCTION_TOOL_REGISTRY: dict[Callable[..., Any], FunctionTool] = {}
+
+
+def function_tool(name: Any = None, *, schema: Any = None) -> Any:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        own_name = name if isinstance(name, str) else function.__name__
+        FUNCTION_TOOL_REGISTRY[function] = FunctionTool(own_name, function, schema)
+        return function
+
+    return register(name) if callable(name) else register
+
+
+def rollout_trace_op(function: Any) -> Any:
+    return function
+
+
+_SCHEMAS = [OpenAIFunctionToolSchema, OpenAIFunctionSchema, OpenAIFunctionParametersSchema]
+_SUPPLIED: dict[str, list[Any]] = {
+    "verl": [],
+    "verl.tools": [],
+    "verl.tools.base_tool": [BaseTool, OpenAIFunctionToolSchema, ToolResponse],
+    "verl.tools.schemas": [*_SCHEMAS, OpenAIFunctionPropertySchema, ToolResponse],
+    "verl.tools.function_tool": [function_tool],
+    "verl.utils": [],
+    "verl.utils.rollout_trace": [rollout_trace_op],
+    "verl.experimental": [],
+    "verl.experimental.agent_loop": [],
+    "verl.experimental.agent_loop.tool_agent_loop": [AgentData],
+}
+
+
+@contextmanager
+def verl_names() -> Iterator[None]:
+    if "verl" in sys.modules or importlib.util.find_spec("verl"):
+        yield
+        return
+    for name, members in _SUPPLIED.items():
+        module = sys.modules[name] = ModuleType(name)
+        vars(module).update({member.__name__: member for member in members}, __path__=[])
+        if parent := name.rpartition(".")[0]:
+            setattr(sys.modules[parent], name.rpartition(".")[2], module)
+    try:
+        yield
+    except UserError as error:
+        if "'verl." not in str(error).splitlines()[-1]:
+            raise
+        raise UserError(
+            f"{error}\nWithout verl, only its BaseTool, tool schemas, function_tool and rollout_trace_op are supplied. "
+            "Write a custom agent loop as an episode function in actor_rollout_ref.rollout.agent.function."
+        ) from None
+    finally:
+        for name in _SUPPLIED:
+            del sys.modules[name]
