@@ -4,7 +4,7 @@ VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py,conversations data_loader docs families flex_attention \
-	reward_model reward_pool several_ranks tracking_browser tracking_loggers without_gpus)
+	group_rewards learner reward_model reward_pool several_ranks tracking_browser tracking_loggers without_gpus)
 
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -47,3 +47,20 @@ def restored_logging():
     yield
     logger.handlers, logger.propagate = before[0], before[2]
     logger.setLevel(before[1])
+
+
+@pytest.fixture
+def onednn_products(monkeypatch):
+    """The learner's products go to oneDNN, whatever the processor."""
+    import torch
+
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    monkeypatch.setattr("verl_ext.kernels.cpu.products.prefers_onednn", lambda: True)
+
+
+@pytest.fixture(params=["blas", "onednn"])
+def each_product_library(request, monkeypatch):
+    monkeypatch.setattr("verl_ext.kernels.cpu.products.prefers_onednn", lambda: False)
+    if request.param == "onednn":
+        request.getfixturevalue("onednn_products")

@@ -11,9 +11,9 @@ import torch
 from transformers import AutoConfig
 
 from tests.families import FAMILIES, LATECOMERS, save_family
+from tests.integration.test_learner import saved
 from tests.plans import tiny_plan
 from tests.samples import sample, segment, update
-from tests.unit.test_learner import saved
 from tests.unit.test_torch_engine import complete
 from verl_ext.checkpoint.export import export
 from verl_ext.engines.base import Request, Sampling

@@ -1,5 +1,7 @@
 """Episodes as the learner gets them, for tests and benchmarks."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from verl_ext.algorithms.sample import Sample
@@ -21,7 +23,7 @@ def segment(*turns, log_probs=None):
 def sample(key, draw, score, *segments, truncated=False):
     episode = Episode(list(segments), "length" if truncated else "stop", Reward(score))
     [summary] = summarise(Task(draw, draw, [0], "", "", None), {str(key): episode}, False, False).episodes
-    return Sample(summary, episode.columns())
+    return Sample(replace(summary, sibling=key), episode.columns())
 
 
 def sequence(prompt, answer):

@@ -42,6 +42,7 @@ def evaluate(
     tools: Sequence[Callable[..., Any]] | None = None,
     environment: Callable[..., Any] | None = None,
     k: int | None = None,
+    save: str | os.PathLike[str] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Do what `python -m verl_ext eval` does with `k` answers a prompt, and return what its `--json` prints.
 
@@ -49,4 +50,4 @@ def evaluate(
     """
     from verl_ext.cli import api
 
-    return api.evaluate(model, api.Given(overrides, reward, tools, environment), data, k)
+    return api.evaluate(model, api.Given(overrides, reward, tools, environment), data, k, save)

@@ -31,6 +31,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     export.add_argument("output", type=Path, metavar="OUTPUT")
     export.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base model")
     export.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32, with towers as they were")
+    export.add_argument("--best", action="store_true", help="take the run's best step, by trainer.keep_best_metric")
     evaluate = command("eval", "evaluate.evaluate", "Score a model or a checkpoint: avg@k, pass@k and maj@k.")
     evaluate.add_argument("model", metavar="MODEL", help="a hub name, a model folder, a checkpoint or a run")
     evaluate.add_argument(
@@ -38,6 +39,8 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     )
     evaluate.add_argument("-k", type=int, help="answers a prompt; above 1, a greedy config samples at temperature 1")
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON instead of a table")
+    evaluate.add_argument("--best", action="store_true", help="take the run's best step, by trainer.keep_best_metric")
+    evaluate.add_argument("--save", type=Path, metavar="FILE", help="write every answer there, a line of JSON each")
     doctor = command("doctor", "doctor.doctor", "Rehearse a run on this hardware, and write a report of it.")
     doctor.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for python -m recipes.dapo")
     doctor.add_argument("--config-name", default="dapo")

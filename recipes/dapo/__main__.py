@@ -8,10 +8,15 @@ from verl_ext.config.command_line import read_command_line
 
 
 def main() -> None:
-    for config, notes in read_command_line(sys.argv[1:]):
-        from verl_ext.cli.train import train  # slow to import, so only once the config is known to be good
+    # These are slow to import, so only once the config is known to be good.
+    if len(jobs := read_command_line(sys.argv[1:])) > 1:
+        from verl_ext.cli.sweep import sweep
 
-        train(config, notes)
+        sweep(jobs)
+    elif jobs:
+        from verl_ext.cli.train import train
+
+        train(*jobs[0])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from recipes.code_task import python_tool
 from tests.agents import CODE, TOOLS, agent_settings, dumped, function, said
 from tests.commands import ROOT, assert_identical, steps_done
 from tests.families import save_family
+from tests.marks import slow
 from tests.plans import spell
 from tests.task import metrics_of
 from verl_ext.core.errors import RewardFailures, RunError, UserError
@@ -100,7 +101,7 @@ def test_tools_on_threads_get_the_same_seeds(play, tmp_path):
     assert_identical(play(*settings), play(*settings, "rollout.agent.in_process=true"))
 
 
-@pytest.mark.parametrize("staleness", [0, 2])
+@pytest.mark.parametrize("staleness", [slow(0), 2])
 def test_workers_timing_a_resume_and_a_lost_worker_leave_no_trace(play, ray_lab, agent_model, staleness):
     settings = TOOLS, f"trainer.max_staleness={staleness}", "trainer.total_training_steps=4", "trainer.test_freq=2"
 
@@ -134,7 +135,7 @@ def test_a_lasting_fault_leaves_the_episode_out_of_loss_and_baseline(play, contr
     lines, [metrics] = dumped(run_dir), metrics_of(run_dir)
     lost = [line for line in lines if line["left_out"]]
     assert lost and all((line["score"], line["kept"], line["end"]) == (None, False, "failed") for line in lost)
-    assert metrics["agent/left_out"] == metrics["perf/agent_retries"] == len(lost) and metrics["training/inexact"]
+    assert metrics["sampling/left_out"] == metrics["perf/agent_retries"] == len(lost) and metrics["training/inexact"]
     assert metrics["reward/failures"] == 0 and "The tool 'lookup' failed" in warnings_of(run_dir)
     for line in (line for line in lines if line["kept"]):
         scores = [other["score"] for other in lines if other["draw"] == line["draw"] and not other["left_out"]]

@@ -38,6 +38,7 @@ def test_other_workers_a_kill_and_ctrl_c_all_end_in_the_unbroken_runs_bytes(lab,
     assert run(["compare", unbroken, folder], tmp_path / "log", module="verl_ext") == "identical\n"
 
 
+@pytest.mark.slow
 def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
     overlapped = (
         *STATEFUL,

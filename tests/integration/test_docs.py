@@ -69,7 +69,9 @@ def test_python_examples_run(text, lab, agent_model, model_folder, tmp_path):
         (rows := tmp_path / "rows.jsonl").write_text('{"question": "go", "answer": "7", "target": 7}\n')
         key = f"rollout.agent.{'environment' if agent[1] else 'function'}={script}:{agent[1] or agent[2]}"
         small = "trainer.total_training_steps=1", "data.train_batch_size=1", "algorithm.filter_groups.enable=false"
-        run_dir = lab.run(*agent_settings(agent_model, key, f"data.train_files={rows}", *small))
+        run_dir = lab.run(
+            *agent_settings(agent_model, key, f"data.train_files={rows}", "data.val_max_samples=0", *small)
+        )
         assert not any(line["left_out"] for line in dumped(run_dir))
     else:
         exec(compile(text, script, "exec"), names := {})

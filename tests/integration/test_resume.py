@@ -310,6 +310,7 @@ def test_an_unset_seed_is_drawn_recorded_and_kept_on_resume(lab):
     assert seed != 0 and f"seed: {seed}" in (run / "config.yaml").read_text() and steps_done(run) == 2
 
 
+@pytest.mark.slow
 def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_same(ray_lab, unbroken):
     async def freeze(_, run_dir):
         while steps_done(run_dir) < 1:

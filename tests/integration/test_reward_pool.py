@@ -17,7 +17,7 @@ from tests.unit.test_reward_scoring import PROMPT, spec_for
 from verl_ext.core.errors import RunError, UserError
 from verl_ext.data.stream import open_data
 from verl_ext.rewards import scorer
-from verl_ext.rewards.scoring import RewardRequest
+from verl_ext.rewards.request import RewardRequest
 from verl_ext.system.janitor import alive
 
 pytestmark = pytest.mark.timeout(240)
@@ -100,7 +100,7 @@ async def test_calls_are_seeded_on_a_main_thread_that_ignores_sigint(path):
 async def test_a_hang_is_killed_retried_once_and_counted(path):
     async with running(path, timeout_s=1) as pool:
         results = await asyncio.gather(*(pool.score(request(text)) for text in ("hang once", "hang always", "")))
-        assert [(result.timed_out, result.timeouts) for result in results] == [(False, 1), (True, 2), (False, 0)]
+        assert [(result.by_chance, result.timeouts) for result in results] == [(False, 1), (True, 2), (False, 0)]
         assert (results[0].score, pool.pool.restarts) == (random.Random(0).random(), 3)
 
 
@@ -131,7 +131,7 @@ async def test_async_calls_overlap_keep_their_own_seeds_and_survive_a_neighbours
         generators = map(random.Random, range(8))
         assert [result.score for result in results] == [each.random() + each.random() for each in generators]
         hung, fine = await asyncio.gather(pool.score(request("hang")), pool.score(request()))
-        assert hung.timed_out and (fine.score, fine.timeouts) == (results[0].score, 0)
+        assert hung.by_chance and (fine.score, fine.timeouts) == (results[0].score, 0)
 
 
 @in_loop

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.commands import Command, steps_done
+from tests.marks import slow
 from tests.task import task_settings
 from verl_ext.checkpoint.names import checkpoints
 
@@ -39,7 +40,7 @@ def test_signals_to_every_process_save_the_run_even_under_a_long_tmpdir(model_fo
 
 @pytest.mark.parametrize(
     ("moment", "number"),
-    [("imports", signal.SIGUSR1), ("gcs_server", signal.SIGHUP), ("ray::Learner", signal.SIGTERM)],
+    [("imports", signal.SIGUSR1), ("gcs_server", signal.SIGHUP), slow("ray::Learner", signal.SIGTERM)],
 )
 def test_a_signal_during_start_up_gives_one_message_and_leaves_no_process(model_folder, tmp_path, moment, number):
     with Command(task_settings(tmp_path, model_folder(), run := tmp_path / "run"), tmp_path / "log") as job:
@@ -47,6 +48,15 @@ def test_a_signal_during_start_up_gives_one_message_and_leaves_no_process(model_
         before = job.output
         signal_everyone(job, number)
         assert job.finish(128 + number).removeprefix(before) == f"error: Stopped by {number.name}.\n"
+
+
+def test_a_signal_inside_an_exec_keeps_its_exit_status(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "from verl_ext.cli.exit_status import run_command\n"
+        "raise SystemExit(run_command(lambda: exec('import signal; signal.raise_signal(signal.SIGTERM)')))"
+    )
+    with Command([], tmp_path / "log", module="job", cwd=tmp_path) as job:
+        assert job.finish(143) == "error: Stopped by SIGTERM.\n"
 
 
 def test_a_signal_saves_a_local_run_too(model_folder, tmp_path):

@@ -206,7 +206,7 @@ def test_every_resource_key_without_a_counterpart_is_listed_once_and_changes_not
         ("corr.rollout_is_threshold=2.0_0.5", "lo < hi"),
         ("corr.loss_type=reinforce", "bypass_mode"),
         ("algorithm.adv_estimator=gpro", "one of grpo"),
-        ("actor.policy_loss.loss_mode=kl_cov", "one of vanilla"),
+        ("actor.policy_loss.loss_mode=dro", "one of vanilla"),
         ("rollout.n=1", "grpo compares"),
         ("trainer.resume_mode=resume_path", "resume_from_path"),
         ("trainer.val_only=true trainer.val_before_train=false", "val_before_train"),

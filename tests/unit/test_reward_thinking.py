@@ -10,8 +10,9 @@ from tests.tiny import tiny_tokenizer
 from tests.unit.test_reward_scoring import PROMPT, spec_for
 from verl_ext.core.episode import Episode
 from verl_ext.environments.single_turn import SingleTurn
-from verl_ext.rewards.scorer import try_reward
-from verl_ext.rewards.scoring import RewardRequest, Scoring
+from verl_ext.rewards.request import RewardRequest
+from verl_ext.rewards.scorer import Scorer, try_reward
+from verl_ext.rewards.scoring import Scoring
 
 TURN = "<|im_start|>user\nHow many?<|im_end|>\n<|im_start|>assistant\n"
 
@@ -21,7 +22,7 @@ def prompt_with(text, truth="42", source="mine"):
 
 
 async def result_of(request, **reward):
-    return await Scoring(spec_for(**reward)).begin(request)
+    return (await Scoring(spec_for(**reward)).begin([request]))[0]
 
 
 def result(prompt, response, raw=None, **reward):
@@ -75,6 +76,10 @@ def test_the_environment_passes_special_tokens_on(written, score):
     tokens = tokenizer.encode(written, add_special_tokens=False)
     assert "think" not in tokenizer.decode(tokens, skip_special_tokens=True)
 
-    policy = SimpleNamespace(episode=Episode(), seed=0, observe=len, sample=lambda: asyncio.sleep(0, tokens))
-    asyncio.run(SingleTurn(tokenizer, SimpleNamespace(score=result_of)).play(prompt_with("how many?"), policy))
+    async def sample(turn):
+        turn.answer.add_sampled(tokens, [0.0] * len(tokens), 0)
+
+    policy, scorer = SimpleNamespace(episode=Episode(), seed=0, sample=sample), Scorer(spec_for(num_workers=0))
+    asyncio.run(scorer.start())
+    asyncio.run(SingleTurn(tokenizer, scorer).play(prompt_with("how many?"), policy))
     assert policy.episode.reward.score == score

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from tests.integration.test_learner import NO_GAP_LIMIT, step
 from tests.plans import tiny_plan
-from tests.unit.test_learner import NO_GAP_LIMIT, step
 from verl_ext.core.seeding import Generators
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks

@@ -2,8 +2,8 @@ import httpx
 import pytest
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.outages import is_outage
 from verl_ext.environments.calls import read_calls, write_call
-from verl_ext.environments.hosting.outages import is_outage
 from verl_ext.environments.tool_loop import shortened
 from verl_ext.user_code import UserObject
 from verl_ext.user_code.tools import Toolbox

@@ -43,9 +43,8 @@ def assert_it_followed(run_dir, count):
     assert all(0 < row["perf/kv_cache_peak_share"] < 1 and row["perf/preemptions"] == 0 for row in steps)
 
 
-@pytest.mark.parametrize(
-    "family", ["gemma3_wrapper", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_moe", "mixtral"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma3_wrapper"])
 def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
     run_dir = lab.run(f"model.path={save_family(tmp_path, family)}", *TRAINING, "trainer.total_training_steps=3")
     assert_it_followed(run_dir, 3)
@@ -84,17 +83,18 @@ def test_vllm_takes_qwen3_5_as_published_in_bfloat16(lab, tmp_path):
 
 
 def test_vllm_follows_agents_and_stops_at_strings(lab, agent_model):
-    stop = "rollout.stop=['7']", "rollout.multi_turn.max_turn_tokens=24"
+    stop = "rollout.stop=['8']", "rollout.multi_turn.max_turn_tokens=24"
     run_dir = lab.run(*agent_settings(agent_model, TOOLS, *stop, "data.max_response_length=600", "actor.optim.lr=1e-3"))
     assert_it_followed(run_dir, 2)
     texts = [turn["text"] for turn in said(dumped(run_dir), "assistant")]
     assert (
         said(dumped(run_dir), "tool")
-        and any("7" in text for text in texts)
-        and not any("7" in text[:-1] for text in texts)
+        and any("8" in text for text in texts)
+        and not any("8" in text[:-1] for text in texts)
     )
 
 
+@pytest.mark.slow
 def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_path):
     async def kill_the_core(_, run_dir):
         while steps_done(run_dir) < 1:

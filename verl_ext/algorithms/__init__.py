@@ -3,9 +3,10 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from verl_ext.algorithms.base import Algorithm
+from verl_ext.algorithms.distillation import Distillation
 from verl_ext.algorithms.policy_gradient import PolicyGradient
 from verl_ext.config.settings import AlgorithmSettings
 
 
 def make_algorithm(settings: AlgorithmSettings, around_user_code: AbstractContextManager | None = None) -> Algorithm:
-    return PolicyGradient(settings, around_user_code or nullcontext())
+    return (Distillation if settings.distillation else PolicyGradient)(settings, around_user_code or nullcontext())

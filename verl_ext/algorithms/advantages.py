@@ -1,17 +1,20 @@
 """Advantage estimators. Each gives every sample of a step its `advantages` and `returns`."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from verl_ext.algorithms.group_filter import varies
+from verl_ext.algorithms.group_filter import metric_value, varies
 from verl_ext.algorithms.sample import Sample
 from verl_ext.algorithms.stats import Gather, Stats
 from verl_ext.config.settings import AlgorithmSettings
+from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Summary
 
@@ -35,15 +38,21 @@ class Step:
 
 
 Estimator = Callable[[Step], None]
+GROUP_ARGUMENTS = "lengths", "extras"
 
 
-def by_group(advantages_of: Callable[[Tensor], Tensor]) -> Estimator:
-    """From a function that maps a group's rewards to one advantage an episode."""
+def by_group(advantages_of: Callable[..., Tensor], arguments: Collection[str] = ()) -> Estimator:
+    """From a function that maps a group's rewards to one advantage an episode. It also gets the named arguments."""
 
     def estimate(step: Step) -> None:
-        by_key: dict[str, float] = {}
+        by_key, summaries = dict[str, float](), {episode.key: episode for episode in step.batch}
         for group in step.groups(lambda sample: sample["rewards"].sum().item()):
-            values = torch.as_tensor(advantages_of(torch.tensor(list(group.values()), dtype=torch.float64)))
+            offered = {
+                "lengths": torch.tensor([summaries[key].response_length for key in group]),
+                "extras": [dict(summaries[key].reward.extras) for key in group],
+            }
+            rewards = torch.tensor(list(group.values()), dtype=torch.float64)
+            values = torch.as_tensor(advantages_of(rewards, **{name: offered[name] for name in arguments}))
             if values.shape != (len(group),) or not values.isfinite().all():
                 raise UserError(
                     f"algorithm.adv_estimator must return one finite number an answer, but returned {values}."
@@ -96,6 +105,56 @@ def gae(step: Step) -> None:
     whiten(step)
 
 
+def remax(step: Step) -> None:
+    """The baseline is the greedy answer's score (Li et al., 2023)."""
+    for sample in step.samples:
+        sample["returns"] = discounted_sums(sample["rewards"], 1)
+        sample["advantages"] = sample["returns"] - sample.summary.baseline
+
+
+def gpg(step: Step) -> None:
+    """Centred rewards, scaled up for the share of answers that earned nothing (Chu et al., 2025)."""
+    earning = sum(sum(map(bool, group.values())) for group in step.groups(lambda own: own["rewards"].sum().item()))
+    by_group(lambda rewards: centred(rewards) * len(step.batch) / max(earning, 1))(step)
+
+
+def gdpo(step: Step) -> None:
+    """Each part of the reward is normalised in its group, and only then are they added (Liu et al., 2026)."""
+    normalised, weights = standardised if step.settings.divides_by_std else centred, step.settings.reward_weights
+
+    def combined(rewards: Tensor, extras: list[dict[str, Any]]) -> Tensor:
+        parts = {name: rewards.new_tensor([reward_part(name, own) for own in extras]) for name in weights}
+        return torch.stack([weights[name] * normalised(part) for name, part in parts.items()]).sum(0)
+
+    by_group(combined, ["extras"])(step)
+    whiten(step)
+
+
+def reward_part(name: str, extras: dict[str, Any]) -> float:
+    return metric_value(name, Reward(extras=extras), "algorithm.gdpo_reward_keys")
+
+
+def optimal_token_baseline(step: Step) -> None:
+    """At each position, siblings' returns weighted by the size of their gradients so far (Li et al., 2026)."""
+    sums: dict[int, Tensor] = {}
+    for sample in step.samples:
+        sample["returns"] = discounted_sums(sample["rewards"], 1)
+        sizes = (1 - 2 * sample["old_log_probs"].double().exp() + sample["squared_mass"]) * sample["importance"] ** 2
+        weights = sizes.cumsum(0)
+        _add_from_start(sums, sample.summary.draw, torch.stack([weights * sample["returns"], weights, weights**0], 1))
+    totals: dict[int, Tensor] = {}
+    for part in step.gather(sums):
+        for draw, own in part.items():
+            _add_from_start(totals, draw, own)
+    for sample in step.samples:
+        weighted, weights, answers = totals[sample.summary.draw][: sample.length].T
+        sample["advantages"] = sample["returns"] - (weighted / (weights + 1e-8)).masked_fill(answers < 2, 0)
+
+
+def _add_from_start(sums: dict[int, Tensor], draw: int, rows: Tensor) -> None:
+    sums[draw] = pad_sequence([sums.get(draw, rows[:0]), rows], batch_first=True).sum(0)
+
+
 def discounted_sums(values: Tensor, discount: float) -> Tensor:
     sums = accumulate(reversed(values.tolist()), lambda later, value: value + discount * later)
     return values.new_tensor(list(sums)).flip(0)
@@ -118,4 +177,8 @@ ESTIMATORS: dict[str, Estimator] = {
     "reinforce_plus_plus": reinforce_plus_plus,
     "reinforce_plus_plus_baseline": reinforce_plus_plus_baseline,
     "gae": gae,
+    "remax": remax,
+    "gpg": gpg,
+    "gdpo": gdpo,
+    "optimal_token_baseline": optimal_token_baseline,
 }

@@ -9,6 +9,7 @@ from verl_ext.algorithms.losses import Aggregation
 from verl_ext.algorithms.sample import Sample
 from verl_ext.algorithms.stats import Gather, Stats
 from verl_ext.core.summaries import Group, Summary
+from verl_ext.kernels.prefix_tree import TokenSequence
 
 
 class Algorithm(Protocol):
@@ -23,6 +24,8 @@ class Algorithm(Protocol):
 
     needs_reference: bool
     needs_critic: bool
+    needs_squared_mass: bool
+    """Whether the old policy's pass must also sum each position's squared probabilities."""
     old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
     """When it needs the log-probs of the weights that the step begins with."""
 
@@ -38,7 +41,11 @@ class Algorithm(Protocol):
 
     def has_gradient(self, sample: Sample) -> bool: ...
 
-    def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation: ...
+    def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation:
+        """Begin an update. What it needs of the whole mini-batch is worked out here."""
+
+    def sequences(self, sample: Sample) -> list[TokenSequence]:
+        """Those whose targets' log-probs `policy_loss` gets."""
 
     def policy_loss(
         self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats

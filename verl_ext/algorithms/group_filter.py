@@ -22,7 +22,7 @@ class Verdict(StrEnum):
     DROPPED = "prompts_dropped"
 
 
-def metric_value(metric: str, reward: Reward) -> float:
+def metric_value(metric: str, reward: Reward, key: str = "algorithm.filter_groups.metric") -> float:
     """A metric that has a value for each token or part of an answer counts by its sum."""
     if metric in ("seq_reward", "seq_final_reward"):
         return reward.score
@@ -31,7 +31,7 @@ def metric_value(metric: str, reward: Reward) -> float:
     if not all(isinstance(part, Real) for part in parts):
         offered = [name for name, extra in reward.extras.items() if isinstance(extra, Real)]
         raise UserError(
-            f"algorithm.filter_groups.metric is '{metric}', but the reward gives no number of that name. "
+            f"{key} is '{metric}', but the reward gives no number of that name. "
             f"Return one, or choose from: {', '.join([*offered, 'seq_reward', 'seq_final_reward'])}."
         )
     return float(sum(parts))

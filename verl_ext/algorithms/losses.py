@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from verl_ext.config.settings import LossOptions
+
 
 @dataclass(frozen=True, kw_only=True)
 class LossInputs:
@@ -22,6 +24,14 @@ class LossInputs:
     clip_low: float
     clip_high: float
     clip_dual: float
+    entropy: Tensor | None = None
+    ref_log_probs: Tensor | None = None
+    """None if the run has no reference."""
+    teacher_log_probs: Tensor | None = None
+    """None without distillation."""
+    chosen: Tensor | bool = False
+    """The tokens that `clip_cov` or `kl_cov` treats apart."""
+    options: LossOptions = LossOptions()  # noqa: RUF009
 
     @property
     def ratio(self) -> Tensor:
@@ -29,6 +39,11 @@ class LossInputs:
 
     def clip(self, ratio: Tensor) -> Tensor:
         return ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+
+    def answer_means(self, values: Tensor) -> Tensor:
+        """For each token, the mean over its answer's tokens in the loss."""
+        pairs = zip((values * self.mask).split(self.lengths), self.mask.split(self.lengths), strict=True)
+        return torch.cat([(own.sum() / mask.sum().clamp(min=1)).expand_as(own) for own, mask in pairs])
 
 
 # A loss returns one value a token, alone or with per-token figures whose means are logged.
@@ -50,12 +65,8 @@ def vanilla(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 
 def gspo(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     """One ratio an answer, the geometric mean of its tokens' (Zheng et al., 2025)."""
-    log_ratios = ((inputs.log_probs - inputs.old_log_probs).detach() * inputs.mask).split(inputs.lengths)
-    means = [
-        (log_ratio.sum() / mask.sum().clamp(min=1)).expand_as(log_ratio)
-        for log_ratio, mask in zip(log_ratios, inputs.mask.split(inputs.lengths), strict=True)
-    ]
-    ratio = (torch.cat(means) + inputs.log_probs - inputs.log_probs.detach()).clamp(max=10).exp()
+    means = inputs.answer_means((inputs.log_probs - inputs.old_log_probs).detach())
+    ratio = (means + inputs.log_probs - inputs.log_probs.detach()).clamp(max=10).exp()
     loss, clipped = _pessimistic(inputs, ratio)
     return loss, {"pg_clipfrac": clipped}
 
@@ -70,7 +81,40 @@ def reinforce(inputs: LossInputs) -> Tensor:
     return -inputs.advantages * inputs.log_probs
 
 
-POLICY_LOSSES: dict[str, PolicyLoss] = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo, "reinforce": reinforce}
+def geo_mean(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+    """GMPO: each token's log-ratio is clipped, and an answer's ratio is their geometric mean (Zhao et al., 2025)."""
+    log_ratio, sign = inputs.log_probs - inputs.old_log_probs, inputs.advantages.sign()
+    bounded = log_ratio.clamp(-inputs.clip_low, inputs.clip_high)
+    ratio = inputs.answer_means(sign * torch.minimum(sign * log_ratio, sign * bounded)).exp()
+    figures = {
+        "pg_clipfrac": (bounded != log_ratio) & (sign > 0),
+        "pg_clipfrac_lower": (bounded != log_ratio) & (sign < 0),
+    }
+    return -inputs.answer_means(inputs.advantages) * ratio, figures
+
+
+def sapo(inputs: LossInputs) -> Tensor:
+    """A smooth gate in place of the clip (Gao et al., 2025)."""
+    steepness = torch.where(inputs.advantages > 0, *inputs.options.tau)
+    return -inputs.advantages * torch.sigmoid(steepness * (inputs.ratio - 1)) * 4 / steepness
+
+
+def clip_cov(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
+    """The chosen tokens, which would lower the entropy most, are left out (Cui et al., 2025)."""
+    loss, clipped = _pessimistic(inputs, inputs.ratio)
+    left_out = ~clipped & inputs.chosen
+    return loss.masked_fill(left_out, 0), {"pg_clipfrac": left_out}
+
+
+def kl_cov(inputs: LossInputs) -> Tensor:
+    """Such tokens are held near the old policy instead, and none is clipped."""
+    penalty = inputs.options.kl_cov_weight * (inputs.log_probs - inputs.old_log_probs).abs()
+    return -inputs.advantages * inputs.ratio + penalty * inputs.chosen
+
+
+POLICY_LOSSES: dict[str, PolicyLoss] = {
+    loss.__name__: loss for loss in (vanilla, gspo, cispo, reinforce, geo_mean, sapo, clip_cov, kl_cov)
+} | {"gpg": reinforce}
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,10 @@
 """The policy-gradient family: DAPO, GRPO, PPO and their kin differ only in the estimator and the loss."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -9,14 +12,16 @@ from torch import Tensor
 
 from verl_ext.algorithms import advantages, losses
 from verl_ext.algorithms.correction import accepted_tokens, importance_weights
+from verl_ext.algorithms.covariance import choose_tokens
 from verl_ext.algorithms.group_filter import GroupFilter, Verdict
 from verl_ext.algorithms.kl import kl_estimate, next_kl_coefficient
 from verl_ext.algorithms.losses import Aggregation, LossInputs
-from verl_ext.algorithms.sample import Sample, joined
+from verl_ext.algorithms.sample import Sample, joined, keep_as_old
 from verl_ext.algorithms.stats import Gather, Stats
-from verl_ext.config.settings import AlgorithmSettings
+from verl_ext.config.settings import LOSSES_BY_ANSWER, AlgorithmSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Group, Summary
+from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.user_code import UserCode
 
 
@@ -24,27 +29,32 @@ class PolicyGradient:
     old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
 
     def __init__(self, settings: AlgorithmSettings, around_user_code: AbstractContextManager) -> None:
-        def guarded(code: UserCode) -> Callable[[Any], Any]:
+        def guarded(code: UserCode) -> Callable[..., Any]:
             with around_user_code:
                 function = code.load()
 
-            def call(argument: Any) -> Any:
+            @functools.wraps(function)
+            def call(argument: Any, **named: Any) -> Any:
                 with around_user_code:
-                    return function(argument)
+                    return function(argument, **named)
 
             return call
 
         self._settings, self._correction = settings, settings.correction
         self._filter, self._mean_weight = GroupFilter(settings.filter), 1.0
         estimator, loss = settings.estimator, settings.loss
-        self._estimator = (
-            advantages.ESTIMATORS[estimator] if isinstance(estimator, str) else advantages.by_group(guarded(estimator))
-        )
+        if isinstance(estimator, str):
+            self._estimator = advantages.ESTIMATORS[estimator]
+        else:
+            _, *named = inspect.signature(own := guarded(estimator)).parameters
+            self._estimator = advantages.by_group(own, [name for name in named if name in advantages.GROUP_ARGUMENTS])
         self._loss = losses.POLICY_LOSSES[loss] if isinstance(loss, str) else guarded(loss)
-        self.needs_reference = bool(settings.kl_in_loss or settings.kl_in_reward)
+        self.needs_reference = bool(settings.kl_in_loss or settings.kl_in_reward or settings.has_own_reference)
         self.needs_critic = estimator == "gae"
         self.old_log_probs = "never" if self._correction.bypass else "for_the_loss"
-        if settings.kl_in_reward or self._correction.normalises or self._rejects_before_training:
+        self.needs_squared_mass, self._chooses = estimator == "optimal_token_baseline", loss in ("clip_cov", "kl_cov")
+        is_corrected = self._correction.normalises or self._rejects_before_training
+        if settings.kl_in_reward or is_corrected or self.needs_squared_mass or self._chooses:
             self.old_log_probs = "before_preparing"
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
@@ -62,22 +72,39 @@ class PolicyGradient:
             if self._rejects_before_training:
                 sample["mask"] &= self._accepted([sample["old_log_probs"] - sample["rollout_log_probs"]], stats)
             sample["rewards"] = self._token_rewards(sample, kl_coefficient, stats)
-        self._estimator(advantages.Step(samples, batch, gather, self._settings))
         if self._correction.normalises:
             self._mean_weight = self._mean_importance(samples, gather)
+        for sample in samples if self.needs_squared_mass else ():
+            log_ratio = sample["old_log_probs"] - sample["rollout_log_probs"]
+            sample["importance"] = self._importance(log_ratio) / self._mean_weight
+        self._estimator(advantages.Step(samples, batch, gather, self._settings))
 
     def has_gradient(self, sample: Sample) -> bool:
         settings = self._settings
         by_advantage = isinstance(settings.loss, str) and not (settings.entropy_weight or settings.kl_in_loss)
+        by_advantage = by_advantage and not (settings.loss == "kl_cov" and sample["chosen"].any())
         return bool(sample["mask"].any()) and (not by_advantage or bool(sample["advantages"].any()))
 
     def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation:
+        if self._chooses:
+            choose_tokens(mini_batch, "old_log_probs", str(self._settings.loss), self._settings.loss_options, gather)
         counts = [count for own in gather([int(s["mask"].sum()) for s in mini_batch]) for count in own if count]
         return Aggregation(self._settings.aggregation, sum(counts), len(counts), self._settings.loss_scale)
+
+    def sequences(self, sample: Sample) -> list[TokenSequence]:
+        return sample.sequences
 
     def policy_loss(
         self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats
     ) -> Tensor:
+        inputs, importance = self._loss_inputs(samples, log_probs, entropy, stats)
+        return self._task_loss(samples, inputs, importance, aggregation, stats)
+
+    def _loss_inputs(
+        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, stats: Stats
+    ) -> tuple[LossInputs, Tensor]:
+        """With each token's importance weight."""
+        keep_as_old(samples, log_probs, entropy)  # where no separate pass ran, these weights are still the old ones
         settings, device, bypass = self._settings, log_probs.device, self._correction.bypass
         lengths = [sample.length for sample in samples]
         rollout, mask = joined(samples, "rollout_log_probs", device), joined(samples, "mask", device)
@@ -88,6 +115,7 @@ class PolicyGradient:
             stats.add("importance", importance[mask])
         if bypass and self._correction.rejects:
             mask = mask & self._accepted(log_ratios, stats)
+        present = samples[0].keys() & {"ref_log_probs", "teacher_log_probs", "chosen"}
         inputs = LossInputs(
             log_probs=log_probs,
             old_log_probs=old,
@@ -97,18 +125,31 @@ class PolicyGradient:
             clip_low=settings.clip_low,
             clip_high=settings.clip_high,
             clip_dual=settings.clip_dual,
+            entropy=entropy,
+            options=settings.loss_options,
+            **{name: joined(samples, name, device) for name in present},
         )
+        return inputs, importance
+
+    def _task_loss(
+        self, samples: list[Sample], inputs: LossInputs, importance: Tensor, aggregation: Aggregation, stats: Stats
+    ) -> Tensor:
+        settings, log_probs, mask, device = self._settings, inputs.log_probs, inputs.mask, inputs.mask.device
         result = self._loss(inputs)
         per_token, figures = result if isinstance(result, tuple) else (result, {})
         if getattr(per_token, "shape", None) != log_probs.shape:
             raise UserError("policy_loss.loss_mode must return a tensor of one loss a token, shaped like log_probs.")
-        for name, values in {**figures, "ppo_kl": old - log_probs}.items():
+        for name, values in {**figures, "ppo_kl": inputs.old_log_probs - log_probs}.items():
             stats.add(f"actor/{name}", values[mask])
-        weights = token_weights(samples, aggregation, device) * mask
-        loss = weighted_sum(per_token * importance, weights)
+        own_weights = weights = token_weights(samples, aggregation, device) * mask
+        if settings.loss in LOSSES_BY_ANSWER:
+            own_weights = token_weights(samples, replace(aggregation, mode="seq-mean-token-mean"), device) * mask
+        if settings.loss == "geo_mean":
+            importance = inputs.answer_means((importance + 1e-10).log()).exp()
+        loss = weighted_sum(per_token * importance, own_weights)
         stats.add("sum/actor/pg_loss", loss)
-        if settings.entropy_weight:
-            loss = loss - settings.entropy_weight * weighted_sum(entropy, weights)
+        if settings.entropy_weight and inputs.entropy is not None:
+            loss = loss - settings.entropy_weight * weighted_sum(inputs.entropy, weights)
         if term := settings.kl_in_loss:
             kl = weighted_sum(kl_estimate(log_probs, joined(samples, "ref_log_probs", device), term.estimator), weights)
             stats.add("sum/actor/kl_loss", kl)

@@ -14,8 +14,8 @@ from verl_ext.kernels.prefix_tree import TokenSequence
 class Sample(dict[str, Tensor]):
     """Its columns have one number for each token that the policy sampled, so no sum or discount can meet another.
 
-    It begins with `rollout_log_probs`. The learner adds old_log_probs, entropy, ref_log_probs and values where they
-    are needed, and the algorithm adds mask, rewards, advantages and returns.
+    It begins with `rollout_log_probs`. The learner adds old_log_probs, entropy, ref_log_probs, values and the
+    teacher's columns where they are needed, and the algorithm adds mask, rewards, advantages and returns.
     """
 
     def __init__(self, summary: Summary, columns: Columns, pack: int = 0) -> None:
@@ -39,3 +39,10 @@ def fill(samples: list[Sample], column: str, values: Tensor) -> None:
     """Deal a flat tensor out to the samples that lack the column."""
     for sample, part in zip(samples, values.detach().cpu().split([sample.length for sample in samples]), strict=True):
         sample.setdefault(column, part)
+
+
+def keep_as_old(samples: list[Sample], log_probs: Tensor, entropy: Tensor, squared_mass: Tensor | None = None) -> None:
+    fill(samples, "old_log_probs", log_probs)
+    fill(samples, "entropy", entropy)
+    if squared_mass is not None:
+        fill(samples, "squared_mass", squared_mass)

@@ -27,7 +27,6 @@ class AgentTally:
             "agent/calls/mean": self._sums["calls"] / count,
             **{f"agent/failures/{kind}": self._sums[kind] for kind in MISTAKES},
             **{f"agent/ends/{end}": self._ends[end] / count for end in ENDS},
-            "agent/left_out": self._ends["failed"],
             "perf/agent_retries": self._sums["retries"],
             "perf/tool_seconds/mean": sum(self._seconds) / count,
             "perf/tool_seconds/max": max(self._seconds),

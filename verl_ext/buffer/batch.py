@@ -10,6 +10,7 @@ from verl_ext.algorithms.group_filter import Verdict
 from verl_ext.buffer.agent_tally import AgentTally
 from verl_ext.config.settings import BufferSettings
 from verl_ext.core.summaries import Group, Summary
+from verl_ext.data.curriculum import Streaks
 
 
 class Batch:
@@ -26,6 +27,11 @@ class Batch:
         self.inexact: str | None = None
         """The first thing that happened which another run might not meet."""
         self.records: list[str] = []
+        self.outcomes: list[tuple[int, Verdict]] = []
+        """Of each examined draw, with its row."""
+        self.streaks: Streaks | None = None
+        """The curriculum's, after this batch."""
+        self._sources: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._agent = AgentTally()
         self._sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._digests = {stage: hashlib.sha256() for stage in ("prompts", "tokens", "rewards")}
@@ -51,6 +57,8 @@ class Batch:
         )
         for episode in group.episodes:
             self._observe(group, episode)
+        self.outcomes.append((group.row_index, verdict))
+        self._sources[group.data_source].update(prompts_examined=1, groups_kept=verdict is Verdict.KEPT)
         self.records += [group.record] if group.record else []
         if len(self.dumped) < self._settings.dumped_groups:
             self.dumped.append(group)
@@ -69,6 +77,7 @@ class Batch:
     def metrics(self, step: int) -> dict[str, float]:
         settings, counts, episodes = self._settings, self.counts, self.episodes
         names = ["prompts_examined", *(verdict.value for verdict in Verdict), "skips", "tokens_wasted", "draws_redone"]
+        names += ["left_out"]
         metrics: dict[str, float] = {f"sampling/{name}": counts[name] for name in names}
         metrics |= {name: total / count for name, (total, count) in self._sums.items()} | self._agent.metrics()
         metrics |= {
@@ -81,6 +90,10 @@ class Batch:
             / len(episodes),
             "perf/total_num_tokens": sum(sum(episode.segment_lengths) for episode in episodes),
         }
+        for source, tally in self._sources.items() if settings.tallies_sources else ():
+            metrics |= {f"source/{source}/{name}": int(count) for name, count in tally.items()}
+        if self.streaks:
+            metrics["sampling/resting_rows"] = self.streaks.resting
         columns: dict[str, list[float]] = {
             "critic/score": [episode.reward.score for episode in episodes],
             "response_length": [episode.response_length for episode in episodes],
@@ -101,11 +114,11 @@ class Batch:
 
     def _observe(self, group: Group, episode: Summary) -> None:
         self._agent.add(episode)
-        if episode.reward.timed_out and not self.inexact:
-            cause = "a tool or an episode function failed" if episode.reward.left_out else "scoring timed out twice"
+        if episode.reward.by_chance and not self.inexact:
+            cause = "scoring timed out twice" if episode.reward.timeouts > 1 else "a tool or a judge failed"
             self.inexact = f"{cause} at draw {group.draw}"
         if episode.reward.left_out:
-            self.counts["left_out"] += 1
+            self.counts.update(left_out=1, timeouts=episode.reward.timeouts)
             self.first_left_out = self.first_left_out or episode.reward.error
             return
         self.counts.update(failures=bool(episode.reward.error), timeouts=episode.reward.timeouts)
@@ -114,6 +127,9 @@ class Batch:
             self.first_failure = self.first_failure or episode.reward.error
         else:
             figures["sampling/score_mean"] = episode.reward.score
+            if self._settings.tallies_sources:
+                figures[f"source/{group.data_source}/score_mean"] = episode.reward.score
+                figures[f"source/{group.data_source}/response_length_mean"] = episode.response_length
             figures |= {
                 f"reward/{name}/mean": float(value)
                 for name, value in episode.reward.extras.items()

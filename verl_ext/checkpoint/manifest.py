@@ -99,6 +99,18 @@ def newest_verified(source: Path) -> Path:
         raise UserError(f"{folder} is damaged or no checkpoint: {damage}. Name a global_step_<N> folder.") from None
 
 
+def best_of(source: Path) -> Path:
+    """The checkpoint that a run, or a checkpoint of it, knows as the best."""
+    newest = next(iter(names.checkpoints(source).values()), source)
+    try:
+        step = json.loads((newest / names.STATE).read_text())["best"]["step"]
+    except (OSError, ValueError, KeyError):
+        raise UserError(
+            f"{source} knows no best step. Train with trainer.keep_best_metric, and name that run."
+        ) from None
+    return names.checkpoint_folder(newest.parent, step)
+
+
 def remove(folder: Path) -> None:
     """Take the name away first, so that a crash leaves no half checkpoint under it."""
     shutil.rmtree(folder.rename(names.partial(folder)), ignore_errors=True)

@@ -90,7 +90,7 @@ class Resume:
             origin = origin or self._recorded_origin()
         else:
             rewind(run_dir, None, keep_aside=False)
-            for name in (names.METRICS, names.DIGESTS, *names.DUMP_FOLDERS):
+            for name in (names.METRICS, names.DIGESTS, *names.DUMP_FOLDERS, *names.RECORD_FOLDERS):
                 _replace(run_dir / name, start.folder.parent / name if start else None)
         record = {"format": identity.format, "seed": identity.seed, "origin": origin, "settings": identity.settings}
         write_atomically(run_dir / names.IDENTITY, json.dumps(record, indent=1))

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def train(given: "Given", config_name: str, data: Any, val_data: Any, on_step: A
     return training.train(*load_config(given.overrides, config_name), given.objects, wants_to_end)
 
 
-def evaluate(model: Any, given: "Given", data: Any, k: Any) -> dict[str, dict[str, Any]]:
+def evaluate(model: Any, given: "Given", data: Any, k: Any, save: Any) -> dict[str, dict[str, Any]]:
     from verl_ext.cli.evaluate import evaluation_config
     from verl_ext.run import evaluation
 
@@ -50,7 +51,8 @@ def evaluate(model: Any, given: "Given", data: Any, k: Any) -> dict[str, dict[st
         raise UserError(f"k is of the type {type(k).__name__}. Give the number of answers a prompt.")
     files = [] if data is None else given.rows("data", data)
     config = evaluation_config(os.fspath(model), files, given.overrides, k, given.has_reward)
-    return {source: asdict(own) for source, own in evaluation.evaluate(config, given.objects).items()}
+    summary = evaluation.evaluate(config, given.objects, Path(save) if save else None)
+    return {source: asdict(own) for source, own in summary.items()}
 
 
 class Given:

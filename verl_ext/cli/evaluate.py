@@ -11,6 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.manifest import best_of
 from verl_ext.config.loading import GROUPS, Override, compose_settings, config_from_dict, override_keys, with_values
 from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR
@@ -30,12 +31,18 @@ _ONE_WORKER_HERE = {
     f"{ARR}.model.lora_rank": 0,
     f"{ARR}.model.lora_adapter_path": None,
     "critic.model.path": None,
+    "trainer.early_stop_patience": None,
+    "data.source_weights": None,
+    f"{ARR}.ref.model.path": None,
 }
 
 
-def evaluate(model: str, arguments: list[str], k: int | None, as_json: bool) -> None:
+def evaluate(
+    model: str, arguments: list[str], k: int | None, as_json: bool, best: bool = False, save: Path | None = None
+) -> None:
     model, files, overrides = sort_arguments([model, *arguments])
-    summary = evaluation.evaluate(evaluation_config(model, files, overrides, k))
+    model = str(best_of(Path(model))) if best else model
+    summary = evaluation.evaluate(evaluation_config(model, files, overrides, k), save=save)
     print(json.dumps({source: asdict(own) for source, own in summary.items()}) if as_json else format_summary(summary))
 
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from verl_ext.checkpoint import names
-from verl_ext.checkpoint.manifest import newest_verified
+from verl_ext.checkpoint.manifest import best_of, newest_verified
 from verl_ext.config.settings import Precision
 from verl_ext.core.errors import UserError
 from verl_ext.tracking.compare import compare_runs
@@ -25,11 +25,11 @@ def report(runs: list[Path], output: Path | None) -> None:
     logger.info("Wrote %s", output)
 
 
-def export(source: Path, output: Path, merge: bool, dtype: Precision | None = None) -> None:
+def export(source: Path, output: Path, merge: bool, dtype: Precision | None = None, best: bool = False) -> None:
     from verl_ext.checkpoint.export import export as write_export
     from verl_ext.checkpoint.export import has_adapter
 
-    checkpoint = newest_verified(source)
+    checkpoint = newest_verified(best_of(source) if best else source)
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not empty. Name a new folder.")
     if merge and not has_adapter(checkpoint):

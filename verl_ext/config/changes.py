@@ -20,20 +20,22 @@ FREE_TO_CHANGE = expand(
     f"{AGENT}.{{function,environment,timeout_s,max_*,in_process}}",
     f"{MULTI_TURN}.*_path",
     "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
-    "reward.{custom_reward_function.path,num_workers,timeout_s,reward_kwargs.overlong_buffer_cfg.log}",
+    "reward.{custom_reward_function.path,num_workers,timeout_s,max_*,reward_kwargs.overlong_buffer_cfg.log}",
     "reward.reward_model.{enable_resource_pool,nnodes,n_gpus_per_node,rollout.{max_num_*,free_cache_engine}}",
     "trainer.{project_name,experiment_name,default_local_dir,total_*,dry_run,deterministic,logger,profile_steps}",
     "trainer.{runtime,device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",
-    "trainer.{val_*,test_freq,dump_prompts,save_*,async_save,max_actor_ckpt_to_keep,keep_best_*}",
+    "trainer.{val_*,test_freq,dump_prompts,save_*,async_save,max_actor_ckpt_to_keep,keep_best_*,early_stop_*}",
     "trainer.{resume_*,allow_changes,overwrite,weight_transfer,max_log_prob_gap,record_episodes,replay_episodes}",
     "{transfer_queue,ray_kwargs}.*",
 )
 MODEL_PATHS = (
     f"{ARR}.model.path",
     f"{ARR}.model.lora_adapter_path",
+    f"{ARR}.ref.model.path",
     "critic.model.path",
     "reward.reward_model.model_path",
 )
+TEACHERS = "distillation.teacher_models"
 USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
 
 
@@ -58,6 +60,11 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
         targets.sort()
     for function in settings["reward.functions"].values():
         del function["path"]
+        for name, default in (("data_sources", []), ("takes", "auto")):  # which earlier checkpoints lack
+            if function[name] == default:
+                del function[name]
+    teachers = plan.config.distillation.teachers
+    settings[TEACHERS] = {teacher.key or "": teacher.model_path for teacher in teachers}
     return {key: value for key, value in settings.items() if not any(fnmatchcase(key, free) for free in FREE_TO_CHANGE)}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from verl_ext.config.checks import guarantee
 from verl_ext.config.memory import estimate_memory, gib
 from verl_ext.config.resolved import Resolved
+from verl_ext.config.settings import LOSSES_BY_ANSWER
 from verl_ext.core.shape import ModelShape, Sizes
 
 Lines = Iterator[tuple[str, str]]
@@ -59,8 +60,16 @@ def _algorithm(plan: Resolved) -> Lines:
     config, actor, algorithm = plan.config, plan.config.actor, plan.config.algorithm
     low, high = plan.clip_range
     advantages = f"{algorithm.adv_estimator} advantages{' with a critic' if plan.uses_critic else ''}"
-    loss = f"{actor.policy_loss.loss_mode} loss, {actor.loss_agg_mode}, ratio clipped to [{1 - low:g}, {1 + high:g}]"
+    mode = actor.policy_loss.loss_mode
+    loss = f"{mode} loss, {'seq-mean-token-mean' if mode in LOSSES_BY_ANSWER else actor.loss_agg_mode}"
+    if mode not in ("gpg", "geo_mean", "sapo", "kl_cov"):
+        loss += f", ratio clipped to [{1 - low:g}, {1 + high:g}]"
     yield "Objective", f"{advantages}, {loss}"
+    if teachers := config.distillation.teachers:
+        own, models = config.distillation.distillation_loss, ", ".join(str(own.model_path) for own in teachers)
+        form = f"{own.loss_mode} as {'an advantage' if own.use_policy_gradient else 'a loss'}"
+        share = f"times {own.distillation_loss_coef:g}, beside the rewards" if own.use_task_rewards else "alone"
+        yield "Teachers", f"{models}, sharded over the learners; {form}, {share}"
     optim = actor.optim
     warmup = f"{optim.lr_warmup_steps_ratio:.0%} of the steps" if optim.lr_warmup_steps_ratio else "0 steps"
     warmup = _count(optim.lr_warmup_steps, "step") if optim.lr_warmup_steps > 0 else warmup

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,10 +46,15 @@ class Inputs(Resolved):
             lora=lora if lora.rank else None,
         )
 
+    def other_model(self, path: str) -> s.ModelSettings:
+        """A frozen model that need not be of the policy's kind, and so takes none of its changes."""
+        return replace(self.model, path=locate_model(path), overrides={}, lora=None)
+
     @cached_property
     def data(self) -> s.DataSettings:
         data, reward, tools = self.config.data, self.config.reward, self.agent_description["tools"]
-        own_reward = self._reward_is_given or self.may_score_itself
+        own_reward = self._reward_is_given or self.may_score_itself or self.config.distillation.stands_alone
+        rests = data.curriculum
         variables = dict(data.apply_chat_template_kwargs)
         prefills = variables.pop("continue_final_message", False) or data.continue_final_message
         keys = "prompt_key", "answer_key", "system_key", "data_source", "system_prompt", "prompt_template"
@@ -60,6 +65,8 @@ class Inputs(Resolved):
             most_training_rows=None if data.train_max_samples < 0 else data.train_max_samples,
             most_validation_rows=None if data.val_max_samples < 0 else data.val_max_samples,
             shuffle=data.shuffle,
+            source_weights=data.source_weights,
+            curriculum=s.CurriculumSettings(decay=rests.decay, floor=rests.floor) if rests.enable else None,
             seed=self.seed if data.seed is None else data.seed,
             columns=s.ColumnSettings(
                 **{key: getattr(data, key) for key in keys},
@@ -93,6 +100,8 @@ class Inputs(Resolved):
                 weight=own.weight,
                 code=self._code(own.path, own.name) if own.path else None,
                 kwargs=own.reward_kwargs,
+                sources=tuple(own.data_sources),
+                takes=own.takes,
             )
             for name, own in functions.items()
         ]
@@ -108,6 +117,10 @@ class Inputs(Resolved):
             processes=self.reward_workers_each,
             timeout_s=reward.timeout_s,
             model=self.reward_model,
+            retries=reward.max_retries,
+            concurrency=reward.max_concurrency and max(reward.max_concurrency // self.num_rollout_workers, 1),
+            on_failure=reward.on_failure,
+            needs_truth=not self.config.distillation.stands_alone,
         )
 
     @cached_property

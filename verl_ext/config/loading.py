@@ -21,6 +21,7 @@ from verl_ext.config.checks import check_config
 from verl_ext.config.keys import FIELDS, flatten, nest
 from verl_ext.config.schema import Config
 from verl_ext.config.translation import translate
+from verl_ext.config.verl_keys import ONLY
 from verl_ext.core.errors import UserError
 
 # A wheel carries the checkout's config/ inside the package.
@@ -29,6 +30,7 @@ CONFIG_DIR = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[1] / "config
 GROUPS = ("experiment", "model", "data", "cluster")
 Override = str | Mapping[str, Any]
 """`key=value`, or values by key, dotted or nested."""
+_NAMED_ENTRIES = "reward.functions", "distillation.teacher_models"
 _PARSER = OverridesParser.create()
 # One entry of a list or a sweep. A comma within quotes or any kind of brackets does not end it.
 _ENTRY = re.compile(r"""'[^']*'|"[^"]*"|(?=[^,\s])(?:\s*(?:\{[^}]*\}|\([^)]*\)|\[[^]]*\]|[^,\s]))+""")
@@ -94,7 +96,7 @@ def prepare_override(override: str) -> str:
     key, equals, value = override.lstrip("+").partition("=")
     if key in GROUPS:
         return key + equals + value
-    if not equals or "." not in key or key.startswith(("~", "hydra.")):
+    if not equals or ("." not in key and key not in ONLY) or key.startswith(("~", "hydra.")):
         return override
     if key.endswith(("threshold", "_name")) and re.fullmatch(r"[\d.e-]+(_[\d.e-]+)+", value):
         value = f"'{value}'"  # Hydra would read the range 0.5_2 as the number 0.52
@@ -158,6 +160,6 @@ def _explain(error: ValidationError) -> str:
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
         prefixes = (".".join(path[: end + 1]) for end in range(len(path)))
-        key = next((prefix for prefix in prefixes if prefix in FIELDS and prefix != "reward.functions"), ".".join(path))
+        key = next((prefix for prefix in prefixes if prefix in FIELDS and prefix not in _NAMED_ENTRIES), ".".join(path))
         reasons.setdefault(f"{key}={problem['input']!r}", []).append(problem["msg"].replace("Input ", "it ", 1))
     return "\n".join(f"{setting}: {', or '.join(messages)}." for setting, messages in reasons.items())

@@ -49,6 +49,7 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
     config, rollout, fsdp, shape = plan.config, plan.config.rollout, plan.config.actor.fsdp_config, sizes.policy
     capacity, source = _capacity(plan.device)
     resting, gradients = _learner_state(plan, shape)
+    resting += sizes.frozen_parameters * BYTES[plan.compute_dtype] / plan.learner_shards
     activations, overhead = _activations(plan, shape), _overhead(plan, shape)
     split = rollout.tensor_model_parallel_size
     weights = shape.parameters * (1 if rollout.quantization else BYTES[plan.engine_dtype]) / split
@@ -88,7 +89,7 @@ def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
     master, frozen = BYTES[plan.config.actor.fsdp_config.model_dtype], BYTES[plan.compute_dtype]
     rank, whole = plan.config.model.lora_rank, shape.parameters
     trained = (rank * shape.linear_widths if rank else whole) + whole * plan.uses_critic
-    untrained = whole * (bool(rank) or plan.uses_reference)
+    untrained = whole * (bool(rank) or (plan.uses_reference and not plan.has_own_reference))
     kept = untrained * (master if plan.config.ref.update_freq else frozen) + trained * 3 * master  # AdamW has two
     return kept / plan.learner_shards, trained * master / plan.learner_shards
 

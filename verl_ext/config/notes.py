@@ -6,13 +6,14 @@ from fnmatch import fnmatchcase
 from verl_ext.config.keys import settings_of
 from verl_ext.config.rules import truncates_sampling, uses_engine_log_probs
 from verl_ext.config.schema import Config
+from verl_ext.config.settings import LOSSES_BY_ANSWER
 from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG, expand
 
 
 def config_notes(config: Config) -> Iterator[str]:
     algorithm, actor = config.algorithm, config.actor
     if truncates_sampling(config):
-        yield "With top_p or top_k, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
+        yield "With top_p, top_k or min_p, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
     agent, stall = config.rollout.agent, config.trainer.stall_timeout_s
     if config.rollout.has_agent and agent.timeout_s * (agent.max_retries + 1) > stall:
         yield f"A tool may take longer, with its retries, than trainer.stall_timeout_s={stall:g} allows. Raise that."
@@ -21,7 +22,23 @@ def config_notes(config: Config) -> Iterator[str]:
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
     if overlong.enable and not overlong.penalty_factor:
         yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."
+    loss, teaching = actor.policy_loss.loss_mode, config.distillation.distillation_loss
+    if loss in LOSSES_BY_ANSWER and actor.loss_agg_mode != "seq-mean-token-mean":
+        yield f"As in verl, {loss} is averaged as seq-mean-token-mean. loss_agg_mode applies to the other terms."
     unless = (
+        (algorithm.adv_estimator == "gdpo", "without gdpo", "algorithm.gdpo_*"),
+        (loss == "sapo", "without sapo", f"{ARR}.actor.tau_*"),
+        (loss == "clip_cov", "without clip_cov", f"{ARR}.actor.policy_loss.clip_cov_*"),
+        (loss == "kl_cov", "without kl_cov", f"{ARR}.actor.policy_loss.{{kl_cov_ratio,ppo_kl_coef}}"),
+        (config.distillation.enabled, "while distillation is off", "distillation.*"),
+        (
+            teaching.loss_mode == "forward_kl_topk",
+            "without forward_kl_topk",
+            "distillation.*.{topk,log_prob_min_clamp}",
+        ),
+        (teaching.use_policy_gradient, "without use_policy_gradient", "distillation.*.clip_ratio_*"),
+        (teaching.use_task_rewards, "without use_task_rewards", "distillation.*.distillation_loss_coef"),
+        (config.data.curriculum.enable, "while the curriculum is off", "data.curriculum.*"),
         (
             algorithm.filter_groups.enable,
             "without the filter",

@@ -63,6 +63,8 @@ class Plan(Inputs):
             agent=self.agent,
             records=self.config.trainer.record_episodes,
             replays=bool(self.replayed),
+            greedy_baseline=self.config.algorithm.adv_estimator == "remax",
+            teacher_key=self.config.distillation.teacher_key if len(self.config.distillation.teachers) > 1 else None,
             engine=self.engine,
             reward=self.reward,
             training=self._group(rollout),
@@ -86,7 +88,19 @@ class Plan(Inputs):
             estimator=algorithm.kl_penalty, coefficient=control.kl_coef, target=target, horizon=control.horizon
         )
         kl_loss = s.KlTerm(estimator=actor.kl_loss_type, coefficient=actor.kl_loss_coef)
+        keys, loss = algorithm.gdpo_reward_keys or [], actor.policy_loss
+        weights = dict(zip(keys, algorithm.gdpo_reward_weights or [1.0] * len(keys), strict=False))
         return s.AlgorithmSettings(
+            distillation=_distillation(self.config.distillation) if self.config.distillation.enabled else None,
+            has_own_reference=self.has_own_reference,
+            reward_weights=weights if algorithm.adv_estimator == "gdpo" else {},
+            loss_options=s.LossOptions(
+                tau=(actor.tau_pos, actor.tau_neg),
+                clip_cov_share=loss.clip_cov_ratio,
+                clip_cov_range=(loss.clip_cov_lb, loss.clip_cov_ub),
+                kl_cov_share=loss.kl_cov_ratio,
+                kl_cov_weight=loss.ppo_kl_coef,
+            ),
             filter=group_filter if rule.enable else None,
             estimator=self._name_or_code(algorithm.adv_estimator),
             divides_by_std=algorithm.norm_adv_by_std_in_grpo,
@@ -137,7 +151,9 @@ class Plan(Inputs):
                 optimizer=_optimizer(config.critic.optim),
                 first_policy_step=config.trainer.critic_warmup,
             ),
+            teachers=tuple(self.other_model(own.model_path or "") for own in config.distillation.teachers),
             reference=s.ReferenceSettings(
+                model=self.other_model(config.ref.model.path) if config.ref.model.path else None,
                 moves_every=config.ref.update_freq,
                 moves_by=config.ref.update_alpha,
                 offload=config.ref.fsdp_config.param_offload,
@@ -205,6 +221,7 @@ class Plan(Inputs):
             only=trainer.val_only,
             best_metric=trainer.keep_best_metric,
             best_is_lowest=trainer.keep_best_mode == "min",
+            patience=trainer.early_stop_patience,
             dumped_groups=math.inf if trainer.dump_prompts < 0 else trainer.dump_prompts,
             concurrency=4 * self.num_rollout_workers * self.engine_slots,
         )
@@ -293,7 +310,9 @@ class Plan(Inputs):
 
     def _group(self, own: schema.Rollout | schema.ValSampling) -> s.GroupSettings:
         limit = self.config.data.max_response_length
-        sampling = Sampling(max_tokens=limit, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
+        sampling = Sampling(
+            max_tokens=limit, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k, min_p=own.min_p
+        )
         return s.GroupSettings(size=own.n, sampling=sampling)
 
 
@@ -307,4 +326,20 @@ def _optimizer(optim: schema.Optim) -> s.OptimizerSettings:
         warmup_fraction=optim.lr_warmup_steps_ratio,
         cosine_cycles=optim.num_cycles if optim.lr_scheduler_type == "cosine" else None,
         floor=optim.min_lr_ratio,
+    )
+
+
+def _distillation(own: schema.Distillation) -> s.DistillationSettings:
+    loss = own.distillation_loss
+    return s.DistillationSettings(
+        teacher_keys=tuple(teacher.key or "" for teacher in own.teachers),
+        estimator=loss.loss_mode,
+        top_k=(loss.topk or 0) if loss.loss_mode == "forward_kl_topk" else 0,
+        as_advantage=loss.use_policy_gradient,
+        stands_alone=own.stands_alone,
+        weight=1.0 if own.stands_alone else loss.distillation_loss_coef,
+        most_loss=loss.loss_max_clamp,
+        least_log_prob=loss.log_prob_min_clamp,
+        clip_low=loss.clip_ratio_low,
+        clip_high=loss.clip_ratio_high,
     )

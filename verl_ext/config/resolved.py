@@ -45,7 +45,11 @@ class Resolved:
 
     @property
     def uses_reference(self) -> bool:
-        return self.config.algorithm.use_kl_in_reward or self.config.actor.use_kl_loss
+        return self.config.algorithm.use_kl_in_reward or self.config.actor.use_kl_loss or self.has_own_reference
+
+    @property
+    def has_own_reference(self) -> bool:
+        return bool(self.config.ref.model.path)
 
     @property
     def uses_critic(self) -> bool:
@@ -93,7 +97,7 @@ class Resolved:
     def tolerance(self) -> Tolerance | None:
         """None if the engine and the learner describe different distributions by design."""
         rollout = self.config.rollout
-        if rollout.top_p < 1 or rollout.top_k > 0 or rollout.quantization:
+        if rollout.top_p < 1 or rollout.top_k > 0 or rollout.min_p or rollout.quantization:
             return None
         return Tolerance.of(self.engine_dtype, self.compute_dtype)
 

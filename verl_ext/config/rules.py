@@ -7,12 +7,15 @@ from pathlib import Path
 from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG
 
-ESTIMATORS = ("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae")
-LOSSES = ("vanilla", "gspo", "cispo")
+ESTIMATORS = (
+    *("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae"),
+    *("remax", "gpg", "gdpo", "optimal_token_baseline"),
+)
+LOSSES = "vanilla", "gspo", "cispo", "gpg", "geo_mean", "sapo", "clip_cov", "kl_cov"
 
 
 def config_problems(config: Config) -> list[str]:
-    rules = _inputs, _objective, _sampling, _rewards, _agents, _running
+    rules = _inputs, _objective, _teachers, _sampling, _rewards, _agents, _running
     return [problem for rule in rules for problem in rule(config)]
 
 
@@ -41,8 +44,21 @@ def _objective(config: Config) -> Iterator[str]:
     ):
         if value not in known and ":" not in value:
             yield f"{key}={value}: it should be one of {', '.join(known)}, or your own as file.py:function."
-    if algorithm.adv_estimator == "grpo" and config.rollout.n == 1 and not config.trainer.val_only:
-        yield f"grpo compares the answers to a prompt: raise {ARR}.rollout.n, or use reinforce_plus_plus or gae."
+    compares = algorithm.adv_estimator in ("grpo", "gdpo") and not config.distillation.stands_alone
+    if compares and config.rollout.n == 1 and not config.trainer.val_only:
+        yield (
+            f"{algorithm.adv_estimator} compares the answers to a prompt: raise {ARR}.rollout.n, or use "
+            "reinforce_plus_plus or gae."
+        )
+    keys, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+    if algorithm.adv_estimator == "gdpo" and (not keys or len(weights or keys) != len(keys)):
+        yield "gdpo needs algorithm.gdpo_reward_keys, and in gdpo_reward_weights either nothing or one weight for each."
+    if algorithm.adv_estimator == "gdpo" and algorithm.use_kl_in_reward:
+        yield f"gdpo reads the reward's extras, which hold no KL: use {ARR}.actor.use_kl_loss for use_kl_in_reward."
+    if config.ref.model.path and not (algorithm.use_kl_in_reward or config.actor.use_kl_loss or ":" in loss):
+        yield f"{ARR}.ref.model.path names a reference that nothing uses: set use_kl_loss or use_kl_in_reward."
+    if config.ref.model.path and config.ref.update_freq:
+        yield f"{ARR}.ref.update_freq blends the policy into a copy of itself, and so does not go with ref.model.path."
     if config.trainer.critic_warmup > 1 and algorithm.adv_estimator != "gae":
         yield "trainer.critic_warmup would hold the policy still, with no critic to train: only gae has one."
     if config.ref.update_freq and not (algorithm.use_kl_in_reward or config.actor.use_kl_loss):
@@ -53,15 +69,38 @@ def _objective(config: Config) -> Iterator[str]:
         yield f"{CORRECTION}.loss_type=reinforce needs bypass_mode=true, and no other policy_loss.loss_mode."
     if truncates_sampling(config) and uses_engine_log_probs(config):
         yield (
-            f"{ARR}.rollout.top_p and top_k renormalise the engine's log-probs but not the learner's, so their ratio "
-            f"means nothing. Sample with top_p=1 and top_k=-1, or set {CORRECTION}.rollout_is=null "
+            f"{ARR}.rollout.top_p, top_k and min_p renormalise the engine's log-probs but not the learner's, so their "
+            f"ratio means nothing. Leave them unset, or set {CORRECTION}.rollout_is=null "
             "and use no rejection or bypass_mode."
         )
 
 
+def _teachers(config: Config) -> Iterator[str]:
+    own, loss, teachers = config.distillation, config.distillation.distillation_loss, config.distillation.teachers
+    if not own.enabled:
+        return
+    if not teachers or not all(teacher.model_path for teacher in teachers):
+        yield "distillation.enabled needs a teacher: set distillation.teacher_models.teacher_model.model_path."
+    if len(teachers) > 1 and len({teacher.key for teacher in teachers} - {None}) < len(teachers):
+        yield f"Each of several teachers needs a `key` of its own, which is matched against '{own.teacher_key}'."
+    if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
+        yield (
+            f"The gradient of distillation.distillation_loss.loss_mode={loss.loss_mode} does not depend on the "
+            "teacher. Set use_policy_gradient=true, or use k3."
+        )
+    if loss.loss_mode == "forward_kl_topk" and not loss.topk:
+        yield "forward_kl_topk needs distillation.distillation_loss.topk."
+    if own.stands_alone and (config.algorithm.adv_estimator in ("gae", "remax") or config.algorithm.use_kl_in_reward):
+        yield "Without use_task_rewards, gae, remax and KL in the reward would be computed in vain. Use grpo."
+
+
 def _sampling(config: Config) -> Iterator[str]:
     rule, data, trainer = config.algorithm.filter_groups, config.data, config.trainer
+    if data.source_weights and not any(data.source_weights.values()):
+        yield "data.source_weights are all 0, which leaves nothing to train on."
     if not rule.enable:
+        if data.curriculum.enable:
+            yield "data.curriculum follows the groups that the filter drops: set algorithm.filter_groups.enable=true."
         return
     if 0 < (cap := rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)) < data.train_batch_size:
         yield (
@@ -137,6 +176,8 @@ def _running(config: Config) -> Iterator[str]:
         yield "trainer.deterministic=true cannot hold under trainer.schedule=free, where timing matters: use fixed_lag."
     if trainer.val_only and not trainer.val_before_train:
         yield "trainer.val_only needs trainer.val_before_train=true."
+    if trainer.early_stop_patience and not (trainer.keep_best_metric and trainer.test_freq > 0):
+        yield "trainer.early_stop_patience needs trainer.keep_best_metric, and a trainer.test_freq above 0."
     named = trainer.resume_mode == "resume_path"
     if named and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
@@ -159,7 +200,7 @@ def _running(config: Config) -> Iterator[str]:
 
 
 def truncates_sampling(config: Config) -> bool:
-    return config.rollout.top_p < 1 or config.rollout.top_k > 0
+    return config.rollout.top_p < 1 or config.rollout.top_k > 0 or config.rollout.min_p > 0
 
 
 def uses_engine_log_probs(config: Config) -> bool:

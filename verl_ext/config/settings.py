@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import date
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, dataclass_transform
 
@@ -11,6 +12,8 @@ from verl_ext.user_code.tools import Toolbox, ToolDescription
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16"]
+LOSSES_BY_ANSWER = "geo_mean", "sapo"
+"""These are always averaged within each answer, and then over the answers."""
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -74,6 +77,11 @@ class PromptSettings(Settings):
     casting: Casting | None = None
 
 
+class CurriculumSettings(Settings):
+    decay: float
+    floor: float
+
+
 class DataSettings(Settings):
     training: list[Any]
     """Names of files, or rows that were handed over as objects."""
@@ -82,6 +90,8 @@ class DataSettings(Settings):
     most_training_rows: int | None
     most_validation_rows: int | None
     shuffle: bool
+    source_weights: dict[str, float]
+    curriculum: CurriculumSettings | None
     seed: int
     columns: ColumnSettings
     prompts: PromptSettings
@@ -97,6 +107,11 @@ class RewardPart(Settings):
     code: UserCode | None = None
     kwargs: dict[str, Any]
     model_path: str | None = None
+    sources: tuple[str, ...] = ()
+    takes: Literal["auto", "answer", "trl_group", "verl_batch"] = "auto"
+
+    def scores(self, source: str) -> bool:
+        return not self.sources or any(source == own or fnmatchcase(source, own) for own in self.sources)
 
 
 class Overlong(Settings):
@@ -129,6 +144,12 @@ class RewardSettings(Settings):
     """Of each rollout worker; with 0, it calls the reward itself."""
     timeout_s: float
     model: RewardModelSettings | None
+    retries: int
+    concurrency: int | None
+    """Of each rollout worker."""
+    on_failure: Literal["auto", "worst_score", "leave_out"]
+    needs_truth: bool
+    """If not, a built-in scorer gives 0 where a row has none."""
 
     @property
     def uses_builtin(self) -> bool:
@@ -195,6 +216,9 @@ class RolloutSettings(Settings):
     agent: AgentSettings | None
     records: bool
     replays: bool
+    greedy_baseline: bool
+    teacher_key: str | None
+    """The column that chooses among several teachers."""
     engine: EngineSettings
     reward: RewardSettings
     training: GroupSettings
@@ -249,7 +273,38 @@ class FilterSettings(Settings):
     """Whether the learners must score a group before it can be judged."""
 
 
+class LossOptions(Settings):
+    """Of the losses that have some of their own."""
+
+    tau: tuple[float, float] = 1.0, 1.05
+    """For positive advantages, and for the others."""
+    clip_cov_share: float = 0.0002
+    clip_cov_range: tuple[float, float] = 1.0, 5.0
+    kl_cov_share: float = 0.0002
+    kl_cov_weight: float = 0.1
+
+
+class DistillationSettings(Settings):
+    teacher_keys: tuple[str, ...]
+    """In the teachers' order. With one teacher, it serves every row."""
+    estimator: str
+    top_k: int
+    """0 unless the loss runs over the teacher's likeliest tokens."""
+    as_advantage: bool
+    stands_alone: bool
+    weight: float
+    most_loss: float | None
+    least_log_prob: float | None
+    clip_low: float
+    clip_high: float
+
+
 class AlgorithmSettings(Settings):
+    distillation: DistillationSettings | None
+    has_own_reference: bool
+    reward_weights: dict[str, float]
+    """By the name of an extra, for `gdpo`."""
+    loss_options: LossOptions
     filter: FilterSettings | None
     estimator: str | UserCode
     divides_by_std: bool
@@ -310,6 +365,8 @@ class CriticSettings(Settings):
 
 
 class ReferenceSettings(Settings):
+    model: ModelSettings | None
+    """None for the policy as the run began."""
     moves_every: int
     moves_by: float
     offload: bool
@@ -323,6 +380,7 @@ class LearnerSettings(Settings):
     optimizer: OptimizerSettings
     critic: CriticSettings
     reference: ReferenceSettings
+    teachers: tuple[ModelSettings, ...]
     mini_batch_groups: int
     epochs: int
     shuffle: bool
@@ -358,6 +416,7 @@ class BufferSettings(Settings):
     carries_over: bool
     dumped_groups: float
     max_prompt_length: int
+    tallies_sources: bool = False
 
 
 class ScheduleSettings(Settings):
@@ -374,6 +433,7 @@ class ValidationSettings(Settings):
     only: bool
     best_metric: str | None
     best_is_lowest: bool
+    patience: int | None
     dumped_groups: float
     concurrency: int
 

@@ -16,6 +16,7 @@ from verl_ext.config.verl_keys import ARR, CORRECTION, MANAGER, OVERLONG
 from verl_ext.core.errors import UserError
 
 VLLM_ARGUMENTS = f"{ARR}.rollout.engine_kwargs.vllm"
+_COMMON_NAMES = {"enable", "enabled", "name", "path", "type", "n", "dtype", "weight", "function", "timeout_s"}
 
 
 @dataclass
@@ -58,7 +59,17 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
     extra |= {key: vllm[name] for name in vllm if _match(key := f"{VLLM_ARGUMENTS}.{name}", table.ONLY)}
     if problems := [problem for key, value in extra.items() if (problem := _judge(draft, key, value))]:
         raise UserError("\n".join(problems))
-    for rule in (_trainer_mode, _rejection, _overlong, _critic, _sizes, _adapter, _dumps, _python_executable):
+    for rule in (
+        _trainer_mode,
+        _rejection,
+        _overlong,
+        _critic,
+        _teachers,
+        _sizes,
+        _adapter,
+        _dumps,
+        _python_executable,
+    ):
         rule(draft)
     if draft.without_effect:
         draft.notes.append(f"Without effect here: {', '.join(draft.without_effect)}.")
@@ -85,11 +96,15 @@ def _judge(draft: Draft, key: str, value: Any) -> str | None:
         if value is not None and value not in allowed:
             return f"{key}={value} is not supported: {reason}."
     elif leader := table.FOLLOWS.get(key):
-        if value not in (None, draft.values[leader]):
+        if value == "bfloat16" != draft.values[leader]:  # verl's default
+            draft.without_effect.append(key)
+        elif value not in (None, draft.values[leader]):
             return f"{key}={value} is not supported: it follows {leader}, which is {draft.values[leader]}."
     elif key in table.ALWAYS:
         if not value:
             draft.notes.append(f"{key}={value} changes nothing: {table.ALWAYS[key]}.")
+    elif key in table.HINTS and value:
+        draft.notes.append(f"{key} has no effect: {table.HINTS[key]}.")
     elif _match(key, table.WITHOUT_EFFECT):
         draft.without_effect.append(key)
     else:
@@ -103,12 +118,16 @@ def _unknown(key: str) -> str:
     others = [*table.RENAMED, *table.ONLY, *table.FOLLOWS, *table.ALWAYS, *table.WITHOUT_EFFECT, *table.COMPUTED]
     known = [*FIELDS, *(name for name in others if "*" not in name)]
     # A key in the wrong section is as common as a slip of the finger.
+    section, _, leaf = key.rpartition(".")
     misplaced = [name for name in known if name.endswith(f".{key}")]
-    misplaced = misplaced or [name for name in FIELDS if name.endswith(f".{key.rpartition('.')[2]}")]
+    if leaf not in _COMMON_NAMES:
+        misplaced = misplaced or [name for name in FIELDS if name.endswith(f".{leaf}")]
+    beside = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == section}
+    elsewhere = [name for name in known if name.endswith(f".{leaf}")]
     guesses = (
-        difflib.get_close_matches(key, known, n=1, cutoff=0.93)
+        [beside[name] for name in difflib.get_close_matches(leaf, beside, n=1, cutoff=0.8)]
+        or difflib.get_close_matches(key, elsewhere, n=1, cutoff=0.95)
         or difflib.get_close_matches(key, misplaced, n=1, cutoff=0)
-        or difflib.get_close_matches(key, known, n=1, cutoff=0.75)
     )
     return f"Unknown key {key}. " + (f"Did you mean {guesses[0]}?" if guesses else "`--cfg job` lists the keys.")
 
@@ -169,8 +188,10 @@ def _rejection(draft: Draft) -> None:
 
 def _overlong(draft: Draft) -> None:
     manager = draft.values.get(MANAGER)
-    if manager not in (None, "naive", "dapo"):
-        raise UserError(f"{MANAGER}={manager} is not supported: use naive or dapo, with reward.custom_reward_function.")
+    if manager not in (None, "naive", "dapo", "batch", "gdpo"):
+        raise UserError(f"{MANAGER}={manager} is not supported: use naive, dapo, batch or gdpo, with your own reward.")
+    if manager == "batch":
+        draft.imply("reward.custom_reward_function.takes", "verl_batch", f"{MANAGER}=batch")
     if manager == "naive":
         draft.imply(f"{OVERLONG}.enable", False, f"{MANAGER}=naive")
     if draft.values[f"{OVERLONG}.len"] is None:
@@ -183,6 +204,17 @@ def _critic(draft: Draft) -> None:
     enable, estimator = draft.read("critic.enable", bool), draft.values["algorithm.adv_estimator"]
     if enable not in (None, estimator == "gae"):
         raise UserError(f"critic.enable={enable} does not go with {estimator}: gae, and only gae, has a critic.")
+
+
+def _teachers(draft: Draft) -> None:
+    if not draft.read("distillation.enabled", bool):
+        return
+    if draft.values[key := "algorithm.filter_groups.enable"]:
+        draft.values[key] = False
+        draft.notes.append("Groups with equal rewards still teach, so the group filter is off under distillation.")
+    for name, teacher in (draft.read("distillation.teacher_models", dict[str, dict]) or {}).items():
+        served = [own for own in ("inference", "num_replicas") if teacher.get(own)]
+        draft.without_effect += [f"distillation.teacher_models.{name}.{own}" for own in served]
 
 
 def _sizes(draft: Draft) -> None:

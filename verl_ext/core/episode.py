@@ -87,7 +87,7 @@ class Reward:
     extras: dict[str, Any] = field(default_factory=dict)
     """Plain JSON values; `score` is the one before shaping."""
     error: str | None = None
-    timed_out: bool = False
+    by_chance: bool = False
     """Whether a deadline or an outage caused the error, so that another run might not meet it."""
     timeouts: int = 0
     left_out: bool = False
@@ -120,6 +120,8 @@ class Episode:
     end: str = "stop"
     """Why it ended: `stop` by itself, `length` or `max_turns` at a limit, or `failed` outside the policy."""
     reward: Reward = field(default_factory=Reward)
+    unscored: Any = None
+    """What the reward is to be asked, while that waits for the siblings."""
     text: str = ""
     """What it said last, for people to read."""
     turns: list[Turn] = field(default_factory=list)

@@ -21,3 +21,5 @@ class Progress:
     """Why the run no longer follows from its config alone."""
     best: dict[str, Any] = field(default_factory=dict)
     """The `metric`, `step` and `value` of the best validation."""
+    streaks: str | None = field(default=None, repr=False)
+    """The curriculum's history."""

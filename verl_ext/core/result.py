@@ -21,3 +21,5 @@ class RunResult:
     """The final model, for `from_pretrained`."""
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """Every line of `metrics.jsonl`."""
+    best_checkpoint: Path | None = None
+    """By `trainer.keep_best_metric`."""

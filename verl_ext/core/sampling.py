@@ -10,13 +10,14 @@ class Sampling:
     """0 is greedy."""
     top_p: float = 1.0
     top_k: int = -1
+    min_p: float = 0.0
     stop_ids: tuple[int, ...] = ()
     """The only tokens that end an answer; the one that did stays in it."""
 
     @property
     def is_truncated(self) -> bool:
         """Whether it leaves tokens out, so that the engine's log-probs are not the learner's."""
-        return self.top_p < 1 or self.top_k > 0
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
 
 
 @dataclass(frozen=True)

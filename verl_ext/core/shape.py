@@ -60,7 +60,9 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of the models that a run loads. A reference and a critic count as large as the policy."""
+    """Of the models that a run loads. A critic, and the policy's own reference, count as large as the policy."""
 
     policy: ModelShape
     reward_model_parameters: int = 0
+    frozen_parameters: int = 0
+    """Of the teachers, and of a reference that is another model."""

@@ -12,6 +12,7 @@ class Summary:
 
     key: str
     draw: int
+    sibling: int = 0
     reward: Reward
     """With the extras that are numbers. If scoring failed, the score and extras are those of the worst sibling."""
     prompt_length: int
@@ -24,6 +25,10 @@ class Summary:
     """The oldest and the newest weights that wrote it."""
     end: str = "stop"
     activity: Activity | None = None
+    baseline: float = 0.0
+    """The score of the greedy answer to its prompt, if one was asked for."""
+    teacher: str = ""
+    """The key of its row's teacher, if there are several."""
 
     @property
     def turns(self) -> int:

@@ -26,11 +26,19 @@ class Task:
     """The conversation before templating. If the assistant's turn ends it, the model goes on with that turn."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas that the chat template was given."""
-    row: dict[str, Any] | None = None
-    """The whole row, if an agent is to play it."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """All its columns, after the transform."""
+    is_played: bool = False
+    """By an agent, and not as a single answer."""
+    plain_prompt: str | None = None
+    """The prompt, if the row has it as text and not as messages."""
     record: str | None = None
     """In a replay, what came from outside the policy when this draw was first played."""
 
     @property
     def where(self) -> str:
         return f"row {self.row_index} (draw {self.draw}, source {self.data_source}, truth {self.ground_truth!r:.80})"
+
+    def column(self, name: str) -> str:
+        value = self.data_source if name == "data_source" else self.row.get(name, self.extra_info.get(name))
+        return "" if value is None else str(value)

@@ -147,6 +147,14 @@ class Rows:
             for table, roles in zip(self.tables, self.roles, strict=True)
         )
 
+    def source_of_each(self) -> np.ndarray:
+        """As the files have it, before any transform."""
+        sources: list[Any] = []
+        for table, roles in zip(self.tables, self.roles, strict=True):
+            has_column = roles.source in table.arrow.column_names
+            sources += table.values(table.arrow[roles.source]) if has_column else [None] * len(table)
+        return np.array(list(map(self.roles[0].data_source, sources)), dtype=object)
+
     def data_sources(self, rows: np.ndarray) -> set[str]:
         found = set()
         for table, roles, start in zip(self.tables, self.roles, self.starts, strict=False):

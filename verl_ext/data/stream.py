@@ -1,6 +1,7 @@
 """The numbered streams of training and validation tasks, and the checks made before a run starts."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ import numpy as np
 
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.data.casting import casting_warnings
+from verl_ext.data.curriculum import Streaks
 from verl_ext.data.format_1 import Format1Rows
-from verl_ext.data.order import Order
+from verl_ext.data.order import Mixture, Order
 from verl_ext.data.rows import Rows
 from verl_ext.data.selection import select
 from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder
@@ -28,8 +31,12 @@ class TaskStream:
     def __init__(self, rows: Rows, chosen: np.ndarray, training: bool) -> None:
         self._rows, self._chosen, self._builder = rows, chosen, rows.builder
         self.end = None if training else len(chosen)
-        self.order = Order(len(chosen), rows.settings.seed, shuffle=training and rows.settings.shuffle)
-        self.data_sources = rows.data_sources(chosen)
+        self.row_count, self.data_sources, settings = len(rows), rows.data_sources(chosen), rows.settings
+        self.order: Order | Mixture = Order(len(chosen), settings.seed, shuffle=training and settings.shuffle)
+        if training and (weights := settings.source_weights):
+            sources = rows.source_of_each()[chosen]
+            _check_weights(weights, set(sources.tolist()))
+            self.order = Mixture(sources, weights, settings.seed, settings.shuffle)
         self.fingerprint = _fingerprint(rows, chosen, self._builder.code.digest if self._builder.code else "")
 
     @cached_property
@@ -44,11 +51,16 @@ class TaskStream:
     def __len__(self) -> int:
         return len(self._chosen)
 
-    def task(self, draw: int) -> Task:
-        return self._builder.build(self.raw_row(draw))
+    def task(self, draw: int, streaks: Streaks | None = None) -> Task:
+        return self._builder.build(self.raw_row(draw, streaks))
 
-    def raw_row(self, draw: int) -> RawRow:
+    def raw_row(self, draw: int, streaks: Streaks | None = None) -> RawRow:
+        """Under a curriculum, a row that rests gives its draw to another, chosen at random by the same rule."""
         epoch, _, index = self.order.locate(draw)
+        if streaks:
+            lots, peers = random.Random(derive_seed(self._rows.settings.seed, "rest", draw)), self.order.peers(index)
+            while lots.random() >= streaks.chance(self._chosen[index]):
+                index = peers[int(lots.random() * len(peers))]
         return self._rows.raw_row(int(self._chosen[index]), draw, epoch)
 
     def some_rows(self) -> Iterator[RawRow]:
@@ -92,6 +104,13 @@ class TaskStream:
         if policy == "drop" and count == len(self):
             raise UserError(f"{finding} Dropping them would leave nothing: raise the limit.")
         notes.append(f"{finding} They are {'dropped' if policy == 'drop' else f'cut ({policy})'}.")
+
+
+def _check_weights(weights: dict[str, float], sources: set[str]) -> None:
+    if odd := sorted(sources ^ weights.keys()):
+        problem = "has no weight for" if odd[0] in sources else "names, but no training row has,"
+        known = ", ".join(sorted(sources))
+        raise UserError(f"data.source_weights {problem} the source '{odd[0]}'. Give a weight to each of: {known}.")
 
 
 def _fingerprint(rows: Rows, chosen: np.ndarray, transform: str) -> str:

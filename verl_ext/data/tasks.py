@@ -1,5 +1,6 @@
 """From a row to a task: transform, template, tokenise, check the length."""
 
+import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,9 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.task import Task
 from verl_ext.data.casting import Part, cast
+from verl_ext.data.cells import decoded
 from verl_ext.data.chat_template import ChatTemplate
+from verl_ext.data.messages import conversation_in
 from verl_ext.data.roles import BadRow, ColumnRoles
 from verl_ext.user_code.files import describe
 
@@ -34,6 +37,7 @@ class TaskBuilder:
     def __init__(self, settings: PromptSettings, tokenizer: Any) -> None:
         self.settings, self.tokenizer, self.code = settings, tokenizer, settings.transform
         self._transform = self.code.load() if self.code else None
+        self._wants_epoch = bool(self._transform and "epoch" in list(inspect.signature(self._transform).parameters)[1:])
         self.template = ChatTemplate(settings, tokenizer)
 
     def transform(self, values: dict[str, Any], epoch: int, row: int, where: str) -> dict[str, Any]:
@@ -41,7 +45,7 @@ class TaskBuilder:
             return values
         try:
             with Generators(derive_seed(self.settings.transform_seed, "transform", epoch, row)):
-                result = self._transform(values)
+                result = self._transform(values, **({"epoch": epoch} if self._wants_epoch else {}))
         except (Exception, SystemExit) as error:
             raise UserError(f"{where}: the transform {self.code} failed:\n{describe(error)}") from None
         if not isinstance(result, dict):
@@ -65,8 +69,9 @@ class TaskBuilder:
         except BadRow as error:
             raise UserError(f"{raw.where}: {error}") from None
         source = roles.data_source(values.get(roles.source or ""))
-        row = values if part.is_played else None
-        return Task(raw.draw, raw.index, ids, text, source, truth, extra, messages, part.tools, row)
+        is_chat = isinstance(conversation_in(decoded(values.get(roles.fields.get("prompt", "")))), list | dict)
+        task = Task(raw.draw, raw.index, ids, text, source, truth, extra, messages, part.tools, values, part.is_played)
+        return task if is_chat else replace(task, plain_prompt=messages[-1]["content"])
 
     def build(self, raw: RawRow) -> Task:
         task = self.build_whole(raw)

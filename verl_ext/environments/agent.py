@@ -8,19 +8,19 @@ from typing import Any, Protocol
 
 from verl_ext.config.settings import RewardSettings
 from verl_ext.core.episode import Reward
+from verl_ext.core.outages import Failure, pause_before
 from verl_ext.core.task import Task
 from verl_ext.core.text import printable
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.base import Environment, Policy
 from verl_ext.environments.conversation import Conversation, Exchange
 from verl_ext.environments.dialect import Dialect
-from verl_ext.environments.hosting.outages import Failure, pause_before
 from verl_ext.environments.hosting.requests import Conclusion
 from verl_ext.environments.hosting.sessions import Hosts, Session
 from verl_ext.environments.judging import reward_request
+from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.scoring import RewardRequest, shaped
-from verl_ext.system.timeline import span
+from verl_ext.rewards.scoring import shaped
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Agent:
         self._reward, self._scorer, self._has_warned = reward, scorer, False
 
     async def play(self, task: Task, policy: Policy) -> None:
-        if task.row is None:
+        if not task.is_played:
             return await self._other.play(task, policy)
         retries, seconds = 0, 0.0
         for attempt in range(self._dialect.settings.retries + 1):
@@ -54,7 +54,7 @@ class Agent:
                     continue
                 exchanges = conversation.conclude(retries + attempt, seconds)
                 if isinstance(outcome, Conclusion) and exchanges:
-                    policy.episode.reward = await self._score(task, policy, exchanges[-1], outcome)
+                    await self._score(task, policy, exchanges[-1], outcome)
                 else:
                     _leave_out(task, policy, outcome if isinstance(outcome, Failure) else self._silence(conversation))
                 return
@@ -78,17 +78,12 @@ class Agent:
             text = printable(" ".join(dict.fromkeys([lines[0], lines[-1]])))
             logger.warning("%s The episode is played again; perf/agent_retries counts such cases.", text)
 
-    async def _score(self, task: Task, policy: Policy, last: Exchange, conclusion: Conclusion) -> Reward:
-        own, overlong, length = conclusion.extras, self._reward.overlong, len(policy.episode.sampled)
+    async def _score(self, task: Task, policy: Policy, last: Exchange, conclusion: Conclusion) -> None:
+        own, episode = conclusion.extras, policy.episode
         if own and (self._dialect.settings.function or not self._reward.is_given):
-            return shaped(own["score"], own, overlong, length)
-        with span("reward"):
-            reward = await self._scorer.score(agent_request(task, policy, self._dialect, last, conclusion))
-        if not own or reward.error:
-            return reward
-        extras = {f"environment/{name}": value for name, value in own.items()}
-        extras["score"] = reward.extras["score"] + own["score"]
-        return replace(reward, score=reward.score + own["score"], extras=reward.extras | extras)
+            episode.reward = shaped(own["score"], own, self._reward.overlong, len(episode.sampled))
+        else:
+            await self._scorer.submit(episode, agent_request(task, policy, self._dialect, last, conclusion))
 
 
 def agent_request(
@@ -99,12 +94,13 @@ def agent_request(
     facts: dict[str, Any] = {"tool_rewards": [], "tool_metrics": [], "turn_scores": [], "num_turns": turns}
     task = replace(task, extra_info=task.extra_info | facts | conclusion.facts)
     request = reward_request(task, episode, policy.seed, dialect.tokenizer, last.observed_text)
-    return replace(request, conversation=own if own and last.number is not None else last.messages)
+    messages = own if own and last.number is not None else last.messages
+    return replace(request, conversation=messages, environment_extras=conclusion.extras)
 
 
 def _leave_out(task: Task, policy: Policy, failure: Failure) -> None:
     error = f"On {task.where}: {failure.message}"
     policy.episode.end, policy.episode.reward = (
         "failed",
-        Reward(error=error, timed_out=failure.by_chance, left_out=True),
+        Reward(error=error, by_chance=failure.by_chance, left_out=True),
     )

@@ -14,6 +14,7 @@ from verl_ext.environments.base import Policy
 from verl_ext.environments.calls import Call
 from verl_ext.environments.dialect import Dialect
 from verl_ext.environments.hosting.chat import Question, Reply, ToolCall
+from verl_ext.rewards.answers.thinking import with_tags
 
 MOST_TURNS = 256
 """Of an episode function that is given no limit. With tools, the tokens run out."""
@@ -197,7 +198,9 @@ class Conversation:
             lines.append(line | {name: mark for name, mark in marks.items() if mark})
         if lines:
             lines[-1]["tokens"] = len(exchange.turn.observed)
-        own = {"role": "assistant", "text": exchange.text, "trained": True, "tokens": len(exchange.turn.answer.tokens)}
+        tokens = exchange.turn.answer.tokens
+        text = with_tags(exchange.text, self._dialect.decode(tokens), "")
+        own = {"role": "assistant", "text": text, "trained": True, "tokens": len(tokens)}
         calls = [{"name": call.name, "arguments": call.arguments} for call in exchange.reply.tool_calls]
         return [line | {"segment": segment} for line in [*lines, own | ({"calls": calls} if calls else {})]]
 

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from verl_ext.core.outages import Failure
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.data.casting import is_schema
@@ -13,7 +14,6 @@ from verl_ext.data.messages import as_message
 from verl_ext.environments.conversation import MOST_TURNS, Conversation, Exchange
 from verl_ext.environments.endpoint import Endpoint
 from verl_ext.environments.hosting.chat import AgentTask, Answer, Question
-from verl_ext.environments.hosting.outages import Failure
 from verl_ext.environments.hosting.requests import Conclusion, Play
 from verl_ext.environments.hosting.sessions import Session
 
@@ -27,7 +27,7 @@ class EpisodeFunction:
     async def run(self, task: Task, conversation: Conversation, session: Session) -> Conclusion:
         await session.open()
         turns = _Turns(conversation, session)
-        own = AgentTask(task.row or {}, task.ground_truth, derive_seed(session.seed, "task") % 2**32, task.messages)
+        own = AgentTask(task.row, task.ground_truth, derive_seed(session.seed, "task") % 2**32, task.messages)
         session.on_request = turns.for_chat
         try:
             with self._endpoint.serving(turns.for_endpoint) as key:

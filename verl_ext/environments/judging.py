@@ -5,7 +5,7 @@ from typing import Any
 from verl_ext.core.episode import Episode
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
-from verl_ext.rewards.scoring import RewardRequest
+from verl_ext.rewards.request import RewardRequest
 
 
 def reward_request(task: Task, episode: Episode, seed: int, tokenizer: Any, before: str) -> RewardRequest:

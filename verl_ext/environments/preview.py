@@ -17,7 +17,7 @@ from verl_ext.environments.conversation import Conversation
 from verl_ext.environments.dialect import Dialect, argument_schemas
 from verl_ext.environments.hosting.chat import Question
 from verl_ext.environments.hosting.requests import Conclusion
-from verl_ext.rewards.scoring import RewardRequest
+from verl_ext.rewards.request import RewardRequest
 
 _RESULT = "12345"
 _TEMPLATE_FIX = "Give another in actor_rollout_ref.model.custom_chat_template."

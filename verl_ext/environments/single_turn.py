@@ -6,8 +6,8 @@ from verl_ext.core.episode import Turn
 from verl_ext.core.task import Task
 from verl_ext.environments.base import Policy
 from verl_ext.environments.judging import reward_request
+from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.scorer import Scorer
-from verl_ext.system.timeline import span
 
 
 class SingleTurn:
@@ -22,6 +22,6 @@ class SingleTurn:
             turn.finish_reason,
             self._tokenizer.decode(episode.sampled, skip_special_tokens=True),
         )
-        with span("reward"):
-            request = reward_request(task, episode, policy.seed, self._tokenizer, task.text)
-            episode.reward = await self._scorer.score(request)
+        request = reward_request(task, episode, policy.seed, self._tokenizer, task.text)
+        episode.shown = {"response": with_tags(episode.text, request.raw_response, "")}
+        await self._scorer.submit(episode, request)

@@ -9,6 +9,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
 
+from verl_ext.core.outages import Failure, pause_before
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.core.text import encodable
@@ -18,7 +19,6 @@ from verl_ext.environments.calls import Call
 from verl_ext.environments.conversation import Conversation, Exchange
 from verl_ext.environments.dialect import Dialect, argument_schemas
 from verl_ext.environments.hosting.chat import Question
-from verl_ext.environments.hosting.outages import Failure, pause_before
 from verl_ext.environments.hosting.requests import Conclude, Conclusion, Reset, Result, Use
 from verl_ext.environments.hosting.sessions import Session
 from verl_ext.system.concurrency import together
@@ -58,7 +58,7 @@ class ToolLoop:
             return task.messages
         await session.open()
         async with self._running:
-            text = await session.ask(Reset(task.row or {}), "reset()")
+            text = await session.ask(Reset(task.row), "reset()")
         messages = copy.deepcopy(task.messages)
         if text:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])

@@ -1,5 +1,6 @@
 """Log-probs and entropy from hidden states, a chunk of positions at a time, so the full logits never exist."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 
 from verl_ext.kernels.base import Kernels
+
+Reading = Callable[[Tensor], Tensor]
+"""From rows of log-probs over the vocabulary to a number, or a few, for each row."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,12 @@ class Head:
         rows = hidden.index_select(0, _beside(hidden, distinct))
         log_probs, entropy = _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, owners, targets, self)
         return log_probs, entropy.index_select(0, _beside(hidden, owners))
+
+    def read(self, hidden: Tensor, positions: np.ndarray, reading: Reading) -> Tensor:
+        """What `reading` makes of each position's log-probs. It has no gradient."""
+        rows, weight = hidden.index_select(0, _beside(hidden, positions)), self.layer.weight
+        spans = _spans(rows, len(weight), self.kernels.chunk_logits)
+        return torch.cat([reading(self.log_softmax(rows[span], weight, self.layer.bias)[0]) for span in spans])
 
     def log_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the log-probs, in the products' memory where possible, and the slope of a soft cap."""

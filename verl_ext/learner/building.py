@@ -1,4 +1,4 @@
-"""Building the policy, the reference and the critic, sharded as they are loaded."""
+"""Building the policy, the reference, teachers and the critic, sharded as they are loaded."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verl_ext.config.settings import LearnerSettings
+from verl_ext.config.settings import LearnerSettings, ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.learner.network import Network
@@ -34,9 +34,10 @@ def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
     return network
 
 
-def build_reference(settings: LearnerSettings, ranks: Ranks) -> Network:
-    model, values = load_in_parts(settings.model)
-    return _place(model.requires_grad_(False), values, settings, ranks, moves=bool(settings.reference.moves_every))
+def build_frozen(own: ModelSettings, settings: LearnerSettings, ranks: Ranks, moves: bool = False) -> Network:
+    """A reference or a teacher."""
+    model, values = load_in_parts(own)
+    return _place(model.requires_grad_(False), values, settings, ranks, moves=moves)
 
 
 def build_critic(settings: LearnerSettings, ranks: Ranks) -> Network:

@@ -54,7 +54,7 @@ class TreeLayout:
             return values
         places = _tensor(self._places, self._device)
         return self._split.add_up(
-            values.new_zeros(len(self._tree.predictors)).index_copy(0, places, values[: len(places)])
+            values.new_zeros(len(self._tree.predictors), *values.shape[1:]).index_copy(0, places, values[: len(places)])
         )
 
     def through_mixer(self, mixer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:

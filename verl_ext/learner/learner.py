@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -11,8 +12,7 @@ import torch
 from torch import Tensor
 
 from verl_ext.algorithms import make_algorithm
-from verl_ext.algorithms.losses import Aggregation
-from verl_ext.algorithms.sample import Sample, fill
+from verl_ext.algorithms.sample import Sample, fill, keep_as_old
 from verl_ext.algorithms.stats import Stats
 from verl_ext.config.settings import LearnerSettings
 from verl_ext.core.seeding import Generators, derive_seed
@@ -23,6 +23,7 @@ from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.metrics import observe_gap, require_small_gap, step_metrics
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sharded_model import ShardedModel, local
+from verl_ext.learner.teachers import consult_teachers
 from verl_ext.learner.usage import ExpertLoad, Work, peak_flops
 from verl_ext.system.timeline import span
 
@@ -36,8 +37,13 @@ class Learner:
         sharded = partial(ShardedModel, settings=settings.passes, ranks=ranks)
         self.policy = sharded(building.build_policy(settings, ranks), optimizer=settings.optimizer)
         self.reference = self.critic = None
-        if self.algorithm.needs_reference and not settings.model.lora:
-            self.reference = sharded(building.build_reference(settings, ranks))
+        if self.algorithm.needs_reference and (settings.reference.model or not settings.model.lora):
+            own, moves = settings.reference.model or settings.model, bool(settings.reference.moves_every)
+            self.reference = sharded(building.build_frozen(own, settings, ranks, moves))
+        untempered = replace(settings.passes, temperature=1.0)
+        self.teachers = [
+            ShardedModel(building.build_frozen(own, settings, ranks), untempered, ranks) for own in settings.teachers
+        ]
         if self.algorithm.needs_critic:
             self.critic = sharded(building.build_critic(settings, ranks), optimizer=settings.critic.optimizer)
         self.notes = self.policy.network.notes + self._split_sequences()
@@ -49,7 +55,7 @@ class Learner:
 
     @property
     def models(self) -> list[ShardedModel]:
-        return [model for model in (self.policy, self.reference, self.critic) if model]
+        return [model for model in (self.policy, self.reference, self.critic, *self.teachers) if model]
 
     @property
     def updates(self) -> int:
@@ -150,8 +156,8 @@ class Learner:
         device, settings = torch.device("cpu") if to_host else self.ranks.device, self.settings
         for model in filter(None, (self.policy, self.critic)):
             model.move(device, settings.offload_weights, settings.offload_optimizer)
-        if self.reference:
-            self.reference.move(device, settings.reference.offload)
+        for model in filter(None, (self.reference, *self.teachers)):
+            model.move(device, settings.reference.offload)
         if to_host:
             self.policy.network.kernels.release_memory()
 
@@ -171,13 +177,16 @@ class Learner:
                 self._score_old([sample for sample in samples if sample.summary.draw not in first], metrics)
             if algorithm.needs_reference:
                 self._score_reference(samples, metrics)
+        if distillation := self.settings.algorithm.distillation:
+            with span("teacher", metrics):
+                consult_teachers(self.teachers, distillation, batch, samples, self.policy.network.outputs_a_token)
         if self.critic:
             with span("values", metrics):
                 self.critic.run(samples, lambda part, values: fill(part, "values", values))
 
     def _score_old(self, samples: list[Sample], metrics: dict[str, float]) -> None:
         with span("old_log_prob", metrics):
-            self.policy.run(samples, _keep_as_old)
+            self.policy.run(samples, keep_as_old, reading=_squared_mass if self.algorithm.needs_squared_mass else None)
 
     def _score_reference(self, samples: list[Sample], metrics: dict[str, float]) -> None:
         with span("ref", metrics), nullcontext() if self.reference else self.policy.without_adapters():
@@ -186,18 +195,16 @@ class Learner:
     def _train_policy(
         self, step: int, samples: list[Sample], mini_batches: list[list[Sample]], stats: Stats
     ) -> dict[str, float]:
-        def loss(aggregation: Aggregation, part: list[Sample], log_probs: Tensor, entropy: Tensor) -> Tensor:
-            _keep_as_old(part, log_probs, entropy)  # where no separate pass ran, these weights are still the old ones
-            return self.algorithm.policy_loss(part, log_probs, entropy, aggregation=aggregation, stats=stats)
-
         lr, norms = learning_rate(self.settings.optimizer, step, self._total_steps), list[float]()
         began, flops_before = time.perf_counter(), self.policy.work.flops
         self._expert_load.forget()
         for mini_batch in mini_batches:
-            own_loss = partial(loss, self.algorithm.aggregation(mini_batch, self.ranks.gather_data))
+            aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
+            loss = partial(self.algorithm.policy_loss, aggregation=aggregation, stats=stats)
             learning = list(filter(self.algorithm.has_gradient, mini_batch))
             anything_to_learn = any(self.ranks.gather_data(bool(learning)))  # if not, the pass is for the metrics alone
-            self.policy.run(learning if anything_to_learn else mini_batch, own_loss, backward=anything_to_learn)
+            passing = learning if anything_to_learn else mini_batch
+            self.policy.run(passing, loss, backward=anything_to_learn, sequences=self.algorithm.sequences)
             if not norms:
                 self._observe_gap(step, samples, stats)
             with span("optimizer"):
@@ -231,6 +238,5 @@ class Learner:
                 local(parameter).lerp_(local(self.policy.parameters[name]), settings.moves_by)
 
 
-def _keep_as_old(samples: list[Sample], log_probs: Tensor, entropy: Tensor) -> None:
-    fill(samples, "old_log_probs", log_probs)
-    fill(samples, "entropy", entropy)
+def _squared_mass(log_probs: Tensor) -> Tensor:
+    return (2 * log_probs).exp().sum(-1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from verl_ext.kernels import kernels_for, scoring
-from verl_ext.kernels.log_probs import Head, LogitTransform
+from verl_ext.kernels.log_probs import Head, LogitTransform, Reading
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.learner.layouts import PaddedLayout, TreeLayout
 from verl_ext.learner.sequence_split import SequenceSplit
@@ -49,13 +49,16 @@ class Network(nn.Module):
     def outputs_a_token(self) -> int:
         return 1 if self.value_head else len(self.model.get_output_embeddings().weight)
 
-    def forward(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> tuple[Tensor, ...]:
+    def forward(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, reading: Reading | None = None
+    ) -> tuple[Tensor, ...]:
+        """With a `reading`, its result is a third output."""
         layout = self._layout = (
             TreeLayout(sequences, self.kernels, self.device, self.split)
             if self.packed
             else PaddedLayout(sequences, self.device)
         )
-        return tuple(map(layout.complete, self._outputs(layout, temperature)))
+        return tuple(map(layout.complete, self._outputs(layout, temperature, reading)))
 
     def choose_path(self, pack: bool, on_any_rank: Verdict = lambda own: own) -> None:
         """Turn on each fast path that matches the plain one on a probe, and note those that do not."""
@@ -79,17 +82,21 @@ class Network(nn.Module):
         decoder.set_attn_implementation(scoring.NAME if packed else self._stock_attention)
         self.packed = packed
 
-    def _outputs(self, layout: TreeLayout | PaddedLayout, temperature: float) -> tuple[Tensor, ...]:
+    def _outputs(
+        self, layout: TreeLayout | PaddedLayout, temperature: float, reading: Reading | None
+    ) -> tuple[Tensor, ...]:
         positions = torch.from_numpy(layout.predictors).to(self.device)
         if self.value_head is None and not self.chunked:
             logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1).index_select(0, positions)
             log_probs = (LogitTransform()(logits) / temperature).log_softmax(-1)
-            return log_probs.gather(1, layout.targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
+            outputs = log_probs.gather(1, layout.targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
+            return (*outputs, reading(log_probs)) if reading else outputs
         hidden = decoder_of(self.model)(**layout.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
         if self.value_head is not None:
             return (self.value_head(hidden.index_select(0, positions))[:, 0].float(),)
         head = Head(self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels)
-        return head(hidden, layout.predictors, layout.targets)
+        outputs = head(hidden, layout.predictors, layout.targets)
+        return (*outputs, head.read(hidden, layout.predictors, reading)) if reading else outputs
 
     def _through_mixer(self, stock: Callable[..., Tensor], hidden_states: Tensor, *more: Any, **named: Any) -> Tensor:
         if isinstance(self._layout, TreeLayout):

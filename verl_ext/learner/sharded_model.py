@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint.shards import Shard, ShardReader
 from verl_ext.config.settings import OptimizerSettings, PassSettings
 from verl_ext.kernels.base import Pass, run_in_order
+from verl_ext.kernels.log_probs import Reading
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.learner.balance import lock_step_flops
 from verl_ext.learner.network import Network
@@ -57,7 +59,14 @@ class ShardedModel:
                 self.parameters.values(), optimizer.lr, optimizer.betas, weight_decay=optimizer.weight_decay, fused=True
             )
 
-    def run(self, samples: list[Sample], use: Callable[..., Tensor | None], backward: bool = False) -> None:
+    def run(
+        self,
+        samples: list[Sample],
+        use: Callable[..., Tensor | None],
+        backward: bool = False,
+        reading: Reading | None = None,
+        sequences: Callable[[Sample], list[TokenSequence]] = attrgetter("sequences"),
+    ) -> None:
         """Call `use(micro_batch, *outputs)` for each micro-batch; with `backward`, it returns the loss."""
         network, ranks = self.network, self._ranks
         parts, run = self._micro_batches(samples)
@@ -68,7 +77,7 @@ class ShardedModel:
         by_rank = ranks.gather_data(sizes)
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(map(len, by_rank)) - len(parts))
-        run([partial(self._pass, part, use, backward) for part in parts])
+        run([partial(self._pass, part, use, backward, reading, sequences) for part in parts])
         self._reshard()
         costs = [[flops * (3 if backward else 1) for _, flops in own] for own in by_rank]
         longest = max((tokens for own in by_rank for tokens, _ in own), default=0)
@@ -90,9 +99,17 @@ class ShardedModel:
             parts += [[pack[index] for index in part] for part in own]
         return parts, run
 
-    def _pass(self, batch: list[Sample], use: Callable[..., Tensor | None], backward: bool) -> None:
+    def _pass(
+        self,
+        batch: list[Sample],
+        use: Callable[..., Tensor | None],
+        backward: bool,
+        reading: Reading | None,
+        sequences: Callable[[Sample], list[TokenSequence]],
+    ) -> None:
+        inputs = [own for sample in batch for own in sequences(sample)] or _FILLER
         with torch.set_grad_enabled(backward), span("forward"):
-            outputs = self.network(_sequences(batch) or _FILLER, self._settings.temperature)
+            outputs = self.network(inputs, self._settings.temperature, reading)
             with self.network.kernels.in_order("the outputs"):
                 loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
         if backward and loss is not None:

@@ -92,13 +92,13 @@ class LearnerWorker:
         samples = await self._read_own_part(group, _SAMPLED)
         rewards = await self._compute(self._learner.final_rewards, samples, kl_coefficient)
         if self._rank % self._ranks.sequence_count == 0:
-            await self._store.put({s.summary.key: {name: s[name].numpy() for name in _SCORED} for s in samples})
+            await self._store.put({s.summary.key: {name: s[name].numpy() for name in self._scored} for s in samples})
         return rewards
 
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
         group_filter, learner = self._settings.algorithm.filter, self._learner
         self._before_update = learner.updates, await self._compute(persistence.random_state_of, learner)
-        columns = _SAMPLED + (_SCORED if group_filter and group_filter.after_kl else [])
+        columns = _SAMPLED + (self._scored if group_filter and group_filter.after_kl else [])
         samples = await self._read_own_part(batch, columns, step)
         update = await self._compute(learner.update, step, batch, samples, kl_coefficient)
         self._before_update = None
@@ -180,6 +180,11 @@ class LearnerWorker:
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
         return trace_events(name, since)
+
+    @property
+    def _scored(self) -> list[str]:
+        """The columns that are computed before the filter, if it needs KL."""
+        return [*_SCORED, "squared_mass"] if self._learner.algorithm.needs_squared_mass else _SCORED
 
     @property
     def _learner(self) -> Learner:

@@ -28,8 +28,15 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
         adapted_tensors(policy, settings.lora)
     if critic and critic.path != settings.path:
         require_embeddings(critic.path, _skeleton(critic, needs_head=False), tokenizer)
-        _require_same_tokens(critic.path, tokenizer, critic.trust_remote_code)
+        _require_same_tokens(critic, tokenizer, "critic", "critic.model.path")
     return policy
+
+
+def check_frozen_model(settings: ModelSettings, tokenizer: Any, role: str, key: str) -> int:
+    """Return its number of parameters."""
+    require_embeddings(settings.path, model := _skeleton(settings, needs_head=True), tokenizer)
+    _require_same_tokens(settings, tokenizer, role, key)
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def has_local_tensors(path: str) -> bool:
@@ -63,15 +70,15 @@ def context_problem(settings: ModelSettings) -> str | None:
     )
 
 
-def _require_same_tokens(path: str, tokenizer: Any, trust_remote_code: bool) -> None:
+def _require_same_tokens(model: ModelSettings, tokenizer: Any, role: str, key: str) -> None:
     try:
-        own = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code).get_vocab()
+        own = AutoTokenizer.from_pretrained(model.path, trust_remote_code=model.trust_remote_code).get_vocab()
     except (OSError, ValueError):  # it has none of its own
         return
     if differing := sorted(
         token for token, number in tokenizer.get_vocab().items() if own.get(token, number) != number
     ):
         raise UserError(
-            f"The critic {path} numbers its tokens differently from the policy ({differing[0]!r}, for one), but would "
-            "read the policy's ids. Set critic.model.path to a model with the same tokenizer."
+            f"The {role} {model.path} numbers its tokens differently from the policy ({differing[0]!r}, for one), but "
+            f"would read the policy's ids. Set {key} to a model with the same tokenizer."
         )

@@ -1,13 +1,15 @@
-"""Calls the parts of a reward on one answer and combines what they return."""
+"""Calls the parts of a reward on one answer, or on a group's, and combines what they return."""
 
 import asyncio
 import copy
 import importlib
 import inspect
+import math
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,49 +17,27 @@ import numpy as np
 from verl_ext.config.settings import Overlong, RewardPart, RewardSettings
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
+from verl_ext.core.outages import is_outage
 from verl_ext.core.seeding import Generators, derive_seed
-from verl_ext.core.task import Task
 from verl_ext.core.values import as_extras
-from verl_ext.data.chat_template import with_reply
+from verl_ext.rewards import verl_scorers
 from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.builtin import forgiving, scorer_for
-from verl_ext.user_code import describe
-from verl_ext.user_code.tools import accepted, required_arguments
+from verl_ext.rewards.request import RewardRequest
+from verl_ext.rewards.signatures import Signature
+from verl_ext.user_code import UserFile, describe
+from verl_ext.user_code.verl_names import verl_names
 
 ASYNC_CALLS = 64
 """Calls of an async reward that one process has in flight."""
-VERL_ARGUMENTS = ("data_source", "ground_truth", "extra_info", "solution_str")
-OWN_ARGUMENTS = ("prompt", "messages", "raw_response", "response_ids", "finish_reason", "step")
-"""These go only to a function that names them."""
+_NOT_APPLICABLE = object()
 
 
-@dataclass(frozen=True, kw_only=True)
-class RewardRequest:
-    task: Task
-    response: str
-    """The last turn, and so never a tool's text."""
-    seed: int
-    raw_last_turn: str | None = None
-    """That turn with its special tokens, which may include `<think>`."""
-    before_last_turn: str | None = None
-    """The text that the model read just before it, which may have opened its thinking. None for the prompt."""
-    raw_response: str = ""
-    """All that the policy sampled, with its special tokens."""
-    response_ids: list[int] = field(default_factory=list)
-    finish_reason: str = "stop"
-    step: int = 0
-    conversation: list[dict[str, Any]] | None = None
-    """None for the task's messages and the response."""
-    model_score: float = 0.0
-    """What the reward model gave it."""
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        return self.conversation or with_reply(self.task.messages, {"role": "assistant", "content": self.response})
-
-    def argument(self, name: str) -> Any:
-        renamed = {"solution_str": self.response, "prompt": self.task.text}
-        return renamed[name] if name in renamed else getattr(self.task if name in VERL_ARGUMENTS else self, name)
+@dataclass(frozen=True)
+class _Function:
+    part: RewardPart
+    call: Callable[[list[RewardRequest]], Any]
+    takes_group: bool = False
 
 
 class Scoring:
@@ -66,77 +46,125 @@ class Scoring:
         with Generators(0):  # for what a user's file draws while it loads
             self._functions = [self._load(part) for part in settings.parts]
 
-    def _load(self, part: RewardPart) -> Callable[[RewardRequest], Any]:
+    def _load(self, part: RewardPart) -> _Function:
         if part.model_path:
-            return lambda request: request.model_score
+            return _Function(part, lambda requests: requests[0].model_score)
         if not part.code:
-            return _builtin
-        function = part.code.load()
+            return _Function(part, lambda requests: _builtin(requests[0], self._settings.needs_truth))
+        with_verl: Callable[[], AbstractContextManager[None]] = nullcontext
+        if isinstance(part.code, UserFile) and part.code.imports_verl:
+            with_verl = partial(verl_names, verl_scorers.MODULES, verl_scorers.ADVICE)
+        with with_verl():
+            function = part.code.load()
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             self.capacity = ASYNC_CALLS
-        names = [*accepted(function, dict.fromkeys(VERL_ARGUMENTS))]
-        names += [name for name in OWN_ARGUMENTS if name in inspect.signature(function).parameters]
-        if missing := [name for name in required_arguments(function) if name not in (*names, *part.kwargs)]:
-            raise UserError(
-                f"The reward {part.code} needs the argument '{missing[0]}'. On offer, by name: "
-                f"{', '.join(VERL_ARGUMENTS + OWN_ARGUMENTS)}, and its reward_kwargs. Other columns are in extra_info."
-            )
+        signature = Signature(function, part)
 
-        def call(request: RewardRequest) -> Any:
-            arguments = {name: request.argument(name) for name in names}
-            return function(**copy.deepcopy(arguments | part.kwargs))  # so that no call can alter a later one
+        def call(requests: list[RewardRequest]) -> Any:
+            arguments = copy.deepcopy(signature.arguments(requests) | part.kwargs)  # so that no call alters a later one
+            with with_verl():
+                return function(**arguments)
 
-        return call
+        return _Function(part, call, takes_group=signature.takes != "answer")
 
-    def prepare(self, request: RewardRequest) -> None:
-        """Do the slow import that this request needs, before its deadline starts to run."""
+    def prepare(self, requests: list[RewardRequest]) -> None:
+        """Do the slow import that these need, before their deadline starts to run."""
         with suppress(UserError):  # `begin` reports it
-            if self._settings.uses_builtin and scorer_for(request.task.data_source) is forgiving:
+            if self._settings.uses_builtin and requests and scorer_for(requests[0].task.data_source) is forgiving:
                 importlib.import_module("verl_ext.rewards.answers.equivalence")
 
-    def begin(self, request: RewardRequest) -> Awaitable[Reward]:
-        """Call each part now. One that is async is awaited with the rest of the work."""
-        outputs = []
-        for part, function in zip(self._settings.parts, self._functions, strict=True):
-            seed = derive_seed(request.seed, part.name) if len(self._functions) > 1 else request.seed
-            try:
-                with Generators(seed):
-                    output = function(request)
-            except BdbQuit:  # whoever leaves the debugger wants the run to end
-                raise
-            except (Exception, SystemExit) as error:
-                output = error
-            outputs.append(Generators(seed).awaiting(output) if inspect.isawaitable(output) else output)
-        return self._finish(request, outputs)
+    def begin(self, requests: list[RewardRequest]) -> Awaitable[Any]:
+        """Call each part now on answers to one prompt. One that is async is awaited with the rest of the work.
 
-    async def _finish(self, request: RewardRequest, outputs: list[Any]) -> Reward:
-        values, explicit = {}, []
-        for part, output in zip(self._settings.parts, outputs, strict=True):
+        The result is a reward for each. With no requests, it is whether a part takes whole groups.
+        """
+        if not requests:
+            return asyncio.sleep(0, any(function.takes_group for function in self._functions))
+        started = {
+            function.part.name: [
+                self._start(function, together)
+                for together in ([requests] if function.takes_group else [[request] for request in requests])
+            ]
+            for function in self._functions
+            if function.part.scores(requests[0].task.data_source)
+        }
+        return self._finish(requests, started)
+
+    def _start(self, function: _Function, requests: list[RewardRequest]) -> Any:
+        seed = derive_seed(requests[0].seed, function.part.name) if len(self._functions) > 1 else requests[0].seed
+        try:
+            with Generators(seed):
+                output = function.call(requests)
+        except BdbQuit:  # whoever leaves the debugger wants the run to end
+            raise
+        except (Exception, SystemExit) as error:
+            output = error
+        return Generators(seed).awaiting(output) if inspect.isawaitable(output) else output
+
+    async def _finish(self, requests: list[RewardRequest], started: dict[str, list[Any]]) -> list[Reward]:
+        results = iter(await asyncio.gather(*(_result(output) for own in started.values() for output in own)))
+        outputs = {}
+        for function in (function for function in self._functions if function.part.name in started):
+            own = [next(results) for _ in started[function.part.name]]
+            outputs[function.part.name] = _of_each(own[0], len(requests)) if function.takes_group else own
+        return [
+            self._combined(request, {name: own[number] for name, own in outputs.items()})
+            for number, request in enumerate(requests)
+        ]
+
+    def _combined(self, request: RewardRequest, outputs: dict[str, Any]) -> Reward:
+        parts, values, explicit = self._settings.parts, {}, []
+        if not outputs:
+            return Reward(error=f"No reward lists the source of {request.task.where} in its data_sources.")
+        for part in (part for part in parts if outputs.get(part.name, _NOT_APPLICABLE) is not _NOT_APPLICABLE):
             try:
-                output = await output if inspect.isawaitable(output) else output
-                if isinstance(output, BaseException):
+                if isinstance(output := outputs[part.name], BaseException):
                     raise output
                 values[part.name] = as_extras(output)
             except BaseException as error:
-                if isinstance(error, KeyboardInterrupt) or ((task := asyncio.current_task()) and task.cancelling()):
-                    raise
                 who = f"The reward {part.code or part.model_path or '(built in)'}"
-                return Reward(error=f"{who} failed on {request.task.where}:\n{describe(error)}")
+                cause = str(error) if isinstance(error, UserError) else describe(error)
+                return Reward(error=f"{who} failed on {request.task.where}:\n{cause}", by_chance=is_outage(error))
             if isinstance(output, Mapping):
                 explicit.append(part.name)
-            elif not part.model_path or len(outputs) == 1:
+            elif not part.model_path or len(parts) == 1:
                 values[part.name]["acc"] = values[part.name]["score"]
-        total = sum(part.weight * values[part.name]["score"] for part in self._settings.parts)
-        if len(values) == 1:
-            (extras,) = values.values()
-        else:
-            extras = {f"{name}/{key}": value for name, own in values.items() for key, value in own.items()}
-            extras["score"] = total
-            for key in ("acc", "pred"):  # one that a reward states wins over one implied by a bare number
-                owners = [name for name in values if key in values[name]]
-                if len(owners := [name for name in owners if name in explicit] or owners) == 1:
-                    extras[key] = values[owners[0]][key]
+        total = sum(part.weight * values[part.name]["score"] for part in parts if part.name in values)
+        extras = _merged(values, explicit, total) if len(parts) > 1 or not values else values[parts[0].name]
+        if own := request.environment_extras:
+            total, extras = total + own["score"], extras | {"score": extras["score"] + own["score"]}
+            extras |= {f"environment/{name}": value for name, value in own.items()}
         return shaped(total, extras, self._settings.overlong, len(request.response_ids))
+
+
+async def _result(output: Any) -> Any:
+    """Or the error that it ends in."""
+    try:
+        return await output if inspect.isawaitable(output) else output
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or ((task := asyncio.current_task()) and task.cancelling()):
+            raise
+        return error
+
+
+def _of_each(output: Any, count: int) -> list[Any]:
+    """A group's output, answer by answer. As in TRL, None or NaN means that the reward does not apply."""
+    output = output.tolist() if hasattr(output, "tolist") else output
+    if not isinstance(output, BaseException) and not (isinstance(output, list | tuple) and len(output) == count):
+        output = UserError(f"It returned {output!r:.200}. Return a list with an entry for each of the {count} answers.")
+    if isinstance(output, BaseException):
+        return [output] * count
+    return [_NOT_APPLICABLE if own is None or (isinstance(own, float) and math.isnan(own)) else own for own in output]
+
+
+def _merged(values: dict[str, dict[str, Any]], explicit: list[str], total: float) -> dict[str, Any]:
+    extras = {f"{name}/{key}": value for name, own in values.items() for key, value in own.items()}
+    extras |= {"score": float(total)} | ({} if values else {"acc": 0.0})
+    for key in ("acc", "pred"):  # one that a reward states wins over one implied by a bare number
+        owners = [name for name in values if key in values[name]]
+        if len(owners := [name for name in owners if name in explicit] or owners) == 1:
+            extras[key] = values[owners[0]][key]
+    return extras
 
 
 def shaped(score: float, extras: dict[str, Any], overlong: Overlong | None, length: int) -> Reward:
@@ -148,8 +176,10 @@ def shaped(score: float, extras: dict[str, Any], overlong: Overlong | None, leng
     return Reward(score + penalty, extras)
 
 
-def _builtin(request: RewardRequest) -> Any:
+def _builtin(request: RewardRequest, needs_truth: bool) -> Any:
     truth = request.task.ground_truth
+    if truth is None and not needs_truth:
+        return 0.0
     if truth is None or isinstance(truth, list | dict):
         raise TypeError(f"Built-in scorers need one text or number as the ground truth, not {truth!r:.80}.")
     text = np.format_float_positional(truth, trim="-") if isinstance(truth, float) else str(truth)

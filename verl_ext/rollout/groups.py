@@ -12,15 +12,27 @@ from verl_ext.core.summaries import Group, Summary
 from verl_ext.core.task import Task
 
 
-def summarise(task: Task, episodes: dict[str, Episode], transcribe: bool, with_versions: bool) -> Group:
+def summarise(
+    task: Task,
+    episodes: dict[str, Episode],
+    transcribe: bool,
+    with_versions: bool,
+    greedy: Reward | None = None,
+    teacher_key: str | None = None,
+) -> Group:
     # A failed episode must gain nothing by failing, whatever the reward's scale.
     scored = [episode.reward for episode in episodes.values() if not episode.reward.error]
     worst = min(scored, key=lambda reward: reward.score, default=Reward())
     summaries, transcripts = [], []
+    mean = sum(reward.score for reward in scored) / max(len(scored), 1)
+    baseline = 0.0 if not greedy else mean if greedy.error else greedy.score
+    teacher = task.column(teacher_key) if teacher_key else ""
     for sibling, (key, episode) in enumerate(episodes.items()):
         own = episode.reward
         reward = replace(own, score=worst.score, extras=worst.extras) if own.error and not own.left_out else own
-        summaries.append(_summary(key, task, episode, reward))
+        summaries.append(
+            replace(_summary(key, task, episode, reward), sibling=sibling, baseline=baseline, teacher=teacher)
+        )
         if transcribe:
             versions = {"versions": episode.versions} if with_versions else {}
             transcripts.append(_transcript(task, sibling, episode, reward) | versions)
@@ -53,19 +65,24 @@ def _summary(key: str, task: Task, episode: Episode, reward: Reward) -> Summary:
 
 
 def _transcript(task: Task, sibling: int, episode: Episode, reward: Reward) -> dict[str, Any]:
-    of_agent = {"end": episode.end, "left_out": reward.left_out} | episode.shown if episode.activity else {}
-    return {
-        "draw": task.draw,
-        "row": task.row_index,
-        "sample": sibling,
-        "data_source": task.data_source,
-        "prompt": task.text,
-        "response": episode.text,
-        "ground_truth": task.ground_truth,
-        "score": None if reward.left_out else reward.score,
-        "extras": {"error": reward.error} if reward.error else reward.extras,
-        "finish_reason": episode.end,
-    } | of_agent
+    rare: dict[str, Any] = {"end": episode.end} if episode.activity else {}
+    rare |= {"left_out": reward.left_out} if episode.activity or reward.left_out else {}
+    return (
+        {
+            "draw": task.draw,
+            "row": task.row_index,
+            "sample": sibling,
+            "data_source": task.data_source,
+            "prompt": task.text,
+            "response": episode.text,
+            "ground_truth": task.ground_truth,
+            "score": None if reward.left_out else reward.score,
+            "extras": {"error": reward.error} if reward.error else reward.extras,
+            "finish_reason": episode.end,
+        }
+        | rare
+        | episode.shown
+    )
 
 
 def _checksum(tokens: list[int]) -> int:

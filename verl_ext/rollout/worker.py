@@ -58,8 +58,8 @@ class RolloutWorker:
 
         async def prepare_environment() -> None:
             self._tokenizer = load_tokenizer(settings.engine.model)
-            scorer = Scorer(settings.reward, [self._reward_model] if self._reward_model else reward_pool)
-            self._environment = await start_environment(settings, self._tokenizer, scorer, self._run)
+            self._scorer = Scorer(settings.reward, [self._reward_model] if self._reward_model else reward_pool)
+            self._environment = await start_environment(settings, self._tokenizer, self._scorer, self._run)
 
         await self.close()
         keep_spans(profiles)
@@ -91,7 +91,15 @@ class RolloutWorker:
             key: RecordingPolicy(sampler, key, derive_seed(settings.seed, stream, task.draw, n))
             for n, key in enumerate(attempt.keys(group.size) if task.token_ids else [])
         }
-        playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, list(policies.values())))
+        greedy = []
+        if policies and settings.greedy_baseline and not attempt.validation:
+            cold, seed = (
+                replace(sampler, sampling=replace(sampling, temperature=0)),
+                derive_seed(settings.seed, task.draw),
+            )
+            greedy.append(RecordingPolicy(cold, f"{attempt.ticket}/greedy", seed))
+        everyone = [*policies.values(), *greedy]
+        playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, everyone))
         try:
             await asyncio.wait([playing])
         finally:
@@ -99,12 +107,14 @@ class RolloutWorker:
             playing.cancel()
         episodes = {key: policy.episode for key, policy in policies.items()}
         if playing.cancelled():
-            return Aborted(sum(policy.tokens_sampled for policy in policies.values()))
+            return Aborted(sum(policy.tokens_sampled for policy in everyone))
         playing.result()
         if not attempt.validation:
             await self._store.put({key: own.columns() for key, own in episodes.items() if not own.reward.left_out})
-        summary = summarise(task, episodes, attempt.transcribe, settings.mixes_versions and not attempt.validation)
-        record = record_of(task, {own.seed: own.episode for own in policies.values()}) if settings.records else None
+        with_versions = settings.mixes_versions and not attempt.validation
+        baseline = greedy[0].episode.reward if greedy else None
+        summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
+        record = record_of(task, {own.seed: own.episode for own in everyone}) if settings.records else None
         return replace(summary, record=record)
 
     async def abort(self, ticket: int) -> None:
@@ -160,3 +170,4 @@ class RolloutWorker:
             self._steps_ended += 1
 
         await together(map(play, policies))
+        await self._scorer.complete(policy.episode for policy in policies)

@@ -18,6 +18,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
 from verl_ext.core.task import Task
 from verl_ext.core.text import printable
+from verl_ext.data.curriculum import Streaks
 from verl_ext.data.loader import Loader
 from verl_ext.run.collector import Collector
 from verl_ext.run.journal import Journal
@@ -102,13 +103,16 @@ class Run(Preparation):
     ) -> Trainer:
         plan, rows, held_out = self.plan, self.data.train, self.data.validation
 
-        async def training_task(draw: int) -> Task:
-            task = await loader.task(rows, draw)
+        async def training_task(draw: int, streaks: Streaks | None) -> Task:
+            task = await loader.task(rows, draw, streaks)
             return replace(task, record=self.record.of_training(draw)) if self.record else task
 
         schedule = Schedule(plan.schedule, self.total_steps)
         draws = progress.cursor, plan.epochs * len(rows) if plan.epochs else None
-        collector = Collector(plan.buffer, schedule, self.algorithm, workers, training_task, draws)
+        curriculum, history = plan.data.curriculum, progress.streaks if self.has_data_of(self.start) else None
+        streaks = Streaks.decode(curriculum, history, rows.row_count) if curriculum else None
+        buffer = replace(plan.buffer, tallies_sources=len(rows.data_sources) > 1)
+        collector = Collector(buffer, schedule, self.algorithm, workers, training_task, draws, streaks)
         validator = Validator(
             plan.validation,
             size=len(held_out or ()),

@@ -9,12 +9,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from verl_ext.algorithms.base import Algorithm
+from verl_ext.algorithms.group_filter import Verdict
 from verl_ext.buffer.batch import Batch
 from verl_ext.buffer.replay import ReplayBuffer
 from verl_ext.config.settings import BufferSettings
 from verl_ext.core.progress import Progress
 from verl_ext.core.summaries import Group
 from verl_ext.core.task import Task
+from verl_ext.data.curriculum import Streaks
 from verl_ext.run.schedule import Schedule
 from verl_ext.runtime.workers import Workers
 from verl_ext.system.timeline import span
@@ -27,11 +29,12 @@ class Collector:
         schedule: Schedule,
         algorithm: Algorithm,
         workers: Workers,
-        tasks: Callable[[int], Awaitable[Task]],
+        tasks: Callable[[int, Streaks | None], Awaitable[Task]],
         draws: tuple[int, int | None],
+        streaks: Streaks | None,
     ) -> None:
         """`draws` are the first to examine, and the first past the last epoch."""
-        self._schedule, self._workers, self._tasks = schedule, workers, tasks
+        self._schedule, self._workers, self._tasks, self._streaks = schedule, workers, tasks, streaks
         self.buffer = ReplayBuffer(settings, self, algorithm.judge, *draws)
         self._batches: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
         self._engines, self._advanced = asyncio.Lock(), asyncio.Event()
@@ -87,14 +90,18 @@ class Collector:
             await self._advanced.wait()
         async with self.engines_at(version):
             with span("collect"):
-                return await self.buffer.collect(
+                batch = await self.buffer.collect(
                     version, lambda: self._schedule.batches_ahead(number, self._released.step)
                 )
+        if batch and self._streaks:
+            judged = [own for own in batch.outcomes if own[1] not in (Verdict.FAILED, Verdict.DROPPED)]
+            self._streaks = batch.streaks = self._streaks.after((row, own is Verdict.KEPT) for row, own in judged)
+        return batch
 
     # What the replay buffer asks of its source.
 
     async def produce(self, draw: int, transcribe: bool) -> Group:
-        return await self._workers.replicas.play(await self._tasks(draw), transcribe=transcribe)
+        return await self._workers.replicas.play(await self._tasks(draw, self._streaks), transcribe=transcribe)
 
     async def final_rewards(self, group: Group) -> list[float]:
         return await self._workers.learners.final_rewards(group.counted, self._released.kl_coefficient)

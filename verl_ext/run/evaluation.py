@@ -1,6 +1,9 @@
 """Scoring a model as validation does, with one rollout worker in this process."""
 
+import json
 import logging
+import math
+import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -19,6 +22,7 @@ from verl_ext.core.task import Task
 from verl_ext.core.text import printable
 from verl_ext.run.launch import opened
 from verl_ext.run.stop import run_until_stopped
+from verl_ext.system.durable import write_atomically
 from verl_ext.system.machine import local_threads
 from verl_ext.tracking.validation import Answer, SourceSummary, evaluation_summary
 
@@ -29,8 +33,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def evaluate(config: Config, objects: Mapping[str, Any] | None = None) -> dict[str, SourceSummary]:
+def evaluate(
+    config: Config, objects: Mapping[str, Any] | None = None, save: Path | None = None
+) -> dict[str, SourceSummary]:
     """The config's model may also be a checkpoint or a run."""
+    if save and (save.exists() or not os.access(save.absolute().parent, os.W_OK)):
+        raise UserError(f"{save} exists, or its folder cannot be written. Name a new file for the answers.")
     with opened(config, objects) as (given, _), tempfile.TemporaryDirectory() as scratch:
         from verl_ext.data.loader import Loader
         from verl_ext.run.preparation import Preparation
@@ -43,9 +51,13 @@ def evaluate(config: Config, objects: Mapping[str, Any] | None = None) -> dict[s
         if not stream:
             raise UserError("There is nothing to score. Name a file after the model.")
         logger.info("Scoring %d prompts, %d answer(s) each.", len(stream), plan.rollout.validation.size)
+        validation = replace(plan.validation, dumped_groups=math.inf if save else 0)
         answers, groups = run_until_stopped(
-            lambda stop: stop.unless_requested(_answer(plan.rollout, plan.validation, Loader(plan.data), stream))
+            lambda stop: stop.unless_requested(_answer(plan.rollout, validation, Loader(plan.data), stream))
         )
+    if save:
+        lines = (json.dumps(line, default=str) + "\n" for group in groups for line in group.transcripts)
+        write_atomically(save, "".join(lines))
     if dropped := sum(not group.episodes for group in groups):
         logger.warning("%d prompts were too long, and are left out.", dropped)
     for warning in failure_warnings(groups).values():

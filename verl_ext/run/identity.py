@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
-from verl_ext.config.changes import MODEL_PATHS
+from verl_ext.config.changes import MODEL_PATHS, TEACHERS
 from verl_ext.config.settings import AlgorithmSettings, PromptSettings, RewardSettings
 from verl_ext.data.stream import Datasets
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
@@ -28,6 +28,7 @@ class Ingredients:
 
     def describe(self) -> dict[str, Any]:
         settings = self.typed | {key: weights_identity(self.typed[key]) for key in MODEL_PATHS if self.typed[key]}
+        settings[TEACHERS] = {key: weights_identity(path) for key, path in self.typed[TEACHERS].items()}
         settings |= _tokens(self.prompts, self.data.tokenizer)
         settings["model.config"] = config_identity(self.prompts.model.path)
         settings["data.train_files"] = f"content {self.data.train.fingerprint[:12]}"

@@ -1,6 +1,7 @@
 """What a step leaves in the run folder: its metrics, dumps and timeline."""
 
 import json
+import logging
 import time
 from typing import Any
 
@@ -8,9 +9,12 @@ from verl_ext.buffer.batch import Batch
 from verl_ext.checkpoint import names
 from verl_ext.core.progress import Progress
 from verl_ext.core.summaries import Group, Update
+from verl_ext.core.text import printable
 from verl_ext.run.validation import failure_warnings
 from verl_ext.runtime.workers import Workers
 from verl_ext.tracking.tracker import Tracker
+
+logger = logging.getLogger(__name__)
 
 
 class Journal:
@@ -51,7 +55,9 @@ class Journal:
                 f"the function return a score for any text, an empty or cut-off answer included. {failure}",
             )
         if failure := batch.first_left_out:
-            self._tracker.warn("left_out", f"An episode is left out, and agent/left_out counts such cases. {failure}")
+            self._tracker.warn(
+                "left_out", f"An episode is left out, and sampling/left_out counts such cases. {failure}"
+            )
         lines = [
             transcript | {"advantage": update.advantages.get(key), "kept": key in update.advantages}
             for group in batch.dumped
@@ -79,6 +85,13 @@ class Journal:
         for key, message in failure_warnings(groups).items():
             self._tracker.warn(key, message)
         self.log(step, metrics)
+
+    def conclude(self, progress: Progress, is_early: bool) -> None:
+        if is_early:
+            logger.info("Validation has stopped improving, so the run ends here (trainer.early_stop_patience).")
+        if best := progress.best:
+            figure = f"{printable(best['metric'])} = {best['value']:.4g}"
+            logger.info("Best: step %d, with %s. `export --best` and `eval --best` take it.", best["step"], figure)
 
     def _dump(self, folder: str, step: int, lines: list[dict[str, Any]]) -> None:
         self._write_lines(folder, step, [json.dumps(line, default=str) for line in lines])

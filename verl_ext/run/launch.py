@@ -13,6 +13,7 @@ from verl_ext.config.plan import make_plan
 from verl_ext.config.resolved import joins_cluster
 from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
+from verl_ext.core.progress import Progress
 from verl_ext.core.result import RunResult
 from verl_ext.kernels import process_variables
 from verl_ext.run.stop import StopRequest, run_until_stopped
@@ -37,16 +38,18 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
         logger.info("Starting %d rollout worker(s) (%s) and %d learner(s) on %s.", *sizes)
         new_runtime = start_runtime()
 
-        async def supervise(stop: StopRequest) -> int:
+        async def supervise(stop: StopRequest) -> Progress:
             supervisor = Supervisor(plan.recovery, stop)
             train = partial(run.train, supervisor=supervisor, on_step=on_step)
-            return (await supervisor.supervise(new_runtime, train, run.prepare_restart)).step
+            return await supervisor.supervise(new_runtime, train, run.prepare_restart)
 
-        steps = run_until_stopped(supervise)
+        progress = run_until_stopped(supervise)
+    steps, best = progress.step, names.checkpoint_folder(plan.run_dir, progress.best["step"]) if progress.best else None
     export = names.checkpoint_folder(plan.run_dir, steps) / names.EXPORT
     model_dir, history = export if export.exists() else None, list(read_steps(plan.run_dir / names.METRICS))
-    logger.info("Done.%s\nReport: %s", f"\nModel: {model_dir}" if model_dir else "", plan.run_dir / names.REPORT)
-    return RunResult(plan.run_dir, steps, history[-1] if history else {}, model_dir, history)
+    places = {"Model": model_dir, "Best": best, "Report": plan.run_dir / names.REPORT}
+    logger.info("Done.%s", "".join(f"\n{name}: {place}" for name, place in places.items() if place))
+    return RunResult(plan.run_dir, steps, history[-1] if history else {}, model_dir, history, best)
 
 
 @contextmanager

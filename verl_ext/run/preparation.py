@@ -8,6 +8,8 @@ from itertools import islice
 from typing import Any
 
 from verl_ext.algorithms import make_algorithm
+from verl_ext.algorithms.advantages import reward_part
+from verl_ext.algorithms.distillation import teacher_number
 from verl_ext.algorithms.group_filter import metric_value
 from verl_ext.checkpoint.manifest import Checkpoint, Identity
 from verl_ext.checkpoint.record import Record
@@ -16,7 +18,7 @@ from verl_ext.config.changes import result_settings, with_later_keys
 from verl_ext.config.fitting import is_hopeless, memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
-from verl_ext.config.settings import AgentSettings
+from verl_ext.config.settings import AgentSettings, RewardSettings
 from verl_ext.config.space import space_warning
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
@@ -24,7 +26,7 @@ from verl_ext.core.shape import Sizes
 from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
 from verl_ext.models.config import KEY, is_idle
-from verl_ext.models.preflight import check_models, context_problem
+from verl_ext.models.preflight import check_frozen_model, check_models, context_problem
 from verl_ext.models.shape import shape_of
 from verl_ext.rewards.builtin import scorer_for
 from verl_ext.rewards.model import check_reward_model
@@ -34,6 +36,7 @@ from verl_ext.system.concurrency import run_to_end
 
 TRIED_TASKS = 64
 """Among which to look for one that the agent plays."""
+_DATA = "data.train_files"
 _DATE = "data.chat_template_date"
 
 
@@ -56,13 +59,20 @@ class Preparation:
         self.data = data = open_data(plan.data)
         critic = plan.learner.critic.model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.ignore_eos)
-        self.sizes = Sizes(shape_of(self.model), check_reward_model(plan.reward_model) if plan.reward_model else 0)
+        frozen = [(own, "teacher", "distillation.teacher_models") for own in plan.learner.teachers]
+        if reference := plan.learner.reference.model:
+            frozen.append((reference, "reference", "actor_rollout_ref.ref.model.path"))
+        self.sizes = Sizes(
+            shape_of(self.model),
+            check_reward_model(plan.reward_model) if plan.reward_model else 0,
+            sum(check_frozen_model(model, data.tokenizer, role, key) for model, role, key in frozen),
+        )
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
         if idle := [name for name in plan.model.overrides if is_idle(name)]:
             self.notes.append(f"Without effect in {KEY}: {', '.join(idle)}.")
-        for model in filter(None, [plan.model, critic]):
+        for model in filter(None, [plan.model, critic, *(model for model, *_ in frozen)]):
             if problem := context_problem(model):
                 if not plan.config.trainer.dry_run:  # which may size a run with a stand-in for the model
                     raise UserError(problem)
@@ -75,11 +85,20 @@ class Preparation:
             self.notes.append(
                 f"Tools, episode functions and rewards are not called: {plan.replayed} stands in for them."
             )
-        elif plan.reward.uses_builtin and (plan.reward.is_given or not plan.may_score_itself):
-            for source in sorted(
-                data.train.data_sources | (data.validation.data_sources if data.validation else set())
-            ):
-                scorer_for(source)
+        elif plan.reward.is_given or not plan.may_score_itself:
+            _check_sources(
+                plan.reward, data.train.data_sources | (data.validation.data_sources if data.validation else set())
+            )
+        if (distillation := plan.algorithm.distillation) and distillation.top_k > self.sizes.policy.vocabulary:
+            raise UserError(f"distillation_loss.topk is more than the {self.sizes.policy.vocabulary} tokens. Lower it.")
+        if distillation and (column := plan.rollout.teacher_key):
+            keys = data.train.data_sources if column == "data_source" else set()
+            for key in sorted(keys | {task.column(column) for task in self.first_tasks(TRIED_TASKS)}):
+                teacher_number(distillation, key)
+
+    def has_data_of(self, start: Checkpoint | None) -> bool:
+        """A checkpoint of format 1 has its digest in another form, and no curriculum."""
+        return not start or start.identity.settings.get(_DATA) == self.identity.settings[_DATA]
 
     def find_start(self) -> None:
         """Read the inputs as the run in the folder read them, and decide whether this one goes on with it."""
@@ -111,12 +130,17 @@ class Preparation:
         if not plan.is_local:  # an object that cannot travel is refused now
             pickle.dumps((plan.reward, plan.algorithm, plan.agent))
         tasks = self.first_tasks(TRIED_TASKS if plan.agent else 1)
-        if plan.agent and (played := next((task for task in tasks if task.row is not None), None)):
+        if plan.agent and (played := next((task for task in tasks if task.is_played), None)):
             return run_to_end(self._try_agent(plan.agent, played))
-        reward = run_to_end(try_reward(plan.reward, tasks[0]))
-        if plan.algorithm.filter:
-            metric_value(plan.algorithm.filter.metric, reward)
+        reward = run_to_end(try_reward(plan.reward, tasks[0], plan.rollout.training.size))
+        self._require_extras(reward)
         return reward
+
+    def _require_extras(self, reward: Reward) -> None:
+        if self.plan.algorithm.filter:
+            metric_value(self.plan.algorithm.filter.metric, reward)
+        for name in self.plan.algorithm.reward_weights:
+            reward_part(name, reward.extras)
 
     async def _try_agent(self, agent: AgentSettings, task: Task) -> Reward | None:
         """A reward may need what only a real episode has, so its failure here is only a warning."""
@@ -132,11 +156,11 @@ class Preparation:
             self.warn("call_format", warning)
         if not self.plan.reward.is_given and (agent.function or agent.toolbox.environment):
             return None
-        reward = await score_once(self.plan.reward, request)
+        reward = await score_once(self.plan.reward, request, self.plan.rollout.training.size)
         if reward.error:
             self.warn("trial_reward", f"On a made-up episode: {reward.error}")
-        elif self.plan.algorithm.filter and not (agent.function or agent.toolbox.environment):
-            metric_value(self.plan.algorithm.filter.metric, reward)
+        elif not self.plan.may_score_itself:
+            self._require_extras(reward)
         return None if reward.error else reward
 
     def first_tasks(self, count: int) -> list[Task]:
@@ -166,12 +190,27 @@ class Preparation:
                 "An earlier release began this run. The default scorer and the reading of some data files have been "
                 "corrected since, so rewards and prompts may differ from here on."
             )
+        if start and before and before.get(_DATA) != self.identity.settings[_DATA]:
+            cursor, rows = start.progress.cursor, len(self.data.train)
+            self.notes.append(
+                f"The training data has changed. Its order goes on at draw {cursor}, which is position {cursor % rows} "
+                f"of {rows} in epoch {cursor // rows} of the new rows; the earlier positions come in the next epoch. "
+                "Epochs so far are counted in the new size, and a curriculum begins afresh."
+            )
         try:
             resume.require_same_run(
                 start, None if before is None else differences(with_later_keys(before), self.identity.settings)
             )
         except UserError as refusal:
             self.refusal = refusal
+
+
+def _check_sources(reward: RewardSettings, sources: set[str]) -> None:
+    for source in sorted(sources):
+        if not (parts := [part for part in reward.parts if part.scores(source)]):
+            raise UserError(f"No reward scores the data source '{source}'. Add it to the data_sources of one.")
+        if reward.needs_truth and any(not part.code and not part.model_path for part in parts):
+            scorer_for(source)
 
 
 def _settled(config: Config, earlier: Identity | None) -> Config:

@@ -43,11 +43,12 @@ class Trainer:
         self.stop.training = True
         try:
             await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
-            while not self.schedule.is_over(self.progress.step) and await self._step():
+            while not self._is_done and await self._step():
                 if self.saver.is_due(self.progress):
                     self.journal.doing("saving")
                     self.journal.log(self.progress.step, await self.saver.save(self.progress))
             await self._validate_if_due(last=True)
+            self.journal.conclude(self.progress, self.validator.has_stalled(self.progress))
         except Exception as error:
             if not self._updating and not isinstance(error, WorkerLost):
                 await self._finish(export=not isinstance(error, Interrupted))
@@ -78,6 +79,7 @@ class Trainer:
                 cursor=self.progress.cursor + batch.counts["prompts_examined"],
                 kl_coefficient=update.kl_coefficient,
                 inexact=self.progress.inexact or journal.note_inexact(batch),
+                streaks=batch.streaks.encode() if batch.streaks else None,
             )
             journal.doing("publishing weights")
             with span("update_weights", timings):
@@ -86,7 +88,11 @@ class Trainer:
         await journal.record_step(self.progress, batch, update, timings)
         self._updating = False
         await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
-        return not self.wants_to_end(journal.line) and not self.schedule.is_over(self.progress.step)
+        return not self.wants_to_end(journal.line) and not self._is_done
+
+    @property
+    def _is_done(self) -> bool:
+        return self.schedule.is_over(self.progress.step) or self.validator.has_stalled(self.progress)
 
     async def _make_room(self) -> None:
         """Pause engines that must wait for the next version, and drop the one that they are done with."""

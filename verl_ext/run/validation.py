@@ -37,6 +37,12 @@ class Validator:
         is_possible = self.size > 0 and (not self.record or self.record.has_validation(step))
         return (last or periodic) and is_possible and progress.validated_step != step
 
+    def has_stalled(self, progress: Progress) -> bool:
+        best, patience = progress.best, self.settings.patience
+        if not patience or best.get("metric") != self.settings.best_metric:
+            return False
+        return (progress.validated_step or 0) - best["step"] >= patience * self.settings.every
+
     async def run(self, step: int) -> tuple[dict[str, float], list[Group]]:
         with span("testing", timing := dict[str, float]()):
             answers, groups = await self.answer(step)

@@ -15,6 +15,13 @@ _ECHO_S = 1.0
 """A repeat within this time is the same signal, passed on by a wrapper such as `timeout` or `uv run`."""
 
 
+class _Stop(KeyboardInterrupt):
+    """Libraries let it through, where they would wrap or swallow an error.
+
+    If its base class passes through an `exec`, as in an import, Python ends by SIGINT even after it was handled.
+    """
+
+
 class Signals:
     """What this process has received. Without a `listener`, a signal raises in the main thread as Ctrl-C does."""
 
@@ -32,7 +39,7 @@ class Signals:
             self._insisted = insists
             self.listener(number, insists)
         elif is_first or insists:
-            raise KeyboardInterrupt  # libraries let it through, where they would wrap or swallow an error
+            raise _Stop
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import json
 import logging
 import os
 import queue
@@ -11,12 +12,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from verl_ext.config.settings import TrackingSettings
 from verl_ext.system.durable import append_durably, write_atomically
-from verl_ext.tracking.history import is_finite
+from verl_ext.tracking.history import is_finite, read_steps
 
 _CLOSE_TIMEOUT_S = 60
 _MOST_UNSENT = 10_000
@@ -129,7 +133,8 @@ class Swanlab:
 
         probes = dict.fromkeys(("hardware", "runtime", "requirements", "git", "monitor"), False)
         # It keeps the first value that it gets for a step, so a resumed run begins a curve of its own.
-        self._run = swanlab.init(
+        start = partial(
+            swanlab.init,
             project=settings.project,
             name=settings.experiment + ("" if resumed_step is None else f"-from-{resumed_step}"),
             log_dir=str(settings.run_dir / "swanlog"),
@@ -138,6 +143,8 @@ class Swanlab:
                 probe=swanlab.Settings.Probe(**probes), terminal=swanlab.Settings.Terminal(proxy_type="none")
             ),
         )
+        with ThreadPoolExecutor(1) as thread:  # on the main thread, it would take Ctrl-C over
+            self._run = thread.submit(start).result()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log(dict(metrics), step=step)
@@ -146,7 +153,27 @@ class Swanlab:
         self._run.finish()
 
 
+class File:
+    """verl's JSONL file, at the place that its variables name."""
+
+    def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
+        root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", ".")).expanduser()
+        self._path = Path(
+            os.environ.get("VERL_FILE_LOGGER_PATH") or root / settings.project / f"{settings.experiment}.jsonl"
+        )
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        kept = [] if resumed_step is None else [row for row in read_steps(self._path) if row["step"] <= resumed_step]
+        write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in kept))
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        append_durably(self._path, f"{json.dumps({'step': step, 'data': metrics})}\n".encode())
+
+    def close(self) -> None:
+        """Each line is on the disk already."""
+
+
 CLIENTS: dict[str, Callable[[TrackingSettings, int | None], Client]] = {
+    "file": File,
     "tensorboard": TensorBoard,
     "wandb": Wandb,
     "mlflow": Mlflow,
@@ -156,7 +183,7 @@ CLIENTS: dict[str, Callable[[TrackingSettings, int | None], Client]] = {
 
 def missing_loggers(loggers: list[str]) -> list[str]:
     """A message for each logger in `trainer.logger` whose client is not installed."""
-    specs = {name: importlib.util.find_spec(name) for name in loggers if name in CLIENTS}
+    specs = {name: importlib.util.find_spec(name) for name in loggers if name in CLIENTS.keys() - {"file"}}
     return [
         f"trainer.logger asks for {name}, which is not installed. Run: pip install 'verl-ext[{name}]'"
         for name, spec in specs.items()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from verl_ext.core.text import printable
+from verl_ext.core.text import as_table
 from verl_ext.tracking.history import is_finite
 
 _RESAMPLES = 2000
@@ -118,9 +118,8 @@ def format_summary(summary: dict[str, SourceSummary]) -> str:
     rows = [["data source", "metric", "prompts", "k", "avg@k", "pass@k", "maj@k"]]
     for source, found in summary.items():
         figures = map(cell, (found.avg_at_k, found.pass_at_k, found.maj_at_k))
-        rows.append([printable(source), found.variable, str(found.prompts), str(found.k), *figures])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        rows.append([source, found.variable, str(found.prompts), str(found.k), *figures])
+    return as_table(rows)
 
 
 def _question(answer: Answer) -> Hashable:

@@ -55,6 +55,10 @@ class UserFile:
                     files += [name for name in beside if name in self.sources and name not in files]
         return _hash([self.name, [self.sources[file] for file in files]])
 
+    @property
+    def imports_verl(self) -> bool:
+        return any(name.startswith("verl.") for text in self.sources.values() for _, name in _imports(text))
+
     def __str__(self) -> str:
         return f"{self.path}:{self.name}"
 

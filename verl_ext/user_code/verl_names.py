@@ -1,4 +1,4 @@
-"""The few names that tool files import from verl. They stand in for it while such a file loads, if it is absent."""
+"""The few names that users' files import from verl. If it is absent, they stand in while such a file loads."""
 
 import importlib.util
 import random
@@ -121,14 +121,22 @@ _SUPPLIED: dict[str, list[Any]] = {
 }
 
 
+_FOR_TOOLS = {name: {member.__name__: member for member in members} for name, members in _SUPPLIED.items()}
+_TOOL_ADVICE = (
+    "Without verl, only its BaseTool, tool schemas, function_tool and rollout_trace_op are supplied. "
+    "Write a custom agent loop as an episode function in actor_rollout_ref.rollout.agent.function."
+)
+
+
 @contextmanager
-def verl_names() -> Iterator[None]:
+def verl_names(modules: dict[str, dict[str, Any]] = _FOR_TOOLS, advice: str = _TOOL_ADVICE) -> Iterator[None]:
+    """`modules` has the members of each module, parents first. `advice` is for a file that imports others."""
     if "verl" in sys.modules or importlib.util.find_spec("verl"):
         yield
         return
-    for name, members in _SUPPLIED.items():
+    for name, members in modules.items():
         module = sys.modules[name] = ModuleType(name)
-        vars(module).update({member.__name__: member for member in members}, __path__=[])
+        vars(module).update(members, __path__=[])
         if parent := name.rpartition(".")[0]:
             setattr(sys.modules[parent], name.rpartition(".")[2], module)
     try:
@@ -136,10 +144,7 @@ def verl_names() -> Iterator[None]:
     except UserError as error:
         if "'verl." not in str(error).splitlines()[-1]:
             raise
-        raise UserError(
-            f"{error}\nWithout verl, only its BaseTool, tool schemas, function_tool and rollout_trace_op are supplied. "
-            "Write a custom agent loop as an episode function in actor_rollout_ref.rollout.agent.function."
-        ) from None
+        raise UserError(f"{error}\n{advice}") from None
     finally:
-        for name in _SUPPLIED:
+        for name in modules:
             del sys.modules[name]

@@ -3,12 +3,13 @@
 from verl_ext.config.schema.algorithm import Algorithm, RolloutCorrection
 from verl_ext.config.schema.base import Section
 from verl_ext.config.schema.data import Data
+from verl_ext.config.schema.distillation import Distillation
 from verl_ext.config.schema.models import Actor, Critic, Model, Optim, Ref
 from verl_ext.config.schema.reward import Reward
 from verl_ext.config.schema.rollout import Rollout, ValSampling
 from verl_ext.config.schema.trainer import RayKwargs, Trainer, TransferQueue
 
-__all__ = ["Config", "Model", "Optim", "Rollout", "RolloutCorrection", "Section", "ValSampling"]
+__all__ = ["Config", "Distillation", "Model", "Optim", "Rollout", "RolloutCorrection", "Section", "ValSampling"]
 
 
 class ActorRolloutRef(Section):
@@ -23,6 +24,7 @@ class Config(Section):
     actor_rollout_ref: ActorRolloutRef = ActorRolloutRef()
     algorithm: Algorithm = Algorithm()
     critic: Critic = Critic()
+    distillation: Distillation = Distillation()
     reward: Reward = Reward()
     trainer: Trainer = Trainer()
     transfer_queue: TransferQueue = TransferQueue()

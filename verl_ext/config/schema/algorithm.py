@@ -58,7 +58,11 @@ class RolloutCorrection(Section):
 
 class Algorithm(Section):
     adv_estimator: str = "grpo"
-    """`grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `gae`, or `file.py:function`."""
+    """`grpo`, `gae`, another of [these](algorithm.md#the-update), or your own as `file.py:function`."""
+    gdpo_reward_keys: list[str] | None = None
+    """The reward's extras that `gdpo` normalises apart."""
+    gdpo_reward_weights: list[float] | None = None
+    """Their weights. Null: 1 each."""
     norm_adv_by_std_in_grpo: bool = True
     """Divide by the group's standard deviation."""
     gamma: Fraction = 1.0

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
 )
@@ -17,6 +18,15 @@ class Transform(Section):
     """Python file, or `pkg://module`, with a function that takes a row and returns a row."""
     name: str = "transform"
     """Name of that function."""
+
+
+class Curriculum(Section):
+    enable: bool = False
+    """Draw prompts less often while the filter keeps dropping their groups."""
+    decay: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """Each drop in a row multiplies a prompt's chance by this. A kept group restores it."""
+    floor: Annotated[float, Field(ge=0.001, le=1)] = 0.03
+    """The least chance, so that every prompt comes back now and then."""
 
 
 class Data(Section):
@@ -60,6 +70,9 @@ class Data(Section):
     """Otherwise refuse them, or cut them on this side."""
     shuffle: bool = True
     """Give each epoch its own row order."""
+    source_weights: dict[str, NonNegativeFloat] = {}
+    """By data source, its share of the draws. Empty: each row once an epoch."""
+    curriculum: Curriculum = Curriculum()
     seed: NonNegativeInt | None = None
     """Seed of the row order and of subsets. Null: `trainer.seed`."""
     train_max_samples: Annotated[int, Field(ge=-1)] = -1

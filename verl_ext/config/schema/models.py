@@ -82,7 +82,17 @@ class Fsdp(Section):
 
 class PolicyLoss(Section):
     loss_mode: str = "vanilla"
-    """`vanilla`, `gspo`, `cispo`, or your own as `file.py:function`."""
+    """`vanilla`, another of [these](algorithm.md#the-update), or your own as `file.py:function`."""
+    clip_cov_ratio: Annotated[float, Field(gt=0, le=1)] = 0.0002
+    """The share of a mini-batch's tokens that `clip_cov` leaves out."""
+    clip_cov_lb: float = 1.0
+    """They are drawn from those whose covariance of advantage and log-prob is above this."""
+    clip_cov_ub: float = 5.0
+    """And below this."""
+    kl_cov_ratio: Annotated[float, Field(gt=0, le=1)] = 0.0002
+    """The share with the largest covariance, which `kl_cov` holds near the old policy."""
+    ppo_kl_coef: NonNegativeFloat = 0.1
+    """The weight of that penalty."""
 
 
 class ActorCheckpoint(Section):
@@ -111,6 +121,10 @@ class Actor(Section):
     """The ratio is clipped above at 1 plus this."""
     clip_ratio_c: Annotated[float, Field(gt=1)] = 10.0
     """Dual clip: the largest ratio that counts when the advantage is negative."""
+    tau_pos: PositiveFloat = 1.0
+    """The steepness of `sapo`'s gate for positive advantages."""
+    tau_neg: PositiveFloat = 1.05
+    """And for the others."""
     policy_loss: PolicyLoss = PolicyLoss()
     loss_agg_mode: Literal[
         "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -138,7 +152,13 @@ class RefFsdp(Section):
     """Keep the reference in host memory between its passes (GPUs)."""
 
 
+class RefModel(Section):
+    path: str | None = None
+    """Another model with the policy's tokens. Null: the policy as the run began."""
+
+
 class Ref(Section):
+    model: RefModel = RefModel()
     update_freq: NonNegativeInt = 0
     """Blend the policy into the reference every so many steps; 0 keeps it frozen."""
     update_alpha: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -1,6 +1,6 @@
 """The keys under `reward`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import (
     NonNegativeFloat,
@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Precision, Section
+from verl_ext.config.schema.base import Names, Precision, Section
 
 
 class RewardFunction(Section):
@@ -21,6 +21,10 @@ class RewardFunction(Section):
     """Further keyword arguments for it."""
     weight: float = 1.0
     """Its weight in the score."""
+    data_sources: Names = []
+    """The sources that it scores; `*` stands for any text. Empty: all."""
+    takes: Literal["auto", "answer", "trl_group", "verl_batch"] = "auto"
+    """One answer, or a whole group in TRL's or verl's way. Auto: as its arguments' names suggest."""
 
 
 class RewardModelServing(Section):
@@ -72,10 +76,16 @@ class RewardKwargs(Section):
 class Reward(Section):
     custom_reward_function: RewardFunction = RewardFunction()
     functions: dict[str, RewardFunction] = {}
-    """Several rewards by name, each with `path`, `name`, `reward_kwargs` and `weight`; logged apart."""
+    """Several rewards by name, each with the keys of `custom_reward_function`; logged apart."""
     reward_model: RewardModel = RewardModel()
     reward_kwargs: RewardKwargs = RewardKwargs()
     num_workers: NonNegativeInt | None = None
     """Scoring processes, shared out among the rollout workers; 0 scores in those. Null: 8 on GPUs, 2 on CPU."""
     timeout_s: PositiveFloat = 60.0
-    """Deadline for scoring one answer."""
+    """Deadline for scoring one answer, or one group if a reward takes groups."""
+    max_retries: NonNegativeInt = 5
+    """Further attempts after an outage, such as a judge's HTTP 429, with pauses that double from half a second."""
+    max_concurrency: PositiveInt | None = None
+    """Answers, or groups, that are being scored at once, shared out among the rollout workers. Null: no cap."""
+    on_failure: Literal["auto", "worst_score", "leave_out"] = "auto"
+    """An answer without a score gets its worst sibling's, or is left out. Auto: left out only after an outage."""

@@ -10,7 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Names, Precision, Section, TopK, TopP
+from verl_ext.config.schema.base import Fraction, Names, Precision, Section, TopK, TopP
 
 
 class ValSampling(Section):
@@ -22,6 +22,8 @@ class ValSampling(Section):
     """Nucleus mass."""
     top_k: TopK = -1
     """Keep so many tokens; -1 or 0 keeps all."""
+    min_p: Fraction = 0.0
+    """Keep the tokens that are at least this share as likely as the likeliest."""
 
 
 class EngineKwargs(Section):
@@ -82,6 +84,8 @@ class Rollout(Section):
     """Nucleus mass."""
     top_k: TopK = -1
     """Keep so many tokens; -1 or 0 keeps all."""
+    min_p: Fraction = 0.0
+    """Keep the tokens that are at least this share as likely as the likeliest."""
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
     stop: Names = []

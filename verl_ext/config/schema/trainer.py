@@ -52,7 +52,7 @@ class Trainer(Section):
     num_learners: PositiveInt | None = None
     """Learner ranks. Null: one a GPU, or one a node on CPU."""
     logger: Annotated[
-        list[Literal["console", "tensorboard", "wandb", "mlflow", "swanlab"]],
+        list[Literal["console", "file", "tensorboard", "wandb", "mlflow", "swanlab"]],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = ["console"]
     """Where metrics go, besides `metrics.jsonl`."""
@@ -82,6 +82,8 @@ class Trainer(Section):
     """Also save and keep the step with the best value of this validation metric."""
     keep_best_mode: Literal["max", "min"] = "max"
     """Which end of it is best."""
+    early_stop_patience: PositiveInt | None = None
+    """End the run after so many validations in a row that do not improve on the best."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
     """Continue from the run folder's newest checkpoint, start afresh, or use `resume_from_path`."""
     resume_from_path: str | None = None

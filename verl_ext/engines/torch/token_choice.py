@@ -1,5 +1,7 @@
 """Choosing the next token from logits with a uniform number, which makes the choice a sample's own."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,6 +29,8 @@ def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
         return logits.log_softmax(-1)
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
+    if sampling.min_p:  # before the others, as in vLLM
+        logits = logits.masked_fill(logits < logits.amax(-1, keepdim=True) + math.log(sampling.min_p), -torch.inf)
     if 0 < sampling.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     if sampling.top_p < 1:

@@ -16,11 +16,11 @@ from numbers import Real
 from typing import Any
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.outages import Failure, is_outage
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
 from verl_ext.environments.hosting.chat import Chat
-from verl_ext.environments.hosting.outages import Failure, is_outage
 from verl_ext.environments.hosting.requests import Conclude, Conclusion, Play, Reset, Result, Use
 from verl_ext.system.forks import Job
 from verl_ext.system.line import Line

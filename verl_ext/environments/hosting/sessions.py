@@ -15,8 +15,8 @@ import psutil
 
 from verl_ext.config.settings import AgentSettings
 from verl_ext.core.errors import RunError
+from verl_ext.core.outages import Failure
 from verl_ext.environments.hosting import host
-from verl_ext.environments.hosting.outages import Failure
 from verl_ext.system import janitor
 from verl_ext.system.forks import ForkServer
 from verl_ext.system.line import Line

@@ -18,6 +18,7 @@ function showCurves() {
     "actor/ppo_kl": "within the step",
     "actor/kl_loss": "to the reference (loss)",
     "actor/reward_kl_penalty": "to the reference (reward)",
+    "distillation/kl": "to the teacher",
   });
   chart("Clip share", "Tokens whose ratio was clipped", { "actor/pg_clipfrac": "of trained tokens" }, SHARE);
   chart("Gradient norm", "Of the policy", { "actor/grad_norm": "before clipping" }, AMOUNT);
@@ -54,7 +55,7 @@ function showBudgets(run) {
     whole: timing("step", "testing", "save_checkpoint"),
     parts: [
       ["waiting for answers", PALETTE.blue, timing("gen")],
-      ["log-probs and values", PALETTE.teal, timing("old_log_prob", "ref", "values")],
+      ["log-probs and values", PALETTE.teal, timing("old_log_prob", "ref", "teacher", "values")],
       ["update", PALETTE.orange, timing("update_actor", "update_critic")],
       ["sending weights", PALETTE.purple, timing("update_weights")],
       ["validation", PALETTE.green, timing("testing")],

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.plans import tiny_plan
 from tests.samples import sample, segment, update
 from tests.tiny import CHAT_TEMPLATE, tiny_model
+from tests.unit.conftest import one_thread_and_restored_flags  # noqa: F401
 from verl_ext.checkpoint import export
 from verl_ext.core.seeding import Generators
 from verl_ext.engines.base import Request, Sampling

@@ -1,0 +1,45 @@
+"""The tokens that `clip_cov` and `kl_cov` treat apart.
+
+verl chooses within each micro-batch, by the live log-probs. Here the choice is made for the whole mini-batch, by the
+old policy's, so that packing and the rank count do not change the gradient.
+"""
+
+import torch
+from torch import Tensor
+
+from verl_ext.algorithms.sample import Sample
+from verl_ext.algorithms.stats import Gather, Stats
+from verl_ext.config.settings import LossOptions
+from verl_ext.core.seeding import derive_seed
+
+
+def choose_tokens(samples: list[Sample], column: str, loss: str, options: LossOptions, gather: Gather) -> None:
+    """Give each sample the column `chosen`. `column` holds the log-probs."""
+    stats = Stats()
+    for sample in samples:
+        stats.add("advantages", sample["advantages"][sample["mask"]])
+        stats.add("log_probs", sample[column][sample["mask"]])
+    stats = stats.pooled(gather)
+    share = options.clip_cov_share if loss == "clip_cov" else options.kl_cov_share
+    count, candidates = max(int(share * stats["advantages"].count), 1), []
+    for sample in samples:
+        covariance = (sample["advantages"] - stats["advantages"].mean) * (sample[column] - stats["log_probs"].mean)
+        claims = _lots(sample, covariance, options) if loss == "clip_cov" else covariance
+        values, places = claims.masked_fill(~sample["mask"], -torch.inf).sort(descending=True, stable=True)
+        best = zip(values[:count].tolist(), places[:count].tolist(), strict=True)
+        candidates += [(-value, _name(sample), place) for value, place in best if value > -torch.inf]
+        sample["chosen"] = torch.zeros_like(sample["mask"])
+    by_name = {_name(sample): sample for sample in samples}
+    for _, name, place in sorted(own for part in gather(sorted(candidates)[:count]) for own in part)[:count]:
+        if name in by_name:
+            by_name[name]["chosen"][place] = True
+
+
+def _lots(sample: Sample, covariance: Tensor, options: LossOptions) -> Tensor:
+    generator = torch.Generator().manual_seed(derive_seed(*_name(sample), sample.summary.token_checksum))
+    lots, (low, high) = torch.rand(sample.length, generator=generator, dtype=torch.float64), options.clip_cov_range
+    return lots.masked_fill((covariance <= low) | (covariance >= high), -torch.inf)
+
+
+def _name(sample: Sample) -> tuple[int, int]:
+    return sample.summary.draw, sample.summary.sibling

@@ -1,0 +1,47 @@
+"""Running the jobs of a sweep in turn, and ending with a table of them."""
+
+import logging
+import re
+
+from verl_ext.cli.train import train
+from verl_ext.config.keys import settings_of
+from verl_ext.config.schema import Config
+from verl_ext.core.errors import Interrupted, RunError
+from verl_ext.core.result import RunResult
+from verl_ext.core.text import as_table
+from verl_ext.tracking.history import is_finite
+
+logger = logging.getLogger(__name__)
+_OWN_OF_EACH = "trainer.default_local_dir", "trainer.experiment_name"
+_HEADLINE = re.compile(r"sampling/score_mean|val-core/.*/mean@\d+")
+
+
+def sweep(jobs: list[tuple[Config, list[str]]]) -> None:
+    """A job that fails does not end the others. The first failure is raised after the table."""
+    outcomes: list[RunResult | RunError] = []
+    for config, notes in jobs:
+        try:
+            outcomes.append(train(config, notes))
+        except RunError as error:
+            outcomes.append(error)
+            if isinstance(error, Interrupted):
+                break
+            logger.error("%s", error)
+    print(sweep_table([config for config, _ in jobs], outcomes), flush=True)
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, RunError)]:
+        raise errors[-1] if isinstance(errors[-1], Interrupted) else errors[0]
+
+
+def sweep_table(configs: list[Config], outcomes: list[RunResult | RunError]) -> str:
+    settings = list(map(settings_of, configs))
+    swept = [
+        key for key in settings[0] if key not in _OWN_OF_EACH and any(own[key] != settings[0][key] for own in settings)
+    ]
+    figures = [own.metrics if isinstance(own, RunResult) else {} for own in outcomes]
+    names = sorted({name for own in figures for name in own if _HEADLINE.fullmatch(name)})
+    rows = [["job", *(key.removeprefix("actor_rollout_ref.") for key in swept), "steps", *names, "folder"]]
+    for number, (own, outcome, metrics) in enumerate(zip(settings, outcomes, figures, strict=False)):
+        steps = outcome.steps if isinstance(outcome, RunResult) else f"exit {outcome.exit_status}"
+        values = [f"{metrics[name]:.4g}" if is_finite(metrics.get(name)) else "-" for name in names]
+        rows.append([str(number), *(str(own[key]) for key in swept), str(steps), *values, own[_OWN_OF_EACH[0]]])
+    return as_table(rows)

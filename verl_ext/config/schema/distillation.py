@@ -1,0 +1,58 @@
+"""The keys under `distillation`."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from verl_ext.config.schema.base import Section
+
+
+class Teacher(Section):
+    model_path: str | None = None
+    key: str | None = None
+    # verl serves a teacher apart, and these say how.
+    num_replicas: NonNegativeInt = 0
+    inference: dict[str, Any] = {}
+
+
+class DistillationLoss(Section):
+    loss_mode: Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "forward_kl_topk"] = "k3"
+    """An estimator of KL to the teacher at the sampled token, or `forward_kl_topk` over the teacher's likeliest."""
+    topk: PositiveInt | None = 32
+    """How many of those."""
+    use_policy_gradient: bool = False
+    """Take the negative loss as each token's advantage, instead of differentiating it."""
+    use_task_rewards: bool = True
+    """Add it to the loss from the rewards. False: it stands alone."""
+    distillation_loss_coef: NonNegativeFloat = 1.0
+    """Its weight in that sum."""
+    loss_max_clamp: PositiveFloat | None = None
+    """The largest size of a token's loss."""
+    log_prob_min_clamp: float | None = None
+    """The floor of both models' log-probs in `forward_kl_topk`."""
+    policy_loss_mode: Literal["vanilla"] = "vanilla"
+    """The loss under `use_policy_gradient`."""
+    clip_ratio_low: PositiveFloat = 0.2
+    """Its lower clip."""
+    clip_ratio_high: PositiveFloat = 0.2
+    """Its upper clip."""
+
+
+class Distillation(Section):
+    enabled: bool = False
+    """Train towards frozen teachers on the tokens that the policy samples."""
+    teacher_models: dict[str, Teacher] = {}
+    """By name, each with a `model_path` and, if there are several, the `key` of its rows."""
+    teacher_key: str = "data_source"
+    """The column that holds that key."""
+    distillation_loss: DistillationLoss = DistillationLoss()
+
+    @property
+    def teachers(self) -> list[Teacher]:
+        """As in verl, named entries replace `teacher_model`."""
+        named = [own for name, own in sorted(self.teacher_models.items()) if name != "teacher_model"]
+        return (named or list(self.teacher_models.values())) if self.enabled else []
+
+    @property
+    def stands_alone(self) -> bool:
+        return self.enabled and not self.distillation_loss.use_task_rewards
