@@ -158,7 +158,9 @@ def test_an_environment_keeps_state_scores_and_is_always_released(play, control)
         assert line["extras"]["environment/score"] == total <= line["score"] < total + 1
 
 
-def test_verls_tool_files_and_columns_train_unchanged(play, tmp_path):
+def test_verls_tool_files_and_columns_train_unchanged(play, tmp_path, monkeypatch):
+    (tmp_path / "verl").mkdir()  # which is no installation of it
+    monkeypatch.syspath_prepend(tmp_path)
     rows = [
         {
             "prompt": [{"role": "user", "content": f"row {n}"}],

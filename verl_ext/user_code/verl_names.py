@@ -131,7 +131,8 @@ _TOOL_ADVICE = (
 @contextmanager
 def verl_names(modules: dict[str, dict[str, Any]] = _FOR_TOOLS, advice: str = _TOOL_ADVICE) -> Iterator[None]:
     """`modules` has the members of each module, parents first. `advice` is for a file that imports others."""
-    if "verl" in sys.modules or importlib.util.find_spec("verl"):
+    # A mere folder of that name, such as a clone beside the user's files, has no origin.
+    if "verl" in sys.modules or getattr(importlib.util.find_spec("verl"), "origin", None):
         yield
         return
     for name, members in modules.items():
