@@ -33,7 +33,6 @@ _ONE_WORKER_HERE = {
     "critic.model.path": None,
     "trainer.early_stop_patience": None,
     "data.source_weights": None,
-    f"{ARR}.ref.model.path": None,
 }
 
 

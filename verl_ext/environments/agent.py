@@ -100,7 +100,5 @@ def agent_request(
 
 def _leave_out(task: Task, policy: Policy, failure: Failure) -> None:
     error = f"On {task.where}: {failure.message}"
-    policy.episode.end, policy.episode.reward = (
-        "failed",
-        Reward(error=error, by_chance=failure.by_chance, left_out=True),
-    )
+    policy.episode.end = "failed"
+    policy.episode.reward = Reward(error=error, by_chance=failure.by_chance, left_out=True)

@@ -93,11 +93,8 @@ class RolloutWorker:
         }
         greedy = []
         if policies and settings.greedy_baseline and not attempt.validation:
-            cold, seed = (
-                replace(sampler, sampling=replace(sampling, temperature=0)),
-                derive_seed(settings.seed, task.draw),
-            )
-            greedy.append(RecordingPolicy(cold, f"{attempt.ticket}/greedy", seed))
+            cold = replace(sampler, sampling=replace(sampling, temperature=0))
+            greedy.append(RecordingPolicy(cold, f"{attempt.ticket}/greedy", derive_seed(settings.seed, task.draw)))
         everyone = [*policies.values(), *greedy]
         playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, everyone))
         try:

@@ -46,7 +46,7 @@ def evaluate(
 
         loadable = with_model(config, _loadable(config.model, Path(scratch)))
         run = Preparation(loadable, given.plan.gpus_per_node, objects)
-        run.read_inputs()
+        run.read_inputs(trains=False)
         plan, stream = run.plan, run.data.validation
         if not stream:
             raise UserError("There is nothing to score. Name a file after the model.")

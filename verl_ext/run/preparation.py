@@ -18,7 +18,7 @@ from verl_ext.config.changes import result_settings, with_later_keys
 from verl_ext.config.fitting import is_hopeless, memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
-from verl_ext.config.settings import AgentSettings, RewardSettings
+from verl_ext.config.settings import AgentSettings, ModelSettings, RewardSettings
 from verl_ext.config.space import space_warning
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
@@ -54,29 +54,20 @@ class Preparation:
         self.refusal: UserError | None = None
         """Why the run may not use its folder."""
 
-    def read_inputs(self) -> None:
+    def read_inputs(self, trains: bool = True) -> None:
         plan = self.plan
         self.data = data = open_data(plan.data)
         critic = plan.learner.critic.model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.ignore_eos)
-        frozen = [(own, "teacher", "distillation.teacher_models") for own in plan.learner.teachers]
-        if reference := plan.learner.reference.model:
-            frozen.append((reference, "reference", "actor_rollout_ref.ref.model.path"))
-        self.sizes = Sizes(
-            shape_of(self.model),
-            check_reward_model(plan.reward_model) if plan.reward_model else 0,
-            sum(check_frozen_model(model, data.tokenizer, role, key) for model, role, key in frozen),
-        )
+        if trains:
+            self._check_other_models()
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
         if idle := [name for name in plan.model.overrides if is_idle(name)]:
             self.notes.append(f"Without effect in {KEY}: {', '.join(idle)}.")
-        for model in filter(None, [plan.model, critic, *(model for model, *_ in frozen)]):
-            if problem := context_problem(model):
-                if not plan.config.trainer.dry_run:  # which may size a run with a stand-in for the model
-                    raise UserError(problem)
-                self.warnings["context"] = problem
+        for model in filter(None, [plan.model, critic]):
+            self._check_context(model)
         if unknown := [token for token in plan.rollout.stop_ids if token >= len(data.tokenizer)]:
             raise UserError(
                 f"rollout.stop_token_ids has {unknown[0]}, but the tokenizer has {len(data.tokenizer)} tokens."
@@ -89,12 +80,31 @@ class Preparation:
             _check_sources(
                 plan.reward, data.train.data_sources | (data.validation.data_sources if data.validation else set())
             )
+
+    def _check_other_models(self) -> None:
+        plan, data = self.plan, self.data
+        frozen = [(own, "teacher", "distillation.teacher_models") for own in plan.learner.teachers]
+        if reference := plan.learner.reference.model:
+            frozen.append((reference, "reference", "actor_rollout_ref.ref.model.path"))
+        self.sizes = Sizes(
+            shape_of(self.model),
+            check_reward_model(plan.reward_model) if plan.reward_model else 0,
+            sum(check_frozen_model(model, data.tokenizer, role, key) for model, role, key in frozen),
+        )
+        for model, *_ in frozen:
+            self._check_context(model)
         if (distillation := plan.algorithm.distillation) and distillation.top_k > self.sizes.policy.vocabulary:
             raise UserError(f"distillation_loss.topk is more than the {self.sizes.policy.vocabulary} tokens. Lower it.")
         if distillation and (column := plan.rollout.teacher_key):
             keys = data.train.data_sources if column == "data_source" else set()
             for key in sorted(keys | {task.column(column) for task in self.first_tasks(TRIED_TASKS)}):
                 teacher_number(distillation, key)
+
+    def _check_context(self, model: ModelSettings) -> None:
+        if problem := context_problem(model):
+            if not self.plan.config.trainer.dry_run:  # which may size a run with a stand-in for the model
+                raise UserError(problem)
+            self.warnings["context"] = problem
 
     def has_data_of(self, start: Checkpoint | None) -> bool:
         """A checkpoint of format 1 has its digest in another form, and no curriculum."""

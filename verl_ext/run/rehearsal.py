@@ -163,9 +163,11 @@ class Rehearsal:
             tokens, segment = self._tokens(length, number), Segment()
             segment.add_observed(tokens[:1])
             segment.add_sampled(tokens[1:], [-1.0] * (length - 1), version=-1)  # which no engine has had
-            episodes[f"rehearsal/{number}"] = Episode([segment], reward=Reward(score=number % 2))
+            extras = dict.fromkeys(["score", *self.learner.algorithm.reward_weights], number % 2)
+            episodes[f"rehearsal/{number}"] = Episode([segment], reward=Reward(number % 2, extras))
         await self.workers.store.put({key: episode.columns() for key, episode in episodes.items()})
-        return list(summarise(replace(self.tasks[0], token_ids=[0]), episodes, False, False).episodes)
+        task = replace(self.tasks[0], token_ids=[0])
+        return list(summarise(task, episodes, False, False, teacher_key=self.rollout.teacher_key).episodes)
 
     def _tokens(self, count: int, seed: int) -> list[int]:
         return random.Random(seed).choices([token for task in self.tasks for token in task.token_ids or ()], k=count)

@@ -15,7 +15,7 @@ function traitsOf(answer) {
   const ofTurns = (answer.turns ?? []).flatMap((turn) =>
     [...turn.calls.map((call) => `call: ${call.name}`), turn.error && `failure: ${turn.error}`]);
   const { error, truncated, leftOut, end } = answer;
-  return [error && "reward failed", truncated && "cut off", leftOut && "left out", end && `end: ${end}`, ...ofTurns].filter(Boolean);
+  return [error && end !== "failed" && "reward failed", truncated && "cut off", leftOut && "left out", end && `end: ${end}`, ...ofTurns].filter(Boolean);
 }
 
 // Green and red follow `acc` where the reward gives it, else the sign of the advantage.
@@ -54,8 +54,8 @@ function answerCard(answer, pattern) {
   const { score, advantage, error, turns } = answer;
   return element("div", `answer ${verdict(answer)}`,
     facts(
-      error && element("b", "", "reward failed"),
-      element("b", "", `score ${number(score)}`),
+      error && answer.end !== "failed" && element("b", "", "reward failed"),
+      score != null && element("b", "", `score ${number(score)}`),
       advantage != null && `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`,
       answer.truncated && "cut off",
       answer.leftOut && "left out"),
