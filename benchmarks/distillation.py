@@ -15,9 +15,9 @@ STEPS, HELD_OUT, TOKENS = 8, 32, 48
 
 
 @torch.no_grad()
-def divergence(student_path: str, questions: list[str]) -> float:
-    """KL(student ‖ teacher) over the whole vocabulary, in nats a token of the student's own samples."""
-    tokenizer, total, count = AutoTokenizer.from_pretrained(STUDENT, padding_side="left"), 0.0, 0
+def divergence(student_path: str, questions: list[str]) -> str:
+    """KL in both directions over the whole vocabulary, in nats a token of the student's own samples."""
+    tokenizer, total, count = AutoTokenizer.from_pretrained(STUDENT, padding_side="left"), torch.zeros(2), 0
     student, teacher = (
         AutoModelForCausalLM.from_pretrained(own, dtype=torch.float32) for own in (student_path, TEACHER)
     )
@@ -30,8 +30,9 @@ def divergence(student_path: str, questions: list[str]) -> float:
         length = answer.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in answer else len(answer)
         inputs = tokens[len(real) - real.sum() : len(real) + length - 1][None]
         own, other = (model(inputs, logits_to_keep=length).logits.log_softmax(-1) for model in (student, teacher))
-        total, count = total + (own.exp() * (own - other)).sum().item(), count + length
-    return total / count
+        total += torch.stack([(own.exp() * (own - other)).sum(), (other.exp() * (other - own)).sum()])
+        count += length
+    return "KL(student ‖ teacher) {:.3f}, KL(teacher ‖ student) {:.3f}".format(*total / count)
 
 
 def main() -> None:
@@ -47,6 +48,7 @@ def main() -> None:
             *("distillation.enabled=true", f"distillation.teacher_models.teacher_model.model_path={TEACHER}"),
             "distillation.distillation_loss.loss_mode=forward_kl_topk",
             "distillation.distillation_loss.use_task_rewards=false",
+            "actor_rollout_ref.actor.optim.lr=5e-6",
             f"trainer.total_training_steps={STEPS}",
         ]
         print(run([*settings, f"trainer.default_local_dir={whole}", f"trainer.save_freq={STEPS - 2}"], log))
@@ -57,7 +59,7 @@ def main() -> None:
         before, after = (
             divergence(str(own), questions) for own in (STUDENT, whole / f"global_step_{STEPS}/actor/huggingface")
         )
-    print(f"The resumed run is identical. KL on held-out prompts: {before:.3f} before, {after:.3f} after.")
+    print(f"The resumed run is identical. On held-out prompts:\nBefore: {before}\nAfter: {after}")
 
 
 if __name__ == "__main__":
