@@ -108,7 +108,8 @@ def clip_cov(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 
 def kl_cov(inputs: LossInputs) -> Tensor:
     """Such tokens are held near the old policy instead, and none is clipped."""
-    penalty = inputs.options.kl_cov_weight * (inputs.log_probs - inputs.old_log_probs).abs()
+    gap = (inputs.log_probs - inputs.old_log_probs).abs()
+    penalty = inputs.options.kl_cov_weight * gap * (gap > 1e-4)  # or mere rounding would give the gradient its sign
     return -inputs.advantages * inputs.ratio + penalty * inputs.chosen
 
 
