@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from verl_ext.cli.exit_status import run_command
+from verl_ext.cli.exit_status import exit_after
 
 
 def parse(arguments: list[str]) -> dict[str, Any]:
@@ -56,4 +56,4 @@ def main() -> object:
 
 
 if __name__ == "__main__":
-    sys.exit(run_command(main))
+    exit_after(main)

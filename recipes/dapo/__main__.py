@@ -1,9 +1,8 @@
 """`python -m recipes.dapo KEY=VALUE ...`"""
 
-import gc
 import sys
 
-from verl_ext.cli.exit_status import run_command
+from verl_ext.cli.exit_status import exit_after
 from verl_ext.config.command_line import read_command_line
 
 
@@ -20,5 +19,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)  # at the default, a fifth of the imports' time goes to looking for garbage
-    sys.exit(run_command(main))
+    exit_after(main)

@@ -1,8 +1,11 @@
 """The frame around every command: plain logging, and an exit status for each way of ending."""
 
+import gc
 import logging
 import signal
+import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 from verl_ext.core.errors import RunError
 from verl_ext.system.signals import stopping_on_signals
@@ -24,6 +27,14 @@ def configure_logging() -> None:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False  # libraries add root handlers, which would repeat every line
+
+
+def exit_after(function: Callable[[], object]) -> NoReturn:
+    """Run a command as the whole of this process."""
+    gc.set_threshold(50_000)  # at the default, a fifth of the imports' time goes to looking for garbage
+    status = run_command(function)
+    gc.freeze()  # or Python's exit spends a second looking for it among the modules
+    sys.exit(status)
 
 
 def run_command(function: Callable[[], object]) -> int:

@@ -29,7 +29,7 @@ def train(
 
 
 def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
-    with opened(config, objects) as (run, _):
+    with opened(config, objects, starts_workers=False) as (run, _):
         run.find_start()
         reward, plan, data = run.try_user_code(), run.plan, run.data
         start = f"goes on from step {run.start.progress.step} ({run.start.folder})" if run.start else "from step 0"

@@ -39,7 +39,7 @@ def evaluate(
     """The config's model may also be a checkpoint or a run."""
     if save and (save.exists() or not os.access(save.absolute().parent, os.W_OK)):
         raise UserError(f"{save} exists, or its folder cannot be written. Name a new file for the answers.")
-    with opened(config, objects) as (given, _), tempfile.TemporaryDirectory() as scratch:
+    with opened(config, objects, starts_workers=False) as (given, _), tempfile.TemporaryDirectory() as scratch:
         from verl_ext.data.loader import Loader
         from verl_ext.run.preparation import Preparation
         from verl_ext.run.validation import failure_warnings

@@ -18,6 +18,7 @@ from verl_ext.core.result import RunResult
 from verl_ext.kernels import process_variables
 from verl_ext.run.stop import StopRequest, run_until_stopped
 from verl_ext.runtime.base import Runtime
+from verl_ext.runtime.ray.preloading import preloading
 from verl_ext.system.machine import gpu_count
 from verl_ext.system.signals import stopping_on_signals
 from verl_ext.system.variables import QUIET_LIBRARIES, short_temporary_folder, variables_set
@@ -54,7 +55,7 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
 
 @contextmanager
 def opened(
-    config: Config, objects: Mapping[str, Any] | None = None
+    config: Config, objects: Mapping[str, Any] | None = None, starts_workers: bool = True
 ) -> "Iterator[tuple[Run, Callable[[], Callable[[], Runtime]]]]":
     """Yield a run whose plan fits the hardware, and a call that starts Ray, if needed, and says how to get runtimes."""
     with stopping_on_signals(), variables_set(QUIET_LIBRARIES), short_temporary_folder(), ExitStack() as stack:
@@ -68,6 +69,8 @@ def opened(
         if plan.is_local:
             overlaps = plan.schedule.staleness > 0
             stack.enter_context(variables_set(process_variables(plan.device, plan.deterministic, False, overlaps)))
+        uses_ray = starts_workers and not plan.is_local
+        python = stack.enter_context(preloading(plan.cluster, config.ray_kwargs.ray_init)) if uses_ray else None
         from verl_ext.run.assembly import Run
 
         def start_runtime() -> Callable[[], Runtime]:
@@ -79,7 +82,7 @@ def opened(
                 _start_ray(config, stack)
             from verl_ext.runtime.ray.runtime import RayRuntime
 
-            return partial(RayRuntime, plan.cluster)
+            return partial(RayRuntime, plan.cluster, python)
 
         yield Run(config, gpus, objects), start_runtime
 

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from verl_ext.checkpoint.run_folder import writing_to
 from verl_ext.config.settings import ClusterSettings
 from verl_ext.core.errors import UserError
-from verl_ext.kernels import process_variables
+from verl_ext.runtime.ray.preloading import worker_variables
 from verl_ext.runtime.ray.actors import answer
 from verl_ext.system.machine import core_count, local_threads
 from verl_ext.system.variables import QUIET_LIBRARIES
@@ -62,8 +62,8 @@ class NodeAgent:
 
 
 class Placement:
-    def __init__(self, settings: ClusterSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: ClusterSettings, python: str | None = None) -> None:
+        self._settings, self._python = settings, python
         self.nodes: list[Node] = []
         self.agents: list[Any] = []
         self._group: Any = None
@@ -126,13 +126,11 @@ class Placement:
         variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(place.visible_gpus),
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-            "OMP_NUM_THREADS": str(place.threads),
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            **process_variables(settings.device, settings.deterministic, trains, contended),
-            **QUIET_LIBRARIES,
+            **worker_variables(settings, place.threads, trains, contended),
         }
         strategy = NodeAffinitySchedulingStrategy(place.node.id, soft=False)
-        return {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
+        environment = {"env_vars": variables} | ({"py_executable": self._python} if self._python else {})
+        return {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": environment}
 
     def release(self) -> None:
         for agent in self.agents:

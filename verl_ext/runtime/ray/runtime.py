@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 
 class RayRuntime:
-    def __init__(self, settings: ClusterSettings) -> None:
-        self._settings, self._placement = settings, Placement(settings)
+    def __init__(self, settings: ClusterSettings, python: str | None = None) -> None:
+        """`python` is the command that starts an actor's process, if not the plain one."""
+        self._settings, self._placement = settings, Placement(settings, python)
         self.replica_count, self.host = settings.replicas, ""
         self.learners: list[Worker[LearnerWorker]] = []
         self.reward_models: list[Worker[RewardModelWorker]] = []

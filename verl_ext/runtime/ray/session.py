@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from verl_ext.system.signals import block_signals, signals_blocked
 from verl_ext.system.variables import variables_set
 
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process uses
+_PROMPT_WORKERS = {"RAY_worker_niceness": "0", "RAY_worker_maximum_startup_concurrency": "64"}
 # What only Ray's dashboard would show takes time from the threads that compute, and its record of calls keeps growing.
 _WITHOUT_DASHBOARD = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 
@@ -81,6 +82,20 @@ def _connected(options: dict[str, Any], variables: dict[str, str]) -> Iterator[N
             thread.submit(_disconnect).result()
 
 
+@contextmanager
+def _without_idle_daemons() -> Iterator[None]:
+    """`ray.init` has no option to leave out the autoscaler and the dashboard's server, and waits for the latter."""
+    node = importlib.import_module("ray._private.node").Node
+    starters = {name: getattr(node, name) for name in ("start_monitor", "start_api_server") if hasattr(node, name)}
+    for name in starters:
+        setattr(node, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, starter in starters.items():
+            setattr(node, name, starter)
+
+
 def _daemons() -> list[psutil.Process]:
     """The processes of the Ray that this process started, if it did."""
     node = importlib.import_module("ray._private.worker")._global_node
@@ -135,10 +150,11 @@ def _private(options: dict[str, Any]) -> Iterator[None]:
         runtime_env = dict(options.get("runtime_env") or {})
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         options = {"include_dashboard": False, **options, "address": "local", "runtime_env": runtime_env}
-        settings = {"RAY_worker_niceness": "0"} | ({} if options["include_dashboard"] else _WITHOUT_DASHBOARD)
+        settings = _PROMPT_WORKERS | ({} if options["include_dashboard"] else _WITHOUT_DASHBOARD)
         variables = {name: os.environ.get(name, value) for name, value in settings.items()} | {"HOME": home}
         try:
-            stack.enter_context(_connected(options, variables))
+            with nullcontext() if options["include_dashboard"] else _without_idle_daemons():
+                stack.enter_context(_connected(options, variables))
         except (ValueError, TypeError, OSError) as error:
             raise UserError(f"Ray does not start: {error} Check ray_kwargs.ray_init and TMPDIR.") from None
         command = [sys.executable, "-P", janitor.__file__, home, *(str(daemon.pid) for daemon in _daemons())]
