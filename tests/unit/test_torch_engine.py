@@ -1,6 +1,7 @@
 import asyncio
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.tiny import tiny_model
 from verl_ext.core.errors import RunError
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.torch import invariant_layers
+from verl_ext.engines.torch.drafting import Drafter
 from verl_ext.engines.torch.engine import TorchEngine
 from verl_ext.engines.torch.model import TorchModel
 from verl_ext.engines.torch.token_choice import choose_tokens
@@ -161,11 +163,47 @@ def test_late_joiners_and_aborts_leave_the_others_unchanged(model_folder):
 def test_a_shared_prefix_is_computed_and_stored_once(model_folder):
     engine, rows = TorchModel(tiny_plan(model_folder()).engine), []
     engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, out: rows.append(ids[0].numel()))
-    greedy = Sampling(max_tokens=3, temperature=0)
+    engine.batcher.drafter, greedy = None, Sampling(max_tokens=3, temperature=0)
     complete(
         engine, [Request(id=f"{j}", prompt=[*range(4, 24), 30 + j % 2], sampling=greedy, seed=j) for j in range(8)]
     )
     assert rows == [22, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "settings"),
+    [
+        ("llama", {}, []),
+        ("mistral", {"sliding_window": 8}, ["rollout.enable_prefix_caching=false"]),
+        ("qwen3", {}, ["rollout.kv_cache_gib=1e-9", "data.max_prompt_length=80", "data.max_response_length=100"]),
+    ],
+)
+def test_drafts_save_passes_and_change_no_bit(model_folder, family, config, settings):
+    engine, passes = TorchModel(tiny_plan(model_folder(family, **config), *settings).engine), []
+    engine._model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    cold, greedy = Sampling(max_tokens=30, temperature=0.1, stop_ids=(3,)), Sampling(max_tokens=30, temperature=0)
+    batch = [replace(own, goes_on=True) for own in requests(1, 2, cold)]
+    batch.append(Request(id="greedy", prompt=[7, 8], sampling=greedy, seed=0, is_complete=lambda own: len(own) == 27))
+    engine.batcher.drafter = None
+    expected, plain_passes = complete(engine, batch), len(passes)
+    engine.batcher.drafter = Drafter(overhead_rows=20)
+    complete(engine, batch)  # from which it learns the answers, and to trust its guesses
+    passes.clear()
+    assert complete(engine, batch) == expected
+    assert len(passes) < plain_passes
+    assert engine.batcher.tokens_generated == 3 * sum(len(answer.tokens) for answer in expected.values())
+    assert engine.batcher.cache.available == engine.batcher.cache.capacity
+
+
+def test_a_guess_must_be_likelier_in_a_fuller_pass_and_text_that_never_repeats_gets_none():
+    looping, noisy, rng = Drafter(overhead_rows=20), Drafter(overhead_rows=20), random.Random(0)
+    loop, noise = [1, 2, 3] * 20, [rng.randrange(100) for _ in range(1000)]
+    for drafter, text in ((looping, loop), (noisy, noise)):
+        for end in range(1, len(text) + 1):
+            drafter.learn_sampled(text[:end])
+    assert looping.draft(loop, rows=1, most=4) == [1, 2, 3, 1]
+    assert looping.draft(loop, rows=5000, most=4) == []
+    assert noisy.draft(noise, rows=2, most=4) == []
 
 
 def test_every_stop_id_ends_an_answer_and_stays_in_it(model_folder):

@@ -7,6 +7,7 @@ and a small operation costs far more than its arithmetic.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from verl_ext.engines.torch.invariant_layers import InvariantLinear, PrepackedProduct
@@ -14,6 +15,8 @@ from verl_ext.engines.torch.paged_attention import PagedAttention
 from verl_ext.kernels.scoring import Scoring, Window
 from verl_ext.models.layers import decoder_of
 
+OVERHEAD_ROWS = 20
+"""Reading the weights once takes about as long as multiplying so many rows with them."""
 _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
 
 
@@ -29,8 +32,15 @@ def suits(model: Any) -> bool:
     )
 
 
+def padded(rows: int) -> int:
+    """oneDNN spends as long on compiling for a new number of rows as on a small pass, so few numbers are used."""
+    return rows + -rows % min(max(2, 1 << rows.bit_length() >> 4), 8)
+
+
 def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: Tensor) -> Tensor:
     """Return the last hidden state of each token."""
+    count = len(tokens)
+    tokens, positions = (F.pad(part, (0, padded(count) - count)) for part in (tokens, positions))
     hidden = decoder.embed_tokens(tokens)
     cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))
     sin[..., : sin.shape[-1] // 2].neg_()
@@ -48,7 +58,7 @@ def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: T
         rows = _normalise(hidden, layer.post_attention_layernorm)
         gated = mlp.up_proj.product.combined(rows, "mul", mlp.gate_proj.product.with_silu(rows))
         hidden = mlp.down_proj.product.combined(gated, "add", hidden)
-    return _normalise(hidden, decoder.norm)
+    return _normalise(hidden[:count], decoder.norm)
 
 
 def _normalise(rows: Tensor, norm: nn.Module) -> Tensor:

@@ -165,8 +165,8 @@ class PagedAttention:
         return self.attend(layer, queries.contiguous(), keys, values, scoring)[None]
 
     def attend(self, layer: torch.nn.Module, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Tensors are [rows, heads, width]."""
-        fresh = torch.stack([keys, values], dim=1)
+        """Tensors are [rows, heads, width]. Rows past those that were prepared for are padding."""
+        fresh = torch.stack([keys, values], dim=1)[: len(self._written)]
         if layer not in self._stored:
             self._stored[layer] = fresh.new_empty(self._capacity, *fresh.shape[1:])
         stored = self._stored[layer].index_copy_(0, self._written, fresh)
@@ -174,7 +174,7 @@ class PagedAttention:
         alone = self._deterministic and not scoring.is_plain_softmax
         if (scoring.window, alone) not in self._calls:
             self._calls[scoring.window, alone] = self._plan(scoring.window, alone)
-        calls, output = self._calls[scoring.window, alone], torch.empty_like(queries)
+        calls, output = self._calls[scoring.window, alone], torch.zeros_like(queries)
         with threads(1) if alone and any(isinstance(call, _Call) for call in calls) else nullcontext():
             for call in calls:
                 output.index_copy_(0, call.output_rows, call.attend(queries, stored, scoring))

@@ -46,8 +46,8 @@ class PrefixCache:
         node.users += 1
         path.append(node)
 
-    def release(self, path: list[Node]) -> None:
-        while path:  # leaves first, so eviction never takes a parent before its child
+    def release(self, path: list[Node], keep: int = 0) -> None:
+        while len(path) > keep:  # leaves first, so eviction never takes a parent before its child
             node = path.pop()
             node.users -= 1
             if node.users == 0 and (node.reusable or node.children):

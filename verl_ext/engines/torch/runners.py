@@ -31,6 +31,7 @@ class PagedRunner:
             architecture.recurrent,
             lean_decoder.suits(model),
         )
+        self.overhead_rows = lean_decoder.OVERHEAD_ROWS if self.lean else 0
         self.recurrence = Recurrence(model, slots, deterministic) if self.recurrent else None
         self.operations = InvariantOperations(product_for) if deterministic else None
 
@@ -40,7 +41,8 @@ class PagedRunner:
         inputs: list[tuple[int, int]] = []
         tiles: list[Tile] = []
         # The last token is run for its logits even if it is cached, and so is all that follows the last known state.
-        starts = self.recurrence.plan(sequences) if self.recurrence else [len(own.path) - 1 for own in sequences]
+        asked = [len(own.path) - 1 - own.drafted for own in sequences]
+        starts = self.recurrence.plan(sequences) if self.recurrence else asked
         for sequence, start in zip(sequences, starts, strict=True):
             slots = sequence.slots[: len(sequence.path)]
             prompt_tiles: defaultdict[int, list[int]] = defaultdict(lambda: [-1] * TILE)
@@ -62,8 +64,10 @@ class PagedRunner:
         hidden = self.recurrence.run(rows, decode) if self.recurrence else decode()
         for node in rows:
             node.computed = True
-        wanted, owners = np.unique([rows[sequence.path[-1]] for sequence in sequences], return_inverse=True)
-        return self._transform(self._model.get_output_embeddings()(hidden[wanted])), owners.tolist()
+        read = [rows[node] for own, first in zip(sequences, asked, strict=True) for node in own.path[first:]]
+        wanted, owners = np.unique(read, return_inverse=True)
+        picked = np.resize(wanted, lean_decoder.padded(len(wanted))) if self.lean else wanted
+        return self._transform(self._model.get_output_embeddings()(hidden[picked])[: len(wanted)]), owners.tolist()
 
     def forget(self) -> None:
         if self.recurrence:
@@ -86,7 +90,7 @@ class PagedRunner:
 class PlainRunner:
     """The model's own forward pass and cache, for architectures that the paged path cannot run exactly."""
 
-    recurrent = False
+    recurrent, overhead_rows = False, 0
 
     def __init__(self, model: Any) -> None:
         self._model, self._device = model, model.device

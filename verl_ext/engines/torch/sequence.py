@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from verl_ext.engines.base import Request
+from verl_ext.engines.base import FinishReason, Request
 from verl_ext.engines.torch.prefix_cache import Node
 
 
@@ -15,11 +15,13 @@ class Sequence:
         self.request = request
         self.tokens = list(request.prompt)
         self.log_probs: list[float] = []
-        self.random = random.Random(request.seed)
+        self._random, self._uniforms = random.Random(request.seed), list[float]()
         self.path: list[Node] = []
         self.slots = np.empty(len(self.tokens) + request.sampling.max_tokens, dtype=np.int64)
         self.seen = 0
         """Tokens that the runner has taken in."""
+        self.drafted = 0
+        """During a pass, how many of the last tokens are guesses."""
         self.past: Any = None
         self._sampled = {position for span in request.sampled for position in span}
 
@@ -30,6 +32,18 @@ class Sequence:
     @property
     def is_complete(self) -> bool:
         return bool(self.request.is_complete and self.request.is_complete(self.answer))
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self.tokens[-1] in self.request.sampling.stop_ids or self.is_complete:
+            return "stop"
+        return "length" if len(self.log_probs) == self.request.sampling.max_tokens else None
+
+    def uniforms(self) -> list[float]:
+        """The numbers that choose the next token, and the one after each guess."""
+        while len(self._uniforms) <= len(self.log_probs) + self.drafted:
+            self._uniforms.append(self._random.random())
+        return self._uniforms[len(self.log_probs) : len(self.log_probs) + self.drafted + 1]
 
     def is_observed(self, position: int) -> bool:
         return position < len(self.request.prompt) and position not in self._sampled

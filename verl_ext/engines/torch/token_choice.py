@@ -10,11 +10,10 @@ from verl_ext.core.errors import RunError
 from verl_ext.engines.base import Sampling
 
 _BLOCK = 128
+Choice = tuple[int, float]
 
 
-def choose_tokens(
-    logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling
-) -> list[tuple[int, float]]:
+def choose_tokens(logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling) -> list[Choice]:
     """Return a token and its log-prob for each entry of `rows`. Several entries may name one row of `logits`."""
     log_probs = _distribution(logits, sampling)
     tokens = _invert_cdf(log_probs, rows, uniforms) if sampling.temperature else log_probs.argmax(-1)[rows]
