@@ -24,9 +24,11 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.worker.gpu_worker import Worker
 
 from tests.tiny import VOCAB_SIZE, save_tiny, tiny_model
+from verl_ext.config.checks import check_plan
+from verl_ext.config.loading import load_config
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
-from verl_ext.core.errors import RunError, WorkerLost
+from verl_ext.core.errors import RunError, UserError, WorkerLost
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.vllm.engine import VllmEngine
 from verl_ext.engines.vllm.naming import Translator
@@ -315,6 +317,19 @@ def test_with_lora_merge_vllm_gets_whole_weights_and_no_adapter_slot(model_folde
     torch.testing.assert_close(whole, dict(model.named_parameters()))
 
 
+def test_speculation_reaches_vllm_on_gpus_with_real_weights_and_is_refused_on_cpu(model_folder):
+    drafts = {"method": "ngram", "num_speculative_tokens": 3}
+    settings = (
+        "actor_rollout_ref.rollout.name=vllm",
+        {"actor_rollout_ref.rollout.engine_kwargs.vllm": {"speculative_config": drafts}},
+    )
+    config, _ = load_config([f"actor_rollout_ref.model.path={model_folder()}", "data=addition", *settings])
+    arguments = AsyncEngineArgs(**engine_arguments(make_plan(config, 1).engine))
+    assert (arguments.speculative_config, arguments.load_format) == (drafts, "auto")
+    with pytest.raises(UserError, match="wrong log-probs"):
+        check_plan(make_plan(config, 0))
+
+
 def test_cuda_graphs_and_sleep_can_be_turned_off(model_folder):
     def options(**rollout):
         arguments = engine_arguments(plan_for(model_folder(), gpus=1, **rollout))
@@ -330,6 +345,7 @@ def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch, model_fold
     llm.errored, llm.collective_rpc.return_value = False, []
     llm.logger_manager = llm.output_processor = llm.engine_core = SimpleNamespace(decoder=MsgpackDecoder())
     llm.model_config = llm.vllm_config = type("Settings", (), {"enable_sleep_mode": True, "world_size_across_dp": 0})
+    llm.vllm_config.speculative_config = None
     assert hasattr(ParallelConfig, "world_size_across_dp")
     llm.vllm_config.parallel_config = llm.vllm_config
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)

@@ -122,3 +122,8 @@ def _vllm_limits(plan: Resolved) -> Iterator[str]:
     }.items():
         if plan.engine_name == "vllm" and value and not 0.01 <= value <= 2:
             yield f"{ARR}.rollout.{key}={value}: vLLM samples only at temperatures from 0.01 to 2."
+    if plan.engine_name == "vllm" and plan.device == "cpu" and rollout.engine_kwargs.vllm.get("speculative_config"):
+        yield (
+            f"{ARR}.rollout.engine_kwargs.vllm.speculative_config: on CPU, vLLM then gives wrong log-probs. Leave it "
+            f"out, or set {ARR}.rollout.name=torch, which drafts by itself."
+        )

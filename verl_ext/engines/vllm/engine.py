@@ -192,9 +192,9 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         if self._llm.model_config.enable_sleep_mode and not self._asleep:
-            # Level 1 parks the weights in host memory; level 2 drops them.
-            lora = self._settings.model.lora
-            await self._while_alive(self._llm.sleep(level=1 if lora and not lora.merged else 2))
+            # Level 1 parks the weights in host memory; level 2 drops them, those of a draft model too.
+            lora, drafts = self._settings.model.lora, self._llm.vllm_config.speculative_config
+            await self._while_alive(self._llm.sleep(level=1 if drafts or (lora and not lora.merged) else 2))
             self._asleep = True
 
     async def close(self) -> None:

@@ -44,7 +44,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if is_wrapper(config):
         arguments["language_model_only"] = True
     takes_adapters = model.lora and not model.lora.merged
-    if settings.awaits_weights and not takes_adapters:  # they are about to be replaced
+    # The weights are about to be replaced. A draft model's never are, and vLLM would make those up too.
+    if settings.awaits_weights and not takes_adapters and not vllm.arguments.get("speculative_config"):
         arguments["load_format"] = "dummy"
     if model.lora and takes_adapters:
         slot = next((rank for rank in LORA_RANKS if rank >= model.lora.rank), model.lora.rank)
