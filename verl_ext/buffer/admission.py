@@ -27,6 +27,8 @@ class Admission:
         self.running: set[int] = set()
         self._finished: dict[int, bool] = {}
         self._passed, self._seen = _PRIOR_RATE * 3, 3.0
+        self._results = 0
+        """Since the batch began."""
 
     @property
     def full(self) -> bool:
@@ -56,6 +58,7 @@ class Admission:
         self._finished[draw] = passed
         self._passed += passed
         self._seen += 1
+        self._results += 1
 
     def redo(self, draw: int) -> None:
         """Take a finished draw as running again."""
@@ -83,7 +86,8 @@ class Admission:
     def next_batch(self, carry_over: bool) -> None:
         """Start at the cursor. Without `carry_over`, the draws past it will be launched again."""
         self._start, self.kept = self.cursor, 0
-        self._passed, self._seen = self._passed / 2, self._seen / 2  # the policy is changing
+        weight = min(0.5, self._quota / self._seen)  # the policy is changing
+        self._passed, self._seen, self._results = self._passed * weight, self._seen * weight, 0
         if not carry_over:
             self._next = self.cursor
             self._finished.clear()
@@ -93,6 +97,8 @@ class Admission:
         most = math.ceil(self._places * _GROUPS_A_PLACE)
         if not self._filtering:
             return min(needed, most)
+        if self._results < self._places:  # the rate is still that of other weights, so nothing queues on its word
+            most = min(most, max(math.ceil(self._places), needed))
         rate = max(self._passed / self._seen, 0.02)
         expected, whole_batch = needed / rate, self._quota / rate
         spread = math.sqrt(expected * (1 - rate) / rate * (1 + expected / self._seen))
