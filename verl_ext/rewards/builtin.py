@@ -55,8 +55,12 @@ def addition(response: str, truth: str, truncated: bool) -> dict[str, Any]:
 
 
 def gsm8k(response: str, truth: str, truncated: bool) -> float:
+    return float(gsm8k_answer(response) == truth)
+
+
+def gsm8k_answer(response: str) -> str | None:
     answers = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
-    return float(bool(answers) and answers[-1].replace(",", "") == truth)
+    return answers[-1].replace(",", "") if answers else None
 
 
 def math_dapo(response: str, truth: str, truncated: bool) -> dict[str, Any]:

@@ -16,9 +16,9 @@ def default_compute_score(data_source: str, solution_str: str, ground_truth: str
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
     if method not in ("strict", "flexible"):
         raise ValueError(f"The method is 'strict' or 'flexible', not {method!r}.")
-    found = re.findall(r"#### (-?[0-9.,]+)" if method == "strict" else r"-?[0-9.,]+", solution_str[-300:])
     if method == "strict":
-        return found[-1].replace(",", "") if found else None
+        return builtin.gsm8k_answer(solution_str)
+    found = re.findall(r"-?[0-9.,]+", solution_str[-300:])
     return next((own for own in reversed(found) if own != "."), found[0] if found else None)
 
 
