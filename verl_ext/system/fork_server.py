@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 _STREAMS = [0, 1, 2]
@@ -25,7 +26,7 @@ def run(address: str, *command: str) -> None:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [b"?"], _STREAMS)
-        request = {"command": command, "folder": os.getcwd(), "environment": dict(os.environ)}
+        request = {"command": command, "folder": str(Path.cwd()), "environment": dict(os.environ)}
         connection.sendall(json.dumps(request).encode() + b"\n")
         if connection.recv(1) == _BEGUN:
             connection.recv(1)
