@@ -4,13 +4,13 @@ VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py,conversations data_loader docs families flex_attention \
-	group_rewards learner reward_model reward_pool several_ranks tracking_browser tracking_loggers without_gpus)
+	fork_server group_rewards learner reward_model reward_pool several_ranks tracking_browser tracking_loggers without_gpus)
 
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-dev install-vllm demo test test-integration test-with-ray test-without-ray test-vllm test-slow
-.PHONY: check-cuda check-gpu lint docs bench bench-quick
+.PHONY: check-cuda check-gpu lint docs bench bench-quick bench-learning bench-scaling
 
 install: .venv/.installed
 install-dev: .venv/.installed-dev
@@ -64,6 +64,9 @@ bench: .venv/.installed-bench install-vllm
 
 bench-quick: install
 	$(BIN)/python -m benchmarks --quick $(BENCH)
+
+bench-learning bench-scaling: bench-%: .venv/.installed-bench
+	$(BIN)/python -m benchmarks --$* $(BENCH)
 
 docs: install-dev
 	$(BIN)/python -m verl_ext.config.reference docs/configuration.md

@@ -8,16 +8,29 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
+from benchmarks.learning import plot
+from benchmarks.machine import stolen_share
 from benchmarks.processes import ROOT, MeasurementFailed, call
 from benchmarks.report import render
 from benchmarks.suite import Suite
 from benchmarks.workloads import GSM8K
 from verl_ext.core.errors import UserError
 
+SETS = {
+    "speed": "steps, generation and start-up beside the peers (the default)",
+    "quick": "a few minutes: short steps and generation, no peers",
+    "learning": "learning curves beside TRL's",
+    "scaling": "long prompts, large batches, long answers, many rows, and the waste of sampling",
+}
+
 
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a few minutes: short steps and generation, no peers")
+    sets = parser.add_mutually_exclusive_group()
+    for name, meaning in SETS.items():
+        sets.add_argument(f"--{name}", dest="set", action="store_const", const=name, default="speed", help=meaning)
     parser.add_argument("--gsm8k", default=GSM8K, help="a file with the columns `question` and `answer`")
     parser.add_argument("--only", nargs="*", metavar="GLOB", help="measure only these, and keep the other results")
     parser.add_argument("--results", type=Path, help="where results are kept (default: benchmarks/results)")
@@ -26,10 +39,10 @@ def read_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments, failed = read_arguments(), []
-    kept = arguments.results or ROOT / "benchmarks" / "results" / ("quick" if arguments.quick else "full")
+    kept = arguments.results or ROOT / "benchmarks" / "results" / arguments.set
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        measurements = Suite(folder, arguments.gsm8k, arguments.quick).measurements()
+        measurements = getattr(Suite(folder, arguments.gsm8k), arguments.set)()
         patterns = ["*"] if arguments.only is None else arguments.only
         if unknown := [pattern for pattern in patterns if not fnmatch.filter(measurements, pattern)]:
             raise UserError(f"No measurement matches {unknown[0]}. Choose from: {', '.join(measurements)}.")
@@ -40,13 +53,17 @@ def main() -> int:
         for number, name in enumerate(chosen, 1):
             print(f"{time.strftime('%X')} Measuring {name} ({number} of {len(chosen)})", file=sys.stderr, flush=True)
             try:
-                machine = call("machine.describe", folder)
-                (kept / f"{name}.json").write_text(json.dumps({"machine": machine} | measurements[name]()))
+                machine, began = call("machine.describe", folder), psutil.cpu_times()
+                figures = measurements[name]()
+                machine["stolen"] = stolen_share(began)
+                (kept / f"{name}.json").write_text(json.dumps({"machine": machine} | figures))
             except MeasurementFailed as error:
                 print(error, file=sys.stderr)
                 failed.append(name)
-    table = render({path.stem: json.loads(path.read_text()) for path in sorted(kept.glob("*.json"))})
-    (kept / "table.md").write_text(table)
+    results = {path.stem: json.loads(path.read_text()) for path in sorted(kept.glob("*.json"))}
+    (kept / "table.md").write_text(table := render(results))
+    if arguments.set == "learning":
+        plot(results, kept / "learning.png")
     print(table)
     if failed:
         print(f"These could not be measured: {' '.join(failed)}. Repeat them with --only.", file=sys.stderr)

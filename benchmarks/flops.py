@@ -1,38 +1,51 @@
-"""The arithmetic that a run's updates could not do without."""
+"""The arithmetic that a run could not do without: products and attention, once for each distinct prefix.
 
+Padded, repeated or abandoned work does not count, and neither do the optimizer and the small operations.
+"""
+
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.workloads import MODEL
-from tests.samples import sequence
-from verl_ext.kernels.prefix_tree import PrefixTree
+from verl_ext.kernels.prefix_tree import PrefixTree, TokenSequence
 from verl_ext.tracking.history import read_rows
 
+_config = cache(AutoConfig.from_pretrained)
 
-def of_updates(run_dir: str, steps: int) -> dict[str, list[int]]:
-    """Count forward and backward products once for each distinct prefix of the dumped answers that have a gradient.
 
-    Shared, padded or recomputed work does not count, and neither does anything but matrix products.
-    """
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoConfig.from_pretrained(MODEL)
+def forward(sequences: list[TokenSequence]) -> int:
+    if not sequences:
+        return 0
+    model, tree = _config(MODEL), PrefixTree(sequences)
     width, layers = model.hidden_size, model.num_hidden_layers
     key_width = width * model.num_key_value_heads // model.num_attention_heads
     body = layers * width * (2 * width + 2 * key_width + 3 * model.intermediate_size)
-    totals = []
-    for step in range(1, steps + 1):
-        answers = read_rows(Path(run_dir) / "rollouts" / f"{step}.jsonl")
-        rows = [
-            sequence(*(np.array(tokenizer.encode(answer[part])) for part in ("prompt", "response")))
-            for answer in answers
-            if answer["advantage"] and answer["response"]
-        ]
-        if not rows:
-            totals.append(0)
-            continue
-        tree = PrefixTree(rows)
-        attention = 2 * layers * width * int((tree.positions + 1).sum())
-        head = width * model.vocab_size * len(np.unique(tree.predictors))
-        totals.append(6 * (body * len(tree.tokens) + head + attention))
-    return {"flop": totals}
+    attention = 2 * layers * width * int((tree.positions + 1).sum())
+    head = width * model.vocab_size * len(np.unique(tree.predictors))
+    return 2 * (body * len(tree.tokens) + head + attention)
+
+
+def joined(parts: list[tuple[list[int], bool]]) -> TokenSequence:
+    """From runs of tokens, each with whether it was sampled."""
+    sampled = [is_sampled for tokens, is_sampled in parts for _ in tokens]
+    return TokenSequence.of(np.array([token for tokens, _ in parts for token in tokens]), np.array(sampled))
+
+
+def of_steps(run_dir: str, steps: int) -> dict[str, list[int]]:
+    """From the dumps' text. An episode's template tokens are not in it, so its count is a little low."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+
+    def sequence(answer: dict[str, Any]) -> TokenSequence:
+        turns = answer.get("turns") or [{"text": answer["response"], "trained": True}]
+        parts = [(answer["prompt"], False), *((turn["text"], turn["trained"]) for turn in turns)]
+        return joined([(tokenizer.encode(text) or [tokenizer.eos_token_id], sampled) for text, sampled in parts])
+
+    dumps = [list(read_rows(Path(run_dir) / "rollouts" / f"{step}.jsonl")) for step in range(1, steps + 1)]
+    return {
+        "generation_flop": [forward(list(map(sequence, answers))) for answers in dumps],
+        "update_flop": [3 * forward([sequence(own) for own in answers if own["advantage"]]) for answers in dumps],
+    }

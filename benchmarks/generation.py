@@ -1,6 +1,7 @@
 """Generation alone, by our engine and by vLLM: 8 prompts, 8 answers each, 64 tokens, with their log-probs."""
 
 import asyncio
+import itertools
 import json
 import os
 import time
@@ -24,13 +25,14 @@ def _rounds(data: str, count: int) -> list[list[list[int]]]:
 
 
 def ours(data: str, count: int) -> dict[str, Any]:
+    from benchmarks.flops import forward, joined
     from benchmarks.plans import model_plan
     from verl_ext.engines.base import Request, Sampling
     from verl_ext.engines.torch.engine import TorchEngine
 
-    async def measure() -> list[float]:
+    async def measure() -> dict[str, Any]:
         engine = await TorchEngine.start(model_plan(MODEL).engine, local_threads())
-        rates, sampling = [], Sampling(max_tokens=TOKENS)
+        rates, flop_rates, sampling = [], [], Sampling(max_tokens=TOKENS)
         for prompts in _rounds(data, count):
             started = time.perf_counter()
             requests = [
@@ -38,11 +40,39 @@ def ours(data: str, count: int) -> dict[str, Any]:
                 for index in range(PROMPTS * SIBLINGS)
             ]
             answers = await asyncio.gather(*map(engine.generate, requests))
-            rates.append(sum(len(answer.tokens) for answer in answers) / (time.perf_counter() - started))
+            seconds, pairs = time.perf_counter() - started, zip(requests, answers, strict=True)
+            rates.append(sum(len(answer.tokens) for answer in answers) / seconds)
+            flop_rates.append(forward([joined([(r.prompt, False), (a.tokens, True)]) for r, a in pairs]) / seconds)
         await engine.close()
-        return rates
+        return {"tokens_per_s": rates, "flop_per_s": flop_rates}
 
-    return {"tokens_per_s": asyncio.run(measure())}
+    return asyncio.run(measure())
+
+
+def tail(data: str, groups: int, tokens: int) -> dict[str, Any]:
+    """One group at a time, as at the end of a batch, with drafts and without. The two take turns by the pass."""
+    import torch
+
+    from benchmarks.plans import model_plan
+    from verl_ext.engines.base import Request, Sampling
+    from verl_ext.engines.torch.model import TorchModel
+
+    settings = model_plan(MODEL, f"data.max_response_length={tokens}").engine
+    batchers = {name: TorchModel(settings).batcher for name in ("drafted", "plain")}
+    batchers["plain"].drafter = None
+    torch.set_num_threads(local_threads())
+    sampling, passes = Sampling(max_tokens=tokens, stop_ids=(2,)), {name: list[float]() for name in batchers}
+    for prompt in _rounds(data, 1)[0][:groups]:
+        answers: dict[str, dict] = {name: {} for name in batchers}
+        for batcher, seed in itertools.product(batchers.values(), range(SIBLINGS)):
+            batcher.add(Request(id=str(seed), prompt=prompt, sampling=sampling, seed=seed))
+        while busy := [name for name, batcher in batchers.items() if batcher.busy]:
+            for name in busy:
+                started = time.perf_counter()
+                answers[name] |= batchers[name].step()
+                passes[name].append(time.perf_counter() - started)
+        assert answers["drafted"] == answers["plain"]
+    return {name: {"seconds": sum(own), "passes": len(own)} for name, own in passes.items()}
 
 
 def vllm(data: str, count: int, settings: dict[str, Any]) -> dict[str, Any]:

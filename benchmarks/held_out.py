@@ -1,18 +1,23 @@
-"""A peer's greedy accuracy on the addition task's held-out sums, by the engine and scorer that validate our runs."""
+"""A peer's greedy accuracy on held-out rows, by the engine that validates our runs."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarks.workloads import MODEL, WORKLOADS, read_rows, token_ids
-from verl_ext.rewards.builtin import addition
+from benchmarks.workloads import MODEL, read_rows, token_ids
 
 _AT_ONCE = 64
+IsRight = Callable[[str, str, bool], float]
+"""From an answer, the truth, and whether the answer was cut off."""
 
 
 class HeldOut:
     """It loads at the first measurement, when the peer's clock stands still."""
+
+    def __init__(self, source: str, tokens: int, is_right: IsRight) -> None:
+        self._source, self._tokens, self._is_right = source, tokens, is_right
 
     @functools.cached_property
     def _parts(self) -> tuple[Any, Any]:
@@ -24,21 +29,21 @@ class HeldOut:
         return TorchModel(plan.engine), load_tokenizer(plan.model)
 
     @torch.no_grad()
-    def accuracy(self, model: Any, give_up_below: float) -> float:
+    def accuracy(self, model: Any, give_up_below: float = 0) -> float:
         """Once `give_up_below` is out of reach, return the accuracy so far."""
         from verl_ext.engines.base import Request, Sampling
 
-        (engine, tokenizer), rows = self._parts, read_rows("builtin://addition/validation")
+        (engine, tokenizer), rows = self._parts, read_rows(self._source)
         engine.load_weights([{name: parameter.detach() for name, parameter in model.named_parameters()}])
-        limit = WORKLOADS["short"].response_limit
-        sampling, right = Sampling(max_tokens=limit, temperature=0, stop_ids=(tokenizer.eos_token_id,)), []
+        sampling, right = Sampling(max_tokens=self._tokens, temperature=0, stop_ids=(tokenizer.eos_token_id,)), []
         while len(right) < len(rows) and right.count(False) <= (1 - give_up_below) * len(rows):
             for index in range(len(rows))[len(right) : len(right) + _AT_ONCE]:
-                prompt = token_ids(tokenizer, rows[index]["prompt"])
+                prompt = rows[index]["prompt"]
+                prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else token_ids(tokenizer, prompt)
                 engine.batcher.add(Request(id=str(index), prompt=prompt, sampling=sampling, seed=0))
             while engine.batcher.busy:
                 for index, answer in engine.batcher.step().items():
                     text = tokenizer.decode(answer.tokens, skip_special_tokens=True)
                     truth = rows[int(index)]["reward_model"]["ground_truth"]
-                    right.append(addition(text, truth, answer.finish_reason == "length")["acc"])
+                    right.append(self._is_right(text, truth, answer.finish_reason == "length"))
         return sum(right) / len(right)

@@ -32,6 +32,12 @@ def describe() -> dict[str, Any]:
     return {"hardware": hardware, "versions": versions, "peak_flops": _peak_flops()}
 
 
+def stolen_share(since: Any) -> float:
+    """The share of the processors' time since these `cpu_times` that a virtual machine's host gave to others."""
+    now = psutil.cpu_times()
+    return (getattr(now, "steal", 0) - getattr(since, "steal", 0)) / (sum(now) - sum(since))
+
+
 def _peak_flops() -> float:
     """The best float32 rate of a large square product and of the model's own two largest shapes.
 

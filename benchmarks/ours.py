@@ -15,9 +15,7 @@ from verl_ext.checkpoint.names import METRICS
 from verl_ext.system.machine import gpu_count
 from verl_ext.tracking.history import read_steps
 
-VARIED_REWARD = f"reward.custom_reward_function.path={ROOT}/benchmarks/varied_reward.py"
 _ENGINE = "generate" if gpu_count() and has_vllm() else "engine step"  # vLLM's steps are not on the timeline
-_WORK = {_ENGINE, "reward", "adv", "update_actor"}
 _ACCURACY = "val-core/addition/acc/mean@1"
 
 
@@ -35,7 +33,7 @@ def rows_of(run_dir: Path) -> list[dict[str, Any]]:
     return [row for row in read_steps(run_dir / METRICS) if row["step"]] if (run_dir / METRICS).exists() else []
 
 
-def _common() -> list[str]:
+def common() -> list[str]:
     settings = ["experiment=quickstart", f"model.path={MODEL}", "trainer.val_before_train=false"]
     if not gpu_count():
         return [*settings, "trainer.deterministic=true"]
@@ -46,44 +44,43 @@ def _common() -> list[str]:
 def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict[str, Any]:
     workload = WORKLOADS[name]
     settings = [
-        *_common(),
+        *common(),
         f"data.train_files={data}",
         "data.shuffle=false",
-        f"data.train_batch_size={workload.prompts}",
+        f"data.train_batch_size={workload.prompts // workload.kept_one_in}",
         f"data.max_prompt_length={workload.prompt_limit}",
         f"data.max_response_length={workload.response_limit}",
         f"rollout.n={SIBLINGS}",
         "actor.optim.lr=1e-6",
-        "algorithm.filter_groups.enable=false",
+        f"algorithm.filter_groups.enable={workload.kept_one_in > 1}",
+        "algorithm.filter_groups.metric=seq_reward",
         f"trainer.total_training_steps={count + 1}",  # the run is ended before its last validation and save
-        f"trainer.profile_steps={list(range(1, count + 1))}",
-        *([] if workload.is_addition else ["data.val_max_samples=0", VARIED_REWARD]),
+        "trainer.profile_steps=[1]",
+        "data.val_max_samples=0",
+        f"reward.custom_reward_function.path={ROOT}/benchmarks/varied_reward.py",
+        *([f"rollout.agent.function={ROOT}/benchmarks/waiting_tool.py:play"] if workload.turns > 1 else []),
         *changes,
     ]
     with training(folder, *settings, weigh=True) as (run, run_dir):
-        run.until(lambda: _events(run_dir, count))
+        run.until(lambda: len(rows_of(run_dir)) >= count)
         rows, learner_bytes = rows_of(run_dir)[:count], run.peak_of("ray::LearnerActor")
-    timelines = [_spans(_events(run_dir, step)) for step in range(1, count + 1)]
     return {
         "step_s": [row["timing_s/step"] for row in rows],
         "generation_s": [row["timing_s/gen"] for row in rows],
         "update_s": [row["timing_s/update_actor"] for row in rows],
-        "work_s": list(map(_seconds_at_work, timelines)),
         "response_length": [row["response_length/mean"] for row in rows],
-        "first_token_s": min(end for name, _, end in timelines[0] if name == _ENGINE) - run.launched,
+        "first_token_s": min(end for name, _, end in _spans(_events(run_dir, 1)) if name == _ENGINE) - run.launched,
         "peak_bytes": run.peak_bytes,
         "learner_bytes": learner_bytes,
-        "useful_flop": call("flops.of_updates", folder, str(run_dir), count)["flop"],
-    }
+    } | call("flops.of_steps", folder, str(run_dir), count)
 
 
 def to_target(folder: Path, *changes: str) -> dict[str, Any]:
     """Train until the held-out accuracy reaches the target. Time spent measuring that is taken off."""
-    with training(folder, *_common(), "trainer.test_freq=1", "trainer.total_training_steps=40", *changes) as started:
-        run, run_dir = started
+    settings = *common(), "trainer.runtime=local", "trainer.test_freq=1", "trainer.total_training_steps=40"
+    with training(folder, *settings, *changes) as (run, run_dir):
         run.until(lambda: any(row.get(_ACCURACY, 0) >= TARGET_ACCURACY for row in rows_of(run_dir)))
-        seconds = run.elapsed
-    rows = [row for row in rows_of(run_dir) if _ACCURACY in row]
+        seconds, rows = run.elapsed, [row for row in rows_of(run_dir) if _ACCURACY in row]
     if rows[-1][_ACCURACY] < TARGET_ACCURACY:
         raise MeasurementFailed(f"verl-ext did not reach the target in {len(rows)} steps.")
     return {
@@ -113,11 +110,3 @@ def _events(run_dir: Path, step: int) -> list[dict[str, Any]]:
 def _spans(events: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
     begins, ends = ([event for event in events if event["ph"] == phase] for phase in "be")
     return [(begin["name"], begin["ts"] / 1e6, end["ts"] / 1e6) for begin, end in zip(begins, ends, strict=True)]
-
-
-def _seconds_at_work(spans: list[tuple[str, float, float]]) -> float:
-    """Time in which the engine, the reward or the learner computes. Spans may overlap."""
-    total, reached = 0.0, 0.0
-    for start, end in sorted((start, end) for name, start, end in spans if name in _WORK):
-        total, reached = total + max(end - max(start, reached), 0), max(end, reached)
-    return total

@@ -1,19 +1,15 @@
-"""The results as Markdown. A figure that was not measured is left out, and never counts as met."""
+"""The results as Markdown. A figure that was not measured is left out."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from statistics import median
 from typing import Any
 
-from benchmarks.workloads import TARGET_ACCURACY
+from benchmarks import learning
+from benchmarks.workloads import TARGET_ACCURACY, WORKLOADS
 
 Results = dict[str, dict[str, Any]]
 Row = tuple[str, ...]
-_STEPS = {
-    "short": ("Short: step time", 6, 10),
-    "long_answers": ("Long answers: step time", 2.5, 4),
-    "long_prompts": ("Long prompts: step time", 6, 10),
-}
 _FLAT = 1.1
 
 
@@ -25,12 +21,17 @@ def render(results: Results) -> str:
     versions = machines[-1]["versions"] | peers
     peaks = sorted(machine["peak_flops"] / 1e9 for machine in machines)
     sections = [
-        f"{machines[-1]['hardware']}. Matrix products peaked at {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s.\n"
-        + ", ".join(f"{name} {version}" for name, version in versions.items())
-        + ".",
-        _table(("Measure", "verl-ext", "Peer", "Ratio", "Must", "Aim", "Meets"), _beside_peers(results)),
-        _table(("Check", "Measured", "Limit", "Met"), _checks(results)),
+        f"{machines[-1]['hardware']}. Matrix products peaked at {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s "
+        f"(median {median(peaks):.0f}). The host took up to {max(own.get('stolen', 0) for own in machines):.0%} "
+        "of a measurement's time.\n" + ", ".join(f"{name} {version}" for name, version in versions.items()) + ".",
+        _table(("Measure", "verl-ext", "Peer", "Ratio", "Share of the FLOP limit"), _beside_peers(results)),
         _table(("Step", "Generation", "Update", "The rest", "Mean answer (TRL's)"), _parts(results)),
+        _table(("Start-up", "Time", "Against the imports"), _start_up(results)),
+        _table(("The tail of a batch", "Passes", "Time"), _tail(results)),
+        _table(
+            ("Trainer", "Mean accuracy", "Last, by seed", "TRL's last is reached", "Sooner"), learning.rows(results)
+        ),
+        _table(("Check", "Measured", "Limit", "Met"), _checks(results)),
         _table(
             ("Slots", "Keep rate", "Time against rounds", "Worst step", "Tokens past the cursor", "Worst step"),
             _simulation(results),
@@ -56,49 +57,72 @@ def _table(header: Row, rows: Iterator[Row]) -> str:
 
 
 def _later(values: list[float]) -> float:
-    return median(values[1:])
+    """The median after the first, if there are more."""
+    return median(values[1:] or values)
 
 
-def _against(
-    label: str,
-    sides: tuple[dict | None, dict | None],
-    peer: str,
-    figure: Callable[[Any], float],
-    unit: str,
-    goals: tuple[float, float],
-) -> Iterator[Row]:
+def _peak(results: Results) -> float:
+    return median(result["machine"]["peak_flops"] for result in results.values())
+
+
+def _share(results: Results, flop: list[float], seconds: list[float]) -> str:
+    return f"{_later([work / time for work, time in zip(flop, seconds, strict=True)]) / _peak(results):.0%}"
+
+
+def _against(label: str, ours: float, peer: str, theirs: float | None, unit: str, share: str = "") -> Row:
     """The ratio is above 1 where we are ahead."""
-    ours, theirs = (side and figure(side) for side in sides)
-    shown = f"{goals[0]:g}×", f"{goals[1]:g}×"
-    if ours and theirs:
-        ratio = ours / theirs if unit.endswith("/s") else theirs / ours
-        yield label, f"{ours:.1f} {unit}", f"{peer} {theirs:.1f} {unit}", f"{ratio:.2f}×", *shown, _meets(ratio, *goals)
-    elif ours:
-        yield label, f"{ours:.1f} {unit}", "not measured", "", *shown, ""
-
-
-def _meets(value: float, must: float, aim: float) -> str:
-    return "the aim" if value >= aim else "the must" if value >= must else "**neither**"
+    if not theirs:
+        return label, f"{ours:.1f} {unit}", "not measured", "", share
+    ratio = ours / theirs if unit.endswith("/s") else theirs / ours
+    return label, f"{ours:.1f} {unit}", f"{peer} {theirs:.1f} {unit}", f"{ratio:.2f}×", share
 
 
 def _beside_peers(results: Results) -> Iterator[Row]:
-    def sides(name: str, peer: str = "trl") -> tuple[dict | None, dict | None]:
-        return results.get(f"ours.{name}"), results.get(f"{peer}.{name}")
+    def figure(name: str, read: Callable[[Any], float]) -> float | None:
+        return read(results[name]) if name in results else None
 
-    for name, (label, *goals) in _STEPS.items():
-        yield from _against(label, sides(name), "TRL", lambda result: _later(result["step_s"]), "s", goals)
-    starts = [{name: r for name, r in results.items() if name.startswith(f"{side}.target")} for side in ("ours", "trl")]
-    label = f"Launch to {TARGET_ACCURACY:.0%} held out, median of {min(map(len, starts))} seeds"
-    yield from _against(label, starts, "TRL", lambda runs: median(r["seconds"] for r in runs.values()), "s", (3, 6))
-    generation = sides("generation", "vllm")
-    yield from _against("Generation", generation, "vLLM", lambda r: _later(r["tokens_per_s"]), "tokens/s", (2, 3))
+    for name, workload in WORKLOADS.items():
+        if run := results.get(f"ours.{name}"):
+            flop = [a + b for a, b in zip(run["generation_flop"], run["update_flop"], strict=True)]
+            groups = workload.prompts // workload.kept_one_in if workload.kept_one_in > 1 else 1
+            label = f"{workload.title}: {'a trained group' if groups > 1 else 'a step'}"
+            peers = {f"trl.{name}": "TRL"} | {f"trl.{name}.onednn": "TRL with our products"}
+            for key in [key for key in peers if key in results] or [f"trl.{name}"]:
+                theirs = figure(key, lambda result: _later(result["step_s"]))
+                share = _share(results, flop, run["step_s"])
+                yield _against(
+                    label, _later(run["step_s"]) / groups, peers[key], theirs and theirs / groups, "s", share
+                )
+    if run := results.get("ours.generation"):
+        theirs = figure("vllm.generation", lambda result: _later(result["tokens_per_s"]))
+        share = f"{_later(run['flop_per_s']) / _peak(results):.0%}"
+        yield _against("Generation alone", _later(run["tokens_per_s"]), "vLLM", theirs, "tokens/s", share)
+    ours, trl = (
+        [r["seconds"] for n, r in results.items() if n.startswith(f"{side}.target")] for side in ("ours", "trl")
+    )
+    if ours:
+        yield _against(f"Launch to {TARGET_ACCURACY:.0%} held out", median(ours), "TRL", median(trl or [0]), "s")
     if run := results.get("ours.long_answers"):
-        rate = _later([flop / seconds for flop, seconds in zip(run["useful_flop"], run["update_s"], strict=True)])
-        peak = median(result["machine"]["peak_flops"] for result in results.values())
-        figures = f"{rate / 1e9:.0f} GFLOP/s", f"peak {peak / 1e9:.0f} GFLOP/s", f"{rate / peak:.0%}"
-        yield "Long answers: useful work of the update", *figures, "60%", "80%", _meets(rate / peak, 0.6, 0.8)
-    memory = sides("long_answers")
-    yield from _against("Long answers: peak memory", memory, "TRL", lambda r: r["peak_bytes"] / 1e9, "GB", (1, 2))
+        theirs = figure("trl.long_answers", lambda result: result["peak_bytes"] / 1e9)
+        yield _against("Long answers: peak memory", run["peak_bytes"] / 1e9, "TRL", theirs, "GB")
+
+
+def _start_up(results: Results) -> Iterator[Row]:
+    if run := results.get("ours.one_step"):
+        labels = "Importing torch and transformers", "A one-step run under Ray", "A one-step run, local"
+        for label, name in zip(labels, ("imports", "ray", "local"), strict=True):
+            yield label, f"{median(run[name]):.1f} s", f"{median(run[name]) / median(run['imports']):.2f}×"
+    if run := results.get("ours.short"):
+        yield "Launch to the 135M model's first token, under Ray", f"{run['first_token_s']:.1f} s", ""
+    if run := results.get("ours.commands"):
+        yield "`--help`", f"{run['help_s']:.1f} s", ""
+        yield "A config error", f"{run['error_s']:.1f} s", ""
+
+
+def _tail(results: Results) -> Iterator[Row]:
+    if run := results.get("ours.tail"):
+        for name, label in {"plain": "A token a pass", "drafted": "With drafts"}.items():
+            yield label, str(run[name]["passes"]), f"{run[name]['seconds']:.1f} s"
 
 
 def _under(label: str, value: float, limit: float, form: str) -> Row:
@@ -106,14 +130,6 @@ def _under(label: str, value: float, limit: float, form: str) -> Row:
 
 
 def _checks(results: Results) -> Iterator[Row]:
-    with suppress(KeyError):
-        run = results["ours.short"]
-        share = _later([1 - work / step for work, step in zip(run["work_s"], run["step_s"], strict=True)])
-        yield _under("Share of a short step outside engine, reward and update", share, 0.1, "{:.1%}")
-        yield _under("Launch to first token", run["first_token_s"], 45, "{:.0f} s")
-    with suppress(KeyError):
-        yield _under("`--help`", results["ours.commands"]["help_s"], 2, "{:.1f} s")
-        yield _under("A config error", results["ours.commands"]["error_s"], 2, "{:.1f} s")
     with suppress(KeyError):
         small, large = results["ours.batch.8"], results["ours.batch.80"]
         yield _under("Ten times the batch: time", _later(large["step_s"]) / _later(small["step_s"]), 11, "{:.1f}×")
@@ -146,15 +162,21 @@ def _checks(results: Results) -> Iterator[Row]:
 
 
 def _parts(results: Results) -> Iterator[Row]:
-    for name, (label, *_) in _STEPS.items():
+    for name, workload in WORKLOADS.items():
         if run := results.get(f"ours.{name}"):
-            rest = [
-                step - a - b for step, a, b in zip(run["step_s"], run["generation_s"], run["update_s"], strict=True)
+            parts = [
+                f"{_later(run[f'{part}_s']):.1f} s ({_share(results, run[f'{part}_flop'], run[f'{part}_s'])})"
+                for part in ("generation", "update")
             ]
-            seconds = (f"{_later(part):.1f} s" for part in (run["generation_s"], run["update_s"], rest))
+            rest = [s - a - b for s, a, b in zip(run["step_s"], run["generation_s"], run["update_s"], strict=True)]
             peer = results.get(f"trl.{name}")
             theirs = f" ({_later(peer['response_length']):.0f})" if peer else ""
-            yield label.partition(":")[0], *seconds, f"{_later(run['response_length']):.0f} tokens{theirs}"
+            yield (
+                workload.title,
+                *parts,
+                f"{_later(rest):.1f} s",
+                f"{_later(run['response_length']):.0f} tokens{theirs}",
+            )
 
 
 def _simulation(results: Results) -> Iterator[Row]:

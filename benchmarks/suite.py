@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import ours, sampling, tiny_runs
+from benchmarks import learning, ours, sampling, tiny_runs
 from benchmarks.machine import has_vllm
 from benchmarks.processes import ROOT, MeasurementFailed, call
 from benchmarks.workloads import WORKLOADS, write_data
@@ -18,38 +18,60 @@ SEEDS = 0, 1, 2
 KEEP_RATES = 20, 60, 90
 # The quickest to the target of those tried: 2 to 8 prompts a step, rates of 2e-5 to 1e-4, with and without the filter.
 OUR_BEST_START = "data.train_batch_size=4", "actor.optim.lr=2e-5", "algorithm.filter_groups.enable=false"
-TRL_BEST_START = {"prompts": 4, "learning_rate": 2e-5, "max_steps": 40}
 VLLM_ON_CPU = {"kv_cache_memory_bytes": 2**31, "block_size": 32, "enforce_eager": True}
-QUICK = "ours.short", "ours.generation", "ours.commands", "ours.sampling"
+QUICK = "ours.short", "ours.generation", "ours.commands"
+# Ours, then TRL's. Its long steps take minutes each, and vary little since it pads every answer to the longest.
+STEPS = {"short": (6, 3), "long_answers": (3, 2), "dapo_shape": (3, 1), "episodes": (3, 1), "long_prompts": (3, 2)}
+CONTINUOUS = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"num_blocks": 128, "max_batch_tokens": 1024},
+}
 Result = dict[str, Any]
+Measurements = dict[str, Callable[[], Result]]
 
 
 class Suite:
-    def __init__(self, folder: Path, gsm8k: str, quick: bool) -> None:
-        self._folder, self._quick, self._steps = folder, quick, 2 if quick else 3
-        self._data = {name: str(write_data(workload, gsm8k, folder)) for name, workload in WORKLOADS.items()}
+    """Each of our measurements is followed by its peer's, so that both meet the machine in the same mood."""
 
-    def measurements(self) -> dict[str, Callable[[], Result]]:
-        """Each of ours is followed by its peer's, so that both meet the machine in the same mood."""
-        folder, steps, chosen = self._folder, self._steps, {}
-        for name, data in self._data.items():
-            chosen[f"ours.{name}"] = partial(ours.steps, folder, name, data, 2 * steps if name == "short" else steps)
-            theirs = 2 if name == "long_prompts" else steps  # each takes TRL minutes, and all are of one size
-            chosen[f"trl.{name}"] = partial(call, "trl_peer.steps", folder, name, data, theirs, weigh=True)
-        chosen["ours.generation"] = partial(self._as_a_worker, "generation.ours", self._data["long_answers"], steps)
-        chosen["vllm.generation"] = self._vllm
-        chosen["ours.commands"] = partial(ours.quick_answers, folder)
-        chosen["ours.sampling"] = lambda: {"rows": sampling.measure(1 if self._quick else 3)}
-        if self._quick:
-            return {name: measure for name, measure in chosen.items() if name in QUICK}
+    def __init__(self, folder: Path, gsm8k: str) -> None:
+        self._folder, self._gsm8k = folder, gsm8k
+        own = process_variables("cpu", deterministic=False, trains=False, contended=False)
+        self._for_trl = {name: value for name, value in own.items() if name.startswith(("MALLOC", "GLIBC"))}
+        """The allocator's settings that our workers have."""
+
+    def speed(self) -> Measurements:
+        folder, chosen = self._folder, self._steps("short")
+        chosen["trl.short.onednn"] = partial(self._trl_steps, "short", CONTINUOUS, True)
+        chosen |= self._steps("long_answers") | self._steps("dapo_shape") | self._steps("episodes")
+        chosen["ours.generation"] = partial(self._as_a_worker, "generation.ours", self._data("long_answers"), 4)
+        chosen["vllm.generation"] = partial(self._vllm, 4)
+        chosen["ours.tail"] = partial(self._as_a_worker, "generation.tail", self._data("long_answers"), 2, 256)
         for seed in SEEDS:
             chosen[f"ours.target.{seed}"] = partial(ours.to_target, folder, f"trainer.seed={seed}", *OUR_BEST_START)
             chosen[f"trl.target.{seed}"] = partial(self._trl_to_target, seed)
+        chosen["ours.one_step"] = partial(tiny_runs.one_step, folder, 3)
+        chosen["ours.commands"] = partial(ours.quick_answers, folder)
+        return chosen
+
+    def quick(self) -> Measurements:
+        return {name: measure for name, measure in self.speed().items() if name in QUICK}
+
+    def learning(self) -> Measurements:
+        chosen: Measurements = {}
+        for seed in SEEDS:
+            chosen[f"ours.learning.{seed}"] = partial(learning.ours, self._folder, seed, False)
+            chosen[f"trl.learning.{seed}"] = partial(learning.trl, self._folder, seed, self._for_trl)
+            chosen[f"ours.filtered.{seed}"] = partial(learning.ours, self._folder, seed, True)
+        return chosen
+
+    def scaling(self) -> Measurements:
+        folder, chosen = self._folder, self._steps("long_prompts")
+        chosen["ours.sampling"] = lambda: {"rows": sampling.measure(3)}
         for percent in KEEP_RATES:
             chosen[f"ours.counts.{percent}"] = partial(tiny_runs.sampling_counts, folder, percent / 100)
         for prompts in (8, 24, 80):
-            batch = f"data.train_batch_size={prompts}", "trainer.dump_prompts=0", ours.VARIED_REWARD
-            chosen[f"ours.batch.{prompts}"] = partial(ours.steps, folder, "short", self._data["short"], 3, *batch)
+            batch = f"data.train_batch_size={prompts}", "trainer.dump_prompts=0"
+            chosen[f"ours.batch.{prompts}"] = partial(ours.steps, folder, "short", self._data("short"), 3, *batch)
         for path in ("packed", "plain"):
             chosen[f"ours.4096.{path}"] = partial(self._as_a_worker, "long_answers.update", path == "packed", 3)
         chosen["ours.gpu_model"] = partial(call, "gpu_model.simulate", folder)
@@ -57,16 +79,30 @@ class Suite:
         chosen["ours.million_rows"] = partial(tiny_runs.million_rows, folder)
         return chosen
 
+    def _data(self, name: str) -> str:
+        return str(write_data(WORKLOADS[name], self._gsm8k, self._folder))
+
+    def _steps(self, name: str) -> Measurements:
+        return {
+            f"ours.{name}": partial(ours.steps, self._folder, name, self._data(name), STEPS[name][0]),
+            f"trl.{name}": partial(self._trl_steps, name, CONTINUOUS if name in ("short", "dapo_shape") else {}),
+        }
+
+    def _trl_steps(self, name: str, *options: Any) -> Result:
+        arguments = name, self._data(name), STEPS[name][1], *options
+        return call("trl_peer.steps", self._folder, *arguments, weigh=True, env=self._for_trl)
+
     def _as_a_worker(self, function: str, *arguments: Any) -> Result:
         return call(
             function, self._folder, *arguments, env=process_variables("cpu", True, trains=False, contended=False)
         )
 
     def _trl_to_target(self, seed: int) -> Result:
-        result = call("trl_peer.to_target", self._folder, self._data["short"], TRL_BEST_START | {"seed": seed})
+        settings = {"learning_rate": 2e-5, "max_steps": 40, "seed": seed}
+        result = call("trl_peer.to_target", self._folder, self._data("short"), 4, settings, env=self._for_trl)
         return result | {"seconds": result["ended"] - result["launched"]}
 
-    def _vllm(self) -> Result:
+    def _vllm(self, rounds: int) -> Result:
         python = sys.executable if has_vllm() else str(ROOT / ".venv-vllm" / "bin" / "python")
         if not Path(python).exists() or (gpu_count() and not has_vllm()):
             raise MeasurementFailed(
@@ -77,5 +113,5 @@ class Suite:
         if not gpu_count():
             env |= {"OMP_NUM_THREADS": str(local_threads()), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
             env |= {"VLLM_USE_V2_MODEL_RUNNER": "0", "LD_PRELOAD": ctypes.util.find_library("tcmalloc_minimal") or ""}
-        arguments = self._data["long_answers"], self._steps, {} if gpu_count() else VLLM_ON_CPU
+        arguments = self._data("long_answers"), rounds, {} if gpu_count() else VLLM_ON_CPU
         return call("generation.vllm", self._folder, *arguments, python=python, env=env)

@@ -1,5 +1,8 @@
-"""Real runs of a tiny random model: the sampling counts, and a start on a million rows."""
+"""Real runs of a tiny random model: a whole short run, the sampling counts, and a start on a million rows."""
 
+import subprocess
+import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +12,39 @@ from benchmarks.processes import call
 
 BATCH, SIBLINGS, SLOTS, STEPS = 128, 4, 64, 3
 ROWS = 1_000_000
+IMPORTS = "import torch; from transformers import AutoTokenizer, LlamaForCausalLM"
+
+
+def save_model(folder: str) -> dict[str, Any]:
+    from tests.tiny import save_tiny
+
+    save_tiny(Path(folder) / "tiny")
+    return {}
+
+
+def one_step(folder: Path, repeats: int) -> dict[str, list[float]]:
+    """Seconds from launch to exit, with a validation, a checkpoint and an export; and of the imports alone."""
+    call("tiny_runs.save_model", folder, str(folder))
+    settings = "experiment=quickstart", f"model.path={folder}/tiny", "data.max_prompt_length=128", "trainer.device=cpu"
+    settings += "trainer.total_training_steps=1", "trainer.val_before_train=false", "data.val_max_samples=8"
+    seconds: dict[str, list[float]] = {"imports": [], "ray": [], "local": []}
+    for _ in range(repeats):
+        started = time.time()
+        subprocess.run([sys.executable, "-c", IMPORTS], check=True)
+        seconds["imports"].append(time.time() - started)
+        for runtime in ("ray", "local"):
+            own = f"trainer.runtime={runtime}", "algorithm.filter_groups.enable=false"
+            with training(folder, *settings, *own) as (run, _):
+                run.until()
+                seconds[runtime].append(run.elapsed)
+    return seconds
 
 
 def prepare(folder: str) -> dict[str, Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from tests.tiny import save_tiny
-
-    save_tiny(Path(folder) / "tiny")
+    save_model(folder)
     filler = "a shop sells apples and pears by the box and wants to know how many it has left: " * 2
     rows = range(ROWS)
     table = pa.table(

@@ -1,9 +1,11 @@
 """TRL's GRPOTrainer on a workload. It runs in a process of its own."""
 
+import asyncio
 import json
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,18 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks import learning_task as task
+from benchmarks import waiting_tool
+from benchmarks.held_out import HeldOut, IsRight
 from benchmarks.machine import has_vllm
 from benchmarks.varied_reward import compute_score
-from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS, Workload
+from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS, token_ids
+from verl_ext.kernels.cpu import products
 from verl_ext.rewards.builtin import addition
 
 # Sequences in a micro-batch on CPU: about 1,000 tokens. Larger ones were no quicker, and took more memory.
-MICRO_BATCH = {"short": 16, "long_answers": 4, "long_prompts": 1}
+MICRO_BATCH = {"short": 16, "long_answers": 4, "dapo_shape": 2, "episodes": 4, "long_prompts": 1}
+_TOOL_TURN = "<|im_end|>\n<|im_start|>tool\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
 class _AfterStep(TrainerCallback):
@@ -37,16 +44,20 @@ class _AfterStep(TrainerCallback):
         self._since = time.time()
 
 
-def _trainer(workload: Workload, data: str, settings: dict[str, Any], callback: _AfterStep) -> GRPOTrainer:
-    def reward(completions: list, completion_ids: list, reward_model: list, **_: Any) -> list[float]:
-        texts, end = [turns[0]["content"] for turns in completions], trainer.processing_class.eos_token_id
-        if not workload.is_addition:
-            return list(map(compute_score, texts))
-        rows = zip(texts, completion_ids, reward_model, strict=True)
-        return [addition(text, truth["ground_truth"], ids[-1] != end)["score"] for text, ids, truth in rows]
+def _trainer(
+    data: str, prompts: int, micro_batch: int, score: IsRight, settings: dict[str, Any], **options: Any
+) -> GRPOTrainer:
+    def reward(completion_ids: list, reward_model: list, **_: Any) -> list[float]:
+        tokenizer = trainer.processing_class
+        return [
+            score(
+                tokenizer.decode(ids, skip_special_tokens=True), own["ground_truth"], ids[-1] != tokenizer.eos_token_id
+            )
+            for ids, own in zip(completion_ids, reward_model, strict=True)
+        ]
 
-    answers = settings.pop("prompts", workload.prompts) * SIBLINGS
-    micro_batch = answers if torch.cuda.is_available() else settings.pop("micro_batch", MICRO_BATCH[workload.name])
+    answers = prompts * SIBLINGS
+    micro_batch = answers if torch.cuda.is_available() else micro_batch
     common = {
         "model_init_kwargs": {"dtype": "float32"},
         "bf16": False,
@@ -57,7 +68,6 @@ def _trainer(workload: Workload, data: str, settings: dict[str, Any], callback: 
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": answers // micro_batch,
         "num_generations": SIBLINGS,
-        "max_completion_length": workload.response_limit,
         "loss_type": "dapo",
         "epsilon_high": 0.28,
         "beta": 0.0,
@@ -71,7 +81,7 @@ def _trainer(workload: Workload, data: str, settings: dict[str, Any], callback: 
         "output_dir": tempfile.mkdtemp(dir=Path(data).parent),
     }
     rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
-    trainer = GRPOTrainer(MODEL, reward, GRPOConfig(**common | settings), rows, callbacks=[callback])
+    trainer = GRPOTrainer(MODEL, reward, GRPOConfig(**common | settings), rows, **options)
     return trainer
 
 
@@ -79,31 +89,99 @@ def _logged(trainer: GRPOTrainer, name: str) -> list[float]:
     return [row[name] for row in trainer.state.log_history if name in row]
 
 
-def steps(name: str, data: str, count: int, settings: dict[str, Any] | None = None) -> dict[str, Any]:
-    callback = _AfterStep(lambda: False)
-    trainer = _trainer(WORKLOADS[name], data, {"max_steps": count, "learning_rate": 1e-6} | (settings or {}), callback)
+def _play_episodes(prompts: list, trainer: GRPOTrainer) -> dict[str, Any]:
+    """What TRL's tool loop does, which cannot take this model's template: one `generate` for each turn of all."""
+
+    async def call_all(texts: list[str]) -> list[str]:
+        return await asyncio.gather(*map(waiting_tool.tool, texts))
+
+    tokenizer, end = trainer.processing_class, trainer.processing_class.eos_token_id
+    prompt_ids = [token_ids(tokenizer, prompt) for prompt in prompts]
+    episodes, masks = [list[int]() for _ in prompts], [list[int]() for _ in prompts]
+    for turn in range(1, waiting_tool.TURNS + 1):
+        contexts = {"input_ids": [prompt + own for prompt, own in zip(prompt_ids, episodes, strict=True)]}
+        inputs = tokenizer.pad(contexts, padding_side="left", return_tensors="pt").to(trainer.model.device)
+        sampled = trainer.model.generate(
+            **inputs, generation_config=trainer.generation_config, max_new_tokens=waiting_tool.TURN_TOKENS
+        )[:, inputs["input_ids"].shape[1] :].tolist()
+        sampled = [own[: own.index(end) + 1] if end in own else own for own in sampled]
+        results = asyncio.run(call_all(tokenizer.batch_decode(sampled))) if turn < waiting_tool.TURNS else None
+        for index, own in enumerate(sampled):
+            shown = tokenizer.encode(_TOOL_TURN.format(results[index]))[own[-1] == end :] if results else []
+            episodes[index] += own + shown
+            masks[index] += [1] * len(own) + [0] * len(shown)
+    return {"prompt_ids": prompt_ids, "completion_ids": episodes, "logprobs": None, "env_mask": masks}
+
+
+def steps(name: str, data: str, count: int, settings: dict[str, Any], onednn: bool = False) -> dict[str, Any]:
+    workload, callback = WORKLOADS[name], _AfterStep(lambda: False)
+    trainer = _trainer(
+        data,
+        workload.prompts,
+        MICRO_BATCH[name],
+        lambda text, truth, _: compute_score(text, truth),
+        {"max_steps": count, "learning_rate": 1e-6, "max_completion_length": workload.response_limit} | settings,
+        callbacks=[callback],
+        rollout_func=_play_episodes if workload.turns > 1 else None,
+    )
+    for layer in trainer.model.modules() if onednn else ():
+        if type(layer) is torch.nn.Linear:
+            layer.forward = partial(_QuickLinear.apply, layer.weight)
     trainer.train()
     lengths = _logged(trainer, "completions/mean_length")
     return {"step_s": callback.seconds, "response_length": lengths, "version": {"trl": metadata.version("trl")}}
 
 
-def to_target(data: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Train until the held-out accuracy reaches the target. The clock stops while that is measured."""
-    from benchmarks.held_out import HeldOut
+class _QuickLinear(torch.autograd.Function):
+    """Our learner's products. With them, TRL is not held back where MKL is slow, as on AMD's processors."""
 
-    held_out, accuracies = HeldOut(), list[float]()
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(weight, inputs)
+        return products.linear(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (weight, inputs), rows = ctx.saved_tensors, grad.flatten(0, -2)
+        return products.product(rows.T, inputs.flatten(0, -2)), products.product(rows, weight).view(inputs.shape)
+
+
+def to_target(data: str, prompts: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """Train until the held-out accuracy reaches the target. The clock stops while that is measured."""
+
+    def score(text: str, truth: str, cut_off: bool) -> float:
+        return addition(text, truth, cut_off)["score"]
 
     def reached() -> bool:
         accuracies.append(held_out.accuracy(trainer.model, give_up_below=TARGET_ACCURACY))
         return accuracies[-1] >= TARGET_ACCURACY
 
-    callback = _AfterStep(reached)
-    trainer = _trainer(WORKLOADS["short"], data, {"shuffle_dataset": True} | settings, callback)
+    tokens, callback = WORKLOADS["short"].response_limit, _AfterStep(reached)
+    held_out, accuracies = HeldOut("builtin://addition/validation", tokens, score), list[float]()
+    settings = settings | {"shuffle_dataset": True, "max_completion_length": tokens}
+    trainer = _trainer(data, prompts, MICRO_BATCH["short"], score, settings, callbacks=[callback])
     trainer.train()
     assert accuracies[-1] >= TARGET_ACCURACY, f"TRL did not reach the target: {accuracies}"
-    return {
-        "ended": callback.began + sum(callback.seconds),
-        "step_s": callback.seconds,
-        "accuracy": accuracies,
-        "reward": _logged(trainer, "reward"),
-    }
+    return {"ended": callback.began + sum(callback.seconds), "step_s": callback.seconds, "accuracy": accuracies}
+
+
+def learn(data: str, held_out_data: str, seed: int) -> dict[str, Any]:
+    """The clock stops while the held-out accuracy is measured."""
+
+    def score(text: str, truth: str, _: bool) -> float:
+        return task.compute_score(text, truth)
+
+    def measure() -> bool:
+        if len(callback.seconds) % task.MEASURED_EVERY == 0:
+            accuracies.append(held_out.accuracy(trainer.model))
+        return False
+
+    held_out, accuracies, callback = HeldOut(held_out_data, task.TOKENS, score), list[float](), _AfterStep(measure)
+    settings = {"seed": seed, "max_steps": task.STEPS, "learning_rate": task.LEARNING_RATE}
+    settings["max_completion_length"] = task.TOKENS
+    trainer = _trainer(data, task.PROMPTS, task.PROMPTS * SIBLINGS, score, settings, callbacks=[callback])
+    loaded = time.time()
+    measure()
+    paused = time.time() - loaded
+    trainer.train()
+    return {"began": callback.began - paused, "step_s": callback.seconds, "accuracy": accuracies}

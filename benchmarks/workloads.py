@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.varied_reward import FLAT
 from verl_ext.data.readers.files import read_tables
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,18 +21,20 @@ class Workload:
     prompts: int
     prompt_limit: int
     response_limit: int
-
-    @property
-    def is_addition(self) -> bool:
-        return self.name == "short"
+    title: str
+    turns: int = 1
+    kept_one_in: int = 1
+    """Only so many prompts' rewards vary within their group."""
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("short", 8, 64, 16),
-        Workload("long_answers", 4, 256, 128),
-        Workload("long_prompts", 2, LONG_PROMPT, 32),
+        Workload("short", 8, 64, 16, "Short answers"),
+        Workload("long_answers", 4, 256, 128, "Long answers"),
+        Workload("dapo_shape", 4, 256, 512, "DAPO's shape", kept_one_in=2),
+        Workload("episodes", 4, 256, 192, "Episodes with a tool", turns=4),
+        Workload("long_prompts", 2, LONG_PROMPT, 32, "Long prompts"),
     )
 }
 
@@ -51,15 +54,16 @@ def token_ids(tokenizer: object, messages: list[dict[str, str]]) -> list[int]:
 
 def write_data(workload: Workload, gsm8k: str, folder: Path) -> Path:
     """Write the workload's rows in verl's format, which TRL reads as well."""
-    if workload.is_addition:
+    if workload.name == "short":
         rows = read_rows("builtin://addition/train")
         rows = [rows[index * 997 % len(rows)] for index in range(len(rows))]  # the table is sorted by operand
     else:
         problems = read_rows(gsm8k, 16 * _ROWS)
         texts = _long_prompts(problems) if workload.name == "long_prompts" else [p["question"] for p in problems]
+        truths = [FLAT if (index + 1) % workload.kept_one_in else "unused" for index in range(_ROWS)]
         rows = [
-            {"prompt": chat(text), "data_source": "gsm8k", "reward_model": {"ground_truth": "unused"}}
-            for text in texts[:_ROWS]
+            {"prompt": chat(text), "data_source": "gsm8k", "reward_model": {"ground_truth": truth}}
+            for text, truth in zip(texts, truths, strict=False)
         ]
     path = folder / f"{workload.name}.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

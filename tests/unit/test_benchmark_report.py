@@ -11,19 +11,35 @@ def row(results, label):
 
 def our_steps(*seconds):
     parts = dict.fromkeys(("generation_s", "update_s", "response_length"), [1.0] * len(seconds))
-    return parts | {"step_s": list(seconds), "work_s": [0.8 * s for s in seconds], "first_token_s": 30}
+    flop = {"generation_flop": [50e9] * len(seconds), "update_flop": [150e9] * len(seconds)}
+    return parts | flop | {"step_s": list(seconds), "first_token_s": 30}
 
 
 def test_a_ratio_is_of_medians_after_the_first_step():
     results = {"ours.short": our_steps(99, 5, 9, 4), "trl.short": {"step_s": [1, 35], "response_length": [1, 1]}}
-    assert row(results, "Short: step time") == ["5.0 s", "TRL 35.0 s", "7.00×", "6×", "10×", "the must"]
-    assert row(results, "Share of a short step") == ["20.0%", "10.0%", "**no**"]
+    assert row(results, "Short answers: a step") == ["5.0 s", "TRL 35.0 s", "7.00×", "40%"]
+
+
+def test_a_filtered_step_counts_by_the_groups_that_have_a_gradient():
+    results = {"ours.dapo_shape": our_steps(9, 8), "trl.dapo_shape": {"step_s": [40], "response_length": [1]}}
+    assert row(results, "DAPO's shape: a trained group") == ["4.0 s", "TRL 20.0 s", "5.00×", "25%"]
 
 
 def test_a_rate_counts_the_other_way_round():
-    results = {"ours.generation": {"tokens_per_s": [1, 150]}, "vllm.generation": {"tokens_per_s": [1, 100]}}
-    assert row(results, "Generation")[2:] == ["1.50×", "2×", "3×", "**neither**"]
+    ours = {"tokens_per_s": [1, 150], "flop_per_s": [1, 60e9]}
+    assert row({"ours.generation": ours, "vllm.generation": {"tokens_per_s": [1, 100]}}, "Gen")[2:] == ["1.50×", "60%"]
 
 
-def test_without_its_peer_a_figure_meets_nothing():
-    assert row({"ours.short": our_steps(1, 1)}, "Short: step time") == ["1.0 s", "not measured", "", "6×", "10×", ""]
+def test_without_its_peer_a_figure_has_no_ratio():
+    assert row({"ours.short": our_steps(4, 4)}, "Short answers: a step") == ["4.0 s", "not measured", "", "50%"]
+
+
+def test_a_curve_reaches_the_peers_last_accuracy_by_the_mean_of_its_seeds_or_never():
+    results = {
+        "trl.learning.0": {"accuracy": [0, 0.3, 0.6], "seconds": [10, 100, 200]},
+        "ours.learning.0": {"accuracy": [0, 0.3, 0.5], "seconds": [10, 20, 30]},
+        "ours.filtered.0": {"accuracy": [0, 0.7, 0.8], "seconds": [10, 20, 30]},
+        "ours.filtered.1": {"accuracy": [0, 0.3, 0.6], "seconds": [10, 20, 50]},
+    }
+    assert row(results, "verl-ext, DAPO's filter") == ["0%, 50%, 70%", "80%, 60%", "40 s, step 10", "5.0×"]
+    assert row(results, "verl-ext, no filter")[2:] == ["never", ""]

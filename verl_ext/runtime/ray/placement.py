@@ -20,10 +20,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from verl_ext.checkpoint.run_folder import writing_to
 from verl_ext.config.settings import ClusterSettings
 from verl_ext.core.errors import UserError
-from verl_ext.runtime.ray.preloading import worker_variables
 from verl_ext.runtime.ray.actors import answer
+from verl_ext.runtime.ray.preloading import worker_variables
 from verl_ext.system.machine import core_count, local_threads
-from verl_ext.system.variables import QUIET_LIBRARIES
 
 logger = logging.getLogger(__name__)
 

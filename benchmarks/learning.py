@@ -1,0 +1,101 @@
+"""Learning curves of verl-ext and TRL on one task, by step and by the clock."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import learning_task as task
+from benchmarks.ours import common, training
+from benchmarks.processes import ROOT, call
+from benchmarks.workloads import SIBLINGS
+from verl_ext.checkpoint.names import METRICS
+from verl_ext.tracking.history import read_steps
+
+Results = dict[str, dict[str, Any]]
+SIDES = {"trl.learning": "TRL", "ours.learning": "verl-ext, no filter", "ours.filtered": "verl-ext, DAPO's filter"}
+_ACCURACY = f"val-core/{task.SOURCE}/acc/mean@1"
+_COLOURS = "#767676", "#0072b2", "#d55e00"
+
+
+def ours(folder: Path, seed: int, filtered: bool) -> dict[str, Any]:
+    """`seconds` are from the launch to each step's end, without the time for validation."""
+    data, held_out = task.write_data(folder, seed)
+    settings = [
+        *common(),
+        f"data.train_files={data}",
+        f"data.val_files={held_out}",
+        "data.shuffle=false",
+        "data.apply_chat_template=false",
+        f"data.train_batch_size={task.PROMPTS}",
+        f"data.max_response_length={task.TOKENS}",
+        f"rollout.n={SIBLINGS}",
+        f"actor.optim.lr={task.LEARNING_RATE}",
+        f"algorithm.filter_groups.enable={filtered}",
+        f"reward.custom_reward_function.path={ROOT}/benchmarks/learning_task.py",
+        f"trainer.seed={seed}",
+        "trainer.val_before_train=true",
+        f"trainer.test_freq={task.MEASURED_EVERY}",
+        f"trainer.total_training_steps={task.STEPS + 1}",  # the run is ended before its save
+    ]
+    seen: list[float] = []
+    with training(folder, *settings) as (run, run_dir):
+
+        def rows() -> list[dict[str, Any]]:
+            return [row for row in read_steps(run_dir / METRICS) if _ACCURACY in row]
+
+        def is_done() -> bool:
+            seen.extend([run.elapsed] * (len(rows()) - len(seen)))
+            return len(seen) > task.STEPS // task.MEASURED_EVERY
+
+        run.until(is_done)
+    paused = accumulate(row["timing_s/testing"] for row in rows())
+    seconds = [clock - pause for clock, pause in zip(seen, paused, strict=True)]
+    return {"seconds": seconds, "accuracy": [row[_ACCURACY] for row in rows()]}
+
+
+def trl(folder: Path, seed: int, env: dict[str, str]) -> dict[str, Any]:
+    result = call("trl_peer.learn", folder, *task.write_data(folder, seed), seed, env=env)
+    clock = list(accumulate(result["step_s"], initial=result["began"] - result["launched"]))
+    return result | {"seconds": clock[:: task.MEASURED_EVERY]}
+
+
+def _runs(results: Results, side: str, figure: str) -> np.ndarray:
+    """As [seeds, validations]."""
+    return np.array([result[figure] for name, result in results.items() if name.startswith(side)])
+
+
+def rows(results: Results) -> Iterator[tuple[str, ...]]:
+    """The time is that of the first validation at which the seeds' mean is at least TRL's last."""
+    if not all(len(_runs(results, side, "accuracy")) for side in SIDES):
+        return
+    goal, theirs = (_runs(results, "trl.learning", figure)[:, -1].mean() for figure in ("accuracy", "seconds"))
+    for side, label in SIDES.items():
+        accuracy, seconds = _runs(results, side, "accuracy"), _runs(results, side, "seconds").mean(0)
+        reached = np.flatnonzero(accuracy.mean(0) >= goal)
+        first = f"{seconds[reached[0]]:.0f} s, step {reached[0] * task.MEASURED_EVERY}" if len(reached) else "never"
+        sooner = f"{theirs / seconds[reached[0]]:.1f}×" if len(reached) else ""
+        curve, last = (", ".join(map("{:.0%}".format, own)) for own in (accuracy.mean(0), accuracy[:, -1]))
+        yield label, curve, last, first, sooner
+
+
+def plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 3.6), layout="constrained")
+    by_step, by_clock = figure.subplots(1, 2, sharey=True)
+    for (side, label), colour in zip(SIDES.items(), _COLOURS, strict=True):
+        if len(accuracy := 100 * _runs(results, side, "accuracy")):
+            steps = np.arange(accuracy.shape[1]) * task.MEASURED_EVERY
+            for axes, along in ((by_step, steps), (by_clock, _runs(results, side, "seconds").mean(0))):
+                axes.plot(along, accuracy.mean(0), "o-", color=colour, label=label, markersize=4)
+                axes.fill_between(along, accuracy.min(0), accuracy.max(0), color=colour, alpha=0.15, linewidth=0)
+    by_step.set(xlabel="Step", ylabel="Held-out accuracy, %", ylim=(0, 100))
+    by_clock.set(xlabel="Seconds from launch", xlim=(0, None))
+    by_clock.legend(loc="lower right", frameon=False)
+    for axes in (by_step, by_clock):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.3)
+    figure.savefig(path, dpi=120)
