@@ -1,6 +1,7 @@
 """A process that imports libraries once and forks a copy of itself for each script, which then starts at once.
 
-`fork_server.py serve DESCRIPTOR MODULE...` serves on a listening socket until its standard input closes.
+`fork_server.py serve DESCRIPTOR MODULE...` serves on a listening socket. When its standard input closes, it removes
+the socket's folder and kills its own process group.
 `fork_server.py run SOCKET SCRIPT ARGUMENT...` stands in for `python SCRIPT ARGUMENT...`, and ends when the copy does.
 The copy gets the caller's folder, environment and standard streams. This file imports nothing of ours.
 """
@@ -11,6 +12,7 @@ import json
 import os
 import runpy
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -48,6 +50,7 @@ def serve(descriptor: str, *modules: str) -> None:
             listener.close()
             return _become(connection)
         connection.close()
+    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)  # its owner was killed
     os.killpg(0, signal.SIGKILL)
 
 

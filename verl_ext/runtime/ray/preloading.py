@@ -36,7 +36,8 @@ def worker_variables(settings: ClusterSettings, threads: int, trains: bool, cont
 def preloading(settings: ClusterSettings, ray_options: dict[str, Any]) -> Iterator[str | None]:
     """Yield the command that stands in for Python, or None where actors may need another environment than ours."""
     is_callers_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if settings.joins or is_callers_ray or settings.device != "cpu" or ray_options.get("runtime_env"):
+    may_fork = settings.device == "cpu" and sys.platform == "linux"  # CUDA and macOS's libraries do not survive it
+    if settings.joins or is_callers_ray or ray_options.get("runtime_env") or not may_fork:
         yield None
         return
     contended = settings.overlaps or settings.learners > 1 or settings.replicas > 1
