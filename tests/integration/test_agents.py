@@ -205,6 +205,14 @@ def test_an_episode_function_scores_and_is_seeded(play):
         assert line["turns"][2]["tokens"] <= 2 and line["extras"]["truth"] == line["ground_truth"]
 
 
+def test_rounds_are_limited_and_a_long_result_keeps_the_chosen_end(play):
+    limits = "max_user_turns=1", "max_tool_response_length=6", "tool_response_truncate_side=right"
+    lines = dumped(play(TOOLS, *ONE_STEP, *(f"rollout.multi_turn.{own}" for own in limits)))
+    assert max(len(said([line], "assistant")) for line in lines) == 2
+    cut = [turn["text"] for turn in said(lines, "tool") if "truncated" in turn["text"]]
+    assert cut and all(text.endswith("...(truncated)") for text in cut)
+
+
 def test_a_function_that_never_ends_is_ended_and_one_that_fails_is_left_out(play):
     assert {line["end"] for line in dumped(play(function("endless"), *ONE_STEP, *FEW))} == {"max_turns"}
     lines = dumped(run_dir := play(function("stumbling"), *ONE_STEP))

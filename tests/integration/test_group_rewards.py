@@ -61,6 +61,12 @@ def test_a_group_reward_sees_an_agents_turns(lab, agent_model, written):
     assert all(line["extras"]["score"] == len(line["turns"]) for line in lines)
 
 
+def test_takes_says_what_the_arguments_names_do_not(lab, written):
+    reward = written("def compute_score(**given):\n    return [len(given['completions'])] * 4")
+    lines = dumped(lab.run(*ONE_STEP, f"{OWN}.path={reward}", f"{OWN}.takes=trl_group"))
+    assert {line["extras"]["score"] for line in lines} == {4}
+
+
 FOR_VERL = """
 from verl.utils.reward_score import default_compute_score
 

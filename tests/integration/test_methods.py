@@ -99,6 +99,8 @@ def test_each_source_has_its_teacher_and_flat_groups_are_kept(lab, teacher, tmp_
     assert other["sampling/groups_kept"] == 4 and other["actor/grad_norm"] > 0
     with pytest.raises(UserError, match="No teacher has the key 'b'"):
         lab.run(*settings, "distillation.teacher_models.b.key=c")
+    with pytest.raises(UserError, match="No teacher has the key 'say 0'"):
+        lab.run(*settings, "distillation.teacher_key=question")
 
 
 def test_a_users_loss_sees_another_reference_the_teacher_and_the_entropy(lab, teacher, tmp_path):

@@ -10,9 +10,11 @@ import verl_ext
 from recipes.dapo.__main__ import main
 from tests.agents import dumped
 from tests.commands import assert_identical
+from tests.plans import tiny_plan
 from tests.task import metrics_of
 from verl_ext.cli import evaluate, runs
 from verl_ext.core.errors import UserError
+from verl_ext.data.curriculum import Streaks
 
 NO_VALIDATION = "data.val_max_samples=0", "trainer.dump_prompts=-1"
 # The task's reward varies for answers below 11 alone.
@@ -51,6 +53,13 @@ def test_the_curriculum_halves_the_work_and_repeats_across_workers_and_a_resume(
     assert metrics_of(steered)[-1]["sampling/resting_rows"] == 28
     first = "data.curriculum.enable=true", "trainer.total_training_steps=5", "data.dataloader_num_workers=1"
     assert_identical(steered, lab.run(*settings, first[0], run_dir=ray_lab.run(*settings, *first)))
+
+
+def test_decay_and_floor_set_a_dropped_rows_chance():
+    keys = "data.curriculum={enable: true, decay: 0.5, floor: 0.2}"
+    streaks = Streaks.decode(tiny_plan("none", keys).data.curriculum, None, 4)
+    streaks = streaks.after((row, False) for row in range(4) for _ in range(row))
+    assert [streaks.chance(row) for row in range(4)] == [1, 0.5, 0.25, 0.2]
 
 
 def test_a_transform_sees_the_epoch_and_new_data_says_where_it_goes_on(lab, tmp_path, caplog):

@@ -15,7 +15,8 @@ def test_a_batch_begins_with_what_the_engines_hold_and_its_own_results_size_the_
     launched = {}
     for one_in in (2, 12):
         admission = after_a_batch_that_kept_one_in_ten()
-        assert (first := admission.launch()) == range(80, 92)
+        first = admission.launch()
+        assert first == range(80, 92)
         for draw in first:
             admission.record(draw, draw % one_in == 0)
         launched[one_in] = len(admission.launch())

@@ -61,6 +61,18 @@ def test_losses_and_their_gradients(name):
     torch.testing.assert_close(torch.autograd.grad(loss, log_probs)[0], expected, atol=1e-7, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("key", "sign"), [("tau_pos", 1), ("tau_neg", -1)])
+def test_each_of_sapos_temperatures_acts_on_its_own_sign(key, sign):
+    def gradient(*settings):
+        algorithm = prepare(samples := answers(), "actor.policy_loss.loss_mode=sapo", *settings)
+        aggregation, log_probs = algorithm.aggregation(samples, alone), joined(samples, "new").requires_grad_()
+        loss = algorithm.policy_loss(samples, log_probs, log_probs, aggregation=aggregation, stats=Stats())
+        return torch.autograd.grad(loss, log_probs)[0], joined(samples, "advantages")
+
+    (plain, advantages), (steep, _) = gradient(), gradient(f"actor.{key}=5")
+    assert set(advantages[plain != steep].sign().tolist()) == {sign}
+
+
 def test_clip_cov_draws_its_share_from_the_range():
     prepare(samples := answers(), "algorithm.adv_estimator=remax")
     choose_tokens(samples, "new", "clip_cov", LossOptions(clip_cov_share=1, clip_cov_range=(0, 9)), alone)
