@@ -70,7 +70,7 @@ class Suite:
         for percent in KEEP_RATES:
             chosen[f"ours.counts.{percent}"] = partial(tiny_runs.sampling_counts, folder, percent / 100)
         for prompts in (8, 24, 80):
-            batch = f"data.train_batch_size={prompts}", "trainer.dump_prompts=0"
+            batch = f"data.train_batch_size={prompts}", "trainer.dump_prompts=-1"
             chosen[f"ours.batch.{prompts}"] = partial(ours.steps, folder, "short", self._data("short"), 3, *batch)
         for path in ("packed", "plain"):
             chosen[f"ours.4096.{path}"] = partial(self._as_a_worker, "long_answers.update", path == "packed", 3)
