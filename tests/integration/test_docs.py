@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from inspect import signature
 
 import pytest
 
@@ -19,7 +20,7 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/**/*.m
 
 def blocks(*languages):
     for page in PAGES:
-        for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
+        for language, text in re.findall(r"^ *```(\w+)\n(.*?)^ *```", page.read_text(), re.M | re.S):
             if language in languages:
                 yield page.name, text
 
@@ -77,7 +78,41 @@ def test_python_examples_run(text, lab, agent_model, model_folder, tmp_path):
         exec(compile(text, script, "exec"), names := {})
         for name, arguments in CALLS.items():
             assert name not in names or names[name](*arguments()) is not None
-        assert names.keys() & CALLS.keys(), "an example that nothing calls"
+        assert "compute_score" not in names or score(names, "It is 2") is not None
+        assert names.keys() & {*CALLS, "compute_score"}, "an example that nothing calls"
+
+
+def score(names, response, truth="2"):
+    offered = {"solution_str": response, "raw_response": response, "ground_truth": truth}
+    offered |= {"data_source": "default", "extra_info": {"unit": "days"}}
+    return names["compute_score"](**{name: offered[name] for name in signature(names["compute_score"]).parameters})
+
+
+def example_with(word):
+    [text] = [text for _, text in blocks("python") if word in text]
+    exec(text, names := {})
+    return names
+
+
+def test_the_code_reward_pays_only_for_passing_the_tests():
+    programs = "def double(x):\n    return 2 * x", "def double(x):\n    return x", "raise SystemExit"
+    answers = [*(f"Here:\n```python\n{program}\n```" for program in programs), "def double(x): return 2 * x"]
+    assert [score(example_with("python_tool"), own, "assert double(2) == 4") for own in answers] == [1, 0, 0, 0]
+
+
+def test_the_format_reward_pays_for_one_closed_block_at_the_start():
+    answers = "<think>a\nb</think>7<|im_end|>", "7", "<think>a", "<think></think>7", "<think>a</think><think>b</think>"
+    assert [score(example_with("<think>"), own) for own in answers] == [1, 0, 0, 0, 0]
+
+
+def test_links_lead_to_files_and_headings():
+    for page in PAGES:
+        for path, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if heading else []
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not heading or heading in anchors, f"{page.name}: {path}#{heading}"
 
 
 def _loss_inputs():
@@ -91,7 +126,6 @@ def _loss_inputs():
 
 CALLS = {
     "transform": lambda: [{"question": "1 + 1"}],
-    "compute_score": lambda: ["default", "It is 2", "2", {}],
     "advantage": lambda: [_loss_inputs()[0].advantages],
     "loss": _loss_inputs,
     "lookup": lambda: ["Tom"],
