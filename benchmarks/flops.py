@@ -36,7 +36,7 @@ def joined(parts: list[tuple[list[int], bool]]) -> TokenSequence:
 
 
 def of_steps(run_dir: str, steps: int) -> dict[str, list[int]]:
-    """From the dumps' text. An episode's template tokens are not in it, so its count is a little low."""
+    """From the dumps' text. It lacks the template's tokens between turns, so an episode's count is too low."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
     def sequence(answer: dict[str, Any]) -> TokenSequence:
