@@ -80,8 +80,9 @@ def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any
     transformers.logging.disable_progress_bar()
     try:
         with Generators(0):
+            # Left to itself, transformers replaces norms, activations and rotary embeddings with code from the hub.
             model, report = auto_class.from_pretrained(
-                path, output_loading_info=True, ignore_mismatched_sizes=True, **options
+                path, output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False, **options
             )
     except Exception as error:  # each format and quantiser has errors of its own
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -14,6 +14,7 @@ QUIET_LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",
     "TQ_LOGGING_LEVEL": "CRITICAL",
     "TQ_NUM_THREADS": "1",
+    "USE_HUB_KERNELS": "NO",  # or transformers would download and run code that no checkpoint records
 }
 _LONGEST_TEMPORARY_FOLDER = 32  # bytes; Ray adds up to 69
 
