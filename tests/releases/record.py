@@ -18,6 +18,21 @@ RUNS = {
     "lora": ["actor_rollout_ref.model.lora_rank=2", "actor_rollout_ref.actor.use_kl_loss=true"],
     "critic": ["algorithm.adv_estimator=gae", "data.transform.path=transform.py", "data.train_files=train.csv"],
 }
+# Format 1 had neither agents nor records. In each of these runs, some episodes fail.
+_RECORDED = ["trainer.record_episodes=true", "reward.custom_reward_function.name=fragile", "trainer.test_freq=2"]
+_AGENT = [
+    *_RECORDED,
+    "actor_rollout_ref.model.path=agent_model",
+    "data.max_prompt_length=80",
+    "data.max_response_length=120",
+    "actor_rollout_ref.rollout.multi_turn.max_turn_tokens=4",
+    "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=3",
+]
+RECORDED_RUNS = {
+    "judged": [*_RECORDED, "reward.custom_reward_function.reward_kwargs.key=${oc.env:JUDGE_KEY}"],
+    "tools": [*_AGENT, "actor_rollout_ref.rollout.agent.environment=agent.py:Counter"],
+    "function": [*_AGENT, "actor_rollout_ref.rollout.agent.function=agent.py:play"],
+}
 COMMON = [
     "actor_rollout_ref.model.path=/proc/self/cwd/model",  # an adapter records this, and it holds wherever they unpack
     "data.train_files=train.jsonl",
@@ -39,7 +54,32 @@ ROWS = [{"question": f"what is {n} + 1?", "answer": str(n + 1), "extra_info": {"
 FILES = {
     "train.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS),
     "train.csv": "question,answer\n" + "".join(f"{row['question']},{row['answer']}\n" for row in ROWS),
-    "reward.py": "import rules\n\ndef compute_score(solution_str, **_):\n    return rules.digits(solution_str) / 6\n",
+    "reward.py": """import rules
+
+def compute_score(solution_str, **_):
+    return rules.digits(solution_str) / 6
+
+def fragile(solution_str, **_):
+    if "a" in solution_str[:4] or "b" in solution_str[:4]:
+        raise ValueError("cannot parse this answer")
+    return 1 + len(set(solution_str)) / 6
+""",
+    "agent.py": """class Counter:
+    def reset(self, seed: int):
+        self.total = seed % 10
+        return f" from {self.total}"
+
+    def count(self, by: int) -> int:
+        self.total += by
+        return self.total
+
+async def play(task, chat):
+    plan = await chat.generate()
+    if "c" in plan.text[:2] or "d" in plan.text[:2]:
+        raise ValueError("cannot follow this plan")
+    chat.messages[:] = [{"role": "user", "content": f"now {task.seed % 10}"}]
+    await chat.generate()
+""",
     "rules.py": "def digits(text):\n    return sum(map(str.isdigit, text))\n\n"
     "def keep(v):\n    return max(v) > min(v)\n",
     "transform.py": "def transform(row):\n    return row | {'question': row['question'] + ' '}\n",
@@ -47,6 +87,9 @@ FILES = {
 MODEL = (
     "from tests.tiny import save_tiny; "
     "save_tiny('model', hidden_size=16, intermediate_size=16, head_dim=8, num_hidden_layers=1)"
+)
+AGENT_MODEL = MODEL.replace("tiny import save_tiny", "agents import save_agent").replace(
+    "save_tiny('model'", "save_agent('agent_model'"
 )
 VERL_KEYS = (
     "import json; from verl_ext.config import verl_keys as t; "
@@ -68,16 +111,19 @@ def record(commit):
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit]))) as source:
         source.extractall(code)
     work.mkdir()
+    variables = os.environ | {"PYTHONPATH": str(code), "JUDGE_KEY": "the-key-before-rotation"}
 
     def python(*arguments):
-        subprocess.run([sys.executable, *arguments], cwd=work, env=os.environ | {"PYTHONPATH": str(code)}, check=True)
+        subprocess.run([sys.executable, *arguments], cwd=work, env=variables, check=True)
 
     for name, text in FILES.items():
         (work / name).write_text(text)
     python("-c", MODEL)
     python("-c", VERL_KEYS)
-    for name, own in RUNS.items():
-        arguments = [*COMMON, *own, f"trainer.default_local_dir={name}"]
+    if has_agents := (code / "tests/agents.py").exists():
+        python("-c", AGENT_MODEL)
+    for name, settings in (RUNS | RECORDED_RUNS if has_agents else RUNS).items():
+        arguments = [*COMMON, *settings, f"trainer.default_local_dir={name}"]
         python("-m", "recipes.dapo", *arguments)
         (work / name / "latest_checkpointed_iteration.txt").write_text("2")
         (work / f"{name}.json").write_text(json.dumps(arguments))

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +38,7 @@ class Step:
 
 Estimator = Callable[[Step], None]
 GROUP_ARGUMENTS = "lengths", "extras"
+_WITH_PENALTY = {"overlong_reward", "overlong", "seq_reward", "seq_final_reward"}
 
 
 def by_group(advantages_of: Callable[..., Tensor], arguments: Collection[str] = ()) -> Estimator:
@@ -50,6 +50,7 @@ def by_group(advantages_of: Callable[..., Tensor], arguments: Collection[str] = 
             offered = {
                 "lengths": torch.tensor([summaries[key].response_length for key in group]),
                 "extras": [dict(summaries[key].reward.extras) for key in group],
+                "results": [summaries[key].reward for key in group],
             }
             rewards = torch.tensor(list(group.values()), dtype=torch.float64)
             values = torch.as_tensor(advantages_of(rewards, **{name: offered[name] for name in arguments}))
@@ -119,19 +120,32 @@ def gpg(step: Step) -> None:
 
 
 def gdpo(step: Step) -> None:
-    """Each part of the reward is normalised in its group, and only then are they added (Liu et al., 2026)."""
+    """Each part of the reward is normalised in its group, and only then are they added (Liu et al., 2026).
+
+    The overlong penalty is one more part, whose weight is its factor.
+    """
     normalised, weights = standardised if step.settings.divides_by_std else centred, step.settings.reward_weights
+    factor = 0 if weights.keys() & _WITH_PENALTY else step.settings.overlong_factor
 
-    def combined(rewards: Tensor, extras: list[dict[str, Any]]) -> Tensor:
-        parts = {name: rewards.new_tensor([reward_part(name, own) for own in extras]) for name in weights}
-        return torch.stack([weights[name] * normalised(part) for name, part in parts.items()]).sum(0)
+    def combined(rewards: Tensor, results: list[Reward]) -> Tensor:
+        parts = [weight * normalised(_gdpo_part(name, weight, results)) for name, weight in weights.items()]
+        if factor:
+            parts.append(factor * normalised(rewards.new_tensor([result.penalty / factor for result in results])))
+        return torch.stack(parts).sum(0)
 
-    by_group(combined, ["extras"])(step)
+    by_group(combined, ["results"])(step)
     whiten(step)
 
 
-def reward_part(name: str, extras: dict[str, Any]) -> float:
-    return metric_value(name, Reward(extras=extras), "algorithm.gdpo_reward_keys")
+def _gdpo_part(name: str, weight: float, results: list[Reward]) -> Tensor:
+    """A failed episode gets the worst value, which under a negative weight is the highest."""
+    scored = {number: reward_part(name, result) for number, result in enumerate(results) if not result.error}
+    worst = (max if weight < 0 else min)([0.0, *scored.values()])
+    return torch.tensor([scored.get(number, worst) for number in range(len(results))], dtype=torch.float64)
+
+
+def reward_part(name: str, reward: Reward) -> float:
+    return metric_value(name, reward, "algorithm.gdpo_reward_keys")
 
 
 def optimal_token_baseline(step: Step) -> None:

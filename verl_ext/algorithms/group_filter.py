@@ -50,20 +50,28 @@ class GroupFilter:
         rewards = [episode.reward for episode in group.counted]
         if not group.episodes:
             return Verdict.DROPPED
-        has_no_baseline = len(rewards) == 1 < len(group.episodes)
-        if has_no_baseline or all(reward.error for reward in rewards):
+        if not rewards or len(rewards) == 1 < len(group.episodes):  # no baseline is left
             return Verdict.FAILED
         if not self._settings:
             return Verdict.KEPT
+        if all(reward.error for reward in rewards):  # there are no metrics to compare
+            return Verdict.KEPT if len(rewards) == 1 else Verdict.ALL_WRONG
         values = final_rewards or [metric_value(self._settings.metric, reward) for reward in rewards]
         if self._rule(values) if self._rule else len(values) == 1 or varies(values):
             return Verdict.KEPT
-        outcomes = [_outcome(reward) for reward in rewards]
-        if max(outcomes) <= TOLERANCE:
-            return Verdict.ALL_WRONG
-        return Verdict.ALL_RIGHT if min(outcomes) >= 1 - TOLERANCE else Verdict.FLAT
+        return uniform_outcome(rewards) or Verdict.FLAT
+
+
+def uniform_outcome(rewards: Sequence[Reward]) -> Verdict | None:
+    """Whether the episodes are all wrong, all right, or equal in between. None if they differ."""
+    outcomes = [_outcome(reward) for reward in rewards]
+    if max(outcomes) <= TOLERANCE:
+        return Verdict.ALL_WRONG
+    if min(outcomes) >= 1 - TOLERANCE:
+        return Verdict.ALL_RIGHT
+    return None if varies(outcomes) else Verdict.FLAT
 
 
 def _outcome(reward: Reward) -> float:
     accuracy = reward.extras.get("acc")
-    return float(accuracy) if isinstance(accuracy, Real) else reward.score
+    return float(accuracy) if isinstance(accuracy, Real) else reward.score - reward.penalty

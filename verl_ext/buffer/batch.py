@@ -6,11 +6,12 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from numbers import Real
 
-from verl_ext.algorithms.group_filter import Verdict
+from verl_ext.algorithms.group_filter import Verdict, uniform_outcome
 from verl_ext.buffer.agent_tally import AgentTally
 from verl_ext.config.settings import BufferSettings
 from verl_ext.core.summaries import Group, Summary
 from verl_ext.data.curriculum import Streaks
+from verl_ext.rewards.failures import FailureScore, chance_failure
 
 
 class Batch:
@@ -32,8 +33,9 @@ class Batch:
         self.streaks: Streaks | None = None
         """The curriculum's, after this batch."""
         self._sources: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._examined: list[tuple[str, Summary]] = []
+        """Every episode that is not left out, with its data source."""
         self._agent = AgentTally()
-        self._sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._digests = {stage: hashlib.sha256() for stage in ("prompts", "tokens", "rewards")}
 
     @property
@@ -64,6 +66,27 @@ class Batch:
             self.dumped.append(group)
         if verdict is Verdict.KEPT:
             self.groups.append(replace(group, transcripts=[], record=None))
+            outcome = uniform_outcome([episode.reward for episode in group.counted])
+            if outcome and not self._settings.filtering:
+                self.counts[outcome] += 1
+
+    def score_failed_groups(self) -> None:
+        """In a group that failed as a whole, no sibling sets the score. The worst of the step's episodes does."""
+        unscored = {episode.draw for _, episode in self._examined}
+        unscored -= {episode.draw for _, episode in self._examined if not episode.reward.error}
+        if not unscored:
+            return
+        failure_score = FailureScore(episode.reward for _, episode in self._examined)
+
+        def scored(episode: Summary) -> Summary:
+            is_open = episode.draw in unscored and not episode.reward.left_out
+            return replace(episode, reward=failure_score.given_to(episode.reward)) if is_open else episode
+
+        self._examined = [(source, scored(episode)) for source, episode in self._examined]
+        self.groups, self.dumped = (
+            [replace(group, episodes=tuple(map(scored, group.episodes))) for group in groups]
+            for groups in (self.groups, self.dumped)
+        )
 
     def describe(self) -> str:
         counts = self.counts
@@ -79,7 +102,7 @@ class Batch:
         names = ["prompts_examined", *(verdict.value for verdict in Verdict), "skips", "tokens_wasted", "draws_redone"]
         names += ["left_out"]
         metrics: dict[str, float] = {f"sampling/{name}": counts[name] for name in names}
-        metrics |= {name: total / count for name, (total, count) in self._sums.items()} | self._agent.metrics()
+        metrics |= self._means() | self._agent.metrics()
         metrics |= {
             "sampling/tokens_generated": counts["tokens"] + counts["tokens_wasted"],
             "reward/failures": counts["failures"],
@@ -113,28 +136,30 @@ class Batch:
         return metrics
 
     def _observe(self, group: Group, episode: Summary) -> None:
+        reward = episode.reward
         self._agent.add(episode)
-        if episode.reward.by_chance and not self.inexact:
-            cause = "scoring timed out twice" if episode.reward.timeouts > 1 else "a tool or a judge failed"
-            self.inexact = f"{cause} at draw {group.draw}"
-        if episode.reward.left_out:
-            self.counts.update(left_out=1, timeouts=episode.reward.timeouts)
-            self.first_left_out = self.first_left_out or episode.reward.error
-            return
-        self.counts.update(failures=bool(episode.reward.error), timeouts=episode.reward.timeouts)
-        figures = {"sampling/truncated_share": float(episode.truncated)}
-        if episode.reward.error:
-            self.first_failure = self.first_failure or episode.reward.error
+        self.inexact = self.inexact or (f"{chance_failure(reward)} at draw {group.draw}" if reward.by_chance else None)
+        self.counts.update(timeouts=reward.timeouts)
+        if reward.left_out:
+            self.counts.update(left_out=1)
+            self.first_left_out = self.first_left_out or reward.error
         else:
-            figures["sampling/score_mean"] = episode.reward.score
+            self.counts.update(failures=bool(reward.error), failures_at_limit=reward.at_limit)
+            self.first_failure = self.first_failure or reward.error
+            self._examined.append((group.data_source, episode))
+
+    def _means(self) -> dict[str, float]:
+        """Over all the examined episodes. A failed one counts with the score that it was given."""
+        columns: defaultdict[str, list[float]] = defaultdict(list)
+        for source, episode in self._examined:
+            reward = episode.reward
+            figures = {"sampling/truncated_share": float(episode.truncated), "sampling/score_mean": reward.score}
             if self._settings.tallies_sources:
-                figures[f"source/{group.data_source}/score_mean"] = episode.reward.score
-                figures[f"source/{group.data_source}/response_length_mean"] = episode.response_length
+                figures[f"source/{source}/score_mean"] = reward.score
+                figures[f"source/{source}/response_length_mean"] = episode.response_length
             figures |= {
-                f"reward/{name}/mean": float(value)
-                for name, value in episode.reward.extras.items()
-                if isinstance(value, Real)
+                f"reward/{name}/mean": float(value) for name, value in reward.extras.items() if isinstance(value, Real)
             }
-        for name, value in figures.items():
-            self._sums[name][0] += value
-            self._sums[name][1] += 1
+            for name, value in figures.items():
+                columns[name].append(value)
+        return {name: sum(values) / len(values) for name, values in columns.items()}

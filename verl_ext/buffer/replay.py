@@ -84,6 +84,7 @@ class ReplayBuffer:
                     self._unneeded += batch.keys
                 if done or ran_out:
                     await self._clear()
+                    batch.score_failed_groups()
                     batch.counts.update(self._source.take_waste())
                     return batch if done else None
         except BaseException:
@@ -124,7 +125,7 @@ class ReplayBuffer:
         try:
             while entry.group is None or self._too_stale(entry):
                 entry.group = await self._source.produce(draw, transcribe)
-            scored = self._settings.judged_after_kl and any(not episode.reward.error for episode in entry.group.counted)
+            scored = self._settings.judged_after_kl and bool(entry.group.counted)
             entry.outcome = self._judge(entry.group, await self._source.final_rewards(entry.group) if scored else None)
         except Exception as error:
             entry.outcome = error  # it counts only if the cursor gets here
@@ -160,13 +161,13 @@ class ReplayBuffer:
         counts = self.batch.counts
         if 2 * counts["left_out"] > counts["answers"]:
             raise RewardFailures(
-                f"{counts['left_out']} of {counts['answers']} episodes failed outside the model, so the run stops. "
+                f"{counts['left_out']} of {counts['answers']} episodes were left out, so the run stops. "
                 f"The first failure:\n{self.batch.first_left_out}"
             )
-        if 2 * counts["failures"] > counts["answers"]:
+        if 2 * (counts["failures"] - counts["failures_at_limit"]) > counts["answers"]:
             raise RewardFailures(
-                f"Scoring failed for {counts['failures']} of {counts['answers']} answers, so the run stops. Fix the "
-                f"reward function or raise reward.timeout_s. The first failure:\n{self.batch.first_failure}"
+                f"Scoring failed for {counts['failures']} of {counts['answers']} answers, so the run stops. Make your "
+                f"code take any text, or raise its timeout_s. The first failure:\n{self.batch.first_failure}"
             )
 
     def _settles_for_less(self) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 IDENTITY, CONFIG, LOCK, REPORT = "run.json", "config.yaml", ".lock", "report.html"
 METRICS, DIGESTS, WARNINGS = "metrics.jsonl", "digests.jsonl", "warnings.jsonl"
 ROLLOUTS, VALIDATION = DUMP_FOLDERS = "rollouts", "validation"

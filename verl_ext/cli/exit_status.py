@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from verl_ext.core.errors import RunError
+from verl_ext.core.text import safe_message
 from verl_ext.system.signals import stopping_on_signals
 
 logger = logging.getLogger("verl_ext")
@@ -16,7 +17,7 @@ logger = logging.getLogger("verl_ext")
 class PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return prefix + super().format(record)
+        return prefix + safe_message(super().format(record))
 
 
 def configure_logging() -> None:

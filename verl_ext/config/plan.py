@@ -13,6 +13,7 @@ from verl_ext.config.correction import correction_settings
 from verl_ext.config.inputs import Inputs
 from verl_ext.config.keys import flatten
 from verl_ext.config.resolved import locate_model, resolve_config
+from verl_ext.core.redaction import known_secrets
 from verl_ext.core.sampling import Sampling
 
 
@@ -70,6 +71,8 @@ class Plan(Inputs):
             training=self._group(rollout),
             validation=self._group(rollout.val_kwargs),
             seed=self.seed if rollout.seed is None else rollout.seed,
+            setup_seed=self.seed,
+            secrets=known_secrets(),
             ignore_eos=rollout.ignore_eos,
             stop=tuple(rollout.stop),
             stop_ids=tuple(rollout.stop_token_ids),
@@ -88,12 +91,14 @@ class Plan(Inputs):
             estimator=algorithm.kl_penalty, coefficient=control.kl_coef, target=target, horizon=control.horizon
         )
         kl_loss = s.KlTerm(estimator=actor.kl_loss_type, coefficient=actor.kl_loss_coef)
+        overlong = self.config.reward.reward_kwargs.overlong_buffer_cfg
         keys, loss = algorithm.gdpo_reward_keys or [], actor.policy_loss
         weights = dict(zip(keys, algorithm.gdpo_reward_weights or [1.0] * len(keys), strict=False))
         return s.AlgorithmSettings(
             distillation=_distillation(self.config.distillation) if self.config.distillation.enabled else None,
             has_own_reference=self.has_own_reference,
             reward_weights=weights if algorithm.adv_estimator == "gdpo" else {},
+            overlong_factor=overlong.penalty_factor if overlong.enable else 0.0,
             loss_options=s.LossOptions(
                 tau=(actor.tau_pos, actor.tau_neg),
                 clip_cov_share=loss.clip_cov_ratio,

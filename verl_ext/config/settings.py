@@ -224,6 +224,10 @@ class RolloutSettings(Settings):
     training: GroupSettings
     validation: GroupSettings
     seed: int
+    setup_seed: int
+    """Of the problems that environments pose."""
+    secrets: dict[str, str]
+    """Values that must reach no message or dump, each with the text that replaces it."""
     ignore_eos: bool
     stop: tuple[str, ...]
     stop_ids: tuple[int, ...]
@@ -304,6 +308,8 @@ class AlgorithmSettings(Settings):
     has_own_reference: bool
     reward_weights: dict[str, float]
     """By the name of an extra, for `gdpo`."""
+    overlong_factor: float
+    """0 without overlong shaping."""
     loss_options: LossOptions
     filter: FilterSettings | None
     estimator: str | UserCode

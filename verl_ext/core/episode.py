@@ -92,6 +92,14 @@ class Reward:
     timeouts: int = 0
     left_out: bool = False
     """Whether, because of the error, the episode counts neither in the loss nor in its group's baseline."""
+    outage: bool = False
+    """Whether the error was a service's, and so cannot be the answer's doing."""
+    retry_after_s: float = 0.0
+    """The pause that this service asked for."""
+    at_limit: bool = False
+    """Whether the error followed a turn that was refused at a limit. Untrained models often cause that."""
+    penalty: float = 0.0
+    """The part of the score that overlong shaping contributed."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,7 @@ class Episode:
 
     segments: list[Segment] = field(default_factory=lambda: [Segment()])
     end: str = "stop"
-    """Why it ended: `stop` by itself, `length` or `max_turns` at a limit, or `failed` outside the policy."""
+    """Why it ended: `stop` by itself, `length` or `max_turns` at a limit, or `failed` in the user's code."""
     reward: Reward = field(default_factory=Reward)
     unscored: Any = None
     """What the reward is to be asked, while that waits for the siblings."""

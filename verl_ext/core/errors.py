@@ -1,5 +1,7 @@
 """The ways in which a run ends early, each with its exit status."""
 
+from verl_ext.core.text import safe_message
+
 
 class RunError(Exception):
     """A failure whose message says everything, so it is shown without a traceback.
@@ -9,6 +11,9 @@ class RunError(Exception):
     """
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return safe_message(super().__str__())
 
 
 class UserError(RunError):

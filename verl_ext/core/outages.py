@@ -1,44 +1,97 @@
-"""Telling a failure of the infrastructure from an error that the model should hear of."""
+"""Telling an outage of a service from a failure that the model's answer may have caused."""
 
 import errno
 import socket
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
 
+LONGEST_PAUSE_S = 300.0
 _OUT_OF_SOMETHING = {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
-_STATUS = "status", "status_code"
-_UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
+_UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT}
+# By name, since the classes of requests, httpx, urllib3 and aiohttp do not derive from Python's ConnectionError.
+_CONNECTION_ERRORS = {
+    *("ConnectionError", "ConnectError", "ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError"),
+    *("ConnectTimeout", "ConnectTimeoutError", "ConnectionTimeoutError"),
+}
 
 
 @dataclass
 class Failure(Exception):
-    """Something outside the policy went wrong, so the episode says nothing about the policy."""
+    """An episode could not be played to its end."""
 
     message: str
     may_pass: bool
     """Whether playing the episode again could help."""
     by_chance: bool = True
     """Whether another run might not meet it."""
+    outage: bool = False
+    """Whether a service was down. Every other failure counts against the model."""
+    retry_after_s: float = 0.0
+    at_limit: bool = False
+    """Whether it followed a turn that was refused at one of the episode's limits."""
 
-    def __reduce__(self) -> tuple[type, tuple[str, bool, bool]]:
-        return Failure, (self.message, self.may_pass, self.by_chance)
-
-
-def is_outage(error: BaseException | None) -> bool:
-    """HTTP clients wrap the system's errors in their own, so the causes count too."""
-    seen = list[BaseException]()
-    while error and error not in seen:
-        statuses = [getattr(own, name, None) for own in (error, getattr(error, "response", None)) for name in _STATUS]
-        if (
-            isinstance(error, ConnectionError | TimeoutError | MemoryError | socket.gaierror)
-            or (isinstance(error, OSError) and error.errno in _OUT_OF_SOMETHING | _UNREACHABLE)
-            or any(isinstance(status, int) and (status == 429 or 500 <= status < 600) for status in statuses)
-        ):
-            return True
-        seen.append(error)
-        error = error.__cause__ if error.__suppress_context__ else error.__context__
-    return False
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Failure, astuple(self)
 
 
-def pause_before(attempt: int) -> float:
+def is_outage(error: BaseException) -> bool:
+    """A failed connection, or HTTP 408, 429 or 5xx. A slow reply is none: a long answer can cause that."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_outage, error.exceptions))
+    return any(_is_failed_connection(cause) or _has_outage_status(cause) for cause in _causes(error))
+
+
+def is_transient(error: BaseException) -> bool:
+    """An outage, a timeout, or a lack of memory or disk: another attempt may succeed."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_transient, error.exceptions))
+    return is_outage(error) or any(
+        isinstance(cause, TimeoutError | MemoryError)
+        or (isinstance(cause, OSError) and cause.errno in _OUT_OF_SOMETHING)
+        for cause in _causes(error)
+    )
+
+
+def retry_after(error: BaseException) -> float:
+    """The seconds that the server asked for in its `Retry-After` header, or 0."""
+    for cause in _causes(error):
+        for holder in (cause, getattr(cause, "response", None)):
+            with suppress(AttributeError, KeyError, TypeError, ValueError):
+                text = str(holder.headers["Retry-After"])  # type: ignore[union-attr]
+                is_date = text[:1].isalpha()
+                return max(parsedate_to_datetime(text).timestamp() - time.time() if is_date else float(text), 0)
+    return 0.0
+
+
+def pause_before(attempt: int, retry_after_s: float = 0.0) -> float:
     """In seconds, for attempt 1 and later ones."""
-    return min(0.25 * 2**attempt, 30.0)
+    return min(max(min(0.25 * 2**attempt, 30.0), retry_after_s), LONGEST_PAUSE_S)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """HTTP clients wrap the system's errors in their own."""
+    seen = list[BaseException]()
+    while error is not None and error not in seen:
+        seen.append(error)
+        yield error
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def _is_failed_connection(error: BaseException) -> bool:
+    if isinstance(error, BrokenPipeError):  # as when a program that the model wrote does not read its input
+        return False
+    return (
+        isinstance(error, socket.gaierror)
+        or (isinstance(error, OSError) and error.errno in _UNREACHABLE)
+        or any(kind.__name__ in _CONNECTION_ERRORS for kind in type(error).__mro__)
+    )
+
+
+def _has_outage_status(error: BaseException) -> bool:
+    holders = error, getattr(error, "response", None)
+    statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code")]
+    return any(isinstance(status, int) and (status in (408, 429) or 500 <= status < 600) for status in statuses)

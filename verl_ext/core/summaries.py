@@ -14,7 +14,7 @@ class Summary:
     draw: int
     sibling: int = 0
     reward: Reward
-    """With the extras that are numbers. If scoring failed, the score and extras are those of the worst sibling."""
+    """With the extras that are numbers."""
     prompt_length: int
     response_length: int
     """Tokens that the policy sampled."""

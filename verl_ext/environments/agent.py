@@ -1,4 +1,4 @@
-"""An episode of several turns: played again if the infrastructure fails, left out if it keeps failing, and scored."""
+"""An episode of several turns: played again after a failure that may pass, and then scored."""
 
 import asyncio
 import logging
@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from verl_ext.config.settings import RewardSettings
-from verl_ext.core.episode import Reward
+from verl_ext.core.episode import Episode, Reward
 from verl_ext.core.outages import Failure, pause_before
 from verl_ext.core.task import Task
-from verl_ext.core.text import printable
+from verl_ext.core.text import safe_message
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.base import Environment, Policy
 from verl_ext.environments.conversation import Conversation, Exchange
@@ -18,9 +18,9 @@ from verl_ext.environments.dialect import Dialect
 from verl_ext.environments.hosting.requests import Conclusion
 from verl_ext.environments.hosting.sessions import Hosts, Session
 from verl_ext.environments.judging import reward_request
+from verl_ext.rewards.overlong import shaped
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scorer import Scorer
-from verl_ext.rewards.scoring import shaped
 
 logger = logging.getLogger(__name__)
 
@@ -42,22 +42,36 @@ class Agent:
     async def play(self, task: Task, policy: Policy) -> None:
         if not task.is_played:
             return await self._other.play(task, policy)
-        retries, seconds = 0, 0.0
-        for attempt in range(self._dialect.settings.retries + 1):
-            await asyncio.sleep(pause_before(attempt) if attempt else 0)
+        retries, seconds, most_retries = 0, 0.0, self._dialect.settings.retries
+        for attempt in range(most_retries + 1):
             conversation = Conversation(self._dialect, task, policy)
-            with closing(Session(self._hosts, policy.seed)) as session:
+            with closing(Session(self._hosts, policy.seed, policy.setup_seed)) as session:
                 outcome = await self._outcome(task, conversation, session)
                 retries, seconds = retries + session.retries.total(), seconds + session.seconds
-                if isinstance(outcome, Failure) and outcome.may_pass and attempt < self._dialect.settings.retries:
-                    self._warn_once(outcome)
-                    continue
-                exchanges = conversation.conclude(retries + attempt, seconds)
-                if isinstance(outcome, Conclusion) and exchanges:
-                    await self._score(task, policy, exchanges[-1], outcome)
-                else:
-                    _leave_out(task, policy, outcome if isinstance(outcome, Failure) else self._silence(conversation))
-                return
+                if not (isinstance(outcome, Failure) and outcome.may_pass and attempt < most_retries):
+                    return await self._conclude(task, policy, conversation, outcome, retries + attempt, seconds)
+            self._warn_once(outcome)
+            await asyncio.sleep(pause_before(attempt + 1, outcome.retry_after_s))
+
+    async def _conclude(
+        self,
+        task: Task,
+        policy: Policy,
+        conversation: Conversation,
+        outcome: Conclusion | Failure,
+        retries: int,
+        seconds: float,
+    ) -> None:
+        episode, has_failed = policy.episode, isinstance(outcome, Failure)
+        extras = None if isinstance(outcome, Failure) else outcome.extras
+        scores_itself = bool(extras) and bool(self._dialect.settings.function or not self._reward.is_given)
+        exchanges = conversation.conclude(retries, seconds, has_failed, is_judged=not (has_failed or scores_itself))
+        if isinstance(outcome, Failure) or not exchanges:
+            _fail(task, episode, outcome if isinstance(outcome, Failure) else self._silence(conversation))
+        elif extras and scores_itself:
+            episode.reward = shaped(extras["score"], extras, self._reward.overlong, len(episode.sampled))
+        else:
+            await self._scorer.submit(episode, agent_request(task, policy, self._dialect, exchanges[-1], outcome))
 
     async def _outcome(self, task: Task, conversation: Conversation, session: Session) -> Conclusion | Failure:
         try:
@@ -75,15 +89,8 @@ class Agent:
     def _warn_once(self, failure: Failure) -> None:
         if not self._has_warned:
             self._has_warned, lines = True, failure.message.splitlines()
-            text = printable(" ".join(dict.fromkeys([lines[0], lines[-1]])))
+            text = safe_message(" ".join(dict.fromkeys([lines[0], lines[-1]])))
             logger.warning("%s The episode is played again; perf/agent_retries counts such cases.", text)
-
-    async def _score(self, task: Task, policy: Policy, last: Exchange, conclusion: Conclusion) -> None:
-        own, episode = conclusion.extras, policy.episode
-        if own and (self._dialect.settings.function or not self._reward.is_given):
-            episode.reward = shaped(own["score"], own, self._reward.overlong, len(episode.sampled))
-        else:
-            await self._scorer.submit(episode, agent_request(task, policy, self._dialect, last, conclusion))
 
 
 def agent_request(
@@ -98,7 +105,11 @@ def agent_request(
     return replace(request, conversation=messages, environment_extras=conclusion.extras)
 
 
-def _leave_out(task: Task, policy: Policy, failure: Failure) -> None:
-    error = f"On {task.where}: {failure.message}"
-    policy.episode.end = "failed"
-    policy.episode.reward = Reward(error=error, by_chance=failure.by_chance, left_out=True)
+def _fail(task: Task, episode: Episode, failure: Failure) -> None:
+    episode.end = episode.end if failure.at_limit else "failed"
+    episode.reward = Reward(
+        error=f"On {task.where}: {failure.message}",
+        by_chance=failure.by_chance,
+        outage=failure.outage,
+        at_limit=failure.at_limit,
+    )

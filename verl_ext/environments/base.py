@@ -11,7 +11,9 @@ class Policy(Protocol):
 
     episode: Episode
     seed: int
-    """This episode's own; all its randomness is to be derived from it."""
+    """This episode's own; all its randomness is to be derived from it, but for the problem that it faces."""
+    setup_seed: int
+    """For that problem. Its siblings have the same, so that their rewards can be compared."""
 
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
         """Fill in the turn's answer, and how that ended. `goes_on` says that another turn may follow it."""

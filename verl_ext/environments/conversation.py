@@ -40,6 +40,14 @@ class Exchange:
     calls: list[tuple[str, Call]] = field(default_factory=list)
     """With their ids."""
     thought_of_a_call: bool = False
+    request: str = ""
+    """All that was asked. Identical requests have the same."""
+    repeat: int = 0
+    """How many identical requests came before it."""
+    replies_before: int = 0
+    """How many turns had been answered when it was asked. Requests that are sent together have the same."""
+    is_delivered: bool = True
+    """Whether the agent got it. A client of the endpoint may give up waiting."""
 
     @property
     def reply(self) -> Reply:
@@ -75,6 +83,10 @@ class Conversation:
         most = self._settings.max_turns or (MOST_TURNS if self._settings.function else None)
         return most is None or self._asked.total() < most
 
+    @property
+    def has_delivered_turn(self) -> bool:
+        return any(exchange.is_delivered for exchange in self._exchanges)
+
     def has_room_after(self, exchange: Exchange) -> bool:
         return self._room(exchange.turn) > len(exchange.turn.answer.tokens)
 
@@ -94,6 +106,8 @@ class Conversation:
             self._numbered += 1
         else:
             turn.seed = derive_seed(self._policy.seed, "request", content, self._asked[content])
+        exchange.request, exchange.repeat, exchange.replies_before = content, self._asked[content], len(self._exchanges)
+        exchange.is_delivered = in_order
         self._asked[content] += 1
         place = len(exchange.chain) - 1 if exchange.number is None else exchange.number
         turn.max_tokens = min(room, question.max_tokens or room, caps[min(place, len(caps) - 1)] if caps else room)
@@ -102,9 +116,16 @@ class Conversation:
         self._exchanges.append(exchange)
         return exchange
 
-    def conclude(self, retries: int, seconds: float) -> list[Exchange]:
-        """Write the episode, and return the exchanges in its order."""
+    def conclude(
+        self, retries: int, seconds: float, has_failed: bool = False, is_judged: bool = True
+    ) -> list[Exchange]:
+        """Write the episode, and return the exchanges in its order. If a reward judges it, the last asked ends it."""
+        if self.has_delivered_turn and not has_failed:  # otherwise the turn that never arrived may be to blame
+            seen = {earlier for exchange in self._exchanges if exchange.is_delivered for earlier in exchange.chain}
+            self._exchanges = [exchange for exchange in self._exchanges if exchange in seen]
         episode, exchanges, shown = self._policy.episode, self._in_order(), []
+        if exchanges and is_judged:
+            exchanges = _ending_with_last_asked(exchanges)
         for exchange in exchanges:
             shown += self._shown(exchange, segment=episode.add(exchange.turn))
         failures = Counter(self.mistakes.values())
@@ -203,6 +224,17 @@ class Conversation:
         own = {"role": "assistant", "text": text, "trained": True, "tokens": len(tokens)}
         calls = [{"name": call.name, "arguments": call.arguments} for call in exchange.reply.tool_calls]
         return [line | {"segment": segment} for line in [*lines, own | ({"calls": calls} if calls else {})]]
+
+
+def _ending_with_last_asked(exchanges: list[Exchange]) -> list[Exchange]:
+    """Among requests that were sent together the content decides, and among one request's choices the first counts."""
+    latest = max(exchange.replies_before for exchange in exchanges)
+    together = [exchange for exchange in exchanges if exchange.replies_before == latest]
+    last = min((twin for twin in together if twin.request == together[-1].request), key=lambda twin: twin.repeat)
+    if last is exchanges[-1]:
+        return exchanges
+    root = last.chain[0]
+    return sorted(exchanges, key=lambda exchange: (exchange.chain[0] is root, exchange is last))
 
 
 def _gist(message: Message) -> str:

@@ -1,11 +1,14 @@
 """OpenAI's chat completions, served by the policy to episodes' own processes. A key belongs to one episode."""
 
 import asyncio
+import hashlib
 import json
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
@@ -20,12 +23,52 @@ MOST_CHOICES = 128
 MODEL = "policy"
 _FOLLOWED = {"messages", "tools", "max_tokens", "max_completion_tokens", "stop", "n", "stream", "stream_options"}
 _HARMLESS = {"model", "user", "metadata", "store"}
+_RETRY_COUNT = "x-stainless-retry-count"
+"""The header in which OpenAI's clients number their attempts."""
 Sample = Callable[[Question], Awaitable[Exchange | None]]
+
+
+@dataclass
+class _Completion:
+    """The turns that answer one request, however often the client sends it."""
+
+    exchanges: asyncio.Future[list[Exchange | None]]
+    connection: asyncio.BaseTransport | None
+    """Of the latest attempt."""
+    is_delivered: bool = False
+
+    @property
+    def is_abandoned(self) -> bool:
+        return not self.is_delivered and not _is_open(self.connection)
+
+
+class _Completions:
+    """Of one episode. A retry gets the turns of the first attempt, so that none is trained that the agent never saw."""
+
+    def __init__(self, sample: Sample) -> None:
+        self._sample = sample
+        self._by_body: defaultdict[bytes, list[_Completion]] = defaultdict(list)
+
+    async def answer(self, request: web.Request, question: Question, count: int) -> list[Exchange | None]:
+        connection, identical = request.transport, self._by_body[hashlib.sha256(await request.read()).digest()]
+        completion = next((earlier for earlier in identical if earlier.is_abandoned), None)
+        if not completion and identical and request.headers.get(_RETRY_COUNT, "0") != "0":
+            completion = identical[-1]
+        if not completion:
+            completion = _Completion(asyncio.gather(*(self._sample(question) for _ in range(count))), connection)
+            identical.append(completion)
+        completion.connection = connection
+        exchanges = await asyncio.shield(completion.exchanges)
+        if _is_open(connection):
+            completion.is_delivered = True
+            for exchange in filter(None, exchanges):
+                exchange.is_delivered = True
+        return exchanges
 
 
 class Endpoint:
     def __init__(self) -> None:
-        self._episodes: dict[str, Sample] = {}
+        self._episodes: dict[str, _Completions] = {}
         self._ignored: set[str] = set()
         application = web.Application(client_max_size=MOST_BYTES, middlewares=[self._guard])
         application.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", _models)])
@@ -41,7 +84,7 @@ class Endpoint:
 
     @contextmanager
     def serving(self, sample: Sample) -> Iterator[str]:
-        self._episodes[key := secrets.token_urlsafe(32)] = sample
+        self._episodes[key := secrets.token_urlsafe(32)] = _Completions(sample)
         try:
             yield key
         finally:
@@ -61,7 +104,7 @@ class Endpoint:
             return _error(404, "Only POST /v1/chat/completions and GET /v1/models are served.")
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        sample, body = self._episodes[_key(request)], await _body(request)
+        completions, body = self._episodes[_key(request)], await _body(request)
         stop, count = body.get("stop", []), body.get("n", 1)
         if not (isinstance(count, int) and 1 <= count <= MOST_CHOICES):
             raise BadRow(f"'n' must be from 1 to {MOST_CHOICES}.")
@@ -72,7 +115,7 @@ class Endpoint:
             max_tokens=body.get("max_completion_tokens", body.get("max_tokens")),
             stop=tuple(stop) if isinstance(stop, list) else (stop,),
         )
-        exchanges = await asyncio.gather(*(sample(question) for _ in range(count)))
+        exchanges = await completions.answer(request, question, count)
         choices = [_choice(number, exchange) for number, exchange in enumerate(exchanges)]
         turns = [exchange.turn for exchange in exchanges if exchange]
         read, written = len(turns[0].context()[0]) if turns else 0, sum(len(turn.answer.tokens) for turn in turns)
@@ -92,6 +135,10 @@ class Endpoint:
         if new := sorted(names - self._ignored):
             self._ignored.update(new)
             logger.warning("The agent's requests set %.200r, without effect: the run decides how to sample.", new)
+
+
+def _is_open(connection: asyncio.BaseTransport | None) -> bool:
+    return connection is not None and not connection.is_closing()
 
 
 def _key(request: web.Request) -> str:

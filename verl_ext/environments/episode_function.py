@@ -27,15 +27,14 @@ class EpisodeFunction:
     async def run(self, task: Task, conversation: Conversation, session: Session) -> Conclusion:
         await session.open()
         turns = _Turns(conversation, session)
-        own = AgentTask(task.row, task.ground_truth, derive_seed(session.seed, "task") % 2**32, task.messages)
+        episode_seed = derive_seed(session.seed, "task") % 2**32
+        own = AgentTask(task.row, task.ground_truth, session.setup_seed % 2**32, task.messages, episode_seed)
         session.on_request = turns.for_chat
         try:
             with self._endpoint.serving(turns.for_endpoint) as key:
                 return await turns.during(Play(own, self._endpoint.url, key))
         except Failure as failure:
-            if conversation.limit and not failure.by_chance:  # it tripped over an empty reply: the model's doing
-                return Conclusion()
-            raise
+            raise replace(failure, at_limit=bool(conversation.limit) and not failure.by_chance) from None
 
 
 class _Turns:
@@ -53,8 +52,11 @@ class _Turns:
         try:
             while not playing.done() and not self._error:
                 if self._refusals > MOST_TURNS:
-                    return Conclusion()
+                    raise Failure(f"{_WHO} kept asking for turns that were refused.", may_pass=False, by_chance=False)
                 await self._next_change()
+            has_failed = playing.done() and playing.exception()
+            if self._sampling and not self._error and (has_failed or not self._conversation.has_delivered_turn):
+                await asyncio.wait(self._sampling)  # or an answer that outlasts its client's patience would escape
             if self._error:
                 raise self._error
             return playing.result()

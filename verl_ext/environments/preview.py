@@ -31,6 +31,8 @@ class Preview(NamedTuple):
 
 
 class _Scripted:
+    setup_seed = 0
+
     def __init__(self, dialect: Dialect) -> None:
         self.episode, self.seed, self.text, self._dialect = Episode(), 0, "", dialect
 

@@ -6,8 +6,10 @@ from dataclasses import asdict, replace
 from itertools import zip_longest
 from typing import Any
 
+from verl_ext.checkpoint.names import FORMAT_VERSION
 from verl_ext.core.episode import Activity, Episode, Reward, Turn
 from verl_ext.core.errors import RunError
+from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.task import Task
 from verl_ext.environments.base import Policy
 
@@ -15,7 +17,8 @@ from verl_ext.environments.base import Policy
 def record_of(task: Task, episodes: dict[int, Episode]) -> str:
     """One line of JSON, with the episodes by their seed. Sampled tokens serve only to find where a replay departs."""
     own = {str(seed): _episode_record(task, episode) for seed, episode in episodes.items()}
-    return json.dumps({"draw": task.draw, "prompt": _checksum(task), "episodes": own}, separators=(",", ":"))
+    line = {"draw": task.draw, "format": FORMAT_VERSION, "prompt": _checksum(task), "episodes": own}
+    return json.dumps(line, separators=(",", ":"))
 
 
 def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
@@ -32,7 +35,7 @@ def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
     ]
     activity = episode.activity and asdict(replace(episode.activity, retries=0, seconds=0.0))
     ending = {"end": episode.end, "text": episode.text, "shown": episode.shown}
-    return {"turns": turns, "reward": asdict(episode.reward), "activity": activity} | ending
+    return {"turns": turns} | without_known_secrets({"reward": asdict(episode.reward), "activity": activity} | ending)
 
 
 def _checksum(task: Task) -> int:

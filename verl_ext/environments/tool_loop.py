@@ -10,6 +10,7 @@ from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
 
 from verl_ext.core.outages import Failure, pause_before
+from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.core.text import encodable
@@ -108,14 +109,15 @@ class ToolLoop:
         while True:
             try:
                 async with self._running:
-                    return await session.ask(use, f"The tool '{use.name}'")
+                    result = await session.ask(use, f"The tool '{use.name}'")
+                return replace(result, text=without_known_secrets(result.text)) if result.mistake else result
             except Failure as failure:
                 if not failure.may_pass or not session.is_intact or self._kinds[use.name] == "method":
                     raise
                 if session.retries[use.seed] == self._settings.retries:
                     raise replace(failure, may_pass=False) from None
-            session.retries[use.seed] += 1
-            await asyncio.sleep(pause_before(session.retries[use.seed]))
+                session.retries[use.seed] += 1
+                await asyncio.sleep(pause_before(session.retries[use.seed], failure.retry_after_s))
 
 
 def shortened(text: str, length: int | None, side: str) -> str:

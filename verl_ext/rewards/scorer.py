@@ -1,6 +1,9 @@
 """Scoring episodes: in killable processes, or in this one where a debugger can reach the reward."""
 
 import asyncio
+import itertools
+import logging
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,6 +24,9 @@ from verl_ext.system.timeline import span
 if TYPE_CHECKING:  # it needs torch
     from verl_ext.rewards.model_worker import RewardModelWorker
 
+logger = logging.getLogger(__name__)
+_REPORTED_PAUSE_S = 10
+
 
 class Scorer:
     def __init__(self, settings: RewardSettings, models: "Sequence[RewardModelWorker]" = ()) -> None:
@@ -28,6 +34,7 @@ class Scorer:
         handler = partial(Scoring, settings)
         self.pool = ProcessPool(handler, settings.processes, settings.timeout_s, "scoring", "reward.timeout_s")
         self._places = asyncio.Semaphore(settings.concurrency) if settings.concurrency else nullcontext()
+        self._quiet_until = 0.0
 
     async def start(self) -> None:
         if self._settings.processes:
@@ -49,7 +56,8 @@ class Scorer:
 
     async def complete(self, siblings: Iterable[Episode]) -> None:
         if waiting := [episode for episode in siblings if episode.unscored]:
-            for episode, reward in zip(waiting, await self.score_all([own.unscored for own in waiting]), strict=True):
+            rewards = await self._score_group([episode.unscored for episode in waiting])
+            for episode, reward in zip(waiting, rewards, strict=True):
                 episode.reward, episode.unscored = reward, None
 
     async def score(self, request: RewardRequest) -> Reward:
@@ -62,33 +70,50 @@ class Scorer:
                 model = self._models[requests[0].task.draw % len(self._models)]  # siblings end together: a batch
                 scores = await together(model.score(request.messages) for request in requests)
                 requests = [replace(own, model_score=score) for own, score in zip(requests, scores, strict=True)]
-            for attempt in range(self._settings.retries + 1):
-                if attempt:
-                    await asyncio.sleep(pause_before(attempt))
+            for attempt in itertools.count(1):
                 async with self._places:
-                    rewards = await self._attempt(requests)
-                if not any(map(_is_outage, rewards)):
+                    rewards, retries = await self._attempt(requests)
+                if attempt > retries:
                     break
-        rule = self._settings.on_failure
-        return [
-            replace(own, left_out=rule == "leave_out" or (rule == "auto" and _is_outage(own))) if own.error else own
-            for own in rewards
-        ]
+                await asyncio.sleep(self._pause(attempt, max(reward.retry_after_s for reward in rewards)))
+        return rewards
 
-    async def _attempt(self, requests: list[RewardRequest]) -> list[Reward]:
+    async def _score_group(self, requests: list[RewardRequest]) -> list[Reward]:
+        """One answer can break the call for all. Then each is tried alone, and those that pass are scored together."""
+        rewards = await self.score_all(requests)
+        if len(requests) == 1 or not all(reward.error and not reward.outage for reward in rewards):
+            return rewards
+        alone = await together(map(self.score, requests))
+        harmless = [number for number, reward in enumerate(alone) if not reward.error]
+        if not 0 < len(harmless) < len(requests):
+            return rewards
+        again = dict(zip(harmless, await self.score_all([requests[number] for number in harmless]), strict=True))
+        return [again.get(number, reward) for number, reward in enumerate(alone)]
+
+    async def _attempt(self, requests: list[RewardRequest]) -> tuple[list[Reward], int]:
+        """With the number of retries that this kind of outcome deserves."""
         if not self._settings.processes:
-            return await self._scoring.begin(requests)
+            return (rewards := await self._scoring.begin(requests)), self._retries_after(rewards)
         outcome, task = await self.pool.call(requests), requests[0].task
-        rewards = outcome.result
-        if outcome.timed_out:
-            rewards = [Reward(error=f"Scoring row {task.row_index} timed out.", by_chance=True)] * len(requests)
-        elif outcome.death:
-            rewards = [Reward(error=f"The scoring process {outcome.death}, on {task.where}.")] * len(requests)
-        return [replace(reward, timeouts=outcome.timeouts) for reward in rewards]
+        if outcome.timed_out or outcome.death:  # the pool has retried it
+            cause = f"The scoring process {outcome.death}," if outcome.death else "Scoring timed out"
+            failed = Reward(error=f"{cause} on {task.where}.", by_chance=True, timeouts=outcome.timeouts)
+            return [failed] * len(requests), 0
+        rewards = [replace(reward, timeouts=outcome.timeouts) for reward in outcome.result]
+        return rewards, self._retries_after(rewards)
 
+    def _retries_after(self, rewards: list[Reward]) -> int:
+        """A timeout that the reward itself raises gets one more attempt, as a missed deadline does."""
+        if any(reward.outage for reward in rewards):
+            return self._settings.retries
+        return min(self._settings.retries, int(any(reward.by_chance for reward in rewards)))
 
-def _is_outage(reward: Reward) -> bool:
-    return reward.by_chance and reward.timeouts < MAX_TIMEOUTS
+    def _pause(self, attempt: int, retry_after_s: float) -> float:
+        seconds = pause_before(attempt, retry_after_s)
+        if seconds >= _REPORTED_PAUSE_S and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + seconds
+            logger.warning("The reward's service is down or busy. Trying again in %.0f s.", seconds)
+        return seconds
 
 
 async def try_reward(settings: RewardSettings, task: Task, group_size: int = 1) -> Reward:

@@ -14,15 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from verl_ext.config.settings import Overlong, RewardPart, RewardSettings
+from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
-from verl_ext.core.outages import is_outage
+from verl_ext.core.outages import is_outage, is_transient, retry_after
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.values import as_extras
 from verl_ext.rewards import verl_scorers
 from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.builtin import forgiving, scorer_for
+from verl_ext.rewards.overlong import shaped
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
 from verl_ext.user_code import UserFile, describe
@@ -124,7 +125,12 @@ class Scoring:
             except BaseException as error:
                 who = f"The reward {part.code or part.model_path or '(built in)'}"
                 cause = str(error) if isinstance(error, UserError) else describe(error)
-                return Reward(error=f"{who} failed on {request.task.where}:\n{cause}", by_chance=is_outage(error))
+                return Reward(
+                    error=f"{who} failed on {request.task.where}:\n{cause}",
+                    by_chance=is_transient(error),
+                    outage=is_outage(error),
+                    retry_after_s=retry_after(error),
+                )
             if isinstance(output, Mapping):
                 explicit.append(part.name)
             elif not part.model_path or len(parts) == 1:
@@ -165,15 +171,6 @@ def _merged(values: dict[str, dict[str, Any]], explicit: list[str], total: float
         if len(owners := [name for name in owners if name in explicit] or owners) == 1:
             extras[key] = values[owners[0]][key]
     return extras
-
-
-def shaped(score: float, extras: dict[str, Any], overlong: Overlong | None, length: int) -> Reward:
-    """`length` counts the tokens that the policy sampled."""
-    excess = length - (overlong.limit - overlong.buffer) if overlong else 0
-    penalty = -overlong.factor * excess / overlong.buffer if overlong and excess > 0 else 0.0
-    if overlong and overlong.log:
-        extras = extras | {"overlong_reward": penalty, "overlong": penalty < 0}
-    return Reward(score + penalty, extras)
 
 
 def _builtin(request: RewardRequest, needs_truth: bool) -> Any:

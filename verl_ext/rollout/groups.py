@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from verl_ext.core.episode import Episode, Reward
+from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.summaries import Group, Summary
 from verl_ext.core.task import Task
 
@@ -20,33 +21,27 @@ def summarise(
     greedy: Reward | None = None,
     teacher_key: str | None = None,
 ) -> Group:
-    # A failed episode must gain nothing by failing, whatever the reward's scale.
-    scored = [episode.reward for episode in episodes.values() if not episode.reward.error]
-    worst = min(scored, key=lambda reward: reward.score, default=Reward())
+    scores = [episode.reward.score for episode in episodes.values() if not episode.reward.error]
     summaries, transcripts = [], []
-    mean = sum(reward.score for reward in scored) / max(len(scored), 1)
-    baseline = 0.0 if not greedy else mean if greedy.error else greedy.score
+    baseline = 0.0 if not greedy else sum(scores) / max(len(scores), 1) if greedy.error else greedy.score
     teacher = task.column(teacher_key) if teacher_key else ""
     for sibling, (key, episode) in enumerate(episodes.items()):
-        own = episode.reward
-        reward = replace(own, score=worst.score, extras=worst.extras) if own.error and not own.left_out else own
-        summaries.append(
-            replace(_summary(key, task, episode, reward), sibling=sibling, baseline=baseline, teacher=teacher)
-        )
+        summaries.append(replace(_summary(key, task, episode), sibling=sibling, baseline=baseline, teacher=teacher))
         if transcribe:
             versions = {"versions": episode.versions} if with_versions else {}
-            transcripts.append(_transcript(task, sibling, episode, reward) | versions)
+            transcripts.append(_transcript(task, sibling, episode) | versions)
     return Group(
         draw=task.draw,
         row_index=task.row_index,
         data_source=task.data_source,
         prompt_checksum=_checksum(task.token_ids or []),
         episodes=tuple(summaries),
-        transcripts=transcripts,
+        transcripts=without_known_secrets(transcripts),
     )
 
 
-def _summary(key: str, task: Task, episode: Episode, reward: Reward) -> Summary:
+def _summary(key: str, task: Task, episode: Episode) -> Summary:
+    reward = episode.reward
     tokens, versions = [token for segment in episode.segments for token in segment.tokens], episode.versions
     prompt_length = episode.segments[0].trained.index(True) if versions else 0
     return Summary(
@@ -64,7 +59,8 @@ def _summary(key: str, task: Task, episode: Episode, reward: Reward) -> Summary:
     )
 
 
-def _transcript(task: Task, sibling: int, episode: Episode, reward: Reward) -> dict[str, Any]:
+def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
+    reward = episode.reward
     rare: dict[str, Any] = {"end": episode.end} if episode.activity else {}
     rare |= {"left_out": reward.left_out} if episode.activity or reward.left_out else {}
     return (
@@ -77,7 +73,7 @@ def _transcript(task: Task, sibling: int, episode: Episode, reward: Reward) -> d
             "response": episode.text,
             "ground_truth": task.ground_truth,
             "score": None if reward.left_out else reward.score,
-            "extras": {"error": reward.error} if reward.error else reward.extras,
+            "extras": reward.extras | ({"error": reward.error} if reward.error else {}),
             "finish_reason": episode.end,
         }
         | rare

@@ -84,6 +84,7 @@ class Sampler:
     stop: tuple[str, ...]
     tokenizer: Any
     priority: int
+    setup_seed: int = 0
 
     def stop_check(self, own: tuple[str, ...]) -> IsComplete | None:
         if not (strings := self.stop + own):
@@ -100,6 +101,7 @@ class Sampler:
 class RecordingPolicy:
     def __init__(self, sampler: Sampler, key: str, seed: int) -> None:
         self._sampler, self._key, self.episode, self.seed = sampler, key, Episode(), seed
+        self.setup_seed = sampler.setup_seed
         self._turns: list[Turn] = []
 
     @property

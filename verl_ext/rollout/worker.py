@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from verl_ext.checkpoint.migrations import settle_recorded_failures
 from verl_ext.config.settings import RolloutSettings
 from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.episode import EpisodeStore
+from verl_ext.core.redaction import remember
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.summaries import Aborted, Attempt, Group
 from verl_ext.core.task import Task
@@ -19,6 +21,7 @@ from verl_ext.engines import start_engine
 from verl_ext.environments.base import Environment
 from verl_ext.environments.choice import start_environment
 from verl_ext.environments.replay import record_of
+from verl_ext.rewards.failures import settle_failures
 from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise
@@ -63,6 +66,7 @@ class RolloutWorker:
 
         await self.close()
         keep_spans(profiles)
+        remember(settings.secrets)
         has_own_model = settings.reward.model and not reward_pool and not settings.replays
         self._settings, self._reward_model = settings, RewardModelWorker(self._threads) if has_own_model else None
         self._listener = Listener(torch.device(settings.engine.device))
@@ -86,7 +90,8 @@ class RolloutWorker:
         group = settings.validation if attempt.validation else settings.training
         sampling = replace(group.sampling, stop_ids=self._stop_ids)
         priority = -1 if attempt.validation else task.draw  # the trainer is waiting for validation
-        sampler = Sampler(self._engine, sampling, settings.stop, self._tokenizer, priority)
+        setup_seed = derive_seed(settings.setup_seed, "set-up", stream, task.draw)
+        sampler = Sampler(self._engine, sampling, settings.stop, self._tokenizer, priority, setup_seed)
         policies = {
             key: RecordingPolicy(sampler, key, derive_seed(settings.seed, stream, task.draw, n))
             for n, key in enumerate(attempt.keys(group.size) if task.token_ids else [])
@@ -106,6 +111,10 @@ class RolloutWorker:
         if playing.cancelled():
             return Aborted(sum(policy.tokens_sampled for policy in everyone))
         playing.result()
+        if task.record and settings.replays:
+            settle_recorded_failures(task.record, list(episodes.values()))
+        else:
+            settle_failures(list(episodes.values()), settings.reward, attempt.validation)
         if not attempt.validation:
             await self._store.put({key: own.columns() for key, own in episodes.items() if not own.reward.left_out})
         with_versions = settings.mixes_versions and not attempt.validation

@@ -51,17 +51,19 @@ class Journal:
         if failure := batch.first_failure:
             self._tracker.warn(
                 "reward_failure",
-                "Scoring failed; such an answer gets its worst sibling's score, and reward/failures counts them. Make "
-                f"the function return a score for any text, an empty or cut-off answer included. {failure}",
+                "An episode failed. It counts as wrong and scores the lower of 0 and its worst sibling; "
+                f"reward/failures counts such cases. Make your code take any text, even an empty one. {failure}",
             )
         if failure := batch.first_left_out:
             self._tracker.warn(
                 "left_out", f"An episode is left out, and sampling/left_out counts such cases. {failure}"
             )
         lines = [
-            transcript | {"advantage": update.advantages.get(key), "kept": key in update.advantages}
+            transcript
+            | ({} if episode.reward.left_out else {"score": episode.reward.score})
+            | {"advantage": update.advantages.get(episode.key), "kept": episode.key in update.advantages}
             for group in batch.dumped
-            for key, transcript in zip(group.keys, group.transcripts, strict=True)
+            for episode, transcript in zip(group.episodes, group.transcripts, strict=True)
         ]
         self._dump(names.ROLLOUTS, step, lines)
         metrics = timings | update.metrics | batch.metrics(step) | await workers.replicas.take_metrics()

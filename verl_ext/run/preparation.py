@@ -150,7 +150,7 @@ class Preparation:
         if self.plan.algorithm.filter:
             metric_value(self.plan.algorithm.filter.metric, reward)
         for name in self.plan.algorithm.reward_weights:
-            reward_part(name, reward.extras)
+            reward_part(name, reward)
 
     async def _try_agent(self, agent: AgentSettings, task: Task) -> Reward | None:
         """A reward may need what only a real episode has, so its failure here is only a warning."""

@@ -2,18 +2,21 @@
 
 import asyncio
 import hashlib
+import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 from verl_ext.checkpoint.record import Record
 from verl_ext.config.settings import ValidationSettings
+from verl_ext.core.episode import Reward
 from verl_ext.core.errors import RewardFailures, UserError
 from verl_ext.core.progress import Progress
 from verl_ext.core.summaries import Group
 from verl_ext.core.task import Task
+from verl_ext.rewards.failures import FailureScore
 from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import span
 from verl_ext.tracking.validation import Answer, validation_metrics
@@ -74,47 +77,34 @@ class Validator:
             raise UserError(
                 f"trainer.keep_best_metric={name} is no validation metric. Choose from: {', '.join(metrics)}."
             )
-        if name and progress.step and (best.get("metric") != name or sign * metrics[name] > sign * best["value"]):
+        if not (name and progress.step and math.isfinite(metrics[name])):
+            return best
+        if best.get("metric") != name or sign * metrics[name] > sign * best["value"]:
             return {"metric": name, "step": progress.step, "value": metrics[name]}
         return best
 
 
 def failure_warnings(groups: list[Group]) -> dict[str, str]:
-    rewards, warnings = [episode.reward for group in groups for episode in group.episodes], {}
-    if errors := [reward.error for reward in rewards if reward.error and not reward.left_out]:
-        warnings["validation_failures"] = (
-            f"{len(errors)} validation answers could not be scored, and count as wrong:\n{errors[0]}"
-        )
-    if errors := [reward.error for reward in rewards if reward.error and reward.left_out]:
-        warnings["validation_left_out"] = (
-            f"{len(errors)} validation episodes failed outside the model, and are left out:\n{errors[0]}"
-        )
-    return warnings
+    errors = [episode.reward.error for group in groups for episode in group.episodes if episode.reward.error]
+    warning = f"{len(errors)} validation episodes failed, and count as wrong:\n{errors and errors[0]}"
+    return {"validation_failures": warning} if errors else {}
 
 
 def _answers(groups: list[Group], questions: dict[int, str]) -> list[Answer]:
-    """An answer that could not be scored counts as the worst that could, and as wrong."""
-    rewards = [episode.reward for group in groups for episode in group.counted]
-    if 2 * len(rewards) < sum(len(group.episodes) for group in groups):
-        first = next(own.reward.error for group in groups for own in group.episodes if own.reward.left_out)
-        raise RewardFailures(f"Most validation episodes failed outside the model. The first failure:\n{first}")
-    scored = [reward for reward in rewards if not reward.error]
-    if 2 * len(scored) < len(rewards):
-        first = next(reward.error for reward in rewards if reward.error)
+    """Every episode counts. A failed one is wrong, and scores no more than 0 or the worst of its data source."""
+    rewards = [episode.reward for group in groups for episode in group.episodes]
+    if 2 * len(errors := [reward.error for reward in rewards if reward.error and not reward.at_limit]) > len(rewards):
         raise RewardFailures(
-            f"Scoring failed for {len(rewards) - len(scored)} of {len(rewards)} validation answers. Fix the reward "
-            f"function or raise reward.timeout_s. The first failure:\n{first}"
+            f"Scoring failed for {len(errors)} of {len(rewards)} validation answers. Make your code take any text, or "
+            f"raise its timeout_s. The first failure:\n{errors[0]}"
         )
-    worst = min((reward.score for reward in scored), default=0.0)
-    wrong = {"acc": 0.0} if any(isinstance(reward.extras.get("acc"), Real) for reward in scored) else {}
-    return [
-        Answer(
-            group.draw,
-            group.data_source,
-            score=worst if episode.reward.error else episode.reward.score,
-            extras=wrong if episode.reward.error else episode.reward.extras,
-            question=questions[group.draw],
-        )
-        for group in groups
-        for episode in group.counted
-    ]
+    by_source: defaultdict[str, list[Reward]] = defaultdict(list)
+    for group in groups:
+        by_source[group.data_source] += [episode.reward for episode in group.episodes if not episode.reward.error]
+    failure_scores = {source: FailureScore(scored or rewards) for source, scored in by_source.items()}
+    answers = []
+    for group in groups:
+        for reward in (episode.reward for episode in group.episodes):
+            reward = failure_scores[group.data_source].given_to(reward) if reward.error else reward
+            answers.append(Answer(group.draw, group.data_source, reward.score, reward.extras, questions[group.draw]))
+    return answers

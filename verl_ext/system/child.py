@@ -10,6 +10,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
+from verl_ext.system import janitor
 from verl_ext.system.signals import disregard_signals, signals_blocked
 
 HEADER = 8
@@ -42,8 +45,9 @@ class Child:
             self.pid = self._process.pid
             # A thread in the child could not act while C code holds the GIL. This shell can: its input closes
             # when the parent dies, however it dies, and it then kills the group that it shares with the child.
+            # The child first gets a moment to end those of its descendants that have left the group.
             self._guard = subprocess.Popen(
-                ["/bin/sh", "-c", "trap '' INT TERM HUP USR1 USR2; read _; kill -s KILL 0"],
+                ["/bin/sh", "-c", "trap '' INT TERM HUP USR1 USR2; read _; sleep 1; kill -s KILL 0"],
                 stdin=subprocess.PIPE,
                 process_group=self.pid,
             )
@@ -51,6 +55,8 @@ class Child:
     def kill(self) -> int:
         """End the child and whatever it started, and return its exit status."""
         if self._guard.returncode is None:
+            with suppress(psutil.Error):  # some may have left the group
+                janitor.end(psutil.Process(self.pid).children(recursive=True))
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._guard.communicate()

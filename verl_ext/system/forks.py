@@ -1,10 +1,13 @@
-"""A process that loads something once, and then makes a copy of itself for each job. A copy can be killed alone."""
+"""A process that loads something once, and then makes a copy of itself for each job. A copy can be killed alone.
+
+The processes that a copy starts end with it.
+"""
 
 import asyncio
 import gc
 import os
 import pickle
-import signal
+import select
 import socket
 import sys
 import traceback
@@ -15,10 +18,13 @@ from typing import Any
 import psutil
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.text import safe_message
 from verl_ext.system.child import HEADER, Child, connect_to_parent, frame
+from verl_ext.system.orphans import Jobs, adopt_orphans, end_descendants, exit_status_of_job
 from verl_ext.system.signals import disregard_signals
 
 START_TIMEOUT_S, FORK_TIMEOUT_S = 900.0, 60.0
+_REAP_EVERY_S = 0.1
 Job = Callable[[socket.socket, int], None]
 """Takes its connection and a number."""
 
@@ -86,6 +92,7 @@ async def _receive(channel: socket.socket) -> Any:
 
 
 def _serve(channel: socket.socket) -> None:
+    adopt_orphans()
     with channel.makefile("rb") as greeting:
         packed = greeting.read(int.from_bytes(greeting.read(HEADER)))
     try:
@@ -94,36 +101,43 @@ def _serve(channel: socket.socket) -> None:
         return channel.sendall(frame(error))
     channel.sendall(frame(None))
     gc.freeze()  # or a copy's collector would write to every page that it shares
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the copies
+    jobs = Jobs()
     while True:
+        is_asked = select.select([channel], [], [], _REAP_EVERY_S)[0]
+        jobs.reap()
+        if not is_asked:
+            continue
         number, descriptors, *_ = socket.recv_fds(channel, HEADER, 1)
         if not descriptors:
             return
         with socket.socket(fileno=descriptors[0]) as connection:
             try:
-                pid: int | OSError = os.fork()
+                pid = os.fork()
             except OSError as error:
-                pid = error
+                channel.sendall(frame(error))
+                continue
             if pid == 0:
                 channel.close()
                 _run(job, connection, int.from_bytes(number))
+        jobs.add(pid)
         channel.sendall(frame(pid))
 
 
 def _run(job: Job, connection: socket.socket, number: int) -> None:
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        adopt_orphans()
         disregard_signals()
         connection.set_inheritable(False)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # its pool of threads was not copied
         job(connection, number)
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        sys.stderr.write(safe_message("".join(traceback.format_exception(error))))
     finally:
-        os._exit(0)
+        os._exit(exit_status_of_job())
 
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
         _serve(connect_to_parent())
+    end_descendants()

@@ -8,17 +8,23 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import json
+import site
 import sys
+import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.text import safe_message
 
 PACKAGE = "pkg://"
+INSTALLED = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+"""The folders of Python's own modules and of installed packages."""
+_PRIVATE_PACKAGE = "_user_"
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class _SentFiles(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # t
     """Offers the files to Python's importer as a private package, so that two users' `utils.py` never meet."""
 
     def __init__(self, main: Path, sources: dict[str, str]) -> None:
-        self._package, self._folder = f"_user_{_hash([str(main), sources])[:16]}", main.parent
+        self._package, self._folder = f"{_PRIVATE_PACKAGE}{_hash([str(main), sources])[:16]}", main.parent
         self._texts = {str(main.parent / file): text for file, text in sources.items()}
         self._files = {self._module_name(Path(file)): str(main.parent / file) for file in sources}
 
@@ -133,12 +139,21 @@ class _SentFiles(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # t
         return ".".join([self._package, *parts]).removesuffix(".__init__")
 
 
+def forget_modules(kept: Collection[str], packages: Collection[str]) -> None:
+    """Have the user's modules run again at their next import. `packages` are installed ones that count as theirs."""
+    for name in sys.modules.keys() - kept:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+        is_users = file.endswith(".py") and not file.startswith(INSTALLED) and not name.startswith("verl_ext")
+        if is_users or name.startswith(_PRIVATE_PACKAGE) or name in packages:
+            del sys.modules[name]
+
+
 def describe(error: BaseException) -> str:
     """The traceback of an error in user code, without the frames that only lead there."""
     summary = traceback.TracebackException.from_exception(error)
     plumbing = str(Path(__file__).parents[1]), str(Path(importlib.__file__).parent), "<frozen importlib"
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(plumbing)]
-    return "".join(summary.format()).rstrip()
+    return safe_message("".join(summary.format()).rstrip())
 
 
 def _hash(value: Any) -> str:

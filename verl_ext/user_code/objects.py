@@ -6,7 +6,6 @@ import json
 import pickle
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -15,10 +14,10 @@ from typing import Any
 import cloudpickle
 
 from verl_ext.core.errors import UserError
+from verl_ext.user_code.files import INSTALLED
 
 OBJECT = "python://"
 """Begins what stands in the config in place of an object."""
-_INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
 
 
 class UserObject:
@@ -70,7 +69,7 @@ class UserObject:
 def _is_users(owner: Any) -> bool:
     module = owner if isinstance(owner, ModuleType) else sys.modules.get(getattr(owner, "__module__", None) or "")
     file = getattr(module, "__file__", None)
-    return module is None or module.__name__ == "__main__" or bool(file and not file.startswith(_INSTALLED))
+    return module is None or module.__name__ == "__main__" or bool(file and not file.startswith(INSTALLED))
 
 
 def _meaning(value: Any, within: list[Any], names: frozenset[str] = frozenset()) -> Any:

@@ -19,9 +19,11 @@ class AgentTask:
     row: dict[str, Any]
     ground_truth: Any
     seed: int
-    """This episode's own, below 2**32. Its siblings have others."""
+    """For setting the problem up, below 2**32. Its siblings have the same, so that their rewards can be compared."""
     messages: list[Message] = field(default_factory=list)
     """The prompt."""
+    episode_seed: int = 0
+    """This episode's own, below 2**32."""
 
 
 @dataclass(frozen=True)

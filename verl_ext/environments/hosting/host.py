@@ -16,16 +16,17 @@ from numbers import Real
 from typing import Any
 
 from verl_ext.core.errors import UserError
-from verl_ext.core.outages import Failure, is_outage
+from verl_ext.core.outages import Failure, is_outage, is_transient, retry_after
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
 from verl_ext.environments.hosting.chat import Chat
-from verl_ext.environments.hosting.requests import Conclude, Conclusion, Play, Reset, Result, Use
+from verl_ext.environments.hosting.loading import Code, ForkableCode
+from verl_ext.environments.hosting.requests import Begin, Conclude, Conclusion, Play, Reset, Result, Use
 from verl_ext.system.forks import Job
 from verl_ext.system.line import Line
 from verl_ext.user_code import UserCode, describe
-from verl_ext.user_code.tools import RELEASING, Tool, Toolbox, accepted, releases
+from verl_ext.user_code.tools import RELEASING, Toolbox, accepted, releases
 from verl_ext.user_code.verl_names import AgentData
 
 logger = logging.getLogger(__name__)
@@ -33,47 +34,43 @@ INTERRUPT = signal.SIGURG
 """Ends a call that is in the way of releasing the episode. Nothing else uses it, and by default it does nothing."""
 
 
-@dataclass(frozen=True)
-class Code:
-    tools: dict[str, Tool]
-    environment: Callable[[], Any] | None
-    function: Callable[..., Any] | None
-
-    @classmethod
-    def load(cls, toolbox: Toolbox, function: UserCode | None) -> "Code":
-        with Generators(0):  # for what a user's file draws while it loads
-            tools = {tool.name: tool for tool in toolbox.load()}
-            environment = toolbox.environment.load() if toolbox.environment else None
-            code = cls(tools, environment, function.load() if function else None)
-        try:
-            inspect.signature(code.function or (lambda task, chat: None)).bind("task", "chat")
-        except TypeError:
-            raise UserError(f"The episode function {function} must take two arguments: play(task, chat).") from None
-        return code
-
-
 def load_for_processes(toolbox: Toolbox, function: UserCode | None) -> Job:
     for name in ("no_proxy", "NO_PROXY"):  # a proxy could not reach the policy's endpoint
         exempt = os.environ.get(name) or os.environ.get(name.swapcase())
         os.environ[name] = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
-    return partial(_serve_as_process, Code.load(toolbox, function))
+    return partial(_serve_as_process, ForkableCode(toolbox, function))
 
 
-def _serve_as_process(code: Code, connection: socket.socket, seed: int) -> None:
+def _serve_as_process(loaded: ForkableCode, connection: socket.socket, setup_seed: int) -> None:
+    code, output = loaded.in_fork()
     signal.signal(INTERRUPT, signal.default_int_handler)
-    with Generators(derive_seed(seed, "process")):  # for tasks and threads that the user's code starts
-        serve(code, connection, seed, lambda: signal.signal(INTERRUPT, signal.SIG_IGN))
+    with Generators(derive_seed(setup_seed, "process")):  # for tasks and threads that the user's code starts
+        serve(code, connection, lambda: signal.signal(INTERRUPT, signal.SIG_IGN), output.flush)
 
 
-def serve(code: Code, connection: socket.socket, seed: int, before_release: Callable[[], object] = bool) -> None:
-    """Answer requests until the rollout worker hangs up, and then release the environment."""
+def serve(
+    code: Code,
+    connection: socket.socket,
+    before_release: Callable[[], object] = bool,
+    flush: Callable[[], object] = bool,
+) -> None:
+    """Answer requests until the rollout worker hangs up, and then release the environment.
+
+    `flush` writes out the user's files. It is called before each answer, since the process may be killed after any.
+    """
+
+    async def flushed(work: Awaitable[Any]) -> Any:
+        result = await work
+        flush()
+        return result
+
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
     line = Line(*loop.run_until_complete(asyncio.open_connection(sock=connection)))
-    episode = _Episode(code, seed, line)
+    episode = _Episode(code, line)
     try:
         # The loop runs only during this wait, so a plain function is free to set alarms or run a loop of its own.
         while request := loop.run_until_complete(line.next_request()):
-            line.answer(request, episode.begin(request.content), loop)
+            line.answer(request, flushed(episode.begin(request.content)), loop)
         before_release()
     except KeyboardInterrupt:
         before_release()
@@ -81,9 +78,9 @@ def serve(code: Code, connection: socket.socket, seed: int, before_release: Call
     for task in tasks:
         task.cancel()
     loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
-    for method in episode.releasing():
-        if isinstance(error := loop.run_until_complete(_started(method, derive_seed(seed, "release"))), _Raised):
-            logger.warning("Releasing the environment failed:\n%s", describe(error.error))
+    if isinstance(error := loop.run_until_complete(episode.release()), _Raised):
+        logger.warning("Releasing the environment failed:\n%s", describe(error.error))
+    flush()
     line.close()
     loop.run_until_complete(asyncio.sleep(0))  # which closes the socket
     loop.close()
@@ -94,8 +91,9 @@ class _Raised:
     error: BaseException
 
     def failure(self, who: str) -> Failure:
-        outage = is_outage(self.error)
-        return Failure(f"{who} failed:\n{describe(self.error)}", may_pass=outage, by_chance=outage)
+        error, may_pass = self.error, is_transient(self.error)
+        message = f"{who} failed:\n{describe(error)}"
+        return Failure(message, may_pass, by_chance=may_pass, outage=is_outage(error), retry_after_s=retry_after(error))
 
 
 def _started(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
@@ -117,16 +115,19 @@ def _started(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
 
 
 class _Episode:
-    def __init__(self, code: Code, seed: int, line: Line) -> None:
-        self._code, self._seed, self._line = code, seed, line
+    def __init__(self, code: Code, line: Line) -> None:
+        self._code, self._line = code, line
+        self._seed = self._setup_seed = 0
         self._environment: Any = None
         self._extra_fields: dict[str, Any] = {}
 
-    def begin(self, request: Reset | Use | Conclude | Play) -> Awaitable[Any]:
+    def begin(self, request: Begin | Reset | Use | Conclude | Play) -> Awaitable[Any]:
         match request:
+            case Begin():
+                self._seed, self._setup_seed = request.seed, request.setup_seed
+                return asyncio.sleep(0)
             case Reset():
-                seed = derive_seed(self._seed, "environment")
-                return _finished(_started(partial(self._reset, request.row, seed), seed), _opening, "reset()")
+                return _finished(_started(partial(self._reset, request.row), self._setup_seed), _opening, "reset()")
             case Use():
                 work = _started(partial(self._use, request), request.seed)
                 return _finished(work, _result, f"The tool '{request.name}'", partial(_error_result, request.name))
@@ -136,20 +137,21 @@ class _Episode:
             case Play():
                 chat = Chat(list(request.task.messages), self._line.ask, request.base_url, request.api_key)
                 assert self._code.function
-                work = _started(partial(self._code.function, request.task, chat), derive_seed(self._seed, "play"))
+                work = _started(partial(self._code.function, request.task, chat), self._setup_seed)
                 return _finished(work, partial(self._conclusion, chat=chat), "The episode function")
 
-    def releasing(self) -> list[Callable[[], Any]]:
+    def release(self) -> Awaitable[Any]:
         methods = {name: getattr(self._environment, name, None) for name in RELEASING}
-        return [method for name, method in methods.items() if method and releases(name, method)][:1]
+        releasing = (method for name, method in methods.items() if method and releases(name, method))
+        return _started(next(releasing, lambda: None), derive_seed(self._seed, "release"))
 
-    def _reset(self, row: dict[str, Any], seed: int) -> Any:
+    def _reset(self, row: dict[str, Any]) -> Any:
         assert self._code.environment
         self._environment = self._code.environment()
         if not (reset := getattr(self._environment, "reset", None)):
             return None
-        own_seed = {"seed": seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}
-        return reset(**own_seed | accepted(reset, row))
+        seed = {"seed": self._setup_seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}
+        return reset(**seed | accepted(reset, row))
 
     def _use(self, use: Use) -> Any:
         tool = self._code.tools.get(use.name)
@@ -165,7 +167,7 @@ class _Episode:
     async def _use_instance(self, tool: Any, use: Use) -> Any:
         own = (use.tools_kwargs.get(use.name) or {}).get("create_kwargs") or {}
         data = AgentData(use.messages, f"{self._seed:032x}", use.tools_kwargs, self._extra_fields)
-        instance_id, _ = await tool.create(create_kwargs=own)
+        instance_id, _ = await Generators(self._setup_seed).awaiting(tool.create(create_kwargs=own))
         try:
             return await tool.execute(instance_id, use.arguments, agent_data=data)
         finally:
@@ -185,11 +187,11 @@ class _Episode:
 async def _finished(
     work: Awaitable[Any], read: Callable[[Any], Any], who: str, tell: Callable[[BaseException], Result] | None = None
 ) -> Any:
-    """`tell` turns an error that is no outage into something for the model to read."""
+    """`tell` turns an error that no retry would cure into something for the model to read."""
     if isinstance(output := await work, _Raised):
         if isinstance(output.error, BdbQuit):  # whoever leaves the debugger wants the run to end
             return UserError("The debugger was quit.")
-        return tell(output.error) if tell and not is_outage(output.error) else output.failure(who)
+        return tell(output.error) if tell and not is_transient(output.error) else output.failure(who)
     try:
         return read(output)
     except Exception as error:

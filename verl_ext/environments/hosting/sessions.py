@@ -17,8 +17,10 @@ from verl_ext.config.settings import AgentSettings
 from verl_ext.core.errors import RunError
 from verl_ext.core.outages import Failure
 from verl_ext.environments.hosting import host
+from verl_ext.environments.hosting.loading import load_for_threads
+from verl_ext.environments.hosting.requests import Begin
 from verl_ext.system import janitor
-from verl_ext.system.forks import ForkServer
+from verl_ext.system.forks import START_TIMEOUT_S, ForkServer
 from verl_ext.system.line import Line
 
 RELEASE_S = 10.0
@@ -39,7 +41,7 @@ class Hosts:
         if 0 <= soft < (needed := 4 * self._settings.processes + 1024):  # a line each, and connections to the endpoint
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
         if self._settings.in_process:
-            self._code = host.Code.load(self._settings.toolbox, self._settings.function)
+            self._code = load_for_threads(self._settings.toolbox, self._settings.function)
         else:
             await self._server.start()
 
@@ -53,15 +55,15 @@ class Hosts:
         task.add_done_callback(self._chores.discard)
         return task
 
-    async def connect(self, seed: int) -> tuple[Line, psutil.Process | None]:
+    async def connect(self, setup_seed: int) -> tuple[Line, psutil.Process | None]:
         ours, theirs = socket.socketpair()
         line, process = Line(*await asyncio.open_connection(sock=ours)), None
         if self._settings.in_process:
-            threading.Thread(target=host.serve, args=(self._code, theirs, seed), name="episode", daemon=True).start()
+            threading.Thread(target=host.serve, args=(self._code, theirs), name="episode", daemon=True).start()
             return line, None
         try:
             with theirs:
-                process = await self._server.fork(theirs, seed)
+                process = await self._server.fork(theirs, setup_seed)
         finally:
             if not process:
                 line.close()
@@ -71,8 +73,8 @@ class Hosts:
 class Session:
     """One attempt at an episode. It has no process until it first needs one."""
 
-    def __init__(self, hosts: Hosts, seed: int) -> None:
-        self._hosts, self.seed, self.timeout_s = hosts, seed, hosts.timeout_s
+    def __init__(self, hosts: Hosts, seed: int, setup_seed: int) -> None:
+        self._hosts, self.seed, self.setup_seed, self.timeout_s = hosts, seed, setup_seed, hosts.timeout_s
         self._connecting: asyncio.Task[tuple[Line, psutil.Process | None]] | None = None
         self._is_interrupted = False
         self.retries: Counter[int] = Counter()
@@ -90,13 +92,16 @@ class Session:
         return not self._is_interrupted and not self._listening.done()
 
     async def open(self) -> None:
-        if not self._connecting:
-            await self._hosts.places.acquire()
-            self._connecting = self._hosts.in_background(self._connect())
+        if self._connecting:
+            return
+        await self._hosts.places.acquire()
+        self._connecting = self._hosts.in_background(self._connect())
         try:
             self._line, _ = await asyncio.shield(self._connecting)
-        except OSError as error:
-            raise Failure(f"No process could be started for the episode: {error}.", may_pass=True) from None
+            await asyncio.wait_for(self._line.ask(Begin(self.seed, self.setup_seed)), START_TIMEOUT_S)
+        except (OSError, EOFError) as error:
+            cause = str(error) or "it ended or hung while it imported your code"
+            raise Failure(f"No process could be started for the episode: {cause}.", may_pass=True) from None
 
     async def ask(self, request: Any, who: str, has_deadline: bool = True) -> Any:
         """Raise `Failure` if the user's code fails, hangs or dies."""
@@ -128,7 +133,7 @@ class Session:
             self._hosts.in_background(self._end(self._connecting))
 
     async def _connect(self) -> tuple[Line, psutil.Process | None]:
-        line, process = await self._hosts.connect(self.seed)
+        line, process = await self._hosts.connect(self.setup_seed)
         self._listening = asyncio.create_task(self._listen(line))
         return line, process
 

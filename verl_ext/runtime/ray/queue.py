@@ -10,9 +10,12 @@ from typing import Any
 from transfer_queue.controller import TransferQueueController
 from transfer_queue.storage.simple_storage import SimpleStorageUnit
 
+from verl_ext.runtime.ray.queue_access import QueueKeys, require_keys
+
 
 class QueueProcess:
-    def __init__(self, with_controller: bool) -> None:
+    def __init__(self, with_controller: bool, keys: QueueKeys) -> None:
+        require_keys(keys)
         self._parts = [TransferQueueController.__ray_actor_class__()] if with_controller else []
         self._parts.append(SimpleStorageUnit.__ray_actor_class__({}))
 

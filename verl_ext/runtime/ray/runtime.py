@@ -11,6 +11,7 @@ from verl_ext.runtime.ray.actors import all_answered, spawn
 from verl_ext.runtime.ray.object_store import ObjectStoreParcel
 from verl_ext.runtime.ray.placement import Place, Placement
 from verl_ext.runtime.ray.queue import QueueProcess
+from verl_ext.runtime.ray.queue_access import queue_keys
 from verl_ext.runtime.ray.store import QueueAddress, QueueStore
 from verl_ext.system.concurrency import together
 
@@ -40,7 +41,7 @@ class RayRuntime:
             spawn(
                 f"TransferQueue's {'' if unit else 'controller and '}storage unit {unit}",
                 "QueueActor",
-                partial(QueueProcess, with_controller=unit == 0),
+                partial(QueueProcess, with_controller=unit == 0, keys=queue_keys()),
                 placement.actor_options(Place(placement.nodes[unit % len(placement.nodes)], 1, [])),
             )
             for unit in range(self._settings.storage_units)
@@ -60,7 +61,7 @@ class RayRuntime:
     async def store_opener(self) -> Callable[[], EpisodeStore]:
         addresses = await together(process.call.addresses() for process in self._queue)
         controller, *units = (address for own in addresses for address in own)
-        return partial(QueueStore, QueueAddress(controller, {unit.id: unit for unit in units}))
+        return partial(QueueStore, QueueAddress(controller, {unit.id: unit for unit in units}, queue_keys()))
 
     async def close(self, store: EpisodeStore | None) -> None:
         for worker in [*self.learners, *self.services]:

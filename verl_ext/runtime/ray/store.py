@@ -3,7 +3,7 @@
 import asyncio
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from transfer_queue import TransferQueueClient
 
 from verl_ext.core.episode import Columns
 from verl_ext.core.errors import WorkerLost
+from verl_ext.runtime.ray.queue_access import QueueKeys, require_keys
 from verl_ext.system.timeline import span
 
 warnings.filterwarnings("ignore", "The PyTorch API of nested tensors is in prototype stage")
@@ -24,10 +25,12 @@ _PARTITION = "episodes"
 class QueueAddress:
     controller: Any
     units: dict[str, Any]
+    keys: QueueKeys = field(repr=False)
 
 
 class QueueStore:
     def __init__(self, address: QueueAddress) -> None:
+        require_keys(address.keys)
         self._client = TransferQueueClient(f"verl_ext_{os.getpid()}", address.controller, zmq_io_threads=1)
         self._client.initialize_storage_manager("SimpleStorage", {"zmq_info": address.units})
         self._unsent: dict[str, Columns] = {}

@@ -1,0 +1,76 @@
+"""Keeping secrets out of text that is logged or stored."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+HIDDEN = "(hidden)"
+SHORTEST_SECRET = 6
+"""A shorter value would also be found in unrelated text."""
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)", re.IGNORECASE)
+_SECRET_IN_URL = re.compile(
+    r"(?<=://)(?P<login>[^/\s]+)(?=@)|(?P<name>[?&][\w.-]*?(key|token|secret|password|signature|sig|credential)=)"
+    r"(?P<value>[^&\s'\"]+)",
+    re.IGNORECASE,
+)
+_known: dict[str, str] = {}
+
+
+def remember(secrets: Mapping[str, str]) -> None:
+    """From now on, this process writes each of these values as the text that it is mapped to."""
+    _known.update({secret: text for secret, text in secrets.items() if len(secret) >= SHORTEST_SECRET})
+
+
+def known_secrets() -> dict[str, str]:
+    """Those that were remembered, and the values of variables such as `JUDGE_API_KEY`, which users' code reads."""
+    variables = {
+        value: variable_reference(name)
+        for name, value in os.environ.items()
+        if is_secret_variable(name) and len(value) >= SHORTEST_SECRET and not value.startswith(("/", "~"))
+    }
+    return variables | _known
+
+
+def is_secret_variable(name: str) -> bool:
+    return bool(_SECRET_VARIABLE.search(name))
+
+
+def variable_reference(name: str) -> str:
+    return f"${{oc.env:{name}}}"
+
+
+def secrets_in_urls(text: str) -> list[str]:
+    """Logins, and parameters such as a signature. Libraries also print a password alone, or with its escapes undone."""
+    found = [match["login"] or match["value"] for match in _urls(text)]
+    found += [secret.partition(":")[2] for secret in found]
+    return [spelling for secret in found if secret for spelling in (secret, unquote(secret))]
+
+
+def without_url_secrets(text: str) -> str:
+    return _SECRET_IN_URL.sub(lambda match: (match["name"] or "") + HIDDEN, text) if "://" in text else text
+
+
+def without_known_secrets(value: Any) -> Any:
+    """For text, or JSON values that hold it. It suits a model's text too, whose own URLs stay as they are."""
+    secrets = sorted(known_secrets().items(), key=lambda item: -len(item[0]))
+
+    def cleaned(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {name: cleaned(item) for name, item in part.items()}
+        if isinstance(part, list):
+            return list(map(cleaned, part))
+        for secret, text in secrets if isinstance(part, str) else ():
+            part = part.replace(secret, text)
+        return part
+
+    return cleaned(value) if secrets else value
+
+
+def redacted(message: str) -> str:
+    return without_known_secrets(without_url_secrets(message))
+
+
+def _urls(text: str) -> list[re.Match[str]]:
+    return list(_SECRET_IN_URL.finditer(text)) if "://" in text else []

@@ -1,0 +1,144 @@
+"""Loading the user's code so that each episode's fork can use it as a process that had imported it could.
+
+A fork gets a position of its own in every open file, and appends to logs. Threads, sockets and pipes cannot be
+copied, so code that keeps one from its import is imported again in each fork.
+"""
+
+import builtins
+import functools
+import gc
+import inspect
+import io
+import logging
+import os
+import pickle
+import sqlite3
+import stat
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from verl_ext.core.errors import UserError
+from verl_ext.core.seeding import Generators
+from verl_ext.system.open_files import OutputFiles, descriptors, detach_from_parent, instances, opened_since
+from verl_ext.user_code import UserCode, UserFile
+from verl_ext.user_code.files import PACKAGE, forget_modules
+from verl_ext.user_code.tools import Tool, Toolbox
+from verl_ext.user_code.verl_names import FUNCTION_TOOL_REGISTRY
+
+logger = logging.getLogger(__name__)
+_SQLITE_WAIT_MS = 24 * 3600 * 1000
+"""Episodes take turns at writing to a database. The deadline of the call bounds that wait."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's tools, environment and episode function, ready to be called."""
+
+    tools: dict[str, Tool]
+    environment: Callable[[], Any] | None
+    function: Callable[..., Any] | None
+
+    @classmethod
+    def load(cls, toolbox: Toolbox, function: UserCode | None) -> "Code":
+        with Generators(0):  # for what a user's file draws while it loads
+            tools = {tool.name: tool for tool in toolbox.load()}
+            environment = toolbox.environment.load() if toolbox.environment else None
+            code = cls(tools, environment, function.load() if function else None)
+        try:
+            inspect.signature(code.function or (lambda task, chat: None)).bind("task", "chat")
+        except TypeError:
+            raise UserError(f"The episode function {function} must take two arguments: play(task, chat).") from None
+        return code
+
+
+class ForkableCode:
+    """It is made in the process that forks. Each fork then calls `in_fork`."""
+
+    def __init__(self, toolbox: Toolbox, function: UserCode | None) -> None:
+        self._packed, self._modules, self._before = pickle.dumps((toolbox, function)), set(sys.modules), descriptors()
+        files = [function, toolbox.file, toolbox.environment, *(tool.code for tool in toolbox.classes)]
+        self._packages = {file.path.removeprefix(PACKAGE) for file in files if isinstance(file, UserFile)}
+        self._logs: set[str] = set()
+        self._imports_again = False
+        if self._load():  # a library may have left it, as one that downloads does; a second import tells
+            with suppress(UserError):  # it cannot be imported twice, as when it listens on a fixed port
+                self._imports_again = self._load()
+        if self._imports_again:
+            logger.warning(
+                "Your code keeps a thread, a connection or a subprocess from its import, so each episode imports it "
+                "again. Opening that inside the call would be quicker."
+            )
+        _refuse_what_no_fork_can_use(self._output)
+        self._inherited = opened_since(self._before)
+        for connection in instances(sqlite3.Connection) if self._inherited else ():
+            with suppress(sqlite3.Error):  # it is closed, or another thread's
+                connection.commit()  # or each fork would finish the same transaction
+                connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT_MS}")
+
+    def in_fork(self) -> tuple[Code, OutputFiles]:
+        detach_from_parent(self._inherited)
+        if self._imports_again:
+            self._load()
+        return self._code, self._output
+
+    def _load(self) -> bool:
+        """Return whether it left something that a fork cannot share."""
+        forget_modules(self._modules, self._packages)
+        FUNCTION_TOOL_REGISTRY.clear()
+        before, threads, self._output = descriptors(), set(threading.enumerate()), OutputFiles()
+        with _appending_to(self._logs):
+            self._code = Code.load(*pickle.loads(self._packed))
+        if opened_since(before):
+            gc.collect()  # which closes what nothing refers to
+        left = opened_since(before)
+        self._logs.update(self._output.make_appending())
+        return bool(set(threading.enumerate()) - threads) or not all(map(_can_be_detached, left.values()))
+
+
+def load_for_threads(toolbox: Toolbox, function: UserCode | None) -> Code:
+    """Episodes then run on threads of their own, one call at a time. SQLite would refuse any but the importing one."""
+    connect = sqlite3.connect
+    sqlite3.connect = lambda *given, **named: connect(*given, **named | {"check_same_thread": False})
+    try:
+        return Code.load(toolbox, function)
+    finally:
+        sqlite3.connect = connect
+
+
+def _can_be_detached(status: os.stat_result) -> bool:
+    is_plain = stat.S_ISDIR(status.st_mode) or stat.S_ISCHR(status.st_mode)
+    return is_plain or (stat.S_ISREG(status.st_mode) and sys.platform == "linux")
+
+
+def _refuse_what_no_fork_can_use(output: OutputFiles) -> None:
+    if output.compressed:
+        raise UserError(
+            f"Your code keeps {output.compressed[0]} open for compressed writing, but each episode runs in a process "
+            "of its own, and their writes would corrupt it. Write to a plain file."
+        )
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        raise UserError(
+            "Your code uses a GPU as it is imported, but each episode runs in a fork, where CUDA cannot be used again. "
+            "Serve that model separately, or set actor_rollout_ref.rollout.agent.in_process=true."
+        )
+
+
+@contextmanager
+def _appending_to(logs: set[str]) -> Iterator[None]:
+    """A second import must not empty the logs that the first one began."""
+    stock = io.open
+
+    @functools.wraps(stock)
+    def appending(file: Any, mode: str = "r", *more: Any, **named: Any) -> Any:
+        is_log = "w" in mode and not isinstance(file, int) and os.path.realpath(file) in logs
+        return stock(file, mode.replace("w", "a") if is_log else mode, *more, **named)
+
+    builtins.open = io.open = appending if logs else stock
+    try:
+        yield
+    finally:
+        builtins.open = io.open = stock

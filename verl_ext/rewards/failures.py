@@ -1,0 +1,61 @@
+"""What an episode earns when it, or the scoring of it, fails. Failing must never pay."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+from verl_ext.config.settings import RewardSettings
+from verl_ext.core.episode import Episode, Reward
+from verl_ext.rewards.overlong import shaped
+
+
+class FailureScore:
+    """The lower of 0 and the worst among some scored episodes, for the score and for each extra that is a number.
+
+    >>> siblings = [Reward(1.0, {"score": 1.0, "acc": True})]
+    >>> FailureScore(siblings).given_to(Reward(error="timed out")).extras
+    {'score': 0.0, 'acc': 0.0}
+    """
+
+    def __init__(self, rewards: Iterable[Reward]) -> None:
+        self._score = self._unshaped = 0.0
+        self._extras: dict[str, Any] = {"score": 0.0}
+        for reward in (reward for reward in rewards if not reward.error):
+            self._score = min(self._score, reward.score)
+            self._unshaped = min(self._unshaped, reward.score - reward.penalty)
+            for name, value in reward.extras.items():
+                self._lower(name, value)
+
+    def given_to(self, failed: Reward) -> Reward:
+        """It keeps its own overlong penalty, which it would otherwise escape."""
+        shaping = {name: failed.extras[name] for name in ("overlong_reward", "overlong") if name in failed.extras}
+        return replace(failed, score=min(self._score, self._unshaped + failed.penalty), extras=self._extras | shaping)
+
+    def _lower(self, name: str, value: Any) -> None:
+        if isinstance(value, Real):
+            self._extras[name] = min(_total(self._extras.get(name, 0.0)), float(value))
+        elif isinstance(value, list) and all(isinstance(part, Real) for part in value):  # it counts by its sum
+            self._extras[name] = min(self._extras.get(name, [0.0] * len(value)), value, key=_total)
+
+
+def settle_failures(siblings: list[Episode], settings: RewardSettings, validation: bool) -> None:
+    """Give each failed episode of a group its score, or leave it out of training. In validation, all count."""
+    failure_score = FailureScore(episode.reward for episode in siblings)
+    for episode in (episode for episode in siblings if episode.reward.error):
+        failed, length = episode.reward, len(episode.sampled)
+        is_excused = settings.on_failure == "leave_out" or (settings.on_failure == "auto" and failed.outage)
+        if not validation and (is_excused or not length):
+            episode.reward = replace(failed, left_out=True)
+        else:
+            shaping = shaped(0.0, {}, settings.overlong, length)
+            episode.reward = failure_score.given_to(replace(failed, extras=shaping.extras, penalty=shaping.penalty))
+
+
+def chance_failure(reward: Reward) -> str:
+    """Describe a failure that another run might not meet."""
+    return "a tool or a judge was down" if reward.outage else "a tool or a reward ran out of time or memory, or died"
+
+
+def _total(value: Any) -> float:
+    return float(sum(value) if isinstance(value, list) else value)

@@ -1,0 +1,106 @@
+"""Files that users' code keeps open, in processes that are forked or killed."""
+
+import bz2
+import fcntl
+import gc
+import gzip
+import io
+import lzma
+import os
+import socket
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+_REOPENING_FLAGS = os.O_ACCMODE | os.O_APPEND
+_COMPRESSING = gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile
+
+
+def descriptors() -> dict[int, os.stat_result]:
+    """All that this process has open."""
+    found = {}
+    for entry in Path("/dev/fd").iterdir():
+        with suppress(OSError):  # the listing's own descriptor is closed by now
+            found[int(entry.name)] = os.fstat(int(entry.name))
+    return found
+
+
+def opened_since(before: dict[int, os.stat_result]) -> dict[int, os.stat_result]:
+    return {
+        number: status
+        for number, status in descriptors().items()
+        if number not in before or not os.path.samestat(status, before[number])
+    }
+
+
+def instances(kind: type) -> list[Any]:
+    """Of a class, in this process. Unlike `isinstance`, this wakes no lazy proxy. Frozen objects are not found."""
+    everything = gc.get_objects()
+    kinds = {candidate for candidate in set(map(type, everything)) if issubclass(candidate, kind)}
+    return [candidate for candidate in everything if type(candidate) in kinds]
+
+
+class OutputFiles:
+    """The files that are opened for writing from now on, such as a log. Several processes may write to each."""
+
+    def __init__(self) -> None:
+        self._before, self._known = descriptors(), set[tuple[int, int]]()
+        self._files: WeakSet[Any] = WeakSet()
+
+    @property
+    def compressed(self) -> list[str]:
+        files = [file for file in self._files if isinstance(file, _COMPRESSING) and not file.closed]
+        return [getattr(file, "name", "a file") for file in files]
+
+    def flush(self) -> None:
+        """A process that is killed would lose what its buffers hold, and a fork would write that a second time."""
+        opened = {
+            (number, status.st_ino)
+            for number, status in opened_since(self._before).items()
+            if stat.S_ISREG(status.st_mode)
+        }
+        if numbers := {number for number, _ in opened - self._known}:
+            for file in instances(io.IOBase):
+                with suppress(AttributeError, OSError, ValueError):  # it is closed, or lives in memory
+                    self._files.update([file] if file.fileno() in numbers and file.writable() else [])
+        self._known = opened
+        for file in self._files:
+            with suppress(OSError, ValueError):
+                file.flush()
+
+    def make_appending(self) -> list[str]:
+        """Without this, each process would write over the others' lines. Return the paths of the files."""
+        self.flush()
+        raw = [file for file in self._files if isinstance(file, io.FileIO) and not file.closed]
+        logs = [file for file in raw if not file.readable() or not os.fstat(file.fileno()).st_size]
+        for file in logs:
+            fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
+        return [os.path.realpath(file.name) for file in logs if not isinstance(file.name, int)]
+
+
+def detach_from_parent(inherited: dict[int, os.stat_result]) -> None:
+    """In a fork, take a position of its own in each file, and give up the parent's network connections.
+
+    A library's pool finds such a connection closed, and opens another.
+    """
+    for number, status in inherited.items():
+        with suppress(OSError):
+            if stat.S_ISREG(status.st_mode):
+                copy = os.open(f"/proc/self/fd/{number}", fcntl.fcntl(number, fcntl.F_GETFL) & _REOPENING_FLAGS)
+                os.lseek(copy, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+            elif stat.S_ISSOCK(status.st_mode) and _is_connected_to_network(number):
+                ours, other_end = socket.socketpair()
+                other_end.close()
+                copy = ours.detach()
+            else:
+                continue
+            os.dup2(copy, number, os.get_inheritable(number))
+            os.close(copy)
+
+
+def _is_connected_to_network(number: int) -> bool:
+    """Raises `OSError` for a socket that listens."""
+    with socket.socket(fileno=os.dup(number)) as connection:
+        return connection.family != socket.AF_UNIX and bool(connection.getpeername())
