@@ -59,17 +59,19 @@ class GroupFilter:
         values = final_rewards or [metric_value(self._settings.metric, reward) for reward in rewards]
         if self._rule(values) if self._rule else len(values) == 1 or varies(values):
             return Verdict.KEPT
-        return uniform_outcome(rewards) or Verdict.FLAT
+        return _kind_of(list(map(_outcome, rewards)))
 
 
 def uniform_outcome(rewards: Sequence[Reward]) -> Verdict | None:
     """Whether the episodes are all wrong, all right, or equal in between. None if they differ."""
-    outcomes = [_outcome(reward) for reward in rewards]
+    outcomes = list(map(_outcome, rewards))
+    return None if varies(outcomes) else _kind_of(outcomes)
+
+
+def _kind_of(outcomes: list[float]) -> Verdict:
     if max(outcomes) <= TOLERANCE:
         return Verdict.ALL_WRONG
-    if min(outcomes) >= 1 - TOLERANCE:
-        return Verdict.ALL_RIGHT
-    return None if varies(outcomes) else Verdict.FLAT
+    return Verdict.ALL_RIGHT if min(outcomes) >= 1 - TOLERANCE else Verdict.FLAT
 
 
 def _outcome(reward: Reward) -> float:

@@ -15,7 +15,7 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import as_os_error
 from verl_ext.checkpoint.shards import write_tensors
 from verl_ext.config.settings import ModelSettings
-from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
+from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids, tokenizer_path
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.published import Published, empty_model
 from verl_ext.models.stored import stored_files, stored_tensors
@@ -45,9 +45,10 @@ class Description:
         published = Published.of(empty_model(config, trusted), stored)
         if "num_hidden_layers" in settings.overrides:  # the layers that were cut off
             stored = {name: tensor for name, tensor in stored.items() if published.others.get(name, True)}
-        wanted = _SERVING + _VOCABULARY + (_TEMPLATE if settings.chat_template is None else [])
+        of_tokenizer = _VOCABULARY + (_TEMPLATE if settings.chat_template is None else [])
         brings_code = trusted and (hasattr(config, "auto_map") or "auto_map" in tokenizer.init_kwargs)
-        files = _saved(tokenizer) | stored_files(path, [*wanted, "*.py"] if brings_code else wanted)
+        files = _saved(tokenizer) | stored_files(path, [*_SERVING, "*.py"] if brings_code else _SERVING)
+        files |= stored_files(tokenizer_path(settings), of_tokenizer)
         if changed_fields(path, trusted, settings.overrides):
             files |= _saved(config)
         dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}

@@ -19,7 +19,6 @@ from verl_ext.checkpoint.sources import ADAPTER_CONFIG, Source, base_with_adapte
 from verl_ext.config.settings import Precision
 from verl_ext.system.durable import sync, write_atomically
 
-CHECKSUMS = "checksums.json"
 _FILE_NUMBERS = 1 << 29  # 2 GiB of float32
 _THREADS = 4
 
@@ -48,7 +47,7 @@ def has_adapter(checkpoint: Path) -> bool:
 
 def recorded_checksums(output: Path) -> Checksums | None:
     try:
-        return dict(json.loads((output / CHECKSUMS).read_text()))
+        return dict(json.loads((output / names.EXPORT_CHECKSUMS).read_text()))
     except (OSError, ValueError, TypeError):
         return None
 
@@ -96,7 +95,7 @@ def complete(draft: Path, shares: list[Written], output: Path) -> None:
         index = {"metadata": {"total_size": sum(share.size for share in shares)}, "weight_map": weight_map}
         (file := draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=1, sort_keys=True))
         checksums |= seal(draft, [file])
-    write_atomically(draft / CHECKSUMS, json.dumps(checksums, indent=1, sort_keys=True))
+    write_atomically(draft / names.EXPORT_CHECKSUMS, json.dumps(checksums, indent=1, sort_keys=True))
     draft.rename(output)
     sync(output.parent)
 

@@ -4,12 +4,13 @@ import json
 import math
 import shutil
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, seal
+from verl_ext.checkpoint.ownership import rescue_additions
 from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
 from verl_ext.system.durable import sync, write_atomically
@@ -24,6 +25,12 @@ class Identity:
     seed: int
     base_fingerprint: str | None = None
     format: int = names.FORMAT_VERSION
+    revisions: dict[str, str] = field(default_factory=dict)
+    """By config key, the commit of each hub model."""
+    files: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each kind of the user's code, digests of the files that it reads."""
+    conditions: dict[str, Any] = field(default_factory=dict)
+    """What may change on a resume, but makes results round differently: processor, libraries, ranks and threads."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,21 @@ def commit(partial: Path, progress: Progress, identity: Identity, versions: list
     return folder
 
 
+def note_validation(folder: Path, progress: Progress) -> None:
+    """For a step that was validated only after it was saved. A checkpoint's own files never change."""
+    if _state(folder)["validated_step"] != progress.validated_step:
+        validated = {"validated_step": progress.validated_step, "best": progress.best}
+        write_atomically(folder / names.VALIDATED, json.dumps(validated, indent=1))
+
+
+def _state(folder: Path) -> dict[str, Any]:
+    state = dict(json.loads((folder / names.STATE).read_text()))
+    with suppress(OSError, ValueError, TypeError, KeyError):  # without it, a resume validates again
+        validated = json.loads((folder / names.VALIDATED).read_text())
+        state |= {"validated_step": validated["validated_step"], "best": dict(validated["best"])}
+    return state
+
+
 def verify(folder: Path, most_bytes: float = math.inf) -> Checkpoint:
     """Check every file, but the shards only if they have `most_bytes` at most.
 
@@ -82,8 +104,9 @@ def verify(folder: Path, most_bytes: float = math.inf) -> Checkpoint:
     problems |= {name: f"{name} is not part of it" for name in shards if name not in files}  # it would be read
     if fatal := [problem for name, problem in problems.items() if not name.startswith(names.REFERENCE)]:
         raise Damaged("; ".join(fatal))
-    state = json.loads((folder / names.STATE).read_text())
-    identity = Identity(state.pop("settings"), state.pop("seed"), state.pop("base_fingerprint"), manifest["format"])
+    state = _state(folder)
+    of_identity = {name: state.pop(name) for name in Identity.__annotations__ if name in state}
+    identity = Identity(**of_identity, format=manifest["format"])
     has_reference = any(name.startswith(names.REFERENCE) for name in manifest["files"])
     problem = "; ".join(problems.values()) or (None if has_reference else "it holds no reference")
     versions = state.pop("versions")
@@ -103,7 +126,7 @@ def best_of(source: Path) -> Path:
     """The checkpoint that a run, or a checkpoint of it, knows as the best."""
     newest = next(iter(names.checkpoints(source).values()), source)
     try:
-        step = json.loads((newest / names.STATE).read_text())["best"]["step"]
+        step = _state(newest)["best"]["step"]
     except (OSError, ValueError, KeyError):
         raise UserError(
             f"{source} knows no best step. Train with trainer.keep_best_metric, and name that run."
@@ -113,6 +136,7 @@ def best_of(source: Path) -> Path:
 
 def remove(folder: Path) -> None:
     """Take the name away first, so that a crash leaves no half checkpoint under it."""
+    rescue_additions(folder)
     shutil.rmtree(folder.rename(names.partial(folder)), ignore_errors=True)
 
 

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import yaml
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, Identity, verify
+from verl_ext.checkpoint.ownership import dumps_after, require_inputs_to_stay, require_room_for_a_run
 from verl_ext.checkpoint.run_folder import rewind
 from verl_ext.config.settings import ResumeSettings
 from verl_ext.core.errors import UserError
@@ -21,11 +23,9 @@ from verl_ext.system.durable import write_atomically
 MODEL_KEY, KL_KEY = "actor_rollout_ref.model.path", "algorithm.kl_ctrl.kl_coef"
 _MOST_BYTES_ON_THE_DRIVER = 8 << 30
 _NEW_FOLDER = "choose another trainer.default_local_dir, or set trainer.overwrite=true to delete it"
+_IMPLIED = {MODEL_KEY: "model.*", "reward.code": "reward.files", "agent.code": "agent.files"}
+"""Whoever allows the first to change has allowed the second."""
 _GO_ON = "To go on with it, set trainer.resume_mode=auto"
-
-
-def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    return {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
 
 
 class Resume:
@@ -36,6 +36,7 @@ class Resume:
         self._damage: dict[Path, str] = {}
 
     def find_start(self) -> Checkpoint | None:
+        require_room_for_a_run(self._run_dir)
         if not self._settings.enabled:
             return None
         return self._newest() if not self._settings.origin or self.is_requeued else self.named_start()
@@ -62,7 +63,12 @@ class Resume:
         recorded = self._recorded()
         if start or not self._settings.enabled or "settings" not in recorded:
             return start.identity if start else None
-        return Identity(recorded["settings"], recorded["seed"], format=recorded.get("format", 1))
+        return Identity(
+            recorded["settings"],
+            recorded["seed"],
+            format=recorded.get("format", 1),
+            revisions=recorded.get("revisions", {}),
+        )
 
     def require_same_run(self, start: Checkpoint | None, changed: dict[str, str] | None) -> None:
         """Refuse to mix two runs, or to delete one unasked. `changed` is None if there is no earlier one."""
@@ -82,19 +88,25 @@ class Resume:
                 message = f"The run in {self._run_dir} ended before its first checkpoint, so it starts again."
                 self._warn("no_checkpoint", message)
 
+    def require_inputs_to_stay(self, start: Checkpoint | None, inputs: Iterable[str]) -> None:
+        require_inputs_to_stay(self._run_dir, start.progress.step if start and self._is_own(start) else None, inputs)
+
     def claim(self, start: Checkpoint | None, identity: Identity, config: dict[str, Any]) -> None:
         """Make the folder this run's, at its starting point."""
         run_dir, origin = self._run_dir, self._settings.origin
-        if start and self._is_own(start):
+        goes_on = start is not None and self._is_own(start)
+        if start and goes_on:
             rewind(run_dir, start.progress.step, keep_aside=str(start.folder) != origin)
             origin = origin or self._recorded_origin()
         else:
             rewind(run_dir, None, keep_aside=False)
-            for name in (names.METRICS, names.DIGESTS, *names.DUMP_FOLDERS, *names.RECORD_FOLDERS):
-                _replace(run_dir / name, start.folder.parent / name if start else None)
+            for path in [run_dir / names.METRICS, run_dir / names.DIGESTS, *dumps_after(run_dir, None)]:
+                path.unlink(missing_ok=True)
         record = {"format": identity.format, "seed": identity.seed, "origin": origin, "settings": identity.settings}
-        write_atomically(run_dir / names.IDENTITY, json.dumps(record, indent=1))
+        write_atomically(run_dir / names.IDENTITY, json.dumps(record | {"revisions": identity.revisions}, indent=1))
         write_atomically(run_dir / names.CONFIG, yaml.safe_dump(config, sort_keys=False))
+        if start and not goes_on:
+            _copy_history(start, run_dir)
 
     def after_loss(self, start: Checkpoint | None) -> Checkpoint | None:
         """Where a run that began at `start` goes on once its workers are lost."""
@@ -127,14 +139,14 @@ class Resume:
             self._warn(
                 f"reference_lost_{progress.step}",
                 f"The moving reference in {start.folder} is unusable: {start.reference_problem}. The run goes "
-                "on with the base model in its place, and is no longer exact (see ref.on_load_failure).",
+                "on with the base model in its place, and is no longer exact (ref.on_load_failure=base).",
             )
         is_changed = start.identity.settings.get(KL_KEY) != kl_coefficient  # which the user has then allowed
         return replace(progress, kl_coefficient=kl_coefficient) if is_changed else progress
 
     def _require_allowed(self, changed: dict[str, str]) -> None:
         allowed = self._settings.allowed_changes
-        implied = [key for key in changed if key.startswith("model.") and MODEL_KEY in allowed]
+        implied = [key for key in changed if any(fnmatchcase(key, _IMPLIED.get(cause, "")) for cause in allowed)]
         if refused := [key for key in changed if key not in [*allowed, *implied]]:
             raise UserError(
                 "These settings affect results and differ from the checkpoint's:\n"
@@ -202,9 +214,10 @@ class Resume:
         return digests.exists() and digests.stat().st_size > 0
 
 
-def _replace(path: Path, source: Path | None) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
-    if source and source.exists():
-        (shutil.copytree if source.is_dir() else shutil.copy)(source, path)
+def _copy_history(start: Checkpoint, run_dir: Path) -> None:
+    source = start.folder.parent
+    dumps = set(dumps_after(source, None)) - set(dumps_after(source, start.progress.step))
+    for path in [source / names.METRICS, source / names.DIGESTS, *dumps]:
+        if path.exists():
+            (copy := run_dir / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from verl_ext.checkpoint import manifest, names
+from verl_ext.checkpoint.ownership import interrupted_writes, put_aside
 from verl_ext.core.errors import UserError
 from verl_ext.system.durable import write_atomically
 
@@ -51,15 +52,13 @@ def writing_to(run_dir: Path) -> Iterator[None]:
 
 def rewind(run_dir: Path, start: int | None, keep_aside: bool) -> None:
     """Clear the names that the run is about to write again, and what interrupted saves left."""
-    for partial in [*run_dir.glob(f"{names.PARTIAL}*"), *run_dir.glob(f"global_step_*/actor/{names.PARTIAL}*")]:
+    for partial in interrupted_writes(run_dir):
         shutil.rmtree(partial, ignore_errors=True)
     for step, folder in names.checkpoints(run_dir).items():
         if start is not None and step <= start:
             break
         if keep_aside:
-            aside = folder.with_name(f"{folder.name}.damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            folder.rename(aside)
+            put_aside(folder, "damaged")
         else:
             manifest.remove(folder)
     (run_dir / names.LATEST).unlink(missing_ok=True)

@@ -13,7 +13,9 @@ from torch import Tensor
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.description import Description, whole_model
 from verl_ext.checkpoint.shards import ShardReader, bare_name
+from verl_ext.config.settings import Lora
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import from_pretrained, with_revision
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.models.adapters import AdapterReader
 from verl_ext.models.config import KEY, load_model_config
@@ -56,10 +58,11 @@ def policy_of(checkpoint: Path, merge: bool) -> Source:
         sizes = {name: tensor.numel() for name, tensor in tensors.items()}
         adapter = replace(description.without("config.json"), dtypes={}, untrained={})
         return Source(adapter, [list(tensors)], sizes, lambda own: ((_PEFT + n, tensors[n]) for n in own), True)
-    base = description.fields(ADAPTER_CONFIG)["base_model_name_or_path"]
+    config = description.fields(ADAPTER_CONFIG)
+    base = with_revision(config["base_model_name_or_path"], config.get("revision"))
     if settings[_PATH].startswith("content ") and settings[_PATH] != weights_identity(base):
         raise UserError(f"{base} no longer holds the weights that the adapter was trained on. Restore them.")
-    return _merged(description.without(ADAPTER_CONFIG), model, base, description.fields(ADAPTER_CONFIG), tensors)
+    return _merged(description.without(ADAPTER_CONFIG), model, base, config, tensors)
 
 
 def base_with_adapter(base: str, adapter: str, trust_remote_code: bool) -> Source:
@@ -67,15 +70,12 @@ def base_with_adapter(base: str, adapter: str, trust_remote_code: bool) -> Sourc
     from peft import PeftConfig
     from peft.utils import load_peft_weights
 
-    settings = whole_model(base, trust_remote_code=trust_remote_code)
-    if Path(adapter, "tokenizer_config.json").exists():
-        tokenizer = load_tokenizer(replace(settings, path=adapter))
-        description = Description.of(replace(settings, chat_template=tokenizer.chat_template), tokenizer)
-    else:
-        description = Description.of(settings)
+    config = from_pretrained(PeftConfig.from_pretrained, adapter).to_dict()
+    lora = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=[], start=adapter)
+    description = Description.of(replace(whole_model(base, trust_remote_code=trust_remote_code), lora=lora))
     model = empty_model(load_model_config(base, trust_remote_code), trust_remote_code)
-    tensors = {name.removeprefix(_PEFT): tensor for name, tensor in load_peft_weights(adapter, "cpu").items()}
-    return _merged(description, model, base, PeftConfig.from_pretrained(adapter).to_dict(), tensors)
+    weights = from_pretrained(load_peft_weights, adapter, device="cpu")
+    return _merged(description, model, base, config, {name.removeprefix(_PEFT): weights[name] for name in weights})
 
 
 def _whole(description: Description, model: Any, reader: ShardReader) -> Source:

@@ -9,6 +9,7 @@ from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.ownership import require_replaceable
 from verl_ext.checkpoint.run_folder import locked, writing_to
 from verl_ext.config.describe import describe_plan
 from verl_ext.config.fitting import memory_problem
@@ -17,6 +18,7 @@ from verl_ext.config.loading import load_config, override_keys
 from verl_ext.config.memory import estimate_memory
 from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR, CORRECTION
+from verl_ext.core.redaction import redacted
 from verl_ext.run.launch import opened
 from verl_ext.run.stop import StopRequest, run_until_stopped
 from verl_ext.runtime.base import Runtime
@@ -45,6 +47,7 @@ def doctor(overrides: list[str], config_name: str) -> int:
         stand_ins |= {} if "data.max_response_length" in given else {"data.max_response_length": 16}
     config, _ = load_config([*overrides, stand_ins | _SETTINGS], config_name)
     with opened(config) as (run, start_runtime), locked(run.plan.run_dir):
+        require_replaceable(run.plan.run_dir / names.DOCTOR, b"## Checks")
         run.read_inputs()
         plan, lines, report = run.plan, list[str](), run.plan.run_dir / names.DOCTOR
         sections = {"Machine": _machine(), "Settings": _changed_settings(plan.tracking.config)}
@@ -113,4 +116,4 @@ def _changed_settings(shown: dict[str, Any]) -> list[str]:
 def _write(report: Path, sections: dict[str, list[str]]) -> None:
     parts = [f"## {title}\n\n" + indent("\n".join([*lines, ""]), "    ") for title, lines in sections.items()]
     with writing_to(report.parent):
-        report.write_text("\n".join(parts))
+        report.write_text(redacted("\n".join(parts)))

@@ -14,6 +14,7 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import best_of
 from verl_ext.config.loading import GROUPS, Override, compose_settings, config_from_dict, override_keys, with_values
 from verl_ext.config.schema import Config
+from verl_ext.config.secrets import restored
 from verl_ext.config.verl_keys import ARR
 from verl_ext.core.errors import UserError
 from verl_ext.run import evaluation
@@ -24,6 +25,11 @@ _PLAIN = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer
 _ONE_WORKER_HERE = {
     "trainer": {"runtime": "local", "nnodes": 1, "n_gpus_per_node": None, "num_learners": None, "dry_run": False},
     "trainer.record_episodes": False,
+    "trainer.resume_from_path": None,
+    "trainer.resume_mode": "auto",
+    "trainer.default_local_dir": None,
+    "trainer.project_name": "verl-ext",
+    "trainer.experiment_name": "eval",
     "trainer.replay_episodes": None,
     "trainer.max_staleness": 0,
     "trainer.schedule": "fixed_lag",
@@ -64,7 +70,8 @@ def evaluation_config(
     source, has_preset = Path(model), bool(override_keys(overrides) & set(GROUPS))
     folders = [source, *source.absolute().parents[:3]] if source.exists() else []
     run = next((own for own in folders if (own / names.CONFIG).exists() and (own / names.IDENTITY).exists()), None)
-    if run and not has_preset:
+    run = None if has_preset else run
+    if run:
         tree = yaml.safe_load((run / names.CONFIG).read_text())
         if own_reward:
             tree["reward"] |= {"custom_reward_function": {}, "functions": {}, "reward_model": {}}
@@ -78,7 +85,8 @@ def evaluation_config(
     if k is not None:
         temperature = tree[ARR]["rollout"]["val_kwargs"]["temperature"]
         fixed[f"{ARR}.rollout.val_kwargs"] = {"n": k, "temperature": temperature or float(k > 1)}
-    return config_from_dict(with_values(tree, fixed))[0]
+    tree = with_values(tree, fixed)
+    return config_from_dict(restored(tree | {"ray_kwargs": {}}) if run else tree)[0]
 
 
 def _parsed(override: str) -> Any:

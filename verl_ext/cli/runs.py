@@ -5,6 +5,7 @@ from pathlib import Path
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import best_of, newest_verified
+from verl_ext.checkpoint.ownership import require_replaceable
 from verl_ext.config.settings import Precision
 from verl_ext.core.errors import UserError
 from verl_ext.tracking.compare import compare_runs
@@ -21,6 +22,7 @@ def compare(runs: list[Path]) -> int:
 
 def report(runs: list[Path], output: Path | None) -> None:
     output = output or (runs[0] if len(runs) == 1 else Path()) / names.REPORT
+    require_replaceable(output, b"<title>verl-ext report</title>")
     write_report(runs, output)
     logger.info("Wrote %s", output)
 

@@ -6,6 +6,7 @@ import re
 from verl_ext.cli.train import train
 from verl_ext.config.keys import settings_of
 from verl_ext.config.schema import Config
+from verl_ext.config.secrets import storable
 from verl_ext.core.errors import Interrupted, RunError
 from verl_ext.core.result import RunResult
 from verl_ext.core.text import as_table
@@ -33,7 +34,7 @@ def sweep(jobs: list[tuple[Config, list[str]]]) -> None:
 
 
 def sweep_table(configs: list[Config], outcomes: list[RunResult | RunError]) -> str:
-    settings = list(map(settings_of, configs))
+    settings = [storable(settings_of(config)) for config in configs]
     swept = [
         key for key in settings[0] if key not in _OWN_OF_EACH and any(own[key] != settings[0][key] for own in settings)
     ]

@@ -8,6 +8,7 @@ from typing import Any
 from verl_ext.config.checks import unmet_need
 from verl_ext.config.describe import describe_plan
 from verl_ext.config.schema import Config
+from verl_ext.core.redaction import redacted
 from verl_ext.core.result import RunResult
 from verl_ext.core.text import printable
 from verl_ext.run.launch import launch, opened
@@ -31,21 +32,21 @@ def train(
 def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
     with opened(config, objects, starts_workers=False) as (run, _):
         run.find_start()
-        reward, plan, data = run.try_user_code(), run.plan, run.data
+        reward, plan, data = run.trial.reward, run.plan, run.data
         start = f"goes on from step {run.start.progress.step} ({run.start.folder})" if run.start else "from step 0"
-        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), run.sizes)]
+        lines = [describe_plan(plan, len(data.train), len(data.validation or ()), run.sizes, run.inexact)]
         lines += [f"{'Start':<12} {'refused' if run.refusal else start}", *map(printable, run.notes)]
         for task in run.first_tasks(2):
             lines += ["", f"Prompt of draw {task.draw} (row {task.row_index}, {len(task.token_ids or ())} tokens):"]
             lines += [f"  {printable(line)}" for line in task.text.splitlines()]
             lines.append(f"Ground truth: {printable(repr(task.ground_truth))[:200]}")
-    if run.shown_episode:
+    if run.trial.shown_episode:
         lines += ["", "A made-up episode. Only the tokens between ⟦ and ⟧ are trained on:"]
-        lines += [f"  {printable(line)}" for line in run.shown_episode.splitlines()]
+        lines += [f"  {printable(line)}" for line in run.trial.shown_episode.splitlines()]
     if reward:
         lines += ["", f"The reward, called once on a trial answer: {reward.score:g} {printable(repr(reward.extras))}"]
     with suppress(BrokenPipeError):  # as under `| head`
-        print("\n".join(lines), flush=True)
+        print(redacted("\n".join(lines)), flush=True)
     lacking = None if plan.joins_cluster else unmet_need(plan, gpu_count())
     for warning in filter(None, [*run.warnings.values(), lacking, *missing_loggers(plan.tracking.loggers)]):
         logger.warning("%s", printable(warning))

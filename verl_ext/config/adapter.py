@@ -1,17 +1,18 @@
 """The settings that follow from a LoRA adapter that the run starts from."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from verl_ext.config.verl_keys import ARR
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import find_file, with_revision
 
 MODEL = f"{ARR}.model"
 ADAPTER_KEYS = f"{MODEL}.path", f"{MODEL}.lora_adapter_path"
 _FILE = "adapter_config.json"
 _BEYOND_PLAIN_LORA = (
-    "use_dora",
     "rank_pattern",
     "alpha_pattern",
     "modules_to_save",
@@ -20,6 +21,10 @@ _BEYOND_PLAIN_LORA = (
     "layer_replication",
     "alora_invocation_tokens",
 )
+_VARIANT = re.compile(r"use_(?!rslora)\w+|(?!eva_)\w+_config")
+"""How peft names the switches and the settings of LoRA's variants."""
+_PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"
+"""The others, such as PiSSA, take a part out of the base's weights, and peft does that again as it loads them."""
 
 
 def adapter_settings(model_path: str | None, adapter_path: str | None) -> dict[str, Any]:
@@ -30,14 +35,15 @@ def adapter_settings(model_path: str | None, adapter_path: str | None) -> dict[s
     if not (adapter := model_path if in_place_of_model else adapter_path):
         return {}
     own = _read(adapter)
-    unusual = [name for name in _BEYOND_PLAIN_LORA if own.get(name)]
+    unusual = [] if own.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS else ["init_lora_weights"]
+    unusual += [name for name in own if own[name] and (name in _BEYOND_PLAIN_LORA or _VARIANT.fullmatch(name))]
     unusual += [name for name, plain in (("peft_type", "LORA"), ("bias", "none")) if own.get(name, plain) != plain]
     if unusual:
         raise UserError(
             f"The adapter {adapter} has {unusual[0]}={own[unusual[0]]}, and only plain LoRA can be trained on. "
-            f"Merge it into its base model, and name the result as {MODEL}.path."
+            f"Merge it into its base with peft's merge_and_unload(), and name the result as {MODEL}.path."
         )
-    if not (base := model_path if model_path and not in_place_of_model else own.get("base_model_name_or_path")):
+    if not (base := model_path if model_path and not in_place_of_model else recorded_base(adapter)):
         raise UserError(f"{adapter} names no base model. Give that as {MODEL}.path, and this as lora_adapter_path.")
     rank, targets = own.get("r", 8), own.get("target_modules") or []
     return {
@@ -51,14 +57,14 @@ def adapter_settings(model_path: str | None, adapter_path: str | None) -> dict[s
     }
 
 
-def _read(adapter: str) -> dict[str, Any]:
-    from huggingface_hub import hf_hub_download
+def recorded_base(adapter: str) -> str | None:
+    config = _read(adapter)
+    return (name := config.get("base_model_name_or_path")) and with_revision(name, config.get("revision"))
 
-    folder = Path(adapter).expanduser()
+
+def _read(adapter: str) -> dict[str, Any]:
     try:
-        return dict(
-            json.loads(Path(folder / _FILE if folder.exists() else hf_hub_download(adapter, _FILE)).read_bytes())
-        )
+        return dict(json.loads(find_file(adapter, _FILE).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(

@@ -11,6 +11,8 @@ from verl_ext.config.schema import Config
 from verl_ext.config.verl_keys import ARR
 from verl_ext.core.errors import UserError
 
+_GPU_KERNELS = "vLLM's batch-invariant mode and CUDA's deterministic flags"
+
 
 def check_config(config: Config) -> list[str]:
     """Everything that needs no hardware. Raises one `UserError` with all the problems, or returns notes."""
@@ -52,21 +54,27 @@ def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
     return None
 
 
-def guarantee(plan: Resolved) -> str:
-    """One sentence on how far this run can be reproduced."""
+def unrepeatable(plan: Resolved) -> str | None:
+    """Why a run of this kind cannot be repeated bit for bit, if it cannot."""
     if plan.config.trainer.schedule == "free":
-        return "Not reproducible: under the free schedule, timing decides which weights write each token."
+        return "under the free schedule, timing decides which weights write each token"
     if plan.device == "cpu" and plan.engine_name == "vllm":
-        return "Seeded, but not bit for bit: the last bits of vLLM's results on CPU depend on how requests are batched."
+        return "the last bits of vLLM's results on CPU depend on how requests are batched"
     if plan.device == "cuda" and plan.engine_name == "torch":
-        return "Seeded, but not bit for bit: the torch engine is not batch-invariant on GPUs."
-    gpu_kernels = "vLLM's batch-invariant mode and CUDA's deterministic flags"
-    if not plan.deterministic:
-        kernels = gpu_kernels if plan.device == "cuda" else "batch-invariant kernels"
-        return f"Seeded, but not bit for bit: trainer.deterministic=true turns on {kernels}."
+        return "the torch engine is not batch-invariant on GPUs"
+    kernels = _GPU_KERNELS if plan.device == "cuda" else "batch-invariant kernels"
+    return None if plan.deterministic else f"it lacks {kernels}, which trainer.deterministic=true turns on"
+
+
+def guarantee(plan: Resolved, inexact: str | None = None) -> str:
+    """One sentence on how far this run can be reproduced. `inexact` is a reason that the plan itself does not show."""
+    if reason := unrepeatable(plan) or inexact:
+        is_free = plan.config.trainer.schedule == "free"
+        return f"Not reproducible: {reason}." if is_free else f"Seeded, but not bit for bit: {reason}."
     if plan.device == "cuda":
-        return f"Meant to be bit for bit, through {gpu_kernels}, but this has never been run on a GPU."
-    return "Bit for bit on the same machine and learner count, whatever the timing, rollout workers or resumes."
+        return f"Meant to be bit for bit, through {_GPU_KERNELS}, but this has never been run on a GPU."
+    probe = " The engine's probe at start-up must confirm that." if plan.config.trainer.dry_run else ""
+    return f"Bit for bit on the same machine and learner count, whatever the timing, rollout workers or resumes.{probe}"
 
 
 def _refuse(problems: list[str]) -> None:

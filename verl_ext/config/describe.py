@@ -11,11 +11,13 @@ from verl_ext.core.shape import ModelShape, Sizes
 Lines = Iterator[tuple[str, str]]
 
 
-def describe_plan(plan: Resolved, train_rows: int, validation_rows: int, models: Sizes) -> str:
+def describe_plan(
+    plan: Resolved, train_rows: int, validation_rows: int, models: Sizes, inexact: str | None = None
+) -> str:
     lines = [
         *_sizes(plan, train_rows, validation_rows, models.policy),
         *_algorithm(plan),
-        *_workers(plan),
+        *_workers(plan, inexact),
         *_memory(plan, models),
     ]
     return "\n".join(f"{label:<12} {text}" for label, text in lines)
@@ -94,7 +96,7 @@ def _algorithm(plan: Resolved) -> Lines:
         yield "Correction", ", ".join(text for text, used in parts.items() if used)
 
 
-def _workers(plan: Resolved) -> Lines:
+def _workers(plan: Resolved, inexact: str | None) -> Lines:
     trainer, on_gpu = plan.config.trainer, plan.device == "cuda"
     nodes = _count(trainer.nnodes, "node") + (f" x {_count(plan.gpus_per_node, 'GPU')}" if on_gpu else " (CPU)")
     micro = f"{plan.micro_batch_tokens * plan.sequence_ranks:,} tokens a micro-batch"
@@ -107,7 +109,7 @@ def _workers(plan: Resolved) -> Lines:
     yield "Rollout", f"{replicas}{width} {place}, {plan.engine_dtype}, {plan.engine_slots:,} answers at once each"
     lag = f"{trainer.schedule}, up to {_count(trainer.max_staleness, 'step')} stale"
     yield "Schedule", lag if trainer.max_staleness else "synchronous"
-    yield "Seed", f"{plan.seed}. {guarantee(plan)}"
+    yield "Seed", f"{plan.seed}. {guarantee(plan, inexact)}"
     yield "Folder", str(plan.run_dir)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from verl_ext.config import settings as s
 from verl_ext.config.resolved import Resolved, locate_model
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import with_revision
 from verl_ext.core.seeding import Generators
 from verl_ext.user_code import OBJECT, UserCode, UserFile, UserObject
 from verl_ext.user_code.tools import Toolbox, ToolDescription
@@ -24,6 +25,11 @@ class Inputs(Resolved):
     objects: Mapping[str, Any] = field(default_factory=dict)
     recorded_agent: dict[str, Any] | None = None
     """In a replay, the recorded run's `agent_description`."""
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    """By the name of a hub model, the commit that every process of the run loads."""
+
+    def located(self, name: str) -> str:
+        return with_revision(locate_model(name), self.revisions.get(name))
 
     @cached_property
     def model(self) -> s.ModelSettings:
@@ -34,11 +40,11 @@ class Inputs(Resolved):
             targets=model.target_modules,
             excluded=model.exclude_modules,
             stacked_targets=model.target_parameters,
-            start=model.lora_adapter_path and locate_model(model.lora_adapter_path),
+            start=model.lora_adapter_path and self.located(model.lora_adapter_path),
             merged=model.lora.merge or bool(model.target_parameters),
         )
         return s.ModelSettings(
-            path=locate_model(model.path or ""),
+            path=self.located(model.path or ""),
             trust_remote_code=model.trust_remote_code,
             overrides=model.override_config,
             chat_template=model.custom_chat_template,
@@ -48,7 +54,7 @@ class Inputs(Resolved):
 
     def other_model(self, path: str) -> s.ModelSettings:
         """A frozen model that need not be of the policy's kind, and so takes none of its changes."""
-        return replace(self.model, path=locate_model(path), overrides={}, lora=None)
+        return replace(self.model, path=self.located(path), overrides={}, lora=None)
 
     @cached_property
     def data(self) -> s.DataSettings:
@@ -127,7 +133,7 @@ class Inputs(Resolved):
     def reward_model(self) -> s.RewardModelSettings | None:
         model = self.config.reward.reward_model
         settings = s.RewardModelSettings(
-            path=locate_model(model.model_path or ""),
+            path=self.located(model.model_path or ""),
             trust_remote_code=self.model.trust_remote_code,
             template_date=self.config.data.chat_template_date,
             device=self.device,
@@ -145,9 +151,12 @@ class Inputs(Resolved):
         """What a run must know of its agent without calling it: the tools' schemas, and a digest of the code."""
         if self.recorded_agent or not self.config.rollout.has_agent:
             return self.recorded_agent or {"tools": None, "code": None}
-        tools = [tool.schema for tool in self._tools]
-        digests = json.dumps([tools, self._toolbox.digests, self._function and self._function.digest], default=str)
-        return {"tools": tools, "code": f"content {hashlib.sha256(digests.encode()).hexdigest()[:12]}"}
+        return {"tools": [tool.schema for tool in self._tools], "code": self.agent_digest()}
+
+    def agent_digest(self, with_secrets: bool = False) -> str:
+        function = self._function and (self._function.digest_with_secrets if with_secrets else self._function.digest)
+        parts = [[tool.schema for tool in self._tools], self._toolbox.digests(with_secrets), function]
+        return f"content {hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]}"
 
     @cached_property
     def agent(self) -> s.AgentSettings | None:

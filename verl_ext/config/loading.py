@@ -20,6 +20,7 @@ from pydantic import ValidationError
 from verl_ext.config.checks import check_config
 from verl_ext.config.keys import FIELDS, flatten, nest
 from verl_ext.config.schema import Config
+from verl_ext.config.secrets import note_logins, note_variables
 from verl_ext.config.translation import translate
 from verl_ext.config.verl_keys import ONLY
 from verl_ext.core.errors import UserError
@@ -83,6 +84,7 @@ def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = No
 
     `given` names the keys that the user chose, as against a preset's. By default that is all of them.
     """
+    note_logins(tree)
     settings, notes = translate(tree, flatten(tree) if given is None else given)
     try:
         config = Config.model_validate(nest(settings))
@@ -136,7 +138,9 @@ def override_keys(overrides: Collection[Override]) -> set[str]:
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    resolved = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    note_variables(cast(dict[str, Any], OmegaConf.to_container(composed)), resolved)
+    return resolved
 
 
 @contextmanager

@@ -71,7 +71,6 @@ def config_notes(config: Config) -> Iterator[str]:
             "in the local runtime",
             "{ray_kwargs.*,transfer_queue.*,trainer.{max_restarts,weight_transfer}}",
         ),
-        (config.trainer.resume_mode == "resume_path", "without resume_mode=resume_path", "trainer.resume_from_path"),
         (config.rollout.has_agent, "without tools", f"{MULTI_TURN}.{{format,*_turns,max_turn_tokens}}"),
         (config.rollout.has_agent, "without tools", f"{AGENT}.{{timeout_s,max_*,in_process}}"),
         (not config.rollout.agent.function, "for an episode function", f"{MULTI_TURN}.max_user_turns"),

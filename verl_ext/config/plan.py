@@ -12,7 +12,8 @@ from verl_ext.config import settings as s
 from verl_ext.config.correction import correction_settings
 from verl_ext.config.inputs import Inputs
 from verl_ext.config.keys import flatten
-from verl_ext.config.resolved import locate_model, resolve_config
+from verl_ext.config.resolved import resolve_config
+from verl_ext.config.secrets import storable
 from verl_ext.core.redaction import known_secrets
 from verl_ext.core.sampling import Sampling
 
@@ -130,7 +131,7 @@ class Plan(Inputs):
     @cached_property
     def learner(self) -> s.LearnerSettings:
         config, actor = self.config, self.config.actor
-        critic_path = locate_model(config.critic.model.path or self.model.path)
+        critic_path = self.located(config.critic.model.path or config.model.path or "")
         return s.LearnerSettings(
             model=self.model,
             algorithm=self.algorithm,
@@ -164,6 +165,7 @@ class Plan(Inputs):
                 offload=config.ref.fsdp_config.param_offload,
             ),
             mini_batch_groups=self.mini_batch_groups,
+            stop_ids=tuple(config.rollout.stop_token_ids),
             epochs=actor.ppo_epochs,
             shuffle=actor.shuffle,
             seed=self.seed,
@@ -290,7 +292,8 @@ class Plan(Inputs):
     @cached_property
     def tracking(self) -> s.TrackingSettings:
         config, sampling = self.config, self._group(self.config.rollout).sampling
-        shown = flatten(config.model_dump(mode="json"), lambda key: False)
+        shown = flatten(storable(config.model_dump(mode="json")), lambda key: False)
+        spares_flat_groups = config.algorithm.filter_groups.enable or config.distillation.enabled
         private = "ray_kwargs.", ".engine_kwargs.", ".reward_kwargs."  # where people put access tokens
         return s.TrackingSettings(
             run_dir=self.run_dir,
@@ -307,6 +310,7 @@ class Plan(Inputs):
                 max_response_length=None if config.rollout.ignore_eos else sampling.max_tokens,
                 batch_size=config.data.train_batch_size,
                 draw_cap=self.draw_cap,
+                unfiltered_group_size=None if spares_flat_groups else config.rollout.n,
                 may_be_stale=self.schedule.staleness > 0,
                 tolerance=self.tolerance,
                 reward_timeout_s=config.reward.timeout_s,

@@ -387,6 +387,8 @@ class LearnerSettings(Settings):
     critic: CriticSettings
     reference: ReferenceSettings
     teachers: tuple[ModelSettings, ...]
+    stop_ids: tuple[int, ...]
+    """The tokens that end an answer besides the policy's own."""
     mini_batch_groups: int
     epochs: int
     shuffle: bool
@@ -397,6 +399,8 @@ class LearnerSettings(Settings):
     engine_trusts_tying: bool
     max_gap: float | None
     """The mean gap between fresh log-probs of the engine and the learner's at which the run stops."""
+    threads: list[int] | None = None
+    """By rank, the count that a resumed run had, since results round by it. None: what the machine has."""
 
 
 class WeightSettings(Settings):
@@ -497,6 +501,8 @@ class HealthSettings(Settings):
     """None if answers are meant to reach it."""
     batch_size: int
     draw_cap: int | None
+    unfiltered_group_size: int | None
+    """None if groups whose rewards do not vary are dropped, or have a teacher to learn from."""
     may_be_stale: bool
     tolerance: Tolerance | None
     """None if the engine and the learner describe different distributions by design."""

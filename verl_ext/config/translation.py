@@ -46,11 +46,11 @@ class Draft:
 
 def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, list[str]]:
     """Return a value for each key of the schema, and notes. `given` are the keys that the user chose."""
-    flat = flatten(tree, lambda key: _rename(key) in FIELDS)
-    draft = Draft(settings_of(Config()) | {key: flat[key] for key in flat if _rename(key) == key}, set(given))
+    flat = flatten(tree, lambda key: renamed(key) in FIELDS)
+    draft = Draft(settings_of(Config()) | {key: flat[key] for key in flat if renamed(key) == key}, set(given))
     for key, value in flat.items():
-        if _rename(key) != key and value is not None:
-            draft.imply(_rename(key), value, f"{key}={value}")
+        if renamed(key) != key and value is not None:
+            draft.imply(renamed(key), value, f"{key}={value}")
     for key, spellings in table.RESPELLED_VALUES.items():
         if key in draft.values and isinstance(draft.values[key], str | None):
             draft.values[key] = spellings.get(draft.values[key], draft.values[key])
@@ -64,7 +64,9 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
         _rejection,
         _overlong,
         _critic,
+        _switches,
         _teachers,
+        _resume_path,
         _sizes,
         _adapter,
         _dumps,
@@ -76,7 +78,8 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
     return {key: draft.values[key] for key in FIELDS}, draft.notes
 
 
-def _rename(key: str) -> str:
+def renamed(key: str) -> str:
+    """Our spelling of a key, if verl has had another."""
     for old, new in table.RENAMED.items():
         if key == old or key.startswith(f"{old}."):
             return new + key.removeprefix(old)
@@ -206,12 +209,37 @@ def _critic(draft: Draft) -> None:
         raise UserError(f"critic.enable={enable} does not go with {estimator}: gae, and only gae, has a critic.")
 
 
+def _switches(draft: Draft) -> None:
+    """A run must not go on without a model that the user has named."""
+    for model, switch in (
+        ("reward.reward_model.model_path", "reward.reward_model.enable"),
+        ("distillation.teacher_models.*.model_path", "distillation.enabled"),
+    ):
+        paths = flatten(draft.values, lambda _: False)
+        named = [key for key in draft.given if fnmatchcase(key, model) and paths.get(key)]
+        if named and not draft.values[switch] and switch not in draft.given:
+            raise UserError(
+                f"{min(named)} names a model that nothing uses. Set {switch}=true, or false to leave it out."
+            )
+
+
+def _resume_path(draft: Draft) -> None:
+    if path := draft.values["trainer.resume_from_path"]:
+        if draft.values["trainer.resume_mode"] == "disable":
+            raise UserError(
+                f"trainer.resume_from_path={path} does not go with trainer.resume_mode=disable. Remove one."
+            )
+        if draft.values["trainer.resume_mode"] == "auto":
+            draft.values["trainer.resume_mode"] = "resume_path"
+
+
 def _teachers(draft: Draft) -> None:
     if not draft.read("distillation.enabled", bool):
         return
-    if draft.values[key := "algorithm.filter_groups.enable"]:
+    is_chosen = any(key.startswith(("algorithm.filter_groups.", "data.curriculum.")) for key in draft.given)
+    if draft.values[key := "algorithm.filter_groups.enable"] and not is_chosen:
         draft.values[key] = False
-        draft.notes.append("Groups with equal rewards still teach, so the group filter is off under distillation.")
+        draft.notes.append(f"Groups with equal rewards still teach, so under distillation {key} is false unless set.")
     for name, teacher in (draft.read("distillation.teacher_models", dict[str, dict]) or {}).items():
         served = [own for own in ("inference", "num_replicas") if teacher.get(own)]
         draft.without_effect += [f"distillation.teacher_models.{name}.{own}" for own in served]

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 HIDDEN = "(hidden)"
 SHORTEST_SECRET = 6
 """A shorter value would also be found in unrelated text."""
+VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(
     r"(?<=://)(?P<login>[^/\s]+)(?=@)|(?P<name>[?&][\w.-]*?(key|token|secret|password|signature|sig|credential)=)"
@@ -49,7 +50,11 @@ def secrets_in_urls(text: str) -> list[str]:
 
 
 def without_url_secrets(text: str) -> str:
-    return _SECRET_IN_URL.sub(lambda match: (match["name"] or "") + HIDDEN, text) if "://" in text else text
+    def hidden(match: re.Match[str]) -> str:
+        is_reference = VARIABLE_REFERENCE.fullmatch(re.sub(r"^[^:$]*:", "", match["login"] or match["value"]))
+        return match[0] if is_reference else (match["name"] or "") + HIDDEN
+
+    return _SECRET_IN_URL.sub(hidden, text) if "://" in text else text
 
 
 def without_known_secrets(value: Any) -> Any:

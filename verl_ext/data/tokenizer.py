@@ -6,24 +6,35 @@ from typing import Any
 
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import find_file, from_pretrained
 
 
 def load_tokenizer(model: ModelSettings) -> Any:
     from transformers import AutoTokenizer
 
+    path = tokenizer_path(model)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
+        tokenizer = from_pretrained(AutoTokenizer.from_pretrained, path, trust_remote_code=model.trust_remote_code)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder without tokenizer files gives
             raise ValueError("it has no vocabulary")
     except (OSError, ValueError, ImportError) as error:
         raise UserError(
-            f"Cannot load a tokenizer from '{model.path}': {str(error).strip().splitlines()[0]}\n"
+            f"Cannot load a tokenizer from '{path}': {str(error).strip().splitlines()[0]}\n"
             "Set actor_rollout_ref.model.path to a folder with a model and its tokenizer, or to a hub model within "
             "reach. A model that brings its own code also needs actor_rollout_ref.model.trust_remote_code=true."
         ) from None
     if model.chat_template is not None:
         tokenizer.chat_template = model.chat_template
     return tokenizer
+
+
+def tokenizer_path(model: ModelSettings) -> str:
+    """An adapter that was saved with a tokenizer was trained with that one's chat template and stop token."""
+    if model.lora and model.lora.start:
+        with suppress(OSError, ValueError):
+            find_file(model.lora.start, "tokenizer_config.json")
+            return model.lora.start
+    return model.path
 
 
 def fixed_date(day: date | None) -> dict[str, Any]:
@@ -35,9 +46,9 @@ def stop_token_ids(model: ModelSettings, tokenizer: Any) -> tuple[int, ...]:
     """Every id that ends an answer. Chat models often list their end of turn in only one of these places."""
     from transformers import GenerationConfig, PretrainedConfig
 
-    config = PretrainedConfig.get_config_dict(model.path)[0] | model.overrides
+    config = from_pretrained(PretrainedConfig.get_config_dict, model.path)[0] | model.overrides
     found = [tokenizer.eos_token_id, config.get("eos_token_id"), (config.get("text_config") or {}).get("eos_token_id")]
     with suppress(OSError):  # the file is optional
-        found.append(GenerationConfig.from_pretrained(model.path).eos_token_id)
+        found.append(from_pretrained(GenerationConfig.from_pretrained, model.path).eos_token_id)
     ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
     return tuple(sorted(token for token in ids if token is not None))

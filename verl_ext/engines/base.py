@@ -44,6 +44,8 @@ class Engine(Protocol):
     usage: CacheUsage
     notes: list[str]
     """What the user should know about how this engine runs this model."""
+    invariance_problem: str | None
+    """Why its results depend on the batch, if it was asked for ones that do not."""
 
     @property
     def tokens_generated(self) -> int:

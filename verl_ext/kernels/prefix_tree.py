@@ -21,6 +21,12 @@ class TokenSequence(NamedTuple):
         positions = np.flatnonzero(trained)
         return cls(tokens[: positions[-1]].astype(np.int64), positions - 1, tokens[positions])
 
+    def within(self, vocabulary: int) -> "TokenSequence":
+        """The policy may sample a row that only pads its head, and that a second model lacks."""
+        if max(self.inputs.max(), self.targets.max()) < vocabulary:
+            return self
+        return self._replace(inputs=self.inputs.clip(max=vocabulary - 1), targets=self.targets.clip(max=vocabulary - 1))
+
 
 class Branch(NamedTuple):
     """The nodes that one sequence adds to the tree."""

@@ -20,6 +20,12 @@ class Window:
     size: int
     chunked: bool = False
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "Window":
+        """It stands in for a mask, of which Gemma 4 takes the rows that it needs: here, all of them."""
+        if any(part.start or part.stop is not None for part in index):
+            raise ValueError("it uses a part of its mask")
+        return self
+
     def earliest(self, positions: Positions) -> Positions:
         """The first position that each of these sees."""
         if self.chunked:

@@ -20,10 +20,11 @@ from verl_ext.core.summaries import Summary, Update
 from verl_ext.learner import building
 from verl_ext.learner.balance import Dealer, Pack
 from verl_ext.learner.learning_rate import learning_rate
-from verl_ext.learner.metrics import observe_gap, require_small_gap, step_metrics
+from verl_ext.learner.metrics import observe_gap, optimizer_metrics, require_small_gap, step_metrics
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sharded_model import ShardedModel, local
-from verl_ext.learner.teachers import consult_teachers
+from verl_ext.learner.stop_tokens import StopTokens
+from verl_ext.learner.teachers import Teacher, consult_teachers
 from verl_ext.learner.usage import ExpertLoad, Work, peak_flops
 from verl_ext.system.timeline import span
 
@@ -40,9 +41,17 @@ class Learner:
         if self.algorithm.needs_reference and (settings.reference.model or not settings.model.lora):
             own, moves = settings.reference.model or settings.model, bool(settings.reference.moves_every)
             self.reference = sharded(building.build_frozen(own, settings, ranks, moves))
+        elif self.algorithm.needs_reference:
+            self.policy.keep_first_adapters()
+        other = settings.reference.model
+        self._reference_stops = StopTokens.if_different(settings, other) if other else None
         untempered = replace(settings.passes, temperature=1.0)
         self.teachers = [
-            ShardedModel(building.build_frozen(own, settings, ranks), untempered, ranks) for own in settings.teachers
+            Teacher(
+                ShardedModel(building.build_frozen(teacher, settings, ranks), untempered, ranks),
+                StopTokens.if_different(settings, teacher),
+            )
+            for teacher in settings.teachers
         ]
         if self.algorithm.needs_critic:
             self.critic = sharded(building.build_critic(settings, ranks), optimizer=settings.critic.optimizer)
@@ -55,7 +64,11 @@ class Learner:
 
     @property
     def models(self) -> list[ShardedModel]:
-        return [model for model in (self.policy, self.reference, self.critic, *self.teachers) if model]
+        return [model for model in (self.policy, self.critic) if model] + self._frozen
+
+    @property
+    def _frozen(self) -> list[ShardedModel]:
+        return [model for model in (self.reference, *(teacher.model for teacher in self.teachers)) if model]
 
     @property
     def updates(self) -> int:
@@ -156,7 +169,7 @@ class Learner:
         device, settings = torch.device("cpu") if to_host else self.ranks.device, self.settings
         for model in filter(None, (self.policy, self.critic)):
             model.move(device, settings.offload_weights, settings.offload_optimizer)
-        for model in filter(None, (self.reference, *self.teachers)):
+        for model in self._frozen:
             model.move(device, settings.reference.offload)
         if to_host:
             self.policy.network.kernels.release_memory()
@@ -189,8 +202,13 @@ class Learner:
             self.policy.run(samples, keep_as_old, reading=_squared_mass if self.algorithm.needs_squared_mass else None)
 
     def _score_reference(self, samples: list[Sample], metrics: dict[str, float]) -> None:
-        with span("ref", metrics), nullcontext() if self.reference else self.policy.without_adapters():
-            (self.reference or self.policy).run(samples, lambda part, own, _: fill(part, "ref_log_probs", own))
+        stops = self._reference_stops
+
+        def keep(part: list[Sample], log_probs: Tensor, _: Tensor, *of_ending: Tensor) -> None:
+            fill(part, "ref_log_probs", stops.of_sampled(part, log_probs, *of_ending) if stops else log_probs)
+
+        with span("ref", metrics), nullcontext() if self.reference else self.policy.with_first_adapters():
+            (self.reference or self.policy).run(samples, keep, reading=stops.of_ending if stops else None)
 
     def _train_policy(
         self, step: int, samples: list[Sample], mini_batches: list[list[Sample]], stats: Stats
@@ -210,7 +228,7 @@ class Learner:
             with span("optimizer"):
                 norms.append(self.policy.step(lr))
         speed = (self.policy.work.flops - flops_before) / (time.perf_counter() - began) / self.ranks.count
-        metrics = {"actor/lr": lr, "actor/grad_norm": sum(norms) / len(norms), "perf/tflops/actor": speed / 1e12}
+        metrics = optimizer_metrics("actor", lr, norms) | {"perf/tflops/actor": speed / 1e12}
         if peak := peak_flops(self.ranks.device):
             metrics["perf/mfu/actor"] = speed / peak
         return metrics | self._expert_load.metrics(self.ranks.gather)
@@ -228,7 +246,7 @@ class Learner:
             aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
             critic.run(mini_batch, partial(self.algorithm.value_loss, aggregation=aggregation, stats=stats), True)
             norms.append(critic.step(lr))
-        return {"critic/lr": lr, "critic/grad_norm": sum(norms) / len(norms)}
+        return optimizer_metrics("critic", lr, norms)
 
     def _move_reference(self, step: int) -> None:
         settings = self.settings.reference

@@ -1,5 +1,7 @@
 """A step's learner metrics, under verl's names."""
 
+import math
+
 from verl_ext.algorithms.sample import Sample
 from verl_ext.algorithms.stats import Gather, Stats
 from verl_ext.core.errors import RunError
@@ -66,3 +68,13 @@ def require_small_gap(samples: list[Sample], step: int, limit: float, gather: Ga
             "one that is trained. `python -m verl_ext doctor` with the same settings tests that. To go on regardless, "
             f"raise trainer.max_log_prob_gap from {limit:g}, or set it to 0 for no limit."
         )
+
+
+def optimizer_metrics(role: str, lr: float, norms: list[float]) -> dict[str, float]:
+    """Of a step's updates. One whose gradient was not finite has been skipped."""
+    skipped = sum(not math.isfinite(norm) for norm in norms)
+    return {
+        f"{role}/lr": lr,
+        f"{role}/grad_norm": sum(norms) / len(norms),
+        f"{role}/skipped_share": skipped / len(norms),
+    }

@@ -14,6 +14,7 @@ from verl_ext.kernels.log_probs import Head, LogitTransform, Reading
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.learner.layouts import PaddedLayout, TreeLayout
 from verl_ext.learner.sequence_split import SequenceSplit
+from verl_ext.learner.upcasting import computing_in_float32
 from verl_ext.models.architecture import MISFITS, Architecture, agree, misfit
 from verl_ext.models.layers import decoder_of, mixers_of
 from verl_ext.models.shape import shape_of
@@ -53,6 +54,7 @@ class Network(nn.Module):
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, reading: Reading | None = None
     ) -> tuple[Tensor, ...]:
         """With a `reading`, its result is a third output."""
+        sequences = [sequence.within(self.shape.vocabulary) for sequence in sequences]
         layout = self._layout = (
             TreeLayout(sequences, self.kernels, self.device, self.split)
             if self.packed
@@ -63,7 +65,7 @@ class Network(nn.Module):
     def choose_path(self, pack: bool, on_any_rank: Verdict = lambda own: own) -> None:
         """Turn on each fast path that matches the plain one on a probe, and note those that do not."""
         with torch.no_grad(), self.kernels.loading():
-            expected, self.chunked = self(_PROBE)[0], True
+            expected, self.chunked = self._probe(), True
             if on_any_rank(self._mismatch(expected)):
                 self.chunked = False
                 self.notes.append(
@@ -109,9 +111,15 @@ class Network(nn.Module):
             self.use_tree(False)
         return obstacle
 
+    def _probe(self) -> Tensor:
+        with computing_in_float32(self):
+            return self(_PROBE)[0]
+
     def _mismatch(self, expected: Tensor) -> str | None:
         try:
-            return None if agree(self(_PROBE)[0], expected, self.compute_dtype) else "packing changes its output"
+            is_right = agree(self._probe(), expected)
+            runs = self.compute_dtype == torch.float32 or bool(self(_PROBE)[0].isfinite().all())
+            return None if is_right and runs else "packing changes its output"
         except MISFITS as error:
             if reset := getattr(self, "reset_iter_state", None):
                 reset()  # FSDP was left in mid-pass

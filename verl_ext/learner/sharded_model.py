@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 import torch
@@ -182,16 +181,21 @@ class ShardedModel:
         for state in self._optimizer.state.values() if optimizer else ():
             state.update({moment: state[moment].to(device) for moment in _MOMENTS})
 
+    def keep_first_adapters(self) -> None:
+        """With LoRA, the reference is the policy as the run began: the base, and the adapter that it started from."""
+        self._first_adapters = [local(parameter).to("cpu", copy=True) for parameter in self.parameters.values()]
+
     @contextmanager
-    def without_adapters(self) -> Iterator[None]:
-        layers: list[Any] = [module for module in self.network.modules() if hasattr(module, "lora_A")]
-        for layer in layers:
-            layer.set_scale("default", 0)
+    def with_first_adapters(self) -> Iterator[None]:
+        live = [local(parameter) for parameter in self.parameters.values()]
+        trained = [values.clone() for values in live]
+        for values, first in zip(live, self._first_adapters, strict=True):
+            values.copy_(first)
         try:
             yield
         finally:
-            for layer in layers:
-                layer.set_scale("default", 1)
+            for values, kept in zip(live, trained, strict=True):
+                values.copy_(kept)
 
     def _reshard(self) -> None:
         if isinstance(self.network, FSDPModule):  # FSDP keeps the root whole after a pass without backward

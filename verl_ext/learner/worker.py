@@ -25,6 +25,7 @@ from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
 from verl_ext.system import rendezvous
 from verl_ext.system.activity import Activity
+from verl_ext.system.conditions import machine_conditions
 from verl_ext.system.timeline import keep_spans, span, trace_events
 from verl_ext.weights.channel import Station
 from verl_ext.weights.links import Route, device_identity
@@ -40,7 +41,7 @@ class LearnerWorker:
     _store: EpisodeStore
 
     def __init__(self, rank: int, gpu: int, threads: int, pack: Pack) -> None:
-        self._rank, self._gpu, self._pack = rank, gpu, pack
+        self._rank, self._gpu, self._pack, self._available_threads = rank, gpu, pack, threads
         self._thread = ThreadPoolExecutor(1, "learner", set_threads, (threads,))
         self._begun = self._ended = 0
         self._loaded: Learner | None = None
@@ -58,6 +59,8 @@ class LearnerWorker:
         """Begin a run, in place of any earlier one. Rank 0 returns the port at which the ranks meet."""
         await self.close()
         keep_spans(profiles)
+        self._threads = settings.threads[self._rank] if settings.threads else self._available_threads
+        await self._compute(set_threads, self._threads)
         self._run.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         make_deterministic(settings.deterministic)
         self._settings, self._ranks = settings, Ranks(settings.mesh, self._rank, self._gpu)
@@ -79,7 +82,15 @@ class LearnerWorker:
             self._meeting_place = rendezvous.open_store(host, timedelta(seconds=self._settings.mesh.timeout_s))
         self._description = await self._compute(persistence.describe, learner)
         learner.policy.network.kernels.release_memory()
-        return learner.notes, learner.base_fingerprint
+        kept = (
+            f"The learners keep the checkpoint's {self._threads} thread(s), where they could have "
+            f"{self._available_threads}, to stay bit for bit. 'trainer.allow_changes=[threads]' gives that up."
+        )
+        return learner.notes + [kept] * (self._threads != self._available_threads), learner.base_fingerprint
+
+    async def conditions(self) -> tuple[dict[str, str], int]:
+        """Its machine and its thread count."""
+        return machine_conditions(self._settings.mesh.device), self._threads
 
     async def close(self) -> None:
         self._loaded = self._before_update = None

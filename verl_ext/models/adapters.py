@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from verl_ext.config.settings import Lora
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import from_pretrained, split_revision
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.models.layers import experts_of, mixers_of
 
@@ -67,7 +68,8 @@ def add_adapters(model: Any, lora: Lora, path: str, seed: int) -> list[str]:
         target_parameters=stacks or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
-        base_model_name_or_path=path,
+        base_model_name_or_path=split_revision(path)[0],
+        revision=split_revision(path)[1],
     )
     try:
         with Generators(derive_seed(seed, "lora")):
@@ -87,7 +89,8 @@ def add_adapters(model: Any, lora: Lora, path: str, seed: int) -> list[str]:
 def _load_start(model: Any, adapter: str) -> None:
     from peft.utils import load_peft_weights
 
-    stored = {name.removeprefix("base_model.model."): own for name, own in load_peft_weights(adapter, "cpu").items()}
+    weights = from_pretrained(load_peft_weights, adapter, device="cpu")
+    stored = {name.removeprefix("base_model.model."): tensor for name, tensor in weights.items()}
     places = {name.replace(".default.", "."): own for name, own in model.named_parameters() if own.requires_grad}
     if odd := sorted(stored.keys() ^ places.keys()) or [n for n in places if places[n].shape != stored[n].shape]:
         raise UserError(

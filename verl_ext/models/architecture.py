@@ -62,7 +62,7 @@ def misfit(error: Exception) -> str:
     return next(iter(str(error).splitlines()), type(error).__name__)
 
 
-def agree(fast: Tensor, plain: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two sets of log-probs differ by no more than rounding in `dtype` explains."""
+def agree(fast: Tensor, plain: Tensor) -> bool:
+    """For log-probs that were computed in float32. In bfloat16, rounding moves them as far as many a fault does."""
     gap = (fast - plain).abs()
-    return Tolerance.of(dtype).allows(gap.max().item(), gap.mean().item())
+    return Tolerance.of("float32").allows(gap.max().item(), gap.mean().item())

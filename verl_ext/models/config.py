@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import from_pretrained
 
 KEY = "actor_rollout_ref.model.override_config"
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
@@ -19,7 +20,7 @@ _ROPE_KEYS = {*inspect.get_annotations(RopeParameters), "mscale", "mscale_all_di
 
 def load_model_config(path: str, trust_remote_code: bool = False, overrides: Mapping[str, Any] | None = None) -> Any:
     try:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        config = from_pretrained(AutoConfig.from_pretrained, path, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot read the model {path}: {error} Name a hub model or a folder that every node has."

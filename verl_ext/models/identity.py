@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from verl_ext.core.hub import from_pretrained
+
 _SAMPLES, _SAMPLE_BYTES = 16, 2**16
 _NOT_IN_RESULTS = {"transformers_version", "dtype", "torch_dtype", "architectures", "use_cache", "_name_or_path"}
 
@@ -37,6 +39,6 @@ def tokenizer_identity(tokenizer: Any) -> str:
 def config_identity(path: str) -> str:
     from transformers import PreTrainedConfig
 
-    fields = PreTrainedConfig.get_config_dict(path)[0]
+    fields = from_pretrained(PreTrainedConfig.get_config_dict, path)[0]
     ignored = {*_NOT_IN_RESULTS, "_commit_hash", "eos_token_id"}  # the last is among the stop tokens
     return content({name: value for name, value in fields.items() if name not in ignored})

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import split_revision
 from verl_ext.core.seeding import Generators
 from verl_ext.models.config import load_model_config
 from verl_ext.models.layers import decoder_of, drop_towers, is_wrapper, towers_of
@@ -81,15 +82,21 @@ def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any
     try:
         with Generators(0):
             # Left to itself, transformers replaces norms, activations and rotary embeddings with code from the hub.
+            name, revision = split_revision(path) if path else (None, None)
             model, report = auto_class.from_pretrained(
-                path, output_loading_info=True, ignore_mismatched_sizes=True, use_kernels=False, **options
+                name,
+                revision=revision,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                use_kernels=False,
+                **options,
             )
     except Exception as error:  # each format and quantiser has errors of its own
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(f"Cannot load the model {path}: {cause}") from None
-    for name, stored, expected in sorted(report["mismatched_keys"]):
+    for tensor, stored, expected in sorted(report["mismatched_keys"]):
         raise UserError(
-            f"{path} does not fit its config: {name} has the shape {tuple(stored)}, where {tuple(expected)} is "
+            f"{path} does not fit its config: {tensor} has the shape {tuple(stored)}, where {tuple(expected)} is "
             "expected. Restore config.json, or change override_config."
         )
     return model.eval(), sorted(report["missing_keys"]), sorted(report["unexpected_keys"])

@@ -1,17 +1,25 @@
 """What a run takes for granted of its models, checked before any worker starts and without reading their weights."""
 
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
+from verl_ext.config.adapter import recorded_base
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
-from verl_ext.data.tokenizer import stop_token_ids
+from verl_ext.core.hub import split_revision
+from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.models.adapters import adapted_tensors
 from verl_ext.models.config import load_model_config
+from verl_ext.models.identity import weights_identity
 from verl_ext.models.loading import auto_class, load_causal_lm, ready_to_run, require_embeddings
+
+_UNUSED = re.compile("reserved|unused", re.IGNORECASE)
 
 
 def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenizer: Any, needs_stop: bool) -> Any:
@@ -28,14 +36,14 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
         adapted_tensors(policy, settings.lora)
     if critic and critic.path != settings.path:
         require_embeddings(critic.path, _skeleton(critic, needs_head=False), tokenizer)
-        _require_same_tokens(critic, tokenizer, "critic", "critic.model.path")
+        _require_same_tokens(critic, tokenizer, "critic", "critic.model.path", spare=range(rows))  # it learns
     return policy
 
 
-def check_frozen_model(settings: ModelSettings, tokenizer: Any, role: str, key: str) -> int:
+def check_frozen_model(settings: ModelSettings, policy: ModelSettings, tokenizer: Any, role: str, key: str) -> int:
     """Return its number of parameters."""
     require_embeddings(settings.path, model := _skeleton(settings, needs_head=True), tokenizer)
-    _require_same_tokens(settings, tokenizer, role, key)
+    _require_same_tokens(settings, tokenizer, role, key, {*stop_token_ids(policy, tokenizer), tokenizer.pad_token_id})
     return sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -70,15 +78,56 @@ def context_problem(settings: ModelSettings) -> str | None:
     )
 
 
-def _require_same_tokens(model: ModelSettings, tokenizer: Any, role: str, key: str) -> None:
+def template_warning(model: ModelSettings, tokenizer: Any, role: str) -> str | None:
+    """It scores the policy's tokens as they are, and so the policy's chat template too."""
+
+    def rendered(by: Any) -> str | None:
+        with suppress(Exception):  # it has no template, or one that wants other messages
+            return by.apply_chat_template(
+                [{"role": "user", "content": "?"}], tokenize=False, add_generation_prompt=True
+            )
+        return None
+
+    expected = rendered(tokenizer_of(model))
+    if expected is None or expected == rendered(tokenizer):
+        return None
+    return (
+        f"The {role} {model.path} has another chat template than the policy, but reads the policy's prompts. If it "
+        "scores them poorly, give the policy that template in actor_rollout_ref.model.custom_chat_template."
+    )
+
+
+def other_base_warning(model: ModelSettings) -> str | None:
+    """An adapter fits any model of the same shape, but means something only on its own. Its base may have moved."""
+    if not (model.lora and model.lora.start and (recorded := recorded_base(model.lora.start))):
+        return None
+    paths = recorded, model.path
+    if all(Path(path).is_dir() for path in paths):
+        is_same = weights_identity(recorded) == weights_identity(model.path)
+    else:
+        is_same = len({Path(split_revision(path)[0]).name.lower() for path in paths}) == 1
+    advice = "If that is another model, leave actor_rollout_ref.model.path to the adapter."
+    return None if is_same else f"The adapter was trained on {recorded}, but is put on {model.path}. {advice}"
+
+
+def tokenizer_of(model: ModelSettings) -> Any:
+    """None if a second model has none of its own."""
     try:
-        own = AutoTokenizer.from_pretrained(model.path, trust_remote_code=model.trust_remote_code).get_vocab()
-    except (OSError, ValueError):  # it has none of its own
+        return load_tokenizer(replace(model, chat_template=None))
+    except UserError:
+        return None
+
+
+def _require_same_tokens(model: ModelSettings, tokenizer: Any, role: str, key: str, spare: Collection[int]) -> None:
+    """`spare` are the ids of tokens that it may lack."""
+    if (its_tokenizer := tokenizer_of(model)) is None:
         return
-    if differing := sorted(
-        token for token, number in tokenizer.get_vocab().items() if own.get(token, number) != number
-    ):
+    its_ids, ids = its_tokenizer.get_vocab(), tokenizer.get_vocab()
+    renumbered = [token for token, number in ids.items() if its_ids.get(token, number) != number]
+    unknown = [token for token in ids.keys() - its_ids if ids[token] not in spare and not _UNUSED.search(token)]
+    if renumbered or unknown:
+        problem = "numbers its tokens differently from the policy" if renumbered else "lacks tokens of the policy"
         raise UserError(
-            f"The {role} {model.path} numbers its tokens differently from the policy ({differing[0]!r}, for one), but "
-            f"would read the policy's ids. Set {key} to a model with the same tokenizer."
+            f"The {role} {model.path} {problem} ({min(renumbered or unknown)!r}, for one), but would read the "
+            f"policy's ids. Set {key} to a model with the same tokenizer."
         )

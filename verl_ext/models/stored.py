@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import from_pretrained
 
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 
@@ -30,8 +31,8 @@ def stored_files(path: str, patterns: list[str]) -> dict[str, bytes]:
     """By relative name, the contents of those that match."""
     if not Path(path).is_dir():
         with suppress(OSError):  # without the hub, those that are cached will do
-            snapshot_download(path, allow_patterns=patterns)
-    folder = Path(_fetch(path, "config.json") or path).parent
+            from_pretrained(snapshot_download, path, allow_patterns=patterns)
+    folder = Path(_fetch(path, "config.json") or _fetch(path, "adapter_config.json") or path).parent
     files = sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
@@ -56,6 +57,6 @@ def _read(path: str, name: str) -> dict[str, Tensor]:
 
 def _fetch(path: str, name: str) -> str | None:
     try:
-        return cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+        return from_pretrained(cached_file, path, filename=name, _raise_exceptions_for_missing_entries=False)
     except OSError as error:
         raise UserError(f"Cannot read the model {path}: {str(error).splitlines()[0]}") from None

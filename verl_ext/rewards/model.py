@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from verl_ext.config.settings import RewardModelSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import from_pretrained
 from verl_ext.data.tokenizer import fixed_date
 from verl_ext.models.config import load_model_config
 from verl_ext.models.loading import load_checked, require_embeddings, require_whole
@@ -69,7 +70,7 @@ class RewardModel:
 def _load(settings: RewardModelSettings, **options: Any) -> tuple[Any, Any]:
     path, trusted = settings.path, settings.trust_remote_code
     try:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trusted)
+        tokenizer = from_pretrained(AutoTokenizer.from_pretrained, path, trust_remote_code=trusted)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the reward model '{path}': {str(error).splitlines()[0]}\n{_FIX}") from None
     options |= {"dtype": getattr(torch, settings.dtype), "trust_remote_code": trusted}

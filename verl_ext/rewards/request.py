@@ -28,6 +28,8 @@ class RewardRequest:
     """What the reward model gave it."""
     environment_extras: dict[str, Any] | None = None
     """With the score that its environment adds."""
+    is_trial: bool = False
+    """Whether it is the made-up answer before a run. The files that the reward reads for it are noted."""
 
     @property
     def messages(self) -> list[Message]:

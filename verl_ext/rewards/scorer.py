@@ -16,10 +16,11 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.outages import pause_before
 from verl_ext.core.task import Task
 from verl_ext.rewards.request import RewardRequest
-from verl_ext.rewards.scoring import Scoring
+from verl_ext.rewards.scoring import RewardTraits, Scoring
 from verl_ext.system.concurrency import together
 from verl_ext.system.pool import MAX_TIMEOUTS, ProcessPool
 from verl_ext.system.timeline import span
+from verl_ext.user_code import Reads
 
 if TYPE_CHECKING:  # it needs torch
     from verl_ext.rewards.model_worker import RewardModelWorker
@@ -39,10 +40,14 @@ class Scorer:
     async def start(self) -> None:
         if self._settings.processes:
             await self.pool.start()
-            self.takes_groups = (await self.pool.call([])).result
         else:
             self._scoring = Scoring(self._settings)
-            self.takes_groups = await self._scoring.begin([])
+        self.takes_groups = (await self.traits()).takes_groups
+
+    async def traits(self) -> RewardTraits:
+        if not self._settings.processes:
+            return await self._scoring.begin("traits")
+        return (await self.pool.call("traits")).result or RewardTraits(self.takes_groups, Reads())
 
     async def close(self) -> None:
         await self.pool.close()
@@ -116,21 +121,24 @@ class Scorer:
         return seconds
 
 
-async def try_reward(settings: RewardSettings, task: Task, group_size: int = 1) -> Reward:
+async def try_reward(settings: RewardSettings, task: Task, group_size: int = 1) -> tuple[Reward, Reads]:
     """Score a made-up answer that states the truth, so that a broken reward shows before any model loads."""
     text = f"Answer: {task.ground_truth}"
     request = RewardRequest(task=task, response=text, before_last_turn="", raw_response=text, response_ids=[0], seed=0)
-    if (reward := await score_once(settings, request, group_size)).error:
+    reward, reads = await score_once(settings, request, group_size)
+    if reward.error:
         raise UserError(reward.error)
-    return reward
+    return reward, reads
 
 
-async def score_once(settings: RewardSettings, request: RewardRequest, group_size: int) -> Reward:
-    task, response = request.task, request.response
+async def score_once(settings: RewardSettings, request: RewardRequest, group_size: int) -> tuple[Reward, Reads]:
+    """With the files that the reward read to load, and for this answer."""
+    task, response, request = request.task, request.response, replace(request, is_trial=True)
     scorer = Scorer(replace(settings, processes=min(settings.processes, 1)))
     try:
         await scorer.start()
         reward, *_ = await scorer.score_all([request] * (group_size if scorer.takes_groups else 1))
+        reads = (await scorer.traits()).reads
     finally:
         await scorer.close()
     if reward.timeouts == MAX_TIMEOUTS:
@@ -140,5 +148,5 @@ async def score_once(settings: RewardSettings, request: RewardRequest, group_siz
         )
     if reward.error:
         advice = f"The response tried was {response!r:.100}; a reward must take any text."
-        return replace(reward, error=f"{reward.error}\n{advice}")
-    return reward
+        return replace(reward, error=f"{reward.error}\n{advice}"), reads
+    return reward, reads

@@ -7,10 +7,10 @@ import inspect
 import math
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,7 +26,8 @@ from verl_ext.rewards.builtin import forgiving, scorer_for
 from verl_ext.rewards.overlong import shaped
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
-from verl_ext.user_code import UserFile, describe
+from verl_ext.user_code import Reads, UserFile, describe, reads_by
+from verl_ext.user_code.reads import recording_reads
 from verl_ext.user_code.verl_names import verl_names
 
 ASYNC_CALLS = 64
@@ -41,9 +42,19 @@ class _Function:
     takes_group: bool = False
 
 
+@dataclass(frozen=True)
+class RewardTraits:
+    """What only the process that has loaded a reward knows of it."""
+
+    takes_groups: bool
+    reads: Reads
+    """Empty until it has scored a trial answer."""
+
+
 class Scoring:
     def __init__(self, settings: RewardSettings) -> None:
-        self._settings, self.capacity = settings, 1
+        self._settings, self.capacity, self._has_tried = settings, 1, False
+        self._trial = f"trial of {[part.code and part.code.digest for part in settings.parts]}"
         with Generators(0):  # for what a user's file draws while it loads
             self._functions = [self._load(part) for part in settings.parts]
 
@@ -68,19 +79,28 @@ class Scoring:
 
         return _Function(part, call, takes_group=signature.takes != "answer")
 
-    def prepare(self, requests: list[RewardRequest]) -> None:
+    def prepare(self, requests: list[RewardRequest] | Literal["traits"]) -> None:
         """Do the slow import that these need, before their deadline starts to run."""
         with suppress(UserError):  # `begin` reports it
-            if self._settings.uses_builtin and requests and scorer_for(requests[0].task.data_source) is forgiving:
+            if (
+                requests != "traits"
+                and self._settings.uses_builtin
+                and scorer_for(requests[0].task.data_source) is forgiving
+            ):
                 importlib.import_module("verl_ext.rewards.answers.equivalence")
 
-    def begin(self, requests: list[RewardRequest]) -> Awaitable[Any]:
+    def begin(self, requests: list[RewardRequest] | Literal["traits"]) -> Awaitable[Any]:
         """Call each part now on answers to one prompt. One that is async is awaited with the rest of the work.
 
-        The result is a reward for each. With no requests, it is whether a part takes whole groups.
+        The result is a reward for each. For "traits", it is the `RewardTraits`.
         """
-        if not requests:
-            return asyncio.sleep(0, any(function.takes_group for function in self._functions))
+        if requests == "traits":
+            takes_groups = any(function.takes_group for function in self._functions)
+            return asyncio.sleep(0, RewardTraits(takes_groups, self._reads() if self._has_tried else Reads()))
+        recording = ExitStack()
+        if requests[0].is_trial:
+            self._has_tried = True
+            recording.enter_context(recording_reads(self._trial))
         started = {
             function.part.name: [
                 self._start(function, together)
@@ -89,7 +109,10 @@ class Scoring:
             for function in self._functions
             if function.part.scores(requests[0].task.data_source)
         }
-        return self._finish(requests, started)
+        return self._finish(requests, started, recording)
+
+    def _reads(self) -> Reads:
+        return reads_by((part.code for part in self._settings.parts), self._trial)
 
     def _start(self, function: _Function, requests: list[RewardRequest]) -> Any:
         seed = derive_seed(requests[0].seed, function.part.name) if len(self._functions) > 1 else requests[0].seed
@@ -102,8 +125,11 @@ class Scoring:
             output = error
         return Generators(seed).awaiting(output) if inspect.isawaitable(output) else output
 
-    async def _finish(self, requests: list[RewardRequest], started: dict[str, list[Any]]) -> list[Reward]:
-        results = iter(await asyncio.gather(*(_result(output) for own in started.values() for output in own)))
+    async def _finish(
+        self, requests: list[RewardRequest], started: dict[str, list[Any]], recording: ExitStack
+    ) -> list[Reward]:
+        with recording:
+            results = iter(await asyncio.gather(*(_result(output) for own in started.values() for output in own)))
         outputs = {}
         for function in (function for function in self._functions if function.part.name in started):
             own = [next(results) for _ in started[function.part.name]]

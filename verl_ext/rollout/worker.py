@@ -28,6 +28,7 @@ from verl_ext.rollout.groups import summarise
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy, Sampler
 from verl_ext.system.activity import Activity
 from verl_ext.system.concurrency import together
+from verl_ext.system.conditions import machine_conditions
 from verl_ext.system.timeline import keep_spans, trace_events
 from verl_ext.weights.broadcast import Listener, Transmission
 from verl_ext.weights.links import device_identity
@@ -155,6 +156,10 @@ class RolloutWorker:
 
     async def device(self) -> str | None:
         return device_identity(torch.device(self._settings.engine.device))
+
+    async def conditions(self) -> tuple[dict[str, str], str | None]:
+        """Its machine, and why its engine is not batch-invariant there."""
+        return machine_conditions(self._settings.engine.device), self._engine.engine.invariance_problem
 
     async def usage(self) -> CacheUsage:
         return self._engine.engine.usage.take()

@@ -12,15 +12,17 @@ from typing import Any
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.checkpoint.run_folder import writing_to
-from verl_ext.config.checks import guarantee
+from verl_ext.config.checks import guarantee, unrepeatable
+from verl_ext.config.secrets import storable
 from verl_ext.config.settings import RolloutSettings
-from verl_ext.core.errors import UserError
+from verl_ext.core.errors import Interrupted, RunError, UserError
 from verl_ext.core.progress import Progress
 from verl_ext.core.task import Task
-from verl_ext.core.text import printable
+from verl_ext.core.text import safe_message
 from verl_ext.data.curriculum import Streaks
 from verl_ext.data.loader import Loader
 from verl_ext.run.collector import Collector
+from verl_ext.run.exactness import THREADS, run_conditions
 from verl_ext.run.journal import Journal
 from verl_ext.run.preparation import Preparation
 from verl_ext.run.saver import Saver
@@ -42,31 +44,38 @@ class Run(Preparation):
         if missing := missing_loggers(self.plan.tracking.loggers):
             raise UserError(" ".join(missing))
         self.find_start()
-        for note in [*self.notes, guarantee(self.plan)]:
-            logger.info("%s", printable(note))
+        for note in self.notes:
+            logger.info("%s", safe_message(note))
         if self.refusal:
             raise self.refusal
-        self.try_user_code()
         self._tracker = Tracker(self.plan.tracking, self.total_steps)
         for warning in self.warnings.items():
             self._tracker.warn(*warning)
         self._resume = Resume(self.plan.resume, self._tracker.warn)
         with writing_to(self.plan.run_dir):
-            self._resume.claim(self.start, self.identity, self.plan.config.model_dump(mode="json"))
+            self._resume.claim(self.start, self.identity, storable(self.plan.config.model_dump(mode="json")))
         return self._tracker
 
     async def load(self, workers: Workers, supervisor: Supervisor, rollout: RolloutSettings) -> None:
         plan, profiles = self.plan, bool(self.plan.schedule.profiled_steps)
-        loading = workers.load(plan.learner, rollout, plan.weights, plan.recovery, self.total_steps, profiles)
+        learner = replace(plan.learner, threads=self._threads_to_keep())
+        loading = workers.load(learner, rollout, plan.weights, plan.recovery, self.total_steps, profiles)
         for note in await supervisor.while_starting(loading, "the models to load", workers):
             logger.info("%s", note)
 
     async def train(self, workers: Workers, supervisor: Supervisor, on_step: OnStep = lambda _: False) -> Progress:
         await self.load(workers, supervisor, self.plan.rollout)
         await self._verify_start(workers, supervisor)
-        self.identity = replace(self.identity, base_fingerprint=workers.learners.base_fingerprint)
+        machines, threads, problem = await supervisor.while_starting(workers.conditions(), "the workers", workers)
+        conditions = run_conditions(self.plan.learner, self.plan.rollout, machines)
+        conditions = self.identity.conditions | conditions | ({THREADS: threads} if self.plan.device == "cpu" else {})
+        self.identity = replace(
+            self.identity, base_fingerprint=workers.learners.base_fingerprint, conditions=conditions
+        )
         needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora)
         progress = self._resume.first_progress(start := self.start, self.identity, needs_base)
+        progress = replace(progress, inexact=progress.inexact or self.inexact or problem)
+        self._announce_guarantee(progress)
         if start:
             with_reference = bool(self.plan.resume.lost_reference) and not start.reference_problem
             await supervisor.while_starting(
@@ -80,7 +89,14 @@ class Run(Preparation):
         try:
             await supervisor.while_starting(loader.start(), "the loader processes")
             trainer = self._trainer(progress, workers, loader, supervisor, on_step)
-            await supervisor.watching(workers, trainer.run(start), trainer.activity)
+            try:
+                await supervisor.watching(workers, trainer.run(start), trainer.activity)
+            except RunError as error:
+                if not isinstance(error, Interrupted):
+                    await supervisor.unless_insisted(trainer.save_after_loss())
+                raise
+            finally:
+                supervisor.note_step(trainer.progress.step)
             return trainer.progress
         finally:
             await loader.close()
@@ -90,6 +106,19 @@ class Run(Preparation):
         self._tracker.warn(
             f"restart_{time.time()}", f"{reason}, from step {self.start.progress.step if self.start else 0}."
         )
+
+    def _threads_to_keep(self) -> list[int] | None:
+        """Those of the checkpoint, if that keeps the run exact."""
+        if not self.start or self.inexact or THREADS in self.plan.resume.allowed_changes:
+            return None
+        return self.start.identity.conditions.get(THREADS)
+
+    def _announce_guarantee(self, progress: Progress) -> None:
+        sentence = guarantee(self.plan, progress.inexact)
+        if progress.inexact and not unrepeatable(self.plan) and not (self.start and self.start.progress.inexact):
+            self._tracker.warn(f"inexact_{progress.step}", sentence)
+        else:
+            logger.info("%s", sentence)
 
     async def _verify_start(self, workers: Workers, supervisor: Supervisor) -> None:
         while self.start and self.start.unverified:

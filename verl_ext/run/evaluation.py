@@ -19,7 +19,7 @@ from verl_ext.config.settings import RolloutSettings, ValidationSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Attempt, Group
 from verl_ext.core.task import Task
-from verl_ext.core.text import printable
+from verl_ext.core.text import safe_message
 from verl_ext.run.launch import opened
 from verl_ext.run.stop import run_until_stopped
 from verl_ext.system.durable import write_atomically
@@ -61,7 +61,7 @@ def evaluate(
     if dropped := sum(not group.episodes for group in groups):
         logger.warning("%d prompts were too long, and are left out.", dropped)
     for warning in failure_warnings(groups).values():
-        logger.warning("%s", "\n".join(map(printable, warning.splitlines())))
+        logger.warning("%s", safe_message(warning))
     return evaluation_summary(answers)
 
 

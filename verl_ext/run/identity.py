@@ -8,11 +8,12 @@ from typing import Any
 
 from verl_ext.checkpoint import names
 from verl_ext.config.changes import MODEL_PATHS, TEACHERS
+from verl_ext.config.secrets import comparable, reconciled
 from verl_ext.config.settings import AlgorithmSettings, PromptSettings, RewardSettings
 from verl_ext.data.stream import Datasets
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.models.identity import config_identity, content, tokenizer_identity, weights_identity
-from verl_ext.user_code import UserCode
+from verl_ext.user_code import Reads, UserCode, reads_by
 
 _TARGETS = "actor_rollout_ref.model.target_modules"
 
@@ -34,6 +35,19 @@ class Ingredients:
         settings["data.train_files"] = f"content {self.data.train.fingerprint[:12]}"
         settings["reward.code"] = content([part.code.digest if part.code else None for part in self.reward.parts])
         return settings | {key: content(code.digest) for key, code in self._algorithm_code.items()}
+
+    def reads(self) -> dict[str, Reads]:
+        """Of the code that the driver has loaded itself."""
+        return {
+            "data.transform": reads_by([self.prompts.transform]),
+            "algorithm": reads_by(self._algorithm_code.values()),
+        }
+
+    def digests_with_secrets(self) -> dict[str, str]:
+        """As format 2 recorded them."""
+        codes = [part.code.digest_with_secrets if part.code else None for part in self.reward.parts]
+        of_algorithm = {key: content(code.digest_with_secrets) for key, code in self._algorithm_code.items()}
+        return {"reward.code": content(codes)} | of_algorithm
 
     def upgrade(self, before: dict[str, Any], now: dict[str, Any], checkpoint: Path | None) -> dict[str, Any]:
         """Settings of format 1, in today's terms. That format hashed files as they stood, and took paths as typed."""
@@ -59,6 +73,25 @@ class Ingredients:
         own = self.algorithm
         roles = {"advantage": own.estimator, "loss": own.loss, "filter": own.filter and own.filter.rule}
         return {f"algorithm.{role}_code": code for role, code in roles.items() if isinstance(code, UserCode)}
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """By key, a description of each change. `now` holds no secret, and those of an earlier format are not repeated."""
+    before = reconciled(comparable(reconciled(before, now)), now)
+    return {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+
+
+def changed_files(before: dict[str, dict[str, str]], now: dict[str, dict[str, str]]) -> dict[str, str]:
+    """A file that is not read this time is no change: a process that has imported the code before skips some."""
+    changed = {
+        key: [name for name, digest in now[key].items() if before[key].get(name) != digest]
+        for key in now.keys() & before.keys()
+    }
+    return {
+        key: f"{key}: the code reads other contents in {', '.join(names[:5])}"
+        for key, names in sorted(changed.items())
+        if names
+    }
 
 
 def _tokens(prompts: PromptSettings, tokenizer: Any) -> dict[str, Any]:

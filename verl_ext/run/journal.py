@@ -7,6 +7,7 @@ from typing import Any
 
 from verl_ext.buffer.batch import Batch
 from verl_ext.checkpoint import names
+from verl_ext.core.errors import RunError
 from verl_ext.core.progress import Progress
 from verl_ext.core.summaries import Group, Update
 from verl_ext.core.text import printable
@@ -15,11 +16,13 @@ from verl_ext.runtime.workers import Workers
 from verl_ext.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
+_MOST_SKIPPED_STEPS = 5
 
 
 class Journal:
     def __init__(self, tracker: Tracker, workers: Workers, epoch_size: int, profiled_steps: list[int]) -> None:
         self._tracker, self._workers, self._epoch_size, self._profiled = tracker, workers, epoch_size, profiled_steps
+        self._steps_skipped = 0
         self.activity = "publishing the first weights"
         self.line: dict[str, Any] = {}
         """The newest step's metrics."""
@@ -36,18 +39,26 @@ class Journal:
         self.line = (self.line if self.line.get("step") == step else {"step": step}) | metrics
         self._tracker.log(step, metrics, digests)
 
-    def note_inexact(self, batch: Batch) -> str | None:
-        """Why the run is inexact from this batch on, if it is."""
-        if batch.inexact:
-            self._tracker.warn("inexact", f"From here on the run may not repeat bit for bit: {batch.inexact}.")
-        return batch.inexact
+    def note_inexact(self, cause: str | None) -> str | None:
+        if cause:
+            self._tracker.warn("inexact", f"From here on the run may not repeat bit for bit: {cause}.")
+        return cause
 
     def keep_record(self, step: int, batch: Batch) -> None:
         """Before the update, so that one which fails can be replayed."""
         self._write_lines(names.RECORDED_ROLLOUTS, step, batch.records)
 
-    async def record_step(self, progress: Progress, batch: Batch, update: Update, timings: dict[str, float]) -> None:
-        step, seconds, workers = progress.step, timings["timing_s/step"], self._workers
+    async def worker_metrics(self, step: int) -> dict[str, float]:
+        """What only the rollout workers and the queue can tell of a step. Its timeline is written too."""
+        workers = self._workers
+        if step in self._profiled:
+            self._tracker.write_file(names.timeline(step), await workers.timeline(self._began))
+        return await workers.replicas.take_metrics() | {"queue/live_keys": await workers.store.live_keys()}
+
+    def record_step(
+        self, progress: Progress, batch: Batch, update: Update, timings: dict[str, float], of_workers: dict[str, float]
+    ) -> None:
+        step, seconds, workers = progress.step, timings.get("timing_s/step", time.time() - self._began), self._workers
         if failure := batch.first_failure:
             self._tracker.warn(
                 "reward_failure",
@@ -66,20 +77,18 @@ class Journal:
             for episode, transcript in zip(group.episodes, group.transcripts, strict=True)
         ]
         self._dump(names.ROLLOUTS, step, lines)
-        metrics = timings | update.metrics | batch.metrics(step) | await workers.replicas.take_metrics()
+        metrics = timings | update.metrics | batch.metrics(step) | of_workers
         metrics |= {
             "training/global_step": step,
             "training/epoch": (progress.cursor - 1) // self._epoch_size,
             "training/inexact": int(bool(progress.inexact)),
-            "queue/live_keys": await workers.store.live_keys(),
             "perf/time_per_step": seconds,
             "perf/throughput": metrics["perf/total_num_tokens"] / seconds / len(workers.learners.ranks),
             "perf/learner_idle_share": timings["timing_s/gen"] / seconds,
             "perf/rollout_idle_share": max(1 - (workers.replicas.busy_s - self._rollout_busy_s) / seconds, 0),
         }
         self.log(step, metrics, batch.digests | {"weights": update.fingerprint})
-        if step in self._profiled:
-            self._tracker.write_file(names.timeline(step), await workers.timeline(self._began))
+        self._note_skipped_updates(step, metrics)
 
     def record_validation(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
         self._dump(names.VALIDATION, step, [transcript for group in groups for transcript in group.transcripts])
@@ -94,6 +103,17 @@ class Journal:
         if best := progress.best:
             figure = f"{printable(best['metric'])} = {best['value']:.4g}"
             logger.info("Best: step %d, with %s. `export --best` and `eval --best` take it.", best["step"], figure)
+
+    def _note_skipped_updates(self, step: int, metrics: dict[str, float]) -> None:
+        """An update whose gradient is not finite is skipped. A run in which all are has nothing left to do."""
+        share = max(metrics.get(f"{role}/skipped_share", 0) for role in ("actor", "critic"))
+        self._steps_skipped = self._steps_skipped + 1 if share == 1 else 0
+        advice = "Check your own loss or estimator for NaN, or lower the learning rate."
+        if self._steps_skipped >= _MOST_SKIPPED_STEPS:
+            raise RunError(f"No gradient has been finite for {self._steps_skipped} steps, so the run stops. {advice}")
+        if share:
+            skipped = f"Step {step} skipped {share:.0%} of its updates, because their gradient was not finite."
+            self._tracker.warn(f"skipped_updates_{step // 100}", f"{skipped} {advice}")
 
     def _dump(self, folder: str, step: int, lines: list[dict[str, Any]]) -> None:
         self._write_lines(folder, step, [json.dumps(line, default=str) for line in lines])

@@ -3,36 +3,46 @@
 import pickle
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import date
 from itertools import islice
 from typing import Any
 
 from verl_ext.algorithms import make_algorithm
-from verl_ext.algorithms.advantages import reward_part
 from verl_ext.algorithms.distillation import teacher_number
-from verl_ext.algorithms.group_filter import metric_value
+from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import Checkpoint, Identity
 from verl_ext.checkpoint.record import Record
-from verl_ext.checkpoint.resume import Resume, differences
+from verl_ext.checkpoint.resume import Resume
 from verl_ext.config.changes import result_settings, with_later_keys
+from verl_ext.config.checks import unrepeatable
 from verl_ext.config.fitting import is_hopeless, memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
-from verl_ext.config.settings import AgentSettings, ModelSettings, RewardSettings
+from verl_ext.config.secrets import comparable
+from verl_ext.config.settings import ModelSettings, RewardSettings
 from verl_ext.config.space import space_warning
-from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
 from verl_ext.core.shape import Sizes
 from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
 from verl_ext.models.config import KEY, is_idle
-from verl_ext.models.preflight import check_frozen_model, check_models, context_problem
+from verl_ext.models.preflight import (
+    check_frozen_model,
+    check_models,
+    context_problem,
+    other_base_warning,
+    template_warning,
+)
 from verl_ext.models.shape import shape_of
 from verl_ext.rewards.builtin import scorer_for
 from verl_ext.rewards.model import check_reward_model
-from verl_ext.rewards.scorer import score_once, try_reward
-from verl_ext.run.identity import Ingredients
+from verl_ext.run.exactness import run_conditions, why_inexact
+from verl_ext.run.identity import Ingredients, changed_files, differences
+from verl_ext.run.revisions import model_names, pinned_revisions
+from verl_ext.run.trial import Trial
 from verl_ext.system.concurrency import run_to_end
+from verl_ext.system.conditions import machine_conditions
 
 TRIED_TASKS = 64
 """Among which to look for one that the agent plays."""
@@ -47,15 +57,25 @@ class Preparation:
         plan = make_plan(config, gpus_per_node, objects)
         self.record = Record(plan.replayed, plan.run_dir) if plan.replayed else None
         self.plan = make_plan(config, gpus_per_node, objects, self.record.agent) if self.record else plan
-        self.shown_episode: str | None = None
         self.notes: list[str] = []
         self.warnings: dict[str, str] = {}
         self.start: Checkpoint | None = None
         self.refusal: UserError | None = None
         """Why the run may not use its folder."""
 
-    def read_inputs(self, trains: bool = True) -> None:
-        plan = self.plan
+    @property
+    def inexact(self) -> str | None:
+        """Why the run will not repeat bit for bit, as far as that is known so far."""
+        return why_inexact(self.start, self.identity.conditions) or unrepeatable(self.plan)
+
+    def read_inputs(self, trains: bool = True, earlier: Identity | None = None) -> None:
+        revisions = pinned_revisions(model_names(result_settings(self.plan)), earlier)
+        self.plan = plan = replace(self.plan, revisions=revisions)
+        self.notes += [
+            f"{name} stays at one revision. To repeat this run after an upload, name {plan.located(name)}."
+            for name in sorted(revisions)
+            if trains and plan.located(name) != name
+        ]
         self.data = data = open_data(plan.data)
         critic = plan.learner.critic.model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.ignore_eos)
@@ -89,10 +109,14 @@ class Preparation:
         self.sizes = Sizes(
             shape_of(self.model),
             check_reward_model(plan.reward_model) if plan.reward_model else 0,
-            sum(check_frozen_model(model, data.tokenizer, role, key) for model, role, key in frozen),
+            sum(check_frozen_model(model, plan.model, data.tokenizer, role, key) for model, role, key in frozen),
         )
-        for model, *_ in frozen:
+        for model, role, _ in frozen:
             self._check_context(model)
+            if warning := template_warning(model, data.tokenizer, role):
+                self.warn(f"template_{model.path}", warning)
+        if warning := other_base_warning(plan.model):
+            self.warn("adapter_base", warning)
         if (distillation := plan.algorithm.distillation) and distillation.top_k > self.sizes.policy.vocabulary:
             raise UserError(f"distillation_loss.topk is more than the {self.sizes.policy.vocabulary} tokens. Lower it.")
         if distillation and (column := plan.rollout.teacher_key):
@@ -131,48 +155,6 @@ class Preparation:
                 raise UserError(problem)
             self.warn("memory", problem)
 
-    def try_user_code(self) -> Reward | None:
-        """Return what the reward gives a made-up answer, if it could be tried."""
-        plan = self.plan
-        self.algorithm = make_algorithm(plan.algorithm)
-        if self.record:
-            return None
-        if not plan.is_local:  # an object that cannot travel is refused now
-            pickle.dumps((plan.reward, plan.algorithm, plan.agent))
-        tasks = self.first_tasks(TRIED_TASKS if plan.agent else 1)
-        if plan.agent and (played := next((task for task in tasks if task.is_played), None)):
-            return run_to_end(self._try_agent(plan.agent, played))
-        reward = run_to_end(try_reward(plan.reward, tasks[0], plan.rollout.training.size))
-        self._require_extras(reward)
-        return reward
-
-    def _require_extras(self, reward: Reward) -> None:
-        if self.plan.algorithm.filter:
-            metric_value(self.plan.algorithm.filter.metric, reward)
-        for name in self.plan.algorithm.reward_weights:
-            reward_part(name, reward)
-
-    async def _try_agent(self, agent: AgentSettings, task: Task) -> Reward | None:
-        """A reward may need what only a real episode has, so its failure here is only a warning."""
-        from verl_ext.environments.hosting.sessions import Hosts
-        from verl_ext.environments.preview import preview
-
-        try:
-            await (hosts := Hosts(agent)).start()
-        finally:
-            await hosts.close()
-        self.shown_episode, request, warning = await preview(agent, self.data.tokenizer, task)
-        if warning:
-            self.warn("call_format", warning)
-        if not self.plan.reward.is_given and (agent.function or agent.toolbox.environment):
-            return None
-        reward = await score_once(self.plan.reward, request, self.plan.rollout.training.size)
-        if reward.error:
-            self.warn("trial_reward", f"On a made-up episode: {reward.error}")
-        elif not self.plan.may_score_itself:
-            self._require_extras(reward)
-        return None if reward.error else reward
-
     def first_tasks(self, count: int) -> list[Task]:
         tasks = map(self.data.train.task, range(len(self.data.train)))
         return list(islice((task for task in tasks if task.token_ids), count))
@@ -181,26 +163,24 @@ class Preparation:
         self.warnings[key] = message
 
     def _start_at(self, start: Checkpoint | None, given: Config, resume: Resume) -> None:
-        earlier = resume.earlier(start)
-        self.start = start
-        self.plan = plan = make_plan(
+        earlier, self.start = resume.earlier(start), start
+        self.plan = make_plan(
             _settled(given, earlier), self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent
         )
-        self.read_inputs()
+        self.read_inputs(earlier=earlier)
+        plan = self.plan
         if "strftime_now" in str(self.data.tokenizer.chat_template) and not given.data.chat_template_date:
             day = plan.data.prompts.template_date
             self.notes.append(f"The chat template prints the date. To repeat this run another day, set {_DATE}={day}.")
+        self._try_user_code()
         typed = result_settings(plan) | {"agent.code": plan.agent_description["code"]}
         ingredients = Ingredients(typed, self.data, plan.data.prompts, plan.reward, plan.algorithm)
-        self.identity = Identity(ingredients.describe(), plan.seed)
-        before = earlier.settings if earlier else None
-        if earlier and earlier.format == 1:
-            before = ingredients.upgrade(earlier.settings, self.identity.settings, start.folder if start else None)
-            self.notes.append(
-                "An earlier release began this run. The default scorer and the reading of some data files have been "
-                "corrected since, so rewards and prompts may differ from here on."
-            )
-        if start and before and before.get(_DATA) != self.identity.settings[_DATA]:
+        self.identity = self._identify(ingredients, earlier)
+        changed = None
+        if earlier:
+            changed = differences(self._settings_of(earlier, ingredients), self.identity.settings)
+            changed |= changed_files(earlier.files, self.identity.files)
+        if start and changed and _DATA in changed:
             cursor, rows = start.progress.cursor, len(self.data.train)
             self.notes.append(
                 f"The training data has changed. Its order goes on at draw {cursor}, which is position {cursor % rows} "
@@ -208,11 +188,57 @@ class Preparation:
                 "Epochs so far are counted in the new size, and a curriculum begins afresh."
             )
         try:
-            resume.require_same_run(
-                start, None if before is None else differences(with_later_keys(before), self.identity.settings)
-            )
+            resume.require_same_run(start, changed)
+            files = [*given.data.train_files, *given.data.val_files, *model_names(typed).values()]
+            resume.require_inputs_to_stay(start, files)
         except UserError as refusal:
             self.refusal = refusal
+
+    def _try_user_code(self) -> None:
+        plan = self.plan
+        self.algorithm = make_algorithm(plan.algorithm)
+        self.trial = Trial(plan.reward, plan.algorithm, plan.rollout.training.size)
+        if self.record:
+            return
+        if not plan.is_local:  # an object that cannot travel is refused now
+            pickle.dumps((plan.reward, plan.algorithm, plan.agent))
+        tasks = self.first_tasks(TRIED_TASKS if plan.agent else 1)
+        if plan.agent and (played := next((task for task in tasks if task.is_played), None)):
+            run_to_end(self.trial.try_agent(plan.agent, self.data.tokenizer, played))
+        else:
+            run_to_end(self.trial.try_answer(tasks[0]))
+        self.warnings |= self.trial.warnings
+
+    def _identify(self, ingredients: Ingredients, earlier: Identity | None) -> Identity:
+        """The machines of a joined cluster are known only once its workers run."""
+        plan, reads, known = self.plan, self.trial.reads | ingredients.reads(), earlier.files if earlier else {}
+        files = {f"{role}.files": known.get(f"{role}.files", {}) | found.files for role, found in reads.items()}
+        packages = {name: version for found in reads.values() for name, version in found.packages.items()}
+        machines = [] if plan.joins_cluster else [machine_conditions(plan.device)]
+        models = model_names(ingredients.typed)
+        return Identity(
+            comparable(ingredients.describe()),
+            plan.seed,
+            revisions={key: plan.revisions[name] for key, name in models.items() if name in plan.revisions},
+            files=known | files,
+            conditions=packages | run_conditions(plan.learner, plan.rollout, machines),
+        )
+
+    def _settings_of(self, earlier: Identity, ingredients: Ingredients) -> dict[str, Any]:
+        """In today's terms."""
+        before, now = earlier.settings, self.identity.settings
+        if earlier.format == 1:
+            before = ingredients.upgrade(before, now, self.start.folder if self.start else None)
+        if earlier.format == 2:
+            digests = ingredients.digests_with_secrets()
+            digests |= {"agent.code": self.plan.agent_digest(with_secrets=True)} if self.plan.agent else {}
+            before = before | {key: now[key] for key, digest in digests.items() if before.get(key) == digest}
+        if earlier.format < names.FORMAT_VERSION:
+            self.notes.append(
+                "An earlier release began this run. Scoring and the reading of some data files have been corrected "
+                "since, so rewards and prompts may differ from here on. CHANGELOG.md has the details."
+            )
+        return with_later_keys(before)
 
 
 def _check_sources(reward: RewardSettings, sources: set[str]) -> None:

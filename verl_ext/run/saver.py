@@ -30,7 +30,7 @@ class Saver:
     ) -> None:
         self._settings, self._schedule, self._identity = settings, schedule, identity
         self._workers, self._tracker = workers, tracker
-        self._timer = time.monotonic() + settings.interval_s
+        self._timer, self.timeout_s = time.monotonic() + settings.interval_s, settings.timeout_s
         self._writing: asyncio.Task[None] | None = None
 
     def is_due(self, progress: Progress) -> bool:
@@ -47,17 +47,22 @@ class Saver:
                 await self._wait()
         return timing
 
-    async def save_last(self, progress: Progress, export: bool) -> None:
-        """What is not saved now is lost, so a full disk gets some time to be cleared."""
+    async def save_last(self, progress: Progress, export: bool, timed: bool = False) -> None:
+        """What is not saved now is lost, so a full disk gets some time to be cleared.
+
+        With `timed`, the checkpoint is pruned as one of the timer's would be.
+        """
         await self._wait()
         patience, folder = self._settings.patience_s, names.checkpoint_folder(self._settings.run_dir, progress.step)
-        deadline = time.monotonic() + patience
+        deadline, is_wanted = time.monotonic() + patience, self._is_asked_for(progress)
         while True:
             try:
                 self._tracker.flush()
                 if not folder.exists():
-                    await self._write(progress, await self._snapshot(copied=False), timed=False)
-                (folder / names.TIMED).unlink(missing_ok=True)
+                    await self._write(progress, await self._snapshot(copied=False), timed and not is_wanted)
+                if not timed:
+                    (folder / names.TIMED).unlink(missing_ok=True)
+                manifest.note_validation(folder, progress)
                 if export and await self._watched(self._workers.learners.ensure_export(folder), folder / names.EXPORT):
                     self._tracker.warn("export_damaged", f"{folder / names.EXPORT} was damaged, and is written again.")
                 return logger.info("Step %d is saved in %s", progress.step, folder)

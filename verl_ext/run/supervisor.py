@@ -21,7 +21,7 @@ _REPORT_EVERY_S = 60
 
 class Supervisor:
     def __init__(self, settings: RecoverySettings, stop: StopRequest) -> None:
-        self._settings, self.stop = settings, stop
+        self._settings, self.stop, self._furthest_step = settings, stop, 0
 
     async def supervise(
         self,
@@ -30,9 +30,9 @@ class Supervisor:
         before_restart: Callable[[str], None] | None,
     ) -> T:
         """Do the work, and again on new workers if those are lost. `before_restart` is told what happened."""
-        limit = self._settings.max_restarts if before_restart else 0
-        for restart in range(1, limit + 2):
-            workers = Workers(new_runtime())
+        limit, restarts = self._settings.max_restarts if before_restart else 0, 0
+        while True:
+            workers, furthest_step = Workers(new_runtime()), self._furthest_step
             try:
                 await self.while_starting(workers.start(), "the workers to start")
                 return await work(workers)
@@ -42,11 +42,20 @@ class Supervisor:
                 await workers.close()
             if self.stop.requested.is_set():
                 raise Interrupted(f"{loss} {self.stop.error}", self.stop.signal)
-            if before_restart and restart <= limit:
-                before_restart(f"{loss} Restart {restart} of {limit}")
-        raise RunError(
-            f"{loss} Giving up after {limit} restart(s) (trainer.max_restarts). The same command resumes the run."
-        )
+            restarts = 1 if self._furthest_step > furthest_step else restarts + 1
+            if not before_restart or restarts > limit:
+                raise RunError(
+                    f"{loss} Giving up after {limit} restart(s) with no new step (trainer.max_restarts). "
+                    "The same command resumes the run."
+                )
+            before_restart(f"{loss} Restart {restarts} of {limit}")
+
+    def note_step(self, step: int) -> None:
+        """A run that has got further than ever before has overcome the earlier losses, and they no longer count."""
+        self._furthest_step = max(self._furthest_step, step)
+
+    async def unless_insisted(self, work: Coroutine[Any, Any, None]) -> None:
+        await first_of(work, self.stop.insisted.wait())
 
     async def while_starting(self, work: Coroutine[Any, Any, T], what: str, workers: Workers | None = None) -> T:
         """While `workers` are active, as in a download, the limit starts anew."""

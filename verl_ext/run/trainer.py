@@ -1,23 +1,31 @@
 """The one loop: collect, update, publish, record, validate, save. Synchronous training is its staleness 0."""
 
+import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from verl_ext.buffer.batch import Batch
 from verl_ext.checkpoint.manifest import Checkpoint
 from verl_ext.core.errors import Interrupted, WorkerLost
 from verl_ext.core.progress import Progress
+from verl_ext.core.summaries import Update
+from verl_ext.rewards.failures import chance_failure
 from verl_ext.run.collector import Collector
 from verl_ext.run.journal import Journal
 from verl_ext.run.saver import Saver
 from verl_ext.run.schedule import Schedule
 from verl_ext.run.stop import StopRequest
 from verl_ext.run.validation import Validator
+from verl_ext.runtime.watch import while_active
 from verl_ext.runtime.workers import Workers
 from verl_ext.system.timeline import span
 
 logger = logging.getLogger(__name__)
+_IDLE_S = 20
+"""After a loss, learners that have been idle this long are waiting for what was lost."""
 
 
 @dataclass
@@ -32,12 +40,16 @@ class Trainer:
     stop: StopRequest
     wants_to_end: Callable[[dict[str, Any]], bool]
     """The user's callback."""
-    _updating = False
+    _updating: asyncio.Task[None] | None = None
+    """From the beginning of an update until its step is recorded."""
+    _unrecorded: tuple[Batch, Update, dict[str, float]] | None = None
+    _has_tried_to_save = False
 
     async def run(self, start: Checkpoint | None) -> None:
         for version in start.versions if start else ():
             await self.workers.weights.publish(version, start.folder if start else None)
         await self.stop.unless_requested(self._publish())
+        await self.stop.unless_requested(self._switch_engines())
         if self.validator.settings.only:
             return await self._validate()
         self.stop.training = True
@@ -50,12 +62,42 @@ class Trainer:
             await self._validate_if_due(last=True)
             self.journal.conclude(self.progress, self.validator.has_stalled(self.progress))
         except Exception as error:
-            if not self._updating and not isinstance(error, WorkerLost):
+            if self._updating:
+                await self.save_after_loss()
+                with suppress(Exception):  # the first error is the one to report
+                    await asyncio.wait_for(self.collector.stop(), _IDLE_S)
+            elif not isinstance(error, WorkerLost):
                 await self._finish(export=not isinstance(error, Interrupted))
-            elif self._updating and await self.workers.learners.are_as_before_update():  # else they are half-updated
-                await self._save_after_failure()
             raise
         await self._finish(export=True)
+
+    async def save_after_loss(self) -> None:
+        """The learners hold all the unsaved steps. Whatever else has failed, those are saved if they are whole."""
+        if self._has_tried_to_save or not self.stop.training:
+            return
+        self._has_tried_to_save = True
+        try:
+            if not await self.workers.learners.are_alive() or (
+                self._updating and not await self._ends_whole(self._updating)
+            ):
+                return
+            await self._record_step(has_workers=False)
+            if self.progress.step:
+                await self.saver.save_last(self.progress, export=False, timed=True)
+        except Exception as error:  # the first error is the one to report
+            logger.warning("Step %d could not be saved after the failure: %r", self.progress.step, error)
+
+    async def _ends_whole(self, update: asyncio.Task[None]) -> bool:
+        """Wait for the update. Return whether it has ended, or has not moved the weights at all."""
+        learners = self.workers.learners
+        if not update.done():
+            logger.info("A worker is lost. The learners finish their update, and then save.")
+            with suppress(TimeoutError):
+                await while_active(asyncio.wait([update]), learners.ranks, _IDLE_S, self.saver.timeout_s)
+        if update.done() and not update.exception():
+            return True
+        update.cancel()
+        return not self._unrecorded and await learners.are_as_before_update()
 
     async def _step(self) -> bool:
         """Train on one batch. Return whether another step follows."""
@@ -71,24 +113,38 @@ class Trainer:
                 return False
             journal.doing("updating")
             await self._make_room()
-            self._updating = True
-            update = await workers.learners.update(self.progress.step + 1, batch.episodes, self.progress.kl_coefficient)
-            self.progress = replace(
-                self.progress,
-                step=self.progress.step + 1,
-                cursor=self.progress.cursor + batch.counts["prompts_examined"],
-                kl_coefficient=update.kl_coefficient,
-                inexact=self.progress.inexact or journal.note_inexact(batch),
-                streaks=batch.streaks.encode() if batch.streaks else None,
-            )
+            self._updating = asyncio.create_task(self._update(batch, timings))
+            await asyncio.shield(self._updating)  # it goes on if another worker is lost meanwhile
             journal.doing("publishing weights")
             with span("update_weights", timings):
-                await self._publish()
+                await self._switch_engines()
             await workers.store.clear(batch.keys)
-        await journal.record_step(self.progress, batch, update, timings)
-        self._updating = False
+        await self._record_step(has_workers=True)
         await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
         return not self.wants_to_end(journal.line) and not self._is_done
+
+    async def _update(self, batch: Batch, timings: dict[str, float]) -> None:
+        """All of a step that needs the learners alone."""
+        progress = self.progress
+        update = await self.workers.learners.update(progress.step + 1, batch.episodes, progress.kl_coefficient)
+        self._unrecorded = batch, update, timings
+        self.progress = replace(
+            progress,
+            step=progress.step + 1,
+            cursor=progress.cursor + batch.counts["prompts_examined"],
+            kl_coefficient=update.kl_coefficient,
+            inexact=progress.inexact or self.journal.note_inexact(batch.inexact),
+            streaks=batch.streaks.encode() if batch.streaks else None,
+        )
+        self.workers.replicas.note_step()
+        with span("update_weights", timings):
+            await self._publish()
+
+    async def _record_step(self, has_workers: bool) -> None:
+        if self._unrecorded:
+            usage = await self.journal.worker_metrics(self.progress.step) if has_workers else {}
+            unrecorded, self._unrecorded, self._updating = self._unrecorded, None, None
+            self.journal.record_step(self.progress, *unrecorded, usage)
 
     @property
     def _is_done(self) -> bool:
@@ -106,6 +162,8 @@ class Trainer:
     async def _publish(self) -> None:
         await self.workers.weights.withdraw(self.schedule.version_for(self.progress.step + 1))
         await self.workers.weights.publish(self.progress.step)
+
+    async def _switch_engines(self) -> None:
         if self.schedule.engines_follow_the_learner and not self.stop.requested.is_set():
             await self.workers.replicas.use(self.progress.step)
 
@@ -118,19 +176,21 @@ class Trainer:
         self.journal.doing("validating")
         metrics, groups = await self.stop.unless_requested(self.validator.run(step))
         self.journal.record_validation(step, metrics, groups)
-        self.progress = replace(self.progress, validated_step=step, best=self.validator.best(self.progress, metrics))
+        by_chance = (episode.reward for group in groups for episode in group.episodes if episode.reward.by_chance)
+        cause = next((f"{chance_failure(reward)} in the validation of step {step}" for reward in by_chance), None)
+        self.progress = replace(
+            self.progress,
+            validated_step=step,
+            best=self.validator.best(self.progress, metrics),
+            inexact=self.progress.inexact or self.journal.note_inexact(cause),
+        )
 
     async def _finish(self, export: bool) -> None:
         self.journal.doing("saving")
         await self.collector.stop()
+        self._has_tried_to_save = True
         if self.progress.step:
             await self.saver.save_last(self.progress, export and not self.stop.requested.is_set())
-
-    async def _save_after_failure(self) -> None:
-        try:
-            await self._finish(export=False)
-        except Exception as error:  # the first error is the one to report
-            logger.warning("Step %d could not be saved after the failure: %s", self.progress.step, error)
 
     def activity(self) -> str:
         """What the loop is waiting for."""

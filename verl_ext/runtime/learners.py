@@ -1,13 +1,13 @@
 """The learner ranks, as the driver sees them. A call goes to all of them."""
 
 import asyncio
-import shutil
 from collections.abc import Awaitable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from verl_ext.checkpoint import export, names
 from verl_ext.checkpoint.files import Checksums
+from verl_ext.checkpoint.ownership import put_aside
 from verl_ext.config.settings import LearnerSettings, WeightSettings
 from verl_ext.core.errors import WorkerLost
 from verl_ext.core.summaries import Summary, Update
@@ -40,6 +40,13 @@ class Learners:
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
         async with self.turn:
             return (await together(rank.update(step, batch, kl_coefficient) for rank in self.ranks))[0]
+
+    async def are_alive(self) -> bool:
+        try:
+            await asyncio.wait_for(together(rank.progress() for rank in self.ranks), 10)
+        except (TimeoutError, WorkerLost):
+            return False
+        return True
 
     async def are_as_before_update(self) -> bool:
         try:
@@ -76,8 +83,8 @@ class Learners:
         output = checkpoint / names.EXPORT
         if (checksums := export.recorded_checksums(output)) and not await self.damaged_files(output, checksums):
             return False
-        existed = output.exists()
-        shutil.rmtree(output, ignore_errors=True)
+        if existed := output.exists():
+            put_aside(output, "damaged")  # the user may have edited it on purpose
         with export.draft_of(output) as draft:
             shares = await _all_ended(rank.write_export(checkpoint, draft) for rank in self.ranks)
             await asyncio.to_thread(export.complete, draft, shares, output)

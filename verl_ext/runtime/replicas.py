@@ -76,6 +76,10 @@ class Replicas:
         self._wanted = version
         await together(self._ready(replica) for replica in self._replicas)
 
+    def note_step(self) -> None:
+        """A step has been trained, so the losses so far did not keep the run from going on."""
+        self._replaced = 0
+
     async def settle(self) -> None:
         """Wait for the loads that are under way."""
         await self.use(self._wanted)
@@ -177,7 +181,9 @@ class Replicas:
         limits = self._recovery
         self._replaced += 1
         if self._replaced > limits.max_restarts * len(self._replicas):
-            raise RunError(f"{loss}\nRollout workers were lost {self._replaced} times (trainer.max_restarts).")
+            raise RunError(
+                f"{loss}\nRollout workers were lost {self._replaced} times in one step (trainer.max_restarts)."
+            )
         if limits.shares_gpus:  # a new vLLM cannot measure its memory beside a learner that is at work
             raise WorkerLost(str(loss))
         logger.warning("%s It is replaced, and its draws are done again with the same seeds.", loss)

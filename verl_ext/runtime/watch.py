@@ -12,8 +12,10 @@ T = TypeVar("T")
 _LIMITS_AT_MOST = 20  # a process can also be active in a loop that never ends
 
 
-async def while_active(work: Coroutine[Any, Any, T], workers: Sequence[Active], limit_s: float) -> T:
-    """Raise TimeoutError once none of the workers has been active for that long."""
+async def while_active(
+    work: Coroutine[Any, Any, T], workers: Sequence[Active], limit_s: float, usual_s: float = 0
+) -> T:
+    """Raise TimeoutError once none of the workers has been active for that long. The work may take `usual_s`."""
 
     async def until_idle() -> None:
         idle_s, interval_s = 0.0, min(5, limit_s / 4)
@@ -23,7 +25,7 @@ async def while_active(work: Coroutine[Any, Any, T], workers: Sequence[Active], 
             idle_s = 0 if True in await asyncio.gather(*looks, return_exceptions=True) else idle_s + interval_s
         raise TimeoutError
 
-    async with asyncio.timeout(_LIMITS_AT_MOST * limit_s):
+    async with asyncio.timeout(_LIMITS_AT_MOST * max(limit_s, usual_s)):
         return await first_of(work, until_idle())
 
 

@@ -75,6 +75,13 @@ class Workers:
             await together([self._connect(), load_engines(), load_reward_models(), load_learners()])
         return sorted(notes)
 
+    async def conditions(self) -> tuple[list[dict[str, str]], list[int], str | None]:
+        """The workers' machines, each learner's thread count, and why an engine is not batch-invariant."""
+        learners = await together(rank.conditions() for rank in self.learners.ranks)
+        engines = await together(worker.call.conditions() for worker in self.replicas.workers)
+        problem = next((problem for _, problem in engines if problem), None)
+        return [machine for machine, _ in [*learners, *engines]], [threads for _, threads in learners], problem
+
     async def watch(self) -> None:
         """Raise when a worker that holds state is lost."""
 

@@ -30,27 +30,28 @@ Job = Callable[[socket.socket, int], None]
 
 
 class ForkServer:
-    def __init__(self, load: Callable[[], Job], title: str) -> None:
-        """`load` is pickled. Messages call the process by its `title`."""
+    def __init__(self, load: Callable[[], tuple[Job, Any]], title: str) -> None:
+        """`load` is pickled, and gives the job and a result for `start`. Messages use the `title`."""
         self._load, self._title, self._lock = load, title, asyncio.Lock()
         self._child: Child | None = None
 
-    async def start(self) -> None:
+    async def start(self) -> Any:
         greeting, self._child = frame(self._load), Child(__name__, self._title)
         self._child.socket.setblocking(False)
         try:
             async with asyncio.timeout(START_TIMEOUT_S):
                 await asyncio.get_running_loop().sock_sendall(self._child.socket, greeting)
-                problem = await _receive(self._child.socket)
+                outcome = await _receive(self._child.socket)
         except TimeoutError:
-            problem = UserError(
+            outcome = UserError(
                 f"The {self._title} process did not start in {START_TIMEOUT_S:g} s. Check your imports."
             )
         except (EOFError, OSError):
-            problem = UserError(f"The {self._title} process died as it started. See its output.")
-        if problem:
+            outcome = UserError(f"The {self._title} process died as it started. See its output.")
+        if isinstance(outcome, UserError):
             self.close()
-            raise problem
+            raise outcome
+        return outcome
 
     async def fork(self, connection: socket.socket, number: int) -> psutil.Process:
         """Start a job. Raise `OSError` if that fails; a later call then begins afresh. Do not cancel it."""
@@ -96,10 +97,10 @@ def _serve(channel: socket.socket) -> None:
     with channel.makefile("rb") as greeting:
         packed = greeting.read(int.from_bytes(greeting.read(HEADER)))
     try:
-        job = pickle.loads(packed)()
+        job, result = pickle.loads(packed)()
     except UserError as error:
         return channel.sendall(frame(error))
-    channel.sendall(frame(None))
+    channel.sendall(frame(result))
     gc.freeze()  # or a copy's collector would write to every page that it shares
     jobs = Jobs()
     while True:

@@ -24,6 +24,7 @@ class Health:
     def findings(self) -> Iterator[tuple[str, str]]:
         """A key and a message for each sign that the latest steps show."""
         checks = {
+            "no_signal": self._no_signal,
             "truncation": self._truncation,
             "keep_rate": self._keep_rate,
             "entropy_collapse": self._entropy_collapse,
@@ -36,6 +37,20 @@ class Health:
         """A metric over the last `steps` steps; empty unless all of them have it."""
         values = [row[name] for row in list(self._rows)[-steps:] if is_finite(row.get(name))]
         return values if len(values) == steps else []
+
+    def _no_signal(self) -> str | None:
+        """Without the filter, such groups fill the batch. One such step tells if the run has had no other kind."""
+        steps, size = min(len(self._rows), 3), self._settings.unfiltered_group_size
+        kinds = "kept", "all_wrong", "all_right", "flat"
+        kept, wrong, right, flat = (sum(self._last(f"sampling/groups_{kind}", steps)) for kind in kinds)
+        if not size or not kept or (wrong + right + flat if size > 1 else wrong) < kept:
+            return None
+        advice = "Use harder prompts" if right > wrong else "Check the reward on the dumped answers, use easier prompts"
+        return (
+            f"There is nothing to learn from: in the last {steps} step(s), no answer was more correct than another to "
+            f"its prompt ({wrong:.0f} groups all wrong, {right:.0f} all right). {advice}, or raise "
+            "actor_rollout_ref.rollout.n."
+        )
 
     def _truncation(self) -> str | None:
         shares, limit = self._last("sampling/truncated_share", 6), self._settings.max_response_length

@@ -13,17 +13,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from verl_ext.checkpoint.ownership import put_aside
 from verl_ext.config.settings import TrackingSettings
 from verl_ext.system.durable import append_durably, write_atomically
 from verl_ext.tracking.history import is_finite, read_steps
 
 _CLOSE_TIMEOUT_S = 60
 _MOST_UNSENT = 10_000
+_FAILURES_BEFORE_RECONNECTING = 2
+Entry = tuple[int, dict[str, float]]
 
 
 class Client(Protocol):
@@ -162,6 +165,8 @@ class File:
             os.environ.get("VERL_FILE_LOGGER_PATH") or root / settings.project / f"{settings.experiment}.jsonl"
         )
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        if resumed_step is None and self._path.exists() and self._path.stat().st_size:
+            put_aside(self._path, "earlier")  # it lies outside the run folder, so it may well be another run's
         kept = [] if resumed_step is None else [row for row in read_steps(self._path) if row["step"] <= resumed_step]
         write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in kept))
 
@@ -192,53 +197,80 @@ def missing_loggers(loggers: list[str]) -> list[str]:
 
 
 class Logger:
-    """Feeds one client from a thread of its own, so that neither its errors nor its delays reach training."""
+    """Feeds one client from a thread of its own, so that neither its errors nor its delays reach training.
+
+    Steps that cannot be sent wait for the next attempt. A client that keeps failing is replaced by a new one.
+    """
 
     def __init__(
         self, name: str, settings: TrackingSettings, resumed_step: int | None, warn: Callable[[str, str], None]
     ) -> None:
-        self._name, self._warn = name, warn
-        self._queue: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._name, self._settings, self._sent_step, self._warn = name, settings, resumed_step, warn
+        self._queue: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
+        self._unsent: deque[Entry] = deque(maxlen=_MOST_UNSENT)
+        self._client: Client | None = None
+        self._failures = 0
+        """In a row."""
         with self._guard():
-            client = CLIENTS[name](settings, resumed_step)  # on this thread, since it may ask the user to log in
-            self._thread = threading.Thread(target=self._feed, args=(client,), name=f"logger-{name}", daemon=True)
-            self._thread.start()
+            self._connect()  # on this thread, since it may ask the user to log in
+        self._thread = threading.Thread(target=self._feed, name=f"logger-{name}", daemon=True)
+        self._thread.start()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._thread:
-            self._queue.put((step, {name: value for name, value in metrics.items() if is_finite(value)}))
+        self._queue.put((step, {name: value for name, value in metrics.items() if is_finite(value)}))
 
     def close(self) -> None:
-        if self._thread:
-            self._queue.put(None)
-            self._thread.join(_CLOSE_TIMEOUT_S)
-            if self._thread.is_alive():
-                self._complain(f"no answer within {_CLOSE_TIMEOUT_S} s")
+        self._queue.put(None)
+        self._thread.join(_CLOSE_TIMEOUT_S)
+        if self._thread.is_alive():
+            self._complain(f"no answer within {_CLOSE_TIMEOUT_S} s")
 
-    def _feed(self, client: Client) -> None:
-        unsent: deque[tuple[int, dict[str, float]]] = deque(maxlen=_MOST_UNSENT)
-
-        def send() -> None:
-            with self._guard():
-                while unsent:
-                    client.log(*unsent[0])
-                    unsent.popleft()
-
-        while entry := self._queue.get():  # an outage may end, and a full disk get room
-            unsent.append(entry)
-            send()
-        send()
+    def _feed(self) -> None:
+        while entry := self._queue.get():
+            self._unsent.append(entry)
+            if self._queue.empty():  # an attempt can take long, so steps that came meanwhile share the next
+                self._send()
+        if self._unsent:
+            self._send()
         with self._guard():
-            client.close()
+            if self._client:
+                self._client.close()
+
+    def _send(self) -> None:
+        with self._guard():
+            if self._client and self._failures >= _FAILURES_BEFORE_RECONNECTING:
+                broken, self._client = self._client, None
+                with suppress(Exception):
+                    broken.close()
+            client = self._client or self._connect()
+            while self._unsent:
+                self._send_oldest(client)
+                self._failures = 0
+
+    def _send_oldest(self, client: Client) -> None:
+        """If a new client refuses it too, but takes the next, the fault is that entry's, and it is given up."""
+        try:
+            client.log(*self._unsent[0])
+        except Exception:
+            if self._failures <= _FAILURES_BEFORE_RECONNECTING or len(self._unsent) == 1:
+                raise
+            client.log(*self._unsent[1])
+            self._unsent.popleft()
+        self._sent_step = self._unsent.popleft()[0]
+
+    def _connect(self) -> Client:
+        self._client = CLIENTS[self._name](self._settings, self._sent_step)
+        return self._client
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            self._failures += 1
             self._complain(f"{type(error).__name__}: {error}")
 
     def _complain(self, cause: str) -> None:
-        message = f"The {self._name} logger failed ({cause}). Training goes on, and metrics.jsonl has every step."
-        self._warn(f"logger_{self._name}", message)
+        """Once for each outage."""
+        advice = "It is tried again at each step. Training goes on, and metrics.jsonl has every step."
+        self._warn(f"logger_{self._name}_{self._sent_step}", f"The {self._name} logger failed ({cause}). {advice}")

@@ -1,10 +1,12 @@
 """What the report shows of run folders, cut down to a size that a browser opens at once."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
+from verl_ext.core.redaction import redacted
 from verl_ext.tracking import history
 from verl_ext.tracking.history import Line, is_finite
 from verl_ext.tracking.report_answers import describe_dumps
@@ -14,6 +16,7 @@ from verl_ext.tracking.report_values import short_number, spread
 MAX_POINTS = 10_000
 TEXT_BUDGET = 3_000_000
 """Characters of each kind of dump, over all runs."""
+_CHANGED_ARGUMENTS = re.compile(r"^(Changed on resume.*?(_kwargs[\w.]*|reward\.functions)): .*", re.DOTALL)
 
 
 def describe_runs(run_dirs: list[Path]) -> Line:
@@ -43,9 +46,15 @@ def _describe(run_dir: Path, budget: int) -> Line:
         "seconds": sum(value for timing in timings for value in timing.values() if is_finite(value)),
         "curves": {name: _curve(values) for name, values in curves.items()},
         "curvesNote": f"Curves show {MAX_POINTS:,} evenly spaced steps of {longest:,}." if longest > MAX_POINTS else "",
-        "warnings": list(history.read_rows(run_dir / names.WARNINGS)),
+        "warnings": list(map(_warning, history.read_rows(run_dir / names.WARNINGS))),
         **{kind: describe_dumps(run_dir / kind, budget) for kind in names.DUMP_FOLDERS},
     }
+
+
+def _warning(row: Line) -> Line:
+    """Earlier releases quoted a changed setting whole, with any secret in it."""
+    message = _CHANGED_ARGUMENTS.sub(r"\1", redacted(str(row.get("message", ""))))
+    return {"step": row.get("step"), "message": message}
 
 
 def _curve(values: dict[int, Any]) -> Line:

@@ -11,6 +11,7 @@ import yaml
 
 from verl_ext.checkpoint import names
 from verl_ext.config.keys import FIELDS, Flat, flatten
+from verl_ext.core.redaction import without_url_secrets
 from verl_ext.tracking.history import Line
 from verl_ext.tracking.report_values import short_text
 
@@ -18,7 +19,6 @@ MAX_CHARACTERS = 20_000
 _MAY_BE_SECRET = re.compile(
     r"^ray_kwargs\.|\.(engine|reward)_kwargs\.|(api_?key|secret|password|[._]token)$", re.IGNORECASE
 )
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
 def describe_settings(run_dirs: dict[str, Path]) -> Line:
@@ -39,7 +39,7 @@ def _text(key: str, value: Any, of_all_runs: list[Any]) -> str:
         is_shared = all(other == value for other in of_all_runs)
         return "(hidden)" if is_shared else f"(hidden value {of_all_runs.index(value) + 1})"
     text = value if value and isinstance(value, str) else _as_json(value)
-    return short_text(_LOGIN_IN_URL.sub("(hidden)", text), MAX_CHARACTERS)
+    return short_text(without_url_secrets(text), MAX_CHARACTERS)
 
 
 def _as_json(value: Any) -> str:

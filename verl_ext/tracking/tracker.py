@@ -9,8 +9,10 @@ from numbers import Integral
 from pathlib import Path
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.ownership import dumps_after
 from verl_ext.config.settings import TrackingSettings
-from verl_ext.core.text import printable
+from verl_ext.core.redaction import redacted
+from verl_ext.core.text import safe_message
 from verl_ext.tracking import history
 from verl_ext.tracking.backlog import Backlog
 from verl_ext.tracking.console import ConsoleLog
@@ -43,10 +45,8 @@ class Tracker:
         self._step, self._backlog = step, Backlog()  # what waited is later than any checkpoint
         self._metrics = StepLog(run_dir / names.METRICS, step, self._backlog)
         self._digests = StepLog(run_dir / names.DIGESTS, step, self._backlog)
-        for folder in (*names.DUMP_FOLDERS, *names.RECORD_FOLDERS):
-            for dumped, path in history.dump_files(run_dir / folder).items():
-                if step is None or dumped > step:
-                    path.unlink()
+        for path in dumps_after(run_dir, step):
+            path.unlink()
         self._flush_if_possible()
         self._health = Health(self._settings.health)
         for row in history.read_steps(run_dir / names.METRICS):
@@ -97,11 +97,12 @@ class Tracker:
 
     def warn(self, key: str, message: str) -> None:
         """Put a warning in the log and the report, once for each key in the life of the run."""
+        key, message = redacted(key), redacted(message)
         with self._warnings_lock:
             if key in self._warnings:
                 return
             self._warnings[key] = {"key": key, "step": self._step, "message": message}
-            logger.warning("%s", "\n".join(map(printable, message.split("\n"))))
+            logger.warning("%s", safe_message(message))
             if report := self._report:
                 self._save_warnings()
                 report.refresh()

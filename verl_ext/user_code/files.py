@@ -8,11 +8,9 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import json
-import site
 import sys
-import sysconfig
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -20,10 +18,10 @@ from typing import Any
 
 from verl_ext.core.errors import UserError
 from verl_ext.core.text import safe_message
+from verl_ext.user_code.reads import recording_reads
+from verl_ext.user_code.source import INSTALLED, imports_in, meaning
 
 PACKAGE = "pkg://"
-INSTALLED = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-"""The folders of Python's own modules and of installed packages."""
 _PRIVATE_PACKAGE = "_user_"
 
 
@@ -47,7 +45,12 @@ class UserFile:
             file = Path(path.removeprefix("file://")).expanduser().absolute()
             path, sources = str(file), _with_imports(file, [file.parent])
             texts = list(_with_imports(file, [file.parent, Path.cwd()]).values())  # `python -m` imports from there too
-        return cls(path, name, sources, _hash([name, sorted(map(_meaning, texts))]))
+        return cls(path, name, sources, _hash([name, sorted(map(meaning, texts))]))
+
+    @property
+    def digest_with_secrets(self) -> str:
+        """Unlike an object's, a file's digest never followed the values of variables."""
+        return self.digest
 
     @property
     def format_1_digest(self) -> str:
@@ -63,19 +66,20 @@ class UserFile:
 
     @property
     def imports_verl(self) -> bool:
-        return any(name.startswith("verl.") for text in self.sources.values() for _, name in _imports(text))
+        return any(name.startswith("verl.") for text in self.sources.values() for _, name in imports_in(text))
 
     def __str__(self) -> str:
         return f"{self.path}:{self.name}"
 
     def module(self) -> ModuleType:
         try:
-            imported = {name.partition(".")[0] for text in self.sources.values() for _, name in _imports(text)}
+            imported = {name.partition(".")[0] for text in self.sources.values() for _, name in imports_in(text)}
             if "torch" in imported and importlib.util.find_spec("torch"):
                 importlib.import_module("torch")  # imported inside the function, it would miss the first seeding
-            if self.path.startswith(PACKAGE):
-                return importlib.import_module(self.path.removeprefix(PACKAGE))
-            return _SentFiles(Path(self.path), self.sources).import_main()
+            with recording_reads(self.path):
+                if self.path.startswith(PACKAGE):
+                    return importlib.import_module(self.path.removeprefix(PACKAGE))
+                return _SentFiles(Path(self.path), self.sources).import_main()
         except (Exception, SystemExit) as error:
             raise UserError(f"Loading {self.path} failed:\n{describe(error)}") from None
 
@@ -160,16 +164,6 @@ def _hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _meaning(text: str) -> str:
-    tree = ast.parse(text)
-    if "__doc__" not in text and "getdoc" not in text:
-        for node in ast.walk(tree):
-            documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
-            if documented and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
-                del node.body[0]  # type: ignore[attr-defined]
-    return ast.unparse(tree)
-
-
 def _read_source(file: Path) -> str:
     try:
         text = importlib.util.decode_source(file.read_bytes())
@@ -201,7 +195,7 @@ def _with_imports(main: Path, roots: list[Path], only: str | None = None) -> dic
     found, sources = [(roots[0], main)], {}
     for root, file in found:
         sources[str(file.relative_to(root))] = text = _read_source(file)
-        for level, name in _imports(text):
+        for level, name in imports_in(text):
             parts = name.split(".")
             if not level and (parts[0] == "verl_ext" or only not in (None, parts[0])):
                 continue
@@ -212,12 +206,3 @@ def _with_imports(main: Path, roots: list[Path], only: str | None = None) -> dic
                     found += [(home, own) for own in files if all(own != seen for _, seen in found)]
                     break
     return sources
-
-
-def _imports(text: str) -> Iterator[tuple[int, str]]:
-    """The level and the dotted name of all that a text imports, in functions too."""
-    for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.Import):
-            yield from ((0, alias.name) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ((node.level, ".".join(filter(None, [node.module, alias.name]))) for alias in node.names)

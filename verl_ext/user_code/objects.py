@@ -14,7 +14,8 @@ from typing import Any
 import cloudpickle
 
 from verl_ext.core.errors import UserError
-from verl_ext.user_code.files import INSTALLED
+from verl_ext.core.redaction import without_known_secrets
+from verl_ext.user_code.source import INSTALLED
 
 OBJECT = "python://"
 """Begins what stands in the config in place of an object."""
@@ -26,8 +27,11 @@ class UserObject:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function: Callable[..., Any] | None = function
         self._name = getattr(function, "__qualname__", type(function).__qualname__)
-        self.digest = self.format_1_digest = hashlib.sha256(json.dumps(_meaning(function, [])).encode()).hexdigest()
-        """Follows its code and the values that it refers to, and not its comments or place."""
+        meaning = _meaning(function, [])
+        self.digest = _hash(without_known_secrets(meaning))
+        """Follows its code and the values that it refers to, and not its comments, its place or a secret."""
+        self.digest_with_secrets = self.format_1_digest = _hash(meaning)
+        """What formats 1 and 2 recorded."""
 
     def __str__(self) -> str:
         return self._name
@@ -64,6 +68,10 @@ class UserObject:
                 "it in this process with trainer.runtime=local and reward.num_workers=0 (for a tool or an episode "
                 "function, actor_rollout_ref.rollout.agent.in_process=true)."
             ) from None
+
+
+def _hash(meaning: Any) -> str:
+    return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()
 
 
 def _is_users(owner: Any) -> bool:

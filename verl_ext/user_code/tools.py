@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.redaction import without_known_secrets
 from verl_ext.user_code.files import UserFile, describe
 from verl_ext.user_code.objects import UserObject
 from verl_ext.user_code.verl_names import FUNCTION_TOOL_REGISTRY, verl_names
@@ -55,9 +56,17 @@ class Toolbox:
     environment: UserFile | UserObject | None = None
 
     @property
-    def digests(self) -> list[Any]:
+    def codes(self) -> list[UserFile | UserObject]:
+        return [code for code in (*self.functions, self.file, self.environment) if code] + [
+            tool.code for tool in self.classes
+        ]
+
+    def digests(self, with_secrets: bool = False) -> list[Any]:
+        """A secret may change between a run and its resume. Formats 1 and 2 had it in the digest."""
         codes = [*self.functions, self.file, self.environment]
-        return [code and code.digest for code in codes] + [[own.code.digest, own.config] for own in self.classes]
+        configs = [tool.config if with_secrets else without_known_secrets(tool.config) for tool in self.classes]
+        classes = [[tool.code.digest, config] for tool, config in zip(self.classes, configs, strict=True)]
+        return [code and (code.digest_with_secrets if with_secrets else code.digest) for code in codes] + classes
 
     def load(self) -> list[Tool]:
         """All but the environment's, which belong to an episode."""

@@ -1,6 +1,8 @@
 """verl's YAML list of tool classes."""
 
 import importlib
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from verl_ext.core.errors import UserError
+from verl_ext.core.redaction import remember, variable_reference
 from verl_ext.user_code.files import PACKAGE, UserFile, describe
 from verl_ext.user_code.verl_names import verl_names
 
@@ -32,12 +35,15 @@ class ToolClass:
 def read_tool_classes(path: str) -> tuple[ToolClass, ...]:
     file = Path(path).expanduser().absolute()
     try:
-        listing: Any = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
+        written: Any = OmegaConf.to_container(loaded := OmegaConf.load(file))
+        listing: Any = OmegaConf.to_container(loaded, resolve=True)
     except Exception as error:  # of the disk, of YAML or of an interpolation
         raise UserError(f"Cannot read the tool config {file}: {error}") from None
     entries = listing.get("tools") if isinstance(listing, dict) else None
     if not (entries and isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
         raise UserError(f"{file} must hold a list `tools`, each with a class_name, a config and a tool_schema.")
+    variables = [name for name in re.findall(r"oc\.env:\s*(\w+)", repr(written)) if name in os.environ]
+    remember({os.environ[name]: variable_reference(name) for name in variables})
     return tuple(_tool_class(entry, file) for entry in entries)
 
 

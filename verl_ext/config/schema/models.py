@@ -163,7 +163,7 @@ class Ref(Section):
     """Blend the policy into the reference every so many steps; 0 keeps it frozen."""
     update_alpha: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The policy's share in that blend."""
-    on_load_failure: Literal["base", "previous_checkpoint", "error"] = "base"
+    on_load_failure: Literal["base", "previous_checkpoint", "error"] = "previous_checkpoint"
     """What a resume does when the saved moving reference is unusable."""
     fsdp_config: RefFsdp = RefFsdp()
 

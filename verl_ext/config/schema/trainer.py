@@ -87,13 +87,13 @@ class Trainer(Section):
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
     """Continue from the run folder's newest checkpoint, start afresh, or use `resume_from_path`."""
     resume_from_path: str | None = None
-    """A `global_step_<N>` folder."""
+    """A `global_step_<N>` folder to start from. It implies `resume_mode=resume_path`."""
     allow_changes: Names = []
     """Keys that may differ from the checkpoint's although they affect results."""
     overwrite: bool = False
-    """Let this run delete what another left in the run folder."""
+    """Let this run delete what another run wrote to the run folder."""
     max_restarts: NonNegativeInt = 3
-    """How often lost workers are replaced before the job gives up."""
+    """How often in a row lost workers are replaced, with no new step between, before the job gives up."""
     stall_timeout_s: PositiveFloat = 1800.0
     """A worker that makes no progress for so long counts as lost."""
     resource_timeout_s: PositiveFloat = 120.0

@@ -26,6 +26,7 @@ def _prepare_thread(threads: int) -> None:
 class TorchEngine:
     def __init__(self, model: TorchModel, thread: ThreadPoolExecutor) -> None:
         self._model, self._thread, self.notes = model, thread, model.notes
+        self.invariance_problem = model.invariance_problem
         self._arrived: list[Request] = []
         self._aborted: set[str] = set()
         self._results: dict[str, asyncio.Future[Completion]] = {}

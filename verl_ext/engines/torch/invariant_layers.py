@@ -20,7 +20,8 @@ Product = Callable[[Tensor], Tensor]
 class PrepackedProduct:
     """oneDNN's product with a weight in its own layout: invariant where probed, and the fastest for few rows.
 
-    A lone row is doubled, because with AVX-512 oneDNN sums a wide one in another order.
+    A lone row is doubled, because with AVX-512 oneDNN sums a wide one in another order. And a plain product
+    goes through an activation that changes nothing, because without one torch 2.16 picks its kernel by the row count.
     """
 
     def __init__(self, weight: Tensor) -> None:
@@ -28,7 +29,7 @@ class PrepackedProduct:
         self._kernel = torch.ops.mkldnn._linear_pointwise
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self._activated(rows, "none")
+        return self._activated(rows, "leaky_relu", 1.0)
 
     def with_silu(self, rows: Tensor) -> Tensor:
         return self._activated(rows, "swish")
@@ -38,10 +39,10 @@ class PrepackedProduct:
             return self.combined(rows.repeat(2, 1), operation, other.repeat(2, 1))[:1]
         return self._kernel.binary(rows, other, self._packed, None, operation)
 
-    def _activated(self, rows: Tensor, activation: str) -> Tensor:
+    def _activated(self, rows: Tensor, activation: str, *slope: float) -> Tensor:
         if len(rows) == 1:
-            return self._activated(rows.repeat(2, 1), activation)[:1]
-        return self._kernel.default(rows, self._packed, None, activation, [], "")
+            return self._activated(rows.repeat(2, 1), activation, *slope)[:1]
+        return self._kernel.default(rows, self._packed, None, activation, slope, "")
 
 
 def tiled_product(weight: Tensor) -> Product:
@@ -64,7 +65,7 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     generator = torch.Generator().manual_seed(0)
-    rows = torch.rand(70, shape[1], generator=generator).to(dtype) - 0.5
+    rows = torch.rand(150, shape[1], generator=generator).to(dtype) - 0.5
     try:
         product = PrepackedProduct(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
 
@@ -73,7 +74,7 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
             return torch.cat([plain, product.combined(rows, "mul", active), product.combined(rows, "add", active)], 1)
 
         together = every_form(rows)
-        return all(torch.equal(every_form(rows[1 : 1 + size]), together[1 : 1 + size]) for size in (1, 2, 5, 17))
+        return all(torch.equal(every_form(rows[1 : 1 + size]), together[1 : 1 + size]) for size in (1, 2, 5, 17, 70))
     except (RuntimeError, AttributeError):  # this build or processor has no such kernel
         return False
 

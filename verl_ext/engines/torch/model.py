@@ -1,5 +1,6 @@
 """The torch engine's model: set up for the fastest path that is exact for it, and updated in place."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,12 +33,19 @@ _PROBE = [[5, 6, 7, 8, 9, 4, 6, 5], [5, 6, 7, 4], *([4 + index, 9] for index in 
 
 
 class TorchModel:
+    batcher: Batcher
+
     def __init__(self, settings: EngineSettings) -> None:
         self._settings, self._kernels, self.notes = settings, kernels_for(settings.device), list[str]()
-        self._device, self._dtype = torch.device(settings.device), getattr(torch, settings.dtype)
-        self._load()
-        if obstacle := Architecture.of(self._model).obstacle or self._try_paged():
-            self._load()
+        self._device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
+        self.invariance_problem: str | None = None
+        self._load(torch.float32)  # in which a fault of the paged path stands out from rounding
+        obstacle = Architecture.of(self._model).obstacle or self._try_paged(dtype)
+        if not obstacle and dtype != torch.float32:
+            self._load(dtype)
+            obstacle = self._try_paged(dtype)
+        if obstacle:
+            self._load(dtype)
             self.notes.append(f"The torch engine runs this model one sequence at a time, because {obstacle}.")
             if settings.deterministic:
                 torch.set_num_threads(1)  # the stock kernels round by the thread count
@@ -62,9 +70,12 @@ class TorchModel:
         self._kernels.release_memory()
 
     @threads(1)
-    def _load(self) -> None:
+    def _load(self, dtype: torch.dtype) -> None:
         """The stock model, on the plain path."""
-        settings, lora = self._settings, self._settings.model.lora
+        settings, lora, self._dtype = self._settings, self._settings.model.lora, dtype
+        if hasattr(self, "batcher"):  # so that two copies are never in memory together
+            del self.batcher, self._model
+            gc.collect()
         self._model: Any = load_causal_lm(settings.model, self._dtype)
         self._model.to(self._device).requires_grad_(False)
         self._bases: dict[str, Tensor] = {}
@@ -123,7 +134,7 @@ class TorchModel:
         cache = PrefixCache(self._capacity, self._settings.prefix_caching)
         self.batcher = Batcher(runner, cache, slots, self._settings.tokens_per_pass)
 
-    def _try_paged(self) -> str | None:
+    def _try_paged(self, final_dtype: torch.dtype) -> str | None:
         """Switch to the paged path and probe it against the stock model; return what speaks against it."""
         settings = self._settings
         with threads(1):
@@ -136,16 +147,19 @@ class TorchModel:
             [alone], [together, *_] = self._complete(_PROBE[:1]), self._complete(_PROBE)
         except MISFITS as error:
             return f"paged attention fails on it ({misfit(error)})"
-        if not agree(torch.tensor(together.log_probs), torch.tensor(expected.log_probs), self._dtype):
+        log_probs, stock_log_probs = torch.tensor(together.log_probs), torch.tensor(expected.log_probs)
+        if not (agree(log_probs, stock_log_probs) if self._dtype == torch.float32 else log_probs.isfinite().all()):
             return "paged attention gives it other log-probs"
         if runner.operations and runner.operations.unknown:
             unknown = min(runner.operations.unknown)
             return f"it calls {unknown}, which may round by the batch (trainer.deterministic=false batches it anyway)"
+        if self._dtype != final_dtype:
+            return None
         if settings.deterministic and alone != together:
-            problem = "The torch engine is not batch-invariant for this model on this processor"
+            problem = "torch engine is not batch-invariant for this model on this processor"
             if settings.insists_on_determinism:
-                raise UserError(f"{problem}. Set trainer.deterministic=auto to run without that guarantee.")
-            self.notes.append(f"{problem}, so the run cannot be repeated bit for bit.")
+                raise UserError(f"The {problem}. Set trainer.deterministic=auto to run without that guarantee.")
+            self.invariance_problem = f"the {problem}"
         if runner.recurrence:
             self._use(runner, runner.recurrence.fit_into(settings.kv_cache_bytes))
         return None

@@ -17,7 +17,7 @@ from verl_ext.engines.torch.prefix_cache import Node
 from verl_ext.engines.torch.recurrence import Recurrence
 from verl_ext.engines.torch.sequence import Sequence
 from verl_ext.models.architecture import Architecture
-from verl_ext.models.layers import decoder_of
+from verl_ext.models.layers import cache_argument, decoder_of
 
 
 class PagedRunner:
@@ -94,6 +94,7 @@ class PlainRunner:
 
     def __init__(self, model: Any) -> None:
         self._model, self._device = model, model.device
+        self._cache = "cache" if cache_argument(model) == "cache" else "past_key_values"  # transformers renamed it
 
     def forget(self) -> None:
         """Each sequence holds its own cache."""
@@ -109,6 +110,6 @@ class PlainRunner:
         if sequence.past is None:
             output = self._model(input_ids=tokens, use_cache=True)
         else:
-            output = self._model(input_ids=tokens[:, -1:], past_key_values=sequence.past, use_cache=True)
-        sequence.past = getattr(output, "past_key_values", None)
+            output = self._model(input_ids=tokens[:, -1:], use_cache=True, **{self._cache: sequence.past})
+        sequence.past = getattr(output, self._cache, None)
         return output.logits[0, -1].float()

@@ -12,6 +12,7 @@ import psutil
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import WorkerLost
+from verl_ext.core.hub import from_pretrained
 from verl_ext.engines.base import Completion, Request
 from verl_ext.engines.vllm.naming import Translator
 from verl_ext.engines.vllm.options import engine_arguments, engine_notes, environment, sampling_arguments
@@ -69,7 +70,7 @@ def import_model_class(path: str) -> None:
     from transformers import PreTrainedConfig
     from vllm import ModelRegistry
 
-    for name in PreTrainedConfig.get_config_dict(path)[0].get("architectures") or []:
+    for name in from_pretrained(PreTrainedConfig.get_config_dict, path)[0].get("architectures") or []:
         if name in ModelRegistry.models:
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
@@ -80,6 +81,7 @@ class VllmEngine:
         self.usage = self._tally.usage
         self._translator = translator
         self.notes = engine_notes(settings)
+        self.invariance_problem: str | None = None
         self._settings = settings
         self._llm = llm
         self._adapter: LoRARequest | None = None

@@ -5,6 +5,7 @@ from typing import Any
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.hub import split_revision
 from verl_ext.engines.base import Request
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.layers import is_wrapper, mixers_of
@@ -17,8 +18,10 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot 
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     assert settings.vllm is not None
     model, vllm = settings.model, settings.vllm
+    name, revision = split_revision(model.path)
     arguments: dict[str, Any] = {
-        "model": model.path,
+        "model": name,
+        "revision": revision,
         "trust_remote_code": model.trust_remote_code,
         "hf_overrides": changed_fields(model.path, model.trust_remote_code, model.overrides),
         "dtype": settings.dtype,

@@ -25,7 +25,7 @@ from verl_ext.environments.hosting.loading import Code, ForkableCode
 from verl_ext.environments.hosting.requests import Begin, Conclude, Conclusion, Play, Reset, Result, Use
 from verl_ext.system.forks import Job
 from verl_ext.system.line import Line
-from verl_ext.user_code import UserCode, describe
+from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tools import RELEASING, Toolbox, accepted, releases
 from verl_ext.user_code.verl_names import AgentData
 
@@ -34,11 +34,11 @@ INTERRUPT = signal.SIGURG
 """Ends a call that is in the way of releasing the episode. Nothing else uses it, and by default it does nothing."""
 
 
-def load_for_processes(toolbox: Toolbox, function: UserCode | None) -> Job:
+def load_for_processes(toolbox: Toolbox, function: UserCode | None) -> tuple[Job, Reads]:
     for name in ("no_proxy", "NO_PROXY"):  # a proxy could not reach the policy's endpoint
         exempt = os.environ.get(name) or os.environ.get(name.swapcase())
         os.environ[name] = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
-    return partial(_serve_as_process, ForkableCode(toolbox, function))
+    return partial(_serve_as_process, ForkableCode(toolbox, function)), reads_by([function, *toolbox.codes])
 
 
 def _serve_as_process(loaded: ForkableCode, connection: socket.socket, setup_seed: int) -> None:

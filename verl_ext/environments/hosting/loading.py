@@ -60,7 +60,7 @@ class ForkableCode:
 
     def __init__(self, toolbox: Toolbox, function: UserCode | None) -> None:
         self._packed, self._modules, self._before = pickle.dumps((toolbox, function)), set(sys.modules), descriptors()
-        files = [function, toolbox.file, toolbox.environment, *(tool.code for tool in toolbox.classes)]
+        files = [function, *toolbox.codes]
         self._packages = {file.path.removeprefix(PACKAGE) for file in files if isinstance(file, UserFile)}
         self._logs: set[str] = set()
         self._imports_again = False

@@ -22,6 +22,7 @@ from verl_ext.environments.hosting.requests import Begin
 from verl_ext.system import janitor
 from verl_ext.system.forks import START_TIMEOUT_S, ForkServer
 from verl_ext.system.line import Line
+from verl_ext.user_code import Reads, reads_by
 
 RELEASE_S = 10.0
 """The most that an episode gets to release its environment, before its process is killed."""
@@ -36,14 +37,15 @@ class Hosts:
         self._server = ForkServer(partial(host.load_for_processes, settings.toolbox, settings.function), "tool")
         self._chores: set[asyncio.Task[Any]] = set()
 
-    async def start(self) -> None:
+    async def start(self) -> Reads:
+        """Return what the user's code read as it loaded."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (needed := 4 * self._settings.processes + 1024):  # a line each, and connections to the endpoint
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
         if self._settings.in_process:
             self._code = load_for_threads(self._settings.toolbox, self._settings.function)
-        else:
-            await self._server.start()
+            return reads_by([self._settings.function, *self._settings.toolbox.codes])
+        return await self._server.start()
 
     async def close(self) -> None:
         if self._chores:

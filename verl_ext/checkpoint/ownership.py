@@ -1,0 +1,130 @@
+"""Telling what a run wrote from what its user keeps in the same folder. Only the former is ever deleted or replaced."""
+
+import itertools
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from verl_ext.checkpoint import names
+from verl_ext.core.errors import UserError
+
+logger = logging.getLogger(__name__)
+_STEP_FOLDERS = (*names.DUMP_FOLDERS, *names.RECORD_FOLDERS)
+_WRITTEN_BY_A_RUN = (
+    *(names.IDENTITY, names.CONFIG, names.METRICS, names.DIGESTS, names.WARNINGS, names.REPORT, names.RECORDED_AGENT),
+    *(names.LATEST, "profile/step_*.json", "*_run_id.txt", *(f"{folder}/*" for folder in _STEP_FOLDERS)),
+)
+_MARK_WITHIN = 4096
+_UNLISTED = names.MANIFEST, f"{names.MANIFEST}.sha256", names.TIMED, names.VALIDATED
+
+
+def require_room_for_a_run(run_dir: Path) -> None:
+    """Refuse a folder in which a run would write over files that no run wrote."""
+    if _holds_a_run(run_dir):
+        foreign = [path for path in _step_files(run_dir) if not _is_dump(path)]
+    else:
+        checkpoints = names.checkpoints(run_dir).values()
+        foreign = [folder for folder in checkpoints if not (folder / names.MANIFEST).exists()]
+        patterns = [name for name in _WRITTEN_BY_A_RUN if foreign or not checkpoints or name != names.LATEST]
+        foreign += [path for pattern in patterns for path in sorted(run_dir.glob(pattern))]
+    if foreign:
+        raise UserError(
+            f"{run_dir} holds {foreign[0].relative_to(run_dir)}, which no run wrote, and a run needs that place for "
+            "its own files. Move it away, or choose another trainer.default_local_dir."
+        )
+
+
+def require_inputs_to_stay(run_dir: Path, start: int | None, inputs: Iterable[str]) -> None:
+    """Refuse to delete what the run itself is to read. All that is later than the step `start` is about to go."""
+    later = [folder for step, folder in names.checkpoints(run_dir).items() if start is None or step > start]
+    later = [path.resolve() for path in [*later, *dumps_after(run_dir, start)]]
+    for name in inputs if later else ():
+        given = Path(name).expanduser().resolve()
+        if any(
+            given.is_relative_to(path) or given == path.parent or fnmatchcase(str(path), str(given)) for path in later
+        ):
+            raise UserError(
+                f"{name} is an input of this run, and would be deleted with what {run_dir} holds of another. Copy it "
+                "elsewhere, or choose another trainer.default_local_dir."
+            )
+
+
+def require_replaceable(report: Path, mark: bytes) -> None:
+    """Refuse to write over a file, unless the mark near its beginning shows that it is an earlier such report."""
+    if report.is_file() and report.stat().st_size:
+        with report.open("rb") as file:
+            if mark not in file.read(_MARK_WITHIN):
+                raise UserError(f"{report} exists, and is no earlier report. Move it away, or choose another place.")
+
+
+def dumps_after(run_dir: Path, step: int | None) -> list[Path]:
+    """The dumps and records of later steps, or of all."""
+    return [path for path in _step_files(run_dir) if (step is None or int(path.stem) > step) and _is_dump(path)]
+
+
+def interrupted_writes(run_dir: Path) -> list[Path]:
+    found = [*run_dir.glob(f"{names.PARTIAL}*"), *run_dir.glob(f"global_step_*/actor/{names.PARTIAL}*")]
+    return [path for path in found if re.match(rf"{re.escape(names.PARTIAL)}\d+-", path.name)]
+
+
+def put_aside(path: Path, suffix: str) -> Path:
+    """Rename it, and never over something that was put aside before."""
+    return path.rename(_free_name(path, suffix))
+
+
+def rescue_additions(checkpoint: Path) -> None:
+    """Move what the user has put into a checkpoint, such as a converted model, out of the way of its deletion."""
+    written = {*_UNLISTED, *_listed(checkpoint / names.MANIFEST, "files")}
+    exported = _listed(checkpoint / names.EXPORT / names.EXPORT_CHECKSUMS)
+    written |= {f"{names.EXPORT}/{name}" for name in [*exported, names.EXPORT_CHECKSUMS]}
+    found = {
+        path.relative_to(checkpoint).as_posix()
+        for path in checkpoint.rglob("*")
+        if not path.is_dir() or path.is_symlink()
+    }
+    if added := sorted(name for name in found - written if names.PARTIAL not in name):
+        kept = _free_name(checkpoint, "kept")
+        for name in added:
+            (kept / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(checkpoint / name, kept / name)
+        logger.warning("%s is deleted. The files in it that it does not list are now in %s.", checkpoint, kept)
+
+
+def _holds_a_run(run_dir: Path) -> bool:
+    if {"seed", "settings"} <= set(_listed(run_dir / names.IDENTITY)):
+        return True
+    return _begins_with(run_dir / names.DIGESTS, b'{"step": 1, "prompts": ')  # it has lost that file
+
+
+def _step_files(run_dir: Path) -> list[Path]:
+    return [
+        path for name in _STEP_FOLDERS for path in sorted((run_dir / name).glob("*.jsonl")) if path.stem.isdecimal()
+    ]
+
+
+def _is_dump(path: Path) -> bool:
+    return _begins_with(path, b'{"draw":')
+
+
+def _begins_with(path: Path, start: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(start)) == start
+    return False
+
+
+def _listed(file: Path, entry: str | None = None) -> list[str]:
+    """The keys of a JSON object, or of one in it. None if it cannot be read."""
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+        content = json.loads(file.read_bytes())
+        return list((content[entry] if entry else content).keys())
+    return []
+
+
+def _free_name(path: Path, suffix: str) -> Path:
+    candidates = (path.with_name(f"{path.name}.{suffix}{f'-{n}' if n > 1 else ''}") for n in itertools.count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())

@@ -1,0 +1,39 @@
+"""Running a network in float32 for a moment, whatever its weights are stored and gathered in."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+@contextmanager
+def computing_in_float32(network: nn.Module) -> Iterator[None]:
+    """A block's weights are widened only while it runs, so this takes little memory. It gives no gradients."""
+    blocks = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
+    within_blocks = {part for block in blocks for part in block.modules()}
+    units = {network: [part for part in network.modules() if part not in within_blocks]}
+    units |= {block: list(block.modules()) for block in blocks}
+    replaced: dict[nn.Module, list[tuple[dict[str, Any], str, Any]]] = {}
+
+    def widen(unit: nn.Module, _: Any) -> None:
+        tables = [table for part in units[unit] for table in (part._parameters, part._buffers)]
+        replaced[unit] = [(table, name, value) for table in tables for name, value in table.items() if _is_half(value)]
+        for table, name, value in replaced[unit]:
+            table[name] = value.float()
+
+    def restore(unit: nn.Module, *_: Any) -> None:
+        for table, name, value in replaced.pop(unit, ()):
+            table[name] = value
+
+    with ExitStack() as hooks:
+        for unit in units:  # within FSDP's own hooks, which gather the weights and free them again
+            hooks.enter_context(unit.register_forward_pre_hook(widen))
+            hooks.enter_context(unit.register_forward_hook(restore, prepend=True, always_call=True))
+        yield
+
+
+def _is_half(value: Tensor | None) -> bool:
+    return value is not None and value.dtype in (torch.bfloat16, torch.float16)

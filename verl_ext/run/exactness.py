@@ -1,0 +1,38 @@
+"""Whether a resumed run still computes the bits that an unbroken one would."""
+
+from typing import Any
+
+from verl_ext.checkpoint.manifest import Checkpoint
+from verl_ext.config.settings import LearnerSettings, RolloutSettings
+
+THREADS = "threads"
+"""The learners' thread counts. A resume keeps them, unless this name is in `trainer.allow_changes`."""
+Conditions = dict[str, Any]
+
+
+def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines: list[dict[str, str]]) -> Conditions:
+    """All that may change on a resume, although results round by it."""
+    used: dict[str, object] = {"peft": learner.model.lora, "vllm": rollout.engine.vllm}
+    used |= dict.fromkeys(("math-verify", "sympy"), rollout.reward.uses_builtin)
+    names = dict.fromkeys(name for machine in machines for name in machine if used.get(name, True))
+    mesh, passes = learner.mesh, learner.passes
+    return {name: " / ".join(sorted({machine.get(name, "none") for machine in machines})) for name in names} | {
+        "learner ranks": mesh.ranks,
+        "fsdp_size": mesh.shards,
+        "ulysses_sequence_parallel_size": mesh.sequence_ranks,
+        "ppo_max_token_len_per_gpu": passes.tokens,
+        "ppo_micro_batch_size_per_gpu": passes.episodes,
+        "use_remove_padding": passes.packs,
+        "enable_gradient_checkpointing": passes.recomputes,
+    }
+
+
+def why_inexact(start: Checkpoint | None, now: Conditions) -> str | None:
+    """Conditions that only one side knows are not compared."""
+    if not start or start.progress.inexact:
+        return start.progress.inexact if start else None
+    before, step = start.identity.conditions, start.progress.step
+    if not before:
+        return f"an earlier release wrote the checkpoint of step {step}"
+    changes = [f"{name} ({before[name]} -> {now[name]})" for name in now if before.get(name, now[name]) != now[name]]
+    return f"the resume at step {step} changed {', '.join(changes)}" if changes else None

@@ -1,0 +1,25 @@
+"""Pinning each hub model to one commit, so that an upload cannot give two workers, or a resume, different models."""
+
+from typing import Any
+
+from verl_ext.checkpoint.manifest import Identity
+from verl_ext.config.changes import MODEL_PATHS, TEACHERS
+from verl_ext.config.secrets import reconciled
+from verl_ext.core.hub import current_revision
+
+
+def model_names(settings: dict[str, Any]) -> dict[str, str]:
+    """By config key, each model that the settings name."""
+    teachers = {f"{TEACHERS}.{key}": name for key, name in settings.get(TEACHERS, {}).items()}
+    return {key: settings[key] for key in MODEL_PATHS if settings.get(key)} | teachers
+
+
+def pinned_revisions(names: dict[str, str], earlier: Identity | None) -> dict[str, str]:
+    """By name. A model that the earlier run had keeps the commit that it had there."""
+    revisions = {}
+    if earlier:
+        before = model_names(earlier.settings)
+        same = [key for key in names if key in earlier.revisions and reconciled(before[key], names[key]) == names[key]]
+        revisions = {names[key]: earlier.revisions[key] for key in same}
+    found = {name: current_revision(name) for name in set(names.values()) - revisions.keys()}
+    return revisions | {name: revision for name, revision in found.items() if revision}

@@ -1,0 +1,59 @@
+"""Trying the user's code before any worker starts: the reward on a made-up answer, and the agent's import."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_ext.algorithms.advantages import reward_part
+from verl_ext.algorithms.group_filter import metric_value
+from verl_ext.config.settings import AgentSettings, AlgorithmSettings, RewardSettings
+from verl_ext.core.episode import Reward
+from verl_ext.core.task import Task
+from verl_ext.rewards.scorer import score_once, try_reward
+from verl_ext.user_code import Reads
+
+
+@dataclass
+class Trial:
+    """The calls, and what they have shown."""
+
+    reward_settings: RewardSettings
+    algorithm: AlgorithmSettings
+    group_size: int
+    reward: Reward | None = None
+    """What the reward gave a made-up answer, if it could be tried."""
+    shown_episode: str | None = None
+    reads: dict[str, Reads] = field(default_factory=dict)
+    """Of the reward and of the agent."""
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    async def try_answer(self, task: Task) -> None:
+        self.reward, self.reads["reward"] = await try_reward(self.reward_settings, task, self.group_size)
+        self._require_extras(self.reward)
+
+    async def try_agent(self, agent: AgentSettings, tokenizer: Any, task: Task) -> None:
+        """A reward may need what only a real episode has, so its failure here is only a warning."""
+        from verl_ext.environments.hosting.sessions import Hosts
+        from verl_ext.environments.preview import preview
+
+        try:
+            self.reads["agent"] = await (hosts := Hosts(agent)).start()
+        finally:
+            await hosts.close()
+        self.shown_episode, request, warning = await preview(agent, tokenizer, task)
+        self.warnings |= {"call_format": warning} if warning else {}
+        may_score_itself = bool(agent.function or agent.toolbox.environment)
+        if may_score_itself and not self.reward_settings.is_given:
+            return
+        reward, self.reads["reward"] = await score_once(self.reward_settings, request, self.group_size)
+        if reward.error:
+            self.warnings["trial_reward"] = f"On a made-up episode: {reward.error}"
+            return
+        self.reward = reward
+        if not may_score_itself:
+            self._require_extras(reward)
+
+    def _require_extras(self, reward: Reward) -> None:
+        if self.algorithm.filter:
+            metric_value(self.algorithm.filter.metric, reward)
+        for name in self.algorithm.reward_weights:
+            reward_part(name, reward)

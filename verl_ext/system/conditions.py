@@ -1,0 +1,47 @@
+"""The processor and the libraries of this process. With others, the same computation may round differently."""
+
+import hashlib
+import os
+import platform
+import re
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from verl_ext.system.machine import ask_gpus
+
+LIBRARIES = "torch", "transformers", "tokenizers", "numpy", "peft", "vllm", "math-verify", "sympy"
+_VECTOR_INSTRUCTIONS = re.compile(r"avx|amx|fma|sve|asimd|bf16|i8mm")
+_INSTRUCTION_LIMITS = "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"
+
+
+def machine_conditions(device: str) -> dict[str, str]:
+    conditions = {"processor": _processor(), "verl-ext": _source_digest()}
+    for library in LIBRARIES:
+        with suppress(PackageNotFoundError):
+            conditions[library] = version(library)
+    return conditions | ({"GPU": ", ".join(sorted(set(ask_gpus("name,driver_version"))))} if device == "cuda" else {})
+
+
+def _processor() -> str:
+    """Virtual machines give many processors one name, so the instructions count too."""
+    fields: dict[str, str] = {}
+    with suppress(OSError):
+        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        fields = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", first_core))
+    instructions = sorted(filter(_VECTOR_INSTRUCTIONS.match, fields.get("flags", fields.get("Features", "")).split()))
+    name = fields.get("model name") or f"{platform.machine()} {fields.get('CPU part', platform.processor())}"
+    limits = [f"{variable}={os.environ[variable]}" for variable in _INSTRUCTION_LIMITS if os.environ.get(variable)]
+    return " ".join([name, f"(instructions {_short_digest(' '.join(instructions).encode())})", *limits])
+
+
+@cache
+def _source_digest() -> str:
+    """A checkout changes without its version number."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return f"code {_short_digest(b''.join(file.read_bytes() for file in files))}"
+
+
+def _short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]

@@ -1,0 +1,107 @@
+"""The files and packages that users' code reads as it loads, so that a resume notices when one has changed."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from verl_ext.user_code.source import INSTALLED, imports_in, meaning
+
+_NOT_INPUTS = (*INSTALLED, str(Path(__file__).parents[1]), "/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib/")
+_SECRET_OR_METADATA = re.compile(
+    r"/\.[^/]*$|\.(env|pem|key|lock)$|\.(egg|dist)-info/|/\.(aws|config|ssh)/"
+    r"|(api[_-]?key|secrets?|credentials?|password|/token)(\.\w+)?$",
+    re.IGNORECASE,
+)
+_READ_WHOLE, _SAMPLES, _SAMPLE_BYTES = 2**28, 256, 2**16
+_recordings: list[tuple[set[str], set[str]]] = []
+"""For each that is under way, the paths that were opened for reading and for writing."""
+_read_by_source: defaultdict[str, set[str]] = defaultdict(set)
+"""A module that this process has imported once opens nothing when it is loaded again."""
+
+
+@dataclass(frozen=True)
+class Reads:
+    """What some code depends on, besides its own text."""
+
+    files: dict[str, str] = field(default_factory=dict)
+    """A digest by file name, without the folder, so that files may move."""
+    packages: dict[str, str] = field(default_factory=dict)
+    """A version by name, of those that it imports itself."""
+
+
+@contextmanager
+def recording_reads(source: str) -> Iterator[None]:
+    """Note the files that Python opens meanwhile under the name `source`. Those that are written are no input."""
+    _install_hook()
+    _recordings.append(recording := (set[str](), set[str]()))
+    began = time.time()
+    try:
+        yield
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not recording]
+        for path in recording[0] - recording[1]:
+            with suppress(OSError, ValueError):
+                path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
+                is_input = not path.startswith(_NOT_INPUTS) and not _SECRET_OR_METADATA.search(path)
+                if is_input and Path(path).is_file() and not began <= Path(path).stat().st_mtime <= time.time():
+                    _read_by_source[source].add(path)
+
+
+def reads_of(sources: Iterable[str], texts: Iterable[str]) -> Reads:
+    """`texts` are the code itself, which has a digest already."""
+    texts, digests = list(texts), defaultdict[str, set[str]](set)
+    known = {_digest(meaning(text).encode()) for text in texts}
+    for path in {Path(path) for source in sources for path in _read_by_source[source]}:
+        with suppress(OSError):
+            digests[path.name] |= {_file_digest(path)} - known
+    modules = {name.partition(".")[0] for text in texts for level, name in imports_in(text) if not level}
+    versions = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__") for name in sorted(modules)}
+    return Reads(
+        files={name: " ".join(sorted(found)) for name, found in sorted(digests.items()) if found},
+        packages={name: str(version) for name, version in versions.items() if version and _is_third_party(name)},
+    )
+
+
+@cache
+def _install_hook() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if _recordings and event == "open" and not isinstance(arguments[0], int):
+            path, is_written = os.path.abspath(os.fsdecode(arguments[0])), arguments[2] & (os.O_WRONLY | os.O_RDWR)  # noqa: PTH100
+            for read, written in _recordings:
+                (written if is_written else read).add(path)
+
+    sys.addaudithook(note)
+
+
+def _is_third_party(module: str) -> bool:
+    return module not in sys.stdlib_module_names and module != "verl_ext"
+
+
+def _file_digest(path: Path) -> str:
+    """Of code and JSON, the meaning. Of a very large file, such as a model's, samples."""
+    if (size := path.stat().st_size) > _READ_WHOLE:
+        with path.open("rb") as file:
+            samples = (os.pread(file.fileno(), _SAMPLE_BYTES, size * n // _SAMPLES) for n in range(_SAMPLES))
+            return _digest(b"%d" % size + b"".join(samples))
+    content = path.read_bytes()
+    with suppress(SyntaxError, ValueError, RecursionError):
+        if path.suffix == ".py":
+            return _digest(meaning(importlib.util.decode_source(content)).encode())
+        if path.suffix == ".json":
+            return _digest(json.dumps(json.loads(content)).encode())
+    return _digest(content)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
