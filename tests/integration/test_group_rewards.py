@@ -138,7 +138,7 @@ class Judge(BaseHTTPRequestHandler):
             self.send_header("Content-Type", "application/json")
             self.end_headers()
             verdict = "CORRECT" if sum(map(ord, case)) % 2 else "INCORRECT"
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": f"So: {verdict}"}}]}).encode())
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": f"Verdict: {verdict}"}}]}).encode())
 
     def log_message(self, *_):
         pass
