@@ -1,13 +1,15 @@
 import itertools
 import math
 import random
+import statistics
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from verl_ext.tracking.validation import Answer, Estimate, evaluation_summary, format_summary, validation_metrics
+from verl_ext.core.votes import vote_key
+from verl_ext.tracking.validation import Answer, evaluation_summary, format_summary, validation_metrics
 
 
 def answers(prompt, preds, source="sums"):
@@ -65,8 +67,66 @@ def test_an_answer_without_acc_is_wrong_and_other_gaps_are_passed_over():
     assert not any("maj" in name for name in found)
 
 
-def test_answers_without_a_prediction_do_not_outvote_the_rest():
-    assert evaluation_summary(answers(0, ["a", "a", None, None, None]))["sums"].maj_at_k == Estimate(1.0, None)
+def voters(*camps):
+    """Each camp is a count, a prediction and whether it is right."""
+    return [Answer(0, "s", right, {"acc": right, "pred": pred}) for count, pred, right in camps for _ in range(count)]
+
+
+def majority(given):
+    """By `eval`, and by validation."""
+    return evaluation_summary(given)["s"].maj_at_k.mean, validation_metrics(given)[
+        f"val-core/s/acc/maj@{len(given)}/mean"
+    ]
+
+
+@pytest.mark.parametrize("nothing", [None, "", " ", "[INVALID]", math.nan, []])
+def test_an_answer_without_a_prediction_casts_no_vote(nothing):
+    failed = [Answer(0, "s", 0, {"acc": 0.0})] * 3
+    assert majority(voters((1, "7", 1), (4, nothing, 0)) + failed) == (1, pytest.approx(1 - (7 / 8) ** 8))
+    assert majority(voters((4, nothing, 1)) + failed) == (0, 0)
+
+
+def test_no_votes_do_not_beat_a_wrong_answer():
+    assert validation_metrics(answers(0, [None, None]))["val-aux/sums/reward/maj@2/mean"] == -1
+
+
+@pytest.mark.parametrize("right", [0, 1])
+def test_equal_values_vote_together(right):
+    halves = [(16, 0.5, right), (15, "0.50", right), (15, "1/2", right), (15, r"\frac{1}{2}", right)]
+    assert majority(voters(*halves, (35, "3", 1 - right))) == (right, pytest.approx(right, abs=0.01))
+
+
+@pytest.mark.parametrize(
+    "camps",
+    [
+        [[1200, 1200.0, "1,200", "$1200.", "1.2e3", "+01200"], [-1200, "−1200"], ["1,2"], ["12"], ["1200 cents"]],
+        [[1 / 3, "2/6", r"\dfrac13"], ["0.33"], [r"2\frac{1}{2}", "2 1/2", "250%"], [r"\frac{-1}{2}", "-.5"]],
+        [[10**20], [10**20 + 1], ["1e999999999"], ["9" * 5000], ["1/0"], [0, "0.0", "-0"], ["1e-999"], ["2e-999"]],
+        [["Paris", "paris"], ["CO"], ["Co"], [[1, "0.5"], ["1.0", "1/2"]], [[0.5, 1]], [False], ["None"]],
+    ],
+)
+def test_vote_keys_join_equal_values_and_no_others(camps):
+    keys = [{vote_key(pred) for pred in camp} for camp in camps]
+    assert all(len(camp) == 1 for camp in keys) and len(set().union(*keys) - {None}) == len(camps)
+
+
+def test_a_key_votes_in_place_of_the_prediction():
+    keyed = [Answer(0, "s", 1, {"acc": 1, "pred": pred, "pred_key": "x+1"}) for pred in ("1+x", "x+1", "(x+1)")]
+    assert majority(keyed + voters((2, "x", 0)))[0] == 1
+
+
+def test_a_question_with_spare_answers_is_averaged_over_every_choice():
+    preds = ["a", "a", "b", None, "c", None]
+    given = [*answers(0, preds), *answers(1, "bbb")]
+    best, winner = [], []
+    for chosen in itertools.combinations(preds, 3):
+        leaders = statistics.multimode(filter(None, chosen))
+        best.append("a" in chosen)
+        winner.append(("a" in leaders) / len(leaders))
+    summary = evaluation_summary(given)
+    assert summary["sums"].pass_at_k.mean == pytest.approx(np.mean(best) / 2)
+    assert summary["sums"].maj_at_k.mean == pytest.approx(np.mean(winner) / 2, abs=0.01)
+    assert all(evaluation_summary(random.Random(seed).sample(given, 9)) == summary for seed in range(5))
 
 
 def test_summary_by_hand():

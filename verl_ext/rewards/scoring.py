@@ -160,7 +160,7 @@ def _of_each(output: Any, count: int) -> list[Any]:
 def _merged(values: dict[str, dict[str, Any]], explicit: list[str], total: float) -> dict[str, Any]:
     extras = {f"{name}/{key}": value for name, own in values.items() for key, value in own.items()}
     extras |= {"score": float(total)} | ({} if values else {"acc": 0.0})
-    for key in ("acc", "pred"):  # one that a reward states wins over one implied by a bare number
+    for key in ("acc", "pred", "pred_key"):  # one that a reward states wins over one implied by a bare number
         owners = [name for name in values if key in values[name]]
         if len(owners := [name for name in owners if name in explicit] or owners) == 1:
             extras[key] = values[owners[0]][key]

@@ -90,4 +90,5 @@ def _checksum(tokens: list[int]) -> int:
 
 
 def _is_small(name: str, value: Any) -> bool:
-    return name == "pred" or all(isinstance(part, Real) for part in (value if isinstance(value, list) else [value]))
+    parts = value if isinstance(value, list) else [value]
+    return name in ("pred", "pred_key") or all(isinstance(part, Real) for part in parts)

@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from verl_ext.core.text import as_table
+from verl_ext.core.votes import vote_key
 from verl_ext.tracking.history import is_finite
 
 _RESAMPLES = 2000
+Vote = str | None
+"""What equal predictions share. None for an answer that casts no vote."""
 
 
 @dataclass(frozen=True)
@@ -85,25 +88,26 @@ def evaluation_summary(answers: Iterable[Answer]) -> dict[str, SourceSummary]:
     for source, groups in _by_source(answers, _question).items():
         variable, k = _variables(groups)[0], min(map(len, groups))
         columns = [column for group in groups if (column := _column(group, variable))[0]]
-        voting = k == 1 or _has_votes(groups)
+        means = _estimate([_mean(values) for values, _ in columns])
+        majority = means if k == 1 else None
+        if _has_votes(groups):
+            majority = _estimate([_moments(*_vote(*column, k, with_replacement=False))[0] for column in columns])
         summary[source] = SourceSummary(
             variable=variable,
             prompts=len(groups),
             k=k,
-            avg_at_k=_estimate([_mean(values) for values, _ in columns]),
-            pass_at_k=_estimate([_over_k(lambda values, _: max(values), *column, k) for column in columns]),
-            maj_at_k=_estimate([_over_k(_majority, *column, k) for column in columns]) if voting else None,
+            avg_at_k=means,
+            pass_at_k=_estimate([_best_of(values, k) for values, _ in columns]),
+            maj_at_k=majority,
         )
     return summary
 
 
-def _over_k(
-    figure: Callable[[list[float], list[object]], float], values: list[float], votes: list[object], k: int
-) -> float:
-    """A figure of k answers. With more, it is averaged over each run of k, so that all of them count alike."""
-    if len(values) <= k:
-        return figure(values, votes)
-    return _mean([figure((2 * values)[at : at + k], (2 * votes)[at : at + k]) for at in range(len(values))])
+def _best_of(values: list[float], k: int) -> float:
+    """The best of k answers. With more, it is averaged over every choice of k, so that their order cannot show."""
+    k = min(k, len(values))
+    choices = math.comb(len(values), k)
+    return math.fsum(value * (math.comb(rank, k - 1) / choices) for rank, value in enumerate(sorted(values)))
 
 
 def format_summary(summary: dict[str, SourceSummary]) -> str:
@@ -140,10 +144,10 @@ def _variables(groups: list[list[Answer]]) -> list[str]:
 
 
 def _has_votes(groups: list[list[Answer]]) -> bool:
-    return any(answer.extras.get("pred") is not None for group in groups for answer in group)
+    return any("pred" in answer.extras for group in groups for answer in group)
 
 
-def _column(group: list[Answer], variable: str) -> tuple[list[float], list[object]]:
+def _column(group: list[Answer], variable: str) -> tuple[list[float], list[Vote]]:
     """A variable's values over a prompt's answers, and the vote of each."""
     values, votes = [], []
     for answer in group:
@@ -151,12 +155,12 @@ def _column(group: list[Answer], variable: str) -> tuple[list[float], list[objec
         # An answer that could not be scored is not right: leaving it out would flatter the accuracy.
         if is_finite(value) or variable == "acc":
             values.append(float(value) if is_finite(value) else 0.0)
-            pred = answer.extras.get("pred")
-            votes.append(object() if pred is None else str(pred))  # no prediction agrees with nobody
+            vote = vote_key(answer.extras.get("pred"))
+            votes.append(vote and (vote_key(answer.extras.get("pred_key")) or vote))
     return values, votes
 
 
-def _statistics(values: list[float], votes: list[object], n: int, voting: bool) -> dict[str, float]:
+def _statistics(values: list[float], votes: list[Vote], n: int, voting: bool) -> dict[str, float]:
     """best, worst and maj describe k answers drawn with replacement: each is a weighting of the values."""
     if not values:
         return {}
@@ -164,13 +168,12 @@ def _statistics(values: list[float], votes: list[object], n: int, voting: bool) 
     if n == 1:
         return found
     found[f"std@{n}"] = _moments(values, [1 / len(values)] * len(values))[1]
-    ascending, tally = sorted(values), Counter(votes)
+    ascending = sorted(values)
     for k in [*(2**power for power in range(1, (n - 1).bit_length())), n]:
         top = _chances_to_be_largest(len(values), k)
         draws = {"best": (ascending, top), "worst": (ascending[::-1], top)}
         if voting:
-            chances = _chances_to_win(tuple(sorted(tally.values())), k)
-            draws["maj"] = (values, [chances[tally[vote]] for vote in votes])
+            draws["maj"] = _vote(values, votes, k, with_replacement=True)
         for name, weighted in draws.items():
             found[f"{name}@{k}/mean"], found[f"{name}@{k}/std"] = _moments(*weighted)
     return found
@@ -181,20 +184,41 @@ def _chances_to_be_largest(n: int, k: int) -> list[float]:
     return [((rank + 1) / n) ** k - (rank / n) ** k for rank in range(n)]
 
 
+def _vote(values: list[float], votes: list[Vote], k: int, with_replacement: bool) -> tuple[list[float], list[float]]:
+    """The values that a vote among k of the answers may end in, and the chance of each."""
+    tally = Counter(vote for vote in votes if vote is not None)
+    chances, undecided = _chances_to_win(tuple(sorted(tally.values())), votes.count(None), k, with_replacement)
+    outcomes = [(value, chances[tally[vote]]) for value, vote in zip(values, votes, strict=True) if vote is not None]
+    outcomes.append((min(0.0, *values), undecided))  # where wrong answers get -1, silence must not beat them
+    return [value for value, chance in outcomes if chance], [chance for _, chance in outcomes if chance]
+
+
 @lru_cache(maxsize=4096)
-def _chances_to_win(sizes: tuple[int, ...], k: int) -> dict[int, float]:
-    """By the size of its camp, an answer's chance to stand for the winner of k random votes. Ties are shared."""
-    camps = np.array(sizes)
-    votes = np.random.default_rng(42).multinomial(k, camps / camps.sum(), _RESAMPLES)
+def _chances_to_win(
+    sizes: tuple[int, ...], abstentions: int, k: int, with_replacement: bool
+) -> tuple[dict[int, float], float]:
+    """An answer's chance to stand for the winner of k drawn, by how many agree with it; and the chance of no vote.
+
+    Ties are shared.
+    """
+    if not sizes:
+        return {}, 1.0
+    counts, random, total = np.array([*sizes, abstentions]), np.random.default_rng(42), sum(sizes) + abstentions
+    if with_replacement:
+        drawn, undecided = random.multinomial(k, counts / total, _RESAMPLES), (abstentions / total) ** k
+    elif k == 1:
+        return dict.fromkeys(sizes, 1 / total), abstentions / total
+    elif k < total:
+        drawn = random.multivariate_hypergeometric(counts, k, _RESAMPLES)
+        undecided = math.comb(abstentions, k) / math.comb(total, k)
+    else:
+        drawn, undecided = counts[None], 0.0
+    votes = drawn[drawn[:, :-1].any(axis=1), :-1]
+    if not len(votes):
+        return dict.fromkeys(sizes, (1 - undecided) / sum(sizes)), undecided
     leaders = votes == votes.max(axis=1, keepdims=True)
-    wins = (leaders / leaders.sum(axis=1, keepdims=True)).mean(axis=0)
-    return {size: float(wins[camps == size].mean()) / size for size in sizes}
-
-
-def _majority(values: list[float], votes: list[object]) -> float:
-    tally = Counter(votes)
-    most = max(tally.values())
-    return _mean([value for value, vote in zip(values, votes, strict=True) if tally[vote] == most])
+    wins = (leaders / leaders.sum(axis=1, keepdims=True)).mean(axis=0) * (1 - undecided)
+    return {size: float(wins[counts[:-1] == size].mean()) / size for size in sizes}, undecided
 
 
 def _mean(values: Sequence[float]) -> float:
