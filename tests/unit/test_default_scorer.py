@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from verl_ext.core.votes import vote_key
 from verl_ext.rewards.builtin import forgiving
 
 THINKING = [
@@ -72,9 +73,9 @@ BOXES = [
     (r"\boxed{\text{red}} and \boxed{\text{blue}}", r"\boxed{red} and \boxed{blue}", "blue"),
 ]
 STATEMENTS = [
-    ("#### Step 2: conclude\nShe eats 7 dozen.", "7", "2"),
-    ("#### 2. Conclude\nShe eats 7 dozen.", "7", "2"),
-    ("#### 2 Conclusion\nShe eats 7 dozen.", "7", "2"),
+    ("#### Step 2: conclude\nShe eats 7 eggs.", "7", "2"),
+    ("#### 2. Conclude\nShe eats 7 eggs.", "7", "2"),
+    ("#### 2 Conclusion\nShe eats 7 eggs.", "7", "2"),
     ("#### Conclusion\nParis", "Paris", "Conclusion"),
     ("#### Step 1\n6 * 12 = <<6*12=72>>72\n#### 72", "72", "1"),
     ("#### $18\nThat took 2 steps.", "18", "2"),
@@ -181,7 +182,7 @@ NUMBERS = [
     (r"\boxed{\$1,234.50}", "1234.5", "1234"),
     (r"\boxed{1{,}000{,}000}", "1,000,000", "1000"),
     (r"\boxed{10,\!000}", "10 000", "10"),
-    (r"\boxed{€12}", "$12", None),
+    (r"\boxed{€12}", "12", "$12"),
     (r"\boxed{3{,}14}", "3.14", "314"),
     (r"\boxed{9.8\,\mathrm{m/s^2}}", "9.8", None),
     (r"\boxed{12 \text{ cm}^2}", "12", "144"),
@@ -267,9 +268,31 @@ def test_a_response_that_was_cut_off_counts_only_for_what_it_marked(response, sc
     assert forgiving(response, "42", True)["score"] == score
 
 
-def test_forms_of_one_number_vote_together():
-    responses = (r"\boxed{1{,}200 \text{ cm}}", "Answer: **$1,200**.", "It is 1200 in all.", "#### 1200")
-    assert {forgiving(response, "7", False)["pred"] for response in responses} == {"1200"}
+@pytest.mark.parametrize(
+    ("truth", "camps"),
+    [
+        ("7", [[r"1{,}200 \text{ cm}", r"\$1,200", "1200"], ["7", "7.0", "7 km", "seven"], ["7 hundred", "700"]]),
+        (
+            "1/2",
+            [["0.5", r"\frac12", r"50\%", "2/4"], [r"\sqrt{12}", r"2\sqrt3"], ["x+1", "1+x"], ["y+1"], ["2^3", "8"]],
+        ),
+        ("5 km", [["5", "5 kilometres"], ["5 m", "5 meters"], ["6", "6 km"], ["not 5"]]),
+        (r"40\%", [["40", "0.4", r"40\%"], ["50", "0.5", r"50\%"]]),
+        ("(1, 2)", [["(1,2)", "(1.0, 2)"], ["(2, 1)", "(4/2, 1)"], ["3, 4", "4, 3"]]),
+        ("3 PM", [["15:00", "3:00 pm"], ["4 p.m.", "16:00"], ["4 am"]]),
+        ("B", [["B", "(b)"], ["C", "(C) Paris"]]),
+        ("Paris", [["paris", r"\text{Paris}"], ["The Hague", "hague"]]),
+    ],
+)
+def test_equal_answers_vote_together_whether_right_or_wrong(truth, camps):
+    results = [[forgiving(rf"\boxed{{{answer}}}", truth, False) for answer in camp] for camp in camps]
+    keys = [{vote_key(result.get("pred_key", result["pred"])) for result in camp} for camp in results]
+    assert all(len(camp) == 1 for camp in keys) and len(set().union(*keys)) == len(camps)
+
+
+def test_the_prediction_shows_the_answer_as_found():
+    assert forgiving(r"So \boxed{\frac{2}{4} \text{ cents}}.", "5", False)["pred"] == r"\frac{2}{4} cents"
+    assert forgiving("I give up.", "5", False) == {"score": 0, "acc": False, "pred": "[INVALID]"}
 
 
 @pytest.mark.parametrize(

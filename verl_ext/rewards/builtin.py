@@ -5,10 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from verl_ext.core.errors import UserError
-from verl_ext.rewards.answers.final_answer import final_answer, read_truth
+from verl_ext.core.votes import INVALID, vote_key
+from verl_ext.rewards.answers.final_answer import final_answer, read_truth, readings
+from verl_ext.rewards.answers.notation import LONGEST, plain
+from verl_ext.rewards.answers.parts import sides
+from verl_ext.rewards.answers.prose import closing_answer
+from verl_ext.rewards.answers.quantities import read_quantity
+from verl_ext.rewards.answers.truth import as_math
 
 Rule = Callable[[str, str, bool], float | dict[str, Any]]
-INVALID = "[INVALID]"
 MATH_SOURCES = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
 NOT_MATH = ("codecontests", "apps", "codeforces", "taco")
 UNITS = (
@@ -39,19 +44,26 @@ def scorer_for(source: str) -> Rule:
 
 
 def forgiving(response: str, truth: str, truncated: bool) -> dict[str, Any]:
-    from verl_ext.rewards.answers.equivalence import judge  # sympy is slow to import
+    from verl_ext.rewards.answers.equivalence import is_right  # sympy is slow to import
+    from verl_ext.rewards.answers.vote_keys import key_of
 
     expected = read_truth(truth)
     answer = final_answer(response, expected, truncated)
-    right, pred = judge(answer, expected) if answer else (False, "")
-    return {"score": float(right), "acc": right, "pred": pred or INVALID}
+    if not answer or not (pred := plain(answer[:LONGEST])):
+        return {"score": 0.0, "acc": False, "pred": INVALID}
+    right = any(is_right(reading, expected) for reading in readings(answer, response))
+    result, key = {"score": float(right), "acc": right, "pred": pred}, key_of(answer, expected, right)
+    return result if vote_key(key) == vote_key(pred) else result | {"pred_key": key}
 
 
 def addition(response: str, truth: str, truncated: bool) -> dict[str, Any]:
-    numbers = re.findall(r"(?:(?<![\w)])-)?[0-9]+", response)
-    pred = re.sub(r"^0+(?=\d)", "", numbers[-1]) if numbers else INVALID
-    right = not truncated and pred == truth
-    return {"score": float(right), "acc": right, "pred": pred}
+    """The last number counts, read whole. A sum that is left undone is not worked out."""
+    answer = closing_answer(response.rstrip()[-LONGEST:], read_truth(truth))
+    found = sides(as_math(answer))[-1] if answer else ""
+    quantity = read_quantity(found)
+    pred = quantity.value if quantity and quantity.scale == 1 else found
+    right = not truncated and vote_key(pred) == vote_key(truth) and not re.search("/|frac", pred)
+    return {"score": float(right), "acc": right, "pred": pred or INVALID}
 
 
 def gsm8k(response: str, truth: str, truncated: bool) -> float:

@@ -2,9 +2,10 @@
 
 import re
 
-from verl_ext.rewards.answers.notation import count_parts, plain
+from verl_ext.rewards.answers.context import words_after, words_before_box
+from verl_ext.rewards.answers.notation import plain
 from verl_ext.rewards.answers.prose import HEDGE, LIST_GAP, NAME, VALUE, Found, find_joint
-from verl_ext.rewards.answers.truth import Truth
+from verl_ext.rewards.answers.truth import Truth, count_parts
 
 BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\boxed (?P<bare>[^\s${}]{1,40})|\\[{}]|[{}]")
 RIVAL = re.compile(rf"(?<= )(?:{VALUE.pattern}|[A-H]\b)")
@@ -33,7 +34,7 @@ def find_boxes(text: str) -> list[Found]:
 def boxed_answer(text: str, boxes: list[Found], truth: Truth) -> str:
     """The last box, with what is listed beside it, and with as many earlier boxes as the truth has parts."""
     *earlier, later = boxes[-MOST_BOXES:]
-    answer, seen = later.text, {later.text}
+    answer, seen = _in_context(text, later, truth), {later.text}
     rival = RIVAL.search(text, later.end, later.end + NEAR)
     if rival and find_joint(text, later, other := Found.at(text, *rival.span(), rival[0]), truth) == " or ":
         answer += f" or {other.text}"
@@ -44,10 +45,17 @@ def boxed_answer(text: str, boxes: list[Found], truth: Truth) -> str:
         if box.text in seen:
             continue
         if len(gap) < NEAR and HEDGE.search(gap) and not CORRECTION.search(gap):
-            answer = f"{box.text} or {answer}"
+            answer = f"{_in_context(text, box, truth)} or {answer}"
         elif re.fullmatch(LIST_GAP + NAME, gap) or count_parts(answer) < wanted:
-            answer = f"{box.text}, {answer}"
+            answer = f"{_in_context(text, box, truth)}, {answer}"
         else:
             break
         seen.add(box.text)
     return answer
+
+
+def _in_context(text: str, box: Found, truth: Truth) -> str:
+    """With a sign or a denial before it, and a unit after a number. `\\boxed{7} dozen` marks 7 as the answer."""
+    is_number = not (truth.is_words or truth.is_choice) and re.search(r"[\d}%]$|illion$|\\pi$", plain(box.text[-100:]))
+    after = words_after(text, box.end) if is_number else ""
+    return words_before_box(text, box.start) + box.text + re.sub(r"^ (?:dozens?\b|mod(?:ulo)? .*)", "", after)

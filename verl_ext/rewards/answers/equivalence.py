@@ -1,85 +1,177 @@
-"""Decides whether a final answer equals the truth."""
+"""Decides whether a final answer equals the truth: it does only if every part of both is accounted for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
-from verl_ext.rewards.answers.formulas import same_formula
-from verl_ext.rewards.answers.notation import (
-    LONGEST,
-    SCALE,
-    SCALES,
-    choice,
-    is_words,
-    latex,
-    measures,
-    plain,
-    without_units,
-)
-from verl_ext.rewards.answers.truth import Truth
+from verl_ext.rewards.answers.choices import choice
+from verl_ext.rewards.answers.formulas import same_formula, same_region
+from verl_ext.rewards.answers.literals import CHEMICAL, read_date, read_identifier
+from verl_ext.rewards.answers.notation import LONGEST, WORD, plain, tight
+from verl_ext.rewards.answers.number_words import SPELLED, in_digits
+from verl_ext.rewards.answers.parts import INEQUALITY, SET_OPERATION, bracketed, members, sides, split
+from verl_ext.rewards.answers.quantities import measures, read_quantity
+from verl_ext.rewards.answers.truth import Truth, as_math, is_words
+from verl_ext.rewards.answers.values import is_rounding, same_quantity
+
+CHOICE_LABEL = re.compile(r"^\(? ?([A-E]) ?\) ?(?=[-\d\\])")
 
 
-def judge(answer: str, truth: Truth) -> tuple[bool, str]:
-    """Whether the answer is right, and the answer in the form in which votes are counted."""
+def is_right(answer: str, truth: Truth) -> bool:
     if len(answer) > LONGEST + len(truth.text):
-        return False, answer[:LONGEST]
+        return False
     answer, gold = plain(answer), plain(truth.text)
     if truth.is_choice and (letter := choice(answer)):
-        return letter == choice(gold), letter
-    if truth.is_words and _spelling(answer) == _spelling(gold) != []:
-        return True, answer
-    if truth.is_words and is_words(answer) and not re.search(r"[=+^\\]", gold):
-        return False, answer  # as products of letters, "no" would equal "on"
-    is_same_text = _tight(answer) == _tight(gold) != ""
-    answer, gold = latex(answer), latex(gold)
-    candidates = _candidates(answer) if truth.parts == 1 else [answer]
-    return is_same_text or any(_equal(candidate, gold) for candidate in candidates), without_units(answer)
+        return letter == choice(gold)
+    if truth.is_words:
+        if spelling(answer) == spelling(gold) != "":
+            return _same_case(answer, gold)
+        is_name = read_date(gold) or read_identifier(gold) or SPELLED.match(gold)
+        if is_name or (is_words(answer) and not re.search(r"[=+^\\]", gold)):
+            return False  # as products of letters, "no" would equal "on"
+    if tight(answer) == tight(gold):
+        return bool(answer)
+    if len({label[1] for text in (answer, gold) if (label := CHOICE_LABEL.match(text))}) > 1:
+        return False
+    answer, gold = (as_math(CHOICE_LABEL.sub("", text)) for text in (answer, gold))
+    return any(_same(form, gold) for form in forms(answer, truth))
 
 
-def _spelling(text: str) -> list[str]:
-    return re.findall(r"\w+|[-+#/<>=]", re.sub(r"^(?:the|an?) ", "", text.casefold()))
+def spelling(text: str) -> str:
+    """What is left of words when case, punctuation and a leading article are set aside."""
+    if named := read_date(text) or read_identifier(text):
+        return str(named).casefold()
+    text = re.sub(r"^(?:the |an? (?!positive|negative))", "", in_digits(text).casefold())
+    text = re.sub(r"(?<=[^\W\d]{2})-(?=[^\W\d]{2})", " ", text)
+    return " ".join(re.findall(r"\d+(?:[.,:]\d+)*!?|\w+|[^\w\s.,;:!?'()\\{}]", text))
 
 
-def _candidates(answer: str) -> list[str]:
+def _same_case(answer: str, truth: str) -> bool:
+    """CO is not Co. Text without capitals makes no claim about them."""
+    names = [read_identifier(text) or "" for text in (answer, truth)]
+    return names[0] == names[1] or not all(map(CHEMICAL.fullmatch, names))
+
+
+def forms(answer: str, truth: Truth) -> list[str]:
     """`2/3 or 0.67` is one answer in two forms, and either may match. `41 or 42` stays a list and matches neither."""
-    forms = re.split(r",? (?:or|\\approx) ", answer)
-    if len(forms) == 2:
-        for exact, rounded in (forms, forms[::-1]):
-            exact = _scaled(without_units(exact.rpartition("=")[2]))
-            if decimal := re.fullmatch(r"(-?\d*\.(\d+)|-?\d+(?= ?%)) ?(%?)", without_units(rounded)):
-                places = len(decimal[2] or "") + 2 * len(decimal[3])
-                nearest = rf"\lfloor ({exact}) \cdot 10^{{{places}}} + 0.5 \rfloor"
-                if same_formula(nearest, decimal[1].replace(".", "")):
-                    return forms
-            elif same_formula(exact, _scaled(without_units(rounded))):
-                return forms
+    answer = re.sub(r"^([^\d=]{1,20}|[A-Za-z]_\{?\d\}? ?)\\approx", r"\1=", answer)
+    pair = split(answer, r",? or |\\approx")
+    if len(pair) == 2 and truth.parts == 1 and not INEQUALITY.search(answer):
+        first, second = (sides(form)[-1] for form in pair)
+        is_approximation = r"\approx" in answer
+        if is_rounding(first, second, is_approximation) or is_rounding(second, first, is_approximation):
+            return pair
+        if is_approximation and not re.fullmatch(r"[-\d.]+", first):  # a poor estimate does not undo an exact value
+            return pair[:1]
     return [answer]
 
 
-def _equal(answer: str, truth: str) -> bool:
-    given, wanted = measures(answer), measures(truth)
-    if given and wanted and not given & wanted:
-        return False
-    pairs = dict.fromkeys(_readings(answer, truth))
-    return any(left and (_tight(left) == _tight(right) or same_formula(left, right)) for left, right in pairs)
-
-
-def _tight(text: str) -> str:
-    return re.sub(r"(?<![\d,]) | (?!\d)|(?<=,) (?!\d{3})", "", text)  # "1 2" is not 12, nor "1, 200" 1,200
-
-
-def _readings(answer: str, truth: str) -> Iterator[tuple[str, str]]:
-    """The pairs to compare: as written, and then without what a truth usually leaves out."""
-    yield _scaled(answer), _scaled(truth)
-    answer = re.sub(r"^\(? ?[A-E] ?\) ?(?=[-\d\\])|(?<=\d):00\b", "", answer)  # the label of a choice; a full hour
-    answer, truth = without_units(answer), without_units(re.sub(r"(?<=\d):00\b", "", truth))
-    if truth.count("=") != 1 and not re.search(r"[,;<>!]|\b(?:or|and)\b", f"{answer} {truth}"):  # a calculation
-        answer, truth = answer.rpartition("=")[2].strip(), truth.rpartition("=")[2].strip()
-    if "." in truth + answer and re.fullmatch(r"-?\d+[.,]\d+ -?\d+[.,]\d+", f"{answer} {truth}"):  # a decimal comma
+def _same(answer: str, truth: str) -> bool:
+    if tight(answer) == tight(truth):
+        return bool(answer)
+    if "." in answer + truth and re.fullmatch(r"-?\d+[.,]\d+ -?\d+[.,]\d+", f"{answer} {truth}"):  # a decimal comma
         answer, truth = answer.replace(",", "."), truth.replace(",", ".")
-    yield _scaled(answer), _scaled(truth)
-    if not (SCALE.search(answer) and SCALE.search(truth)):  # 50% is 0.5, but also 50 to a question that says "percent"
-        yield SCALE.sub("", answer).strip(), SCALE.sub("", truth).strip()
+    given, wanted = measures(answer), measures(truth)
+    if given or wanted:
+        return _in_order(given, wanted, same_quantity)
+    if any(pattern.search(text) for pattern in (INEQUALITY, SET_OPERATION) for text in (answer, truth)):
+        return _same_conditions(answer, truth)
+    return _same_members(members(answer), members(truth))
 
 
-def _scaled(text: str) -> str:
-    return SCALE.sub(lambda scale: rf"\cdot {SCALES[scale[0]]}", text)
+def _same_conditions(answer: str, truth: str) -> bool:
+    given, wanted = members(answer), members(truth)
+    are_joined_alike = not (" and " in answer + truth and " or " in answer + truth)
+    return (len(wanted) > 1 and are_joined_alike and _in_any_order(given, wanted)) or same_region(answer, truth)
+
+
+def _same_members(given: list[str], wanted: list[str]) -> bool:
+    if len(given) == len(wanted) == 1 and not all(map(_assignments, given + wanted)):
+        return _same_equation(given[0], wanted[0])
+    given, is_answer_ordered = _unpacked(given)
+    wanted, is_truth_ordered = _unpacked(wanted)
+    names = {sides(member)[0] for member in wanted if "=" in member and "_" not in sides(member)[0]}
+    needs_order = len(names) > 1 and not any("=" in member for member in given)  # else which is x, and which y?
+    is_ranking = all(re.fullmatch("[A-Z]", member) for member in wanted) and wanted != sorted(wanted)
+    if is_answer_ordered or is_truth_ordered or needs_order or is_ranking:
+        return _in_order(given, wanted, _same)
+    return _in_any_order(given, wanted)
+
+
+def _assignments(text: str) -> list[str]:
+    """`x = 1` and `y = 2` for `(x, y) = (1, 2)`."""
+    groups = [bracketed(side) for side in sides(text)]
+    if len(groups) != 2 or not groups[0] or not groups[1] or len(groups[0][1]) != len(groups[1][1]):
+        return []
+    return [f"{name}={value}" for name, value in zip(groups[0][1], groups[1][1], strict=True)]
+
+
+def _unpacked(texts: list[str]) -> tuple[list[str], bool]:
+    """The members of a lone tuple or set, to compare with a bare list; and whether their order matters."""
+    if len(texts) == 1 and (assignments := _assignments(texts[0])):
+        return assignments, False
+    if len(texts) == 1 and (group := bracketed(sides(texts[0])[-1])):
+        brackets, inside = group
+        is_interval = len(inside) == 2 and brackets in ("[]", "[)", "(]")
+        return texts if is_interval else inside, not brackets.endswith("}")
+    return texts, False
+
+
+def _same_equation(answer: str, truth: str) -> bool:
+    given, wanted = sides(answer), sides(truth)
+    if len(given) == len(wanted) == 1:
+        return _same_element(answer, truth)
+    if len(given) == 2 and re.fullmatch("[A-Za-z]", given[1]) and not re.search("[A-Za-z]", given[0]):  # 5 = x
+        given.reverse()
+    if len(given) > 1 and all(re.fullmatch(r"-?[\d.]+", side) for side in given[-2:]) and not _same(*given[-2:]):
+        return False  # 41 = 42
+    if len(wanted) == 1 or (len(given) == 1 and _is_name(wanted[0])):
+        return _same_element(given[-1], wanted[-1])
+    if len(given) > 1 and tight(given[0]) == tight(wanted[0]) and _same_element(given[-1], wanted[-1]):
+        return True
+    return len(given) > 1 and same_formula(f"{given[0]}={given[-1]}", f"{wanted[0]}={wanted[-1]}")
+
+
+def _is_name(side: str) -> bool:
+    """`x_1`, `f(2)` or `AB:CD`, but not `x + y`, whose equation is more than its right side."""
+    return not re.search(r"[-+^\d]", re.sub(r"_\{[^{}]*\}|_\w|(?<=[A-Za-z'])\([^()]*\)|\^\{-1\}", "", side))
+
+
+def _same_element(answer: str, truth: str) -> bool:
+    given, wanted = bracketed(answer), bracketed(truth)
+    if given and wanted:
+        return _same_group(*given, *wanted)
+    if given or wanted:  # a set of one member is that member
+        return _in_order(given[1] if given else [answer], wanted[1] if wanted else [truth], _same)
+    left, right = read_quantity(answer), read_quantity(truth)
+    if left and right and same_quantity(left, right):
+        return True
+    if not (left and right) or (left.unit and right.unit) or WORD.search(f"{answer} {truth}"):
+        return not (left or right) and spelling(answer) == spelling(truth)
+    # What looked like a unit may be a variable, as in `2m` against `m + m`.
+    return (answer, truth) != (left.value, right.value) and same_formula(answer, truth)
+
+
+def _same_group(brackets: str, given: list[str], truth_brackets: str, wanted: list[str]) -> bool:
+    """Bare braces, which LaTeX does not show, may stand for a set or a tuple."""
+    if truth_brackets.endswith("}"):
+        return brackets.endswith("}") and _in_any_order(given, wanted)
+    is_other_interval = len(wanted) == 2 and brackets not in (truth_brackets, "{}")
+    return brackets != r"\{\}" and not is_other_interval and _in_order(given, wanted, _same)
+
+
+def _in_order(given: list[Any], wanted: list[Any], same: Callable[[Any, Any], bool]) -> bool:
+    return len(given) == len(wanted) and all(map(same, given, wanted))
+
+
+def _in_any_order(given: list[str], wanted: list[str]) -> bool:
+    """Each member is used once, so `1, 1, 2` is not `1, 2, 2`."""
+    if len(given) != len(wanted):
+        return False
+    unmatched = list(wanted)
+    for member in given:
+        match = member if member in unmatched else next((other for other in unmatched if _same(member, other)), None)
+        if match is None:
+            return False
+        unmatched.remove(match)
+    return bool(given)

@@ -6,13 +6,15 @@ of its members. Patterns that run over a whole response are linear; the others s
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from verl_ext.rewards.answers.boxes import boxed_answer, find_boxes
-from verl_ext.rewards.answers.notation import LONGEST, is_formula, plain
+from verl_ext.rewards.answers.context import is_denied
+from verl_ext.rewards.answers.notation import LONGEST, plain
 from verl_ext.rewards.answers.prose import VALUE, closing_answer, first_clause, stated_answer
 from verl_ext.rewards.answers.thinking import ANSWER_TAG, without_thinking
-from verl_ext.rewards.answers.truth import Truth
+from verl_ext.rewards.answers.truth import Truth, is_formula
 
 _SUBJECT = r"(?:\banswer(?:s(?= are))?|\b(?:correct|right|best) (?:option|choice)|答案)[ *_}\"]{0,4}"
 _VERB = r"(?:(?:to|for) [\w ]{1,40}? )?(?:is|are|(?:would|should|must|will) be)\b|[是为=]"
@@ -37,6 +39,7 @@ REMARK = re.compile(
 )
 """What may follow "the answer is" without being one."""
 MOST_MARKERS = 20
+_WORKED = re.compile(r"\$.+\$|\d.*\.$")
 
 
 class Statement(NamedTuple):
@@ -47,8 +50,8 @@ class Statement(NamedTuple):
 
 
 def final_answer(response: str, truth: Truth, truncated: bool = False) -> str | None:
-    # 1. Thinking never counts. Nor do GSM8K's calculator notes.
-    reply = re.sub(r"<<[^<>\n]{1,80}>>", "", without_thinking(response))
+    # 1. Thinking never counts. Nor do GSM8K's calculator notes, or what is struck out.
+    reply = re.sub(r"<<[^<>\n]{1,80}>>|~~[^~\s][^~\n]{0,80}~~", "", without_thinking(response))
     # 2. An answer tag hides everything outside it.
     tagged = _tagged(reply, truncated)
     text = tagged or reply
@@ -70,14 +73,23 @@ def final_answer(response: str, truth: Truth, truncated: bool = False) -> str | 
     return None if truncated and not tagged else closing_answer(text.rstrip()[-4 * LONGEST :], truth)
 
 
+@lru_cache(maxsize=256)  # it comes once for each answer of its group
 def read_truth(text: str) -> Truth:
     """A truth may be a worked solution too. All of its boxes are then required."""
     text = without_thinking(text).strip()
     if boxes := find_boxes(text):
         return Truth(", ".join(dict.fromkeys(box.text for box in boxes)))
-    if MARKER.search(text) or (not is_formula(text) and re.search(r"\$.+\$|\d.*\.$", text[-LONGEST:])):
+    if MARKER.search(text) or (not is_formula(text) and _WORKED.search(text[-LONGEST:])):
         return Truth(final_answer(text, Truth("0")) or text)
     return Truth(text)
+
+
+def readings(answer: str, response: str) -> list[str]:
+    """`Answer: 5!` may be a factorial as well as an exclamation. In a sentence it is the latter."""
+    closing = re.search(
+        r"(?i)(?:answer[ *]*:|####|<answer>|\A)[ *]*(\d+)![ *.]*(?:</answer>)?$", response.rstrip()[-60:]
+    )
+    return [answer, f"{answer}!"] if closing and closing[1] == plain(answer[:LONGEST]) else [answer]
 
 
 def _tagged(reply: str, truncated: bool) -> str | None:
@@ -102,7 +114,7 @@ def _statements(text: str, truth: Truth) -> Iterator[Statement]:
         if marker["hashes"]:  # Markdown's too: "#### 18 dollars" is an answer, "#### 2. Check" a title
             counts = is_last or bool(re.fullmatch(r"(?!\d+(?:[):]|\. ))[^A-Za-z]+(?: [a-z]+)?", line))
         elif marker["verb"]:
-            counts = not REMARK.match(line)
+            counts = not REMARK.match(line) and not is_denied(text, marker.end())
         else:
             counts = opens_sentence or marker["title"] is None
         if counts and not NOT_A_CLAIM.search(before) and (answer := stated_answer(line, truth)):

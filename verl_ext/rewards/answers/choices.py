@@ -1,0 +1,19 @@
+"""The letter of a multiple-choice answer."""
+
+import re
+
+from verl_ext.rewards.answers.notation import plain
+
+_AFTER_A_LETTER = r"$|[)\]]|[.:,;] |[-—] (?=\w\w)|\((?=\w\w)|(?=because|since|is (?:the|correct|right))"
+CHOICE = re.compile(rf"[(\[]? ?([A-Ja-j]) ?(?:{_AFTER_A_LETTER})")
+SECOND_CHOICE = re.compile(r"(?:^|\bor|\band|[,/&]|maybe|perhaps) ?(?:maybe |option )?\(?[A-J](?:[).,]|$| or| and)")
+REJECTED = re.compile(r"(?:^| )is(?:n't| not| wrong| incorrect| the wrong)")
+
+
+def choice(text: str) -> str | None:
+    """The letter of `B`, `(b)`, `Option B` or `B. Paris`, unless a second follows or the text goes on to reject it."""
+    text = re.sub(r"(?i)^(?:option|choice) ", "", plain(text))
+    if not (found := CHOICE.match(text)):
+        return None
+    rest = text[found.end() :]
+    return None if SECOND_CHOICE.search(rest) or REJECTED.match(rest) else found[1].upper()

@@ -1,0 +1,158 @@
+"""The words around a value in a sentence that belong to it: its sign, bounds, scale, unit and what it counts.
+
+This only collects them. A word that the comparison cannot account for then makes the answer wrong.
+"""
+
+import re
+
+from verl_ext.rewards.answers.literals import BASE_IN_WORDS
+from verl_ext.rewards.answers.notation import CJK, MINUS, SUBSCRIPT, SUPERSCRIPT
+from verl_ext.rewards.answers.number_words import IN_WORDS, PART, SPELLED
+from verl_ext.rewards.answers.quantities import FILLER, SCALES
+from verl_ext.rewards.answers.units import symbol_of
+
+REACH = 80
+"""Characters on each side of a value that are looked at."""
+_MARKUP = re.compile(
+    r"\\(?:text[a-z]*|math[a-z]*|mbox)\{|\\[()\[\]]|\*+(?![\d ])|(?<! )\*+|[$`]|(?<![-\d])\}|(?<=[a-z]{2})\}"
+)
+
+
+def _any_of(*patterns: str) -> str:
+    return f"(?:{'|'.join(patterns)})"
+
+
+_ADVERB = r"(?:(?:about|approximately|roughly|around|exactly|quite|just|really|actually|even) )?"
+_DENIAL = _any_of(
+    r"(?:\bnot|n't|\bcannot|\bnever|\bno longer)(?: (?:be|equals?|to|option|choice|pick|choose|select|possibly|ever))*",
+    r"\b(?:neither|nor|except|excluding|(?:anything|everything|all) but|(?:other|rather) than|instead of)",
+    r"(?:(?:\bnot|n't) (?:think|believe|say|true)|\b(?:doubt|false|unlikely))\b[a-z ]{0,40}\b(?:is|are|be|'s)",
+    r"\bdifferent from|≠|!=|\\neq?|不是",
+)
+DENIAL = re.compile(rf"(?i){_DENIAL} ?{_ADVERB}$")
+_AFTER_A_VERB = r"(?:(?<=\bis )|(?<=\bare )|(?<=\bbe )|(?<=\bwas )|(?<=\bwere )|(?<='s )|(?<=: )|(?<== ))"
+_BOUND = _any_of(
+    r"\b(?:not? )?(?:more|less|fewer|greater|smaller|larger|bigger|higher|lower) than(?: or equal to)?",
+    r"\b(?:at least|at most|almost|nearly|exceeds|close to|next to|far from)",
+    r"(?<!add )(?<!sum )(?<!und )(?<![dm]s )(?<!ed )(?<!ing )\bup to",  # not "adds up to" or "rounds up to"
+    rf"(?:{_AFTER_A_VERB}|^|just |well )(?:above|below|before|after|beyond|near)|(?<!left )\b(?:over|under)",
+    r"(?<![-=\w/])(?:(?<!^)>|<)=?|[≤≥]|\\[lg]eq?",  # not an arrow or a quotation
+)
+_OPERATION = _any_of(
+    rf"(?:{IN_WORDS}|\b{PART}|(?:\d+ ?)?(?:%|percent)|\d+/\d+) of",
+    r"\b(?:(?:the )?(?:square|cube) root|root|square|cube|power|log|logarithm|exponential|sine?|cosine|tangent) of",
+    r"\b(?:reciprocal|inverse|opposite|negative|negation|complement|reverse|successor|predecessor|factorial) of",
+    r"\b(?:multiple|(?<!by a )factor|divisor) of",
+    r"\b(?:half|twice|thrice|double|triple|sqrt|root|log|ln|sin|cos|tan|(?<!the )past|quarter to)|√",
+    r"\bto the power(?: of)?|\d\)? (?:times|over|plus|divided by|mod|choose|point|through|root)",
+    rf"(?<![\w'])(?-i:[b-z]) ?[-+*/^×{MINUS}]",
+)
+_SIGN = _any_of(
+    r"\b(?:plus or minus|negative|minus)|[±∓负]|\+/-|\\pm",
+    rf"(?<![\w)}}%] )(?<![\w)}}%])(?<!^)(?<!^ )(?<!^  )[-{MINUS}](?! )",  # not a difference or a bullet
+    rf"{_AFTER_A_VERB}[-{MINUS}]",
+)
+_CHANGE = r"\b(?:increase|decrease|loss|profit|gain)d? (?:of|by)"
+BEFORE = re.compile(rf"(?i)(?:{_any_of(_SIGN, _BOUND, _OPERATION, _CHANGE, '[€£¥₹]')} ?{_ADVERB}){{1,4}}$")
+_IS_A_LIMIT = re.compile(r"(?i)\b(?:needs?|needed|must|requires?|required|ha(?:s|ve) to|should|can)\b(?! be )[^.]*$")
+"""Before `at least 5`, it shows that 5 is the least or the most that was asked for."""
+
+_ENDS_A_NOUN = re.compile(
+    rf"{FILLER.pattern}|and|or|but|if|because|since|which|that|who|when|where|while|then|than|not|no|never|\w+n't"
+    r"|he|she|they|we|i|you|this|there|now|has|have|had|will|would|can|be|do|does|did"
+    r"|after|before|into|out|over|under|above|below|plus|minus|most"
+)
+_WORD = _any_of(
+    r"°[CF]?|[℃℉%‰¢€£万亿千百]|\\%|\\Omega|\\mu ?\w+|(?:[A-Za-z]\.){2,3}|sq\.",
+    rf"{CJK}{{1,4}}|(?:(?!{CJK})[^\W\d_²³¹])+(?:['’-][^\W\d_]+)*",
+)
+_NOUN = re.compile(rf"(?: ?/ ?| ?(?:\\cdot|·) ?| per | |-|)({_WORD})(?:\^\{{?-?\d\}}?|{SUPERSCRIPT})?")
+_IN_BRACKETS = re.compile(r" \(([A-Za-z.]+)\)")
+_ATTACHED = re.compile(
+    _any_of(
+        r"\^ ?\{? ?\\circ\}?|\^\{?(?:st|nd|rd|th)\}?",
+        rf"[_^](?:\{{[^{{}}]*\}}|\{{?\w+)|{SUBSCRIPT}|(?:\.\d+)+",  # a base, a power, the rest of a version number
+        r"\.?(?:\(\d+\)|\\(?:overline|bar|dot)\{\d+\})|\u0305",  # repeating digits
+        r"\+(?![\w ]*\d)| ?[-+*/] ?[b-z](?![\w'/])",  # 5+, 5 + x
+    )
+)
+_JOINED = re.compile(r" (?:point|remainder|rem|through|thru|choose|by|base|root) \d+(?:\.\d+)?(?!\.?\d| \w)")
+_QUALIFIER = _any_of(
+    r"or (?:more|less|fewer|greater|higher|lower|above|below|over|under|larger|smaller|bigger|later|earlier|older)",
+    r"or (?:so|not|something)|and (?:above|below|up|over|under)(?! \w)",
+    r"at (?:the )?(?:very )?(?:least|most|minimum|maximum)(?! \d)",
+    rf"squared|cubed|factorial|(?:but )?(?:negative|negated|not really)(?! \w)|{BASE_IN_WORDS}",
+)
+_PHRASE = _any_of(
+    rf"and {IN_WORDS}(?<!one)(?! of)|(?:below|above) (?:zero|0|sea level|ground)",
+    rf"(?:plus|minus|over|(?:divided|multiplied) by|to the power(?: of)?|mod(?:ulo)?) (?:\d+|[a-z]\b|{IN_WORDS})",
+    rf"(?:raised )?to the \w+ power|(?<=times )(?:\d+|{IN_WORDS})|than (?:\d+|that(?! \w))",
+    r"o['’]clock|in the (?:morning|afternoon|evening)|an? (?:second|minute|hour|day|week|month|year)",
+    r"to the (?:north|south|east|west|left|right)\w*",
+    r"(?:is not|was not|isn't) (?:the |my )?(?:answer|right|correct|it)|(?:is|was) (?:wrong|incorrect|too \w+)",
+    r"of (?!th|his|her|it|an? |each|all)[a-z]{3,}(?= ?[.,;!]| ?$)",  # 5 kg of apples
+)
+_CONTINUATION = re.compile(rf"(?i),? \(?{_QUALIFIER}\b\)?| {_PHRASE}\b")
+
+
+def _bare(text: str) -> str:
+    """Without the markup that may stand between a value and its words."""
+    return re.sub(r"(?:\\[ ,;:!]|[ ~\u00a0\u202f])+", " ", _MARKUP.sub("", text))
+
+
+def _before(text: str, start: int, limit: int = 0) -> str:
+    return _bare(text[max(limit, start - REACH) : start].rpartition("\n")[2])
+
+
+def is_denied(text: str, start: int) -> bool:
+    """Whether the sentence says that the answer is not what begins here."""
+    return bool(DENIAL.search(_before(text, start).rstrip("(")))
+
+
+def words_before(text: str, start: int, limit: int = 0) -> str:
+    before = _before(text, start, limit)
+    if not (found := BEFORE.search(before)):
+        return ""
+    is_limit = re.fullmatch("at least |at most |up to ", found[0]) and _IS_A_LIMIT.search(before[: found.start()])
+    return "" if is_limit else found[0]
+
+
+def words_before_box(text: str, start: int) -> str:
+    """A box often fills a blank, as in `x > \\boxed{5}`. Only what is said of the answer itself counts."""
+    if is_denied(text, start) and not re.search(r"(?:≠|!=|\\neq?) ?$", _before(text, start)):
+        return "not "
+    words, before = words_before(text, start), _before(text, start)
+    is_about_the_answer = re.search(r"(?i)(?:answer(?: is|:)|^ ?it is) ?$", before.removesuffix(words))
+    return words if is_about_the_answer or re.fullmatch(f"(?i){_SIGN} ?|[€£¥₹-]", words) else ""
+
+
+def words_after(text: str, end: int, limit: int | None = None) -> str:
+    after = _bare(text[end : end + REACH].partition("\n")[0][: None if limit is None else limit - end])
+    if joined := _JOINED.match(after):
+        return joined[0]
+    is_quoted = re.search(r"(?<!\w)['\"‘“]", text[max(0, end - REACH) : end])
+    attached = _ATTACHED.match(after) or (None if is_quoted else re.match(r"['′″\"]+(?!\w)", after))
+    position = attached.end() if attached else 0
+    for _ in range(6):
+        if more := _CONTINUATION.match(after, position):
+            return after[: more.end()].replace(",", "")
+        noun = _NOUN.match(after, position) or _IN_BRACKETS.match(after, position)
+        if not noun or not _belongs(noun, after, is_first=not position):
+            break
+        position = noun.end()
+    return after[:position]
+
+
+def _belongs(noun: re.Match[str], after: str, is_first: bool) -> bool:
+    word = noun[1]
+    if noun[0].startswith(" ("):
+        return bool(
+            symbol_of(word) or word in SCALES or re.fullmatch(r"(?i)[ap]\.?m\.?|bce?|north|south|east|west", word)
+        )
+    if noun[0].startswith(word) or word in ("A", "AD", "CE"):  # 5x, 5km
+        return True
+    if word == "in":
+        return not re.match(r" \S", after[noun.end() :])
+    if (SPELLED.match(word) and not (is_first and word == "half")) or (word == "x" and not is_first):
+        return False
+    return not _ENDS_A_NOUN.fullmatch(word.lower())

@@ -1,0 +1,80 @@
+"""Answers that look like arithmetic and are not: clock times, dates, numerals in a base, ranges and identifiers."""
+
+import re
+
+_MONTHS = "january february march april may june july august september october november december"
+MONTHS = {spelling: number for number, name in enumerate(_MONTHS.split(), 1) for spelling in (name, name[:3])}
+MONTHS["sept"] = 9
+_MONTH = rf"(?:{'|'.join(MONTHS)})\b\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?\b"
+DATE = re.compile(
+    rf"(?i)(?<![\w/.-])(?:(?:{_MONTH} (?:the )?{_DAY}|{_DAY} (?:of )?{_MONTH}|{_MONTH}(?=,? \d{{4}}))(?:,? \d{{4}})?"
+    r"|\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d{4}|(?<=/\d\d/)\d\d))(?![\w/-])"
+)
+CLOCK = re.compile(r"([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?")
+CHEMICAL = re.compile(
+    r"(?=.*[A-Z].*[A-Z]|[A-Z][a-z]?\d|(?:Co|Cs|Hf|Ni|Pb|Po|Si|Sn)$)(?:[A-Z][a-z]?\d*|[(\[]|[)\]]\d*)+"
+)
+_IDENTIFIER = r"(?!(?:sqrt|log|ln|sin|cos|tan|pi)\d)(?!\d+[eE]\d+$)\d*[A-Za-z]+\d[A-Za-z\d.]*|\d+(?:\.\d+){2,}"
+_BASES = {"binary": 2, "octal": 8, "decimal": 10, "hex": 16, "hexadecimal": 16, "0b": 2, "0o": 8, "0x": 16}
+BASE_IN_WORDS = r"\(?(?:in )?(?:base[- ](\d\d?)|(binary|octal|hex(?:adecimal)?))\)?"
+
+
+def read_date(text: str) -> tuple[int | None, ...] | None:
+    """Year, month and day. `3/5/2024` stays in the order written, since either number may be the month."""
+    if not DATE.fullmatch(text := re.sub(r"(?i)^(?:on |the )+|\^\{ ?|(?<=[a-z]) ?\}", "", text)):
+        return None
+    numbers = re.findall(r"\d+", text)
+    if month := re.search(_MONTH, text.lower()):
+        year = next((int(number) for number in numbers if len(number) == 4), None)
+        day = next((int(number) for number in numbers if len(number) < 4), None)
+        return year, MONTHS[month[0].rstrip(".")], day
+    first, second, third = map(int, numbers)
+    if len(numbers[0]) == 4:
+        return first, second, third
+    if max(first, second) > 12 or first == second:
+        return third, min(first, second), max(first, second)
+    return None, first, second, third
+
+
+def read_clock(value: str, labels: frozenset[str]) -> tuple[int, int, int] | None:
+    """Hours from midnight, minutes and seconds."""
+    if not (found := CLOCK.fullmatch(value if ":" in value else f"{value}:00")):
+        return None
+    hours, minutes, seconds = (int(field or 0) for field in found.groups())
+    if {"am", "pm"} <= labels or ("am" in labels and hours > 12):
+        return None
+    if labels & {"am", "pm"}:
+        hours = hours % 12 + 12 * ("pm" in labels)
+    return hours, minutes, seconds
+
+
+def with_base(text: str) -> str:
+    """A numeral in a base as `1010_{2}`, whichever way it was marked. Other text is returned as it is."""
+    if found := re.fullmatch(rf"(-?)\(?([\dA-Fa-f.]+) ?\)?(?:_\{{? ?(\d+) ?\}}?| {BASE_IN_WORDS})", text):
+        sign, digits, base = found[1], found[2], int(found[3] or found[4] or _BASES[found[5]])
+        if not re.search(r"\d", digits) and not (len(digits) > 1 and base > 10):
+            return text  # a variable with an index
+    elif found := re.fullmatch(r"(-?)(0[box])([\dA-Fa-f]+)", text):
+        sign, digits, base = found[1], found[3], _BASES[found[2]]
+    else:
+        return text
+    return sign + digits if base == 10 else f"{sign}{digits.upper().lstrip('0') or 0}_{{{base}}}"
+
+
+def read_range(value: str) -> tuple[float, ...] | None:
+    """`5-10` or a telephone number. A difference is written with spaces, or not left undone."""
+    is_range = re.fullmatch(r"\d+(?:\.\d+)?(?:--?\d+(?:\.\d+)?)+", value)
+    return tuple(map(float, re.split("-+", value))) if is_range else None
+
+
+def read_identifier(text: str) -> str | None:
+    """`N2O` for `N_2O`, and likewise a code or a version number: their characters do not commute."""
+    name = re.sub(r"_\{? ?(\d+) ?\}?| ", r"\1", text)
+    is_phrase = re.search(r"\w \w{2}|\d \d", text) and "_" not in text
+    is_variable = "_" in text and len(name) < 3
+    if is_phrase or is_variable or with_base(text) != text:
+        return None
+    if CHEMICAL.fullmatch(name) and name[0].isalpha():
+        return name
+    return re.sub(r"^v(?=\d+\.)", "", text) if re.fullmatch(_IDENTIFIER, text) else None

@@ -1,0 +1,62 @@
+"""Splits an answer into its parts: the members of a list, and the sides of an equation."""
+
+import re
+from itertools import product
+
+BRACKET = r"(?P<open>[(\[{])|(?P<close>[)\]}])"
+JOINT = r",? (?:and|or) |(?<=[)\]])(?:and|or)(?=[(\[])|(?<!\\)[,;]"
+INEQUALITY = re.compile(r"[<>]|\\(?:[lgn]e|[lg]t)(?![a-z])")
+SET_OPERATION = re.compile(r"\\(?:cup|cap|setminus|backslash|mathbb|emptyset)")
+
+
+def split(text: str, separator: str) -> list[str]:
+    """At the separators that are outside all brackets. `[0, 1)` is bracketed too."""
+    parts, start, depth = [], 0, 0
+    for found in re.finditer(f"{BRACKET}|{separator}", text):
+        depth += bool(found["open"]) - bool(found["close"])
+        if not (depth or found["close"] or found["open"]):
+            parts.append(text[start : found.start()].strip())
+            start = found.end()
+    return [*parts, text[start:].strip()]
+
+
+def members(text: str) -> list[str]:
+    """`1 ± 2` is two of them, and `1, 2; 3, 4` two pairs."""
+    if len(rows := split(text, ";")) > 1 and all(len(split(row, ",")) > 1 for row in rows):
+        return [f"({row})" for row in rows]
+    return [signed for member in split(text, JOINT) if member for signed in _both_signs(member)]
+
+
+def _both_signs(text: str) -> list[str]:
+    pieces = re.split(r"\\(pm|mp)(?![a-z]) ?", text)
+    signs = pieces[1::2]
+    if not 0 < len(signs) < 4 or text.startswith((r"\{", "{")):
+        return [text]
+    choices: list[tuple[str, ...]] = list(product("+-", repeat=len(signs)))
+    if "mp" in signs:  # these move together
+        choices = [tuple("+" if sign == plus else "-" for sign in signs) for plus in ("pm", "mp")]
+    return ["".join(map(str.__add__, pieces[::2], (*chosen, ""))) for chosen in choices]
+
+
+def bracketed(text: str) -> tuple[str, list[str]] | None:
+    """The two brackets and the members of a tuple, an interval or a set."""
+    found = re.fullmatch(r"([(\[]|\\?\{)(.*?)([)\]]|\\?\})", text)
+    if not found or not _is_balanced(found[2]):
+        return None
+    if found[1].endswith("{"):
+        inside = members(found[2])
+        return (found[1] + found[3], inside) if len(inside) > 1 or found[1] != "{" else None
+    inside = split(found[2], JOINT)
+    return (found[1] + found[3], inside) if len(inside) > 1 else None
+
+
+def _is_balanced(text: str) -> bool:
+    depth = 0
+    for found in re.finditer(BRACKET, text):
+        if (depth := depth + (1 if found["open"] else -1)) < 0:
+            return False
+    return depth == 0
+
+
+def sides(text: str) -> list[str]:
+    return split(text, r"=|\\in(?![a-z])")

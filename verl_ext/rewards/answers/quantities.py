@@ -1,0 +1,213 @@
+"""Reads one answer as a value with a scale, a unit and labels. Every word must be one of those, or it is not read."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from itertools import zip_longest
+
+from verl_ext.rewards.answers.notation import CJK, WORD, Rewrites, rewritten
+from verl_ext.rewards.answers.number_words import PART, POWERS
+from verl_ext.rewards.answers.units import ABBREVIATIONS, DIMENSIONS, Unit, symbol_of
+
+SCALES = {name: Fraction(size) for name, size in POWERS.items()} | {
+    name: Fraction(size)
+    for names, size in {
+        "%": "1/100",
+        "‰": "1/1000",
+        "ten": "10",
+        "dozen doz": "12",
+        "gross": "144",
+        "hundred 百": "100",
+        "grand k 千": "1e3",
+        "万": "1e4",
+        "lakh": "1e5",
+        "crore": "1e7",
+        "亿": "1e8",
+        "bn": "1e9",
+    }.items()
+    for name in names.split()
+}
+FILLER = re.compile(
+    r"an?|the|of|in|on|at|to|for|from|by|with|as|so|is|are|was|were|it|its|his|her|their|each|every|all|total|overall"
+    r"|altogether|remaining|long|approx|approximately|exactly|rounded|only|units?|o'clock|ad|ce"
+)
+"""Words that say nothing about the value."""
+CHANGES_THE_VALUE = re.compile(
+    r"or|nor|not|no|never|\w+n't|cannot|plus|minus|least|most|maybe|perhaps|squared|cubed|factorial|doubled|tripled"
+    rf"|halved|negated|reversed|inverted|repeating|recurring|ish|mod|modulo|tops|\w+illion(?:th)?s?|{PART}s(?<!quarters)"
+    rf"|{CJK}*(?:以上|以下|或|不|半|平方$){CJK}*"
+)
+CHANGES_IT_IF_LAST = re.compile(
+    rf"negative|than|max|maximum|minimum|power|root|reciprocal|inverse|below|under|over|and|half|twice|{PART}(?<!quarter)"
+)
+"""These may also describe a noun, as in `5 negative numbers`."""
+REJECTION = re.compile(r"\b(?:is|was|be) (?:wrong|incorrect|false|too)\b")
+SYNONYMS = {"people": "person", "children": "child", "men": "man", "women": "woman", "teeth": "tooth", "mice": "mouse"}
+SYNONYMS |= {"bce": "bc", "fewer": "less", "gain": "profit", "anticlockwise": "counterclockwise", "pcs": "piece"}
+SYNONYMS |= {"pts": "point", "leaves": "leaf", "loaves": "loaf", "shelves": "shelf", "knives": "knife"}
+_KINDS_OF_UNIT = {"light": "light", "nautical": "nautical", "fluid": "fluid", "fl": "fluid"}
+COMPASS = {"N": "north", "S": "south", "E": "east", "W": "west"}
+SIGNS = re.compile(
+    r"(?:north|south)?(?:east|west)?|(?:counter)?clockwise|up|down|below|bc|am|pm|increas|decreas|profit|loss"
+)
+"""Labels that, like a sign, tell a value from its opposite. An answer may not leave them out."""
+
+CURRENCY = r"\\\$|[€£¥₹]|\b(?:USD|EUR|GBP|Rs\.?) ?(?=\d)"
+_TOKEN = rf"(?:°[CF]\b|[°%‰¢/]|''?|\\cdot|[万亿千百]|{CJK}+|[^\W\d_]+(?:['-][^\W\d_]+)*\.?)"
+_EXPONENT = r" ?\^ ?(?:\{ ?-?\d ?\}|\d)"
+TOKEN = re.compile(rf"({_TOKEN})({_EXPONENT})?")
+TAIL = re.compile(
+    rf"(?:(?<=[\d}})\]!])|(?<=\\pi)|(?<=\d[a-z])(?= [a-z]{{4}}))(?:[ (-]{{0,2}}(?>{_TOKEN})(?:{_EXPONENT})?\)?)++$"
+)
+"""The words and signs that follow a value."""
+SPELLINGS: Rewrites = [
+    (r"(?i)(?:°|\bdeg(?:rees?|\.)?) ?(C|F)(?:elsius|entigrade|ahrenheit)?\b", lambda found: f"°{found[1].upper()}"),
+    (r"(?:°|\bdegrees?) ?(?=K\b|[Kk]elvin)", " "),
+    (r"(°|degrees?|\bk?m|\bmi|miles?) ?([NSEW])$", lambda found: f"{found[1]} {COMPASS[found[2]]}"),
+    (r"(?i)\b(north|south)[- ](east|west)|\b(counter|anti)[- ](clockwise)", r"\1\2\3\4"),
+    (r"(?i)(?<![a-z])([ap])\. ?m\b\.?", r"\1m"),
+    (r"\b(?:B\. ?C\b\.?(?:E\b\.?)?|(A\. ?D|C\. ?E)\b\.?)", lambda found: "AD" if found[1] else "BC"),
+    (r"^AD (\d+)$", r"\1 AD"),
+    (rf"(?<![a-z])(?:{'|'.join(ABBREVIATIONS)})\b", lambda found: ABBREVIATIONS[found[0]]),
+    (r"\ban? (?=(?:second|minute|hour|day|week|month|year)$)", "per "),
+    (r"^(\d.*) below (?:0|zero)$", r"-\1"),
+    (r" above (?:0|zero)$", ""),
+    (r"(?<=\d) ?\\[dt]?frac\{ ?([^\W\d][^{}]*(?:\{-?\d\} ?)?)\}\{ ?([^\W\d][^{}]*(?:\{-?\d\} ?)?)\}$", r" \1/\2"),
+    (r"(?<=\d)([KMB])$", lambda found: {"K": " thousand", "M": " million", "B": " billion"}[found[1]]),
+]
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """`1.5 million km north` has the value 1.5, the scale 1,000,000, the unit km and the label north."""
+
+    value: str
+    scale: Fraction = Fraction(1)
+    unit: Unit = frozenset()
+    labels: frozenset[str] = frozenset()
+    """The other words, such as what is counted, each without its plural ending."""
+
+    @property
+    def signs(self) -> set[str]:
+        return set(filter(SIGNS.fullmatch, self.labels))
+
+    @property
+    def dimension(self) -> str | None:
+        return DIMENSIONS[next(iter(self.unit))[0]] if len(self.unit) == 1 else None
+
+
+@lru_cache(maxsize=1024)
+def read_quantity(text: str) -> Quantity | None:
+    """None for prose, and for a value that its words change. A formula is a value with nothing else."""
+    written, text = text, rewritten(text, SPELLINGS)
+    currencies = " ".join(dict.fromkeys(re.findall(CURRENCY, text)))
+    text = re.sub(CURRENCY, "", text).strip()
+    if tail := _tail(text):
+        value = text.removesuffix(tail).strip()
+        if not WORD.search(value) and (quantity := _with_tail(value, tail, currencies)):
+            return quantity
+    text = re.sub(CURRENCY, "", written).strip()
+    return None if not text or WORD.search(text) else _with_tail(text, "", currencies)
+
+
+def measures(text: str) -> list[Quantity]:
+    """The steps of one amount in several units, such as `2 hours and 30 minutes`. Empty for any other text."""
+    pieces = re.split(r"(?<=[A-Za-z.°'])(?<!\d\.)(?:,? and |,? ?)(?=\d)", text)
+    steps = [step for piece in pieces if (step := read_quantity(piece)) and step.dimension not in (None, "other")]
+    is_one_amount = len({step.dimension for step in steps}) == 1 and len({step.unit for step in steps}) == len(pieces)
+    return steps if len(steps) > 1 and is_one_amount and "=" not in text else []
+
+
+def _tail(text: str) -> str:
+    """Letters are no unit where they continue a formula: `\\pi r^2 h`, `\\frac{1}{2}mg`, `2C`, `5-m`."""
+    if not (found := TAIL.search(text)):
+        return ""
+    value, tail = text[: found.start()], found[0]
+    if re.match(r" ?(?:-|/|\\cdot)", tail):
+        return tail if re.match(r"[-/][a-z]{3}", tail) else ""
+    if re.search(r"[^\W\d_]{3}|[°%‰]|^ (?:[cmk]m|ft|kg)\b", tail):
+        return tail
+    has_variables = re.search(r"[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", value))
+    is_attached = re.match(r"[A-Z]\b|\(", tail) or (tail[0].isalpha() and not re.fullmatch(r"[-+]?[\d.:]+", value))
+    return "" if has_variables or is_attached else tail
+
+
+def _with_tail(value: str, tail: str, currencies: str) -> Quantity | None:
+    tokens = [(word.rstrip("."), int(re.sub(r"[^-\d]", "", power) or 1)) for word, power in TOKEN.findall(tail)]
+    scale = Fraction(1)
+    while tokens and tokens[0][1] == 1 and (name := _scale_name(tokens[0][0])) in SCALES:
+        scale, tokens = scale * SCALES[name], tokens[1:]
+    powers, tokens = _leading_unit(tokens)
+    for currency in currencies.split():
+        symbol = symbol_of(currency.rstrip(".")) or currency
+        if not powers.keys() & {symbol, {"£": "pound", "¥": "yen"}.get(symbol)}:
+            powers[symbol] += 1
+    labels = _labels(tokens, may_be_variables=not (tail.startswith(" ") and re.fullmatch(r"[-+]?[\d.:]+", value)))
+    return None if labels is None else Quantity(value, scale, frozenset(powers.items()), labels)
+
+
+def _scale_name(word: str) -> str:
+    return word if word == "K" else word.lower().removesuffix("s")
+
+
+def _leading_unit(tokens: list[tuple[str, int]]) -> tuple[Counter[str], list[tuple[str, int]]]:
+    """The powers of the known units among the first words, and the words that remain."""
+    powers, others, sign, size, last = Counter[str](), list[tuple[str, int]](), 1, 1, None
+    words = [word for word, _ in tokens]
+    for index, (word, power) in enumerate(tokens):
+        following = words[index + 1] if index + 1 < len(words) else ""
+        is_preposition = word == "in" and power == 1 and following not in ("", "/", "per", "long", "squared")
+        if word in ("/", "per") and following:
+            sign = -1
+        elif word in ("square", "sq", "cubic", "cu") and symbol_of(following):
+            size = 2 if word[0] == "s" else 3
+        elif word in _KINDS_OF_UNIT and symbol_of(following):
+            powers[_KINDS_OF_UNIT[word]] += sign
+        elif word in ("squared", "cubed") and last:
+            powers[last] *= 2 if word[0] == "s" else 3
+        elif not is_preposition and (last := symbol_of(word)):
+            powers[last] += sign * size * power
+            size = 1
+        elif FILLER.fullmatch(word.lower()) and not word.startswith("unit"):
+            return powers, others + tokens[index:]
+        elif word.startswith("unit") and (power > 1 or following in ("squared", "cubed")):
+            return powers, others + tokens[index + 1 + (power == 1) :]
+        elif word != r"\cdot":
+            others.append((word if sign > 0 else f"/{word}", power))
+    return powers, others
+
+
+def _labels(tokens: list[tuple[str, int]], may_be_variables: bool) -> frozenset[str] | None:
+    """None if a word changes the value, or may be a factor of it."""
+    words, labels = [word.lower() for word, _ in tokens], set[str]()
+    if any(power != 1 for _, power in tokens) or REJECTION.search(" ".join(words)):
+        return None
+    for word, following in zip_longest(words, words[1:]):
+        is_last = following in (None, "of")
+        if CHANGES_THE_VALUE.fullmatch(word.lstrip("/")):
+            return None
+        if is_last and (CHANGES_IT_IF_LAST.fullmatch(word) or word.removesuffix("s") in SCALES):
+            return None
+        if FILLER.fullmatch(word) and not (is_last and word in ("a", "at")):
+            continue
+        if not (labels or _is_word(word.lstrip("/"), may_be_variables)):
+            return None
+        labels.add(_stem(word))
+    return frozenset(labels)
+
+
+def _is_word(word: str, may_be_variables: bool) -> bool:
+    if word in ("am", "pm", "bc", "up") or re.match(rf"[\u0400-\u1fff]|{CJK}", word):
+        return True
+    if len(word) < 2 or re.fullmatch("[abc]{2}|abc|[xyz]+", word):
+        return False
+    return not may_be_variables or (len(word) > 2 and bool(re.search("[aeiou]", word)))
+
+
+def _stem(word: str) -> str:
+    """The same for a noun's singular and plural, if not always a word."""
+    word = re.sub(r"wards?$", "", SYNONYMS.get(word, word))
+    word = re.sub(r"(?<=..)(?:(?<!s)s|ed)$", "", word)
+    return word if word.endswith("wise") else re.sub(r"(?<=..)(?:ie|y|e)$", "", word)

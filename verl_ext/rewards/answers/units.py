@@ -1,0 +1,75 @@
+"""The units that the scorer knows by several spellings. It never converts between them."""
+
+import re
+from collections.abc import Iterator
+from itertools import product
+
+_PREFIXES = {"n": "nano", "μ": "micro", "m": "milli", "c": "centi", "d": "deci", "k": "kilo", "M": "mega", "G": "giga"}
+_PREFIXES |= {"T": "tera", "": ""}
+_METRIC = {
+    "length": {"m": "meter metre"},
+    "mass": {"g": "gram gramme"},
+    "time": {"s": "second"},
+    "volume": {"L": "liter litre"},
+    "data": {"B": "byte", "b": "bit"},
+    "other": {"N": "newton", "J": "joule", "W": "watt", "V": "volt", "A": "ampere amp", "Ω": "ohm", "Hz": "hertz"}
+    | {
+        "Pa": "pascal",
+        "mol": "mole",
+        "eV": "electronvolt",
+        "Wh": "watt-hour",
+        "cal": "calorie",
+        "bps": "",
+        "M": "molar",
+    }
+    | {"C": "coulomb", "F": "farad", "T": "tesla"},
+}
+_NAMED = {
+    "length": "in inch inches|ft foot feet|yd yard|mi mile|km kms|cm cms",
+    "mass": "oz ounce|lb lbs|pound|ton tonne|kg kgs kilo|g gm",
+    "time": "s sec secs|min mins minute|h hr hrs hour|day|week wk|month|year yr yrs|decade|century centuries",
+    "volume": "L l|mL ml|gallon gal|quart qt|pint|cup|tbsp tablespoon|tsp teaspoon|cc",
+    "data": "kB KB|KiB kibibyte|MiB mebibyte|GiB gibibyte|TiB tebibyte",
+    "angle": "° degree deg|rad radian|'|''",
+    "money": r"\$ dollar usd buck|¢ cent|€ euro eur|£ gbp|¥|yen jpy|yuan cny rmb|₹ rupee inr rs|pence penny pennies",
+    "other": "°C celsius centigrade|°F fahrenheit|K kelvin|atm atmosphere|psi|rpm|dB decibel|acre|ha hectare|ppm|mmHg",
+}
+
+
+def _table() -> Iterator[tuple[str, list[str]]]:
+    """What each unit measures, and its spellings with the symbol first."""
+    for dimension, units in _METRIC.items():
+        for (symbol, names), (letter, prefix) in product(units.items(), _PREFIXES.items()):
+            yield dimension, [letter + symbol, *(prefix + name for name in names.split())]
+    for dimension, entries in _NAMED.items():
+        for entry in entries.split("|"):
+            yield dimension, entry.split()
+
+
+DIMENSIONS = {spellings[0]: dimension for dimension, spellings in _table()}
+_VARIABLES = ("b", "cb", "db", "mb", "nb")
+_SPELLINGS = {name: spellings[0] for _, spellings in _table() for name in spellings if name not in _VARIABLES}
+ABBREVIATIONS = {"mph": "mi/h", "kph": "km/h", "kmh": "km/h", "kmph": "km/h", "mpg": "mi/gal", "sqft": "ft^2"}
+_AMBIGUOUS = {"pound": "lb £", "°": "°C °F", "C": "°C", "F": "°F", "¥": "yen yuan", "'": "ft min", "''": "in s"}
+
+Unit = frozenset[tuple[str, int]]
+"""Symbols and their powers. `km/h` is km to the 1 and h to the -1."""
+
+
+def symbol_of(word: str) -> str | None:
+    """The case of a symbol matters (mm, Mm). That of a name does not, nor its plural."""
+    if word in _SPELLINGS or len(word) < 3:
+        return _SPELLINGS.get(word) or (_SPELLINGS[word.lower()] if re.fullmatch("K[gGmM]|CM|Rs", word) else None)
+    name = word.lower()
+    return _SPELLINGS.get(name) or (_SPELLINGS.get(name.removesuffix("s")) if len(name) > 3 else None)
+
+
+def same_unit(left: Unit, right: Unit) -> bool:
+    def covers(unit: Unit, other: Unit) -> bool:
+        return all(any(power == to and _may_be(symbol, name) for name, to in other) for symbol, power in unit)
+
+    return covers(left, right) and covers(right, left)
+
+
+def _may_be(left: str, right: str) -> bool:
+    return left == right or right in _AMBIGUOUS.get(left, "").split() or left in _AMBIGUOUS.get(right, "").split()
