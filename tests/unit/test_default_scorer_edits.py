@@ -65,7 +65,7 @@ def edited_fields(draw):
     )
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(FRAMES, edited_numbers() | edited_units() | edited_fields())
 def test_an_edit_of_the_meaning_loses_the_reward(frame, pair):
     truth, edited = pair

@@ -2,9 +2,9 @@
 
 import re
 
+from verl_ext.rewards.answers.candidates import HEDGE, LIST_GAP, NAME, VALUE, Found, find_joint
 from verl_ext.rewards.answers.context import words_after, words_before_box
 from verl_ext.rewards.answers.notation import plain
-from verl_ext.rewards.answers.prose import HEDGE, LIST_GAP, NAME, VALUE, Found, find_joint
 from verl_ext.rewards.answers.truth import Truth, count_parts
 
 BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\boxed (?P<bare>[^\s${}]{1,40})|\\[{}]|[{}]")

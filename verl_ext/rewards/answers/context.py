@@ -33,7 +33,7 @@ DENIAL = re.compile(rf"(?i){_DENIAL} ?{_ADVERB}$")
 _AFTER_A_VERB = r"(?:(?<=\bis )|(?<=\bare )|(?<=\bbe )|(?<=\bwas )|(?<=\bwere )|(?<='s )|(?<=: )|(?<== ))"
 _BOUND = _any_of(
     r"\b(?:not? )?(?:more|less|fewer|greater|smaller|larger|bigger|higher|lower) than(?: or equal to)?",
-    r"\b(?:at least|at most|almost|nearly|exceeds|close to|next to|far from)",
+    r"\b(?:at least|at most|almost|nearly|exceeds|close to|next to|far from|(?:upwards|in excess|shy|short) of)",
     r"(?<!add )(?<!sum )(?<!und )(?<![dm]s )(?<!ed )(?<!ing )\bup to",  # not "adds up to" or "rounds up to"
     rf"(?:{_AFTER_A_VERB}|^|just |well )(?:above|below|before|after|beyond|near)|(?<!left )\b(?:over|under)",
     r"(?<![-=\w/])(?:(?<!^)>|<)=?|[≤≥]|\\[lg]eq?",  # not an arrow or a quotation
@@ -77,16 +77,18 @@ _ATTACHED = re.compile(
     )
 )
 _JOINED = re.compile(r" (?:point|remainder|rem|through|thru|choose|by|base|root) \d+(?:\.\d+)?(?!\.?\d| \w)")
+_ALTERNATIVE = re.compile(r" or [A-Za-z]+\b(?![ A-Za-z]{0,20}[\d\\=])")
 _QUALIFIER = _any_of(
     r"or (?:more|less|fewer|greater|higher|lower|above|below|over|under|larger|smaller|bigger|later|earlier|older)",
-    r"or (?:so|not|something)|and (?:above|below|up|over|under)(?! \w)",
+    r"or (?:so|not|something|thereabouts)|and (?:above|below|up|over|under)(?! \w)",
     r"at (?:the )?(?:very )?(?:least|most|minimum|maximum)(?! \d)",
     rf"squared|cubed|factorial|(?:but )?(?:negative|negated|not really)(?! \w)|{BASE_IN_WORDS}",
 )
 _PHRASE = _any_of(
     rf"and {IN_WORDS}(?<!one)(?! of)|(?:below|above) (?:zero|0|sea level|ground)",
     rf"(?:plus|minus|over|(?:divided|multiplied) by|to the power(?: of)?|mod(?:ulo)?) (?:\d+|[a-z]\b|{IN_WORDS})",
-    rf"(?:raised )?to the \w+ power|(?<=times )(?:\d+|{IN_WORDS})|than (?:\d+|that(?! \w))",
+    rf"(?:raised )?to the \w+ power|(?<=times )(?:\d+|{IN_WORDS})|than (?:\d+|(?:that|[b-z])(?! \w))",
+    rf"to the (?:second|{PART}|\d+[a-z]{{2}})(?! \w)",
     r"o['’]clock|in the (?:morning|afternoon|evening)|an? (?:second|minute|hour|day|week|month|year)",
     r"to the (?:north|south|east|west|left|right)\w*",
     r"(?:is not|was not|isn't) (?:the |my )?(?:answer|right|correct|it)|(?:is|was) (?:wrong|incorrect|too \w+)",
@@ -128,7 +130,9 @@ def words_before_box(text: str, start: int) -> str:
 
 def words_after(text: str, end: int, limit: int | None = None) -> str:
     after = _bare(text[end : end + REACH].partition("\n")[0][: None if limit is None else limit - end])
-    if joined := _JOINED.match(after):
+    if after.startswith(("...", "…")) and re.search(r"\.\d+$", text[max(0, end - 20) : end]):
+        return r"\ldots"
+    if joined := _JOINED.match(after) or _ALTERNATIVE.match(after):
         return joined[0]
     is_quoted = re.search(r"(?<!\w)['\"‘“]", text[max(0, end - REACH) : end])
     attached = _ATTACHED.match(after) or (None if is_quoted else re.match(r"['′″\"]+(?!\w)", after))

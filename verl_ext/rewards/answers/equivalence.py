@@ -55,6 +55,8 @@ def _same_case(answer: str, truth: str) -> bool:
 def forms(answer: str, truth: Truth) -> list[str]:
     """`2/3 or 0.67` is one answer in two forms, and either may match. `41 or 42` stays a list and matches neither."""
     answer = re.sub(r"^([^\d=]{1,20}|[A-Za-z]_\{?\d\}? ?)\\approx", r"\1=", answer)
+    if truth.parts == 1:  # a mixed number, where no list is wanted
+        answer = re.sub(r"^(-?\d+) and (?:(\d+)/(\d+)|\\[dt]?frac\{(\d+)\}\{(\d+)\})", r"\1\\frac{\2\4}{\3\5}", answer)
     pair = split(answer, r",? or |\\approx")
     if len(pair) == 2 and truth.parts == 1 and not INEQUALITY.search(answer):
         first, second = (sides(form)[-1] for form in pair)

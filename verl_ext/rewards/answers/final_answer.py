@@ -10,9 +10,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from verl_ext.rewards.answers.boxes import boxed_answer, find_boxes
+from verl_ext.rewards.answers.candidates import VALUE
 from verl_ext.rewards.answers.context import is_denied
 from verl_ext.rewards.answers.notation import LONGEST, plain
-from verl_ext.rewards.answers.prose import VALUE, closing_answer, first_clause, stated_answer
+from verl_ext.rewards.answers.prose import closing_answer, first_clause, stated_answer
 from verl_ext.rewards.answers.thinking import ANSWER_TAG, without_thinking
 from verl_ext.rewards.answers.truth import Truth, is_formula
 

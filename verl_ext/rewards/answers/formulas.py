@@ -16,12 +16,11 @@ from math_verify import grader
 from sympy.parsing import sympy_parser
 
 from verl_ext.rewards.answers.notation import WORD, tight
-from verl_ext.rewards.answers.parts import INEQUALITY, JOINT, sides, split
+from verl_ext.rewards.answers.parts import DEEPEST_NESTING, INEQUALITY, JOINT, sides, split
 
 RELATIVE, ABSOLUTE = sympy.Rational(1, 10**5), sympy.Rational(5, 10**7)
 """A decimal must be within both. The first tells tiny numbers apart, the second 1000000.5 from a million."""
 LARGEST_EXPONENT = 10**5
-DEEPEST_NESTING = 12
 HOPELESS = re.compile(r"(\D.{0,11}?)\1{11}|\d(?:\^[{(]?\d+){3}|(?:\^\{?|binom\{|amma\()\d{7}")
 """A loop, a tower of powers or a vast argument, over which even the parser may take minutes."""
 MISREAD = re.compile(

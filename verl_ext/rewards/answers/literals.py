@@ -51,7 +51,7 @@ def read_clock(value: str, labels: frozenset[str]) -> tuple[int, int, int] | Non
 
 def with_base(text: str) -> str:
     """A numeral in a base as `1010_{2}`, whichever way it was marked. Other text is returned as it is."""
-    if found := re.fullmatch(rf"(-?)\(?([\dA-Fa-f.]+) ?\)?(?:_\{{? ?(\d+) ?\}}?| {BASE_IN_WORDS})", text):
+    if found := re.fullmatch(rf"(-?)\(?([\dA-Fa-f.]+) ?\)?(?:_\{{? ?\(?(\d+)\)? ?\}}?| {BASE_IN_WORDS})", text):
         sign, digits, base = found[1], found[2], int(found[3] or found[4] or _BASES[found[5]])
         if not re.search(r"\d", digits) and not (len(digits) > 1 and base > 10):
             return text  # a variable with an index

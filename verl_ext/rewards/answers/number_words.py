@@ -72,7 +72,7 @@ IN_DIGITS: Rewrites = [
     (rf"(?i)(?<![\w.])(\d+|{_WHOLE}) and (?={_FRACTION})", r"\1 "),  # a mixed number
     (rf"(?i)(?<![\w\\.-]){_FRACTION}(?!-\w)", _fraction),
     (rf"(?i)(?<![\w\\-]){_CARDINAL}(?!-\w)", _cardinal),
-    (r"(?i)(?:^|(?<=[=,(])|(?<= and)|(?<= or))( ?)(?:negative|minus|负) ?(?=[\d\\.])", r"\1-"),
+    (r"(?i)(?:^|(?<=[=,(])|(?<= and)|(?<= or)(?<!plus or))( ?)(?:negative|minus|负) ?(?=[\d\\.])", r"\1-"),
     (r"(?i)^(?:positive|plus) (?=[\d\\.])", ""),
     (rf"(?i)(?:^|(?<=[\d}}]) )({'|'.join(OPERATORS)}) (?=[\d\\])", lambda found: OPERATORS[found[1].lower()]),
     (rf"(?<=\d) to (?=\d)(?!\d+ {PRECISION})", "--"),  # a range or a ratio

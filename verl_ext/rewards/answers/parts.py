@@ -3,6 +3,7 @@
 import re
 from itertools import product
 
+DEEPEST_NESTING = 12
 BRACKET = r"(?P<open>[(\[{])|(?P<close>[)\]}])"
 JOINT = r",? (?:and|or) |(?<=[)\]])(?:and|or)(?=[(\[])|(?<!\\)[,;]"
 INEQUALITY = re.compile(r"[<>]|\\(?:[lgn]e|[lg]t)(?![a-z])")
@@ -51,9 +52,11 @@ def bracketed(text: str) -> tuple[str, list[str]] | None:
 
 
 def _is_balanced(text: str) -> bool:
+    """And shallow, since members are compared by recursion."""
     depth = 0
     for found in re.finditer(BRACKET, text):
-        if (depth := depth + (1 if found["open"] else -1)) < 0:
+        depth += 1 if found["open"] else -1
+        if not 0 <= depth <= DEEPEST_NESTING:
             return False
     return depth == 0
 

@@ -35,15 +35,19 @@ FILLER = re.compile(
 )
 """Words that say nothing about the value."""
 CHANGES_THE_VALUE = re.compile(
-    r"or|nor|not|no|never|\w+n't|cannot|plus|minus|least|most|maybe|perhaps|squared|cubed|factorial|doubled|tripled"
-    rf"|halved|negated|reversed|inverted|repeating|recurring|ish|mod|modulo|tops|\w+illion(?:th)?s?|{PART}s(?<!quarters)"
+    r"or|nor|not|no|never|\w+n't|cannot|if|unless|except|plus|minus|least|most|maybe|perhaps|squared|cubed|factorial"
+    rf"|doubled|tripled|halved|negated|reversed|inverted|repeating|recurring|ish|mod|modulo|tops"
+    rf"|\w+illion(?:th)?s?|{PART}s(?<!quarters)"
     rf"|{CJK}*(?:以上|以下|或|不|半|平方$){CJK}*"
 )
 CHANGES_IT_IF_LAST = re.compile(
     rf"negative|than|max|maximum|minimum|power|root|reciprocal|inverse|below|under|over|and|half|twice|{PART}(?<!quarter)"
 )
 """These may also describe a noun, as in `5 negative numbers`."""
-REJECTION = re.compile(r"\b(?:is|was|be) (?:wrong|incorrect|false|too)\b")
+REJECTION = re.compile(
+    r"\b(?:is|was|be) (?:wrong|incorrect|false|too)\b"
+    r"|\b(?:than|of|times|by) [b-z]$|\bto the (?:second|third|(?!nor|sou)\w+th)$"
+)
 SYNONYMS = {"people": "person", "children": "child", "men": "man", "women": "woman", "teeth": "tooth", "mice": "mouse"}
 SYNONYMS |= {"bce": "bc", "fewer": "less", "gain": "profit", "anticlockwise": "counterclockwise", "pcs": "piece"}
 SYNONYMS |= {"pts": "point", "leaves": "leaf", "loaves": "loaf", "shelves": "shelf", "knives": "knife"}
@@ -129,6 +133,8 @@ def _tail(text: str) -> str:
         return tail if re.match(r"[-/][a-z]{3}", tail) else ""
     if re.search(r"[^\W\d_]{3}|[°%‰]|^ (?:[cmk]m|ft|kg)\b", tail):
         return tail
+    if re.fullmatch(r"\d{3}0s", text):  # a decade
+        return ""
     has_variables = re.search(r"[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", value))
     is_attached = re.match(r"[A-Z]\b|\(", tail) or (tail[0].isalpha() and not re.fullmatch(r"[-+]?[\d.:]+", value))
     return "" if has_variables or is_attached else tail

@@ -19,7 +19,7 @@ def as_math(text: str) -> str:
     text = re.sub(
         r"(?i)(?<=[\dk] )in the (morning|afternoon|evening)$|^(?:12(?::00)? )?(noon|midnight)$",
         lambda found: _TIMES_OF_DAY[(found[1] or found[2]).lower()],
-        plain(text[: 2 * LONGEST]),
+        plain(text),
     )
     text = re.sub(r"(?i)^(?:an? )?(increase|decrease|loss|profit|gain)d? (?:of|by) (.+)", r"\2 \1", text)
     return with_base(latex(in_digits(latex(text))))

@@ -20,7 +20,8 @@ _HALVES_OF_A_DAY = frozenset({"am", "pm"})
 def same_quantity(answer: Quantity, truth: Quantity) -> bool:
     if (is_same_time := _same_time(answer, truth)) is not None:
         return is_same_time
-    if not _same_kind(answer, truth):
+    counts = [side for side in (answer, truth) if side.scale == 1 and side.labels - side.signs]
+    if not _same_kind(answer, truth) or (counts and min(answer.scale, truth.scale) < 1):  # 25 pupils are not 25%
         return False
     if answer.scale == truth.scale:
         return _same_value(answer.value, truth.value)

@@ -27,6 +27,8 @@ TIMES_AND_RATIOS = [
     ("Answer: 44 B.C.", "44 BCE", "44 AD"),
     ("It was founded in 500 BC.", "500 BC", "500"),
     ("Answer: AD 79", "79", "79 BC"),
+    ("Answer: 3:00 (PM)", "15:00", "3:00 AM"),
+    ("Answer: 1920s", "1920s", "1920"),
     (r"\boxed{5-10}", "5 to 10", "-5"),
 ]
 UNITS = [
@@ -53,6 +55,10 @@ UNITS = [
     (r"It is $\boxed{5}$ km.", "5 km", "5 m"),
     (r"\boxed{5 \text{ kg}}", "5 kg of apples", "5 apples"),
     (r"\boxed{5\%}", "5 percent", "5 km"),
+    ("Answer: 25 pupils", "25", "25%"),
+    (r"\boxed{5 \text{ light years}}", "5", "5 years"),
+    (r"\boxed{120 \text{ bpm}}", "120", "120 rpm"),
+    (r"\boxed{5 \text{ apples per box}}", "5", "5 boxes per apple"),
     ("Answer: 5'", "5 feet", '5"'),
     (r"\boxed{\frac{1}{3}\pi r^2 h}", r"\frac{\pi h r^2}{3}", r"\frac{1}{3}\pi r^2"),
     (r"\boxed{2\pi rh}", r"2hr\pi", r"2\pi"),
@@ -102,6 +108,9 @@ WORDS_FOR_NUMBERS = [
     ("It is twice 5.", "10", "5"),
     ("It is 10 minus 3.", "7", "3"),
     ("The answer is 2 to the power of 5.", "32", "2"),
+    ("Answer: 3 and 1/2", "3.5", "3"),
+    ("Answer: plus or minus 3", r"\pm 3", "3"),
+    ("The probability is 3 out of 4.", "3/4", "4"),
     ("The answer is 5 factorial.", "120", "5"),
 ]
 QUALIFIERS = [
@@ -112,9 +121,14 @@ QUALIFIERS = [
             *["not 5", "at least 5", "less than 5", "5 or more", "5 at most", "5, or fewer", "over 5", "> 5", "≤ 5"],
             *["anything but 5", "not equal to 5", "the reciprocal of 5", "one more than 5", "5 plus one", "±5", "5+"],
             *["5 ± 1", "4 to 5", "5x", "x + 5", "20% of 5", "5 (or more)", "5 apples or more", "between 4 and 5"],
+            *["upwards of 5", "5 or thereabouts", "5 to the third", "5 more than x", "5 through 9"],
         )
     ],
     ("I don't think the answer is 5.", None, "5"),
+    ("Answer: the mantissa of 5", None, "5"),
+    ("Answer: a total of 5", "5", None),
+    (r"\boxed{7 \text{ if } n \text{ is even}}", None, "7"),
+    ("I got 5 at first. It is not 5.", None, "5"),
     ("5 is not the answer.", None, "5"),
     (r"The answer is not \boxed{5}.", None, "5"),
     (r"The answer is at least \boxed{5}.", None, "5"),
@@ -133,6 +147,9 @@ NOTATION = [
     ("Answer: 20!", "20!", "19!"),
     ("Answer: 5!", "120", "24"),
     ("The answer is 5!", "5", "120"),
+    ("Answer: (n-1)!", "(n-1)!", "n-1"),
+    ("The value is 0.444...", "4/9", "0.444"),
+    (r"\boxed{777_{(8)}}", "777_8", "777_9"),
     (r"\boxed{5!}", "120", "5"),
     ("The answer is 5! * 2.", "240", "5"),
     (r"\boxed{101_2}", "101_{2}", "101_3"),
@@ -163,6 +180,9 @@ NAMES = [
     ("Answer: A*", "A*", "A"),
 ]
 STRUCTURE = [
+    ("So we find that y = 3.", "y = 3", "x = 3"),
+    (r"\boxed{A, B, C}", "A, B, C", "C, A, B"),
+    (r"\boxed{1, 2; 3, 4}", "(3, 4), (1, 2)", "1, 3; 2, 4"),
     (r"\boxed{y = 5}", "5", "x = 5"),
     (r"\boxed{x = 2, y = 1}", "y = 1, x = 2", "x = 1, y = 2"),
     (r"\boxed{2, 1}", "x = 2, y = 1", "x = 1, y = 2"),
@@ -182,6 +202,15 @@ STRUCTURE = [
     ("Answer: x ≥ 5", r"[5, \infty)", "5"),
 ]
 CASES = TIMES_AND_RATIOS + UNITS + LABELS + SCALES + WORDS_FOR_NUMBERS + QUALIFIERS + NOTATION + NAMES + STRUCTURE
+
+
+def test_the_end_of_a_long_answer_counts():
+    numbers = ", ".join(map(str, range(1000, 1500)))
+    assert not forgiving(rf"\boxed{{{numbers}, 1}}", f"{numbers}, 2", False)["acc"]
+
+
+def test_deep_brackets_are_wrong_and_no_error():
+    assert not forgiving(r"\boxed{" + r"\{" * 240 + "1" + r"\}" * 240 + "}", "2", False)["acc"]
 
 
 @pytest.mark.parametrize("cases", [CASES[start::8] for start in range(8)], ids=range(8))
