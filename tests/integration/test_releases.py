@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import verl_ext
+from tests.agents import dumped
 from tests.releases import ARCHIVES, unpack
 from tests.task import metrics_of
 from verl_ext.checkpoint.names import checkpoints
@@ -18,11 +19,20 @@ from verl_ext.config.keys import flatten, settings_of
 from verl_ext.config.loading import config_from_dict, load_config
 from verl_ext.tracking.compare import is_reproducible_metric
 
+WITH_RECORDS = "judged", "tools", "function"
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name[:7])
+
+@pytest.fixture(params=ARCHIVES, ids="format {}".format)
 def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return unpack(request.param, tmp_path)
+    monkeypatch.setenv("JUDGE_KEY", "the-key-after-rotation")
+    return unpack(ARCHIVES[request.param], tmp_path)
+
+
+def assert_as_recorded(recorded, now, *exempt):
+    """Another processor rounds differently."""
+    names = [key for key in recorded if is_reproducible_metric(key) and not key.startswith(("val-", *exempt))]
+    assert {key: now[key] for key in names} == pytest.approx({key: recorded[key] for key in names}, rel=1e-2, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["full", "lora", "critic"])
@@ -43,14 +53,39 @@ def test_run_folders_export_report_and_resume(lab, release, tmp_path, name):
         [*release[name], "trainer.total_training_steps=8", "trainer.save_freq=-1", "trainer.save_interval_s=1e-3"]
     )
     assert metrics_of(run)[:3] == recorded[:3] and list(checkpoints(run)) == [8, 7, 6, 2]
-    for then, now in zip(recorded[3:], metrics_of(run)[3:5], strict=True):  # another processor rounds differently
-        names = [key for key in then if is_reproducible_metric(key) and not key.startswith("val-")]
-        assert {key: now[key] for key in names} == pytest.approx({key: then[key] for key in names}, rel=1e-2, abs=1e-4)
+    for then, now in zip(recorded[3:], metrics_of(run)[3:5], strict=True):
+        assert_as_recorded(then, now, "training/inexact")
+        assert now["training/inexact"] == 1
+
+
+@pytest.mark.parametrize("release", [2], indirect=True)
+@pytest.mark.parametrize("name", WITH_RECORDS)
+def test_records_replay_and_their_runs_go_on(lab, release, tmp_path, name):
+    run, recorded, lines = tmp_path / name, metrics_of(tmp_path / name), dumped(tmp_path / name)
+    assert any(line["score"] is None or "error" in line["extras"] for line in lines)
+    replay = lab.run_exactly([*release[name], f"trainer.replay_episodes={name}", "trainer.default_local_dir=again"])
+    assert [(line["response"], line["score"]) for line in dumped(replay)] == [
+        (line["response"], line["score"]) for line in lines
+    ]
+    for then, now in zip(recorded[1:], metrics_of(replay)[1:], strict=True):
+        assert_as_recorded(then, now, "sampling/score_mean", "reward/")  # which left failed episodes out
+
+    runs.export(run, tmp_path / "export", merge=False)
+    saved = load_file(run / "global_step_2/actor/model_rank_0.safetensors")
+    exported = AutoModelForCausalLM.from_pretrained("export").state_dict()
+    torch.testing.assert_close({key: exported[key] for key in saved}, saved)
+    lab.run_exactly([*release[name], *lab.placement])
+    assert metrics_of(run)[:3] == recorded[:3] and list(checkpoints(run)) == [4, 2]
+    written = [run / "report.html", run / "config.yaml", run / "run.json", run / "global_step_4/state.json"]
+    assert not any("-rotation" in path.read_text() for path in written)
+    mixed = lab.run_exactly([*release[name], f"trainer.replay_episodes={name}", "trainer.default_local_dir=mixed"])
+    assert [line["score"] for line in dumped(mixed)] == [line["score"] for line in dumped(run)]
 
 
 def test_keys_keep_their_defaults_and_verls_stay_known(release, tmp_path):
     saved = yaml.safe_load((tmp_path / "full/config.yaml").read_text())
     expected = flatten(saved) | {"actor_rollout_ref.model.path": "model"}
+    del expected["actor_rollout_ref.ref.on_load_failure"]  # CHANGELOG.md has its new default
     assert flatten(saved).items() <= settings_of(config_from_dict(saved)[0]).items()
     assert expected.items() <= settings_of(load_config([*release["full"], "trainer.seed=0"])[0]).items()
     for key in json.loads((tmp_path / "verl_keys.json").read_text()):

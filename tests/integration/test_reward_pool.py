@@ -49,7 +49,7 @@ async def waiting(solution_str):
 
 
 def try_reward(settings, task):
-    return asyncio.run(scorer.try_reward(settings, task))
+    return asyncio.run(scorer.try_reward(settings, task))[0]
 
 
 def request(response="", seed=0):

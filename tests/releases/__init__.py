@@ -4,12 +4,14 @@ import json
 import tarfile
 from pathlib import Path
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+ARCHIVES = {1: Path(__file__).with_name("46d9c7e.tar.xz"), 2: Path(__file__).with_name("00842d6.tar.xz")}
+"""By format."""
 
 
 def unpack(archive, folder):
     """Return the command line of each run, which holds within that folder."""
     with tarfile.open(archive) as packed:
         packed.extractall(folder, filter="data")
-    runs = {name: json.loads((folder / f"{name}.json").read_text()) for name in ("full", "lora", "critic")}
-    return {name: [*arguments, "actor_rollout_ref.model.path=model"] for name, arguments in runs.items()}
+    names = [path.parent.name for path in folder.glob("*/run.json")]
+    runs = {name: json.loads((folder / f"{name}.json").read_text()) for name in names}
+    return {name: [argument.replace("/proc/self/cwd/", "") for argument in runs[name]] for name in names}

@@ -16,7 +16,7 @@ from verl_ext.run.preparation import Preparation
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    arguments = unpack(ARCHIVES[0], folder := tmp_path_factory.mktemp("release"))["lora"]
+    arguments = unpack(ARCHIVES[1], folder := tmp_path_factory.mktemp("release"))["lora"]
     return folder, load_config(arguments)[0]
 
 
@@ -78,9 +78,11 @@ def test_harmless_changes_pass(prepare):
     assert prepare("moved/").refusal is None
 
 
-def test_a_named_checkpoint_without_its_mode_is_only_a_note(unpacked):
-    settings = ["actor_rollout_ref.model.path=m", "data.train_files=d", "trainer.resume_from_path=anywhere"]
-    assert load_config(settings)[1] == ["Without effect without resume_mode=resume_path: trainer.resume_from_path."]
+def test_a_named_checkpoint_needs_no_mode():
+    settings = ["actor_rollout_ref.model.path=m", "data.train_files=d", "trainer.resume_from_path=run/global_step_1"]
+    assert load_config(settings)[0].trainer.resume_mode == "resume_path"
+    with pytest.raises(UserError, match="does not go with"):
+        load_config([*settings, "trainer.resume_mode=disable"])
 
 
 def test_a_job_that_the_first_format_began_from_a_named_checkpoint_is_requeued(prepare):

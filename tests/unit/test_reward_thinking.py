@@ -66,7 +66,7 @@ def test_other_rewards_get_the_response_as_it_is(tmp_path):
 
 
 def test_the_trial_answer_closes_thinking():
-    assert asyncio.run(try_reward(spec_for(), prompt_with(TURN + "<think>\n"))).score == 1
+    assert asyncio.run(try_reward(spec_for(), prompt_with(TURN + "<think>\n")))[0].score == 1
 
 
 @pytest.mark.parametrize(("written", "score"), [("<think>answer: 7</think>42<end>", 1), ("<think>answer: 42<end>", 0)])

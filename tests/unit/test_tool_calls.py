@@ -1,8 +1,6 @@
-import httpx
 import pytest
 
 from verl_ext.core.errors import UserError
-from verl_ext.core.outages import is_outage
 from verl_ext.environments.calls import read_calls, write_call
 from verl_ext.environments.tool_loop import shortened
 from verl_ext.user_code import UserObject
@@ -77,16 +75,6 @@ def test_results_are_shortened_as_in_verl():
     cuts = [shortened("abcdefgh", 5, side) for side in ("left", "right", "middle")]
     assert cuts == ["(truncated)...defgh", "abcde...(truncated)", "ab...(truncated)...gh"]
     assert shortened("abcde", 5, "left") == "abcde"
-
-
-def test_outages_are_told_from_the_models_mistakes():
-    def status(code):
-        return httpx.HTTPStatusError("", request=None, response=httpx.Response(code))
-
-    wrapped = RuntimeError()
-    wrapped.__context__ = ConnectionResetError()
-    assert all(map(is_outage, [wrapped, TimeoutError(), OSError(28, "full"), status(503), status(429)]))
-    assert not any(map(is_outage, [ValueError(), FileNotFoundError(2, "no"), status(404)]))
 
 
 def test_schemas_come_from_hints_and_docstrings():

@@ -106,5 +106,6 @@ def _answers(groups: list[Group], questions: dict[int, str]) -> list[Answer]:
     for group in groups:
         for reward in (episode.reward for episode in group.episodes):
             reward = failure_scores[group.data_source].given_to(reward) if reward.error else reward
-            answers.append(Answer(group.draw, group.data_source, reward.score, reward.extras, questions[group.draw]))
+            question, failed = questions[group.draw], bool(reward.error)
+            answers.append(Answer(group.draw, group.data_source, reward.score, reward.extras, question, failed))
     return answers

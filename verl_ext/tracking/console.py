@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import sys
 import time
 from collections import deque
@@ -69,7 +70,7 @@ class ConsoleLog:
         for name, value in sorted(metrics.items()):
             if name.startswith("val-core/") and not name.endswith("/std"):
                 label = printable(name.removeprefix("val-core/").removesuffix("/mean"))
-                logger.info("%s  validation  %s %.3f", self._position(step), label, value)
+                logger.info("%s  validation  %s %.3f%s", self._position(step), label, value, _failed(name, metrics))
 
     def status(self, text: str) -> None:
         if self._bar:
@@ -93,3 +94,10 @@ class ConsoleLog:
             return []
         minutes, seconds = divmod(math.ceil((now - then) / (step - first) * (self._total - step)), 60)
         return [f"ETA {minutes // 60}:{minutes % 60:02}:{seconds:02}"]
+
+
+def _failed(figure: str, metrics: Mapping[str, float]) -> str:
+    """The share of failed episodes in the figure's data source, if there were any."""
+    source = re.sub(r"^val-core/|/(acc|reward)/\w+@\d+(/mean)?$", "", figure)
+    share = metrics.get(f"val-aux/{source}/failed_share")
+    return f"  ({share:.0%} failed, counted as wrong)" if share else ""

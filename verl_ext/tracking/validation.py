@@ -29,6 +29,8 @@ class Answer:
     extras: dict[str, Any] = field(default_factory=dict)
     question: str | None = None
     """The same for rows that are copies of each other."""
+    failed: bool = False
+    """Whether the episode or its scoring failed, so that it counts as wrong."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class SourceSummary:
     """A prompt's best answer; for an `acc` of 0 or 1, whether any is right."""
     maj_at_k: Estimate | None
     """None when there are several answers but no `pred` to vote on."""
+    failed_share: float = 0.0
+    """Of the answers. They are among the wrong ones in each figure."""
 
 
 def validation_metrics(answers: Iterable[Answer]) -> dict[str, float]:
@@ -64,7 +68,7 @@ def validation_metrics(answers: Iterable[Answer]) -> dict[str, float]:
             taken = {name.partition("/")[2] for name in own}
             more = _source_metrics(source, questions[source], pooled)
             own |= {name: value for name, value in more.items() if name.partition("/")[2] not in taken}
-        metrics |= own
+        metrics |= own | {f"val-aux/{source}/failed_share": _failed_share(rows[source])}
     return metrics
 
 
@@ -99,8 +103,13 @@ def evaluation_summary(answers: Iterable[Answer]) -> dict[str, SourceSummary]:
             avg_at_k=means,
             pass_at_k=_estimate([_best_of(values, k) for values, _ in columns]),
             maj_at_k=majority,
+            failed_share=_failed_share(groups),
         )
     return summary
+
+
+def _failed_share(groups: list[list[Answer]]) -> float:
+    return _mean([answer.failed for group in groups for answer in group])
 
 
 def _best_of(values: list[float], k: int) -> float:
@@ -119,10 +128,12 @@ def format_summary(summary: dict[str, SourceSummary]) -> str:
         error = "" if estimate.standard_error is None else f" ± {estimate.standard_error:.3f}"
         return f"{estimate.mean:.3f}{error}"
 
-    rows = [["data source", "metric", "prompts", "k", "avg@k", "pass@k", "maj@k"]]
+    has_failures = any(found.failed_share for found in summary.values())
+    rows = [["data source", "metric", "prompts", "k", "avg@k", "pass@k", "maj@k", *["failed"] * has_failures]]
     for source, found in summary.items():
         figures = map(cell, (found.avg_at_k, found.pass_at_k, found.maj_at_k))
-        rows.append([source, found.variable, str(found.prompts), str(found.k), *figures])
+        failed = [f"{found.failed_share:.1%}"] * has_failures
+        rows.append([source, found.variable, str(found.prompts), str(found.k), *figures, *failed])
     return as_table(rows)
 
 

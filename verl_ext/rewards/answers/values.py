@@ -12,8 +12,8 @@ from verl_ext.rewards.answers.parts import split
 from verl_ext.rewards.answers.quantities import Quantity, read_quantity
 from verl_ext.rewards.answers.units import same_unit
 
-OPTIONAL_SCALES = {Fraction(1, 100), Fraction(1, 1000), 10**6, 10**9, 10**12}
-"""A question often names these itself: "what percent", "how many million"."""
+OPTIONAL_SCALES = {Fraction(1, 100), Fraction(1, 1000)}
+"""A question often names these itself: "what percent". A number word such as "million" changes the number."""
 _HALVES_OF_A_DAY = frozenset({"am", "pm"})
 
 

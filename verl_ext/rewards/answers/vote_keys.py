@@ -53,12 +53,7 @@ def _member_key(text: str, wanted: Quantity) -> str:
         return str(time)
     number = exact_number(quantity.value)
     key = fingerprint(scaled(quantity)) if number is None else str(number * quantity.scale)
-    if (
-        number is not None
-        and quantity.scale == 1
-        and wanted.scale in OPTIONAL_SCALES
-        and (number > 1) == (wanted.scale < 1)
-    ):
+    if number is not None and quantity.scale == 1 and wanted.scale in OPTIONAL_SCALES and number > 1:
         key = str(number * wanted.scale)  # against 40%, a bare 50 is 50%
     # A unit or a label tells answers apart only where the truth has another.
     unit = sorted(quantity.unit) if wanted.unit and quantity.unit != wanted.unit else []
