@@ -1,9 +1,14 @@
 """Agents that use the real `openai` client."""
 
 import asyncio
+import contextlib
+import os
 import random
+import time
 import zlib
+from pathlib import Path
 
+import httpx2
 import openai
 import openai.resources.chat
 
@@ -49,4 +54,73 @@ async def rude(task, chat):
         except openai.APIStatusError as error:
             statuses.append(error.status_code)
     answer = client.chat.completions.create(**good, n=2)
-    return {"score": task.seed % 9, "statuses": statuses, "choices": len(answer.choices), "url": chat.base_url[:17]}
+    return {
+        "score": task.episode_seed % 9,
+        "statuses": statuses,
+        "choices": len(answer.choices),
+        "url": chat.base_url[:17],
+    }
+
+
+def _client(chat, **options):
+    return openai.OpenAI(base_url=chat.base_url, api_key=chat.api_key, **options)
+
+
+def _ask(client, text, **options):
+    return client.chat.completions.create(model="any", messages=[{"role": "user", "content": text}], **options)
+
+
+async def planning(task, chat):
+    _ask(client := _client(chat), "plan")
+    _ask(client, "answer")
+
+
+async def planning_in_the_chat(task, chat):
+    await chat.generate()
+    _ask(_client(chat), "answer")
+
+
+async def choosing(task, chat):
+    _ask(client := _client(chat), "plan")
+    first = _ask(client, "answer", n=4).choices[0].message.content
+    Path(os.environ["AGENT_CONTROL"], str(task.episode_seed)).write_text(first)
+
+
+class _LosingTheFirstReply(httpx2.HTTPTransport):
+    """The reply is sent, and lost on its way."""
+
+    has_lost = False
+
+    def handle_request(self, request):
+        response = super().handle_request(request)
+        if not self.has_lost:
+            self.has_lost = True
+            response.read()
+            raise httpx2.ReadTimeout("lost")
+        return response
+
+
+async def retrying(task, chat):
+    _ask(_client(chat, http_client=httpx2.Client(transport=_LosingTheFirstReply())), "answer")
+
+
+async def patient(task, chat):
+    _ask(_client(chat), "answer")
+
+
+async def retrying_by_hand(task, chat):
+    with contextlib.suppress(openai.APITimeoutError):
+        _ask(_client(chat, max_retries=0), "answer", timeout=0.1)
+    _ask(_client(chat), "answer")
+
+
+async def giving_up(task, chat):
+    _ask(client := _client(chat, max_retries=0), "answer")
+    with contextlib.suppress(openai.APITimeoutError):
+        _ask(client, "unseen", timeout=0.1)
+    time.sleep(2)
+
+
+async def impatient(task, chat):
+    _ask(_client(chat, max_retries=0), "answer", timeout=0.1 if task.episode_seed % 3 == 0 else 60)
+    return 1

@@ -10,7 +10,7 @@ def _score(*parts):
 
 async def game(task, chat):
     first = await chat.generate()
-    chat.add("user", f"no {task.seed % 10} {random.randrange(10)}")
+    chat.add("user", f"no {task.episode_seed % 10} {random.randrange(10)}")
     second = await chat.generate(max_tokens=2)
     return {"score": _score(first.text, second.text), "truth": task.ground_truth, "question": task.row["question"]}
 
@@ -31,17 +31,17 @@ async def endless(task, chat):
 
 async def stumbling(task, chat):
     await chat.generate()
-    if task.seed % 4 == 0:
+    if task.episode_seed % 4 == 0:
         raise ValueError("a bug")
-    return task.seed % 7 - 10
+    return task.episode_seed % 7 - 10
 
 
 async def sleepy(task, chat):
     await chat.generate()
-    if task.seed % 8 == 0:
+    if task.episode_seed % 8 == 0:
         time.sleep(1000)
     await asyncio.sleep(0)
-    return task.seed % 7
+    return task.episode_seed % 7
 
 
 async def silent(task, chat):

@@ -127,10 +127,9 @@ def test_a_fault_that_passes_is_retried_and_changes_nothing(lab, play, clean, co
     assert not psutil.pid_exists(int(met["hang"]))
 
 
-@pytest.mark.parametrize("fault", ["die", "outage"])
-def test_a_lasting_fault_leaves_the_episode_out_of_loss_and_baseline(play, control, fault):
+def test_a_lasting_outage_leaves_the_episode_out_of_loss_and_baseline(play, control):
     for user in ("ann", "bob", "cy"):
-        (control / f"{fault}-{user}").touch()
+        (control / f"outage-{user}").touch()
     run_dir = play(TOOLS, *ONE_STEP, "rollout.agent.max_retries=1", "algorithm.norm_adv_by_std_in_grpo=false")
     lines, [metrics] = dumped(run_dir), metrics_of(run_dir)
     lost = [line for line in lines if line["left_out"]]
@@ -147,8 +146,9 @@ def test_an_environment_keeps_state_scores_and_is_always_released(play, control)
     settings = COUNTER, *ONE_STEP, "rollout.agent.timeout_s=1", "rollout.agent.max_retries=0"
     lines = dumped(play(*settings, NO_REWARD))
     events = Counter(line.split()[0] for line in (control / "events").read_text().splitlines())
-    assert events["reset"] == events["close"] >= len(lines) and any(line["left_out"] for line in lines)
-    assert len({line["turns"][0]["text"] for line in lines if line["draw"] == 0}) > 1
+    assert events["reset"] == events["close"] >= len(lines) and any(line["end"] == "failed" for line in lines)
+    openings = {(line["draw"], line["turns"][0]["text"].rpartition(" ")[2]) for line in lines}
+    assert len(openings) == len({draw for draw, _ in openings}) and len({start for _, start in openings}) > 1
     for line in (line for line in lines if line["end"] in ("stop", "max_turns")):
         totals = [0, *(int(turn["text"]) for turn in said([line], "tool") if "error" not in turn)]
         assert line["score"] == totals[-1] and totals == sorted(set(totals))
@@ -213,10 +213,10 @@ def test_rounds_are_limited_and_a_long_result_keeps_the_chosen_end(play):
     assert cut and all(text.endswith("...(truncated)") for text in cut)
 
 
-def test_a_function_that_never_ends_is_ended_and_one_that_fails_is_left_out(play):
+def test_a_function_that_never_ends_is_ended_and_one_that_fails_scores_as_its_worst_sibling(play):
     assert {line["end"] for line in dumped(play(function("endless"), *ONE_STEP, *FEW))} == {"max_turns"}
     lines = dumped(run_dir := play(function("stumbling"), *ONE_STEP))
-    assert "ValueError: a bug" in warnings_of(run_dir) and max(line["score"] or -99 for line in lines) < 0
+    assert "ValueError: a bug" in warnings_of(run_dir) and max(line["score"] for line in lines) < 0
     assert not metrics_of(run_dir)[0]["training/inexact"]
     run_dir = play(function("sleepy"), *ONE_STEP, "rollout.agent.timeout_s=1", "rollout.agent.max_retries=0")
     assert "took more than 1 s" in warnings_of(run_dir)

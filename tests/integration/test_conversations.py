@@ -80,7 +80,6 @@ def test_a_tools_text_cannot_end_a_turn(agent_model):
 def prepared(lab, model, *settings):
     run = Preparation(load_config(lab.settings(lab.new_folder(), *agent_settings(model, *settings)))[0], 0)
     run.find_start()
-    run.try_user_code()
     return run
 
 

@@ -93,10 +93,10 @@ def failure_warnings(groups: list[Group]) -> dict[str, str]:
 def _answers(groups: list[Group], questions: dict[int, str]) -> list[Answer]:
     """Every episode counts. A failed one is wrong, and scores no more than 0 or the worst of its data source."""
     rewards = [episode.reward for group in groups for episode in group.episodes]
-    if 2 * len(errors := [reward.error for reward in rewards if reward.error and not reward.at_limit]) > len(rewards):
+    if rewards and all(reward.error and not reward.at_limit for reward in rewards):
         raise RewardFailures(
-            f"Scoring failed for {len(errors)} of {len(rewards)} validation answers. Make your code take any text, or "
-            f"raise its timeout_s. The first failure:\n{errors[0]}"
+            f"Scoring failed for all {len(rewards)} validation answers. Make your code take any text, or raise its "
+            f"timeout_s. The first failure:\n{rewards[0].error}"
         )
     by_source: defaultdict[str, list[Reward]] = defaultdict(list)
     for group in groups:
