@@ -3,13 +3,14 @@ BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
-WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py,conversations data_loader docs families flex_attention \
-	fork_server group_rewards learner reward_model reward_pool several_ranks tracking_browser tracking_loggers without_gpus)
+WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py,conversations data_loader docs episode_processes failures \
+	families flex_attention fork_server group_rewards learner outside_agents published_weights releases reward_model \
+	reward_pool several_ranks tracking_browser tracking_loggers users_files without_gpus)
 
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-dev install-vllm demo test test-integration test-with-ray test-without-ray test-vllm test-slow
+.PHONY: install install-dev install-vllm demo test test-integration test-with-ray test-without-ray test-vllm test-wheel
 .PHONY: check-cuda check-gpu lint docs bench bench-quick bench-learning bench-scaling
 
 install: .venv/.installed
@@ -22,24 +23,24 @@ demo: install
 # The unit tests go first and alone. Most of the others use one core, so two sets run side by side.
 test: install-dev install-vllm
 	$(BIN)/python -m pytest tests/unit
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-with-ray test-vllm test-without-ray
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-with-ray test-wheel test-vllm test-without-ray
 
 test-integration: test-with-ray test-without-ray
 
 test-with-ray: install-dev
-	$(BIN)/python -m pytest -m 'not slow' tests/integration $(addprefix --ignore=,$(WITHOUT_RAY))
+	$(BIN)/python -m pytest tests/integration $(addprefix --ignore=,$(WITHOUT_RAY))
 
 test-without-ray: install-dev
-	$(BIN)/python -m pytest -m 'not slow' $(WITHOUT_RAY)
+	$(BIN)/python -m pytest $(WITHOUT_RAY)
 
 # These tests are the only proof that the engine works, so a skip among them fails the target.
 test-vllm: install-vllm
-	$(VLLM_BIN)/python -m pytest -m 'not slow' tests/vllm --junitxml=.venv-vllm/junit.xml
+	$(VLLM_BIN)/python -m pytest tests/vllm --junitxml=.venv-vllm/junit.xml
 	@if grep -q '<skipped' .venv-vllm/junit.xml; then echo "A vLLM test was skipped." >&2; exit 1; fi
 
-test-slow: install-dev install-vllm
-	$(BIN)/python -m pytest -m slow tests/integration
-	$(VLLM_BIN)/python -m pytest -m slow tests/vllm
+# Installs the wheel outside the checkout, with no constraints.
+test-wheel: install-dev
+	$(BIN)/python -m pytest tests/wheel
 
 # No GPU is needed: torch's CUDA build compiles for one, and runs the learner on fake tensors.
 check-cuda: install-dev .venv-cuda/no_driver.so

@@ -18,7 +18,6 @@ from recipes.code_task import python_tool
 from tests.agents import CODE, TOOLS, agent_settings, dumped, function, said
 from tests.commands import ROOT, assert_identical, steps_done
 from tests.families import save_family
-from tests.marks import slow
 from tests.plans import spell
 from tests.task import metrics_of
 from verl_ext.core.errors import RewardFailures, RunError, UserError
@@ -101,7 +100,7 @@ def test_tools_on_threads_get_the_same_seeds(play, tmp_path):
     assert_identical(play(*settings), play(*settings, "rollout.agent.in_process=true"))
 
 
-@pytest.mark.parametrize("staleness", [slow(0), 2])
+@pytest.mark.parametrize("staleness", [0, 2])
 def test_workers_timing_a_resume_and_a_lost_worker_leave_no_trace(play, ray_lab, agent_model, staleness):
     settings = TOOLS, f"trainer.max_staleness={staleness}", "trainer.total_training_steps=4", "trainer.test_freq=2"
 

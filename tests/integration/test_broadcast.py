@@ -12,7 +12,6 @@ import torch
 
 from tests.commands import ROOT, assert_identical, steps_done
 from tests.integration.test_resume import from_step
-from tests.marks import slow
 from tests.task import STATEFUL, metrics_of, task_settings
 from verl_ext.core.errors import WorkerLost
 from verl_ext.system.rendezvous import open_store
@@ -28,8 +27,8 @@ CPU = torch.device("cpu")
     [
         ("trainer.max_staleness=0",),
         ("trainer.max_staleness=2",),
-        slow(("trainer.max_staleness=1", "model.lora_rank=3", "ref.update_freq=0")),
-        slow(("rollout.dtype=bfloat16", "actor.fsdp_config.model_dtype=bfloat16", "actor.fsdp_config.fsdp_size=1")),
+        ("trainer.max_staleness=1", "model.lora_rank=3", "ref.update_freq=0"),
+        ("rollout.dtype=bfloat16", "actor.fsdp_config.model_dtype=bfloat16", "actor.fsdp_config.fsdp_size=1"),
     ],
     ids=["synchronous", "stale", "lora", "bfloat16 replicas"],
 )
@@ -58,7 +57,7 @@ def test_experts_in_many_buckets_keep_up_with_the_free_schedule(pair, model_fold
     assert len(steps) == 4 and all(row["perf/weight_sync_s"] > 0 for row in steps)
 
 
-@pytest.mark.parametrize("staleness", [slow(0), 2])
+@pytest.mark.parametrize("staleness", [0, 2])
 def test_a_replica_that_is_lost_gets_its_version_again(pair, staleness):
     async def kill_one(_, run_dir):
         while steps_done(run_dir) < 2:
@@ -95,7 +94,6 @@ def test_a_link_that_breaks_in_mid_send_disturbs_no_other(shares_device):
             next(holds.buckets(Transmission(routes[1], layout)))
 
 
-@pytest.mark.slow
 def test_two_hosts_give_the_bytes_of_one(pair, tmp_path):
     if subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
         pytest.skip("This system allows no network namespaces.")

@@ -21,7 +21,6 @@ def cluster(tmp_path_factory):
         yield started
 
 
-@pytest.mark.slow
 def test_a_job_trains_with_rollout_and_learner_on_different_nodes(model_folder, cluster, tmp_path):
     work = tmp_path / "work"
     for name in ("verl_ext", "recipes", "config"):
@@ -42,7 +41,6 @@ def test_a_job_trains_with_rollout_and_learner_on_different_nodes(model_folder, 
     assert max(row.get("rollout/log_prob_gap_max", 0) for row in metrics_of(tmp_path / "run")) < 1e-3
 
 
-@pytest.mark.slow
 def test_a_reward_model_on_a_node_of_its_own_gives_the_scores_of_one_beside_the_engine(lab, cluster, tmp_path):
     save_judge(tmp_path / "judge")
     judged = judged_by(tmp_path / "judge")
@@ -54,7 +52,6 @@ def test_a_reward_model_on_a_node_of_its_own_gives_the_scores_of_one_beside_the_
     assert (lab.run(*judged) / "rollouts/1.jsonl").read_bytes() == (tmp_path / "run/rollouts/1.jsonl").read_bytes()
 
 
-@pytest.mark.slow
 def test_a_request_that_the_cluster_cannot_meet_ends_with_needed_against_available(model_folder, cluster, tmp_path):
     settings = task_settings(
         tmp_path, model_folder(), tmp_path / "run", "trainer.nnodes=3", "trainer.resource_timeout_s=1"
@@ -63,7 +60,6 @@ def test_a_request_that_the_cluster_cannot_meet_ends_with_needed_against_availab
     assert re.search(r"Needed: 3 node.*Available: 2 node", output)
 
 
-@pytest.mark.slow
 def test_a_run_folder_that_a_node_cannot_see_is_refused(model_folder, cluster, tmp_path):
     """To the node's processes this path means another folder, as a local disk's would."""
     settings = task_settings(tmp_path, model_folder(), "/proc/self/cwd/only_here")

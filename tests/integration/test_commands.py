@@ -4,14 +4,11 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
-import sysconfig
 
 import pytest
 
 import verl_ext
-from tests.commands import ROOT, Command, assert_identical, run, steps_done
+from tests.commands import Command, assert_identical, run, steps_done
 from tests.plans import spell
 from tests.task import STATEFUL, metrics_of, task_settings
 from verl_ext.checkpoint.names import checkpoints
@@ -38,7 +35,6 @@ def test_other_workers_a_kill_and_ctrl_c_all_end_in_the_unbroken_runs_bytes(lab,
     assert run(["compare", unbroken, folder], tmp_path / "log", module="verl_ext") == "identical\n"
 
 
-@pytest.mark.slow
 def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
     overlapped = (
         *STATEFUL,
@@ -65,7 +61,6 @@ def test_the_job_outlives_each_kind_of_worker(lab, tmp_path):
     assert_identical(expected, folder)
 
 
-@pytest.mark.slow
 def test_the_clusters_settings_take_effect_and_restarts_are_bounded(lab, tmp_path):
     chosen = (
         "trainer.max_restarts=0",
@@ -79,32 +74,6 @@ def test_the_clusters_settings_take_effect_and_restarts_are_bounded(lab, tmp_pat
         job.descendants("ray::LearnerActor")[0].kill()
         output = job.finish(RunError.exit_status)
     assert "Learner rank 0 died" in output and "Giving up after 0 restart(s)" in output
-
-
-def test_the_installed_wheel_trains_the_own_data_example_from_any_folder(lab, tmp_path):
-    """The fresh environment borrows this one's dependencies, but not its editable install."""
-    venv, example = tmp_path / "venv", ROOT / "recipes/dapo/own_data"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    subprocess.run([*pip, "--python", venv / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
-    [packages] = venv.glob("lib/*/site-packages")
-    assert {path.name for path in packages.iterdir() if "dist-info" not in path.name} == {"verl_ext", "recipes"}
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    settings = [
-        "experiment=quickstart",
-        f"data.train_files={example}/questions.csv",
-        "data.val_files=[]",
-        "data.val_split=0.2",
-        f"reward.custom_reward_function.path={example}/reward.py",
-        f"actor_rollout_ref.model.path={lab.model}",
-        "data.max_prompt_length=200",
-        "trainer.total_training_steps=2",
-        "algorithm.filter_groups.enable=false",
-    ]
-    output = run(settings, tmp_path / "log", python=venv / "bin/python", cwd=tmp_path)
-    folder = tmp_path / "checkpoints/verl-ext/quickstart"
-    assert steps_done(folder) == 2 and (folder / "report.html").exists() and "pid=" not in output
 
 
 def test_export_and_eval_reproduce_the_last_validation(lab, unbroken, tmp_path, capsys):

@@ -62,7 +62,6 @@ def test_loader_processes_and_their_deaths_change_nothing(settings):
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
-@pytest.mark.slow
 def test_a_prefetched_error_waits_for_its_draw_and_a_stall_is_bounded(settings, tmp_path):
     settings = replace(plan_for(**settings, dataloader_num_workers=1).data, timeout_s=1)
     stream = open_data(settings).train

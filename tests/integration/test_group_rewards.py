@@ -135,6 +135,7 @@ class Judge(BaseHTTPRequestHandler):
             server.busy -= 1
         if status:  # else it hangs up
             self.send_response(status)
+            self.send_header("Retry-After", getattr(server, "retry_after", "0"))
             self.send_header("Content-Type", "application/json")
             self.end_headers()
             verdict = "CORRECT" if sum(map(ord, case)) % 2 else "INCORRECT"
@@ -145,7 +146,7 @@ class Judge(BaseHTTPRequestHandler):
 
 
 def test_a_judges_outages_are_retried_and_never_trained_on(lab, monkeypatch):
-    monkeypatch.setattr(scorer, "pause_before", lambda attempt: outages.pause_before(attempt) / 100)
+    monkeypatch.setattr(scorer, "pause_before", lambda *given: outages.pause_before(*given) / 100)
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         vars(server).update(calls=0, busy=0, most=0, lock=threading.Lock(), status=lambda *_: 200)
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -161,6 +162,18 @@ def test_a_judges_outages_are_retried_and_never_trained_on(lab, monkeypatch):
     [metrics], lines = metrics_of(lost), [line for line in dumped(lost) if line.get("left_out")]
     assert 0 < len(lines) == metrics["sampling/left_out"] == metrics_of(kept)[0]["reward/failures"]
     assert metrics["training/inexact"] and all("429" in line["extras"]["error"] and not line["kept"] for line in lines)
+
+
+def test_a_judge_is_left_alone_for_as_long_as_it_asks(lab):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+        times = []
+        vars(server).update(calls=0, busy=0, most=0, lock=threading.Lock(), retry_after="2")
+        server.status = lambda call, _: times.append(time.monotonic()) or (429 if call == 1 else 200)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"{OWN}.reward_kwargs={{url:'http://127.0.0.1:{server.server_port}/v1',model:any}}"
+        lab.run(*ONE_STEP, f"{OWN}.path={ROOT}/recipes/judge/judge.py", address)
+        server.shutdown()
+    assert times[1] - times[0] >= 2
 
 
 def test_thinking_tags_that_are_special_tokens_reach_the_reward_and_the_dumps(lab, written, tmp_path):

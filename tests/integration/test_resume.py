@@ -40,7 +40,7 @@ def rollout_process(lab):
 
 
 def from_step(run, step):
-    return "trainer.resume_mode=resume_path", f"trainer.resume_from_path={run}/global_step_{step}"
+    return (f"trainer.resume_from_path={run}/global_step_{step}",)
 
 
 @pytest.mark.parametrize("staleness", [0, 2])
@@ -212,10 +212,12 @@ def test_with_no_good_checkpoint_a_run_never_starts_over_unasked(lab, unbroken):
             lab.run(*STATEFUL, run_dir=run)
 
 
-def test_a_lost_moving_reference_gives_way_to_the_base_and_marks_the_run(lab, unbroken):
-    run = cut_back(unbroken, lab.new_folder(), 4)
-    DAMAGE["wrong shape"](run / "global_step_4/ref/model_rank_0.safetensors")
-    lab.run(*STATEFUL, run_dir=run)
+def test_a_lost_moving_reference_gives_way_to_the_base_only_if_asked_and_then_marks_the_run(lab, unbroken):
+    run, by_default = (cut_back(unbroken, lab.new_folder(), 4) for _ in range(2))
+    for folder in (run, by_default):
+        DAMAGE["wrong shape"](folder / "global_step_4/ref/model_rank_0.safetensors")
+    assert_identical(unbroken, lab.run(*STATEFUL, run_dir=by_default))
+    lab.run(*STATEFUL, "ref.on_load_failure=base", run_dir=run)
     assert [row["training/inexact"] for row in metrics_of(run)[4:]] == [0, 1, 1]
     assert "no longer exact" in (run / "warnings.jsonl").read_text() and "step 5" in compare_runs(unbroken, run).lower()
 
@@ -310,7 +312,6 @@ def test_an_unset_seed_is_drawn_recorded_and_kept_on_resume(lab):
     assert seed != 0 and f"seed: {seed}" in (run / "config.yaml").read_text() and steps_done(run) == 2
 
 
-@pytest.mark.slow
 def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_same(ray_lab, unbroken):
     async def freeze(_, run_dir):
         while steps_done(run_dir) < 1:

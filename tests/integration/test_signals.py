@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from tests.commands import Command, steps_done
-from tests.marks import slow
 from tests.task import task_settings
 from verl_ext.checkpoint.names import checkpoints
 
@@ -40,7 +39,7 @@ def test_signals_to_every_process_save_the_run_even_under_a_long_tmpdir(model_fo
 
 @pytest.mark.parametrize(
     ("moment", "number"),
-    [("imports", signal.SIGUSR1), ("gcs_server", signal.SIGHUP), slow("ray::Learner", signal.SIGTERM)],
+    [("imports", signal.SIGUSR1), ("gcs_server", signal.SIGHUP), ("ray::Learner", signal.SIGTERM)],
 )
 def test_a_signal_during_start_up_gives_one_message_and_leaves_no_process(model_folder, tmp_path, moment, number):
     with Command(task_settings(tmp_path, model_folder(), run := tmp_path / "run"), tmp_path / "log") as job:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -94,7 +95,26 @@ def test_loggers_that_fail_at_the_start_or_later_do_not_stop_the_run(tmp_path):
         tracker.log(step, {"a": 1})
     tracker.close()
     assert len(read_lines(tmp_path / "metrics.jsonl")) == 3
-    assert [row["key"] for row in read_lines(tmp_path / "warnings.jsonl")] == ["logger_tensorboard", "logger_mlflow"]
+    assert {row["message"].split()[1] for row in read_lines(tmp_path / "warnings.jsonl")} == {"tensorboard", "mlflow"}
+
+
+@pytest.mark.parametrize("fault", ["at the start", "its folder is lost", "one step is refused"])
+def test_a_logger_recovers_and_catches_up(tmp_path, fault):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    folder = tmp_path / "tensorboard"
+    if fault == "at the start":
+        folder.write_text("in the way")
+    tracker = Tracker(plan_for(tmp_path, {"trainer.logger": ["tensorboard"]}).tracking, 6)
+    tracker.start(None)
+    if fault != "one step is refused":
+        folder.unlink() if folder.is_file() else shutil.rmtree(folder)
+    for step in range(1, 7):
+        tracker.log(step, {"\ud800" if fault == "one step is refused" and step == 2 else "a": step})
+        time.sleep(0.1)
+    tracker.close()
+    found = [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("a")]
+    assert found == [step for step in range(1, 7) if step != 2 or fault != "one step is refused"]
 
 
 def test_a_missing_client_is_named_with_its_extra(tmp_path, monkeypatch):

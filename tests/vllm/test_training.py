@@ -43,7 +43,6 @@ def assert_it_followed(run_dir, count):
     assert all(0 < row["perf/kv_cache_peak_share"] < 1 and row["perf/preemptions"] == 0 for row in steps)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma3_wrapper"])
 def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
     run_dir = lab.run(f"model.path={save_family(tmp_path, family)}", *TRAINING, "trainer.total_training_steps=3")
@@ -54,7 +53,6 @@ def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
     assert gap(plain_model(exported), answer) < 1e-3 < 0.01 < gap(plain_model(tmp_path), answer)
 
 
-@pytest.mark.slow
 def test_vllm_takes_qwen3_5_as_published_in_bfloat16(lab, tmp_path):
     """Its CPU kernel needs the published heads' size. Without bfloat16 instructions, only the loader is tried."""
     text = QWEN3_5 | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -94,7 +92,6 @@ def test_vllm_follows_agents_and_stops_at_strings(lab, agent_model):
     )
 
 
-@pytest.mark.slow
 def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_path):
     async def kill_the_core(_, run_dir):
         while steps_done(run_dir) < 1:
@@ -108,7 +105,6 @@ def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_pa
     assert lab.workers.replicas.workers != before
 
 
-@pytest.mark.slow
 def test_where_the_device_is_shared_a_killed_core_restarts_all_workers(
     ray_cluster, model_folder, tmp_path, monkeypatch
 ):
@@ -126,7 +122,6 @@ def test_where_the_device_is_shared_a_killed_core_restarts_all_workers(
     assert "engine core died. Restart 1 of 3" in (result.run_dir / "warnings.jsonl").read_text()
 
 
-@pytest.mark.slow
 def test_the_doctor_passes_vllm_with_lora(model_folder, tmp_path):
     settings = [f"model.path={model_folder()}", "model.lora_rank=8", *VLLM]
     settings = [f"actor_rollout_ref.{setting}" for setting in settings] + [
