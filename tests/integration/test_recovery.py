@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+import pytest
+
 from tests.commands import assert_identical, steps_done
 from tests.task import STATEFUL
 from verl_ext.checkpoint.run_folder import locked
@@ -65,3 +67,16 @@ def test_a_rollout_worker_may_be_lost_in_each_step(ray_lab, unbroken):
             ray_lab.workers.replicas.workers[0].kill()
 
     assert_identical(unbroken, ray_lab.run(*STATEFUL, "trainer.max_restarts=1", meanwhile=kill_twice))
+
+
+@pytest.mark.parametrize("waiting", ["reward.custom_reward_function.path={}", "rollout.agent.function={}:play"])
+def test_code_that_is_slow_within_its_deadline_is_no_stall(lab, tmp_path, waiting):
+    (file := tmp_path / "slow.py").write_text(
+        "import asyncio\n"
+        "async def compute_score(solution_str):\n"
+        "    return await asyncio.sleep(0 if solution_str.startswith('Answer') else 4, len(solution_str))\n"
+        "async def play(task, chat):\n"
+        "    return await compute_score((await chat.generate()).text)\n"
+    )
+    few = "trainer.total_training_steps=1", "data.val_max_samples=0", "algorithm.filter_groups.enable=false"
+    assert steps_done(lab.run(*few, waiting.format(file), "reward.num_workers=1", "trainer.stall_timeout_s=2")) == 1

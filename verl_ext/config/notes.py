@@ -14,9 +14,6 @@ def config_notes(config: Config) -> Iterator[str]:
     algorithm, actor = config.algorithm, config.actor
     if truncates_sampling(config):
         yield "With top_p, top_k or min_p, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
-    agent, stall = config.rollout.agent, config.trainer.stall_timeout_s
-    if config.rollout.has_agent and agent.timeout_s * (agent.max_retries + 1) > stall:
-        yield f"A tool may take longer, with its retries, than trainer.stall_timeout_s={stall:g} allows. Raise that."
     if config.trainer.record_episodes and config.trainer.schedule == "free":
         yield "Under trainer.schedule=free, timing decides what is sampled, so the record cannot be replayed."
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from verl_ext.environments.endpoint import Endpoint
 from verl_ext.environments.hosting.chat import AgentTask, Answer, Question
 from verl_ext.environments.hosting.requests import Conclusion, Play
 from verl_ext.environments.hosting.sessions import Session
+from verl_ext.system.activity import bounded_waits
 
 _WHO = "The episode function"
 
@@ -79,8 +81,10 @@ class _Turns:
     async def _next_change(self) -> None:
         is_own_time, began = not self._sampling, time.monotonic()
         self._changed.clear()
+        deadline_s = self._session.timeout_s if is_own_time else None
         try:
-            await asyncio.wait_for(self._changed.wait(), self._session.timeout_s if is_own_time else None)
+            with bounded_waits if deadline_s else nullcontext():
+                await asyncio.wait_for(self._changed.wait(), deadline_s)
         except TimeoutError:
             raise self._session.overdue(_WHO) from None
         finally:

@@ -17,6 +17,7 @@ from verl_ext.core.outages import pause_before
 from verl_ext.core.task import Task
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scoring import RewardTraits, Scoring
+from verl_ext.system.activity import bounded_waits
 from verl_ext.system.concurrency import together
 from verl_ext.system.pool import MAX_TIMEOUTS, ProcessPool
 from verl_ext.system.timeline import span
@@ -80,7 +81,8 @@ class Scorer:
                     rewards, retries = await self._attempt(requests)
                 if attempt > retries:
                     break
-                await asyncio.sleep(self._pause(attempt, max(reward.retry_after_s for reward in rewards)))
+                with bounded_waits:
+                    await asyncio.sleep(self._pause(attempt, max(reward.retry_after_s for reward in rewards)))
         return rewards
 
     async def _score_group(self, requests: list[RewardRequest]) -> list[Reward]:

@@ -26,7 +26,7 @@ from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy, Sampler
-from verl_ext.system.activity import Activity
+from verl_ext.system.activity import Activity, bounded_waits
 from verl_ext.system.concurrency import together
 from verl_ext.system.conditions import machine_conditions
 from verl_ext.system.timeline import keep_spans, trace_events
@@ -168,8 +168,8 @@ class RolloutWorker:
         return self._activity.since_last_look()
 
     async def progress(self) -> int | None:
-        """A count that rises while it works; None while it has nothing to do."""
-        busy = self._changing or (self._playing and self._engine.running.is_set())
+        """A count that rises while it works; None while it has nothing to do but wait for the user's code."""
+        busy = self._changing or (self._playing and self._engine.running.is_set() and not bounded_waits.count)
         return self._engine.engine.tokens_generated + self._steps_ended if busy else None
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:

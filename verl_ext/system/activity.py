@@ -8,6 +8,22 @@ import psutil
 _BUSY_SHARE, _BUSY_BYTES = 0.25, 1 << 20  # well above what an idle worker's heartbeats take
 
 
+class BoundedWaits:
+    """Counts this process's waits that have a deadline of their own, as for a tool. They are no stall, however long."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+
+
+bounded_waits = BoundedWaits()
+
+
 class Activity:
     """Of this process and its descendants."""
 

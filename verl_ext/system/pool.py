@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from verl_ext.core.errors import RunError, UserError
+from verl_ext.system.activity import bounded_waits
 from verl_ext.system.child import Child, frame, receive
 from verl_ext.system.concurrency import together
 
@@ -140,7 +141,8 @@ class ProcessPool:
             raise self._failure
         self._queue.append(call := _Call(request, asyncio.get_running_loop().create_future()))
         self._dispatch()
-        return await call.future
+        with bounded_waits:
+            return await call.future
 
     async def close(self) -> None:
         for keeper in self._keepers:

@@ -88,4 +88,4 @@ class Reward(Section):
     max_concurrency: PositiveInt | None = None
     """Answers, or groups, that are being scored at once, shared out among the rollout workers. Null: no cap."""
     on_failure: Literal["auto", "worst_score", "leave_out"] = "auto"
-    """An answer without a score gets its worst sibling's, or is left out. Auto: left out only after an outage."""
+    """A failed episode scores the lower of 0 and its worst sibling, or is left out. Auto: only after an outage."""

@@ -64,7 +64,7 @@ class Agent(Section):
     timeout_s: PositiveFloat = 60.0
     """Deadline for a tool's call, and for an episode function's work between two replies of the model."""
     max_retries: NonNegativeInt = 2
-    """Further attempts after a missed deadline, a dead process or an outage. Then the episode is left out."""
+    """Further attempts after a missed deadline, a dead process or an outage. Then `reward.on_failure` applies."""
     max_concurrency: PositiveInt = 64
     """Tool calls that a rollout worker runs at once."""
     max_processes: PositiveInt = 256

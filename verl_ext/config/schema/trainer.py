@@ -89,7 +89,7 @@ class Trainer(Section):
     resume_from_path: str | None = None
     """A `global_step_<N>` folder to start from. It implies `resume_mode=resume_path`."""
     allow_changes: Names = []
-    """Keys that may differ from the checkpoint's although they affect results."""
+    """Keys that may differ from the checkpoint's although they affect results; `threads` frees the thread count."""
     overwrite: bool = False
     """Let this run delete what another run wrote to the run folder."""
     max_restarts: NonNegativeInt = 3

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from verl_ext.environments.hosting import host
 from verl_ext.environments.hosting.loading import load_for_threads
 from verl_ext.environments.hosting.requests import Begin
 from verl_ext.system import janitor
+from verl_ext.system.activity import bounded_waits
 from verl_ext.system.forks import START_TIMEOUT_S, ForkServer
 from verl_ext.system.line import Line
 from verl_ext.user_code import Reads, reads_by
@@ -110,7 +111,8 @@ class Session:
         began = time.monotonic()
         try:
             async with asyncio.timeout(self.timeout_s if has_deadline else None):
-                answer = await self._line.ask(request)
+                with bounded_waits if has_deadline and self.timeout_s else nullcontext():
+                    answer = await self._line.ask(request)
         except TimeoutError:
             self._is_interrupted = True
             raise self.overdue(who) from None
