@@ -84,6 +84,8 @@ def unpacked(value: Any) -> Any:
 def as_object(value: Any, column: str, example: str) -> dict[str, Any]:
     if isinstance(value := unpacked(value), dict):
         return value
+    if isinstance(value, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value):  # Arrow's map
+        return dict(value)
     if as_text(value).strip() not in ("", "null"):
         raise BadRow(f"'{column}' must hold named values, such as {example}.")
     return {}

@@ -7,6 +7,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.data.cells import fold
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.template import placeholders
+from verl_ext.data.truths import ANSWER_NAMES, VERL_TRUTH
 
 # Within a tier two matches are ambiguous; a later tier counts only when the earlier ones have none.
 PROMPT_NAMES = [
@@ -15,11 +16,6 @@ PROMPT_NAMES = [
     ("text", "task"),
     ("conversations", "conversation"),
 ]
-ANSWER_NAMES = [
-    ("ground_truth", "reward_model.ground_truth", "answer", "final_answer", "expected_answer", "correct_answer"),
-    ("solution", "target", "label", "output", "expected"),
-]
-VERL_ANSWER = ("reward_model", "ground_truth")
 
 
 def headings(data: ColumnSettings) -> set[str]:
@@ -48,7 +44,7 @@ def find_roles(data: ColumnSettings, file: str, columns: Sequence[str], note: Ca
             raise UserError(f"{file}: the {role} could be in {' or '.join(map(repr, matches))}. Choose with {key}.")
         if not matches and required:
             raise UserError(f"{file}: no column looks like the {role}. {listing} Name it with {key}, or add a header.")
-        note(f"the {role} is column '{matches[0]}'." if matches else f"there is no {role}.")
+        note(f"the {role} is column '{matches[0]}'." if matches else f"there is no {role} column.")
         return matches[0] if matches else None
 
     if not names:
@@ -59,18 +55,31 @@ def find_roles(data: ColumnSettings, file: str, columns: Sequence[str], note: Ca
         key = data.prompt_key or ("prompt" if is_verl and "prompt" in columns else None)
         fields["prompt"] = named(key or guess(PROMPT_NAMES, "prompt", "data.prompt_key", True) or "", "data.prompt_key")
     system = named(data.system_key, "data.system_key") if data.system_key else None
-    needs_answer = data.needs_answer
-    answer: str | None
-    if data.answer_key:
-        answer, _, field = data.answer_key.partition(".")
-        if data.answer_key in columns or not (field and answer in columns):
-            answer, field = named(data.answer_key, "data.answer_key"), ""
-    elif is_verl and ".".join(VERL_ANSWER) not in columns:
-        answer, field = VERL_ANSWER
-    else:
-        answer = guess([*ANSWER_NAMES, ["reward_model"]], "answer", "data.answer_key", needs_answer)
-        field = "ground_truth" if answer in find("reward_model") else ""
     source, extra = (next(iter(find(name)), None) for name in ("data_source", "extra_info"))
+    key = data.answer_key or ""
+    holder, _, field = key.partition(".")
+    answer: str | None
+    if key and find(key):
+        answer, field = named(key, "data.answer_key"), ""
+    elif field and find(holder):
+        answer = named(holder, "data.answer_key")
+    elif is_verl and VERL_TRUTH not in columns:  # `data.answer_key` may be meant for a flat file beside this one
+        answer, field = VERL_TRUTH.split(".")
+    elif key and key != VERL_TRUTH:
+        answer = named(key, "data.answer_key")
+    else:
+        answer = guess([*ANSWER_NAMES, ["reward_model"]], "answer", "data.answer_key", data.needs_answer and not extra)
+        field = "ground_truth" if answer in find("reward_model") else ""
+    place = ".".join(filter(None, [answer, field]))
     # A flat file's answer column with a hole in it is a mistake, whoever scores it.
-    needs_answer |= ".".join(filter(None, [answer, field])) != ".".join(VERL_ANSWER)
-    return ColumnRoles(data, fields, system, answer, field or None, needs_answer, source, extra)
+    needs_answer = data.needs_answer or place not in ("", VERL_TRUTH)
+    searches = fold(place) in ("", VERL_TRUTH)
+    return ColumnRoles(data, fields, system, answer, field or None, needs_answer, searches, source, extra)
+
+
+def require_answer_key(data: ColumnSettings, files: Sequence[ColumnRoles]) -> None:
+    """Files in verl's schema may go without the column, but a name that no file has is a slip."""
+    if data.answer_key and not any(fold(roles.answer_place) == fold(data.answer_key) for roles in files):
+        raise UserError(
+            f"No data file has the column '{data.answer_key}', which data.answer_key names. Check the name."
+        )

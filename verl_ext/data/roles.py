@@ -1,20 +1,14 @@
 """How a row becomes messages, a ground truth and extras, once it is known which column means what."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.config.settings import ColumnSettings
-from verl_ext.data.cells import BadRow, as_object, as_text, decoded, fold, is_null, readable
+from verl_ext.data.cells import BadRow, as_object, as_text, decoded, is_null, readable
 from verl_ext.data.media import refuse_media
 from verl_ext.data.messages import as_messages
 from verl_ext.data.template import fill, render
-
-NUMBER = r"[-+−]?[$€£]?-?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+|/\d+|%)?"
-# The end of a worked solution in the manner of GSM8K, and all that looks like one. Arrow reads these patterns too.
-FINAL_NUMBER = rf"(?:^|\s)#### *({NUMBER})\s*$"
-FINAL_MARK = r"(?:^|\s)#### *\S[^\n]*\s*$"
-INDENTED = re.compile(rf"\n*(\t|  )(?!\s*{NUMBER}\s*$)")
+from verl_ext.data.truths import field_of, flat_truth, is_missing, search_truth
 
 
 @dataclass(frozen=True)
@@ -27,6 +21,8 @@ class ColumnRoles:
     answer_field: str | None
     """Where the answer column holds objects, the key of the truth in them."""
     needs_answer: bool
+    searches_truth: bool
+    """Whether a row without a truth in the answer column may have it under another of the usual names."""
     source: str | None
     extra: str | None
 
@@ -34,6 +30,11 @@ class ColumnRoles:
     def shown(self) -> list[str]:
         """The columns that reach the model."""
         return [*self.fields.values(), *filter(None, [self.system])]
+
+    @property
+    def answer_place(self) -> str:
+        """As `data.answer_key` would name it."""
+        return ".".join(filter(None, [self.answer, self.answer_field]))
 
     def messages(self, row: dict[str, Any]) -> list[dict[str, Any]]:
         for name, value in row.items():
@@ -70,23 +71,23 @@ class ColumnRoles:
         return value
 
     def ground_truth(self, row: dict[str, Any]) -> Any:
-        if self.answer is None:
-            return None
-        if field := self.answer_field:
-            named = as_object(row.get(self.answer), self.answer, f'{{"{field}": "7"}}')
-            key = field if field in named else next((key for key in named if fold(str(key)) == fold(field)), field)
-            value = decoded(named.get(key))
-        else:
-            value = readable(row.get(self.answer), self.answer)
-        if self.needs_answer and not as_text(value).strip():
-            name = f"{self.answer}.{field}" if field else self.answer
-            raise BadRow(f"'{name}' is empty. Fill in the answer or remove the row.")
-        if field or value is None or isinstance(value, bool | list | dict):
-            return value
-        text = as_text(value)
-        if final := re.search(FINAL_NUMBER, text):
-            return final[1].replace(",", "")
-        return text if INDENTED.match(text) else text.strip()
+        return self.find_truth(row)[1]
+
+    def find_truth(self, row: dict[str, Any]) -> tuple[str, Any]:
+        """Its place in the row, and its value."""
+        value = None
+        if self.answer and (field := self.answer_field):
+            value = decoded(field_of(as_object(row.get(self.answer), self.answer, f'{{"{field}": "7"}}'), field))
+        elif self.answer:
+            value = flat_truth(readable(row.get(self.answer), self.answer))
+        if is_missing(value):
+            if self.searches_truth and (found := search_truth(row, (self.fields.get("prompt"), self.system))):
+                return found
+            if self.needs_answer and not self.answer:
+                raise BadRow("no column looks like the answer. Name it with data.answer_key, or remove the row.")
+            if self.needs_answer:
+                raise BadRow(f"'{self.answer_place}' is empty. Fill in the answer or remove the row.")
+        return self.answer_place, value
 
     def data_source(self, value: Any) -> str:
         return as_text(value).strip() or self.settings.data_source or "default"
@@ -97,8 +98,7 @@ class ColumnRoles:
         taken = (prompt, None if self.answer_field else self.answer, self.source, "reward_model")
         others = {key: value for key, value in row.items() if key not in taken}
         if self.extra:
-            own = as_object(others.pop(self.extra, None), self.extra, '{"level": 3}')
-            others |= own
+            others |= as_object(others.pop(self.extra, None), self.extra, '{"level": 3}')
         # A writer that stored the prompt as bytes stores all text so. Other writers' bytes are meant as bytes.
         shown = [row.get(column) for column in self.fields.values()]
         return others if decoded(shown) == shown else decoded(others)

@@ -15,6 +15,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.data.casting import casting_warnings
+from verl_ext.data.columns import require_answer_key
 from verl_ext.data.curriculum import Streaks
 from verl_ext.data.format_1 import Format1Rows
 from verl_ext.data.order import Mixture, Order
@@ -134,6 +135,7 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
     train_rows = Rows(data.training, data, builder, notes, warnings)
     has_val_files = data.validation and data.most_validation_rows != 0
     val_rows = Rows(data.validation, data, builder, notes, warnings) if has_val_files else train_rows
+    require_answer_key(data.columns, train_rows.roles + val_rows.roles)
     train, val = select(train_rows, len(val_rows) if has_val_files else 0, notes)
     if has_val_files and len(val):
         questions = val_rows.texts_of(val).dictionary_encode()

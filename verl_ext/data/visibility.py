@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from verl_ext.data.cells import as_text, decoded, fold, unpacked
-from verl_ext.data.columns import ANSWER_NAMES
 from verl_ext.data.media import is_media_name
 from verl_ext.data.roles import ColumnRoles
+from verl_ext.data.truths import ANSWER_NAMES
 
 SYSTEM = re.compile(r"(system|sys)(_?(prompt|message|instruction))?")
 PART_OF_TASK = re.compile(

@@ -1,0 +1,79 @@
+"""Where a row may have its ground truth, and how a flat file's answer becomes one."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from verl_ext.data.cells import BadRow, as_text, decoded, fold, is_null, readable, unpacked
+
+VERL_TRUTH = "reward_model.ground_truth"
+# Within a tier two matches are ambiguous; a later tier counts only when the earlier ones have none.
+ANSWER_NAMES = [
+    (VERL_TRUTH,),
+    ("ground_truth", "answer", "final_answer", "expected_answer", "correct_answer"),
+    ("solution", "target", "label", "output", "expected"),
+]
+HOLDERS = ("reward_model", "extra_info")
+"""The columns whose fields may be a truth."""
+_PLACES = [
+    ANSWER_NAMES[0],
+    [f"reward_model.{name}" for name in ANSWER_NAMES[1]],
+    ANSWER_NAMES[1],
+    [f"extra_info.{name}" for name in ANSWER_NAMES[1]],
+    [f"reward_model.{name}" for name in ANSWER_NAMES[2]],
+    ANSWER_NAMES[2],
+]
+TIER_OF_PLACE = {place: tier for tier, places in enumerate(_PLACES) for place in places}
+"""By `column` or `column.field`, in the order in which a row is searched."""
+
+NUMBER = r"[-+−]?[$€£]?-?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+|/\d+|%)?"
+# The end of a worked solution in the manner of GSM8K, and all that looks like one. Arrow reads these patterns too.
+FINAL_NUMBER = rf"(?:^|\s)#### *({NUMBER})\s*$"
+FINAL_MARK = r"(?:^|\s)#### *\S[^\n]*\s*$"
+INDENTED = re.compile(rf"\n*(\t|  )(?!\s*{NUMBER}\s*$)")
+
+
+def is_missing(value: Any) -> bool:
+    """An empty list, 0 and false are answers."""
+    return is_null(value) or (isinstance(value, str | bytes) and not as_text(value).strip())
+
+
+def flat_truth(value: Any) -> Any:
+    if value is None or isinstance(value, bool | list | dict):
+        return value
+    text = as_text(value)
+    if "####" in text and (final := re.search(FINAL_NUMBER, text)):
+        return final[1].replace(",", "")
+    return text if INDENTED.match(text) else text.strip()
+
+
+def field_of(named: Any, field: str) -> Any:
+    """In any letter case. A dot leads into a nested object, unless a key has it."""
+    if not isinstance(named, dict):
+        return None
+    key = field if field in named else next((key for key in named if fold(str(key)) == fold(field)), None)
+    if key is not None or "." not in field:
+        return named.get(key)
+    outer, _, inner = field.partition(".")
+    return field_of(unpacked(field_of(named, outer)), inner)
+
+
+def search_truth(row: dict[str, Any], excluded: Collection[str | None]) -> tuple[str, Any] | None:
+    """The place and the value of the answer that the row has under one of the usual names."""
+    values: dict[str, Any] = {}
+    for column, value in row.items():
+        if fold(str(column)) in HOLDERS and isinstance(named := unpacked(value), dict):
+            values |= {f"{column}.{key}": item for key, item in named.items()}
+        elif column not in excluded:
+            values[str(column)] = value
+    tiers = {
+        place: TIER_OF_PLACE[fold(place)]
+        for place, value in values.items()
+        if fold(place) in TIER_OF_PLACE and not is_missing(value)
+    }
+    if not tiers:
+        return None
+    place, *others = (place for place, tier in tiers.items() if tier == min(tiers.values()))
+    if others:
+        raise BadRow(f"the answer could be in '{place}' or '{others[0]}'. Choose with data.answer_key.")
+    return place, decoded(values[place]) if fold(place) == VERL_TRUTH else flat_truth(readable(values[place], place))
