@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import re
-import zipfile
 
 import fsspec
 import pyarrow as pa
@@ -27,6 +26,7 @@ from tests.data_files import (
     verl_row,
     write,
 )
+from tests.workbooks import workbook
 from verl_ext.core.errors import UserError
 from verl_ext.data.stream import open_data
 from verl_ext.data.table import MAX_ROW_BYTES
@@ -45,32 +45,6 @@ def arrow(rows, new=pa.ipc.new_stream):
     table, sink = pa.Table.from_pylist(rows), io.BytesIO()
     with new(sink, table.schema) as writer:
         writer.write_table(table)
-    return sink.getvalue()
-
-
-def workbook(**sheets):
-    """The least that counts as an .xlsx file."""
-
-    def cell(value):
-        if isinstance(value, str):
-            return f'<c t="inlineStr"><is><t xml:space="preserve">{value}</t></is></c>'
-        return f'<c t="d"><v>{value}</v></c>' if isinstance(value, datetime.date) else f"<c><v>{value}</v></c>"
-
-    office = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
-    link = f'<Relationship Id="{{0}}" Type="{office}/{{1}}" Target="{{2}}"/>'.format
-    entries = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
-    links = "".join(link(name, "worksheet", f"worksheets/{name}.xml") for name in sheets)
-    parts = {
-        "_rels/.rels": f"<Relationships>{link('book', 'officeDocument', 'xl/workbook.xml')}</Relationships>",
-        "xl/workbook.xml": f'<workbook xmlns:r="{office}"><sheets>{entries}</sheets></workbook>',
-        "xl/_rels/workbook.xml.rels": f"<Relationships>{links}</Relationships>",
-    }
-    for name, grid in sheets.items():
-        rows = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in grid)
-        parts[f"xl/worksheets/{name}.xml"] = f"<worksheet><sheetData>{rows}</sheetData></worksheet>"
-    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
-        for name, text in parts.items():
-            archive.writestr(name, text)
     return sink.getvalue()
 
 

@@ -11,6 +11,7 @@ from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, expand
 # A list of exceptions, so that a new setting is guarded until someone decides otherwise.
 FREE_TO_CHANGE = expand(
     "data.{train_files,val_files,val_max_samples,gen_batch_size,dataloader_num_workers,transform.path}",
+    "data.allow_values",  # the fingerprint of the rows shows what it changes
     f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing,lora.merge}}",
     f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,ulysses_*,checkpoint.*}}",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",

@@ -72,6 +72,7 @@ class Inputs(Resolved):
                 **{key: getattr(data, key) for key in keys},
                 needs_answer=not own_reward or any(part.path is None for part in reward.functions.values()),
                 prefills=bool(prefills),
+                allowed_values=tuple(data.allow_values),
             ),
             prompts=s.PromptSettings(
                 model=self.model,

@@ -54,6 +54,8 @@ class ColumnSettings(Settings):
     needs_answer: bool
     prefills: bool = False
     """Whether a prompt may end with the beginning of the assistant's turn."""
+    allowed_values: tuple[str, ...] = ()
+    """The kinds of value that are meant, though a spreadsheet program could have made them."""
 
 
 class Casting(Settings):

@@ -38,7 +38,7 @@ class Format1Rows(Rows):
 
 
 def _stripped(table: Table) -> Table:
-    if table.encoded or not table.lines:  # not CSV
+    if not table.is_grid:
         return table
     columns = [pa.array([cell.strip() for cell in cells.to_pylist()], cells.type) for cells in table.arrow.columns]
     return replace(table, arrow=pa.table(columns, table.arrow.column_names))

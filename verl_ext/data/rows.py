@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from verl_ext.data.digest import table_digest
 from verl_ext.data.messages import as_messages
 from verl_ext.data.readers.files import read_tables
 from verl_ext.data.roles import ColumnRoles
+from verl_ext.data.sheets.review import reviewed
 from verl_ext.data.table import BATCH_ROWS, Table, is_filled, matches, turns_of
 from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.template import labels, placeholders, render
@@ -40,13 +41,16 @@ class Rows:
     ) -> None:
         """Read the files and refuse faulty rows. What many shards have in common is said once, of the first."""
         self.settings, self.builder = settings, builder
-        self.tables = read_tables(sources, headings(settings.columns), notes)
-        self.starts = [0, *accumulate(map(len, self.tables))]
+        self.tables: list[Table] = []
+        self.roles: list[ColumnRoles] = []
+        self.starts = [0]
         noted: dict[str, str] = {}
         warned: dict[str, str] = {}
-        self.roles = [
-            self._inspect(table, start, noted, warned) for table, start in zip(self.tables, self.starts, strict=False)
-        ]
+        for table in read_tables(sources, headings(settings.columns), notes):
+            table, roles = self._inspect(table, self.starts[-1], noted, warned)
+            self.tables.append(table)
+            self.roles.append(roles)
+            self.starts.append(self.starts[-1] + len(table))
         notes += [f"{place}: {text}" for text, place in noted.items()]
         warnings += [f"{place}: {text}" for text, place in warned.items()]
         digests = (
@@ -55,11 +59,14 @@ class Rows:
         )
         self.digest = hashlib.sha256(b"".join(digests)).digest()
 
-    def _inspect(self, table: Table, start: int, notes: dict[str, str], warnings: dict[str, str]) -> ColumnRoles:
+    def _inspect(
+        self, table: Table, start: int, notes: dict[str, str], warnings: dict[str, str]
+    ) -> tuple[Table, ColumnRoles]:
         transformed = self.builder.code is not None
         first = self.builder.transform(table.row(0), 0, start, table.where(0))
         columns = list(first) if transformed else table.arrow.column_names
         roles = find_roles(self.settings.columns, table.name, columns, lambda text: notes.setdefault(text, table.name))
+        table = reviewed(table, roles, notes)
         for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
         if not transformed:  # a transform may mend what would be refused here
@@ -71,7 +78,7 @@ class Rows:
         with suppress(BadRow):  # building the prompt reports it
             for text in unseen_notes(roles, samples):
                 notes.setdefault(text, table.name)
-        return roles
+        return table, roles
 
     def __len__(self) -> int:
         return self.starts[-1]

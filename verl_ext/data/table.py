@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,18 @@ TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB. Sho
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH} levels. Flatten them."
 
 
+class OddCell(NamedTuple):
+    """What a workbook says of a cell, and the cell's text in the table does not."""
+
+    kind: Literal["error", "formula", "date", "rounded"]
+    """A `formula` is one without a result."""
+    text: str
+
+
 @dataclass(frozen=True)
 class Table:
+    """The rows of one file, with the place of each for messages."""
+
     name: str
     arrow: pa.Table
     lines: Sequence[int] | None = None
@@ -26,12 +36,26 @@ class Table:
     """Cells hold JSON text, since a JSON column need not have one type. Null means that the key was absent."""
     unit: str = "line"
     """What `lines` counts: a spreadsheet has rows."""
+    odd_cells: dict[tuple[int, str], OddCell] = field(default_factory=dict)
+    """By line and column. A row of nothing but errors counts as blank, and is only here."""
 
     def __len__(self) -> int:
         return self.arrow.num_rows
 
+    @property
+    def is_grid(self) -> bool:
+        """Whether it was read from a CSV file or a workbook, so that every cell is text."""
+        return bool(self.lines) and not self.encoded
+
+    def line(self, index: int) -> int:
+        return self.lines[index] if self.lines else index + 1
+
     def where(self, index: int) -> str:
-        return f"{self.name}, {self.unit} {self.lines[index]}" if self.lines else f"{self.name}, row {index + 1}"
+        return f"{self.name}, {self.unit if self.lines else 'row'} {self.line(index)}"
+
+    def odd(self, column: str, kind: str) -> dict[int, str]:
+        """By line, the texts of a column's odd cells of one kind."""
+        return {line: cell.text for (line, name), cell in self.odd_cells.items() if (name, cell.kind) == (column, kind)}
 
     def row(self, index: int) -> dict[str, Any]:
         row = self.arrow.slice(index, 1).to_pylist()[0]
@@ -65,6 +89,11 @@ def is_list(kind: pa.DataType) -> bool:
 def matches(cells: pa.Array, pattern: str) -> int:
     """How many cells are text in which the pattern occurs."""
     return pc.match_substring_regex(cells, pattern).true_count if is_text(cells.type) else 0
+
+
+def full_matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
+    """For each text, whether the pattern is all of it but the space around it."""
+    return pc.match_substring_regex(cells, rf"^\s*(?:{pattern})\s*$").to_numpy()
 
 
 def is_filled(cells: pa.Array) -> bool:

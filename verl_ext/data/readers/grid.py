@@ -32,7 +32,8 @@ def header_candidates(records: Iterable[Record], headings: Collection[str]) -> I
 def tabulate(name: str, records: Iterator[Record], skip: int, notes: list[str], delimiter: str | None) -> Table:
     """Every cell stays a string, so that `007` and `1/2` are kept as typed. A spreadsheet has no delimiter."""
     unit = "line" if delimiter else "row"
-    header_line, header = next(islice(records, skip, None), (0, []))
+    titles = [_filled(cells) for _, cells in islice(records, skip)]
+    header_line, header = next(records, (0, []))
     header = [cell.strip() for cell in header]
     if skip:
         notes.append(f"{name}: took {unit} {header_line} as the header and skipped what is above it.")
@@ -41,10 +42,13 @@ def tabulate(name: str, records: Iterator[Record], skip: int, notes: list[str], 
         raise UserError(f"{name}, {unit} {header_line}: two columns are named '{twice[0]}'. Rename one.")
     columns: dict[int, list[str]] = {index: [] for index, cell in enumerate(header) if cell}
     lines = []
-    width = max(columns, default=0) + 1
+    leftmost, width = min(columns, default=0), max(columns, default=0) + 1
     for line, cells in records:
         stripped = [cell.strip() for cell in cells]
-        if stripped == header:  # files that were joined end to end
+        if titles and _filled(cells) in titles:  # printed pages, or files that were joined end to end
+            continue
+        first = stripped[leftmost] if leftmost < len(stripped) else ""
+        if len(first) < 100 and fold(first) in names and _repeats_header(f"{name}, {unit} {line}", stripped, header):
             continue
         if any(stripped[width:]):
             quoting = f", and put double quotes around a value that contains {delimiter!r}" if delimiter else ""
@@ -57,3 +61,16 @@ def tabulate(name: str, records: Iterator[Record], skip: int, notes: list[str], 
             column.append(cells[index] if index < len(cells) else "")
     arrays = {header[index]: pa.array(column, pa.large_string()) for index, column in columns.items()}
     return Table(name, pa.table(arrays), lines, unit=unit)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _repeats_header(where: str, cells: list[str], header: list[str]) -> bool:
+    found, names = ([fold(cell) for cell in _filled(row)] for row in (cells, header))
+    if sorted(found) != sorted(names):
+        return False
+    if found != names:
+        raise UserError(f"{where}: the header comes again, in another order. Save each part in a file of its own.")
+    return True

@@ -3,18 +3,20 @@
 import datetime
 import io
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.cells import as_text, fold
+from verl_ext.data.cells import as_text
+from verl_ext.data.readers.formulas import Found, failed_formulas
 from verl_ext.data.readers.grid import NO_RANK, Record, header_candidates, tabulate
-from verl_ext.data.table import Table
+from verl_ext.data.table import OddCell, Table
 
 
 def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[str]) -> Table:
-    book = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
+    book = CalamineWorkbook.from_filelike(io.BytesIO(content := file.read()))
     grids = {
         sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
         for sheet in book.sheets_metadata
@@ -31,14 +33,32 @@ def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[s
     if len(sheets) > 1:
         notes.append(f"{name}: read the sheet '{title}'.")
     header_row, header = sheets[title][skip]
-    for number, row in enumerate(grids[title][header_row:], header_row + 1):
-        for heading, cell in zip(header, row, strict=True):
-            if isinstance(cell, datetime.date | datetime.time | datetime.timedelta) and fold(heading) in headings:
-                raise UserError(
-                    f"{name}, row {number}: '{heading}' holds the date or time {cell}, which is what a spreadsheet "
-                    "makes of 1/2 or 3:4. Format the column as text, and type the value again."
-                )
-    return tabulate(name, iter(sheets[title]), skip, notes, None)
+    found = _converted(grids[title]) | failed_formulas(content, title)
+    odd_cells = {
+        (row, header[column].strip()): cell
+        for (row, column), cell in found.items()
+        if row > header_row and column < len(header)
+    }
+    table = tabulate(name, iter(sheets[title]), skip, notes, None)
+    if not len(table) and odd_cells:
+        (row, heading), cell = min(odd_cells.items())
+        raise UserError(
+            f"{name}, row {row}: '{heading}' holds {cell.text:.80} in place of a value, and no row has any. "
+            "Open the file in a spreadsheet program, mend or recalculate it, and save it."
+        )
+    return replace(table, odd_cells=odd_cells)
+
+
+def _converted(grid: list[list[Any]]) -> Found:
+    """Dates and times, and numbers with more digits than a spreadsheet keeps. A round one such as 1E+20 lost none."""
+    found: Found = {}
+    for number, row in enumerate(grid, 1):
+        for column, cell in enumerate(row):
+            if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
+                found[number, column] = OddCell("date", _text(cell))
+            elif isinstance(cell, float) and abs(cell) >= 1e15 and cell != float(f"{cell:.5g}"):
+                found[number, column] = OddCell("rounded", _text(cell))
+    return found
 
 
 def _records(grid: list[list[Any]]) -> list[Record]:

@@ -1,0 +1,1 @@
+"""What spreadsheet programs do to data, in workbooks and in the CSV and TSV files that they export."""

@@ -1,0 +1,151 @@
+"""Refuses what a spreadsheet program puts in the place of a value: an error, a date, or a rounded number."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from verl_ext.core.errors import UserError
+from verl_ext.data.table import Table, full_matches
+
+ERROR = (
+    r"#[¡¿]?\p{Lu}[\p{Lu}/0._ ]{1,14}[!?]|#(?:N/[ABD]|NV|Н/Д|GETTING_DATA|NAME)"
+    r"|(?:Err|Fehler|Erreur) ?: ?[57]\d\d|#{3,}"
+)
+"""In the languages of Excel, LibreOffice and Google Sheets. #### is a value for which its column was too narrow."""
+
+_MONTH = (
+    "(?i:jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec|mrz|mär|mai|okt|dez|janv|févr|mars|avr|juin|juil|août|déc"
+    "|ene|abr|ago|dic|fev|gen|mag|giu|lug|ott|mrt|mei)"
+)
+_SHORT_DATE = rf"\d\d?(?:[-/]|\. ?){_MONTH}\.?(?:-\d{{2,4}})?|{_MONTH}\.?-\d{{1,4}}|\d\d?月\d\d?日"
+_CLOCK = r"(?:\d+ days?, )?\d{1,4}(?::\d\d){1,2}(?:\.\d+)?(?: ?[AP]M)?|PT\d+H\d+M[\d.]+S"
+_FULL_DATE = (
+    rf"(?:\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?/\d\d?/(?:\d\d){{1,2}}|\d\d?[-.]\d\d?[-.]\d{{4}})(?:[ T](?:{_CLOCK}))?"
+)
+_SPELLED_DATE = rf"(?:\d\d?\w* )?{_MONTH}\w*\.?(?: \d+\w*,?){{0,2}}"
+_NUMBER = r"-?[\d.,]+(?:[/:]\d+)?%?"
+_PADDED = re.compile(r"(?:^|:)0\d|^PT|day")
+"""3:4 comes back as 3:04. A ratio such as 3:10 comes back as it was typed."""
+
+_ASKS_FOR_DATE = re.compile(
+    r"\bwhen (?:is|was|are|were|did|does|do|will)\b|\b(?:what|which) (?:day|month)\b|\bdates?\b|birthday", re.IGNORECASE
+)
+_ASKS_FOR_TIME = re.compile(r"\b(?:when|time|clock|hours?|minutes?)\b|\d ?[ap]\.?m\b|\d:\d\d", re.IGNORECASE)
+_OF_CALENDARS = re.compile(r"\b(?:day|week|month|year|date|time|hour|minute|tomorrow|yesterday)s?\b", re.IGNORECASE)
+_OF_FRACTIONS = re.compile(
+    r"(?<![\d/])\d+ ?/ ?\d+(?![\d/])|\\d?frac|\b(?:fraction|ratios?\b|odds|probability|simplif|reduce|divide)",
+    re.IGNORECASE,
+)
+_DATE_COLUMN = 0.8
+"""The share of dates and times from which a column is taken to be about them."""
+
+_SCIENTIFIC = r"-?\d(?:[.,]\d+)?E\+0*(?:1[1-9]|[2-9]\d|[1-3]\d\d)"
+_SHOWN_DIGITS = 6
+"""Excel shows so many of a whole number with 12 digits or more."""
+
+_RETYPE = "Format the column as text, and type or import the value again."
+_PROBLEMS = {
+    "errors": "the spreadsheet error {}. Mend the cell in the spreadsheet, or remove the row.",
+    "dates": f"the date or time {{}}, which is what a spreadsheet makes of 1/2 or 3:4. {_RETYPE}",
+    "rounded": f"the rounded number {{}}, which is what a spreadsheet makes of a long whole number. {_RETYPE}",
+}
+
+
+def check_values(table: Table, columns: list[str], shown: list[str], allowed: Collection[str]) -> Table:
+    """`columns` are those that are used, and `shown` those of them that make the question."""
+    for column in columns:
+        if "errors" in allowed:
+            table = _with_errors_as_text(table, column)
+        elif formulas := table.odd(column, "formula"):
+            line, formula = min(formulas.items())
+            raise UserError(
+                f"{table.name}, row {line}: '{column}' holds the formula {formula:.80} without its result. "
+                "Open the file in a spreadsheet program, recalculate and save it, or write values in place of formulas."
+            )
+        searches = {
+            "errors": _errors(table, column),
+            "dates": _dates(table, column, shown),
+            "rounded": _rounded(table, column),
+        }
+        for kind, search in searches.items():
+            if kind not in allowed and (found := sorted(search)):
+                line, value = found[0]
+                others = f" {len(found) - 1} more row(s) are like it." if found[1:] else ""
+                raise UserError(
+                    f"{table.name}, {table.unit} {line}: '{column}' holds {_PROBLEMS[kind].format(f'{value:.80}')}"
+                    f"{others} If such values are meant, set {allowing(kind, allowed)}."
+                )
+    return table
+
+
+def allowing(kind: str, allowed: Collection[str]) -> str:
+    return f"'data.allow_values=[{','.join([*allowed, kind])}]'"
+
+
+def _cells(table: Table, column: str, pattern: str) -> Iterator[tuple[int, str]]:
+    """The line and text of each cell that is written so."""
+    for index in np.flatnonzero(full_matches(table.arrow[column], pattern)).tolist():
+        yield table.line(index), table.arrow[column][index].as_py().strip()
+
+
+def _share(table: Table, column: str, pattern: str, among: np.ndarray | bool = True) -> float:
+    """Of the filled cells."""
+    cells = table.arrow[column]
+    return (full_matches(cells, pattern) & among).sum() / max((~full_matches(cells, "") & among).sum(), 1)
+
+
+def _errors(table: Table, column: str) -> Iterator[tuple[int, str]]:
+    yield from table.odd(column, "error").items()
+    yield from _cells(table, column, ERROR)
+
+
+def _with_errors_as_text(table: Table, column: str) -> Table:
+    if not (errors := table.odd(column, "error")):
+        return table
+    texts = [errors.get(table.line(index), text) for index, text in enumerate(table.arrow[column].to_pylist())]
+    position = table.arrow.column_names.index(column)
+    return replace(table, arrow=table.arrow.set_column(position, column, pa.array(texts, pa.large_string())))
+
+
+def _dates(table: Table, column: str, shown: list[str]) -> Iterator[tuple[int, str]]:
+    """A date is meant if its question asks for one, or if the column is one of dates and the question allows it."""
+    cells, any_date = table.arrow[column], f"{_SHORT_DATE}|{_CLOCK}|{_FULL_DATE}"
+    if not (is_date := full_matches(cells, any_date)).any():
+        return
+    is_date_column = len(table) > 1 and _share(table, column, f"{any_date}|{_SPELLED_DATE}") >= _DATE_COLUMN
+    is_among_numbers, date_cells = _share(table, column, _NUMBER, among=~is_date) > 0.5, table.odd(column, "date")
+    questions = [table.arrow[name] for name in shown if name != column]
+    mentions_fractions = np.zeros(len(table), bool)
+    for texts in questions if is_date_column else ():  # which spares Python most rows of a large set of dates
+        mentions_fractions |= full_matches(texts, r"(?is:.*(?:/|frac|ratio|odds|probability|simplif|reduce|divide).*)")
+    for index in np.flatnonzero(is_date & mentions_fractions if is_date_column else is_date).tolist():
+        line, text = table.line(index), cells[index].as_py().strip()
+        question = "\n".join(texts[index].as_py() for texts in questions)
+        is_of_fractions, is_clock = _OF_FRACTIONS.search(question), re.fullmatch(_CLOCK, text)
+        if is_clock and not _PADDED.search(text):
+            is_meant = True
+        elif is_date_column:
+            is_meant = not is_of_fractions or bool(_OF_CALENDARS.search(question) or _ASKS_FOR_DATE.search(question))
+        elif is_clock:
+            is_meant = not is_of_fractions and bool(_ASKS_FOR_TIME.search(question))
+        else:  # people write whole dates themselves, so among words one is no sign of a spreadsheet
+            is_typed = re.fullmatch(_FULL_DATE, text) and line not in date_cells
+            is_meant = bool(_ASKS_FOR_DATE.search(question) or (is_typed and not (is_of_fractions or is_among_numbers)))
+        if not is_meant:
+            yield line, text
+
+
+def _rounded(table: Table, column: str) -> Iterator[tuple[int, str]]:
+    yield from table.odd(column, "rounded").items()
+    if not (found := list(_cells(table, column, _SCIENTIFIC))):
+        return
+    others = ~full_matches(table.arrow[column], _SCIENTIFIC)
+    is_among_integers = _share(table, column, r"-?\d+", among=others) > 0.5
+    for line, text in found:
+        mantissa, _, exponent = text.partition("E+")
+        digits = sum(map(str.isdigit, mantissa))
+        if digits <= int(exponent) and (digits >= _SHOWN_DIGITS or is_among_integers):
+            yield line, text
