@@ -173,6 +173,8 @@ class Inputs(Resolved):
             in_process=agent.in_process,
             prompts=self.data.prompts,
             response_length=self.config.data.max_response_length,
+            stop=tuple(self.config.rollout.stop),
+            stop_ids=tuple(self.config.rollout.stop_token_ids),
         )
 
     @property

@@ -212,6 +212,9 @@ class AgentSettings(Settings):
     prompts: PromptSettings
     response_length: int
     """Tokens after a prompt, whoever wrote them."""
+    stop: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] = ()
+    """The run's, besides the model's own."""
 
 
 class RolloutSettings(Settings):

@@ -34,6 +34,8 @@ class Task:
     """The prompt, if the row has it as text and not as messages."""
     record: str | None = None
     """In a replay, what came from outside the policy when this draw was first played."""
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template: the row's `chat_template_kwargs` over the run's."""
 
     @property
     def where(self) -> str:

@@ -3,6 +3,8 @@
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -1,22 +1,33 @@
 """From messages to text and tokens: a whole prompt, or what follows a turn that the model has sampled."""
 
+import re
+from functools import cached_property
 from typing import Any
 
 from verl_ext.config.settings import PromptSettings
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import BadRow
+from verl_ext.data.long_text import WindowedTokenizer
+from verl_ext.data.rendering import SYSTEM_ROLES, Message, Renderer, WriteCall
+from verl_ext.data.template_variables import RESERVED
 from verl_ext.data.tokenizer import fixed_date
+from verl_ext.data.turn_ends import TurnEnds
 
-Message = dict[str, Any]
-_MARK = "Q7turnends7Q"
+Variables = dict[str, Any] | None
+"""A row's, for the template. They go over the run's."""
+_MARK, _NEWS = "Q7turnends7Q", "Q7news7Q"
 _QUESTION = {"role": "user", "content": "?"}
+_ANSWER = {"role": "assistant", "content": _MARK}
 
 
 class ChatTemplate:
-    def __init__(self, settings: PromptSettings, tokenizer: Any) -> None:
+    """The policy's template with the run's options. Where a method takes a `limit`, tokens far over it are None."""
+
+    def __init__(self, settings: PromptSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
         self.tokenizer, self.is_used = tokenizer, bool(tokenizer.chat_template) and settings.chat is not False
+        self._renderer, self._windows = Renderer(tokenizer, self.is_used, write_call), WindowedTokenizer(tokenizer)
         self._options = {"add_generation_prompt": True} | fixed_date(settings.template_date)
-        self._options |= settings.template_variables | {"tokenize": False}
+        self._options |= settings.template_variables
         if (settings.chat or settings.casting) and not self.is_used:
             cause = "data.apply_chat_template is true" if settings.chat else "An agent's turns need a chat template"
             raise UserError(
@@ -24,51 +35,95 @@ class ChatTemplate:
                 "Unset it, or give one in actor_rollout_ref.model.custom_chat_template."
             )
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, prefills: bool = False) -> str:
-        if not self.is_used:
-            return "\n\n".join(message["content"] for message in messages)
-        options = self._options | ({"tools": tools} if tools else {})
-        if prefills:
+    def render(
+        self, messages: list[Message], tools: list[Any] | None = None, variables: Variables = None, made_up: int = 0
+    ) -> str:
+        """If the assistant's turn ends the messages, it is left open for the model to go on with."""
+        options = self._options | (variables or {}) | ({"tools": tools} if tools else {})
+        if len(messages) > made_up and messages[-1]["role"] == "assistant":
             options |= {"add_generation_prompt": False, "continue_final_message": True}
+        text = self._renderer.render(messages, options, made_up)
         try:
-            return self.tokenizer.apply_chat_template(messages, **options)
-        except Exception as error:  # templates raise whatever they like
-            raise BadRow(f"the chat template fails: {error}. Fix the messages or the template.") from None
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRow("the prompt holds half of a Unicode surrogate pair. Remove that character.") from None
+        return text
+
+    def render_closed(self, messages: list[Message]) -> str:
+        """As a finished conversation, whatever the template leaves out."""
+        return self._renderer.render(messages, self._options | {"add_generation_prompt": False}, len(messages))
 
     def encode(
-        self, messages: list[Message], tools: list[Any] | None = None, prefills: bool = False
-    ) -> tuple[str, list[int]]:
-        text = self.render(messages, tools, prefills)
-        if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
-            raise BadRow("the prompt holds half of a Unicode surrogate pair. Remove that character.")
-        # A template writes its own special tokens; letting the tokenizer add them too would double the BOS.
-        has_specials = self.is_used or text.startswith(self.tokenizer.bos_token or "\0")
-        ids = self.tokenizer.encode(text, add_special_tokens=not has_specials, verbose=False)
-        if not ids:
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        variables: Variables = None,
+        limit: int = 2**62,
+    ) -> tuple[str, list[int] | None]:
+        text = self.render(messages, tools, variables)
+        ids = self._windows.unless_far_over(text, limit, self._needs_specials(text))
+        if ids == []:
             raise BadRow("the prompt has no tokens after templating. Fix the row or the template.")
         return text, ids
+
+    def ends_of(self, text: str, first: int, last: int) -> list[int]:
+        """So many of a prompt's first tokens, and so many of its last."""
+        specials = self._needs_specials(text)
+        return self._windows.first(text, first, specials) + self._windows.last(text, last, specials)
+
+    def _needs_specials(self, text: str) -> bool:
+        """A template writes its own special tokens; letting the tokenizer add them too would double the BOS."""
+        return not (self.is_used or text.startswith(self.tokenizer.bos_token or "\0"))
 
     def ignores(self, tools: list[Any]) -> bool:
         return self.render([_QUESTION], tools) == self.render([_QUESTION])
 
-    def sequel(
-        self, turn: Message, last_token: int, messages: list[Message], stop_ids: tuple[int, ...]
-    ) -> tuple[str, list[int]]:
+    def ignores_variable(self, name: str) -> bool:
+        return name not in RESERVED and not self._renderer.mentions(rf"\b{re.escape(name)}\b")
+
+    @cached_property
+    def turn_ends(self) -> TurnEnds:
+        try:
+            closing = self.render_closed([_QUESTION, _ANSWER]).partition(_MARK)[2]
+            before_user = self._after(_ANSWER, [_QUESTION | {"content": _NEWS}], None).partition(_NEWS)[0]
+        except BadRow:  # it needs a row's variables, or cannot render an episode at all, which `following` reports
+            closing = before_user = ""
+        return TurnEnds(self.tokenizer, closing, before_user)
+
+    def following(
+        self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...], variables: Variables = None
+    ) -> str | None:
         """The close of a sampled turn, the messages that follow it, and the opening of the next.
 
         They are rendered after a made-up turn, since a template may rewrite real ones, as by dropping their thinking.
+        None if the template moves a system message up, so that the conversation must be rendered anew.
         """
-        text = self._after_calls(turn, messages, stop_ids)
-        if text is None:
-            text = self._after({"role": "assistant", "content": _MARK}, messages)
-        ending = self.tokenizer.decode([last_token]) if last_token in stop_ids else ""
-        is_closed = bool(ending) and text.lstrip().startswith(ending)
-        text = text.lstrip() if is_closed else text
-        # The sampled end of the turn is encoded too, so that what follows is not taken for the start of a text.
-        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return text, ids[1:] if is_closed and ids[0] == last_token else ids
+        marked = [
+            message | {"content": _NEWS} if message["content"].strip() and not message.get("tool_calls") else message
+            for message in messages
+        ]
+        count = sum(message["content"] == _NEWS for message in marked)
+        probe = self._after_calls(turn, marked, stop_ids, variables)
+        if probe is not None and probe.count(_NEWS) >= count:
+            return self._after_calls(turn, messages, stop_ids, variables)
+        if self._after(_ANSWER, marked, variables).count(_NEWS) >= count:
+            return self._after(_ANSWER, messages, variables)
+        if any(message["role"] in SYSTEM_ROLES for message in messages):
+            return None
+        raise BadRow("the chat template puts a message before the turn that it follows. Give one that keeps the order.")
 
-    def _after_calls(self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...]) -> str | None:
+    def encode_following(self, text: str, covered: int, limit: int) -> list[int] | None:
+        """Without the first `covered` characters, which the model has sampled."""
+        # They are encoded too, so that what follows is not taken for the start of a text.
+        sampled = self._windows.whole(text[:covered])
+        ids = self._windows.unless_far_over(text, limit + len(sampled))
+        if ids is None or ids[: len(sampled)] == sampled:
+            return ids and ids[len(sampled) :]
+        return self._windows.whole(text[covered:])
+
+    def _after_calls(
+        self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...], variables: Variables
+    ) -> str | None:
         """Some templates want a call before a result, and close such a turn in another way."""
         results = [message for message in messages if message["role"] == "tool"]
         if not results:
@@ -80,15 +135,15 @@ class ChatTemplate:
             function = {"name": name, "arguments": {"text": _MARK}}
             calls.append({"id": result.get("tool_call_id", "0" * 9), "type": "function", "function": function})
         try:
-            text = self._after({"role": "assistant", "content": "", "tool_calls": calls}, messages, len(calls))
+            text = self._after(_ANSWER | {"content": "", "tool_calls": calls}, messages, variables, len(calls))
         except BadRow:
             return None
-        closings = [at for token in stop_ids if (at := text.find(self.tokenizer.decode([token]))) >= 0]
+        ends = [*(self.tokenizer.decode([token]) for token in stop_ids), self.turn_ends.end.strip()]
+        closings = [at for end in ends if end and (at := text.find(end)) >= 0]
         return text[min(closings) :] if closings else None
 
-    def _after(self, turn: Message, messages: list[Message], marks: int = 1) -> str:
-        prefills = bool(messages) and messages[-1]["role"] == "assistant"
-        pieces = self.render([_QUESTION, turn, *messages], prefills=prefills).split(_MARK, marks)
+    def _after(self, turn: Message, messages: list[Message], variables: Variables, marks: int = 1) -> str:
+        pieces = self.render([_QUESTION, turn, *messages], None, variables, made_up=2).split(_MARK, marks)
         if len(pieces) == 1:
             raise BadRow("the chat template leaves out the assistant's earlier turns. Give one that keeps them.")
         return pieces[-1]

@@ -13,7 +13,7 @@ ROLES = {
 }
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
-SPELLED_OUT = r"""^\s*\[?\s*\{\s*['"]"""
+SPELLED_OUT = r"""^\s*(?:\[\s*)?\{\s*['"]"""
 """How a conversation starts that was saved as text. Arrow and Python both read this pattern."""
 SURELY_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 
@@ -70,6 +70,8 @@ def as_message(entry: Any, column: str) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise BadRow(f"'{column}' has 'tool_calls' that are no list.")
         fields["tool_calls"], content = list(map(_call, without_nulls(calls))), content or ""
+    elif isinstance(fields.get("tool_calls"), str):  # an empty list, saved as text
+        del fields["tool_calls"]
     if not isinstance(role, str) or not isinstance(content, str):
         raise BadRow(f"'{column}' must be text, or a list of messages whose 'role' and 'content' are text.")
     for name, value in fields.items():

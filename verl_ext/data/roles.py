@@ -7,6 +7,7 @@ from verl_ext.config.settings import ColumnSettings
 from verl_ext.data.cells import BadRow, as_object, as_text, decoded, is_null, readable
 from verl_ext.data.media import refuse_media
 from verl_ext.data.messages import as_messages
+from verl_ext.data.rendering import SYSTEM_ROLES
 from verl_ext.data.template import fill, render
 from verl_ext.data.truths import field_of, flat_truth, is_missing, search_truth
 
@@ -51,7 +52,7 @@ class ColumnRoles:
             )
         system = render(readable(row.get(self.system), self.system)) if self.system else ""
         system = system if system.strip() else self.settings.system_prompt or ""
-        if system and all(message["role"] != "system" for message in messages):
+        if system and all(message["role"] not in SYSTEM_ROLES for message in messages):
             messages.insert(0, {"role": "system", "content": system})
         return messages
 

@@ -1,6 +1,7 @@
 """The rows of several files as one sequence, and what can be said of all of them without tokenising."""
 
 import hashlib
+import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,6 +34,8 @@ SLACK = 8
 """Tokens allowed for what a tokenizer does at the seams between template and content."""
 SAMPLES = 20
 """Rows in which to look whether the prompt already holds another column's text."""
+MOST_VARIABLE_SETS = 64
+"""With more, the rows' variables hold text of their own and are no mere switches."""
 
 
 class Rows:
@@ -44,6 +47,8 @@ class Rows:
         self.tables: list[Table] = []
         self.roles: list[ColumnRoles] = []
         self.starts = [0]
+        self.one_of_each_kind: list[int] = []
+        """Rows that differ in their roles or in their variables, and so in what a chat template makes of them."""
         noted: dict[str, str] = {}
         warned: dict[str, str] = {}
         for table in read_tables(sources, headings(settings.columns), notes):
@@ -70,7 +75,7 @@ class Rows:
         for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
         if not transformed:  # a transform may mend what would be refused here
-            check_table(table, roles, notes)
+            self.one_of_each_kind += [start + index for index in check_table(table, roles, notes)]
         samples = {
             column: [first] if transformed else list(islice(_filled_rows(table, column), SAMPLES))
             for column in may_be_needed(roles, columns)
@@ -134,23 +139,42 @@ class Rows:
     @cached_property
     def token_bounds(self) -> np.ndarray:
         """For each row, a length that its prompt cannot exceed: a token covers at least one byte."""
-        bounds = []
+        bounds, overheads = [], dict[int, int]()
         for roles, texts in self.texts():
-            probe = dict.fromkeys(roles.fields.values(), "x")
-            try:
-                overhead = len(self.builder.template.encode(roles.messages(probe))[1]) + SLACK
-            except BadRow:  # the template wants more than one plain turn, so only real rows can tell
-                overhead = self.builder.settings.max_length
+            overhead = overheads[id(roles)] = overheads.get(id(roles)) or self._overhead(roles)
             repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.fields))
             parts = pc.count_substring(texts, JOINT).to_numpy() + 1
             bounds.append(pc.binary_length(texts).to_numpy() * repeats + parts * overhead)
         return np.concatenate(bounds)
 
+    def _overhead(self, roles: ColumnRoles) -> int:
+        """The most tokens that the templates add to a message."""
+        probe, limit = dict.fromkeys(roles.fields.values(), "x"), self.builder.settings.max_length
+        try:
+            messages, encode = roles.messages(probe), self.builder.template.encode
+            prompts = [encode(messages, None, variables, limit)[1] for variables in [{}, *self.variable_sets]]
+        except BadRow:  # the template wants more than one plain turn, so only real rows can tell
+            return limit
+        return max(len(ids) if ids else limit for ids in prompts) + SLACK
+
+    @cached_property
+    def variable_sets(self) -> list[dict[str, Any]]:
+        """The different ones that rows give the chat template, up to one more than `MOST_VARIABLE_SETS`."""
+        found: list[dict[str, Any]] = []
+        for row in self.one_of_each_kind or [0]:
+            if (variables := self.builder.variables(self.raw_row(row))) and variables not in found:
+                found.append(variables)
+            if len(found) > MOST_VARIABLE_SETS:
+                break
+        return found
+
     @property
     def have_more_than_text(self) -> bool:
-        """Whether tools or calls may lengthen a prompt, which `token_bounds` knows nothing of."""
-        return bool(self.builder.settings.casting) or any(
-            "tools" in table.arrow.column_names or any(_has_calls(table, column) for column in roles.fields.values())
+        """Whether tools, calls, thinking or variables may lengthen a prompt by more than `token_bounds` knows."""
+        if self.builder.settings.casting or len(self.variable_sets) > MOST_VARIABLE_SETS:
+            return True
+        return any(
+            "tools" in table.arrow.column_names or any(_has_fields(table, column) for column in roles.fields.values())
             for table, roles in zip(self.tables, self.roles, strict=True)
         )
 
@@ -180,5 +204,7 @@ def _filled_rows(table: Table, column: str) -> Iterator[dict[str, Any]]:
             yield from (table.row(index) for index, value in values if not is_blank(value))
 
 
-def _has_calls(table: Table, column: str) -> bool:
-    return any("tool_calls" in str(cells.type) or matches(cells, "tool_calls") for cells in table.batches(column))
+def _has_fields(table: Table, column: str) -> bool:
+    """Whether messages have text outside their content. A field is in a struct's type, or a key in JSON text."""
+    key = r"""tool_calls|reasoning_content|thinking(?:\\?["']:|: (?:large_)?string)"""
+    return any(re.search(key, str(cells.type)) or matches(cells, key) for cells in table.batches(column))

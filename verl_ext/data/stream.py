@@ -21,7 +21,7 @@ from verl_ext.data.format_1 import Format1Rows
 from verl_ext.data.order import Mixture, Order
 from verl_ext.data.rows import Rows
 from verl_ext.data.selection import select
-from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder
+from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder, length_of
 from verl_ext.data.tokenizer import load_tokenizer
 
 SAMPLE = 2000
@@ -70,10 +70,12 @@ class TaskStream:
             yield self._rows.raw_row(int(self._chosen[index]))
 
     def check(self, label: str, notes: list[str]) -> None:
-        """Find overlong prompts, and a transform's faults, now rather than hours into the run."""
+        """Find overlong prompts, and a template's or a transform's faults, now rather than hours into the run."""
         builder, rows, policy = self._builder, self._rows, self._builder.settings.overlong
         limit, refuse = builder.settings.max_length, policy == "error"
-        builder.build_whole(self.raw_row(0))
+        builder.build_uncut(self.raw_row(0))
+        for row in rows.one_of_each_kind[:SAMPLE]:  # the template may fail on one, or leave a message out
+            builder.build_uncut(rows.raw_row(row))
         suspects = self._chosen
         if not builder.code and not rows.have_more_than_text:
             suspects = suspects[rows.token_bounds[suspects] > limit]
@@ -82,10 +84,11 @@ class TaskStream:
             tried = suspects[np.linspace(0, len(suspects) - 1, SAMPLE).astype(int)]
         overlong = []
         for number, row in enumerate(tried, 1):
-            task = builder.build_whole(raw := rows.raw_row(int(row)))
+            task = builder.build_uncut(raw := rows.raw_row(int(row)))
             self.data_sources.add(task.data_source)
-            if (length := len(task.token_ids or [])) > limit:
-                overlong.append((length, raw.where))
+            if builder.is_overlong(task):
+                size = task.token_ids is None, len(task.token_ids or task.text)
+                overlong.append((size, length_of(task), raw.where))
             if refuse and overlong and number >= SAMPLE:  # enough to show the size of the problem
                 tried = tried[:number]
                 break
@@ -95,10 +98,10 @@ class TaskStream:
             return
         exact = len(tried) == len(suspects)
         count = len(overlong) if exact or refuse else round(len(overlong) * len(suspects) / len(tried))
-        length, where = max(overlong, key=lambda entry: entry[0])
+        _, length, where = max(overlong, key=lambda entry: entry[0])
         finding = (
             f"{'' if exact else 'At least ' if refuse else 'About '}{count} of {len(self)} {label} prompts exceed "
-            f"data.max_prompt_length={limit}; the longest found has {length} tokens ({where})."
+            f"data.max_prompt_length={limit}; the longest found has {length} ({where})."
         )
         if refuse:
             raise UserError(f"{finding} {OVERLONG_FIX}")
@@ -157,6 +160,10 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
             "The chat template ignores `tools=`, so the model is not told of its tools. Describe them in the prompt, "
             "or give a template that does in actor_rollout_ref.model.custom_chat_template."
         )
+    names = {name for variables in [data.prompts.template_variables, *train_rows.variable_sets] for name in variables}
+    if unused := sorted(filter(builder.template.ignores_variable, names)):
+        cause = "the chat template has no such variable" if builder.template.is_used else "prompts are plain text"
+        warnings.append(f"'{unused[0]}' in chat_template_kwargs has no effect, since {cause}. Check it, or remove it.")
     if validation:
         validation.check("validation", notes)
     return Datasets(training, validation, builder.tokenizer, notes, warnings)

@@ -1,6 +1,8 @@
 """From a row to a task: transform, template, tokenise, check the length."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +15,7 @@ from verl_ext.data.cells import decoded
 from verl_ext.data.chat_template import ChatTemplate
 from verl_ext.data.messages import conversation_in
 from verl_ext.data.roles import BadRow, ColumnRoles
+from verl_ext.data.template_variables import row_variables
 from verl_ext.user_code.files import describe
 
 OVERLONG_FIX = (
@@ -54,34 +57,54 @@ class TaskBuilder:
 
     def cast(self, raw: RawRow) -> Part:
         values = self.transform(raw.values, raw.epoch, raw.index, raw.where)
-        try:
+        with _located(raw):
             return cast(raw.roles.extra_info(values), self.settings.casting)
-        except BadRow as error:
-            raise UserError(f"{raw.where}: {error}") from None
 
-    def build_whole(self, raw: RawRow) -> Task:
-        """The prompt, however long it is."""
+    def variables(self, raw: RawRow) -> dict[str, Any]:
+        with _located(raw):
+            return row_variables(self.transform(raw.values, raw.epoch, raw.index, raw.where))
+
+    def build_uncut(self, raw: RawRow) -> Task:
+        """The prompt, however long it is. One that is far over the limit has no tokens."""
         values, roles = self.transform(raw.values, raw.epoch, raw.index, raw.where), raw.roles
-        try:
+        with _located(raw):
             messages, truth, extra = roles.messages(values), roles.ground_truth(values), roles.extra_info(values)
             part = cast(extra, self.settings.casting)
-            text, ids = self.template.encode(messages, part.tools, prefills=messages[-1]["role"] == "assistant")
-        except BadRow as error:
-            raise UserError(f"{raw.where}: {error}") from None
+            variables = self.settings.template_variables | row_variables(values)
+            text, ids = self.template.encode(messages, part.tools, variables, self.settings.max_length)
         source = roles.data_source(values.get(roles.source or ""))
         is_chat = isinstance(conversation_in(decoded(values.get(roles.fields.get("prompt", "")))), list | dict)
         task = Task(raw.draw, raw.index, ids, text, source, truth, extra, messages, part.tools, values, part.is_played)
-        return task if is_chat else replace(task, plain_prompt=messages[-1]["content"])
+        return replace(task, plain_prompt=None if is_chat else messages[-1]["content"], template_variables=variables)
+
+    def is_overlong(self, task: Task) -> bool:
+        return task.token_ids is None or len(task.token_ids) > self.settings.max_length
 
     def build(self, raw: RawRow) -> Task:
-        task = self.build_whole(raw)
-        ids, limit = task.token_ids or [], self.settings.max_length
-        if len(ids) <= limit:
+        task, limit = self.build_uncut(raw), self.settings.max_length
+        if not self.is_overlong(task):
             return task
         if self.settings.overlong == "drop":
             return replace(task, token_ids=None)
         if self.settings.overlong == "error":
-            raise UserError(f"{raw.where}: the prompt has {len(ids)} tokens, over the limit of {limit}. {OVERLONG_FIX}")
+            raise UserError(
+                f"{raw.where}: the prompt has {length_of(task)}, over the limit of {limit} tokens. {OVERLONG_FIX}"
+            )
         head = {"left": 0, "middle": limit // 2, "right": limit}[self.settings.overlong]
-        ids = ids[:head] + ids[len(ids) - (limit - head) :]
+        if ids := task.token_ids:
+            ids = ids[:head] + ids[len(ids) - (limit - head) :]
+        else:
+            ids = self.template.ends_of(task.text, head, limit - head)
         return replace(task, token_ids=ids, text=self.tokenizer.decode(ids))
+
+
+def length_of(task: Task) -> str:
+    return f"{len(task.token_ids)} tokens" if task.token_ids else f"{len(task.text):,} characters"
+
+
+@contextmanager
+def _located(raw: RawRow) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"{raw.where}: {error}") from None

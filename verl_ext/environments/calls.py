@@ -9,6 +9,7 @@ from typing import Any
 
 from verl_ext.rewards.answers.thinking import THINKING_TAG
 
+FORMATS = ("hermes", "qwen3_coder", "gpt-oss")
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _LANDMARK = re.compile(f"(?P<call>{_OPEN})|{THINKING_TAG.pattern}")
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
@@ -62,6 +63,7 @@ def write_call(call_format: str, name: str, arguments: dict[str, Any]) -> str:
         return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json.dumps(arguments)}<|call|>"
     if call_format == "hermes":
         return f"{_OPEN}\n{json.dumps({'name': name, 'arguments': arguments})}\n{_CLOSE}"
+    arguments = arguments if isinstance(arguments, dict) else {}  # an outside agent may send anything
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     return f"{_OPEN}\n<function={name}>\n{parameters}</function>\n{_CLOSE}"
 

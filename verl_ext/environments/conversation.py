@@ -84,10 +84,10 @@ class Conversation:
             self.limit = "max_turns"
             return None
         exchange, gists = self._opened(question, in_order)
-        turn, caps = exchange.turn, self._settings.turn_tokens
-        if (room := self._room(turn)) <= 0:
+        if not exchange or (room := self._room(exchange.turn)) <= 0:
             self.limit = "length"
             return None
+        turn, caps = exchange.turn, self._settings.turn_tokens
         content = json.dumps([gists, exchange.tools, question.max_tokens, question.stop, in_order], default=str)
         if in_order:
             turn.seed = derive_seed(self._policy.seed, "turn", self._numbered) if self._numbered else self._policy.seed
@@ -121,18 +121,25 @@ class Conversation:
             episode.text, episode.end = exchanges[-1].text, self.limit or exchanges[-1].turn.finish_reason
         return exchanges
 
-    def _opened(self, question: Question, in_order: bool) -> tuple[Exchange, list[str]]:
+    def _opened(self, question: Question, in_order: bool) -> tuple[Exchange | None, list[str]]:
+        """No exchange if the messages are so long that they were not worth tokenising."""
         task, messages, gists = self._task, question.messages, list(map(_gist, question.messages))
         tools = task.tools if question.tools is None else question.tools
         known = (own for own in self._exchanges if own.tools == tools and own.gists == gists[: len(own.gists)])
         parent = max(known, key=lambda own: (len(own.gists), own.turn.seed), default=None)
+        sequel, variables = None, task.template_variables
         if parent:
-            news, last = messages[len(parent.gists) :], parent.turn.answer.tokens[-1]
-            text, tokens = self._dialect.sequel(parent.messages[-1], last, news)
+            news, room = messages[len(parent.gists) :], self._room(Turn([], seed=0, parent=parent.turn))
+            sequel = self._dialect.sequel(parent.turn, parent.messages[-1], news, variables, room)
+        if sequel:
+            text, tokens = sequel
         elif messages == task.messages and tools == task.tools:
-            text, tokens = task.text, task.token_ids or []
+            parent, text, tokens = None, task.text, task.token_ids or []
         else:
-            text, tokens = self._dialect.template.encode(messages, tools, messages[-1]["role"] == "assistant")
+            parent, room = None, self._settings.prompts.max_length + self._settings.response_length
+            text, tokens = self._dialect.template.encode(messages, tools, variables, room)
+        if tokens is None:
+            return None, gists
         turn = Turn(tokens, seed=0, parent=parent.turn if parent else None, stop=question.stop + self._dialect.stop)
         return Exchange(turn, parent, messages, tools, text, self._numbered if in_order else None), gists
 
@@ -148,9 +155,8 @@ class Conversation:
         turn, earlier, news = exchange.turn, exchange.asked, exchange.news
         prefill = news[-1]["content"] if news and news[-1]["role"] == "assistant" else None
         before = exchange.observed_text.removesuffix(prefill or "").removesuffix((prefill or "").rstrip())
-        is_cut = turn.finish_reason == "length"
-        reading = self._dialect.read(turn.answer.tokens, before, prefill or "", exchange.tools, is_cut)
-        exchange.text = self._dialect.tokenizer.decode(turn.answer.tokens, skip_special_tokens=True)
+        reading = self._dialect.read(turn, before, prefill or "", exchange.tools)
+        exchange.text = self._dialect.text_of(turn)
         message: Message = {"role": "assistant", "content": (prefill or "") + exchange.text}
         if reads_calls:
             ids = (f"{derive_seed(turn.seed, 'call', n) % 16**9:09x}" for n in range(len(reading.calls)))

@@ -12,7 +12,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.agent import agent_request
-from verl_ext.environments.calls import read_calls, write_call
+from verl_ext.environments.calls import write_call
 from verl_ext.environments.conversation import Conversation
 from verl_ext.environments.dialect import Dialect, argument_schemas
 from verl_ext.environments.hosting.chat import Question
@@ -20,6 +20,8 @@ from verl_ext.environments.hosting.requests import Conclusion
 from verl_ext.rewards.request import RewardRequest
 
 _RESULT = "12345"
+_MOST_CHARACTERS = 2000
+"""Of the truth in the made-up answer: a code task's tests may run to megabytes."""
 _TEMPLATE_FIX = "Give another in actor_rollout_ref.model.custom_chat_template."
 
 
@@ -37,10 +39,18 @@ class _Scripted:
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
         dialect = self._dialect
         tokens = dialect.tokenizer.encode(self.text, add_special_tokens=False)
-        _, closing = dialect.sequel({}, -1, [{"role": "user", "content": "?"}])
-        ends = [token for token in [*closing, *dialect.closers] if token in dialect.closers]
-        tokens += [] if tokens[-1] in dialect.closers else ends[:1]
+        tokens += [] if tokens[-1] in dialect.closers else self._ending()
         turn.answer.add_sampled(tokens, [0.0] * len(tokens), version=0)
+
+    def _ending(self) -> list[int]:
+        """The template's text after a turn, as far as a model would write it before it is stopped."""
+        dialect, settings = self._dialect, self._dialect.settings
+        closing = dialect.tokenizer.encode(dialect.template.turn_ends.before_user, add_special_tokens=False)
+        for count, token in enumerate(closing, 1):
+            text = dialect.decode(closing[:count])
+            if token in dialect.closers + settings.stop_ids or any(stop in text for stop in settings.stop):
+                return closing[:count]
+        return list(dialect.closers[:1])
 
 
 async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Preview:
@@ -48,38 +58,31 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
     conversation = Conversation(dialect, task, policy := _Scripted(dialect))
     name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))
     arguments = dict.fromkeys(schema.get("required") or (), "1")
-    policy.text = write_call(settings.call_format, name, arguments) if settings.tools else "Answer: 1"
+    policy.text = write_call(dialect.call_format, name, arguments) if settings.tools else "Answer: 1"
     try:
         first = await conversation.ask(Question(task.messages))
         assert first
         news = {"role": "tool", "name": name, "tool_call_id": "0" * 9} if settings.tools else {"role": "user"}
-        policy.text = f"Answer: {task.ground_truth}"
+        policy.text = f"Answer: {task.ground_truth!s:.{_MOST_CHARACTERS}}"
         last = await conversation.ask(Question([*first.messages, news | {"content": _RESULT}]))
     except BadRow as error:
-        raise UserError(f"An episode's second turn cannot be rendered: {error} {_TEMPLATE_FIX}") from None
+        raise UserError(f"An episode's second turn cannot be rendered: {error}") from None
     if not last or _RESULT not in last.observed_text:
         raise UserError(f"The chat template leaves out messages of the role '{news['role']}'. {_TEMPLATE_FIX}")
     conversation.conclude(0, 0.0)
     text = "".join(
-        f"{dialect.decode(own.observed)}⟦{dialect.decode(own.answer.tokens)}⟧" for own in policy.episode.turns
+        f"{dialect.decode(turn.observed)}⟦{dialect.decode(turn.answer.tokens)}⟧" for turn in policy.episode.turns
     )
     facts = {"tool_rewards": [0.0], "tool_metrics": [{}]} if settings.tools else {}
     request = agent_request(task, policy, dialect, last, Conclusion(facts=facts))
-    return Preview(text, request, _format_warning(dialect, name) if settings.tools else None)
+    return Preview(text, request, _format_warning(dialect) if settings.tools else None)
 
 
-def _format_warning(dialect: Dialect, name: str) -> str | None:
+def _format_warning(dialect: Dialect) -> str | None:
     """A model was trained to write calls as its template does."""
-    call = {"id": "0" * 9, "type": "function", "function": {"name": name, "arguments": {"x": _RESULT}}}
-    messages: list[Any] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-    try:
-        text = dialect.template.render(messages)
-    except BadRow:
-        return None
-    own, formats = dialect.settings.call_format, ("hermes", "qwen3_coder", "gpt-oss")
-    fitting = [one for one in formats if name in [call.name for call in read_calls(one, text, {}, False, False).calls]]
-    if _RESULT not in text or own in fitting:
+    fitting, chosen = dialect.template_formats, dialect.call_format
+    if fitting is None or chosen in fitting:
         return None
     key = "actor_rollout_ref.rollout.multi_turn.format"
     advice = f"Set it to {fitting[0]}." if fitting else "Show the model that format in the prompt."
-    return f"The chat template writes calls in another way than {key}={own}, so they may not be found. {advice}"
+    return f"The chat template writes calls in another way than {key}={chosen}, so they may not be found. {advice}"

@@ -1,6 +1,8 @@
 """A Hugging Face sequence-classification model as a reward."""
 
-from itertools import count
+import json
+from contextlib import suppress
+from itertools import count, groupby
 from typing import Any
 
 import torch
@@ -10,6 +12,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from verl_ext.config.settings import RewardModelSettings
 from verl_ext.core.errors import UserError
+from verl_ext.data.cells import BadRow
+from verl_ext.data.long_text import WindowedTokenizer, is_long
+from verl_ext.data.rendering import Message, Renderer, with_calls_as_text
+from verl_ext.data.template_variables import RESERVED
 from verl_ext.data.tokenizer import fixed_date
 from verl_ext.models.config import load_model_config
 from verl_ext.models.loading import load_checked, require_embeddings, require_whole
@@ -33,6 +39,8 @@ def check_reward_model(settings: RewardModelSettings) -> int:
 
 
 class RewardModel:
+    """Turns conversations into its inputs, cut on the left to its length, and scores them."""
+
     def __init__(self, settings: RewardModelSettings) -> None:
         self._model, self._tokenizer = _load(settings)
         self._date, self._config = fixed_date(settings.template_date), self._model.config.get_text_config()
@@ -40,20 +48,41 @@ class RewardModel:
         positions = getattr(self._config, "max_position_embeddings", None)
         self._limit = min(filter(None, (self._tokenizer.model_max_length, positions, settings.max_length, 2**31)))
         self._tokenizer.truncation_side = "left"  # the end of the answer matters most
+        self._renderer = Renderer(self._tokenizer, uses_template=True, write_call=_write_call)
+        self._windows = WindowedTokenizer(self._tokenizer)
 
     def move(self, device: str) -> None:
         if self._model.device.type != device:
             self._model.to(device)
             torch.cuda.empty_cache()
 
-    def encode(self, messages: list[dict[str, Any]]) -> Encoded:
+    def encode(self, messages: list[Message], variables: dict[str, Any] | None = None) -> Encoded:
+        """`variables` are those that the policy's chat template got."""
+        messages = [message | {"content": message.get("content") or ""} for message in messages]
         chat = bool(self._tokenizer.chat_template)
         if chat:
-            texts = [self._tokenizer.apply_chat_template(messages, tokenize=False, **self._date)]
+            texts = [self._windows.ending(self._render(messages, variables or {}), self._limit)]
         else:
-            texts = ["\n\n".join(message["content"] for message in messages[:-1]), messages[-1]["content"]]
+            *earlier, answer = (with_calls_as_text(message, _write_call)["content"] for message in messages)
+            texts = self._shortened_pair("\n\n".join(earlier), answer)
         encoded = self._tokenizer(*texts, add_special_tokens=not chat, truncation=True, max_length=self._limit)
         return {name: torch.tensor(values) for name, values in encoded.items()}
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        options = self._date | {name: value for name, value in variables.items() if name not in RESERVED}
+        with suppress(BadRow):
+            return self._renderer.render(messages, options)
+        try:
+            return self._renderer.render(_as_dialogue(messages), options)
+        except BadRow as error:
+            raise UserError(f"The reward model cannot read a conversation: {error}") from None
+
+    def _shortened_pair(self, first: str, second: str) -> list[str]:
+        """Truncation favours the text with more tokens, so that one stays the longer."""
+        shorter, longer = sorted((first, second), key=len)
+        if is_long(longer, self._limit):
+            longer = self._windows.ending(longer, max(self._limit, len(self._windows.whole(shorter)) + 1))
+        return [shorter, longer] if len(first) <= len(second) else [longer, shorter]
 
     @torch.inference_mode()
     def scores(self, batch: list[Encoded]) -> list[float]:
@@ -64,6 +93,19 @@ class RewardModel:
         inputs = {name: pad_sequence([own[name] for own in batch], True, fill.get(name, 0)) for name in batch[0]}
         logits = self._model(**{name: own.to(self._model.device) for name, own in inputs.items()}).logits.float()
         return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
+
+
+def _write_call(name: str, arguments: Any) -> str:
+    return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False, default=str)
+
+
+def _as_dialogue(messages: list[Message]) -> list[Message]:
+    """For a template that knows only a user and an assistant who take turns: all that the policy read is the user's."""
+    turns = groupby(messages, lambda message: "assistant" if message["role"] == "assistant" else "user")
+    return [
+        {"role": role, "content": "\n\n".join(with_calls_as_text(message, _write_call)["content"] for message in turn)}
+        for role, turn in turns
+    ]
 
 
 def _load(settings: RewardModelSettings, **options: Any) -> tuple[Any, Any]:

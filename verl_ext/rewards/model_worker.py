@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 class _Answer(NamedTuple):
     messages: list[dict[str, Any]]
+    variables: dict[str, Any] | None
     score: asyncio.Future[float]
 
 
@@ -34,8 +35,8 @@ class RewardModelWorker:
         self._model = await self._on_thread(RewardModel, settings)
         await self.wake()
 
-    async def score(self, messages: list[dict[str, Any]]) -> float:
-        self._waiting.append(_Answer(messages, score := asyncio.get_running_loop().create_future()))
+    async def score(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> float:
+        self._waiting.append(_Answer(messages, variables, score := asyncio.get_running_loop().create_future()))
         if not self._serving or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         return await score
@@ -67,7 +68,7 @@ class RewardModelWorker:
                         own.score.set_exception(error)
 
     async def _score_all(self, answers: list[_Answer]) -> None:
-        inputs = await self._on_thread(lambda: [self._model.encode(own.messages) for own in answers])
+        inputs = await self._on_thread(lambda: [self._model.encode(own.messages, own.variables) for own in answers])
         for batch in self._batches(inputs):
             await self._awake.wait()
             scores = await self._on_thread(self._model.scores, [inputs[index] for index in batch])

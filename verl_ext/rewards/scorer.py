@@ -60,7 +60,7 @@ class Scorer:
         with span("reward"):
             if self._models:
                 model = self._models[requests[0].task.draw % len(self._models)]  # siblings end together: a batch
-                scores = await together(model.score(request.messages) for request in requests)
+                scores = await together(model.score(one.messages, one.task.template_variables) for one in requests)
                 requests = [replace(own, model_score=score) for own, score in zip(requests, scores, strict=True)]
             for attempt in range(self._settings.retries + 1):
                 if attempt:

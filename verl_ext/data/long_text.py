@@ -1,0 +1,152 @@
+"""Tokenising only the part of a long text that matters, with the tokens that the whole text would have given.
+
+A tokenizer needs some 300 bytes for each character, so a text of megabytes is read through a window that doubles until
+it answers the question. Where no window can, as with text that the tokenizer mostly drops, the whole is tokenised.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+_MARGIN = 64
+"""Tokens beside a cut that are not trusted."""
+_SPACE = re.compile(r"\s*")
+
+
+class _Token(NamedTuple):
+    id: int
+    start: int
+    end: int
+    starts_word: bool
+
+
+class WindowedTokenizer:
+    """`specials` is the tokenizer's `add_special_tokens`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def whole(self, text: str, specials: bool = False) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=specials, verbose=False)
+
+    def unless_far_over(self, text: str, limit: int, specials: bool = False) -> list[int] | None:
+        """All the tokens, however many, or None once it is certain that they exceed the limit."""
+        for size in _window_sizes(text, limit):
+            if len(self.whole(self._beginning(text, size))) > limit + _MARGIN + 4 * self._reach:  # 4 bytes a character
+                return None
+        return self.whole(text, specials)
+
+    def first(self, text: str, count: int, specials: bool = False) -> list[int]:
+        for size in _window_sizes(text, count) if self._has_offsets else ():
+            tokens = self._tokens(self._beginning(text, size), specials)
+            trusted = [token for token in tokens[count:] if 0 < token.end <= size - self._reach]
+            if len(trusted) > _MARGIN and any(map(self._is_boundary, trusted)):
+                return [token.id for token in tokens[:count]]
+        return self.whole(text, specials)[:count]
+
+    def last(self, text: str, count: int, specials: bool = False) -> list[int]:
+        return self.whole(self.ending(text, count), specials)[-count:] if count else []
+
+    def ending(self, text: str, count: int) -> str:
+        """A shorter text whose last `count` tokens are the same."""
+        size = _first_window(count)
+        while 2 * size < len(text) and self._has_offsets:
+            start, probe_size = len(text) - size, 8 * self._reach
+            if self._forgets_start(text[start : start + probe_size]):
+                if sum(token.start >= probe_size for token in self._tokens(text[start:])) >= count:
+                    return text[start:]
+            elif len(shorter := self._with_fewer_repeats(text, start, count)) < len(text):
+                text = shorter
+                continue
+            size *= 2
+        return text
+
+    @property
+    def _has_offsets(self) -> bool:
+        return getattr(self._tokenizer, "is_fast", False)
+
+    @cached_property
+    def _is_bpe(self) -> bool:
+        return type(self._tokenizer.backend_tokenizer.model).__name__ == "BPE"
+
+    @cached_property
+    def _reach(self) -> int:
+        """Characters over which a cut may change the tokens. WordPiece gives up on a word at 100."""
+        return max(128, *map(len, self._tokenizer.get_vocab()))
+
+    def _is_boundary(self, token: _Token) -> bool:
+        """BPE merges neighbours, so a cut has only a local effect. Other models weigh a word as a whole."""
+        return self._is_bpe or token.starts_word
+
+    def _tokens(self, text: str, specials: bool = False) -> list[_Token]:
+        encoded = self._tokenizer(text, add_special_tokens=specials, return_offsets_mapping=True, verbose=False)
+        words = encoded.word_ids()
+        entries = zip(encoded["input_ids"], encoded["offset_mapping"], words, [None, *words], strict=False)
+        return [_Token(token, start, end, word != before) for token, (start, end), word, before in entries]
+
+    def _beginning(self, text: str, size: int) -> str:
+        """Space is followed to its end, where a special token may swallow all of it. Its length does not matter."""
+        gap = _SPACE.match(text, size)
+        end = gap.end() if gap else size
+        space = text[size:end] if end - size < self._reach else "".join(sorted(set(text[size:end])))
+        return text[:size] + space + text[end : end + self._reach]
+
+    def _forgets_start(self, probe: str) -> bool:
+        """Whether its tokens come to agree wherever tokenising begins. In a run of one character they never do."""
+        tokens = self._tokens(probe)
+        indent = len(probe) - len(probe.lstrip())  # which a special token before it may swallow
+        inner = range(indent + self._reach, len(probe) - 2 * self._reach)
+        shared = {token for token in tokens if token.start in inner and self._is_boundary(token)}
+        # The whole text has a token that begins at one of these.
+        starts = {*range(max((token.end - token.start for token in tokens), default=0) + 1)}
+        starts.update(*(range(token.start, token.end + 1) for token in tokens[:4]))
+        for start in sorted(starts - {0}):
+            if not shared:
+                break
+            moved = self._tokens(probe[start:])
+            shared &= {token._replace(start=token.start + start, end=token.end + start) for token in moved}
+        return bool(shared)
+
+    def _with_fewer_repeats(self, text: str, at: int, count: int) -> str:
+        """If a pattern repeats there, its tokens repeat too, and whole rounds of them can go unnoticed."""
+        probe = text[at : at + 8 * self._reach]
+        period = probe.find(probe[: len(probe) // 2], 1)
+        if not self._is_bpe or period < 0 or probe[period:] != probe[:-period]:
+            return text
+        block = probe[:period] * (len(probe) // period)
+        if not (cycle := self._cycle(block * 4, period)):
+            return text
+        start, end, (characters, tokens) = at, at, cycle
+        while text.endswith(block, 0, start):
+            start -= len(block)
+        while text.startswith(block, end):
+            end += len(block)
+        spare = (end - start - 2 * len(block)) // characters - (count + _MARGIN) // tokens - 1
+        return text[:start] + text[start + max(spare, 0) * characters :]
+
+    def _cycle(self, run: str, period: int) -> tuple[int, int] | None:
+        """The characters and the tokens after which both the text and its tokens repeat."""
+        tokens = [token for token in self._tokens(run) if len(run) // 4 <= token.start < len(run) * 3 // 4]
+        for step in range(1, len(tokens) // 2):
+            length = tokens[step].start - tokens[0].start
+            pairs = zip(tokens, tokens[step:], strict=False)
+            if length and length % period == 0 and all(a.id == b.id and b.start - a.start == length for a, b in pairs):
+                return length, step
+        return None
+
+
+def is_long(text: str, count: int) -> bool:
+    """Whether a window for so many tokens would spare any work."""
+    return len(text) > 2 * _first_window(count)
+
+
+def _first_window(count: int) -> int:
+    return 6 * max(count, 0) + 4096
+
+
+def _window_sizes(text: str, count: int) -> Iterator[int]:
+    size = _first_window(count)
+    while 2 * size < len(text):
+        yield size
+        size *= 2

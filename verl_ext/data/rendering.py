@@ -1,0 +1,115 @@
+"""Applies a chat template so that no message is left out. Templates pass over what they do not know, in silence."""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import Any
+
+from verl_ext.data.cells import BadRow
+
+Message = dict[str, Any]
+WriteCall = Callable[[str, Any], str]
+"""From a tool's name and arguments to the text of a call."""
+SYSTEM_ROLES = ("system", "developer")
+
+_MARK = "Q7{}7Q"
+_MARKS = re.compile(r"Q7((?:text|call)\d+x\d+)7Q", re.IGNORECASE)
+_OTHER_TEMPLATE = "or give a template that shows it in actor_rollout_ref.model.custom_chat_template."
+
+
+class Renderer:
+    """With `write_call`, calls that the template would drop become part of their message's text."""
+
+    def __init__(self, tokenizer: Any, uses_template: bool, write_call: WriteCall | None = None) -> None:
+        self._tokenizer, self._uses_template, self._write_call = tokenizer, uses_template, write_call
+
+    def mentions(self, pattern: str) -> bool:
+        """In the template's source. A tokenizer may have several, by name."""
+        source = self._tokenizer.chat_template if self._uses_template else ""
+        return any(re.search(pattern, text) for text in (source.values() if isinstance(source, dict) else [source]))
+
+    def render(self, messages: list[Message], options: dict[str, Any], made_up: int = 0) -> str:
+        """The first `made_up` messages only set the scene, and may be left out."""
+        problems = []
+        for spelling in self._spellings(messages, made_up):
+            try:
+                text = self._apply(spelling, options)
+                self._require_all(spelling, options, made_up)
+                return text
+            except BadRow as problem:
+                problems.append(problem)
+        raise problems[0]
+
+    def _spellings(self, messages: list[Message], made_up: int) -> Iterator[list[Message]]:
+        """Ways to say the same, from the closest on."""
+        roles = [message["role"] for message in messages]
+        ways = [messages]
+        if "developer" in roles:
+            renamed = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
+            ways = [messages, renamed] if self.mentions(r"""["']developer["']""") else [renamed]
+        if (leading := len(list(takewhile(SYSTEM_ROLES.__contains__, roles)))) > 1:
+            joined = "\n\n".join(message["content"] for message in messages[:leading])
+            ways.append([ways[-1][0] | {"content": joined}, *ways[-1][leading:]])
+        yield from ways
+        if (write := self._write_call) and any(message.get("tool_calls") for message in messages[made_up:]):
+            yield from ([*way[:made_up], *(with_calls_as_text(one, write) for one in way[made_up:])] for way in ways)
+
+    def _apply(self, messages: list[Message], options: dict[str, Any]) -> str:
+        if not self._uses_template:
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            return self._tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+        except Exception as error:  # templates raise whatever they like
+            raise BadRow(f"the chat template fails: {error!s:.300}. Fix the messages or the template.") from None
+
+    def _require_all(self, messages: list[Message], options: dict[str, Any], made_up: int) -> None:
+        """Marks stand in for the texts, which a template may trim or escape, and which may occur in it by chance."""
+        marked, expected = list(messages), dict[str, int]()
+        for number, message in enumerate(messages[made_up:], made_up):
+            if calls := message.get("tool_calls"):  # many templates drop the text beside a call on purpose
+                names = [f"call{number}x{at}" for at in range(len(calls))]
+                marked[number] = message | {"tool_calls": list(map(_marked_call, calls, names))}
+                expected |= dict.fromkeys(names, number)
+            elif message["content"].strip():
+                marked[number] = message | {"content": _MARK.format(name := f"text{number}x0")}
+                expected[name] = number
+        try:
+            shown = set(map(str.lower, _MARKS.findall(self._apply(marked, options))))
+        except BadRow:  # it reads the texts themselves, so it does not pass over them
+            return
+        if lost := [number for name, number in expected.items() if name not in shown]:
+            raise BadRow(self._describe_loss(messages, lost[0]))
+
+    def _describe_loss(self, messages: list[Message], number: int) -> str:
+        role = messages[number]["role"]
+        who = "the chat template" if self._uses_template else "a prompt without a chat template"
+        if messages[number].get("tool_calls"):
+            return f"{who} leaves out a message's 'tool_calls'. Write them in its content, {_OTHER_TEMPLATE}"
+        if role in SYSTEM_ROLES and any(message["role"] not in SYSTEM_ROLES for message in messages[:number]):
+            return (
+                f"{who} leaves out a system or developer message that is not the first. Put its text into the first "
+                f"message or a user's, {_OTHER_TEMPLATE}"
+            )
+        advice = "Put it after the call that it answers" if role == "tool" else "Put its text into another message"
+        return f"{who} leaves out messages of the role '{role:.80}'. {advice}, {_OTHER_TEMPLATE}"
+
+
+def with_calls_as_text(message: Message, write_call: WriteCall) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    texts = [
+        write_call(function.get("name", ""), function.get("arguments") or {}) for function in map(_function, calls)
+    ]
+    content = "\n".join(filter(None, [message["content"], *texts]))
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+
+def _function(call: Any) -> dict[str, Any]:
+    """A call is in OpenAI's form, or the bare function."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return function if isinstance(function, dict) else {}
+
+
+def _marked_call(call: Any, name: str) -> Any:
+    function = _function(call) | {"name": _MARK.format(name), "arguments": {"text": _MARK.format(name)}}
+    return call | {"function": function} if isinstance(call, dict) and "function" in call else function

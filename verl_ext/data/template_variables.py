@@ -1,0 +1,56 @@
+"""The variables that a row gives the chat template: TRL's `chat_template_kwargs` and verl's `enable_thinking`."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from verl_ext.data.cells import BadRow, as_object, as_text, decoded, fold, without_nulls
+from verl_ext.data.truths import is_missing
+
+KWARGS, THINKING = "chat_template_kwargs", "enable_thinking"
+RESERVED = frozenset(
+    {"conversation", "messages", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"}
+    | {"padding", "truncation", "max_length", "tokenizer_kwargs"}
+    | {"return_tensors", "return_dict", "return_assistant_tokens_mask"}
+)
+"""Arguments of transformers' `apply_chat_template` that are no variables of the template."""
+_SWITCH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def gives_variables(column: str) -> bool:
+    """A data frame may have flattened the object into columns such as `chat_template_kwargs.enable_thinking`."""
+    return fold(column).partition(".")[0] == KWARGS or fold(column) == THINKING
+
+
+def row_variables(row: dict[str, Any]) -> dict[str, Any]:
+    """A null leaves the run's value, since parquet gives each row the keys of all the others as nulls."""
+    single: dict[str, Any] = {}
+    named: dict[str, Any] = {}
+    for column, value in row.items():
+        if not gives_variables(str(column)) or is_missing(value):
+            continue
+        if fold(column) == KWARGS:
+            named |= without_nulls(decoded(as_object(value, column, '{"enable_thinking": false}')))
+        else:
+            name = column.partition(".")[2] or THINKING
+            single[name] = value if name == THINKING else _typed(decoded(value))
+    variables = {str(name): value for name, value in (single | named).items() if not _is_nan(value)}
+    if reserved := sorted(variables.keys() & RESERVED):
+        raise BadRow(f"'{KWARGS}' sets '{reserved[0]}', which is no variable of a chat template. Remove it.")
+    if THINKING in variables:  # templates ask whether it `is false`, which neither 0 nor "False" is
+        if (text := as_text(variables[THINKING]).strip().lower()) not in _SWITCH:
+            raise BadRow(f"'{THINKING}' is '{text:.80}'. Make it true or false.")
+        variables[THINKING] = _SWITCH[text]
+    return variables
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and is_missing(value)
+
+
+def _typed(value: Any) -> Any:
+    """A CSV file has only text."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    return value
