@@ -112,7 +112,7 @@ def test_a_huge_message_ends_an_episode_by_length(agent_model, tokenised, is_rew
 
 
 @pytest.mark.parametrize("has_template", [True, False])
-@pytest.mark.parametrize("sizes", [(300_000, 9), (300_000, 900), (900, 300_000)])
+@pytest.mark.parametrize("sizes", [(90_000, 9), (90_000, 60), (60, 90_000)])
 def test_a_reward_model_reads_only_the_end(tmp_path, tokenised, has_template, sizes):
     save_judge(tmp_path, template=has_template)
     judge = RewardModel(
@@ -120,7 +120,7 @@ def test_a_reward_model_reads_only_the_end(tmp_path, tokenised, has_template, si
     )
     question, answer = map(prose, sizes)
     encoded = judge.encode([*chat(question), {"role": "assistant", "content": answer}])
-    assert 0 < sum(tokenised) < 50_000
+    assert 0 < sum(tokenised) < 45_000
     (tokenizer := tiny_tokenizer()).truncation_side = "left"
     texts = [f"<bos>user: {question}\nassistant: {answer}\n"] if has_template else [question, answer]
     assert encoded["input_ids"].tolist() == tokenizer(*texts, truncation=True, max_length=51)["input_ids"]

@@ -69,7 +69,7 @@ def as_text(value: Any) -> str:
 def unpacked(value: Any) -> Any:
     """The list or object that a text spells, in JSON or as Python prints it. Any other value is returned as it is."""
     text = decoded(value) if isinstance(value, bytes) else value
-    if not isinstance(text, str) or not (text := text.strip()).startswith(("[", "{")):
+    if not isinstance(text, str) or not (text := text.strip()).startswith(("[", "{")) or text[-1] not in "]}":
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(text)

@@ -1,6 +1,5 @@
 """Checks every row at start-up. Arrow sorts the rows of a sound batch into kinds, and Python reads one of each."""
 
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from verl_ext.data.messages import SPELLED_OUT, as_messages, conversation_in, ro
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import BATCH_ROWS, Table, is_filled, is_list, is_text, matches, turns_of
 from verl_ext.data.template_variables import gives_variables, row_variables
-from verl_ext.data.truths import FINAL_MARK, FINAL_NUMBER, HOLDERS, TIER_OF_PLACE
+from verl_ext.data.truths import FINAL_MARK, FINAL_NUMBER, HOLDERS, TIER_OF_PLACE, has_final_mark
 
 # The plainest conversations in JSON: text turns of known roles, the last of them the user's.
 _CONTENT = r'"content": ?"(?:\\n| )*[!#-\[\]-~\pL](?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
@@ -204,7 +203,7 @@ def _read_answer(roles: ColumnRoles, columns: list[str], *values: Any) -> Findin
     if place != roles.answer_place:
         reason = f", which lack '{roles.answer_place}'" if roles.answer else ""
         return Finding(f"the answer is '{place}' in rows like this{reason}.")
-    if not roles.answer_field and isinstance(truth, str) and "####" in truth and re.search(FINAL_MARK, truth):
+    if not roles.answer_field and isinstance(truth, str) and has_final_mark(truth):
         return Finding(
             f"what follows '####' in '{place}' is no number, so the whole text is the truth in rows like this."
         )

@@ -4,14 +4,12 @@ A tokenizer needs some 300 bytes for each character, so a text of megabytes is r
 it answers the question. Where no window can, as with text that the tokenizer mostly drops, the whole is tokenised.
 """
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 _MARGIN = 64
 """Tokens beside a cut that are not trusted."""
-_SPACE = re.compile(r"\s*")
 
 
 class _Token(NamedTuple):
@@ -86,10 +84,11 @@ class WindowedTokenizer:
         return [_Token(token, start, end, word != before) for token, (start, end), word, before in entries]
 
     def _beginning(self, text: str, size: int) -> str:
-        """Space is followed to its end, where a special token may swallow all of it. Its length does not matter."""
-        gap = _SPACE.match(text, size)
-        end = gap.end() if gap else size
-        space = text[size:end] if end - size < self._reach else "".join(sorted(set(text[size:end])))
+        """Space is followed to its end, where a special token may swallow all of it. Only its line breaks matter."""
+        end = len(text) - len(text[size:].lstrip())
+        space = text[size:end]
+        if len(space) > self._reach:
+            space = "".join(line_break for line_break in "\r\n" if line_break in space)
         return text[:size] + space + text[end : end + self._reach]
 
     def _forgets_start(self, probe: str) -> bool:

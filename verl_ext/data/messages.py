@@ -15,7 +15,7 @@ ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
 SPELLED_OUT = r"""^\s*(?:\[\s*)?\{\s*['"]"""
 """How a conversation starts that was saved as text. Arrow and Python both read this pattern."""
-SURELY_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
+SURELY_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 
 def role_of(name: str) -> str:
@@ -25,7 +25,7 @@ def role_of(name: str) -> str:
 
 def conversation_in(value: Any) -> Any:
     """The messages that a text spells out. Any other value is returned as it is, JSON that is no conversation too."""
-    if not isinstance(value, str) or not re.match(SPELLED_OUT, value):
+    if not isinstance(value, str) or not re.match(SPELLED_OUT, value.lstrip()):
         return value
     parsed = unpacked(value)
     for entry in map(_fields, parsed if isinstance(parsed, list) else [parsed]):
@@ -38,7 +38,11 @@ def conversation_in(value: Any) -> Any:
 def as_messages(value: Any, column: str, prefills: bool) -> list[dict[str, Any]]:
     value = conversation_in(readable(value, column))
     # A question may open by quoting such a list; then it goes on after the list.
-    if isinstance(value, str) and SURELY_MESSAGES.match(value) and (value.rstrip()[-1] == "]" or "}]" not in value):
+    if (
+        isinstance(value, str)
+        and SURELY_MESSAGES.match(value.lstrip())
+        and (value.rstrip()[-1] == "]" or "}]" not in value)
+    ):
         raise BadRow(f"'{column}' starts like a list of messages, but cannot be read as one. Save it as whole JSON.")
     if isinstance(value, list | dict):
         messages = [as_message(entry, column) for entry in (value if isinstance(value, list) else [value])]

@@ -29,7 +29,8 @@ TIER_OF_PLACE = {place: tier for tier, places in enumerate(_PLACES) for place in
 NUMBER = r"[-+−]?[$€£]?-?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+|/\d+|%)?"
 # The end of a worked solution in the manner of GSM8K, and all that looks like one. Arrow reads these patterns too.
 FINAL_NUMBER = rf"(?:^|\s)#### *({NUMBER})\s*$"
-FINAL_MARK = r"(?:^|\s)#### *\S[^\n]*\s*$"
+_MARK = r"(?:^|\s)#### *\S"
+FINAL_MARK = rf"{_MARK}[^\n]*\s*$"
 INDENTED = re.compile(rf"\n*(\t|  )(?!\s*{NUMBER}\s*$)")
 
 
@@ -45,6 +46,11 @@ def flat_truth(value: Any) -> Any:
     if "####" in text and (final := re.search(FINAL_NUMBER, text)):
         return final[1].replace(",", "")
     return text if INDENTED.match(text) else text.strip()
+
+
+def has_final_mark(text: str) -> bool:
+    """`FINAL_MARK`, which would take Python quadratic time on a long line."""
+    return re.search(_MARK, text.rstrip().rpartition("\n")[2]) is not None
 
 
 def field_of(named: Any, field: str) -> Any:
