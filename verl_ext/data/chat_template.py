@@ -15,7 +15,9 @@ from verl_ext.data.turn_ends import TurnEnds
 
 Variables = dict[str, Any] | None
 """A row's, for the template. They go over the run's."""
-_MARK, _NEWS = "Q7turnends7Q", "Q7news7Q"
+_MARK = "Q7turnends7Q"
+_NEWS = "90817263540981"
+"""Stands in for later messages. Digits outlast a template that changes the letter case."""
 _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": _MARK}
 

@@ -75,7 +75,11 @@ class RewardModel:
         try:
             return self._renderer.render(_as_dialogue(messages), options)
         except BadRow as error:
-            raise UserError(f"The reward model cannot read a conversation: {error}") from None
+            cause = str(error).partition(". ")[0]  # its advice is about the policy's template
+            raise UserError(
+                f"The reward model cannot read a conversation: {cause}. Mend the template in its folder, or choose "
+                "another in reward.reward_model.model_path."
+            ) from None
 
     def _shortened_pair(self, first: str, second: str) -> list[str]:
         """Truncation favours the text with more tokens, so that one stays the longer."""
