@@ -124,3 +124,8 @@ async def giving_up(task, chat):
 async def impatient(task, chat):
     _ask(_client(chat, max_retries=0), "answer", timeout=0.1 if task.episode_seed % 3 == 0 else 60)
     return 1
+
+
+async def instructing(task, chat):
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "answer"}]
+    _client(chat).chat.completions.create(model="any", messages=messages)

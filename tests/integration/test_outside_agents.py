@@ -64,3 +64,12 @@ def test_an_answer_that_outlasts_its_client_is_trained_as_a_failure(play, slow_e
     failed = [line for line in lines if line["end"] == "failed"]
     assert failed and len(said(failed, "assistant")) == len(failed)
     assert all(line["score"] == 0 and line["advantage"] < 0 for line in failed)
+
+
+def test_a_reward_for_trl_gets_the_reply_and_not_the_agents_own_prompt(lab, tmp_path):
+    (file := tmp_path / "trl.py").write_text(
+        "def compute_score(completions, **_):\n    return [turns[0]['role'] == 'assistant' for turns in completions]\n"
+    )
+    agent = f"rollout.agent.function={CODE}/clients.py:instructing"
+    lines = dumped(lab.run(*SETTINGS, agent, f"reward.custom_reward_function.path={file}"))
+    assert {line["score"] for line in lines} == {1}

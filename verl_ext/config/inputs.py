@@ -78,6 +78,7 @@ class Inputs(Resolved):
                 **{key: getattr(data, key) for key in keys},
                 needs_answer=not own_reward or any(part.path is None for part in reward.functions.values()),
                 prefills=bool(prefills),
+                allowed_values=tuple(data.allow_values),
             ),
             prompts=s.PromptSettings(
                 model=self.model,
@@ -181,6 +182,8 @@ class Inputs(Resolved):
             in_process=agent.in_process,
             prompts=self.data.prompts,
             response_length=self.config.data.max_response_length,
+            stop=tuple(self.config.rollout.stop),
+            stop_ids=tuple(self.config.rollout.stop_token_ids),
         )
 
     @property

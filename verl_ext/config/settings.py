@@ -54,6 +54,8 @@ class ColumnSettings(Settings):
     needs_answer: bool
     prefills: bool = False
     """Whether a prompt may end with the beginning of the assistant's turn."""
+    allowed_values: tuple[str, ...] = ()
+    """The kinds of value that are meant, though a spreadsheet program could have made them."""
 
 
 class Casting(Settings):
@@ -210,6 +212,9 @@ class AgentSettings(Settings):
     prompts: PromptSettings
     response_length: int
     """Tokens after a prompt, whoever wrote them."""
+    stop: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] = ()
+    """The run's, besides the model's own."""
 
 
 class RolloutSettings(Settings):

@@ -69,7 +69,7 @@ def as_text(value: Any) -> str:
 def unpacked(value: Any) -> Any:
     """The list or object that a text spells, in JSON or as Python prints it. Any other value is returned as it is."""
     text = decoded(value) if isinstance(value, bytes) else value
-    if not isinstance(text, str) or not (text := text.strip()).startswith(("[", "{")):
+    if not isinstance(text, str) or not (text := text.strip()).startswith(("[", "{")) or text[-1] not in "]}":
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(text)
@@ -84,6 +84,8 @@ def unpacked(value: Any) -> Any:
 def as_object(value: Any, column: str, example: str) -> dict[str, Any]:
     if isinstance(value := unpacked(value), dict):
         return value
+    if isinstance(value, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value):  # Arrow's map
+        return dict(value)
     if as_text(value).strip() not in ("", "null"):
         raise BadRow(f"'{column}' must hold named values, such as {example}.")
     return {}

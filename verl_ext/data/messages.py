@@ -13,9 +13,9 @@ ROLES = {
 }
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
-SPELLED_OUT = r"""^\s*\[?\s*\{\s*['"]"""
+SPELLED_OUT = r"""^\s*(?:\[\s*)?\{\s*['"]"""
 """How a conversation starts that was saved as text. Arrow and Python both read this pattern."""
-SURELY_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
+SURELY_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 
 def role_of(name: str) -> str:
@@ -25,7 +25,7 @@ def role_of(name: str) -> str:
 
 def conversation_in(value: Any) -> Any:
     """The messages that a text spells out. Any other value is returned as it is, JSON that is no conversation too."""
-    if not isinstance(value, str) or not re.match(SPELLED_OUT, value):
+    if not isinstance(value, str) or not re.match(SPELLED_OUT, value.lstrip()):
         return value
     parsed = unpacked(value)
     for entry in map(_fields, parsed if isinstance(parsed, list) else [parsed]):
@@ -38,7 +38,11 @@ def conversation_in(value: Any) -> Any:
 def as_messages(value: Any, column: str, prefills: bool) -> list[dict[str, Any]]:
     value = conversation_in(readable(value, column))
     # A question may open by quoting such a list; then it goes on after the list.
-    if isinstance(value, str) and SURELY_MESSAGES.match(value) and (value.rstrip()[-1] == "]" or "}]" not in value):
+    if (
+        isinstance(value, str)
+        and SURELY_MESSAGES.match(value.lstrip())
+        and (value.rstrip()[-1] == "]" or "}]" not in value)
+    ):
         raise BadRow(f"'{column}' starts like a list of messages, but cannot be read as one. Save it as whole JSON.")
     if isinstance(value, list | dict):
         messages = [as_message(entry, column) for entry in (value if isinstance(value, list) else [value])]
@@ -70,6 +74,8 @@ def as_message(entry: Any, column: str) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise BadRow(f"'{column}' has 'tool_calls' that are no list.")
         fields["tool_calls"], content = list(map(_call, without_nulls(calls))), content or ""
+    elif isinstance(fields.get("tool_calls"), str):  # an empty list, saved as text
+        del fields["tool_calls"]
     if not isinstance(role, str) or not isinstance(content, str):
         raise BadRow(f"'{column}' must be text, or a list of messages whose 'role' and 'content' are text.")
     for name, value in fields.items():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import dropwhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -64,7 +65,8 @@ def _as_in_trl(requests: list[RewardRequest]) -> dict[str, Any]:
     """Each column comes as a list. Prompts and completions are text or messages, as the row's prompt is."""
     task, first = requests[0].task, requests[0]
     is_plain = task.plain_prompt is not None and not task.is_played
-    columns = {"data_source": task.data_source, "ground_truth": task.ground_truth} | task.row
+    found = {"data_source": task.data_source, "ground_truth": task.ground_truth}
+    columns = found | task.row | {name: value for name, value in found.items() if task.row.get(name) is None}
     return {str(name): [value] * len(requests) for name, value in columns.items() if name != "prompt"} | {
         "prompts": [task.plain_prompt if is_plain else task.messages] * len(requests),
         "completions": [request.response if is_plain else _completion(request) for request in requests],
@@ -74,5 +76,8 @@ def _as_in_trl(requests: list[RewardRequest]) -> dict[str, Any]:
 
 
 def _completion(request: RewardRequest) -> list[dict[str, Any]]:
-    later = request.conversation and request.conversation[len(request.task.messages) :]
-    return later or [{"role": "assistant", "content": request.response}]
+    """From the model's first turn on. An agent may have put a context of its own in place of the prompt."""
+    conversation, roles = request.conversation or [], [message["role"] for message in request.task.messages]
+    has_prompt = [message["role"] for message in conversation[: len(roles)]] == roles
+    later = dropwhile(lambda message: message["role"] != "assistant", conversation[len(roles) * has_prompt :])
+    return list(later) or [{"role": "assistant", "content": request.response}]
