@@ -93,7 +93,7 @@ def results(run_dir):
     """The bytes of the last checkpoint's tensors and of the dumps, and the metrics that must repeat."""
     last = next(iter(checkpoints(run_dir).values()))
     files = [
-        *last.rglob("*.safetensors"),
+        *(file for file in last.rglob("*.safetensors") if file.parent.suffix != ".damaged"),
         *last.rglob("random_*"),
         *run_dir.glob("rollouts/*.jsonl"),
         *run_dir.glob("validation/*.jsonl"),

@@ -276,10 +276,10 @@ def test_the_timer_keeps_its_newest_two_and_leaves_the_others_alone(lab):
 
 
 def test_a_template_that_prints_the_date_keeps_the_first_day(lab):
-    template = "model.custom_chat_template='{{ strftime_now(\"%Y %j\") }} {{ messages[0].content }}'"
+    template = "model.custom_chat_template='{{ strftime_now(\"%Y %j %-d%%b %b\") }} {{ messages[0].content }}'"
     run = lab.run(template, "trainer.total_training_steps=1", "data.chat_template_date=2001-02-03")
     lab.run(template, run_dir=run)
-    assert '"prompt": "2001 034 what' in (run / "rollouts/2.jsonl").read_text()
+    assert '"prompt": "2001 034 3%b Feb what' in (run / "rollouts/2.jsonl").read_text()
     assert "chat_template_date: '2001-02-03'" in (run / "config.yaml").read_text()
 
 

@@ -355,7 +355,8 @@ def test_a_real_run_reloaded_as_it_trains_shows_every_metric_and_its_failed_rewa
 
 @pytest.mark.parametrize("archive", ARCHIVES.values(), ids=lambda archive: archive.name[:7])
 def test_run_folders_of_earlier_releases(show, tmp_path, archive):
-    page = show(*(tmp_path / name for name in unpack(archive, tmp_path)))
+    unpack(archive, tmp_path)
+    page = show(*(tmp_path / name for name in ("full", "lora", "critic")))
     assert table(page, "settings")["actor_rollout_ref.model.lora_rank"] == ["0", "2", "0"]
     assert Chart(page, "Entropy").legend().keys() == {"full", "lora", "critic"}
     assert page.locator("#answers .answer").count() and page.locator("#validation .answer").count()

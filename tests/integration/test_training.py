@@ -115,10 +115,10 @@ def test_a_reward_that_sometimes_raises_or_hangs_is_reported_and_survived(lab):
     [row] = metrics_of(run)
     assert row["reward/failures"] > 0 and row["reward/timeouts"] > 0 and row["training/inexact"] == 1
     assert "cannot parse this answer" in warnings_of(run) and "Traceback" in warnings_of(run)
-    assert warnings_of(run).count("return a score for any text") == 1
+    assert warnings_of(run).count("take any text") == 1
     dump = lines(run / "rollouts/1.jsonl")
     for failed in (line for line in dump if "error" in line["extras"]):
-        assert failed["score"] == min(line["score"] for line in dump if line["draw"] == failed["draw"])
+        assert failed["score"] == min(0, *(line["score"] for line in dump if line["draw"] == failed["draw"]))
 
 
 def test_a_reward_that_mostly_raises_stops_the_run_with_its_traceback(lab):

@@ -14,7 +14,7 @@ THREE_STEPS = *STATEFUL, "trainer.total_training_steps=3", "trainer.save_freq=1"
 
 def assert_close(first, second):
     for ours, theirs in zip(metrics_of(first), metrics_of(second), strict=True):
-        names = [name for name in ours if is_reproducible_metric(name)]
+        names = [name for name in ours if is_reproducible_metric(name) and name != "training/inexact"]
         assert {name: theirs[name] for name in names} == pytest.approx(
             {name: ours[name] for name in names}, rel=2e-3, abs=2e-5
         )

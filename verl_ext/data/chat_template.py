@@ -10,7 +10,6 @@ from verl_ext.data.cells import BadRow
 from verl_ext.data.long_text import WindowedTokenizer
 from verl_ext.data.rendering import SYSTEM_ROLES, Message, Renderer, WriteCall
 from verl_ext.data.template_variables import RESERVED
-from verl_ext.data.tokenizer import fixed_date
 from verl_ext.data.turn_ends import TurnEnds
 
 Variables = dict[str, Any] | None
@@ -27,8 +26,11 @@ class ChatTemplate:
 
     def __init__(self, settings: PromptSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
         self.tokenizer, self.is_used = tokenizer, bool(tokenizer.chat_template) and settings.chat is not False
-        self._renderer, self._windows = Renderer(tokenizer, self.is_used, write_call), WindowedTokenizer(tokenizer)
-        self._options = {"add_generation_prompt": True} | fixed_date(settings.template_date)
+        self._renderer, self._windows = (
+            Renderer(tokenizer, self.is_used, write_call),
+            WindowedTokenizer(tokenizer, day=settings.template_date),
+        )
+        self._options = {"add_generation_prompt": True}
         self._options |= settings.template_variables
         if (settings.chat or settings.casting) and not self.is_used:
             cause = "data.apply_chat_template is true" if settings.chat else "An agent's turns need a chat template"

@@ -1,7 +1,9 @@
 """Applies a chat template so that no message is left out. Templates pass over what they do not know, in silence."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
+from datetime import date
 from itertools import takewhile
 from typing import Any
 
@@ -20,7 +22,11 @@ _OTHER_TEMPLATE = "or give a template that shows it in actor_rollout_ref.model.c
 class Renderer:
     """With `write_call`, calls that the template would drop become part of their message's text."""
 
-    def __init__(self, tokenizer: Any, uses_template: bool, write_call: WriteCall | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, uses_template: bool, write_call: WriteCall | None = None, day: date | None = None
+    ) -> None:
+        """`day` is what the template gets when it asks for the date."""
+        self._clock = _fixed_clock(day) if day else ""
         self._tokenizer, self._uses_template, self._write_call = tokenizer, uses_template, write_call
 
     def mentions(self, pattern: str) -> bool:
@@ -58,7 +64,11 @@ class Renderer:
         if not self._uses_template:
             return "\n\n".join(message["content"] for message in messages)
         try:
-            return self._tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+            source = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+            source = self._clock + source if "strftime_now" in source else source
+            return self._tokenizer.apply_chat_template(
+                messages, **options | {"chat_template": source, "tokenize": False}
+            )
         except Exception as error:  # templates raise whatever they like
             raise BadRow(f"the chat template fails: {error!s:.300}. Fix the messages or the template.") from None
 
@@ -113,3 +123,14 @@ def _function(call: Any) -> dict[str, Any]:
 def _marked_call(call: Any, name: str) -> Any:
     function = _function(call) | {"name": _MARK.format(name), "arguments": {"text": _MARK.format(name)}}
     return call | {"function": function} if isinstance(call, dict) and "function" in call else function
+
+
+def _fixed_clock(day: date) -> str:
+    """A macro that takes the place of transformers' `strftime_now`. A template can be given data, but no function."""
+    codes = [f"%{flag}{letter}" for letter in "aAbBcCdDeFgGhHIjklmMnprRStTuUVwWxXyYzZ" for flag in ("", "-")]
+    replacements = [("%%", "\0"), *((code, day.strftime(code)) for code in codes), ("\0", "%")]
+    return (
+        "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
+        f"{{% for code, value in {json.dumps(replacements)} %}}"
+        "{% set result.text = result.text.replace(code, value) %}{% endfor %}{{ result.text }}{% endmacro %}"
+    )

@@ -1,7 +1,6 @@
 """The policy's tokenizer and stop tokens."""
 
 from contextlib import suppress
-from datetime import date
 from typing import Any
 
 from verl_ext.config.settings import ModelSettings
@@ -35,11 +34,6 @@ def tokenizer_path(model: ModelSettings) -> str:
             find_file(model.lora.start, "tokenizer_config.json")
             return model.lora.start
     return model.path
-
-
-def fixed_date(day: date | None) -> dict[str, Any]:
-    """The variable for a chat template that hides the clock from it."""
-    return {"strftime_now": day.strftime} if day else {}
 
 
 def stop_token_ids(model: ModelSettings, tokenizer: Any) -> tuple[int, ...]:

@@ -17,7 +17,6 @@ from verl_ext.data.cells import BadRow
 from verl_ext.data.long_text import WindowedTokenizer, is_long
 from verl_ext.data.rendering import Message, Renderer, with_calls_as_text
 from verl_ext.data.template_variables import RESERVED
-from verl_ext.data.tokenizer import fixed_date
 from verl_ext.models.config import load_model_config
 from verl_ext.models.loading import load_checked, require_embeddings, require_whole
 from verl_ext.models.preflight import has_local_tensors
@@ -44,12 +43,14 @@ class RewardModel:
 
     def __init__(self, settings: RewardModelSettings) -> None:
         self._model, self._tokenizer = _load(settings)
-        self._date, self._config = fixed_date(settings.template_date), self._model.config.get_text_config()
+        self._config = self._model.config.get_text_config()
         self._padding = self._config.pad_token_id
         positions = getattr(self._config, "max_position_embeddings", None)
         self._limit = min(filter(None, (self._tokenizer.model_max_length, positions, settings.max_length, 2**31)))
         self._tokenizer.truncation_side = "left"  # the end of the answer matters most
-        self._renderer = Renderer(self._tokenizer, uses_template=True, write_call=_write_call)
+        self._renderer = Renderer(
+            self._tokenizer, uses_template=True, write_call=_write_call, day=settings.template_date
+        )
         self._windows = WindowedTokenizer(self._tokenizer)
 
     def move(self, device: str) -> None:
@@ -70,7 +71,7 @@ class RewardModel:
         return {name: torch.tensor(values) for name, values in encoded.items()}
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        options = self._date | {name: value for name, value in variables.items() if name not in RESERVED}
+        options = {name: value for name, value in variables.items() if name not in RESERVED}
         with suppress(BadRow):
             return self._renderer.render(messages, options)
         try:

@@ -73,7 +73,7 @@ def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
             "response": episode.text,
             "ground_truth": task.ground_truth,
             "score": None if reward.left_out else reward.score,
-            "extras": reward.extras | ({"error": reward.error} if reward.error else {}),
+            "extras": {"error": reward.error} if reward.error else reward.extras,
             "finish_reason": episode.end,
         }
         | rare
