@@ -26,10 +26,8 @@ class ChatTemplate:
 
     def __init__(self, settings: PromptSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
         self.tokenizer, self.is_used = tokenizer, bool(tokenizer.chat_template) and settings.chat is not False
-        self._renderer, self._windows = (
-            Renderer(tokenizer, self.is_used, write_call),
-            WindowedTokenizer(tokenizer, day=settings.template_date),
-        )
+        self._renderer = Renderer(tokenizer, self.is_used, write_call, settings.template_date)
+        self._windows = WindowedTokenizer(tokenizer)
         self._options = {"add_generation_prompt": True}
         self._options |= settings.template_variables
         if (settings.chat or settings.casting) and not self.is_used:
