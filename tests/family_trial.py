@@ -12,9 +12,9 @@ from transformers import AutoConfig
 
 from tests.families import FAMILIES, LATECOMERS, save_family
 from tests.integration.test_learner import saved
+from tests.integration.test_torch_engine import complete
 from tests.plans import tiny_plan
 from tests.samples import sample, segment, update
-from tests.unit.test_torch_engine import complete
 from verl_ext.checkpoint.export import export
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.torch.model import TorchModel

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 from tests.families import save_family
 from tests.family_trial import plain_model, requests
 from tests.integration.test_several_ranks import SETTINGS, split_by, uneven_batch
+from tests.integration.test_torch_engine import complete
 from tests.plans import tiny_plan
 from tests.pretend import fused_attention, lone_rank, trusting_probes
 from tests.samples import update
-from tests.unit.test_torch_engine import complete
 from verl_ext.engines.torch import model as engine_model
 from verl_ext.kernels import flex_attention
 from verl_ext.learner.learner import Learner

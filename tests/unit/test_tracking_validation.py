@@ -22,7 +22,9 @@ def test_one_answer_a_prompt_gives_means_alone():
     assert found == {
         "val-core/sums/acc/mean@1": 0.5,
         "val-aux/sums/reward/mean@1": 0.0,
+        "val-aux/sums/failed_share": 0.0,
         "val-core/plain/reward/mean@1": 0.25,
+        "val-aux/plain/failed_share": 0.0,
     }
     assert validation_metrics([]) == {}
 

@@ -40,4 +40,4 @@ def test_it_trains_a_published_model_from_a_folder_outside_the_checkout(python, 
 
 
 def test_the_engine_is_exact_with_those_releases(python):
-    subprocess.run([python, "-m", "pytest", "-q", "tests/unit/test_torch_engine.py"], cwd=ROOT, check=True)
+    subprocess.run([python, "-m", "pytest", "-q", "tests/integration/test_torch_engine.py"], cwd=ROOT, check=True)

@@ -18,7 +18,7 @@ from verl_ext.data.table import OddCell, Table
 def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[str]) -> Table:
     book = CalamineWorkbook.from_filelike(io.BytesIO(content := file.read()))
     grids = {
-        sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+        sheet.name: book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(skip_empty_area=False)
         for sheet in book.sheets_metadata
         if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
     }
