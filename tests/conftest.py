@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 
@@ -10,6 +11,7 @@ from verl_ext.system.variables import QUIET_LIBRARIES
 # Before torch loads, so that runs in this process round as workers do. One thread is the quickest for tiny models.
 os.environ["MKL_CBWR"] = process_variables("cpu", deterministic=True, trains=True, contended=False)["MKL_CBWR"]
 os.environ |= QUIET_LIBRARIES | {"OMP_NUM_THREADS": "1", "RAY_ADDRESS": "local"}
+gc.set_threshold(50_000)  # as the commands do
 
 
 @pytest.fixture(scope="session")

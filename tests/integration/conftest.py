@@ -4,6 +4,11 @@ from tests.lab import open_lab
 from tests.task import STATEFUL
 
 
+def pytest_collection_modifyitems(items):
+    """The shared Ray starts as late as it can, because it takes processor time even while it is idle."""
+    items.sort(key=lambda item: "ray_cluster" in item.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory, model_folder):
     local = "trainer.runtime=local", "reward.num_workers=0"
@@ -27,5 +32,7 @@ def unbroken(lab):
 def pair(lab, ray_cluster):
     """Two learners and two replicas."""
     (folder := lab.folder / "pair").mkdir()
-    with open_lab(folder, lab.model, "trainer.num_learners=2", "rollout.num_workers=2") as opened:
+    with open_lab(
+        folder, lab.model, "trainer.num_learners=2", "rollout.num_workers=2", "reward.num_workers=0"
+    ) as opened:
         yield opened

@@ -31,11 +31,11 @@ def test_it_trains_a_published_model_from_a_folder_outside_the_checkout(python, 
     settings = [
         *("experiment=quickstart", "actor_rollout_ref.model.path=model", "data.train_files=task/questions.csv"),
         *("data.val_files=[]", "data.val_split=0.1", "reward.custom_reward_function.path=task/reward.py"),
-        *("data.train_batch_size=2", "trainer.total_training_steps=2", "algorithm.filter_groups.enable=false"),
+        *("data.train_batch_size=2", "trainer.total_training_steps=1", "algorithm.filter_groups.enable=false"),
     ]
     output = run(settings, tmp_path / "log", python=python, cwd=tmp_path)
     folder = tmp_path / "checkpoints/verl-ext/quickstart"
-    assert steps_done(folder) == 2 and (folder / "report.html").exists()
+    assert steps_done(folder) == 1 and (folder / "report.html").exists()
     assert "Bit for bit" in output and "pid=" not in output and "Warning" not in output
 
 

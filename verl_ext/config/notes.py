@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import cache
 
-from verl_ext.config.keys import settings_of
+from verl_ext.config.keys import Flat, settings_of
 from verl_ext.config.rules import truncates_sampling, uses_engine_log_probs
 from verl_ext.config.schema import Config
 from verl_ext.config.settings import LOSSES_BY_ANSWER
@@ -81,7 +82,12 @@ def config_notes(config: Config) -> Iterator[str]:
 
 def idle(config: Config, why: str, *patterns: str) -> Iterator[str]:
     """A note on the keys that were changed in vain. A zero is not one: it says "off" a second time."""
-    defaults, globs = settings_of(Config()), expand(*patterns)
+    defaults, globs = _defaults(), expand(*patterns)
     changed = [key for key, value in settings_of(config).items() if value and value != defaults[key]]
     if keys := [key for key in changed if any(fnmatchcase(key, glob) for glob in globs)]:
         yield f"Without effect {why}: {', '.join(keys)}."
+
+
+@cache
+def _defaults() -> Flat:
+    return settings_of(Config())
