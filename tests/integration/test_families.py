@@ -3,6 +3,7 @@
 import functools
 import json
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,20 @@ def test_a_family_matches_transformers_through_updates_and_exports(folder_of, tm
     assert is_fast or (name in LATECOMERS and trial.engine.notes + trial.learner.notes)
 
     check_lora(Trial(trial.path, "model.lora_rank=4", "actor.optim.lr=1e-2"), tmp_path / "lora")
+    check_plain_paths(Trial(trial.path), base)
+
+
+def check_plain_paths(trial, base):
+    """Those that a model falls back to. The prompt holds the ids that the wrappers take for placeholders."""
+    trial.engine._load(torch.float32)
+    network = trial.learner.policy.network
+    if network.packed:
+        network.use_tree(False)
+    network.chunked = False
+    trial.requests = [replace(request, prompt=[*request.prompt, 260, 261, 5]) for request in trial.requests[1:3]]
+    answers = trial.generate()
+    assert trial.gap(base, answers) < LOG_PROBS
+    assert trial.train(trial.samples(answers))[0]["rollout/log_prob_gap_max"] < LOG_PROBS
 
 
 def check_lora(trial, folder):

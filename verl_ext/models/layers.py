@@ -7,6 +7,7 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 def is_wrapper(config: Any) -> bool:
@@ -41,6 +42,10 @@ def drop_towers(model: Any) -> None:
     for name in towers_of(model):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, None)
+    # A policy can sample a placeholder. The wrapper would blank it to make room for an image, and the decoder reads it.
+    for name in _PLACEHOLDERS:
+        if is_wrapper(model.config) and getattr(model.config, name, None) is not None:
+            setattr(model.config, name, -1)
 
 
 def experts_of(model: nn.Module) -> dict[str, Any]:
