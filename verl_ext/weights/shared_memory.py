@@ -6,7 +6,6 @@ Only the current version exists, so the engines must never load while the learne
 import logging
 import mmap
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 logger = logging.getLogger(__name__)
-warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read them
 _ALIGNMENT = 64  # as torch's allocator has it; kernels may round by it
 
 
@@ -34,7 +32,7 @@ class SharedWeights:
             memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | (0 if writable else mmap.MAP_POPULATE), access)
         for own in self.places:
             yield {
-                name: torch.from_numpy(np.ndarray(shape, np.float32, memory, at)) for name, (at, shape) in own.items()
+                name: torch.from_dlpack(np.ndarray(shape, np.float32, memory, at)) for name, (at, shape) in own.items()
             }
 
     def close(self) -> None:

@@ -29,5 +29,5 @@ def _to_array(tensor: Tensor) -> np.ndarray:
 
 
 def _to_tensor(array: np.ndarray) -> Tensor:
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_dlpack(array)  # from_numpy warns of an array that is read-only
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
