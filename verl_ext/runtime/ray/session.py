@@ -155,7 +155,7 @@ def _private(options: dict[str, Any]) -> Iterator[None]:
         try:
             with nullcontext() if options["include_dashboard"] else _without_idle_daemons():
                 stack.enter_context(_connected(options, variables))
-        except (ValueError, TypeError, OSError) as error:
+        except Exception as error:  # Ray raises this very class when a daemon does not come up
             raise UserError(f"Ray does not start: {error} Check ray_kwargs.ray_init and TMPDIR.") from None
         command = [sys.executable, "-P", janitor.__file__, home, *(str(daemon.pid) for daemon in _daemons())]
         with signals_blocked():
