@@ -33,12 +33,13 @@ def agent_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    """One private Ray for all tests."""
-
+    """One private Ray for all tests. Yields the command that forks its actors, as the commands' own Ray does."""
+    from tests.plans import tiny_plan
+    from verl_ext.runtime.ray.preloading import preloading
     from verl_ext.runtime.ray.session import ray_session
 
-    with ray_session({}, joins=False):
-        yield
+    with preloading(tiny_plan("model").cluster, {}) as python, ray_session({}, joins=False):
+        yield python
 
 
 @pytest.fixture(autouse=True)

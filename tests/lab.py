@@ -54,14 +54,14 @@ class Lab:
 
 
 @contextmanager
-def open_lab(folder, model, *placement):
+def open_lab(folder, model, *placement, python=None):
     lab = Lab(folder, model, placement)
     if (plan := lab.plan(folder)).is_local:
         lab.workers = Workers(LocalRuntime())
     else:
         from verl_ext.runtime.ray.runtime import RayRuntime
 
-        lab.workers = Workers(RayRuntime(plan.cluster))
+        lab.workers = Workers(RayRuntime(plan.cluster, python))
     try:
         lab.loop.run_until_complete(lab.workers.start())
         yield lab

@@ -18,7 +18,7 @@ def lab(tmp_path_factory, model_folder):
 
 @pytest.fixture(scope="session")
 def ray_lab(ray_cluster, tmp_path_factory, model_folder):
-    with open_lab(tmp_path_factory.mktemp("ray_lab"), model_folder()) as opened:
+    with open_lab(tmp_path_factory.mktemp("ray_lab"), model_folder(), python=ray_cluster) as opened:
         yield opened
 
 
@@ -32,7 +32,6 @@ def unbroken(lab):
 def pair(lab, ray_cluster):
     """Two learners and two replicas."""
     (folder := lab.folder / "pair").mkdir()
-    with open_lab(
-        folder, lab.model, "trainer.num_learners=2", "rollout.num_workers=2", "reward.num_workers=0"
-    ) as opened:
+    placement = "trainer.num_learners=2", "rollout.num_workers=2", "reward.num_workers=0"
+    with open_lab(folder, lab.model, *placement, python=ray_cluster) as opened:
         yield opened

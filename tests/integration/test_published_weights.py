@@ -51,6 +51,7 @@ def test_a_step_takes_the_fast_paths_and_exports_what_it_validated(tmp_path, cap
 def sharded(monkeypatch):
     """One rank in bfloat16, with the kernels that a GPU runs."""
     monkeypatch.setattr("verl_ext.learner.network.kernels_for", lambda device: Kernels())
+    monkeypatch.setattr("verl_ext.kernels.flex_attention._FEWEST_NODES", 128)  # uncompiled, it computes the padding too
     settings = tiny_plan(MODEL, *BFLOAT16).learner
     ranks = Ranks(settings.mesh)
     ranks.join("127.0.0.1", ranks.listen("127.0.0.1"))

@@ -17,7 +17,7 @@ from verl_ext.run.supervisor import Supervisor
 from verl_ext.runtime.ray.runtime import RayRuntime
 
 
-def train_with_losses(lab, run_dir, losses, *settings):
+def train_with_losses(lab, python, run_dir, losses, *settings):
     """`losses` has, for each start of the workers, the step after which one is killed, and which.
 
     Return the steps that the restarts went on from. Learners and engines take turns, as on shared GPUs.
@@ -43,7 +43,7 @@ def train_with_losses(lab, run_dir, losses, *settings):
     async def supervise():
         supervisor = Supervisor(run.plan.recovery, StopRequest())
         await supervisor.supervise(
-            partial(RayRuntime, run.plan.cluster), partial(train, supervisor=supervisor), restart
+            partial(RayRuntime, run.plan.cluster, python), partial(train, supervisor=supervisor), restart
         )
 
     with locked(run_dir), closing(run.claim()):
@@ -54,7 +54,7 @@ def train_with_losses(lab, run_dir, losses, *settings):
 
 def test_faults_that_are_steps_apart_lose_no_step_and_do_not_add_up(lab, ray_cluster, unbroken):
     losses = [(2, lambda workers: workers.replicas.workers[0]), (4, lambda workers: workers._runtime.services[0])]
-    first, second = train_with_losses(lab, run_dir := lab.new_folder(), losses, "trainer.max_restarts=1")
+    first, second = train_with_losses(lab, ray_cluster, run_dir := lab.new_folder(), losses, "trainer.max_restarts=1")
     assert first >= 2 and second >= 4
     assert_identical(unbroken, run_dir)
 

@@ -27,7 +27,7 @@ TRAINING = "algorithm.filter_groups.metric=spread", "rollout.temperature=0.7", "
 
 @pytest.fixture(scope="module")
 def lab(ray_cluster, tmp_path_factory, model_folder):
-    with open_lab(tmp_path_factory.mktemp("lab"), model_folder(), *VLLM) as opened:
+    with open_lab(tmp_path_factory.mktemp("lab"), model_folder(), *VLLM, python=ray_cluster) as opened:
         yield opened
 
 
