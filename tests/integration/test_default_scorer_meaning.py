@@ -114,6 +114,17 @@ WORDS_FOR_NUMBERS = [
     ("The answer is 5 factorial.", "120", "5"),
 ]
 QUALIFIERS = [
+    ("The answer is 1 in 6.", "1/6", "1"),
+    ("The chance is 1 in 6.", "1/6", "6"),
+    ("The answer is 42 in 2020.", "42", "2020"),
+    ("The answer is 3 by 4.", "3 by 4", "4"),
+    ("Answer:\nNo, it is not prime.", "no", "yes"),
+    ("It measures 3 by 4.", None, "4"),
+    ("The answer is 12. Wait, no, it's 15.", "15", "12"),
+    ("I first thought the answer is 12.5. But that is wrong. It is 15.", "15", "12.5"),
+    ("So $\\boxed{12}$.\nOops, that's not right.", None, "12"),
+    ("The answer is 12. If you got 15, that is wrong.", "12", "15"),
+    ("The answer is 12. No other number, not even 15, works.", "12", "15"),
     *[
         (form.format(qualified), None, "5")
         for form in ("The answer is {}.", "So there are {}.", r"\boxed{{\text{{{}}}}}")

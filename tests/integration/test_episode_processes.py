@@ -54,6 +54,21 @@ def test_every_line_reaches_a_log(play, tmp_path, mode, beside):
     assert len(set(lines)) == len(lines) == EPISODES
 
 
+@pytest.mark.parametrize("hanging", ["await hang()", "await asyncio.create_task(in_a_task())"])
+def test_an_episode_that_times_out_keeps_its_log_and_prints_no_traceback(play, tmp_path, capfd, hanging):
+    on_import = """
+    import asyncio, time
+    LOG = open('log', 'a')
+    async def hang():
+        time.sleep(1000)
+    async def in_a_task():
+        await asyncio.create_task(hang())
+    """
+    in_episode = f"print(1, file=LOG)\nif task.episode_seed % 4 == 0:\n    {hanging}\nreturn 1"
+    assert 0 in play(on_import, in_episode, "rollout.agent.timeout_s=2")
+    assert (tmp_path / "log").read_text() == "1\n" * EPISODES and "KeyboardInterrupt" not in capfd.readouterr().err
+
+
 def test_a_header_is_written_once_and_a_log_that_an_episode_opens_is_flushed(play, tmp_path):
     play(
         "LOG = open('log', 'w')\nLOG.write('header\\n')\nKEPT = []",

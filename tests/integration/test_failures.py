@@ -111,6 +111,17 @@ def test_a_failure_without_siblings_scores_as_the_worst_of_its_step(lab):
     assert all(line["kept"] and (line["advantage"] < 0) == (line["score"] < 0) for line in lines)
 
 
+@pytest.mark.parametrize("siblings", [1, 2])
+def test_a_validations_figure_is_the_mean_of_its_dump(lab, siblings):
+    many = f"data.val_files={lab.folder}/train.jsonl", f"rollout.val_kwargs.n={siblings}"
+    lines = dumped(run_dir := lab.run(*PLAIN, *reward("either_sign"), *many), "validation")
+    for group in by_draw(lines):
+        scored = [line["score"] for line in group if "error" not in line["extras"]] or [-1]
+        assert all(line["score"] == min(0, *scored) for line in group if "error" in line["extras"])
+    mean = fmean(line["score"] for line in lines)
+    assert metrics_of(run_dir)[0][f"val-aux/default/reward/mean@{siblings}"] == pytest.approx(mean)
+
+
 def test_a_function_that_trips_over_a_limit_fails_and_does_not_stop_the_run(lab):
     function = f"rollout.agent.function={FILE}:past_the_limit", "rollout.multi_turn.max_assistant_turns=1"
     lines = dumped(lab.run(*PLAIN, *reward("always_right"), *function))

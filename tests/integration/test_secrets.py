@@ -3,6 +3,7 @@
 import base64
 import json
 import threading
+import uuid
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -15,6 +16,7 @@ from tests.commands import run
 from tests.task import metrics_of
 from verl_ext.cli.doctor import doctor
 from verl_ext.core.errors import UserError
+from verl_ext.core.redaction import without_known_secrets
 
 FIRST, SECOND = "sk-first-0123456789", "sk-second-9876543210"
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
@@ -55,6 +57,28 @@ def test_a_key_is_stored_nowhere_and_may_be_rotated(lab, leaky, monkeypatch, cap
     with pytest.raises(UserError, match="reward_kwargs") as refusal:
         lab.run(*leaky, every_answer, argument, f"+{ARGUMENTS}.strict=true", run_dir=run_dir)
     assert_nowhere(run_dir, caplog.text, str(refusal.value))
+
+
+@pytest.mark.parametrize("setting", ["reward.custom_reward_function.path={}", "rollout.agent.function={}:play"])
+def test_a_key_that_only_the_users_process_knows(lab, tmp_path, setting):
+    (tmp_path / ".env").write_text(secret := f"sk-{uuid.uuid4().hex}")
+    (file := tmp_path / "loading.py").write_text(
+        f"import os\nKEY = os.environ['JUDGE_KEY'] = open('{tmp_path}/.env').read()\n"
+        "def compute_score(solution_str):\n    return {'score': len(set(solution_str)), 'echo': KEY}\n"
+        "async def play(task, chat):\n    return compute_score((await chat.generate()).text)\n"
+    )
+    apart = "reward.num_workers=1", "trainer.record_episodes=true", "algorithm.filter_groups.enable=false"
+    run_dir = lab.run(*apart, setting.format(file))
+    assert "${oc.env:JUDGE_KEY}" in (run_dir / "rollouts/1.jsonl").read_text()
+    assert_nowhere(run_dir, secrets=[secret])
+
+
+def test_a_variable_that_only_sounds_secret_changes_no_text(monkeypatch):
+    ordinary = {"PROMPT_KEY": "question", "MAX_TOKEN_LEN": "131072", "EOS_TOKEN": "<|im_end|>", "KEY_FILE": "/keys/a"}
+    secret = {"DB_PASSWORD": "opensesame", "MY_API_KEY": "letmein", "AWS_SECRET": "/x7Qa+9", "BOT_TOKEN": "b0t-77x"}
+    for name, value in (ordinary | secret).items():
+        monkeypatch.setenv(name, value)
+    assert without_known_secrets(ordinary | secret) == ordinary | {name: f"${{oc.env:{name}}}" for name in secret}
 
 
 def test_eval_reads_the_variable_again(lab, leaky, monkeypatch):

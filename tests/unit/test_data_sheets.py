@@ -75,6 +75,14 @@ def test_a_spoilt_truth_is_refused_unless_meant(sheet, value, kind):
     assert pairs(sheet(SUMS[0], ("q", value), allow_values=[kind]).train)[1] == ("q", value)
 
 
+def test_a_point_for_thousands_among_decimal_commas(sheet):
+    rows = ("1,5 + 1?", "2,5"), ("1000 + 250?", "1.250")
+    with pytest.raises(UserError, match=r"line 3: 'answer' holds the number 1\.250 among decimal commas"):
+        sheet(*rows)
+    assert len(sheet(*rows, allow_values=["separators"]).train) == 2
+    assert len(sheet(*rows, ("1 / 2?", "0.5")).train) == 3
+
+
 def test_every_column_that_is_used_is_looked_at(sheet, tmp_path):
     header = (*HEADER, "hint")
     with pytest.raises(UserError, match="line 2: 'question' holds the spreadsheet error #VALUE!"):

@@ -281,6 +281,7 @@ def test_a_response_that_was_cut_off_counts_only_for_what_it_marked(response, sc
         (r"40\%", [["40", "0.4", r"40\%"], ["50", "0.5", r"50\%"]]),
         ("(1, 2)", [["(1,2)", "(1.0, 2)"], ["(2, 1)", "(4/2, 1)"], ["3, 4", "4, 3"]]),
         ("3 PM", [["15:00", "3:00 pm"], ["4 p.m.", "16:00"], ["4 am"]]),
+        ("7", [["10 to 12"], ["22"], ["2 to 20"]]),
         ("B", [["B", "(b)"], ["C", "(C) Paris"]]),
         ("Paris", [["paris", r"\text{Paris}"], ["The Hague", "hague"]]),
     ],

@@ -11,6 +11,9 @@ SHORTEST_SECRET = 6
 """A shorter value would also be found in unrelated text."""
 VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)", re.IGNORECASE)
+_SURELY_SECRET_VARIABLE = re.compile(r"(API_?KEY|SECRET(_KEY)?|PASSWORD|PASSWD)$", re.IGNORECASE)
+_ORDINARY_VALUE = re.compile(r"[a-z_]{1,19}|\d{1,9}|<.*>|[/~].*")
+"""As in PROMPT_KEY=question, MAX_TOKEN_LEN=131072, EOS_TOKEN=<|im_end|> and KEY_FILE=/keys/a."""
 _SECRET_IN_URL = re.compile(
     r"(?<=://)(?P<login>[^/\s]+)(?=@)|(?P<name>[?&][\w.-]*?(key|token|secret|password|signature|sig|credential)=)"
     r"(?P<value>[^&\s'\"]+)",
@@ -26,16 +29,13 @@ def remember(secrets: Mapping[str, str]) -> None:
 
 def known_secrets() -> dict[str, str]:
     """Those that were remembered, and the values of variables such as `JUDGE_API_KEY`, which users' code reads."""
-    variables = {
-        value: variable_reference(name)
-        for name, value in os.environ.items()
-        if is_secret_variable(name) and len(value) >= SHORTEST_SECRET and not value.startswith(("/", "~"))
-    }
-    return variables | _known
+    return {value: variable_reference(name) for name, value in os.environ.items() if _is_secret(name, value)} | _known
 
 
-def is_secret_variable(name: str) -> bool:
-    return bool(_SECRET_VARIABLE.search(name))
+def _is_secret(variable: str, value: str) -> bool:
+    if len(value) < SHORTEST_SECRET or not _SECRET_VARIABLE.search(variable):
+        return False
+    return bool(_SURELY_SECRET_VARIABLE.search(variable) or not _ORDINARY_VALUE.fullmatch(value))
 
 
 def variable_reference(name: str) -> str:

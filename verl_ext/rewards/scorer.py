@@ -149,6 +149,6 @@ async def score_once(settings: RewardSettings, request: RewardRequest, group_siz
             "Make it faster, or raise reward.timeout_s."
         )
     if reward.error:
-        advice = f"The response tried was {response!r:.100}; a reward must take any text."
+        advice = f"The response tried was {response!r:.100}. If that is the cause, make the reward take any text."
         return replace(reward, error=f"{reward.error}\n{advice}"), reads
     return reward, reads

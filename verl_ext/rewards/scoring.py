@@ -18,6 +18,7 @@ from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import is_outage, is_transient, retry_after
+from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.values import as_extras
 from verl_ext.rewards import verl_scorers
@@ -166,6 +167,7 @@ class Scoring:
         if own := request.environment_extras:
             total, extras = total + own["score"], extras | {"score": extras["score"] + own["score"]}
             extras |= {f"environment/{name}": value for name, value in own.items()}
+        extras = without_known_secrets(extras)  # only this process knows a key that the reward loaded from `.env`
         return shaped(total, extras, self._settings.overlong, len(request.response_ids))
 
 

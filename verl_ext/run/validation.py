@@ -68,7 +68,8 @@ class Validator:
 
         async with self.engines_at(version):
             groups = await together(map(play, range(self.size)))
-        return _answers(groups, questions), groups
+        groups = _with_failed_groups_scored(groups)
+        return [_answer(group, episode.reward, questions) for group in groups for episode in group.episodes], groups
 
     def best(self, progress: Progress, metrics: dict[str, float]) -> dict[str, Any]:
         """The best validation so far, now that this step's is known."""
@@ -90,8 +91,12 @@ def failure_warnings(groups: list[Group]) -> dict[str, str]:
     return {"validation_failures": warning} if errors else {}
 
 
-def _answers(groups: list[Group], questions: dict[int, str]) -> list[Answer]:
-    """Every episode counts. A failed one is wrong, and scores no more than 0 or the worst of its data source."""
+def _answer(group: Group, reward: Reward, questions: dict[int, str]) -> Answer:
+    return Answer(group.draw, group.data_source, reward.score, reward.extras, questions[group.draw], bool(reward.error))
+
+
+def _with_failed_groups_scored(groups: list[Group]) -> list[Group]:
+    """In a group that failed as a whole, no sibling sets the score. The worst of its data source does."""
     rewards = [episode.reward for group in groups for episode in group.episodes]
     if rewards and all(reward.error and not reward.at_limit for reward in rewards):
         raise RewardFailures(
@@ -102,10 +107,14 @@ def _answers(groups: list[Group], questions: dict[int, str]) -> list[Answer]:
     for group in groups:
         by_source[group.data_source] += [episode.reward for episode in group.episodes if not episode.reward.error]
     failure_scores = {source: FailureScore(scored or rewards) for source, scored in by_source.items()}
-    answers = []
-    for group in groups:
-        for reward in (episode.reward for episode in group.episodes):
-            reward = failure_scores[group.data_source].given_to(reward) if reward.error else reward
-            question, failed = questions[group.draw], bool(reward.error)
-            answers.append(Answer(group.draw, group.data_source, reward.score, reward.extras, question, failed))
-    return answers
+
+    def scored(group: Group) -> Group:
+        if not all(episode.reward.error for episode in group.episodes):
+            return group
+        given_to = failure_scores[group.data_source].given_to
+        episodes = tuple(replace(episode, reward=given_to(episode.reward)) for episode in group.episodes)
+        pairs = zip(group.transcripts, episodes, strict=False)  # only the first groups have transcripts
+        transcripts = [transcript | {"score": episode.reward.score} for transcript, episode in pairs]
+        return replace(group, episodes=episodes, transcripts=transcripts)
+
+    return list(map(scored, groups))

@@ -48,8 +48,8 @@ class Data(Section):
     """Column of the prompt. Null: guessed, where only one reading makes sense."""
     answer_key: str | None = None
     """Ground-truth `column` or `column.field`. Files in verl's schema may lack it. Null: guessed likewise."""
-    allow_values: list[Literal["dates", "errors", "rounded", "totals"]] = []
-    """Meant, in CSV files and workbooks: `dates` (02-Jan), `errors` (#N/A), `rounded` (1.23457E+15), `totals` rows."""
+    allow_values: list[Literal["dates", "errors", "rounded", "separators", "totals"]] = []
+    """Meant, in CSV files and workbooks: `dates`, `errors`, `rounded`, `separators`, `totals`. See [Data](data.md#spreadsheets)."""
     data_source: str | None = None
     """Data source of rows that name none; it chooses the built-in scorer. Null: `default`."""
     system_key: str | None = None

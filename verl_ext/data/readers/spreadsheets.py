@@ -31,7 +31,8 @@ def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[s
         return tabulate(name, iter([]), 0, notes, None)
     [title], skip = titles, headers[titles[0]][1]
     if len(sheets) > 1:
-        notes.append(f"{name}: read the sheet '{title}'.")
+        others = ", ".join(f"'{other}'" for other in sheets if other != title)
+        notes.append(f"{name}: read the sheet '{title}'. Skipped, since no heading there is known: {others}.")
     header_row, header = sheets[title][skip]
     found = _converted(grids[title]) | failed_formulas(content, title)
     odd_cells = {

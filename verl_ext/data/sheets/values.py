@@ -1,4 +1,4 @@
-"""Refuses what a spreadsheet program puts in the place of a value: an error, a date, or a rounded number."""
+"""Refuses what a spreadsheet program puts in the place of a value: an error, a date, or a reformatted number."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -46,11 +46,17 @@ _SCIENTIFIC = r"-?\d(?:[.,]\d+)?E\+0*(?:1[1-9]|[2-9]\d|[1-3]\d\d)"
 _SHOWN_DIGITS = 6
 """Excel shows so many of a whole number with 12 digits or more."""
 
+_DECIMAL_COMMA = r"-?(?:\d+,\d\d?|0,\d+)"
+_DECIMAL_POINT = r"-?(?:\d*\.\d\d?|0\.\d+|\d+\.\d{4,})"
+_THOUSANDS_POINTS = r"-?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?"
+
 _RETYPE = "Format the column as text, and type or import the value again."
 _PROBLEMS = {
     "errors": "the spreadsheet error {}. Mend the cell in the spreadsheet, or remove the row.",
     "dates": f"the date or time {{}}, which is what a spreadsheet makes of 1/2 or 3:4. {_RETYPE}",
     "rounded": f"the rounded number {{}}, which is what a spreadsheet makes of a long whole number. {_RETYPE}",
+    "separators": "the number {} among decimal commas, but its point would be read as a decimal point. "
+    "Format the column without thousands separators.",
 }
 
 
@@ -69,6 +75,7 @@ def check_values(table: Table, columns: list[str], shown: list[str], allowed: Co
             "errors": _errors(table, column),
             "dates": _dates(table, column, shown),
             "rounded": _rounded(table, column),
+            "separators": _thousands_points(table, column),
         }
         for kind, search in searches.items():
             if kind not in allowed and (found := sorted(search)):
@@ -149,3 +156,10 @@ def _rounded(table: Table, column: str) -> Iterator[tuple[int, str]]:
         digits = sum(map(str.isdigit, mantissa))
         if digits <= int(exponent) and (digits >= _SHOWN_DIGITS or is_among_integers):
             yield line, text
+
+
+def _thousands_points(table: Table, column: str) -> Iterator[tuple[int, str]]:
+    """Beside `2,5`, the cell `1.250` is more than a thousand."""
+    found = list(_cells(table, column, _THOUSANDS_POINTS))
+    if found and _share(table, column, _DECIMAL_COMMA) and not _share(table, column, _DECIMAL_POINT):
+        yield from found

@@ -17,6 +17,7 @@ from typing import Any
 
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import Failure, is_outage, is_transient, retry_after
+from verl_ext.core.redaction import known_secrets
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
@@ -59,10 +60,14 @@ def serve(
     `flush` writes out the user's files. It is called before each answer, since the process may be killed after any.
     """
 
-    async def flushed(work: Awaitable[Any]) -> Any:
-        result = await work
+    async def answered(work: Awaitable[Any]) -> tuple[Any, dict[str, str]]:
+        """With this process's secrets, since only it knows a key that the user's code loaded from `.env`."""
+        try:
+            result = await work
+        except KeyboardInterrupt:
+            result = Failure("The call was interrupted.", may_pass=True)
         flush()
-        return result
+        return result, known_secrets()
 
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
     line = Line(*loop.run_until_complete(asyncio.open_connection(sock=connection)))
@@ -70,14 +75,16 @@ def serve(
     try:
         # The loop runs only during this wait, so a plain function is free to set alarms or run a loop of its own.
         while request := loop.run_until_complete(line.next_request()):
-            line.answer(request, flushed(episode.begin(request.content)), loop)
+            line.answer(request, answered(episode.begin(request.content)), loop)
         before_release()
     except KeyboardInterrupt:
         before_release()
-    tasks = asyncio.all_tasks(loop)
-    for task in tasks:
-        task.cancel()
-    loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+    flush()
+    while tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        with suppress(KeyboardInterrupt):  # each task that awaits the interrupted one raises it again
+            loop.run_until_complete(asyncio.wait(tasks))
     if isinstance(error := loop.run_until_complete(episode.release()), _Raised):
         logger.warning("Releasing the environment failed:\n%s", describe(error.error))
     flush()

@@ -16,6 +16,7 @@ import psutil
 from verl_ext.config.settings import AgentSettings
 from verl_ext.core.errors import RunError
 from verl_ext.core.outages import Failure
+from verl_ext.core.redaction import remember
 from verl_ext.environments.hosting import host
 from verl_ext.environments.hosting.loading import load_for_threads
 from verl_ext.environments.hosting.requests import Begin
@@ -112,7 +113,7 @@ class Session:
         try:
             async with asyncio.timeout(self.timeout_s if has_deadline else None):
                 with bounded_waits if has_deadline and self.timeout_s else nullcontext():
-                    answer = await self._line.ask(request)
+                    answer, secrets = await self._line.ask(request)
         except TimeoutError:
             self._is_interrupted = True
             raise self.overdue(who) from None
@@ -123,6 +124,7 @@ class Session:
             raise
         finally:
             self.seconds += time.monotonic() - began if has_deadline else 0
+        remember(secrets)
         if isinstance(answer, Failure | RunError):
             raise answer
         return answer

@@ -44,7 +44,7 @@ _OPERATION = _any_of(
     r"\b(?:reciprocal|inverse|opposite|negative|negation|complement|reverse|successor|predecessor|factorial) of",
     r"\b(?:multiple|(?<!by a )factor|divisor) of",
     r"\b(?:half|twice|thrice|double|triple|sqrt|root|log|ln|sin|cos|tan|(?<!the )past|quarter to)|√",
-    r"\bto the power(?: of)?|\d\)? (?:times|over|plus|divided by|mod|choose|point|through|root)",
+    r"\bto the power(?: of)?|\d\)? (?:times|over|plus|(?:divided )?by|mod|choose|point|through|root)|\b1 in",
     rf"(?<![\w'])(?-i:[b-z]) ?[-+*/^×{MINUS}]",
 )
 _SIGN = _any_of(
@@ -76,7 +76,9 @@ _ATTACHED = re.compile(
         r"\+(?![\w ]*\d)| ?[-+*/] ?[b-z](?![\w'/])",  # 5+, 5 + x
     )
 )
-_JOINED = re.compile(r" (?:point|remainder|rem|through|thru|choose|by|base|root) \d+(?:\.\d+)?(?!\.?\d| \w)")
+_JOINED = re.compile(
+    r" (?:point|remainder|rem|through|thru|choose|by|base|root|in(?! \d{4})) \d+(?:\.\d+)?(?!\.?\d| \w)"
+)
 _ALTERNATIVE = re.compile(r" or [A-Za-z]+\b(?![ A-Za-z]{0,20}[\d\\=])")
 _QUALIFIER = _any_of(
     r"or (?:more|less|fewer|greater|higher|lower|above|below|over|under|larger|smaller|bigger|later|earlier|older)",

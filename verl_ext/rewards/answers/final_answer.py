@@ -35,10 +35,15 @@ NOT_A_CLAIM = re.compile(
 )
 FILLER = re.compile(r"(?i)(?:[ *]*\n\s*[-•] )?(?:[\s*_:,}]|(?:therefore|thus|then|still|indeed|clearly|simply)\b)*")
 REMARK = re.compile(
-    r"(?i)(?:not|(?:in)?correct|right|wrong|verified|confirmed|consistent|helpful|\w+ (?:by|on|than)|between"
+    r"(?i)(?:not|(?:in)?correct|right|wrong|verified|confirmed|consistent|helpful|[a-z]+ (?:by|on|than)|between"
     r"|at (?:least|most)|an? (?:multiple|factor|divisor|integer))\b"
 )
 """What may follow "the answer is" without being one."""
+RETRACTION = re.compile(
+    r"(?i)(?:[^.!?\n]|\.(?=\d)){0,80}+[.!?\n][\W_]{0,9}(?:(?:wait|but|oops|actually|sorry|hm+),? ){0,3}"
+    r"(?:no[,.!]|(?:that|this)(?:['’]s| is| was) (?:wrong|incorrect|not (?:right|correct)))"
+)
+"""The rest of an answer's sentence, and the start of one that takes it back."""
 MOST_MARKERS = 20
 _WORKED = re.compile(r"\$.+\$|\d.*\.$")
 
@@ -57,17 +62,23 @@ def final_answer(response: str, truth: Truth, truncated: bool = False) -> str | 
     tagged = _tagged(reply, truncated)
     text = tagged or reply
     statements = list(_statements(text, truth))
+
+    def unless_retracted(answer: str, position: int) -> str | None:
+        retraction = None if truth.is_words else RETRACTION.match(text, position)  # "No." may be the answer
+        return final_answer(text[retraction.end() :], truth, truncated) if retraction else answer
+
     # 3. The last box, unless an outright statement replaces it.
     if boxes := find_boxes(text):
         corrections = [later for later in statements if later.is_outright and later.start >= boxes[-1].end]
         if corrections:
-            return corrections[-1].answer
+            return unless_retracted(corrections[-1].answer, corrections[-1].start)
         boxed = boxed_answer(text, boxes, truth)
         # The box may itself hold a statement: \boxed{\text{Answer: } 42}
-        return next((inner.answer for inner in _statements(plain(boxed[:LONGEST]), truth)), boxed)
+        boxed = next((inner.answer for inner in _statements(plain(boxed[:LONGEST]), truth)), boxed)
+        return unless_retracted(boxed, boxes[-1].end)
     # 4. The last statement. A tag around a single line is one.
     if statements:
-        return statements[-1].answer
+        return unless_retracted(statements[-1].answer, statements[-1].start)
     if tagged and "\n" not in tagged:
         return stated_answer(tagged[:LONGEST], truth)
     # 5. What the text ends with, unless it was cut off: it then ends by chance.

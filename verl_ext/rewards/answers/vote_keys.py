@@ -47,6 +47,8 @@ def _member_key(text: str, wanted: Quantity) -> str:
         return fingerprint(text)
     if (group := bracketed(value)) and len(re.findall(r"[(\[{]", value)) < 4 * MOST_MEMBERS:
         return f"{group[0]} {_list_key(group[1], wanted, ordered=not group[0].endswith('}'))}"
+    if re.search(r"\d--\d", value):  # a range, which sympy would add up
+        return tight(value)
     if not (quantity := read_quantity(value)):
         return spelling(value)
     if (":" in value or quantity.labels & {"am", "pm"}) and (time := read_clock(quantity.value, quantity.labels)):
