@@ -135,7 +135,9 @@ def write_table(page):
         rows = [Trial(save_family(Path(folder, name), name)).table_row(name) for name in FAMILIES | LATECOMERS]
     page.write_text(
         re.sub(
-            r"(?m)(^\| Family \|.*\n.*\n)(\|.*\n)*", lambda found: found[1] + "\n".join([*rows, ""]), page.read_text()
+            r"(?m)(^\| Family \| Has \|.*\n.*\n)(\|.*\n)*",
+            lambda found: found[1] + "\n".join([*rows, ""]),
+            page.read_text(),
         )
     )
 
