@@ -9,7 +9,8 @@ import pytest
 import verl_ext
 from tests.agent_code.loopholes import is_wrong
 from tests.agents import CODE, agent_settings, dumped, said
-from tests.task import metrics_of
+from tests.commands import run
+from tests.task import metrics_of, task_settings
 
 FILE = CODE / "loopholes.py"
 PLAIN = (
@@ -178,3 +179,12 @@ def test_the_models_text_in_an_error_cannot_steer_the_terminal(lab, tmp_path):
         lab.run(*PLAIN, f"reward.custom_reward_function.path={file}", "data.max_response_length=1")
     message = str(stop.value)
     assert "ValueError: \\x1b]0;title" in message and message.replace("\n", "").isprintable() and len(message) < 10_000
+
+
+def test_nor_can_an_error_on_the_trial_answer(model_folder, tmp_path):
+    (file := tmp_path / "loud.py").write_text(
+        "def compute_score(solution_str):\n    raise ValueError(chr(27) + ']0;title' + chr(7) + solution_str)\n"
+    )
+    settings = task_settings(tmp_path, model_folder(), tmp_path / "run", f"reward.custom_reward_function.path={file}")
+    output = run(settings, tmp_path / "log", status=2)
+    assert "ValueError: \\x1b]0;title" in output and output.replace("\n", "").isprintable()

@@ -49,7 +49,7 @@ class Data(Section):
     answer_key: str | None = None
     """Ground-truth `column` or `column.field`. Files in verl's schema may lack it. Null: guessed likewise."""
     allow_values: list[Literal["dates", "errors", "rounded", "separators", "totals"]] = []
-    """Meant, in CSV files and workbooks: `dates`, `errors`, `rounded`, `separators`, `totals`. See [Data](data.md#spreadsheets)."""
+    """[Doubtful values](data.md#spreadsheets) that are meant: `dates`, `errors`, `rounded`, `separators`, `totals`."""
     data_source: str | None = None
     """Data source of rows that name none; it chooses the built-in scorer. Null: `default`."""
     system_key: str | None = None
