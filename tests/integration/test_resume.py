@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import psutil
 import pytest
@@ -321,4 +322,8 @@ def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_sa
     ray_lab.run("trainer.total_training_steps=1")
     frozen = rollout_process(ray_lab)
     assert_identical(unbroken, run := ray_lab.run(*STATEFUL, "trainer.stall_timeout_s=5", meanwhile=freeze))
-    assert sum(row.get("sampling/draws_redone", 0) for row in metrics_of(run)) > 0 and not alive(frozen)
+    assert sum(row.get("sampling/draws_redone", 0) for row in metrics_of(run)) > 0
+    deadline = time.monotonic() + 30  # Ray kills a frozen actor only after a grace period, which may outlast the run
+    while alive(frozen) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not alive(frozen)
