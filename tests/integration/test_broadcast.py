@@ -37,9 +37,9 @@ def test_both_transports_give_the_same_bytes_and_resume_each_other(pair, setting
     fetched, sent = pair.run(*settings, OBJECT_STORE), pair.run(*settings, BROADCAST, "trainer.profile_steps=[2]")
     assert_identical(fetched, sent)
     assert '"broadcast"' in next(sent.glob("profile/*")).read_text()
-    if "trainer.max_staleness=2" in settings:  # whose resume sends older versions again
-        resumed = pair.run(*settings, BROADCAST, *from_step(fetched, 3))
-        assert_identical(resumed, pair.run(*settings, OBJECT_STORE, *from_step(sent, 3)))
+    assert_identical(
+        pair.run(*settings, BROADCAST, *from_step(fetched, 3)), pair.run(*settings, OBJECT_STORE, *from_step(sent, 3))
+    )
 
 
 def test_experts_in_many_buckets_keep_up_with_the_free_schedule(pair, model_folder):
