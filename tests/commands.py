@@ -71,12 +71,17 @@ class Command:
         """Wait for the end, and check that it leaves nothing behind and listened on loopback alone."""
         self.until(lambda: self.process.poll() is not None, patience_s)
         assert self.process.returncode == status, self.output
-        deadline = time.monotonic() + 30
-        while (left := list(filter(alive, self.seen))) and time.monotonic() < deadline:
-            time.sleep(0.2)
-        assert not left, [process.cmdline() for process in left]
+        assert_ended(self.seen)
         assert self.listeners <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
         return self.output
+
+
+def assert_ended(processes):
+    """A process takes a while to end, and Ray kills a frozen actor only after a grace period."""
+    deadline = time.monotonic() + 30
+    while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not left, [process.cmdline() for process in left]
 
 
 def run(arguments, log, status=0, patience_s=600, **options):

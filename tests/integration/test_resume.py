@@ -5,21 +5,19 @@ import json
 import os
 import shutil
 import signal
-import time
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.commands import assert_identical, steps_done
+from tests.commands import assert_ended, assert_identical, steps_done
 from tests.task import STATEFUL, metrics_of
 from tests.tiny import save_tiny
 from verl_ext.checkpoint import names, resume, run_folder
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.core.errors import Interrupted, UserError
 from verl_ext.runtime.ray.actors import answer
-from verl_ext.system.janitor import alive
 from verl_ext.tracking.compare import compare_runs
 
 
@@ -323,7 +321,4 @@ def test_a_stalled_rollout_worker_is_named_and_replaced_and_the_result_is_the_sa
     frozen = rollout_process(ray_lab)
     assert_identical(unbroken, run := ray_lab.run(*STATEFUL, "trainer.stall_timeout_s=5", meanwhile=freeze))
     assert sum(row.get("sampling/draws_redone", 0) for row in metrics_of(run)) > 0
-    deadline = time.monotonic() + 30  # Ray kills a frozen actor only after a grace period, which may outlast the run
-    while alive(frozen) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not alive(frozen)
+    assert_ended([frozen])
