@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from verl_ext.compat.verl.names import verl_names
 from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
@@ -29,7 +30,6 @@ from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
 from verl_ext.user_code import Reads, UserFile, describe, reads_by
 from verl_ext.user_code.reads import recording_reads
-from verl_ext.user_code.verl_names import verl_names
 
 ASYNC_CALLS = 64
 """Calls of an async reward that one process has in flight."""

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from verl_ext.compat.verl.names import FUNCTION_TOOL_REGISTRY, verl_names
 from verl_ext.core.errors import UserError
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.user_code.files import UserFile, describe
 from verl_ext.user_code.objects import UserObject
-from verl_ext.user_code.verl_names import FUNCTION_TOOL_REGISTRY, verl_names
 from verl_ext.user_code.verl_tools import ToolClass
 
 RELEASING = ("close", "aclose", "release")

@@ -9,10 +9,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from verl_ext.compat.verl.names import verl_names
 from verl_ext.core.errors import UserError
 from verl_ext.core.redaction import remember, variable_reference
 from verl_ext.user_code.files import PACKAGE, UserFile, describe
-from verl_ext.user_code.verl_names import verl_names
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from verl_ext.compat.verl.names import AgentData
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import Failure, is_outage, is_transient, retry_after
 from verl_ext.core.redaction import known_secrets
@@ -28,7 +29,6 @@ from verl_ext.system.forks import Job
 from verl_ext.system.line import Line
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tools import RELEASING, Toolbox, accepted, releases
-from verl_ext.user_code.verl_names import AgentData
 
 logger = logging.getLogger(__name__)
 INTERRUPT = signal.SIGURG

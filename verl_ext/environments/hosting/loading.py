@@ -21,13 +21,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from verl_ext.compat.verl.names import FUNCTION_TOOL_REGISTRY
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators
 from verl_ext.system.open_files import OutputFiles, descriptors, detach_from_parent, instances, opened_since
 from verl_ext.user_code import UserCode, UserFile
 from verl_ext.user_code.files import PACKAGE, forget_modules
 from verl_ext.user_code.tools import Tool, Toolbox
-from verl_ext.user_code.verl_names import FUNCTION_TOOL_REGISTRY
 
 logger = logging.getLogger(__name__)
 _SQLITE_WAIT_MS = 24 * 3600 * 1000
