@@ -6,39 +6,68 @@ That format stripped quoted CSV cells, hashed keys in file order, and knew fewer
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from verl_ext.core.errors import UserError
 from verl_ext.data.cells import as_text, fold
 from verl_ext.data.digest import content, hash_columns
-from verl_ext.data.rows import JOINT, Rows
+from verl_ext.data.questions import SEPARATOR, ShownColumn, plain_texts, question_texts
+from verl_ext.data.rows import Rows
+from verl_ext.data.selection import select
 from verl_ext.data.table import Table
 
 
-class Format1Rows(Rows):
-    """The same rows as format 1 saw them. Which of them count as copies decides which are trained on."""
+def format_1_rows(rows: Rows, chosen: np.ndarray, training: bool) -> tuple[bytes, np.ndarray]:
+    """Return the digest of the rows and the chosen row numbers, as format 1 computed them."""
+    tables = list(map(_stripped, rows.tables))
+    digests = (hash_columns(_stored(table), lambda _, cells: content(cells, sort_fields=False)) for table in tables)
 
-    def __init__(self, rows: Rows) -> None:
-        self.settings, self.builder, self.starts, self.roles = rows.settings, rows.builder, rows.starts, rows.roles
-        self.tables = list(map(_stripped, rows.tables))
-        digests = (hash_columns(table, lambda _, cells: content(cells, sort_fields=False)) for table in self.tables)
-        self.digest = hashlib.sha256(b"".join(digests)).digest()
+    def questions() -> pa.ChunkedArray:
+        pairs, transformed = zip(tables, rows.roles, strict=True), rows.builder.code is not None
+        return pa.chunked_array([batch for pair in pairs for batch in question_texts(*pair, transformed, _texts)])
 
-    def cell_text(self, value: Any, column: str, is_prompt: bool, label: str | None) -> str:
-        if is_prompt and isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value)
-        if not (is_prompt and isinstance(value, list | dict)):
-            return as_text(str(value) if isinstance(value, bytes | list | dict) else value)
-        turns = value if isinstance(value, list) else [value]
-        return JOINT.join(str(text) for turn in turns for key, text in turn.items() if fold(key) == "content")
+    if training:  # only the training rows depend on what counts as a copy
+        with suppress(UserError):  # that format refused these files, so no checkpoint will match
+            chosen = select(rows, 0, [], questions)[0]
+    return hashlib.sha256(b"".join(digests)).digest(), chosen
 
 
 def _stripped(table: Table) -> Table:
     if not table.is_grid:
         return table
     columns = [pa.array([cell.strip() for cell in cells.to_pylist()], cells.type) for cells in table.arrow.columns]
-    return replace(table, arrow=pa.table(columns, table.arrow.column_names))
+    return replace(table, arrow=pa.table(columns, table.columns))
+
+
+def _stored(table: Table) -> Table:
+    """Format 1 held each cell of a JSON file as its JSON text, and an absent key as null."""
+    if not table.encoded:
+        return table
+    rows = list(map(table.row, range(len(table))))
+    cells = {name: [json.dumps(row[name]) if name in row else None for row in rows] for name in table.columns}
+    return Table(table.name, pa.table({name: pa.array(texts, pa.large_string()) for name, texts in cells.items()}))
+
+
+def _texts(table: Table, column: ShownColumn) -> Iterator[pa.Array]:
+    for number, cells in enumerate(table.batches(column.name)):
+        texts = None if table.encoded else plain_texts(cells, column)
+        if texts is None:
+            values = table.batch_values(column.name, number)
+            texts = pa.array([_cell_text(value, column.is_prompt) for value in values], pa.large_string())
+        yield texts
+
+
+def _cell_text(value: Any, is_prompt: bool) -> str:
+    if is_prompt and isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not (is_prompt and isinstance(value, list | dict)):
+        return as_text(str(value) if isinstance(value, bytes | list | dict) else value)
+    turns = value if isinstance(value, list) else [value]
+    return SEPARATOR.join(str(text) for turn in turns for key, text in turn.items() if fold(key) == "content")

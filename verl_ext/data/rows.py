@@ -14,22 +14,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.config.settings import DataSettings
-from verl_ext.core.errors import UserError
 from verl_ext.data.cells import BadRow, is_blank
 from verl_ext.data.checks import check_table
 from verl_ext.data.columns import find_roles, headings
 from verl_ext.data.digest import table_digest
-from verl_ext.data.messages import as_messages
+from verl_ext.data.questions import SEPARATOR, question_texts
 from verl_ext.data.readers.files import read_tables
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.sheets.review import reviewed
-from verl_ext.data.table import BATCH_ROWS, Table, is_filled, matches, turns_of
+from verl_ext.data.table import BATCH_ROWS, Table, matches
 from verl_ext.data.tasks import RawRow, TaskBuilder
-from verl_ext.data.template import labels, placeholders, render
+from verl_ext.data.template import placeholders
 from verl_ext.data.visibility import leak_warnings, may_be_needed, unseen_notes
 
-JOINT = "\x1e"
-ARROW_JOINT = pa.scalar(JOINT, pa.large_string())
 SLACK = 8
 """Tokens allowed for what a tokenizer does at the seams between template and content."""
 SAMPLES = 20
@@ -94,47 +91,13 @@ class Rows:
         return RawRow(draw, epoch, row, table.where(index), table.row(index), self.roles[file])
 
     def texts(self) -> Iterator[tuple[ColumnRoles, pa.Array]]:
-        """In batches, all that each row puts into its prompt. Rows with equal text are the same question."""
         for table, roles in zip(self.tables, self.roles, strict=True):
-            columns, chat = roles.shown, roles.fields.get("prompt")
-            if self.builder.code:  # which may read any column
-                present = [column for column in columns if column in table.arrow.column_names]
-                columns, chat = table.arrow.column_names if present != columns else columns, None
-            label = {roles.fields[name]: first for name, first in labels(roles.settings.prompt_template).items()}
-            by_column = [self._column_texts(table, column, column == chat, label.get(column)) for column in columns]
-            for parts in zip(*by_column, strict=True):
-                yield roles, parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_JOINT)
+            for batch in question_texts(table, roles, self.builder.code is not None):
+                yield roles, batch
 
-    def _column_texts(self, table: Table, column: str, is_prompt: bool, label: str | None) -> Iterator[pa.Array]:
-        for number, cells in enumerate(table.batches(column)):
-            if not table.encoded and not label and is_filled(cells):
-                yield cells.cast(pa.large_string())
-            elif (turns := turns_of(cells)) and "assistant" not in turns.last_roles:
-                yield pc.binary_join(turns.contents, ARROW_JOINT)
-            else:
-                texts = []
-                for index, value in enumerate(table.values(cells), number * BATCH_ROWS):
-                    try:
-                        texts.append(self.cell_text(value, column, is_prompt, label).encode())
-                    except UnicodeEncodeError as error:
-                        raise UserError(f"{table.where(index)}: {error}") from None
-                yield pa.array(texts, pa.large_string())
-
-    def cell_text(self, value: Any, column: str, is_prompt: bool, label: str | None) -> str:
-        if not is_prompt:
-            return render(value, label)
-        return JOINT.join(turn["content"] for turn in as_messages(value, column, self.settings.columns.prefills))
-
-    def texts_of(self, rows: np.ndarray) -> pa.Array:
-        chosen, start, pieces = np.isin(np.arange(len(self)), rows), 0, []
-        for _, texts in self.texts():
-            pieces.append(texts.filter(chosen[start : start + len(texts)]))
-            start += len(texts)
-        return pa.concat_arrays(pieces)
-
-    def among(self, questions: pa.Array) -> np.ndarray:
-        """For each row, the index of its text in `questions`, or -1."""
-        return np.concatenate([pc.index_in(texts, questions).fill_null(-1).to_numpy() for _, texts in self.texts()])
+    def questions(self) -> pa.ChunkedArray:
+        """Return the text that each row puts into its prompt."""
+        return pa.chunked_array([batch for _, batch in self.texts()])
 
     @cached_property
     def token_bounds(self) -> np.ndarray:
@@ -143,7 +106,7 @@ class Rows:
         for roles, texts in self.texts():
             overhead = overheads[id(roles)] = overheads.get(id(roles)) or self._overhead(roles)
             repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.fields))
-            parts = pc.count_substring(texts, JOINT).to_numpy() + 1
+            parts = pc.count_substring(texts, SEPARATOR).to_numpy() + 1
             bounds.append(pc.binary_length(texts).to_numpy() * repeats + parts * overhead)
         return np.concatenate(bounds)
 

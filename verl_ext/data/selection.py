@@ -1,6 +1,10 @@
 """Which rows are trained on, and which are used for validation."""
 
+from collections.abc import Callable
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import derive_seed
@@ -10,7 +14,9 @@ from verl_ext.data.rows import Rows
 MAX_HELD_OUT = 512
 
 
-def select(rows: Rows, val_size: int, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def select(
+    rows: Rows, val_size: int, notes: list[str], questions: Callable[[], pa.ChunkedArray] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of the training and validation rows. The latter are among `rows` if there are no `val_files`."""
     data = rows.settings
 
@@ -24,10 +30,21 @@ def select(rows: Rows, val_size: int, notes: list[str]) -> tuple[np.ndarray, np.
     if data.held_out and data.most_validation_rows != 0:
         size = min(max(1, round(len(train) * data.held_out)), MAX_HELD_OUT)
         val = np.sort(permutation(len(train), derive_seed(data.seed, "split"))[:size])
-        train = train[rows.among(rows.texts_of(val)) < 0]  # copies of a held-out question go too
+        texts = (questions or rows.questions)()
+        train = train[~occur_in(texts, texts_at(texts, val))]  # copies of a held-out question go too
         if not len(train):
             raise UserError("Holding out validation rows leaves none to train on. Add rows, or set data.val_split=0.")
         copies = len(rows) - len(train) - size
         also = f", and left {copies} copies of them out of training" if copies else ""
         notes.append(f"Held out {size} of {len(rows)} rows for validation (data.val_split){also}.")
     return subset(train, data.most_training_rows, "train"), subset(val, data.most_validation_rows, "validation")
+
+
+def texts_at(texts: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
+    """Return the texts of the given rows, in row order. `take` would first copy all chunks into one."""
+    return texts.filter(np.isin(np.arange(len(texts)), rows))
+
+
+def occur_in(texts: pa.ChunkedArray, others: pa.ChunkedArray) -> np.ndarray:
+    """Say for each text whether `others` has it too. A null is no copy of anything."""
+    return pc.is_in(texts, others, skip_nulls=True).to_numpy()

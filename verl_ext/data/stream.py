@@ -3,7 +3,6 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,10 +16,10 @@ from verl_ext.core.task import Task
 from verl_ext.data.casting import casting_warnings
 from verl_ext.data.columns import require_answer_key
 from verl_ext.data.curriculum import Streaks
-from verl_ext.data.format_1 import Format1Rows
+from verl_ext.data.format_1 import format_1_rows
 from verl_ext.data.order import Mixture, Order
 from verl_ext.data.rows import Rows
-from verl_ext.data.selection import select
+from verl_ext.data.selection import occur_in, select, texts_at
 from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder, length_of
 from verl_ext.data.tokenizer import load_tokenizer
 
@@ -30,7 +29,7 @@ SAMPLE = 2000
 
 class TaskStream:
     def __init__(self, rows: Rows, chosen: np.ndarray, training: bool) -> None:
-        self._rows, self._chosen, self._builder = rows, chosen, rows.builder
+        self.rows, self.chosen, self._builder = rows, chosen, rows.builder
         self.end = None if training else len(chosen)
         self.row_count, self.data_sources, settings = len(rows), rows.data_sources(chosen), rows.settings
         self.order: Order | Mixture = Order(len(chosen), settings.seed, shuffle=training and settings.shuffle)
@@ -38,19 +37,16 @@ class TaskStream:
             sources = rows.source_of_each()[chosen]
             _check_weights(weights, set(sources.tolist()))
             self.order = Mixture(sources, weights, settings.seed, settings.shuffle)
-        self.fingerprint = _fingerprint(rows, chosen, self._builder.code.digest if self._builder.code else "")
+        self.fingerprint = fingerprint(rows.digest, chosen, self._builder.code.digest if self._builder.code else "")
 
     @cached_property
     def format_1_fingerprint(self) -> str:
         """What a checkpoint of format 1 holds as the fingerprint of these files and settings."""
-        rows, chosen = Format1Rows(self._rows), self._chosen
-        if self.end is None:  # only the training rows depend on what counts as a copy
-            with suppress(UserError):  # that format refused these files, so no checkpoint will match
-                chosen = select(rows, 0, [])[0]
-        return _fingerprint(rows, chosen, self._builder.code.format_1_digest if self._builder.code else "")
+        digest, chosen = format_1_rows(self.rows, self.chosen, training=self.end is None)
+        return fingerprint(digest, chosen, self._builder.code.format_1_digest if self._builder.code else "")
 
     def __len__(self) -> int:
-        return len(self._chosen)
+        return len(self.chosen)
 
     def task(self, draw: int, streaks: Streaks | None = None) -> Task:
         return self._builder.build(self.raw_row(draw, streaks))
@@ -59,24 +55,24 @@ class TaskStream:
         """Under a curriculum, a row that rests gives its draw to another, chosen at random by the same rule."""
         epoch, _, index = self.order.locate(draw)
         if streaks:
-            lots, peers = random.Random(derive_seed(self._rows.settings.seed, "rest", draw)), self.order.peers(index)
-            while lots.random() >= streaks.chance(self._chosen[index]):
+            lots, peers = random.Random(derive_seed(self.rows.settings.seed, "rest", draw)), self.order.peers(index)
+            while lots.random() >= streaks.chance(self.chosen[index]):
                 index = peers[int(lots.random() * len(peers))]
-        return self._rows.raw_row(int(self._chosen[index]), draw, epoch)
+        return self.rows.raw_row(int(self.chosen[index]), draw, epoch)
 
     def some_rows(self) -> Iterator[RawRow]:
         """All of a small data set, and rows from all over a large one."""
         for index in np.unique(np.linspace(0, len(self) - 1, SAMPLE).round().astype(int)):
-            yield self._rows.raw_row(int(self._chosen[index]))
+            yield self.rows.raw_row(int(self.chosen[index]))
 
     def check(self, label: str, notes: list[str]) -> None:
         """Find overlong prompts, and a template's or a transform's faults, now rather than hours into the run."""
-        builder, rows, policy = self._builder, self._rows, self._builder.settings.overlong
+        builder, rows, policy = self._builder, self.rows, self._builder.settings.overlong
         limit, refuse = builder.settings.max_length, policy == "error"
         builder.build_uncut(self.raw_row(0))
         for row in rows.one_of_each_kind[:SAMPLE]:  # the template may fail on one, or leave a message out
             builder.build_uncut(rows.raw_row(row))
-        suspects = self._chosen
+        suspects = self.chosen
         if not builder.code and not rows.have_more_than_text:
             suspects = suspects[rows.token_bounds[suspects] > limit]
         tried = suspects
@@ -117,8 +113,9 @@ def _check_weights(weights: dict[str, float], sources: set[str]) -> None:
         raise UserError(f"data.source_weights {problem} the source '{odd[0]}'. Give a weight to each of: {known}.")
 
 
-def _fingerprint(rows: Rows, chosen: np.ndarray, transform: str) -> str:
-    return hashlib.sha256(rows.digest + chosen.tobytes() + transform.encode()).hexdigest()
+def fingerprint(rows_digest: bytes, chosen: np.ndarray, transform_digest: str) -> str:
+    """Hash all that decides a stream's tasks: the rows, which of them are used, and the transform's code."""
+    return hashlib.sha256(rows_digest + chosen.tobytes() + transform_digest.encode()).hexdigest()
 
 
 @dataclass
@@ -141,8 +138,9 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
     require_answer_key(data.columns, train_rows.roles + val_rows.roles)
     train, val = select(train_rows, len(val_rows) if has_val_files else 0, notes)
     if has_val_files and len(val):
-        questions = val_rows.texts_of(val).dictionary_encode()
-        seen = val[np.isin(questions.indices.to_numpy(), train_rows.among(questions.dictionary)[train])]
+        asked, trained = texts_at(val_rows.questions(), val), train_rows.questions()
+        shared = texts_at(trained, train[occur_in(trained, asked)[train]])  # hashing the smaller set is quicker
+        seen = val[occur_in(asked, shared)]
         if len(seen):
             warnings.append(
                 f"{len(seen)} of {len(val)} validation prompts also occur in training (first: "

@@ -47,6 +47,14 @@ class Table:
         """Whether it was read from a CSV file or a workbook, so that every cell is text."""
         return bool(self.lines) and not self.encoded
 
+    @property
+    def columns(self) -> list[str]:
+        return self.arrow.column_names
+
+    def batch_values(self, column: str, number: int) -> list[Any]:
+        """Return the Python values of one of the column's batches."""
+        return self.values(self.arrow[column].slice(number * BATCH_ROWS, BATCH_ROWS))
+
     def line(self, index: int) -> int:
         return self.lines[index] if self.lines else index + 1
 
