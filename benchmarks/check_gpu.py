@@ -130,7 +130,12 @@ class Checks:
         finally:
             ranks.leave()
         del learner
-        step = plain_loop.trainer(self.model, self.device, settings.passes.tokens // 2, settings.passes.recomputes)
+        step = plain_loop.trainer(
+            self.model,
+            self.device,
+            settings.ppo_max_token_len_per_gpu // 2,
+            settings.model.enable_gradient_checkpointing,
+        )
         yield "plain transformers: " + self._timed(lambda: step(pairs), pairs, shape)
 
     def _train(self, name: str, *settings: str) -> Any:

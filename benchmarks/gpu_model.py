@@ -52,13 +52,15 @@ def dealt(plan: Plan, shape: ModelShape, answers: np.ndarray) -> list[list[Any]]
         for own in group
     ]
     split = plan.sequence_ranks
-    return Dealer(shape, plan.num_learners // split, plan.micro_batch_tokens * split).deal(episodes)
+    return Dealer(
+        shape, plan.config.trainer.num_learners // split, plan.config.actor.ppo_max_token_len_per_gpu * split
+    ).deal(episodes)
 
 
 def busy_share(plan: Plan, shape: ModelShape, median: int, trials: int = 6) -> dict[str, float]:
     rng, work, waited, tokens, least = np.random.default_rng(0), 0.0, 0.0, 0, 0
     for _ in range(trials):
-        packs = dealt(plan, shape, answers := lengths(plan, plan.mini_batch_groups, median, rng))
+        packs = dealt(plan, shape, answers := lengths(plan, plan.config.actor.ppo_mini_batch_size, median, rng))
         costs = [[pack.flops for pack in own] for own in packs]
         work, waited = work + sum(map(sum, costs)), waited + lock_step_flops(costs)
         tokens += sum(pack.tokens for own in packs for pack in own)
@@ -68,12 +70,14 @@ def busy_share(plan: Plan, shape: ModelShape, median: int, trials: int = 6) -> d
 
 def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
     """Of one replica with its share of the answers, a hundred decoding steps at a time."""
-    gpus, memory, seconds = plan.gpus_a_replica, estimate_memory(plan, Sizes(shape)), 0.0
-    waiting, token_bytes = answers.ravel()[:: plan.num_rollout_workers].tolist(), 2 * shape.cached_numbers / gpus
+    gpus, memory, seconds = plan.gpus_per_replica, estimate_memory(plan, Sizes(shape)), 0.0
+    waiting, token_bytes = answers.ravel()[:: plan.config.rollout.num_workers].tolist(), 2 * shape.cached_numbers / gpus
     running: list[list[int]] = []
     while waiting or running:
         cached = sum(PROMPT + done for done, _ in running)
-        while waiting and len(running) < plan.engine_slots and cached * token_bytes < 0.8 * memory.kv_cache:
+        while (
+            waiting and len(running) < plan.config.rollout.max_num_seqs and cached * token_bytes < 0.8 * memory.kv_cache
+        ):
             running.append([0, waiting.pop()])
             cached += PROMPT + running[-1][1] // 2  # the room that it will take, on average
         read = memory.engine_weights + token_bytes * sum(PROMPT + done for done, _ in running)
@@ -86,9 +90,9 @@ def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
 
 def phases(preset: str) -> dict[str, float]:
     (plan, shape), rng = plan_and_shape(preset), np.random.default_rng(0)
-    batch, groups, median = plan.config.data.train_batch_size, plan.mini_batch_groups, MEDIANS[preset]
+    batch, groups, median = plan.config.data.train_batch_size, plan.config.actor.ppo_mini_batch_size, MEDIANS[preset]
     rate = BETWEEN_NODES_BYTES if plan.config.trainer.nnodes > 1 else WITHIN_NODE_BYTES
-    gathering = 2 * shape.parameters / rate if plan.num_learners > 1 else 0
+    gathering = 2 * shape.parameters / rate if plan.config.trainer.num_learners > 1 else 0
     packs = dealt(plan, shape, lengths(plan, groups, median, rng))
     rounds = [pack.flops / plan.sequence_ranks / FLOPS for pack in packs[0]]  # rank 0 has the dearest of each
     updates = batch // groups
@@ -97,7 +101,7 @@ def phases(preset: str) -> dict[str, float]:
         "old log-probs": (updates - 1) * sum(max(own, gathering) for own in rounds),
         # Forward, again for the activations, and backward. Weights are gathered twice, and float32 gradients reduced.
         "update": updates * 4 * sum(max(own, gathering) for own in rounds),
-        "weight sync": gathering + plan.gpus_a_replica * 2 * shape.parameters / WITHIN_NODE_BYTES,
+        "weight sync": gathering + plan.gpus_per_replica * 2 * shape.parameters / WITHIN_NODE_BYTES,
     }
 
 
@@ -105,7 +109,11 @@ def simulate() -> dict[str, Any]:
     rows = []
     for cluster in CLUSTERS:
         plan, shape = plan_and_shape(*cluster)
-        row = {"billions": shape.parameters / 1e9, "gpus": plan.num_learners, "split": plan.sequence_ranks}
+        row = {
+            "billions": shape.parameters / 1e9,
+            "gpus": plan.config.trainer.num_learners,
+            "split": plan.sequence_ranks,
+        }
         rows += [row | {"median": median} | busy_share(plan, shape, median) for median in (2000, 6000)]
     return {"balance": rows, "phases": {preset: phases(preset) for preset in MEDIANS}}
 

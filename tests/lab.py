@@ -39,7 +39,7 @@ class Lab:
             stop = StopRequest()
             beside = asyncio.create_task(meanwhile(stop, run.plan.run_dir)) if meanwhile else None
             try:
-                await run.train(self.workers, Supervisor(run.plan.recovery, stop))
+                await run.train(self.workers, Supervisor(run.plan.trainer, stop))
             finally:
                 if beside:
                     await beside

@@ -42,7 +42,7 @@ def converse(model, template, replies, news):
     """The tokens of the episode's segments, and of a rendering of all its messages."""
     tokenizer = load_tokenizer((settings := tiny_plan(model, TOOLS).agent).prompts.model)
     tokenizer.chat_template = template
-    dialect, tools = Dialect(settings, tokenizer), settings.prompts.casting.tools
+    dialect, tools = Dialect(settings, tokenizer), settings.prompts.routing.tools
     text, tokens = dialect.template.encode([QUESTION], tools)
     policy = Scripted(tokenizer, replies)
     conversation = Conversation(dialect, Task(0, 0, tokens, text, "", "", {}, [QUESTION], tools), policy)

@@ -2,7 +2,6 @@ import asyncio
 import os
 import signal
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -63,7 +62,7 @@ def test_loader_processes_and_their_deaths_change_nothing(settings):
 
 
 def test_a_prefetched_error_waits_for_its_draw_and_a_stall_is_bounded(settings, tmp_path):
-    settings = replace(plan_for(**settings, dataloader_num_workers=1).data, timeout_s=1)
+    settings = plan_for(**settings, dataloader_num_workers=1).data.replace(timeout_s=1)
     stream = open_data(settings).train
     (tmp_path / "t.py.fail").touch()
     with loading(settings) as (_, task):

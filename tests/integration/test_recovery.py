@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -41,13 +40,13 @@ def train_with_losses(lab, python, run_dir, losses, *settings):
         restarts.append(run.start.progress.step if run.start else 0)
 
     async def supervise():
-        supervisor = Supervisor(run.plan.recovery, StopRequest())
+        supervisor = Supervisor(run.plan.trainer, StopRequest())
         await supervisor.supervise(
             partial(RayRuntime, run.plan.cluster, python), partial(train, supervisor=supervisor), restart
         )
 
     with locked(run_dir), closing(run.claim()):
-        vars(run.plan)["recovery"] = replace(run.plan.recovery, shares_gpus=True)
+        vars(run.plan)["trainer"] = run.plan.trainer.replace(shares_gpus=True)
         asyncio.run(supervise())
     return restarts
 

@@ -141,12 +141,12 @@ def test_each_kind_of_damage_to_each_file_is_found(lab, unbroken, kind):
     for path in files:
         original, warnings = path.read_bytes(), {}
         DAMAGE[kind](path)
-        start = Resume(plans["base"].resume, warnings.__setitem__).find_start()
+        start = Resume(plans["base"].trainer, warnings.__setitem__).find_start()
         if path.parent.name == "ref":
             assert start.progress.step == 4 and path.name in start.reference_problem
             with pytest.raises(UserError, match="moving reference"):
-                Resume(plans["error"].resume, warnings.__setitem__).find_start()
-            start = Resume(plans["previous_checkpoint"].resume, warnings.__setitem__).find_start()
+                Resume(plans["error"].trainer, warnings.__setitem__).find_start()
+            start = Resume(plans["previous_checkpoint"].trainer, warnings.__setitem__).find_start()
         [warning] = warnings.values()
         assert start.progress.step == 3 and path.name.removesuffix(".sha256") in warning
         path.write_bytes(original)
@@ -168,7 +168,7 @@ def test_the_ranks_verify_a_large_checkpoint_and_it_is_passed_over_just_the_same
     monkeypatch.setattr(resume, "_MOST_BYTES_ON_THE_DRIVER", 0)
     run = cut_back(unbroken, lab.new_folder(), 5)
     DAMAGE["one bit"](run / "global_step_5/actor/optimizer_rank_0.safetensors")
-    start = Resume(lab.plan(run, *STATEFUL).resume, lambda *_: None).find_start()
+    start = Resume(lab.plan(run, *STATEFUL).trainer, lambda *_: None).find_start()
     assert start.progress.step == 5 and "actor/optimizer_rank_0.safetensors" in start.unverified
     assert_identical(unbroken, lab.run(*STATEFUL, run_dir=run))
     assert "Falling back to global_step_4" in (run / "warnings.jsonl").read_text()

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -73,7 +72,7 @@ def test_an_encoder_with_two_labels_is_batched_too(tmp_path):
 
 def test_answers_wait_while_the_learner_has_the_device(tmp_path):
     async def scenario():
-        await worker.load(replace(tiny_plan("none", *judged_by(tmp_path)).reward_model, sleeps=True))
+        await worker.load(tiny_plan("none", *judged_by(tmp_path)).reward_model.replace(sleeps=True))
         await worker.sleep()
         given_up, kept = (asyncio.create_task(worker.score(conversation(answer))) for answer in ANSWERS[:2])
         assert not (await asyncio.wait([given_up, kept], timeout=0.1))[0]

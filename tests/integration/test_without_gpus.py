@@ -4,7 +4,6 @@ import copy
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -39,8 +38,8 @@ class TotalTracker(MemTracker):
 
 def traced_peak(plan, config):
     """Bytes of a rank in the second of two full passes, beside the first one's gradients and AdamW's moments."""
-    settings = replace(plan.learner, mesh=replace(plan.learner.mesh, device="cpu"))
-    tokens = max(plan.micro_batch_tokens * plan.sequence_ranks, plan.max_length)
+    settings = plan.learner.replace(mesh=plan.learner.mesh.replace(device="cpu"))
+    tokens = max(plan.config.actor.ppo_max_token_len_per_gpu * plan.sequence_ranks, plan.max_length)
     gpu_kernels = patch.object(network, "kernels_for", lambda _: Kernels())
     with lone_rank(settings.mesh) as ranks, gpu_kernels, fused_attention(), trusting_probes(), Generators(0):
         if plan.sequence_ranks > 1:

@@ -17,7 +17,8 @@ from verl_ext.algorithms.losses import POLICY_LOSSES, Aggregation
 from verl_ext.algorithms.sample import joined
 from verl_ext.algorithms.stats import Stats
 from verl_ext.config import rules
-from verl_ext.config.settings import KlTerm, Rejection
+from verl_ext.config.schema import KlControl
+from verl_ext.config.settings import Rejection
 from verl_ext.core.errors import UserError
 from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.metrics import observe_gap
@@ -37,7 +38,7 @@ def close(actual, expected):
 
 def prepare(samples, *settings, custom=None):
     settings = tiny_plan("none", "algorithm.gamma=0.9", "algorithm.lam=0.95", *settings).algorithm
-    algorithm = make_algorithm(replace(settings, estimator=UserObject(custom)) if custom else settings)
+    algorithm = make_algorithm(settings.replace(estimator=UserObject(custom)) if custom else settings)
     algorithm.prepare(samples, [own.summary for own in samples], 0.1, lambda value: [value], Stats())
     return algorithm
 
@@ -206,14 +207,14 @@ def test_a_users_estimator_is_called_for_each_group_and_checked():
 
 
 def test_the_adaptive_controller_moves_towards_its_target():
-    control = KlTerm(estimator="kl", coefficient=2, target=0.1, horizon=1000)
+    control = KlControl(type="adaptive", target_kl=0.1, horizon=1000)
     assert [next_kl_coefficient(2, control, kl, 100) for kl in (0.11, 5, 0)] == pytest.approx([2.02, 2.04, 1.96])
-    assert next_kl_coefficient(2, replace(control, target=None), 5, 100) == 2
+    assert next_kl_coefficient(2, control.replace(type="fixed"), 5, 100) == 2
 
 
 def test_schedules():
     def rates(steps, total, *settings):
-        optimizer = tiny_plan("none", "actor.optim.lr=1", *(f"actor.optim.{own}" for own in settings)).learner.optimizer
+        optimizer = tiny_plan("none", "actor.optim.lr=1", *(f"actor.optim.{own}" for own in settings)).learner.optim
         return [learning_rate(optimizer, step, total) for step in steps]
 
     assert rates((1, 2, 3), None, "lr_warmup_steps=2") == [0.5, 1, 1]

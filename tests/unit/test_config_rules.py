@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from verl_ext.config import memory, verl_keys
+from verl_ext.compat.verl import keys as verl_keys
+from verl_ext.config import memory
 from verl_ext.config.changes import result_settings
 from verl_ext.config.checks import check_plan, guarantee
 from verl_ext.config.correction import correction_settings
@@ -109,7 +110,7 @@ def test_a_ppo_script_starts_from_verls_defaults():
     config, [note] = load_config([*spelled_out(PPO_SCRIPT), environment], "verl")
     derived = make_plan(config, 8)
     assert (derived.uses_critic, config.rollout.n, config.actor.clip_ratio_high) == (True, 1, 0.2)
-    assert (derived.mini_batch_groups, derived.total_steps(2048), derived.draw_cap) == (256, 60, None)
+    assert (derived.config.actor.ppo_mini_batch_size, derived.total_steps(2048), derived.draw_cap) == (256, 60, None)
     assert config.ray_kwargs.ray_init == {}
     assert "py_executable" in note
 
@@ -261,7 +262,7 @@ def test_user_code_a_large_shard_size_and_an_uneven_mini_batch_are_fine():
 @pytest.mark.parametrize(("ratio", "kept"), [(0.49, False), (0.51, True), (1.24, True), (1.26, False)])
 def test_a_removed_rejection_form_keeps_the_ratios_it_used_to(ratio, kept):
     config, _ = load("corr.rollout_rs=sequence corr.rollout_rs_threshold=1.25 corr.rollout_rs_threshold_lower=0.5")
-    [rule] = correction_settings(config.algorithm.rollout_correction, None).rules
+    [rule] = correction_settings(config.algorithm.rollout_correction).rules
     assert (rule.level, rule.estimator) == ("seq_sum", "k1")
     assert (rule.low <= -math.log(ratio) <= rule.high) == kept
 
@@ -269,11 +270,11 @@ def test_a_removed_rejection_form_keeps_the_ratios_it_used_to(ratio, kept):
 def test_thresholds_come_in_the_estimators_units():
     text = "corr.rollout_rs=token_k1,seq_max_k3 corr.rollout_rs_threshold=2,0.1 corr.rollout_is_threshold=0.5_3"
     correction = load(text)[0].algorithm.rollout_correction
-    assert correction_settings(correction, None).rules == [
+    assert correction_settings(correction).rules == [
         Rejection(level="token", estimator="k1", low=math.log(0.5), high=math.log(2)),
         Rejection(level="seq_max", estimator="k3", low=-math.inf, high=0.1),
     ]
-    assert correction_settings(correction, None).bounds == (0.5, 3)
+    assert correction_settings(correction).bounds == (0.5, 3)
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from verl_ext.config.settings import Overlong
+from verl_ext.config.schema import RewardKwargs
 from verl_ext.core.episode import Reward
 from verl_ext.core.outages import is_outage, is_transient, pause_before, retry_after
 from verl_ext.rewards.failures import FailureScore
 from verl_ext.rewards.overlong import shaped
 
-OVERLONG = Overlong(limit=10, buffer=2, factor=1.0, log=True)
+OVERLONG = RewardKwargs(max_resp_len=10, overlong_buffer_cfg={"enable": True, "len": 2, "log": True})
 
 
 def status(code, **headers):

@@ -1,7 +1,6 @@
 import json
 import re
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -40,7 +39,7 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
 
 
 def checked(plan):
-    return check_models(plan.model, plan.learner.critic.model, tiny_tokenizer(), needs_stop=True)
+    return check_models(plan.model, plan.learner.critic_model, tiny_tokenizer(), needs_stop=True)
 
 
 def resaved(folder, change, **config):
@@ -113,7 +112,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 )
 def test_rope_overrides_reach_the_model_and_vllm(model_folder, overrides, expected):
     plain, changed = (
-        load_causal_lm(replace(tiny_plan(model_folder()).model, overrides=own), "auto") for own in ({}, overrides)
+        load_causal_lm(tiny_plan(model_folder()).model.replace(override_config=own), "auto") for own in ({}, overrides)
     )
     assert expected.items() <= changed.config.rope_parameters.items()
     tokens = torch.arange(4, 40)[None]

@@ -28,7 +28,7 @@ def group_of(scores, draw=0, key="", extras=None, error=None, **fields):
 
 
 def filtering(metric="acc", rule=None):
-    return GroupFilter(FilterSettings(metric=metric, rule=rule and UserObject(rule), after_kl=False))
+    return GroupFilter(FilterSettings(metric=metric, rule=rule and UserObject(rule)))
 
 
 class Script:

@@ -13,7 +13,7 @@ from verl_ext.algorithms.covariance import choose_tokens
 from verl_ext.algorithms.sample import joined
 from verl_ext.algorithms.stats import Stats
 from verl_ext.config.loading import load_config
-from verl_ext.config.settings import LossOptions
+from verl_ext.config.schema import PolicyLoss
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
 
@@ -53,7 +53,7 @@ def test_losses_and_their_gradients(name):
         own["advantages"] = torch.full_like(own["rewards"], own.summary.reward.score - 0.5)
     aggregation, log_probs = algorithm.aggregation(samples, alone), joined(samples, "new").requires_grad_()
     if name.endswith("_cov"):  # by the live log-probs, as verl chooses
-        choose_tokens(samples, "new", name, algorithm._settings.loss_options, alone)
+        choose_tokens(samples, "new", name, algorithm._settings.actor.policy_loss, alone)
         assert 0 < joined(samples, "chosen").sum() < len(log_probs)
     loss = algorithm.policy_loss(samples, log_probs, log_probs, aggregation=aggregation, stats=Stats())
     assert loss.item() == pytest.approx(VERL["losses"][name]["value"], rel=1e-6)
@@ -75,9 +75,9 @@ def test_each_of_sapos_temperatures_acts_on_its_own_sign(key, sign):
 
 def test_clip_cov_draws_its_share_from_the_range():
     prepare(samples := answers(), "algorithm.adv_estimator=remax")
-    choose_tokens(samples, "new", "clip_cov", LossOptions(clip_cov_share=1, clip_cov_range=(0, 9)), alone)
+    choose_tokens(samples, "new", "clip_cov", PolicyLoss(clip_cov_ratio=1, clip_cov_lb=0, clip_cov_ub=9), alone)
     eligible = joined(samples, "chosen")
-    choose_tokens(samples, "new", "clip_cov", LossOptions(clip_cov_share=0.1, clip_cov_range=(0, 9)), alone)
+    choose_tokens(samples, "new", "clip_cov", PolicyLoss(clip_cov_ratio=0.1, clip_cov_lb=0, clip_cov_ub=9), alone)
     assert eligible.sum() > 2 == joined(samples, "chosen").sum() == (eligible & joined(samples, "chosen")).sum()
 
 

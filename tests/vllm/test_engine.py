@@ -6,7 +6,6 @@ import ipaddress
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -293,7 +292,7 @@ def test_gpu_options_are_vllms(tmp_path):
     assert arguments.enable_chunked_prefill and arguments.max_num_batched_tokens == 64
     whole = engine_arguments(plan_for(str(tmp_path), gpus=1, enable_chunked_prefill=False))
     assert not whole["enable_chunked_prefill"] and whole["max_num_batched_tokens"] == plan.model.max_length
-    assert environment(replace(plan, deterministic=True), 2)["VLLM_BATCH_INVARIANT"] == "1"
+    assert environment(plan.replace(deterministic=True), 2)["VLLM_BATCH_INVARIANT"] == "1"
     for each in (plan, plan_for(str(tmp_path))):
         assert {name for name in environment(each, 2) if name.startswith("VLLM_")} <= set(envs.environment_variables)
 
@@ -309,10 +308,10 @@ def test_with_lora_merge_vllm_gets_whole_weights_and_no_adapter_slot(model_folde
     kept, merged = (plan_for(model_folder(), model={"lora_rank": 2, "lora": {"merge": own}}) for own in (False, True))
     assert engine_arguments(kept)["enable_lora"] and "enable_lora" not in engine_arguments(merged)
     model, adapters = tiny_model(), {}
-    for name in adapted_layers(model, merged.model.lora):
+    for name in adapted_layers(model, merged.model):
         rows, columns = (weight := model.get_submodule(name).weight.data).shape
         adapters |= {f"{name}.lora_A.weight": torch.ones(2, columns), f"{name}.lora_B.weight": torch.ones(rows, 2)}
-        weight += merged.model.lora.alpha
+        weight += merged.model.lora_alpha
     [whole] = Translator(merged).whole_model([adapters])
     torch.testing.assert_close(whole, dict(model.named_parameters()))
 

@@ -1,7 +1,6 @@
 """Whole runs through real vLLM."""
 
 import asyncio
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -48,7 +47,7 @@ def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
     run_dir = lab.run(f"model.path={save_family(tmp_path, family)}", *TRAINING, "trainer.total_training_steps=3")
     assert_it_followed(run_dir, 3)
     exported = str(run_dir / "global_step_3/actor/huggingface")
-    with started(replace(plan_for(exported, kv_cache_gib=0.1), awaits_weights=False)) as (engine, call):
+    with started(plan_for(exported, kv_cache_gib=0.1).replace(awaits_weights=False)) as (engine, call):
         answer = call(engine.generate(request()))
     assert gap(plain_model(exported), answer) < 1e-3 < 0.01 < gap(plain_model(tmp_path), answer)
 
@@ -67,7 +66,7 @@ def test_vllm_takes_qwen3_5_as_published_in_bfloat16(lab, tmp_path):
         run_dir = lab.run(f"model.path={path}", *TRAINING, "rollout.dtype=bfloat16", "trainer.total_training_steps=3")
         assert all(row["rollout/log_prob_gap_mean"] < 0.03 for row in metrics_of(run_dir)[1:])
         exported = str(run_dir / "global_step_3/actor/huggingface")
-    with started(replace(plan_for(exported, kv_cache_gib=0.1, dtype="bfloat16"), awaits_weights=False)) as (
+    with started(plan_for(exported, kv_cache_gib=0.1, dtype="bfloat16").replace(awaits_weights=False)) as (
         engine,
         call,
     ):
@@ -108,8 +107,8 @@ def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_pa
 def test_where_the_device_is_shared_a_killed_core_restarts_all_workers(
     ray_cluster, model_folder, tmp_path, monkeypatch
 ):
-    stock, cores = Plan.recovery.func, []
-    monkeypatch.setattr(Plan, "recovery", property(lambda plan: replace(stock(plan), shares_gpus=True)))
+    stock, cores = Plan.trainer.func, []
+    monkeypatch.setattr(Plan, "trainer", property(lambda plan: stock(plan).replace(shares_gpus=True)))
 
     def kill_once(metrics):
         if metrics["step"] == 2 and not cores:

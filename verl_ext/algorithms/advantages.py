@@ -81,7 +81,7 @@ def leave_one_out(rewards: Tensor) -> Tensor:
 
 
 def grpo(step: Step) -> None:
-    by_group(standardised if step.settings.divides_by_std else centred)(step)
+    by_group(standardised if step.settings.norm_adv_by_std_in_grpo else centred)(step)
 
 
 def reinforce_plus_plus(step: Step) -> None:
@@ -124,7 +124,7 @@ def gdpo(step: Step) -> None:
 
     The overlong penalty is one more part, whose weight is its factor.
     """
-    normalised, weights = standardised if step.settings.divides_by_std else centred, step.settings.reward_weights
+    normalised, weights = standardised if step.settings.norm_adv_by_std_in_grpo else centred, step.settings.gdpo_weights
     factor = 0 if weights.keys() & _WITH_PENALTY else step.settings.overlong_factor
 
     def combined(rewards: Tensor, results: list[Reward]) -> Tensor:

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from verl_ext.algorithms.sample import Sample
 from verl_ext.algorithms.stats import Gather, Stats
-from verl_ext.config.settings import LossOptions
+from verl_ext.config.schema import PolicyLoss
 from verl_ext.core.seeding import derive_seed
 
 
-def choose_tokens(samples: list[Sample], column: str, loss: str, options: LossOptions, gather: Gather) -> None:
+def choose_tokens(samples: list[Sample], column: str, loss: str, options: PolicyLoss, gather: Gather) -> None:
     """Give each sample the column `chosen`. `column` holds the log-probs."""
     stats = Stats()
     for sample in samples:
         stats.add("advantages", sample["advantages"][sample["mask"]])
         stats.add("log_probs", sample[column][sample["mask"]])
     stats = stats.pooled(gather)
-    share = options.clip_cov_share if loss == "clip_cov" else options.kl_cov_share
+    share = options.clip_cov_ratio if loss == "clip_cov" else options.kl_cov_ratio
     count, candidates = max(int(share * stats["advantages"].count), 1), []
     for sample in samples:
         covariance = (sample["advantages"] - stats["advantages"].mean) * (sample[column] - stats["log_probs"].mean)
@@ -35,10 +35,10 @@ def choose_tokens(samples: list[Sample], column: str, loss: str, options: LossOp
             by_name[name]["chosen"][place] = True
 
 
-def _lots(sample: Sample, covariance: Tensor, options: LossOptions) -> Tensor:
+def _lots(sample: Sample, covariance: Tensor, options: PolicyLoss) -> Tensor:
     generator = torch.Generator().manual_seed(derive_seed(*_name(sample), sample.summary.token_checksum))
-    lots, (low, high) = torch.rand(sample.length, generator=generator, dtype=torch.float64), options.clip_cov_range
-    return lots.masked_fill((covariance <= low) | (covariance >= high), -torch.inf)
+    lots = torch.rand(sample.length, generator=generator, dtype=torch.float64)
+    return lots.masked_fill((covariance <= options.clip_cov_lb) | (covariance >= options.clip_cov_ub), -torch.inf)
 
 
 def _name(sample: Sample) -> tuple[int, int]:

@@ -13,7 +13,8 @@ from verl_ext.algorithms.losses import Aggregation, LossInputs, vanilla
 from verl_ext.algorithms.policy_gradient import PolicyGradient, token_weights, weighted_sum
 from verl_ext.algorithms.sample import Sample, joined
 from verl_ext.algorithms.stats import Gather, Stats
-from verl_ext.config.settings import AlgorithmSettings, DistillationSettings
+from verl_ext.config import schema
+from verl_ext.config.settings import AlgorithmSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Group, Summary
 from verl_ext.kernels.prefix_tree import TokenSequence
@@ -23,18 +24,18 @@ class Distillation(PolicyGradient):
     def __init__(self, settings: AlgorithmSettings, around_user_code: AbstractContextManager) -> None:
         super().__init__(settings, around_user_code)
         assert settings.distillation
-        self._own = settings.distillation
+        self._distillation = settings.distillation
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
         for episode in group.counted[:1]:
-            teacher_number(self._own, episode.teacher)
+            teacher_number(self._distillation, episode.teacher)
         return super().judge(group, final_rewards)
 
     def prepare(
         self, samples: list[Sample], batch: list[Summary], kl_coefficient: float, gather: Gather, stats: Stats
     ) -> None:
         super().prepare(samples, batch, kl_coefficient, gather, stats)
-        for sample in samples if self._own.stands_alone else ():
+        for sample in samples if self._distillation.stands_alone else ():
             sample["advantages"] = torch.zeros_like(sample["advantages"])
 
     def has_gradient(self, sample: Sample) -> bool:
@@ -42,7 +43,7 @@ class Distillation(PolicyGradient):
 
     def sequences(self, sample: Sample) -> list[TokenSequence]:
         """After each sampled token, the teacher's likeliest ones are targets at the same position."""
-        if not (count := self._own.top_k):
+        if not (count := self._distillation.top_k):
             return sample.sequences
         others = sample["teacher_tokens"].split([len(own.targets) for own in sample.sequences])
         return [
@@ -53,33 +54,40 @@ class Distillation(PolicyGradient):
     def policy_loss(
         self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats
     ) -> Tensor:
-        own = self._own
-        log_probs, entropy = log_probs.view(-1, own.top_k + 1), entropy.view(-1, own.top_k + 1)
+        options, width = self._distillation.distillation_loss, self._distillation.top_k + 1
+        log_probs, entropy = log_probs.view(-1, width), entropy.view(-1, width)
         inputs, importance = self._loss_inputs(samples, log_probs[:, 0], entropy[:, 0], stats)
         per_token = self._divergence(samples, inputs, log_probs[:, 1:], stats)
-        per_token = per_token.clamp(-own.most_loss, own.most_loss) if own.most_loss else per_token
+        if limit := options.loss_max_clamp:
+            per_token = per_token.clamp(-limit, limit)
         stats.add("distillation/abs_loss", per_token[inputs.mask].abs())
-        if own.as_advantage:
-            pushed = replace(inputs, advantages=-per_token.detach(), clip_low=own.clip_low, clip_high=own.clip_high)
+        if options.use_policy_gradient:
+            pushed = replace(
+                inputs,
+                advantages=-per_token.detach(),
+                clip_low=options.clip_ratio_low,
+                clip_high=options.clip_ratio_high,
+            )
             per_token = vanilla(pushed)[0] * importance
         loss = weighted_sum(per_token, token_weights(samples, aggregation, log_probs.device) * inputs.mask)
         stats.add("sum/distillation/loss", loss)
-        return self._task_loss(samples, inputs, importance, aggregation, stats) + own.weight * loss
+        weight = 1.0 if self._distillation.stands_alone else options.distillation_loss_coef
+        return self._task_loss(samples, inputs, importance, aggregation, stats) + weight * loss
 
     def _divergence(self, samples: list[Sample], inputs: LossInputs, at_top: Tensor, stats: Stats) -> Tensor:
         teacher = joined(samples, "teacher_log_probs", at_top.device)
         stats.add("distillation/kl", (inputs.log_probs - teacher)[inputs.mask])
-        if not self._own.top_k:
-            return kl_estimate(inputs.log_probs, teacher, self._own.estimator)
+        if not self._distillation.top_k:
+            return kl_estimate(inputs.log_probs, teacher, self._distillation.distillation_loss.loss_mode)
         top = joined(samples, "teacher_top_log_probs", at_top.device)
         stats.add("distillation/student_mass", at_top.exp().sum(1)[inputs.mask])
         stats.add("distillation/teacher_mass", top.exp().sum(1)[inputs.mask])
-        if (floor := self._own.least_log_prob) is not None:
+        if (floor := self._distillation.distillation_loss.log_prob_min_clamp) is not None:
             top, at_top = top.clamp(min=floor), at_top.clamp(min=floor)
         return (top.exp() * (top - at_top)).sum(1).clamp(min=0)
 
 
-def teacher_number(settings: DistillationSettings, key: str) -> int:
+def teacher_number(settings: schema.Distillation, key: str) -> int:
     if len(settings.teacher_keys) == 1:
         return 0
     if key not in settings.teacher_keys:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from verl_ext.config.settings import KlTerm
+from verl_ext.config.schema import KlControl
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Tensor:
@@ -21,8 +21,8 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Ten
     return value.detach() + (squared - squared.detach()) if estimator.endswith("+") else value
 
 
-def next_kl_coefficient(coefficient: float, term: KlTerm, mean_kl: float, sequences: int) -> float:
-    if term.target is None:
+def next_kl_coefficient(coefficient: float, control: KlControl, mean_kl: float, sequences: int) -> float:
+    if control.type == "fixed":
         return coefficient
-    error = min(max(mean_kl / term.target - 1, -0.2), 0.2)
-    return coefficient * (1 + error * sequences / term.horizon)
+    error = min(max(mean_kl / control.target_kl - 1, -0.2), 0.2)
+    return coefficient * (1 + error * sequences / control.horizon)

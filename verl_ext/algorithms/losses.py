@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from verl_ext.config.settings import LossOptions
+from verl_ext.config.schema import Actor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,8 @@ class LossInputs:
     """None without distillation."""
     chosen: Tensor | bool = False
     """The tokens that `clip_cov` or `kl_cov` treats apart."""
-    options: LossOptions = LossOptions()  # noqa: RUF009
+    options: Actor = Actor()  # noqa: RUF009
+    """The `actor` section of the config, for the losses that have settings of their own."""
 
     @property
     def ratio(self) -> Tensor:
@@ -95,7 +96,7 @@ def geo_mean(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 
 def sapo(inputs: LossInputs) -> Tensor:
     """A smooth gate in place of the clip (Gao et al., 2025)."""
-    steepness = torch.where(inputs.advantages > 0, *inputs.options.tau)
+    steepness = torch.where(inputs.advantages > 0, inputs.options.tau_pos, inputs.options.tau_neg)
     return -inputs.advantages * torch.sigmoid(steepness * (inputs.ratio - 1)) * 4 / steepness
 
 
@@ -109,7 +110,9 @@ def clip_cov(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 def kl_cov(inputs: LossInputs) -> Tensor:
     """Such tokens are held near the old policy instead, and none is clipped."""
     gap = (inputs.log_probs - inputs.old_log_probs).abs()
-    penalty = inputs.options.kl_cov_weight * gap * (gap > 1e-4)  # or mere rounding would give the gradient its sign
+    penalty = (
+        inputs.options.policy_loss.ppo_kl_coef * gap * (gap > 1e-4)
+    )  # or mere rounding would give the gradient its sign
     return -inputs.advantages * inputs.ratio + penalty * inputs.chosen
 
 

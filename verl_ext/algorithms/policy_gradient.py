@@ -18,7 +18,7 @@ from verl_ext.algorithms.kl import kl_estimate, next_kl_coefficient
 from verl_ext.algorithms.losses import Aggregation, LossInputs
 from verl_ext.algorithms.sample import Sample, joined, keep_as_old
 from verl_ext.algorithms.stats import Gather, Stats
-from verl_ext.config.settings import LOSSES_BY_ANSWER, AlgorithmSettings
+from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES, AlgorithmSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Group, Summary
 from verl_ext.kernels.prefix_tree import TokenSequence
@@ -49,12 +49,14 @@ class PolicyGradient:
             _, *named = inspect.signature(own := guarded(estimator)).parameters
             self._estimator = advantages.by_group(own, [name for name in named if name in advantages.GROUP_ARGUMENTS])
         self._loss = losses.POLICY_LOSSES[loss] if isinstance(loss, str) else guarded(loss)
-        self.needs_reference = bool(settings.kl_in_loss or settings.kl_in_reward or settings.has_own_reference)
+        self.needs_reference = bool(
+            settings.actor.use_kl_loss or settings.use_kl_in_reward or settings.has_separate_reference
+        )
         self.needs_critic = estimator == "gae"
-        self.old_log_probs = "never" if self._correction.bypass else "for_the_loss"
+        self.old_log_probs = "never" if self._correction.bypass_mode else "for_the_loss"
         self.needs_squared_mass, self._chooses = estimator == "optimal_token_baseline", loss in ("clip_cov", "kl_cov")
         is_corrected = self._correction.normalises or self._rejects_before_training
-        if settings.kl_in_reward or is_corrected or self.needs_squared_mass or self._chooses:
+        if settings.use_kl_in_reward or is_corrected or self.needs_squared_mass or self._chooses:
             self.old_log_probs = "before_preparing"
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
@@ -67,7 +69,7 @@ class PolicyGradient:
         self, samples: list[Sample], batch: list[Summary], kl_coefficient: float, gather: Gather, stats: Stats
     ) -> None:
         for sample in samples:
-            left_out = self._settings.masks_truncated and sample.summary.truncated
+            left_out = self._settings.actor.mask_truncated and sample.summary.truncated
             sample["mask"] = torch.full((sample.length,), not left_out)
             if self._rejects_before_training:
                 sample["mask"] &= self._accepted([sample["old_log_probs"] - sample["rollout_log_probs"]], stats)
@@ -81,15 +83,21 @@ class PolicyGradient:
 
     def has_gradient(self, sample: Sample) -> bool:
         settings = self._settings
-        by_advantage = isinstance(settings.loss, str) and not (settings.entropy_weight or settings.kl_in_loss)
+        by_advantage = isinstance(settings.loss, str) and not (
+            settings.actor.entropy_coeff or settings.actor.use_kl_loss
+        )
         by_advantage = by_advantage and not (settings.loss == "kl_cov" and sample["chosen"].any())
         return bool(sample["mask"].any()) and (not by_advantage or bool(sample["advantages"].any()))
 
     def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation:
         if self._chooses:
-            choose_tokens(mini_batch, "old_log_probs", str(self._settings.loss), self._settings.loss_options, gather)
+            choose_tokens(
+                mini_batch, "old_log_probs", str(self._settings.loss), self._settings.actor.policy_loss, gather
+            )
         counts = [count for own in gather([int(s["mask"].sum()) for s in mini_batch]) for count in own if count]
-        return Aggregation(self._settings.aggregation, sum(counts), len(counts), self._settings.loss_scale)
+        return Aggregation(
+            self._settings.actor.loss_agg_mode, sum(counts), len(counts), self._settings.actor.loss_scale_factor
+        )
 
     def sequences(self, sample: Sample) -> list[TokenSequence]:
         return sample.sequences
@@ -105,7 +113,7 @@ class PolicyGradient:
     ) -> tuple[LossInputs, Tensor]:
         """With each token's importance weight."""
         keep_as_old(samples, log_probs, entropy)  # where no separate pass ran, these weights are still the old ones
-        settings, device, bypass = self._settings, log_probs.device, self._correction.bypass
+        settings, device, bypass = self._settings, log_probs.device, self._correction.bypass_mode
         lengths = [sample.length for sample in samples]
         rollout, mask = joined(samples, "rollout_log_probs", device), joined(samples, "mask", device)
         old = rollout if bypass else joined(samples, "old_log_probs", device)
@@ -122,11 +130,11 @@ class PolicyGradient:
             advantages=joined(samples, "advantages", device).to(log_probs.dtype),
             mask=mask,
             lengths=lengths,
-            clip_low=settings.clip_low,
-            clip_high=settings.clip_high,
-            clip_dual=settings.clip_dual,
+            clip_low=settings.actor.clip_ratio_low,
+            clip_high=settings.actor.clip_ratio_high,
+            clip_dual=settings.actor.clip_ratio_c,
             entropy=entropy,
-            options=settings.loss_options,
+            options=settings.actor,
             **{name: joined(samples, name, device) for name in present},
         )
         return inputs, importance
@@ -142,23 +150,26 @@ class PolicyGradient:
         for name, values in {**figures, "ppo_kl": inputs.old_log_probs - log_probs}.items():
             stats.add(f"actor/{name}", values[mask])
         own_weights = weights = token_weights(samples, aggregation, device) * mask
-        if settings.loss in LOSSES_BY_ANSWER:
+        if settings.loss in SEQUENCE_MEAN_LOSSES:
             own_weights = token_weights(samples, replace(aggregation, mode="seq-mean-token-mean"), device) * mask
         if settings.loss == "geo_mean":
             importance = inputs.answer_means((importance + 1e-10).log()).exp()
         loss = weighted_sum(per_token * importance, own_weights)
         stats.add("sum/actor/pg_loss", loss)
-        if settings.entropy_weight and inputs.entropy is not None:
-            loss = loss - settings.entropy_weight * weighted_sum(inputs.entropy, weights)
-        if term := settings.kl_in_loss:
-            kl = weighted_sum(kl_estimate(log_probs, joined(samples, "ref_log_probs", device), term.estimator), weights)
+        if settings.actor.entropy_coeff and inputs.entropy is not None:
+            loss = loss - settings.actor.entropy_coeff * weighted_sum(inputs.entropy, weights)
+        if settings.actor.use_kl_loss:
+            reference = joined(samples, "ref_log_probs", device)
+            kl = weighted_sum(kl_estimate(log_probs, reference, settings.actor.kl_loss_type), weights)
             stats.add("sum/actor/kl_loss", kl)
-            loss = loss + term.coefficient * kl
+            loss = loss + settings.actor.kl_loss_coef * kl
         return loss
 
     def value_loss(self, samples: list[Sample], values: Tensor, *, aggregation: Aggregation, stats: Stats) -> Tensor:
         old, returns, mask = (joined(samples, column, values.device) for column in ("values", "returns", "mask"))
-        per_token, clipped = losses.value_loss(values, old, returns.to(values.dtype), self._settings.value_clip)
+        per_token, clipped = losses.value_loss(
+            values, old, returns.to(values.dtype), self._settings.critic.cliprange_value
+        )
         loss = weighted_sum(per_token, token_weights(samples, aggregation, values.device))
         stats.add("sum/critic/vf_loss", loss)
         stats.add("critic/vf_clipfrac", clipped[mask])
@@ -166,29 +177,33 @@ class PolicyGradient:
         return loss
 
     def conclude(self, metrics: dict[str, float], kl_coefficient: float, episodes: int) -> float:
-        if term := self._settings.kl_in_loss:
-            metrics["actor/kl_coef"] = term.coefficient
-        if term := self._settings.kl_in_reward:
+        settings = self._settings
+        if settings.actor.use_kl_loss:
+            metrics["actor/kl_coef"] = settings.actor.kl_loss_coef
+        if settings.use_kl_in_reward:
             metrics["actor/reward_kl_penalty_coeff"] = kl_coefficient
-            return next_kl_coefficient(kl_coefficient, term, metrics["actor/reward_kl_penalty"], episodes)
+            return next_kl_coefficient(kl_coefficient, settings.kl_ctrl, metrics["actor/reward_kl_penalty"], episodes)
         return kl_coefficient
 
     @property
     def _rejects_before_training(self) -> bool:
-        return self._correction.rejects and not self._correction.bypass
+        return self._correction.rejects and not self._correction.bypass_mode
 
     def _token_rewards(self, sample: Sample, kl_coefficient: float, stats: Stats) -> Tensor:
         rewards = torch.zeros(sample.length, dtype=torch.float64)
         rewards[-1] = sample.summary.reward.score
-        if term := self._settings.kl_in_reward:
-            kl = kl_estimate(sample["old_log_probs"], sample["ref_log_probs"], term.estimator).double()
+        if self._settings.use_kl_in_reward:
+            kl = kl_estimate(sample["old_log_probs"], sample["ref_log_probs"], self._settings.kl_penalty).double()
             rewards -= kl_coefficient * kl
             stats.add("actor/reward_kl_penalty", kl.mean())
         return rewards
 
     def _accepted(self, log_ratios: list[Tensor], stats: Stats) -> Tensor:
         accepted = torch.cat(
-            [accepted_tokens(one, self._correction.rules, self._correction.veto) for one in log_ratios]
+            [
+                accepted_tokens(one, self._correction.rules, self._correction.rollout_token_veto_threshold)
+                for one in log_ratios
+            ]
         )
         stats.add("rollout_corr/rollout_rs_masked_fraction", ~accepted)
         return accepted

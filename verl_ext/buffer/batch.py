@@ -62,12 +62,12 @@ class Batch:
         self.outcomes.append((group.row_index, verdict))
         self._sources[group.data_source].update(prompts_examined=1, groups_kept=verdict is Verdict.KEPT)
         self.records += [group.record] if group.record else []
-        if len(self.dumped) < self._settings.dumped_groups:
+        if len(self.dumped) < self._settings.trainer.dumped_groups:
             self.dumped.append(group)
         if verdict is Verdict.KEPT:
             self.groups.append(replace(group, transcripts=[], record=None))
             outcome = uniform_outcome([episode.reward for episode in group.counted])
-            if outcome and not self._settings.filtering:
+            if outcome and not self._settings.algorithm.filter_groups.enable:
                 self.counts[outcome] += 1
 
     def score_failed_groups(self) -> None:
@@ -92,7 +92,7 @@ class Batch:
         counts = self.counts
         others = {"equal but in between": Verdict.FLAT, "not scored": Verdict.FAILED, "too long": Verdict.DROPPED}
         return (
-            f"{len(self.groups)} of {self._settings.batch_size} groups kept from "
+            f"{len(self.groups)} of {self._settings.data.train_batch_size} groups kept from "
             f"{counts['prompts_examined']} prompts: {counts[Verdict.ALL_WRONG]} all wrong, "
             f"{counts[Verdict.ALL_RIGHT]} all right"
         ) + "".join(f", {counts[verdict]} {label}" for label, verdict in others.items() if counts[verdict])
@@ -107,9 +107,11 @@ class Batch:
             "sampling/tokens_generated": counts["tokens"] + counts["tokens_wasted"],
             "reward/failures": counts["failures"],
             "reward/timeouts": counts["timeouts"],
-            "train/num_gen_batches": math.ceil(counts["prompts_examined"] / settings.draws_a_round),
+            "train/num_gen_batches": math.ceil(counts["prompts_examined"] / settings.data.gen_batch_size),
             "response_length/clip_ratio": sum(episode.truncated for episode in episodes) / len(episodes),
-            "prompt_length/clip_ratio": sum(episode.prompt_length >= settings.max_prompt_length for episode in episodes)
+            "prompt_length/clip_ratio": sum(
+                episode.prompt_length >= settings.data.max_prompt_length for episode in episodes
+            )
             / len(episodes),
             "perf/total_num_tokens": sum(sum(episode.segment_lengths) for episode in episodes),
         }

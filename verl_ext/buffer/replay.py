@@ -40,14 +40,14 @@ class _Draw:
 class ReplayBuffer:
     def __init__(self, settings: BufferSettings, source: Source, judge: Judge, cursor: int, end: int | None) -> None:
         self._settings, self._source, self._judge = settings, source, judge
-        self._carry_over, self._first_draw = settings.carries_over, cursor
+        self._carry_over, self._first_draw = settings.trainer.is_free, cursor
         self._admission = Admission(
             cursor=cursor,
-            quota=settings.batch_size,
+            quota=settings.data.train_batch_size,
             cap=settings.draw_cap,
             end=end,
             places=settings.places,
-            filtering=settings.filtering,
+            filtering=settings.algorithm.filter_groups.enable,
         )
         self._draws: dict[int, _Draw] = {}
         self._unneeded: list[str] = []
@@ -119,13 +119,13 @@ class ReplayBuffer:
         self._draws[draw] = _Draw(asyncio.create_task(self._produce(draw)))
 
     async def _produce(self, draw: int) -> None:
-        entry, dumped = self._draws[draw], self._settings.dumped_groups
+        entry, dumped = self._draws[draw], self._settings.trainer.dumped_groups
         # Work that carries over may yet open a later batch.
         transcribe = draw - self._first_draw < dumped or (self._carry_over and dumped > 0)
         try:
             while entry.group is None or self._too_stale(entry):
                 entry.group = await self._source.produce(draw, transcribe)
-            scored = self._settings.judged_after_kl and bool(entry.group.counted)
+            scored = self._settings.algorithm.filters_after_kl and bool(entry.group.counted)
             entry.outcome = self._judge(entry.group, await self._source.final_rewards(entry.group) if scored else None)
         except Exception as error:
             entry.outcome = error  # it counts only if the cursor gets here
@@ -154,7 +154,7 @@ class ReplayBuffer:
         self.batch.add(entry.group, entry.outcome)
         if entry.outcome is not Verdict.KEPT:
             self._unneeded += entry.group.keys
-        if self.batch.counts["prompts_examined"] >= self._settings.batch_size:
+        if self.batch.counts["prompts_examined"] >= self._settings.data.train_batch_size:
             self._check_failures()
 
     def _check_failures(self) -> None:
@@ -172,15 +172,17 @@ class ReplayBuffer:
 
     def _settles_for_less(self) -> bool:
         """Follow `on_exhausted`: true to train on a short batch, false to skip on."""
-        batch, rule = self.batch, self._settings
-        problem = f"Sampling reached its cap of {rule.draw_cap} prompts a step, with {batch.describe()}."
+        batch, rule = self.batch, self._settings.algorithm.filter_groups
+        problem = f"Sampling reached its cap of {self._settings.draw_cap} prompts a step, with {batch.describe()}."
         if rule.on_exhausted == "train_partial" and batch.groups:
             logger.warning("%s Training on those kept.", problem)
             return True
         if rule.on_exhausted == "stop":
             raise SamplingExhausted(f"{problem} {self._advice()}, or set algorithm.filter_groups.on_exhausted.")
-        if batch.counts["skips"] == rule.max_skips:
-            raise SamplingExhausted(f"{problem} That makes {rule.max_skips} skips in a row. {self._advice()}.")
+        if batch.counts["skips"] == rule.max_consecutive_skips:
+            raise SamplingExhausted(
+                f"{problem} That makes {rule.max_consecutive_skips} skips in a row. {self._advice()}."
+            )
         logger.warning("%s Skipping them.", problem)
         batch.counts.update({"skips": 1, Verdict.KEPT: -len(batch.groups)})
         self._unneeded += batch.keys

@@ -15,7 +15,7 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, Identity, verify
 from verl_ext.checkpoint.ownership import dumps_after, require_inputs_to_stay, require_room_for_a_run
 from verl_ext.checkpoint.run_folder import rewind
-from verl_ext.config.settings import ResumeSettings
+from verl_ext.config.settings import TrainerSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
 from verl_ext.system.durable import write_atomically
@@ -31,24 +31,24 @@ _GO_ON = "To go on with it, set trainer.resume_mode=auto"
 class Resume:
     """Only `claim` and `after_loss` change anything on disk."""
 
-    def __init__(self, settings: ResumeSettings, warn: Callable[[str, str], None]) -> None:
+    def __init__(self, settings: TrainerSettings, warn: Callable[[str, str], None]) -> None:
         self._settings, self._run_dir, self._warn = settings, settings.run_dir, warn
         self._damage: dict[Path, str] = {}
 
     def find_start(self) -> Checkpoint | None:
         require_room_for_a_run(self._run_dir)
-        if not self._settings.enabled:
+        if self._settings.resume_mode == "disable":
             return None
-        return self._newest() if not self._settings.origin or self.is_requeued else self.named_start()
+        return self._newest() if not self._settings.resume_from_path or self.is_requeued else self.named_start()
 
     @property
     def is_requeued(self) -> bool:
         """Whether the folder has checkpoints of a run that began at the checkpoint that this one names."""
-        origin = self._settings.origin
+        origin = self._settings.resume_from_path
         return bool(origin and origin == self._recorded_origin() and names.checkpoints(self._run_dir))
 
     def named_start(self) -> Checkpoint:
-        folder = Path(self._settings.origin or "")
+        folder = Path(self._settings.resume_from_path or "")
         if not folder.is_dir():
             raise UserError(f"trainer.resume_from_path: there is no folder {folder}. Name a global_step_<N> folder.")
         try:
@@ -61,7 +61,7 @@ class Resume:
     def earlier(self, start: Checkpoint | None) -> Identity | None:
         """Of the run that this one goes on with, even if that never got to save."""
         recorded = self._recorded()
-        if start or not self._settings.enabled or "settings" not in recorded:
+        if start or self._settings.resume_mode == "disable" or "settings" not in recorded:
             return start.identity if start else None
         return Identity(
             recorded["settings"],
@@ -76,7 +76,7 @@ class Resume:
         if start:
             self._require_allowed(changed or {})
         if start and self._is_own(start):
-            is_behind = settings.origin and not self.is_requeued and max(found) > start.progress.step
+            is_behind = settings.resume_from_path and not self.is_requeued and max(found) > start.progress.step
             if is_behind and not settings.overwrite:
                 raise UserError(f"{self._run_dir} goes on to global_step_{max(found)}. {_GO_ON}, {_NEW_FOLDER}.")
         elif found or self._has_trained():
@@ -93,7 +93,7 @@ class Resume:
 
     def claim(self, start: Checkpoint | None, identity: Identity, config: dict[str, Any]) -> None:
         """Make the folder this run's, at its starting point."""
-        run_dir, origin = self._run_dir, self._settings.origin
+        run_dir, origin = self._run_dir, self._settings.resume_from_path
         goes_on = start is not None and self._is_own(start)
         if start and goes_on:
             rewind(run_dir, start.progress.step, keep_aside=str(start.folder) != origin)
@@ -128,7 +128,7 @@ class Resume:
         if not start:
             return Progress(kl_coefficient)
         other_base = start.identity.base_fingerprint != identity.base_fingerprint
-        if needs_base and other_base and MODEL_KEY not in self._settings.allowed_changes:
+        if needs_base and other_base and MODEL_KEY not in self._settings.allow_changes:
             raise UserError(
                 "The base model's weights are not those that the run began with, and the reference or the adapters "
                 f"depend on them. Restore them, or accept that with 'trainer.allow_changes=[{MODEL_KEY}]'."
@@ -145,7 +145,7 @@ class Resume:
         return replace(progress, kl_coefficient=kl_coefficient) if is_changed else progress
 
     def _require_allowed(self, changed: dict[str, str]) -> None:
-        allowed = self._settings.allowed_changes
+        allowed = self._settings.allow_changes
         implied = [key for key in changed if any(fnmatchcase(key, _IMPLIED.get(cause, "")) for cause in allowed)]
         if refused := [key for key in changed if key not in [*allowed, *implied]]:
             raise UserError(

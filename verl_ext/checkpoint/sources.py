@@ -13,7 +13,6 @@ from torch import Tensor
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.description import Description, whole_model
 from verl_ext.checkpoint.shards import ShardReader, bare_name
-from verl_ext.config.settings import Lora
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import from_pretrained, with_revision
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
@@ -71,8 +70,8 @@ def base_with_adapter(base: str, adapter: str, trust_remote_code: bool) -> Sourc
     from peft.utils import load_peft_weights
 
     config = from_pretrained(PeftConfig.from_pretrained, adapter).to_dict()
-    lora = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=[], start=adapter)
-    description = Description.of(replace(whole_model(base, trust_remote_code=trust_remote_code), lora=lora))
+    settings = whole_model(base, trust_remote_code=trust_remote_code)
+    description = Description.of(settings.replace(lora_rank=config["r"], lora_adapter_path=adapter))
     model = empty_model(load_model_config(base, trust_remote_code), trust_remote_code)
     weights = from_pretrained(load_peft_weights, adapter, device="cpu")
     return _merged(description, model, base, config, {name.removeprefix(_PEFT): weights[name] for name in weights})
@@ -136,10 +135,10 @@ def _of_an_earlier_release(
         return own, None
     described = whole_model(str(checkpoint / names.DESCRIPTION))
     tokenizer, state = load_tokenizer(described), dict(model.named_parameters()) | saved_buffers(model)
-    base = replace(whole_model(settings[_PATH], settings.get(KEY)), chat_template=settings.get(_TEMPLATE))
+    base = whole_model(settings[_PATH], settings.get(KEY)).replace(custom_chat_template=settings.get(_TEMPLATE))
     if is_wrapper(model.config) or model.config.model_type.endswith("_text"):
         try:
-            if is_wrapper(config := load_model_config(base.path, False, base.overrides)):
+            if is_wrapper(config := load_model_config(base.path, False, base.override_config)):
                 found = Description.of(base, tokenizer)
                 adapter = {name: content for name, content in own.files.items() if name == ADAPTER_CONFIG}
                 return replace(found, files=found.files | adapter), empty_model(config)

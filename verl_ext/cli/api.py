@@ -11,9 +11,9 @@ import numpy as np
 
 from verl_ext.cli import train as training
 from verl_ext.cli.exit_status import configure_logging
+from verl_ext.compat.verl.keys import AGENT, MULTI_TURN
 from verl_ext.config.keys import flatten
 from verl_ext.config.loading import Override, load_config, override_keys
-from verl_ext.config.verl_keys import AGENT, MULTI_TURN
 from verl_ext.core.errors import UserError
 from verl_ext.core.result import RunResult
 from verl_ext.user_code import OBJECT

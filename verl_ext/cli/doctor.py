@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.ownership import require_replaceable
 from verl_ext.checkpoint.run_folder import locked, writing_to
+from verl_ext.compat.verl.keys import ARR, CORRECTION
 from verl_ext.config.describe import describe_plan
 from verl_ext.config.fitting import memory_problem
 from verl_ext.config.keys import settings_of
 from verl_ext.config.loading import load_config, override_keys
 from verl_ext.config.memory import estimate_memory
 from verl_ext.config.schema import Config
-from verl_ext.config.verl_keys import ARR, CORRECTION
 from verl_ext.core.redaction import redacted
 from verl_ext.run.launch import opened
 from verl_ext.run.stop import StopRequest, run_until_stopped
@@ -68,7 +68,7 @@ def _rehearse(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]) 
     from verl_ext.runtime.workers import Workers
 
     plan, memory, passed = run.plan, estimate_memory(run.plan, run.sizes), list[bool | None]()
-    rollout, tasks = with_short_answers(plan.rollout), run.first_tasks(2 * plan.num_rollout_workers)
+    rollout, tasks = with_short_answers(plan.rollout), run.first_tasks(2 * plan.config.rollout.num_workers)
 
     def show(check: Check) -> None:
         passed.append(check.passed)
@@ -89,7 +89,7 @@ def _rehearse(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]) 
                 workers, stop.unless_requested(show_all(workers)), lambda: f"check {len(passed) + 1}"
             )
 
-        supervisor = Supervisor(plan.recovery, stop)
+        supervisor = Supervisor(plan.trainer, stop)
         await supervisor.supervise(new_runtime, examine, None)
 
     if problem := memory_problem(plan, run.sizes):

@@ -48,7 +48,7 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
     with suppress(BrokenPipeError):  # as under `| head`
         print(redacted("\n".join(lines)), flush=True)
     lacking = None if plan.joins_cluster else unmet_need(plan, gpu_count())
-    for warning in filter(None, [*run.warnings.values(), lacking, *missing_loggers(plan.tracking.loggers)]):
+    for warning in filter(None, [*run.warnings.values(), lacking, *missing_loggers(plan.tracking.logger)]):
         logger.warning("%s", printable(warning))
     if run.refusal:
         raise run.refusal

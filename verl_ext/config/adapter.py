@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from verl_ext.config.verl_keys import ARR
+from verl_ext.compat.verl.keys import ARR
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import find_file, with_revision
 

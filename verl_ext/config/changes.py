@@ -3,10 +3,10 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
+from verl_ext.compat.verl.keys import AGENT, ARR, CORRECTION, MULTI_TURN, expand
 from verl_ext.config.keys import settings_of
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.schema import Config
-from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, expand
 
 # A list of exceptions, so that a new setting is guarded until someone decides otherwise.
 FREE_TO_CHANGE = expand(
@@ -42,13 +42,13 @@ USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{A
 
 def result_settings(plan: Resolved) -> dict[str, Any]:
     """Dotted key to JSON value, with each `auto` resolved. Files are left to be compared by their content."""
-    settings: dict[str, Any] = settings_of(plan.config) | {
-        "trainer.seed": plan.seed,
-        f"{ARR}.rollout.name": plan.engine_name,
-        f"{ARR}.rollout.dtype": plan.engine_dtype,
-        f"{ARR}.actor.fsdp_config.dtype": plan.compute_dtype,
-        f"{ARR}.actor.ppo_mini_batch_size": plan.mini_batch_groups,
-        f"{CORRECTION}.rollout_is": plan.importance_level,
+    settings: dict[str, Any] = settings_of(plan.given) | {
+        "trainer.seed": plan.config.trainer.seed,
+        f"{ARR}.rollout.name": plan.config.rollout.name,
+        f"{ARR}.rollout.dtype": plan.config.rollout.dtype,
+        f"{ARR}.actor.fsdp_config.dtype": plan.config.actor.fsdp_config.dtype,
+        f"{ARR}.actor.ppo_mini_batch_size": plan.config.actor.ppo_mini_batch_size,
+        f"{CORRECTION}.rollout_is": plan.config.algorithm.rollout_correction.rollout_is,
     }
     if plan.config.data.val_files:
         del settings["data.val_split"]  # otherwise it decides which rows are trained on

@@ -3,12 +3,12 @@
 import importlib.util
 from collections.abc import Iterator
 
+from verl_ext.compat.verl.keys import ARR
 from verl_ext.config.correction import correction_settings
 from verl_ext.config.notes import config_notes, idle
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.rules import config_problems
 from verl_ext.config.schema import Config
-from verl_ext.config.verl_keys import ARR
 from verl_ext.core.errors import UserError
 
 _GPU_KERNELS = "vLLM's batch-invariant mode and CUDA's deterministic flags"
@@ -17,7 +17,7 @@ _GPU_KERNELS = "vLLM's batch-invariant mode and CUDA's deterministic flags"
 def check_config(config: Config) -> list[str]:
     """Everything that needs no hardware. Raises one `UserError` with all the problems, or returns notes."""
     _refuse(config_problems(config))
-    correction_settings(config.algorithm.rollout_correction, None)
+    correction_settings(config.algorithm.rollout_correction)
     return list(config_notes(config))
 
 
@@ -27,40 +27,44 @@ def check_plan(plan: Resolved) -> list[str]:
     notes: list[str] = []
     if plan.device == "cpu":
         offload = f"{ARR}.{{actor,ref}}.fsdp_config.*_offload"
-        notes += idle(plan.config, "on CPU", offload, f"{ARR}.rollout.{{n_gpus_per_node,gpu_memory_utilization}}")
+        notes += idle(plan.given, "on CPU", offload, f"{ARR}.rollout.{{n_gpus_per_node,gpu_memory_utilization}}")
     if plan.sequence_ranks < (asked := plan.config.actor.ulysses_sequence_parallel_size):
         cause = (
-            f"{plan.num_learners} learner(s)" if plan.config.model.use_remove_padding else "use_remove_padding=false"
+            f"{plan.config.trainer.num_learners} learner(s)"
+            if plan.config.model.use_remove_padding
+            else "use_remove_padding=false"
         )
         notes.append(f"ulysses_sequence_parallel_size={asked} runs as {plan.sequence_ranks}, the most with {cause}.")
-    if plan.engine_name == "torch":
-        notes += idle(plan.config, "with the torch engine, which always merges", f"{ARR}.model.lora.merge")
-        notes += idle(plan.config, "with the torch engine", f"{ARR}.rollout.{{enforce_eager,engine_kwargs.vllm}}")
+    if plan.config.rollout.name == "torch":
+        notes += idle(plan.given, "with the torch engine, which always merges", f"{ARR}.model.lora.merge")
+        notes += idle(plan.given, "with the torch engine", f"{ARR}.rollout.{{enforce_eager,engine_kwargs.vllm}}")
     return notes
 
 
 def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
     """Say what this machine lacks for a run on it alone. A pool may be its other GPUs."""
+    rollout = plan.config.rollout
     needed = plan.gpus_by_node
-    nodes = len(needed) - (plan.device == "cuda") * ((plan.rollout_nodes == 1) + (plan.reward_nodes == 1))
+    nodes = len(needed) - (plan.device == "cuda") * ((rollout.nnodes == 1) + (plan.reward_nodes == 1))
     if nodes > 1 or sum(needed) > gpus_here:
         return (
             f"The run needs {nodes} node(s) and {sum(needed)} GPU(s); available: this machine, with {gpus_here} "
             "GPU(s). Lower trainer.nnodes and trainer.n_gpus_per_node, set trainer.device=cpu, or give a cluster in "
             "RAY_ADDRESS."
         )
-    if plan.engine_name == "vllm" and not importlib.util.find_spec("vllm"):
+    if rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
         return "vLLM is not installed. Install the `vllm` extra, or set actor_rollout_ref.rollout.name=torch."
     return None
 
 
 def unrepeatable(plan: Resolved) -> str | None:
     """Why a run of this kind cannot be repeated bit for bit, if it cannot."""
+    rollout = plan.config.rollout
     if plan.config.trainer.schedule == "free":
         return "under the free schedule, timing decides which weights write each token"
-    if plan.device == "cpu" and plan.engine_name == "vllm":
+    if plan.device == "cpu" and rollout.name == "vllm":
         return "the last bits of vLLM's results on CPU depend on how requests are batched"
-    if plan.device == "cuda" and plan.engine_name == "torch":
+    if plan.device == "cuda" and rollout.name == "torch":
         return "the torch engine is not batch-invariant on GPUs"
     kernels = _GPU_KERNELS if plan.device == "cuda" else "batch-invariant kernels"
     return None if plan.deterministic else f"it lacks {kernels}, which trainer.deterministic=true turns on"
@@ -68,12 +72,13 @@ def unrepeatable(plan: Resolved) -> str | None:
 
 def guarantee(plan: Resolved, inexact: str | None = None) -> str:
     """One sentence on how far this run can be reproduced. `inexact` is a reason that the plan itself does not show."""
+    trainer = plan.config.trainer
     if reason := unrepeatable(plan) or inexact:
-        is_free = plan.config.trainer.schedule == "free"
+        is_free = trainer.schedule == "free"
         return f"Not reproducible: {reason}." if is_free else f"Seeded, but not bit for bit: {reason}."
     if plan.device == "cuda":
         return f"Meant to be bit for bit, through {_GPU_KERNELS}, but this has never been run on a GPU."
-    probe = " The engine's probe at start-up must confirm that." if plan.config.trainer.dry_run else ""
+    probe = " The engine's probe at start-up must confirm that." if trainer.dry_run else ""
     return f"Bit for bit on the same machine and learner count, whatever the timing, rollout workers or resumes.{probe}"
 
 
@@ -84,27 +89,27 @@ def _refuse(problems: list[str]) -> None:
 
 def _placement(plan: Resolved) -> Iterator[str]:
     trainer, rollout = plan.config.trainer, plan.config.rollout
-    width, shard = plan.gpus_a_replica, plan.config.actor.fsdp_config.fsdp_size
+    width, shard = plan.gpus_per_replica, plan.config.actor.fsdp_config.fsdp_size
     split = f"{ARR}.rollout.tensor_model_parallel_size={rollout.tensor_model_parallel_size}"
     split += f" x data_parallel_size={rollout.data_parallel_size}" if rollout.data_parallel_size > 1 else ""
     if rollout.expert_parallel_size not in (1, width):
         yield f"{ARR}.rollout.expert_parallel_size={rollout.expert_parallel_size} must be 1, or equal to {split}."
-    if rollout.quantization and plan.engine_name == "torch":
+    if rollout.quantization and rollout.name == "torch":
         yield f"{ARR}.rollout.quantization={rollout.quantization} needs vLLM. Unset it, or set {ARR}.rollout.name=vllm."
-    if 0 < shard < plan.num_learners and plan.num_learners % shard:
-        sizes = [size for size in range(1, plan.num_learners + 1) if plan.num_learners % size == 0]
-        yield f"{ARR}.actor.fsdp_config.fsdp_size={shard} does not divide {plan.num_learners} learners; {sizes} do."
-    if width > 1 and (plan.device == "cpu" or plan.engine_name == "torch"):
+    if 0 < shard < trainer.num_learners and trainer.num_learners % shard:
+        sizes = [size for size in range(1, trainer.num_learners + 1) if trainer.num_learners % size == 0]
+        yield f"{ARR}.actor.fsdp_config.fsdp_size={shard} does not divide {trainer.num_learners} learners; {sizes} do."
+    if width > 1 and (plan.device == "cpu" or rollout.name == "torch"):
         yield f"{split} needs vLLM on GPUs. Set it to 1."
     elif plan.device == "cuda":
-        if plan.num_learners > (gpus := trainer.nnodes * plan.gpus_per_node):
-            yield f"trainer.num_learners={plan.num_learners} is more than the {gpus} GPUs of the learners' nodes."
+        if trainer.num_learners > (gpus := trainer.nnodes * plan.gpus_per_node):
+            yield f"trainer.num_learners={trainer.num_learners} is more than the {gpus} GPUs of the learners' nodes."
         nodes = rollout.nnodes or trainer.nnodes
-        each = rollout.n_gpus_per_node or plan.gpus_per_node if rollout.nnodes else -(-plan.num_learners // nodes)
-        pool = nodes * each if rollout.nnodes else plan.num_learners
-        if plan.num_rollout_workers * width > pool:
-            yield f"{plan.num_rollout_workers} rollout workers with {split} need more than their {pool} GPUs."
-        elif plan.num_rollout_workers > nodes * (each // width):
+        each = rollout.n_gpus_per_node or plan.gpus_per_node if rollout.nnodes else -(-trainer.num_learners // nodes)
+        pool = nodes * each if rollout.nnodes else trainer.num_learners
+        if rollout.num_workers * width > pool:
+            yield f"{rollout.num_workers} rollout workers with {split} need more than their {pool} GPUs."
+        elif rollout.num_workers > nodes * (each // width):
             yield f"{split} would spread a replica over nodes, which have {each} GPUs each. Use a divisor of {each}."
     if plan.shares_gpus and trainer.max_staleness and trainer.schedule == "fixed_lag":
         yield (
@@ -114,10 +119,11 @@ def _placement(plan: Resolved) -> Iterator[str]:
 
 
 def _determinism(plan: Resolved) -> Iterator[str]:
-    if plan.config.trainer.deterministic is True and (plan.engine_name == "vllm") != (plan.device == "cuda"):
+    rollout = plan.config.rollout
+    if plan.given.trainer.deterministic is True and (rollout.name == "vllm") != (plan.device == "cuda"):
         better = "vllm" if plan.device == "cuda" else "torch"
         yield (
-            f"trainer.deterministic=true cannot hold: {plan.engine_name} is not batch-invariant on {plan.device}. "
+            f"trainer.deterministic=true cannot hold: {rollout.name} is not batch-invariant on {plan.device}. "
             f"Set {ARR}.rollout.name={better}, or trainer.deterministic=auto."
         )
 
@@ -128,9 +134,9 @@ def _vllm_limits(plan: Resolved) -> Iterator[str]:
         "temperature": rollout.temperature,
         "val_kwargs.temperature": rollout.val_kwargs.temperature,
     }.items():
-        if plan.engine_name == "vllm" and value and not 0.01 <= value <= 2:
+        if rollout.name == "vllm" and value and not 0.01 <= value <= 2:
             yield f"{ARR}.rollout.{key}={value}: vLLM samples only at temperatures from 0.01 to 2."
-    if plan.engine_name == "vllm" and plan.device == "cpu" and rollout.engine_kwargs.vllm.get("speculative_config"):
+    if rollout.name == "vllm" and plan.device == "cpu" and rollout.engine_kwargs.vllm.get("speculative_config"):
         yield (
             f"{ARR}.rollout.engine_kwargs.vllm.speculative_config: on CPU, vLLM then gives wrong log-probs. Leave it "
             f"out, or set {ARR}.rollout.name=torch, which drafts by itself."

@@ -2,24 +2,22 @@
 
 import math
 import re
-from typing import Literal
 
+from verl_ext.compat.verl.keys import CORRECTION
 from verl_ext.config.schema import RolloutCorrection
 from verl_ext.config.settings import Correction, Rejection
-from verl_ext.config.verl_keys import CORRECTION
 from verl_ext.core.errors import UserError
 
 
-def correction_settings(correction: RolloutCorrection, level: Literal["token", "sequence"] | None) -> Correction:
+def correction_settings(correction: RolloutCorrection) -> Correction:
+    level = None if correction.rollout_is == "auto" else correction.rollout_is
     if correction.bypass_mode and correction.loss_type == "ppo_clip":
         level = None  # PPO's own ratio is then the importance weight
     return Correction(
+        **dict(correction),
         level=level,
         bounds=_bounds("rollout_is_threshold", str(correction.rollout_is_threshold)),
-        normalises=bool(level and correction.rollout_is_batch_normalize),
         rules=_rejections(correction),
-        veto=correction.rollout_token_veto_threshold,
-        bypass=correction.bypass_mode,
     )
 
 

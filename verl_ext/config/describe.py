@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from verl_ext.config.checks import guarantee
 from verl_ext.config.memory import estimate_memory, gib
 from verl_ext.config.resolved import Resolved
-from verl_ext.config.settings import LOSSES_BY_ANSWER
+from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES
 from verl_ext.core.shape import ModelShape, Sizes
 
 Lines = Iterator[tuple[str, str]]
@@ -28,6 +28,7 @@ def _count(number: int, unit: str) -> str:
 
 
 def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelShape) -> Lines:
+    trainer = plan.config.trainer
     config, data = plan.config, plan.config.data
     batch, answers, rule = data.train_batch_size, config.rollout.n, config.algorithm.filter_groups
     size = f", {shape.parameters / 1e6:,.1f} million parameters"
@@ -38,7 +39,7 @@ def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelSh
     yield "Data", f"{_count(train_rows, 'training row')}, {_count(validation_rows, 'validation row')}"
     yield "Lengths", f"up to {data.max_prompt_length:,} prompt + {data.max_response_length:,} response tokens"
     yield "Step", f"{_count(batch, 'prompt')} x {_count(answers, 'answer')} = {_count(batch * answers, 'sequence')}"
-    groups = plan.mini_batch_groups
+    groups = plan.config.actor.ppo_mini_batch_size
     updates = -(-batch // groups) * config.actor.ppo_epochs
     last = f"; the last of a pass has {_count(batch % groups, 'prompt')}" if batch % groups else ""
     each = f"{_count(groups, 'prompt')} ({_count(groups * answers, 'sequence')})"
@@ -53,17 +54,19 @@ def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelSh
         yield "Filter", "off"
     steps = plan.total_steps(train_rows)
     limits = [] if steps is None else [_count(steps, "step")]
-    if plan.epochs and rule.enable:
-        limits.append(f"{_count(plan.epochs, 'epoch')} ({plan.epochs * train_rows:,} prompts examined)")
+    if trainer.total_epochs and rule.enable:
+        limits.append(
+            f"{_count(trainer.total_epochs, 'epoch')} ({trainer.total_epochs * train_rows:,} prompts examined)"
+        )
     yield "Run", "validation only" if config.trainer.val_only else f"ends after {' or '.join(limits)}"
 
 
 def _algorithm(plan: Resolved) -> Lines:
     config, actor, algorithm = plan.config, plan.config.actor, plan.config.algorithm
-    low, high = plan.clip_range
+    low, high = actor.clip_ratio_low, actor.clip_ratio_high
     advantages = f"{algorithm.adv_estimator} advantages{' with a critic' if plan.uses_critic else ''}"
     mode = actor.policy_loss.loss_mode
-    loss = f"{mode} loss, {'seq-mean-token-mean' if mode in LOSSES_BY_ANSWER else actor.loss_agg_mode}"
+    loss = f"{mode} loss, {'seq-mean-token-mean' if mode in SEQUENCE_MEAN_LOSSES else actor.loss_agg_mode}"
     if mode not in ("gpg", "geo_mean", "sapo", "kl_cov"):
         loss += f", ratio clipped to [{1 - low:g}, {1 + high:g}]"
     yield "Objective", f"{advantages}, {loss}"
@@ -82,12 +85,12 @@ def _algorithm(plan: Resolved) -> Lines:
     }
     yield "KL", ", ".join(text for text, used in terms.items() if used) or "off; no reference is loaded"
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
-    limit = plan.overlong_limit
+    limit = plan.config.reward.reward_kwargs.max_resp_len
     ramp = f"penalty from 0 at {limit - overlong.len:,} tokens to {-overlong.penalty_factor:g} at {limit:,} tokens"
     yield "Overlong", ramp if overlong.enable else "no penalty"
     correction = algorithm.rollout_correction
     parts = {
-        f"importance weights by {plan.importance_level}": plan.importance_level,
+        f"importance weights by {correction.rollout_is}": correction.rollout_is,
         f"rejection by {correction.rollout_rs}": correction.rollout_rs,
         "token veto": correction.rollout_token_veto_threshold,
         "bypass mode": correction.bypass_mode,
@@ -97,19 +100,20 @@ def _algorithm(plan: Resolved) -> Lines:
 
 
 def _workers(plan: Resolved, inexact: str | None) -> Lines:
+    rollout, actor = plan.config.rollout, plan.config.actor
     trainer, on_gpu = plan.config.trainer, plan.device == "cuda"
     nodes = _count(trainer.nnodes, "node") + (f" x {_count(plan.gpus_per_node, 'GPU')}" if on_gpu else " (CPU)")
-    micro = f"{plan.micro_batch_tokens * plan.sequence_ranks:,} tokens a micro-batch"
+    micro = f"{actor.ppo_max_token_len_per_gpu * plan.sequence_ranks:,} tokens a micro-batch"
     micro += f", split over {plan.sequence_ranks} ranks" if plan.sequence_ranks > 1 else ""
-    yield "Learners", f"{_count(plan.num_learners, 'rank')} on {nodes}, {plan.compute_dtype}, {micro}"
-    replicas = _count(plan.num_rollout_workers, f"{plan.engine_name} replica")
-    width = f" of {_count(plan.gpus_a_replica, 'GPU')}" if on_gpu else ""
-    place = f"on a pool of {_count(plan.rollout_nodes, 'node')}" if plan.rollout_nodes else "beside the learners"
+    yield ("Learners", f"{_count(trainer.num_learners, 'rank')} on {nodes}, {actor.fsdp_config.dtype}, {micro}")
+    replicas = _count(rollout.num_workers, f"{rollout.name} replica")
+    width = f" of {_count(plan.gpus_per_replica, 'GPU')}" if on_gpu else ""
+    place = f"on a pool of {_count(rollout.nnodes, 'node')}" if rollout.nnodes else "beside the learners"
     place = "in this process" if plan.is_local else place
-    yield "Rollout", f"{replicas}{width} {place}, {plan.engine_dtype}, {plan.engine_slots:,} answers at once each"
+    yield ("Rollout", f"{replicas}{width} {place}, {rollout.dtype}, {rollout.max_num_seqs:,} answers at once each")
     lag = f"{trainer.schedule}, up to {_count(trainer.max_staleness, 'step')} stale"
     yield "Schedule", lag if trainer.max_staleness else "synchronous"
-    yield "Seed", f"{plan.seed}. {guarantee(plan, inexact)}"
+    yield "Seed", f"{trainer.seed}. {guarantee(plan, inexact)}"
     yield "Folder", str(plan.run_dir)
 
 

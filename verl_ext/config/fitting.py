@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
+from verl_ext.compat.verl.keys import ARR
 from verl_ext.config.memory import GIB, Memory, estimate_memory, gib
 from verl_ext.config.resolved import Resolved, resolve_config
-from verl_ext.config.verl_keys import ARR
 from verl_ext.core.shape import Sizes
 
 _BEYOND_DOUBT = 1.15  # the estimate has been within a tenth of traced peaks
@@ -34,8 +34,9 @@ def memory_problem(plan: Resolved, models: Sizes) -> str | None:
 
 def is_hopeless(plan: Resolved, models: Sizes) -> bool:
     """Only if the GPUs' size is known: a CPU can swap, and a cluster's head may have no GPU."""
+    rollout = plan.config.rollout
     memory = estimate_memory(plan, models)
-    share = plan.config.rollout.gpu_memory_utilization if plan.engine_name == "vllm" else 1
+    share = rollout.gpu_memory_utilization if rollout.name == "vllm" else 1
     too_large = memory.peak > _BEYOND_DOUBT * memory.capacity or memory.engine_weights > share * memory.capacity
     return too_large and memory.capacity_source == "a GPU"
 
@@ -45,7 +46,7 @@ def _change_that_fits(plan: Resolved, models: Sizes, memory: Memory) -> Change |
     changes = list(_changes(plan, models, memory))
     for chosen in (own for count in (1, 2, 3) for own in combinations(changes, count)):
         change = {key: value for own in chosen for key, value in own.items()}
-        config = plan.config
+        config = plan.given
         for key, value in change.items():
             config = _with(config, key.split("."), value)
         if (
@@ -57,10 +58,11 @@ def _change_that_fits(plan: Resolved, models: Sizes, memory: Memory) -> Change |
 
 
 def _changes(plan: Resolved, models: Sizes, memory: Memory) -> Iterator[Change]:
+    trainer = plan.config.trainer
     rollout, heads = plan.config.rollout, min((own.heads for own in models.policy.attention), default=1)
-    if not plan.gradient_checkpointing:
+    if not plan.config.model.enable_gradient_checkpointing:
         yield {f"{ARR}.model.enable_gradient_checkpointing": True}
-    if plan.device == "cuda" and plan.engine_name == "vllm":
+    if plan.device == "cuda" and rollout.name == "vllm":
         for size in (2, 4, 8):
             if size > rollout.tensor_model_parallel_size and heads % size == plan.gpus_per_node % size == 0:
                 yield {f"{ARR}.rollout.tensor_model_parallel_size": size}
@@ -72,11 +74,11 @@ def _changes(plan: Resolved, models: Sizes, memory: Memory) -> Iterator[Change]:
     else:
         yield {f"{ARR}.rollout.kv_cache_gib": -(-memory.longest_kv // GIB)}
     for size in (1, 2, 4, 8):
-        if size >= plan.sequence_ranks and plan.num_learners % size == 0:
+        if size >= plan.sequence_ranks and trainer.num_learners % size == 0:
             tokens = {f"{ARR}.actor.ppo_max_token_len_per_gpu": -(-plan.max_length // size)}
             yield tokens | ({f"{ARR}.actor.ulysses_sequence_parallel_size": size} if size > plan.sequence_ranks else {})
     if plan.device == "cuda":
-        yield from ({"trainer.nnodes": factor * plan.config.trainer.nnodes} for factor in (2, 4))
+        yield from ({"trainer.nnodes": factor * trainer.nnodes} for factor in (2, 4))
 
 
 def _with(section: Any, path: list[str], value: Any) -> Any:

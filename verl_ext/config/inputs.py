@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from verl_ext.config import settings as s
+from verl_ext.config import settings
 from verl_ext.config.resolved import Resolved, locate_model
+from verl_ext.config.schema import RewardFunction
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import with_revision
 from verl_ext.core.seeding import Generators
@@ -32,120 +34,71 @@ class Inputs(Resolved):
         return with_revision(locate_model(name), self.revisions.get(name))
 
     @cached_property
-    def model(self) -> s.ModelSettings:
+    def model(self) -> settings.ModelSettings:
         model = self.config.model
-        lora = s.Lora(
-            rank=model.lora_rank,
-            alpha=model.lora_alpha,
-            targets=model.target_modules,
-            excluded=model.exclude_modules,
-            stacked_targets=model.target_parameters,
-            start=model.lora_adapter_path and self.located(model.lora_adapter_path),
-            merged=model.lora.merge or bool(model.target_parameters),
-        )
-        return s.ModelSettings(
-            path=self.located(model.path or ""),
-            trust_remote_code=model.trust_remote_code,
-            overrides=model.override_config,
-            chat_template=model.custom_chat_template,
-            max_length=self.max_length,
-            lora=lora if lora.rank else None,
-        )
+        adapter = self.located(model.lora_adapter_path) if model.lora_rank and model.lora_adapter_path else None
+        located = model.replace(path=self.located(model.path), lora_adapter_path=adapter)
+        return settings.ModelSettings(**dict(located), max_length=self.max_length)
 
-    def other_model(self, path: str) -> s.ModelSettings:
-        """A frozen model that need not be of the policy's kind, and so takes none of its changes."""
-        return replace(self.model, path=self.located(path), overrides={}, lora=None)
+    def other_model(self, path: str) -> settings.ModelSettings:
+        """A frozen model. It may be of another family than the policy, so it takes no overrides and no adapter."""
+        return self.model.replace(path=self.located(path), override_config={}, lora_rank=0, lora_adapter_path=None)
 
     @cached_property
-    def data(self) -> s.DataSettings:
+    def data(self) -> settings.DataSettings:
         data, reward, tools = self.config.data, self.config.reward, self.agent_description["tools"]
-        own_reward = self._reward_is_given or self.may_score_itself or self.config.distillation.stands_alone
-        rests = data.curriculum
-        variables = dict(data.apply_chat_template_kwargs)
-        prefills = variables.pop("continue_final_message", False) or data.continue_final_message
-        keys = "prompt_key", "answer_key", "system_key", "data_source", "system_prompt", "prompt_template"
-        return s.DataSettings(
+        has_other_reward = self._reward_is_given or self.may_score_itself or self.config.distillation.stands_alone
+        return settings.DataSettings(
+            **dict(data),
             training=[self._object(name) if name.startswith(OBJECT) else name for name in data.train_files],
             validation=[self._object(name) if name.startswith(OBJECT) else name for name in data.val_files],
-            held_out=0 if data.val_files else data.val_split,
-            most_training_rows=None if data.train_max_samples < 0 else data.train_max_samples,
-            most_validation_rows=None if data.val_max_samples < 0 else data.val_max_samples,
-            shuffle=data.shuffle,
-            source_weights=data.source_weights,
-            curriculum=s.CurriculumSettings(decay=rests.decay, floor=rests.floor) if rests.enable else None,
-            seed=self.seed if data.seed is None else data.seed,
-            columns=s.ColumnSettings(
-                **{key: getattr(data, key) for key in keys},
-                needs_answer=not own_reward or any(part.path is None for part in reward.functions.values()),
-                prefills=bool(prefills),
-                allowed_values=tuple(data.allow_values),
-            ),
-            prompts=s.PromptSettings(
-                model=self.model,
-                transform=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
-                transform_seed=self.seed,
-                chat=data.apply_chat_template,
-                template_variables=variables,
-                template_date=data.chat_template_date,
-                max_length=data.max_prompt_length,
-                overlong="drop" if data.filter_overlong_prompts else data.truncation,
-                casting=None if tools is None else s.Casting(by_default=self._plays_by_default, tools=tools),
-            ),
-            processes=data.dataloader_num_workers,
+            model=self.model,
+            transform_code=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
+            transform_seed=self.config.trainer.seed,
+            needs_answer=not has_other_reward or any(part.path is None for part in reward.functions.values()),
+            routing=None if tools is None else settings.AgentRouting(by_default=self._plays_by_default, tools=tools),
             timeout_s=self.config.trainer.stall_timeout_s,
         )
 
     @cached_property
-    def reward(self) -> s.RewardSettings:
-        reward, model = self.config.reward, self.config.reward.reward_model
+    def reward(self) -> settings.RewardSettings:
+        reward, workers = self.config.reward, self.config.rollout.num_workers
         functions = dict(reward.functions)
-        if reward.custom_reward_function.path or not (functions or model.enable):
+        if reward.custom_reward_function.path or not (functions or reward.reward_model.enable):
             functions["custom"] = reward.custom_reward_function
         parts = [
-            s.RewardPart(
-                name=name,
-                weight=own.weight,
-                code=self._code(own.path, own.name) if own.path else None,
-                kwargs=own.reward_kwargs,
-                sources=tuple(own.data_sources),
-                takes=own.takes,
+            settings.RewardPart(
+                name=name, function=function, code=self._code(function.path, function.name) if function.path else None
             )
-            for name, own in functions.items()
+            for name, function in functions.items()
         ]
         if self.reward_model:
-            path = self.reward_model.path
-            parts.append(s.RewardPart(name="reward_model", weight=model.weight, kwargs={}, model_path=path))
-        ramp = reward.reward_kwargs.overlong_buffer_cfg
-        overlong = s.Overlong(limit=self.overlong_limit, buffer=ramp.len, factor=ramp.penalty_factor, log=ramp.log)
-        return s.RewardSettings(
+            weighted = RewardFunction(weight=reward.reward_model.weight)
+            parts.append(settings.RewardPart(name="reward_model", function=weighted, model_path=self.reward_model.path))
+        return settings.RewardSettings(
+            **dict(reward),
             parts=tuple(sorted(parts, key=lambda part: part.name)),  # the order of a sum shows in its last bit
             is_given=self._reward_is_given,
-            overlong=overlong if ramp.enable else None,
-            processes=self.reward_workers_each,
-            timeout_s=reward.timeout_s,
+            processes=math.ceil(reward.num_workers / workers),
+            concurrency=reward.max_concurrency and max(reward.max_concurrency // workers, 1),
             model=self.reward_model,
-            retries=reward.max_retries,
-            concurrency=reward.max_concurrency and max(reward.max_concurrency // self.num_rollout_workers, 1),
-            on_failure=reward.on_failure,
             needs_truth=not self.config.distillation.stands_alone,
         )
 
     @cached_property
-    def reward_model(self) -> s.RewardModelSettings | None:
+    def reward_model(self) -> settings.RewardModelSettings | None:
         model = self.config.reward.reward_model
-        settings = s.RewardModelSettings(
+        if not model.enable:
+            return None
+        return settings.RewardModelSettings(
+            **dict(model.rollout),
             path=self.located(model.model_path or ""),
             trust_remote_code=self.model.trust_remote_code,
             template_date=self.config.data.chat_template_date,
             device=self.device,
-            dtype=self.reward_model_dtype,
-            max_length=model.rollout.max_model_len,
-            slots=model.rollout.max_num_seqs,
-            tokens_per_pass=model.rollout.max_num_batched_tokens,
-            exact=self.deterministic,
+            deterministic=self.deterministic,
             sleeps=self.shares_gpus and not self.reward_nodes and model.rollout.free_cache_engine,
         )
-        return settings if model.enable else None
 
     @cached_property
     def agent_description(self) -> dict[str, Any]:
@@ -160,30 +113,19 @@ class Inputs(Resolved):
         return f"content {hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]}"
 
     @cached_property
-    def agent(self) -> s.AgentSettings | None:
-        turns, agent = self.config.rollout.multi_turn, self.config.rollout.agent
-        if self.replayed or not self.config.rollout.has_agent:
+    def agent(self) -> settings.AgentSettings | None:
+        rollout = self.config.rollout
+        if self.replayed or not rollout.has_agent:
             return None
-        return s.AgentSettings(
+        return settings.AgentSettings(
+            **dict(rollout.agent),
+            **dict(rollout.multi_turn),
             toolbox=self._toolbox,
             tools=self._tools,
-            function=self._function,
-            call_format=turns.format,
-            max_turns=turns.max_assistant_turns or None,
-            max_rounds=turns.max_user_turns or None,
-            turn_tokens=turns.max_turn_tokens,
-            max_calls=turns.max_parallel_calls,
-            result_length=turns.max_tool_response_length,
-            result_cut=turns.tool_response_truncate_side,
-            timeout_s=agent.timeout_s,
-            retries=agent.max_retries,
-            concurrency=agent.max_concurrency,
-            processes=agent.max_processes,
-            in_process=agent.in_process,
+            episode_function=self._function,
             prompts=self.data.prompts,
-            response_length=self.config.data.max_response_length,
-            stop=tuple(self.config.rollout.stop),
-            stop_ids=tuple(self.config.rollout.stop_token_ids),
+            stop=tuple(rollout.stop),
+            stop_ids=tuple(rollout.stop_token_ids),
         )
 
     @property

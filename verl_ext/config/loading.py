@@ -17,12 +17,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from verl_ext.compat.verl.keys import ONLY
 from verl_ext.config.checks import check_config
 from verl_ext.config.keys import FIELDS, flatten, nest
 from verl_ext.config.schema import Config
 from verl_ext.config.secrets import note_logins, note_variables
 from verl_ext.config.translation import translate
-from verl_ext.config.verl_keys import ONLY
 from verl_ext.core.errors import UserError
 
 # A wheel carries the checkout's config/ inside the package.

@@ -46,29 +46,32 @@ class Memory:
 
 
 def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
-    config, rollout, fsdp, shape = plan.config, plan.config.rollout, plan.config.actor.fsdp_config, sizes.policy
+    actor = plan.config.actor
+    config, rollout, fsdp, shape = plan.config, plan.config.rollout, actor.fsdp_config, sizes.policy
     capacity, source = _capacity(plan.device)
     resting, gradients = _learner_state(plan, shape)
-    resting += sizes.frozen_parameters * BYTES[plan.compute_dtype] / plan.learner_shards
+    resting += sizes.frozen_parameters * BYTES[actor.fsdp_config.dtype] / plan.learner_shards
     activations, overhead = _activations(plan, shape), _overhead(plan, shape)
     split = rollout.tensor_model_parallel_size
-    weights = shape.parameters * (1 if rollout.quantization else BYTES[plan.engine_dtype]) / split
+    weights = shape.parameters * (1 if rollout.quantization else BYTES[rollout.dtype]) / split
     numbers = sum(2 * -(-own.key_heads // split) * own.width for own in shape.attention)
-    longest_kv = plan.max_length * numbers * BYTES[plan.engine_dtype]
+    longest_kv = plan.max_length * numbers * BYTES[rollout.dtype]
     cache = rollout.kv_cache_gib * GIB
     generating = weights + cache
-    if plan.device == "cuda" and plan.engine_name == "vllm":
+    if plan.device == "cuda" and rollout.name == "vllm":
         cache = max(0, rollout.gpu_memory_utilization * capacity - weights - _ENGINE_WORKSPACE)
         generating = weights + cache + _ENGINE_WORKSPACE
-    reward_model = 0 if plan.reward_nodes else sizes.reward_model_parameters * BYTES[plan.reward_model_dtype]
+    reward_model = (
+        0 if plan.reward_nodes else sizes.reward_model_parameters * BYTES[plan.config.reward.reward_model.rollout.dtype]
+    )
     training, generating = resting + gradients + activations, generating + reward_model
     if plan.device == "cpu":
-        training *= -(-plan.num_learners // config.trainer.nnodes)
-        generating *= -(-plan.num_rollout_workers // (plan.rollout_nodes or config.trainer.nnodes))
-    if plan.shares_gpus and plan.engine_name == "vllm" and rollout.free_cache_engine:
+        training *= -(-plan.config.trainer.num_learners // config.trainer.nnodes)
+        generating *= -(-rollout.num_workers // (rollout.nnodes or config.trainer.nnodes))
+    if plan.shares_gpus and rollout.name == "vllm" and rollout.free_cache_engine:
         generating += 0 if fsdp.param_offload and fsdp.optimizer_offload else resting
         training += 0 if config.reward.reward_model.rollout.free_cache_engine else reward_model
-    elif not plan.rollout_nodes:
+    elif not rollout.nnodes:
         training = generating = training + generating
     return Memory(
         learner_state=resting + gradients,
@@ -86,22 +89,26 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
 
 def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
     """What stays between updates, and the gradients."""
-    master, frozen = BYTES[plan.config.actor.fsdp_config.model_dtype], BYTES[plan.compute_dtype]
+    actor = plan.config.actor
+    master, frozen = BYTES[actor.fsdp_config.model_dtype], BYTES[actor.fsdp_config.dtype]
     rank, whole = plan.config.model.lora_rank, shape.parameters
     trained = (rank * shape.linear_widths if rank else whole) + whole * plan.uses_critic
-    untrained = whole * (bool(rank) or (plan.uses_reference and not plan.has_own_reference))
+    untrained = whole * (bool(rank) or (plan.uses_reference and not plan.has_separate_reference))
     kept = untrained * (master if plan.config.ref.update_freq else frozen) + trained * 3 * master  # AdamW has two
     return kept / plan.learner_shards, trained * master / plan.learner_shards
 
 
 def _activations(plan: Resolved, shape: ModelShape) -> float:
-    size = BYTES[plan.compute_dtype]
-    tokens = max(plan.micro_batch_tokens, plan.max_length / plan.sequence_ranks)
+    actor = plan.config.actor
+    size = BYTES[actor.fsdp_config.dtype]
+    tokens = max(actor.ppo_max_token_len_per_gpu, plan.max_length / plan.sequence_ranks)
     layer = 10 * shape.hidden + 4 * shape.intermediate  # numbers that a token leaves behind for the backward pass
-    kept = tokens * size * shape.layers * (shape.hidden if plan.gradient_checkpointing else layer)
-    in_a_block = tokens * size * (layer + 2 * shape.intermediate) if plan.gradient_checkpointing else 0
+    kept = tokens * size * shape.layers * (shape.hidden if plan.config.model.enable_gradient_checkpointing else layer)
+    in_a_block = (
+        tokens * size * (layer + 2 * shape.intermediate) if plan.config.model.enable_gradient_checkpointing else 0
+    )
     in_the_head = 10 * min(_LOGITS_AT_ONCE, tokens * shape.vocabulary) + 6 * shape.vocabulary * shape.hidden
-    if plan.device == "cpu" and plan.num_learners == 1:
+    if plan.device == "cpu" and plan.config.trainer.num_learners == 1:
         return kept + max(in_a_block, in_the_head)
     # FSDP keeps what is outside the blocks whole, gathers a block ahead, and reduces gradients in float32.
     in_a_block += shape.largest_block * (3 * size + 4) + shape.vocabulary * shape.hidden * size
@@ -110,15 +117,16 @@ def _activations(plan: Resolved, shape: ModelShape) -> float:
 
 
 def _overhead(plan: Resolved, shape: ModelShape) -> float:
+    trainer, rollout = plan.config.trainer, plan.config.rollout
     if plan.device == "cpu":
         return 0
-    rollout, staleness = plan.config.rollout, plan.config.trainer.max_staleness
+    rollout, staleness = plan.config.rollout, trainer.max_staleness
     processes = 1 if plan.is_local else 3 if plan.shares_gpus else 2  # the learner, the rollout worker and vLLM's
-    groups = (plan.num_learners > 1) + (plan.sequence_ranks > 1) + (plan.gpus_a_replica > 1 or not plan.shares_gpus)
-    sent = BYTES[plan.engine_dtype] * (plan.config.model.lora_rank * shape.linear_widths or shape.parameters)
-    bucket = min(
-        sent, max(rollout.weight_bucket_mib * 2**20, BYTES[plan.engine_dtype] * shape.vocabulary * shape.hidden)
+    groups = (
+        (trainer.num_learners > 1) + (plan.sequence_ranks > 1) + (plan.gpus_per_replica > 1 or not plan.shares_gpus)
     )
+    sent = BYTES[rollout.dtype] * (plan.config.model.lora_rank * shape.linear_widths or shape.parameters)
+    bucket = min(sent, max(rollout.weight_bucket_mib * 2**20, BYTES[rollout.dtype] * shape.vocabulary * shape.hidden))
     versions = (staleness + 1) * sent / plan.learner_shards if staleness else 0
     return processes * _CONTEXT + groups * _COMMUNICATOR + 2 * bucket + versions
 

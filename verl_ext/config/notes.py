@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
 
+from verl_ext.compat.verl.keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG, expand
 from verl_ext.config.keys import Flat, settings_of
 from verl_ext.config.rules import truncates_sampling, uses_engine_log_probs
 from verl_ext.config.schema import Config
-from verl_ext.config.settings import LOSSES_BY_ANSWER
-from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG, expand
+from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES
 
 
 def config_notes(config: Config) -> Iterator[str]:
@@ -21,7 +21,7 @@ def config_notes(config: Config) -> Iterator[str]:
     if overlong.enable and not overlong.penalty_factor:
         yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."
     loss, teaching = actor.policy_loss.loss_mode, config.distillation.distillation_loss
-    if loss in LOSSES_BY_ANSWER and actor.loss_agg_mode != "seq-mean-token-mean":
+    if loss in SEQUENCE_MEAN_LOSSES and actor.loss_agg_mode != "seq-mean-token-mean":
         yield f"As in verl, {loss} is averaged as seq-mean-token-mean. loss_agg_mode applies to the other terms."
     unless = (
         (algorithm.adv_estimator == "gdpo", "without gdpo", "algorithm.gdpo_*"),

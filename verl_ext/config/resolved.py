@@ -2,42 +2,45 @@
 
 import os
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from verl_ext.compat.verl.keys import ARR, CORRECTION
 from verl_ext.config.schema import Config
 from verl_ext.core.sampling import Tolerance
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resolved:
+    """A config with each `auto` and null filled in for the hardware, and the values that follow from several keys."""
+
     config: Config
-    run_dir: Path
+    given: Config
+    """The config as the user wrote it. This is the one that a run folder stores."""
     joins_cluster: bool
-    seed: int
-    deterministic: bool
-    """Whether to pay for bit-for-bit kernels."""
-    device: Literal["cpu", "cuda"]
     gpus_per_node: int
-    """GPUs that the run uses on each learner node; 0 on CPU."""
-    engine_name: Literal["torch", "vllm"]
-    num_learners: int
-    num_rollout_workers: int
-    rollout_nodes: int
-    """Nodes of the rollout pool; 0 when colocated."""
-    reward_workers_each: int
-    """Scoring processes of each rollout worker."""
-    engine_slots: int
-    """Answers that one replica generates at once."""
-    engine_dtype: Literal["float32", "bfloat16"]
-    compute_dtype: Literal["float32", "bfloat16"]
-    micro_batch_tokens: int
-    gradient_checkpointing: bool
-    mini_batch_groups: int
-    draw_cap: int | None
-    """Most draws that a step examines."""
-    epochs: int | None
-    importance_level: Literal["token", "sequence"] | None
+    """How many GPUs the run uses on each learner node; 0 on CPU."""
+
+    @property
+    def device(self) -> Literal["cpu", "cuda"]:
+        return "cuda" if self.gpus_per_node else "cpu"
+
+    @property
+    def run_dir(self) -> Path:
+        return self.config.trainer.run_dir
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether to pay for bit-for-bit kernels."""
+        return self.config.trainer.deterministic is True
+
+    @property
+    def draw_cap(self) -> int | None:
+        """The most draws that a step examines."""
+        rule = self.config.algorithm.filter_groups
+        is_capped = rule.enable and rule.max_num_gen_batches > 0
+        return rule.max_num_gen_batches * self.config.data.gen_batch_size if is_capped else None
 
     @property
     def max_length(self) -> int:
@@ -45,10 +48,10 @@ class Resolved:
 
     @property
     def uses_reference(self) -> bool:
-        return self.config.algorithm.use_kl_in_reward or self.config.actor.use_kl_loss or self.has_own_reference
+        return self.config.algorithm.use_kl_in_reward or self.config.actor.use_kl_loss or self.has_separate_reference
 
     @property
-    def has_own_reference(self) -> bool:
+    def has_separate_reference(self) -> bool:
         return bool(self.config.ref.model.path)
 
     @property
@@ -56,15 +59,9 @@ class Resolved:
         return self.config.algorithm.adv_estimator == "gae"
 
     @property
-    def filter_needs_kl(self) -> bool:
-        algorithm = self.config.algorithm
-        rule = algorithm.filter_groups
-        return rule.enable and rule.metric == "seq_final_reward" and algorithm.use_kl_in_reward
-
-    @property
     def shares_gpus(self) -> bool:
         """Whether generation and training must take turns."""
-        return self.device == "cuda" and not self.rollout_nodes
+        return self.device == "cuda" and not self.config.rollout.nnodes
 
     @property
     def is_local(self) -> bool:
@@ -73,16 +70,16 @@ class Resolved:
     @property
     def learner_shards(self) -> int:
         size = self.config.actor.fsdp_config.fsdp_size
-        return size if 0 < size < self.num_learners else self.num_learners
+        return size if 0 < size < self.config.trainer.num_learners else self.config.trainer.num_learners
 
     @property
     def sequence_ranks(self) -> int:
         """The largest size that the learners allow, up to the one asked for."""
         asked = self.config.actor.ulysses_sequence_parallel_size if self.config.model.use_remove_padding else 1
-        return max(size for size in range(1, asked + 1) if self.num_learners % size == 0)
+        return max(size for size in range(1, asked + 1) if self.config.trainer.num_learners % size == 0)
 
     @property
-    def gpus_a_replica(self) -> int:
+    def gpus_per_replica(self) -> int:
         return self.config.rollout.tensor_model_parallel_size * self.config.rollout.data_parallel_size
 
     @property
@@ -99,7 +96,7 @@ class Resolved:
         rollout = self.config.rollout
         if rollout.top_p < 1 or rollout.top_k > 0 or rollout.min_p or rollout.quantization:
             return None
-        return Tolerance.of(self.engine_dtype, self.compute_dtype)
+        return Tolerance.of(self.config.rollout.dtype, self.config.actor.fsdp_config.dtype)
 
     @property
     def max_log_prob_gap(self) -> float | None:
@@ -112,7 +109,7 @@ class Resolved:
         """The learners' nodes, then the rollout pool's, then the reward model's."""
         pools = (
             (self.config.trainer.nnodes, None),
-            (self.rollout_nodes, self.config.rollout.n_gpus_per_node),
+            (self.config.rollout.nnodes, self.config.rollout.n_gpus_per_node),
             (self.reward_nodes, self.config.reward.reward_model.n_gpus_per_node),
         )
         return [self.gpus_per_node and (gpus or self.gpus_per_node) for nodes, gpus in pools for _ in range(nodes)]
@@ -123,71 +120,88 @@ class Resolved:
         model = self.config.reward.reward_model
         return max(model.nnodes, 1) if model.enable and model.enable_resource_pool else 0
 
-    @property
-    def reward_model_dtype(self) -> Literal["float32", "bfloat16"]:
-        asked = self.config.reward.reward_model.rollout.dtype
-        return asked if asked != "auto" else "bfloat16" if self.device == "cuda" else "float32"
-
-    @property
-    def clip_range(self) -> tuple[float, float]:
-        actor = self.config.actor
-        return actor.clip_ratio_low or actor.clip_ratio, actor.clip_ratio_high or actor.clip_ratio
-
-    @property
-    def overlong_limit(self) -> int:
-        return self.config.reward.reward_kwargs.max_resp_len or self.config.data.max_response_length
-
     def total_steps(self, train_rows: int) -> int | None:
         """The number of steps, where it can be known beforehand."""
         limits = [self.config.trainer.total_training_steps]
-        if self.epochs and not self.config.algorithm.filter_groups.enable:
-            limits.append(self.epochs * train_rows // self.config.data.train_batch_size)
+        if self.config.trainer.total_epochs and not self.config.algorithm.filter_groups.enable:
+            limits.append(self.config.trainer.total_epochs * train_rows // self.config.data.train_batch_size)
         return min((limit for limit in limits if limit is not None), default=None)
 
 
 def resolve_config(config: Config, gpus_per_node: int) -> Resolved:
-    trainer, rollout, actor, data = config.trainer, config.rollout, config.actor, config.data
+    """Fill in each `auto` and null. `gpus_per_node` is what the hardware has."""
+    trainer = config.trainer
     gpus = gpus_per_node if trainer.n_gpus_per_node is None else trainer.n_gpus_per_node
     on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and gpus > 0)
-    gpus = 1 if trainer.runtime == "local" else max(gpus, 1)
-    learners = trainer.num_learners or trainer.nnodes * (gpus if on_gpu else 1)
+    gpus = 0 if not on_gpu else 1 if trainer.runtime == "local" else max(gpus, 1)
+    resolved = config
+    for key, value in _automatic_values(config, gpus).items():
+        if attrgetter(key)(config) in (None, "auto", ""):
+            resolved = resolved.replace(**{key: value})
+    resolved = resolved.replace(**_normalised_values(resolved), **_correction_level(config))
+    return Resolved(config=resolved, given=config, joins_cluster=joins_cluster(config), gpus_per_node=gpus)
+
+
+def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
+    """By key, the value that stands for `auto` or null. `gpus` counts those of a learner node, and is 0 on CPU."""
+    trainer, rollout, actor, data = config.trainer, config.rollout, config.actor, config.data
+    learners = trainer.num_learners or trainer.nnodes * (gpus or 1)
     rollout_gpus = rollout.nnodes * (rollout.n_gpus_per_node or gpus) or learners
-    width = rollout.tensor_model_parallel_size * rollout.data_parallel_size
-    replicas = rollout.num_workers or max(1, rollout_gpus // width if on_gpu else rollout.nnodes)
-    engine = rollout.name if rollout.name != "auto" else "vllm" if on_gpu else "torch"
-    native: Literal["float32", "bfloat16"] = "bfloat16" if on_gpu else "float32"
-    rule, correction = config.algorithm.filter_groups, config.algorithm.rollout_correction
-    capped = rule.enable and rule.max_num_gen_batches > 0
-    checkpointing = config.model.enable_gradient_checkpointing
-    if checkpointing is None:
-        checkpointing = on_gpu or data.max_prompt_length + data.max_response_length > 2048
-    nearly_free = not on_gpu and engine == "torch" and trainer.schedule == "fixed_lag"
-    stale = trainer.max_staleness > 0
-    folder = trainer.default_local_dir or f"checkpoints/{trainer.project_name}/{trainer.experiment_name}"
-    reward_workers = (8 if on_gpu else 2) if config.reward.num_workers is None else config.reward.num_workers
-    return Resolved(
-        config=config,
-        run_dir=Path(folder).expanduser().absolute(),
-        joins_cluster=joins_cluster(config),
-        seed=trainer.seed or 0,
-        deterministic=nearly_free if trainer.deterministic == "auto" else trainer.deterministic,
-        device="cuda" if on_gpu else "cpu",
-        gpus_per_node=gpus if on_gpu else 0,
-        engine_name=engine,
-        num_learners=learners,
-        num_rollout_workers=replicas,
-        rollout_nodes=rollout.nnodes,
-        reward_workers_each=-(-reward_workers // replicas),
-        engine_slots=rollout.max_num_seqs or (256 if on_gpu else 96),
-        engine_dtype=native if rollout.dtype == "auto" else rollout.dtype,
-        compute_dtype=native if actor.fsdp_config.dtype == "auto" else actor.fsdp_config.dtype,
-        micro_batch_tokens=actor.ppo_max_token_len_per_gpu or (16384 if on_gpu else data.max_prompt_length + 512),
-        gradient_checkpointing=checkpointing,
-        mini_batch_groups=min(actor.ppo_mini_batch_size or data.train_batch_size, data.train_batch_size),
-        draw_cap=rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size) if capped else None,
-        epochs=trainer.total_epochs or (None if trainer.total_training_steps else 1),
-        importance_level=correction.rollout_is if correction.rollout_is != "auto" else "token" if stale else None,
-    )
+    gpus_per_replica = rollout.tensor_model_parallel_size * rollout.data_parallel_size
+    precision, seed = "bfloat16" if gpus else "float32", trainer.seed or 0
+    is_long = data.max_prompt_length + data.max_response_length > 2048
+    return {
+        "trainer.default_local_dir": f"checkpoints/{trainer.project_name}/{trainer.experiment_name}",
+        "trainer.seed": seed,
+        # Determinism is nearly free only with the torch engine on CPU.
+        "trainer.deterministic": not gpus and rollout.name != "vllm" and not trainer.is_free,
+        "trainer.device": "cuda" if gpus else "cpu",
+        "trainer.num_learners": learners,
+        "trainer.total_epochs": None if trainer.total_training_steps else 1,
+        "data.seed": seed,
+        "data.gen_batch_size": data.train_batch_size,
+        f"{ARR}.model.path": "",
+        f"{ARR}.model.enable_gradient_checkpointing": bool(gpus) or is_long,
+        f"{ARR}.rollout.name": "vllm" if gpus else "torch",
+        f"{ARR}.rollout.dtype": precision,
+        f"{ARR}.rollout.seed": seed,
+        f"{ARR}.rollout.num_workers": max(1, rollout_gpus // gpus_per_replica if gpus else rollout.nnodes),
+        f"{ARR}.rollout.max_num_seqs": 256 if gpus else 96,
+        f"{ARR}.actor.fsdp_config.dtype": precision,
+        f"{ARR}.actor.ppo_mini_batch_size": data.train_batch_size,
+        f"{ARR}.actor.ppo_max_token_len_per_gpu": 16384 if gpus else data.max_prompt_length + 512,
+        f"{ARR}.actor.clip_ratio_low": actor.clip_ratio,
+        f"{ARR}.actor.clip_ratio_high": actor.clip_ratio,
+        f"{ARR}.actor.loss_scale_factor": data.max_response_length,
+        "reward.num_workers": 8 if gpus else 2,
+        "reward.reward_kwargs.max_resp_len": data.max_response_length,
+        "reward.reward_model.rollout.dtype": precision,
+    }
+
+
+def _normalised_values(config: Config) -> dict[str, Any]:
+    """By key, the values that other settings limit or overrule, and paths made absolute."""
+    trainer, data = config.trainer, config.data
+    template_kwargs = dict(data.apply_chat_template_kwargs)
+    continues = bool(template_kwargs.pop("continue_final_message", False)) or data.continue_final_message
+    checkpoint = trainer.resume_from_path if trainer.resume_mode == "resume_path" else None
+    return {
+        "trainer.default_local_dir": str(trainer.run_dir.expanduser().absolute()),
+        "trainer.resume_from_path": checkpoint and str(Path(checkpoint).expanduser().resolve()),
+        "trainer.max_restarts": 0 if trainer.runtime == "local" else trainer.max_restarts,
+        "trainer.logger": list(dict.fromkeys(trainer.logger)),
+        "data.val_split": 0.0 if data.val_files else data.val_split,
+        "data.apply_chat_template_kwargs": template_kwargs,
+        "data.continue_final_message": continues,
+        f"{ARR}.actor.ppo_mini_batch_size": min(config.actor.ppo_mini_batch_size, data.train_batch_size),
+    }
+
+
+def _correction_level(config: Config) -> dict[str, Any]:
+    """Resolve `rollout_is`. It stands apart because its null means off, and not `auto`."""
+    if config.algorithm.rollout_correction.rollout_is != "auto":
+        return {}
+    return {f"{CORRECTION}.rollout_is": "token" if config.trainer.max_staleness else None}
 
 
 def joins_cluster(config: Config) -> bool:
@@ -203,6 +217,4 @@ def locate_model(name: str) -> str:
 
 def with_model(config: Config, path: str) -> Config:
     """The config with a whole model in place of its own, and so with no adapter."""
-    model = config.model.model_copy(update={"path": path, "lora_rank": 0, "lora_adapter_path": None})
-    parts = config.actor_rollout_ref.model_copy(update={"model": model})
-    return config.model_copy(update={"actor_rollout_ref": parts})
+    return config.replace(**{f"{ARR}.model": config.model.replace(path=path, lora_rank=0, lora_adapter_path=None)})

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from verl_ext.compat.verl.keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG
 from verl_ext.config.schema import Config
-from verl_ext.config.verl_keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG
 
 ESTIMATORS = (
     *("grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "gae"),

@@ -1,248 +1,173 @@
-"""What each component is told: small frozen values in our own words, with every `auto` resolved."""
+"""What each component is given: its own section of the resolved schema, plus values derived from other sections.
+
+A config key is declared once, in `schema/`. The classes here inherit those keys, so a new key reaches its component
+with no change to this file. `plan.py` computes the derived values.
+"""
 
 from dataclasses import dataclass
 from datetime import date
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, dataclass_transform
+from typing import Any, Literal
 
+from pydantic import ConfigDict, SkipValidation
+
+from verl_ext.config import schema
 from verl_ext.core.sampling import Sampling, Tolerance
 from verl_ext.user_code import UserCode
 from verl_ext.user_code.tools import Toolbox, ToolDescription
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16"]
-LOSSES_BY_ANSWER = "geo_mean", "sapo"
-"""These are always averaged within each answer, and then over the answers."""
+SEQUENCE_MEAN_LOSSES = "geo_mean", "sapo"
+"""These losses are always averaged within each answer, and then over the answers."""
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True)
-class Settings:
-    def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
+class Settings(schema.Section):
+    """The base class of a component's settings. Unlike the schema, they may hold any object."""
+
+    model_config = ConfigDict(
+        arbitrary_types_allowed=True, allow_inf_nan=True, use_attribute_docstrings=False, defer_build=True
+    )
 
 
-class Lora(Settings):
-    rank: int
-    alpha: float
-    targets: str | list[str]
-    excluded: str | list[str] | None = None
-    stacked_targets: list[str] | None = None
-    start: str | None = None
-    """The adapter that training goes on from."""
-    merged: bool = False
-    """Whether vLLM gets whole weights."""
+class ModelSettings(schema.Model, Settings):
+    """How to load one model: the policy, the critic, a reference or a teacher. Paths are absolute or pinned."""
 
-
-class ModelSettings(Settings):
-    path: str
-    trust_remote_code: bool
-    overrides: dict[str, Any]
-    chat_template: str | None
     max_length: int
-    """Of the sequences that the run gives it."""
-    lora: Lora | None
+    """The longest sequence that the run gives the model, in tokens."""
 
 
-class ColumnSettings(Settings):
-    prompt_key: str | None
-    answer_key: str | None
-    system_key: str | None
-    data_source: str | None
-    system_prompt: str | None
-    prompt_template: str | None
-    needs_answer: bool
-    prefills: bool = False
-    """Whether a prompt may end with the beginning of the assistant's turn."""
-    allowed_values: tuple[str, ...] = ()
-    """The kinds of value that are meant, though a spreadsheet program could have made them."""
-
-
-class Casting(Settings):
-    """Which rows an agent plays, and with what."""
+@dataclass(frozen=True, kw_only=True)
+class AgentRouting:
+    """Which rows go to the agent, and the tools that it has."""
 
     by_default: bool
-    """Of rows that do not say."""
+    """Whether a row with no `agent_name` goes to the agent."""
     tools: list[dict[str, Any]]
 
 
-class PromptSettings(Settings):
-    model: ModelSettings
-    transform: UserCode | None
-    transform_seed: int
-    chat: bool | None
-    """None: if the tokenizer has a template."""
-    template_variables: dict[str, Any]
-    template_date: date | None
-    max_length: int
-    overlong: Literal["error", "drop", "left", "right", "middle"]
-    casting: Casting | None = None
+class DataSettings(schema.Data, Settings):
+    """How to read the data files and turn their rows into prompts."""
 
-
-class CurriculumSettings(Settings):
-    decay: float
-    floor: float
-
-
-class DataSettings(Settings):
     training: list[Any]
-    """Names of files, or rows that were handed over as objects."""
+    """The entries of `train_files`, with each `python://` name replaced by the rows that it stands for."""
     validation: list[Any]
-    held_out: float
-    most_training_rows: int | None
-    most_validation_rows: int | None
-    shuffle: bool
-    source_weights: dict[str, float]
-    curriculum: CurriculumSettings | None
-    seed: int
-    columns: ColumnSettings
-    prompts: PromptSettings
-    processes: int
+    """The same for `val_files`."""
+    model: ModelSettings
+    transform_code: SkipValidation[UserCode | None]
+    transform_seed: int
+    needs_answer: bool
+    """Whether a built-in scorer runs, so that each row must have a ground truth."""
+    routing: AgentRouting | None
     timeout_s: float
 
+    @property
+    def prompts(self) -> "DataSettings":
+        """These settings without the rows, for a process that only builds prompts."""
+        return self.replace(training=[], validation=[])
 
-class RewardPart(Settings):
+
+@dataclass(frozen=True, kw_only=True)
+class RewardPart:
     """One term of the score: a user's function, a reward model, or with neither the built-in scorers."""
 
     name: str
-    weight: float
+    function: schema.RewardFunction
     code: UserCode | None = None
-    kwargs: dict[str, Any]
     model_path: str | None = None
-    sources: tuple[str, ...] = ()
-    takes: Literal["auto", "answer", "trl_group", "verl_batch"] = "auto"
 
     def scores(self, source: str) -> bool:
-        return not self.sources or any(source == own or fnmatchcase(source, own) for own in self.sources)
+        patterns = self.function.data_sources
+        return not patterns or any(source == pattern or fnmatchcase(source, pattern) for pattern in patterns)
 
 
-class Overlong(Settings):
-    limit: int
-    buffer: int
-    factor: float
-    log: bool
+class RewardModelSettings(schema.RewardModelServing, Settings):
+    """How to load and run the reward model."""
 
-
-class RewardModelSettings(Settings):
     path: str
     trust_remote_code: bool
     template_date: date | None
     device: Device
-    dtype: Precision
-    max_length: int | None
-    slots: int
-    tokens_per_pass: int
-    exact: bool
+    deterministic: bool
     """Whether a score must not depend on its batch or on the thread count."""
     sleeps: bool
+    """Whether the model moves to host memory during each update."""
 
 
-class RewardSettings(Settings):
-    parts: tuple[RewardPart, ...]
+class RewardSettings(schema.Reward, Settings):
+    """How one rollout worker scores answers."""
+
+    parts: SkipValidation[tuple[RewardPart, ...]]
     is_given: bool
-    """Whether the user chose these parts. If not, an environment's own reward replaces them."""
-    overlong: Overlong | None
+    """Whether the user chose these parts. If not, an environment's reward replaces them."""
     processes: int
-    """Of each rollout worker; with 0, it calls the reward itself."""
-    timeout_s: float
-    model: RewardModelSettings | None
-    retries: int
+    """This worker's share of `num_workers`. With 0, it calls the reward in its own process."""
     concurrency: int | None
-    """Of each rollout worker."""
-    on_failure: Literal["auto", "worst_score", "leave_out"]
+    """This worker's share of `max_concurrency`."""
+    model: RewardModelSettings | None
     needs_truth: bool
-    """If not, a built-in scorer gives 0 where a row has none."""
+    """If false, a built-in scorer gives 0 where a row has no ground truth."""
 
     @property
     def uses_builtin(self) -> bool:
         return any(not part.code and not part.model_path for part in self.parts)
 
 
-class VllmSettings(Settings):
-    gpus: int
-    """Of one data-parallel rank."""
-    data_ranks: int
-    splits_experts: bool
-    quantization: str | None
-    memory_fraction: float
-    chunked_prefill: bool
-    eager: bool
-    sleeps: bool
-    arguments: dict[str, Any]
+class EngineSettings(schema.Rollout, Settings):
+    """How to start an inference engine."""
 
-
-class EngineSettings(Settings):
     model: ModelSettings
     device: Device
-    dtype: Precision
-    slots: int
-    """Sequences that it generates at once."""
-    tokens_per_pass: int
-    kv_cache_bytes: int
-    prefix_caching: bool
     deterministic: bool
-    insists_on_determinism: bool
+    requires_determinism: bool
+    """Whether the user asked for `trainer.deterministic=true`, so that a failed probe is an error."""
     awaits_weights: bool
-    """Whether it must be sent the first version, since what it loads by itself is not that."""
-    vllm: VllmSettings | None
-    """None for the torch engine."""
+    """Whether the engine must be sent version 0, because the weights that it loads by itself are not that."""
+    shares_gpus: bool
 
 
-class GroupSettings(Settings):
+class AgentSettings(schema.Agent, schema.MultiTurn, Settings):
+    """How to run multi-turn episodes: the tools or the episode function, and their limits."""
+
+    toolbox: SkipValidation[Toolbox]
+    tools: SkipValidation[list[ToolDescription]]
+    episode_function: SkipValidation[UserCode | None]
+    prompts: DataSettings
+    stop: tuple[str, ...]
+    stop_ids: tuple[int, ...]
+    """The tokens that end a turn, besides the model's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSettings:
+    """How many answers a prompt gets, and how they are sampled."""
+
     size: int
     sampling: Sampling
 
 
-class AgentSettings(Settings):
-    toolbox: Toolbox
-    tools: list[ToolDescription]
-    function: UserCode | None
-    call_format: str
-    max_turns: int | None
-    max_rounds: int | None
-    turn_tokens: list[int]
-    max_calls: int | None
-    result_length: int | None
-    result_cut: Literal["left", "right", "middle"]
-    timeout_s: float
-    retries: int
-    concurrency: int
-    processes: int
-    in_process: bool
-    prompts: PromptSettings
-    response_length: int
-    """Tokens after a prompt, whoever wrote them."""
-    stop: tuple[str, ...] = ()
-    stop_ids: tuple[int, ...] = ()
-    """The run's, besides the model's own."""
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings:
+    """All that a rollout worker needs: the settings of its engine, agent and reward, and how to sample."""
 
-
-class RolloutSettings(Settings):
-    agent: AgentSettings | None
-    records: bool
-    replays: bool
-    greedy_baseline: bool
-    teacher_key: str | None
-    """The column that chooses among several teachers."""
     engine: EngineSettings
+    agent: AgentSettings | None
     reward: RewardSettings
     training: GroupSettings
     validation: GroupSettings
-    seed: int
-    setup_seed: int
-    """Of the problems that environments pose."""
+    trainer: schema.Trainer
+    greedy_baseline: bool
+    """Whether each prompt also gets a greedy answer, for ReMax."""
+    teacher_key: str | None
+    """The column that chooses among several teachers. None with one teacher or none."""
     secrets: dict[str, str]
     """Values that must reach no message or dump, each with the text that replaces it."""
-    ignore_eos: bool
-    stop: tuple[str, ...]
-    stop_ids: tuple[int, ...]
-    sleeps_when_paused: bool
-    mixes_versions: bool
-    """Whether an episode may go on under newer weights."""
 
 
-class Rejection(Settings):
-    """Keep a token or a sequence while `low <= estimate <= high`."""
+@dataclass(frozen=True, kw_only=True)
+class Rejection:
+    """A rule of rejection sampling: keep a token or a sequence while `low <= estimate <= high`."""
 
     level: str
     estimator: str
@@ -250,260 +175,149 @@ class Rejection(Settings):
     high: float
 
 
-class Correction(Settings):
-    """For the difference between the policy that is trained and the one that sampled."""
+class Correction(schema.RolloutCorrection, Settings):
+    """The correction for the gap between the trained policy and the one that sampled, with its thresholds parsed."""
 
     level: Literal["token", "sequence"] | None
-    """Of the importance weights."""
+    """The level of the importance weights that are applied. None if there are none."""
     bounds: tuple[float | None, float]
-    normalises: bool
     rules: list[Rejection]
-    veto: float | None
-    bypass: bool
-    """Whether the engine's log-probs stand for the old policy's."""
+
+    @property
+    def normalises(self) -> bool:
+        return bool(self.level and self.rollout_is_batch_normalize)
 
     @property
     def rejects(self) -> bool:
-        return bool(self.rules or self.veto)
+        return bool(self.rules or self.rollout_token_veto_threshold)
 
 
-class KlTerm(Settings):
-    estimator: str
-    coefficient: float
-    target: float | None = None
-    """What the coefficient adapts to, if it does."""
-    horizon: int = 1
+class FilterSettings(schema.FilterGroups, Settings):
+    """The group filter, with the user's rule if there is one."""
+
+    rule: SkipValidation[UserCode | None] = None
 
 
-class FilterSettings(Settings):
-    metric: str
-    rule: UserCode | None
-    after_kl: bool
-    """Whether the learners must score a group before it can be judged."""
+class AlgorithmSettings(schema.Algorithm, Settings):
+    """The objective. verl divides its keys among `algorithm`, `actor`, `critic` and `distillation`."""
 
-
-class LossOptions(Settings):
-    """Of the losses that have some of their own."""
-
-    tau: tuple[float, float] = 1.0, 1.05
-    """For positive advantages, and for the others."""
-    clip_cov_share: float = 0.0002
-    clip_cov_range: tuple[float, float] = 1.0, 5.0
-    kl_cov_share: float = 0.0002
-    kl_cov_weight: float = 0.1
-
-
-class DistillationSettings(Settings):
-    teacher_keys: tuple[str, ...]
-    """In the teachers' order. With one teacher, it serves every row."""
-    estimator: str
-    top_k: int
-    """0 unless the loss runs over the teacher's likeliest tokens."""
-    as_advantage: bool
-    stands_alone: bool
-    weight: float
-    most_loss: float | None
-    least_log_prob: float | None
-    clip_low: float
-    clip_high: float
-
-
-class AlgorithmSettings(Settings):
-    distillation: DistillationSettings | None
-    has_own_reference: bool
-    reward_weights: dict[str, float]
-    """By the name of an extra, for `gdpo`."""
-    overlong_factor: float
-    """0 without overlong shaping."""
-    loss_options: LossOptions
+    actor: schema.Actor
+    critic: schema.Critic
+    distillation: schema.Distillation | None
+    estimator: SkipValidation[str | UserCode]
+    """`adv_estimator`, or the user's function that it names."""
+    loss: SkipValidation[str | UserCode]
+    """The name of the policy loss, or the user's function."""
     filter: FilterSettings | None
-    estimator: str | UserCode
-    divides_by_std: bool
-    gamma: float
-    lam: float
-    loss: str | UserCode
-    clip_low: float
-    clip_high: float
-    clip_dual: float
-    value_clip: float
-    aggregation: str
-    loss_scale: float
-    masks_truncated: bool
-    entropy_weight: float
-    kl_in_loss: KlTerm | None
-    kl_in_reward: KlTerm | None
     correction: Correction
+    has_separate_reference: bool
+    """Whether `ref.model.path` names a reference other than the first policy."""
+    overlong_factor: float
+    """The penalty at the length limit; 0 without overlong shaping."""
 
 
-class OptimizerSettings(Settings):
-    lr: float
-    weight_decay: float
-    betas: tuple[float, float]
-    clip_norm: float
-    warmup_steps: int
-    warmup_fraction: float
-    cosine_cycles: float | None
-    """None for a constant rate."""
-    floor: float
+class MeshSettings(schema.Fsdp, Settings):
+    """The learners' device mesh."""
 
-
-class MeshSettings(Settings):
     device: Device
-    dtype: Precision
-    master_dtype: Precision
     ranks: int
     shards: int
-    """Ranks that hold one copy of the model between them."""
+    """How many ranks hold one copy of the model between them."""
     sequence_ranks: int
-    """Ranks that split one micro-batch between them."""
+    """How many ranks split one micro-batch between them."""
     timeout_s: float
 
 
-class PassSettings(Settings):
-    """How the learner runs a model."""
+class LearnerSettings(schema.Actor, Settings):
+    """All that a learner rank needs: the models that it holds, and how to train them."""
 
-    packs: bool
-    tokens: int
-    episodes: int | None
-    recomputes: bool
-    temperature: float
-
-
-class CriticSettings(Settings):
-    model: ModelSettings
-    optimizer: OptimizerSettings
-    first_policy_step: int
-
-
-class ReferenceSettings(Settings):
-    model: ModelSettings | None
-    """None for the policy as the run began."""
-    moves_every: int
-    moves_by: float
-    offload: bool
-
-
-class LearnerSettings(Settings):
     model: ModelSettings
     algorithm: AlgorithmSettings
     mesh: MeshSettings
-    passes: PassSettings
-    optimizer: OptimizerSettings
-    critic: CriticSettings
-    reference: ReferenceSettings
+    critic: schema.Critic
+    critic_model: ModelSettings
+    ref: schema.Ref
+    reference_model: ModelSettings | None
+    """None if the reference is the policy as the run began."""
     teachers: tuple[ModelSettings, ...]
-    stop_ids: tuple[int, ...]
-    """The tokens that end an answer besides the policy's own."""
-    mini_batch_groups: int
-    epochs: int
-    shuffle: bool
-    seed: int
+    rollout: schema.Rollout
+    """How the answers were sampled. The learner must describe the same distribution."""
+    trainer: schema.Trainer
     deterministic: bool
-    offload_weights: bool
-    offload_optimizer: bool
-    engine_trusts_tying: bool
     max_gap: float | None
-    """The mean gap between fresh log-probs of the engine and the learner's at which the run stops."""
+    """The run stops when the engine's fresh log-probs miss the learner's by this mean."""
     threads: list[int] | None = None
-    """By rank, the count that a resumed run had, since results round by it. None: what the machine has."""
+    """Each rank's thread count before a resume, since rounding depends on it. None takes what the machine has."""
 
 
-class WeightSettings(Settings):
-    dtype: Precision
+@dataclass(frozen=True, kw_only=True)
+class WeightSettings:
+    """How weights travel from the learners to the engines."""
+
+    dtype: str
     bucket_bytes: int
     in_place: bool
     """Whether the engines can read the learner's own memory."""
     transfer: Literal["object_store", "broadcast"]
     takes_turns: bool
-    """Whether a version is done with before the learner moves on."""
+    """Whether the engines have finished with a version before the learner changes its weights."""
 
 
-class BufferSettings(Settings):
-    batch_size: int
-    filtering: bool
-    judged_after_kl: bool
+@dataclass(frozen=True, kw_only=True)
+class BufferSettings:
+    """How the replay buffer fills a batch."""
+
+    data: schema.Data
+    algorithm: schema.Algorithm
+    trainer: schema.Trainer
     draw_cap: int | None
-    draws_a_round: int
-    on_exhausted: Literal["stop", "skip", "train_partial"]
-    max_skips: int
+    """The most draws that a step examines."""
     places: float
-    """Whole groups that the engines hold at once."""
-    carries_over: bool
-    dumped_groups: float
-    max_prompt_length: int
+    """How many whole groups the engines hold at once."""
     tallies_sources: bool = False
+    """Whether metrics are also given for each data source."""
 
 
-class ScheduleSettings(Settings):
-    staleness: int
-    free: bool
+class TrainerSettings(schema.Trainer, Settings):
+    """The settings of the loop and of what it drives: the schedule, validation, saving, resuming and restarts."""
+
     shares_gpus: bool
-    epochs: int | None
-    profiled_steps: list[int]
-
-
-class ValidationSettings(Settings):
-    every: int
-    first: bool
-    only: bool
-    best_metric: str | None
-    best_is_lowest: bool
-    patience: int | None
-    dumped_groups: float
-    concurrency: int
-
-
-class SaveSettings(Settings):
-    run_dir: Path
-    every: int
-    interval_s: float
-    in_background: bool
-    keep: int | None
+    """Whether generation and training must take turns on the same GPUs."""
+    validation_concurrency: int
     exports_each: bool
-    timeout_s: float
-    patience_s: float
-    """For room on a full disk."""
-
-
-class ResumeSettings(Settings):
-    run_dir: Path
-    enabled: bool
-    origin: str | None
-    """The checkpoint that the run is to begin at, in place of the base model."""
-    allowed_changes: list[str]
-    overwrite: bool
+    """Whether every checkpoint has a Hugging Face folder."""
     lost_reference: Literal["base", "previous_checkpoint", "error"] | None
-    """None unless the reference moves."""
+    """`ref.on_load_failure`, or None if the reference is frozen."""
 
 
-class ClusterSettings(Settings):
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings:
+    """The workers that a run needs, and the nodes that they go on."""
+
     device: Device
     run_dir: Path
     joins: bool
-    """Whether it is the user's cluster, and not a private Ray."""
+    """Whether the run joins the user's cluster, instead of starting a private Ray."""
     gpus_by_node: list[int]
-    """The learners' nodes first, and the reward model's last."""
+    """The learners' nodes come first, then the rollout pool's, then the reward model's."""
     learner_nodes: int
     reward_nodes: int
     learners: int
     replicas: int
-    gpus_a_replica: int
+    gpus_per_replica: int
     storage_units: int
     overlaps: bool
+    """Whether generation runs during updates."""
     deterministic: bool
     timeout_s: float
 
 
-class RecoverySettings(Settings):
-    max_restarts: int
-    stall_timeout_s: float
-    start_timeout_s: float
-    shares_gpus: bool
+@dataclass(frozen=True, kw_only=True)
+class HealthSettings:
+    """The limits against which the health checks judge a run's metrics."""
 
-
-class HealthSettings(Settings):
     max_response_length: int | None
-    """None if answers are meant to reach it."""
+    """None if answers are meant to reach the limit."""
     batch_size: int
     draw_cap: int | None
     unfiltered_group_size: int | None
@@ -514,12 +328,10 @@ class HealthSettings(Settings):
     reward_timeout_s: float
 
 
-class TrackingSettings(Settings):
-    run_dir: Path
-    loggers: list[str]
-    project: str
-    experiment: str
+class TrackingSettings(schema.Trainer, Settings):
+    """Where metrics go."""
+
     config: dict[str, Any]
-    """Dotted keys, for the loggers to show."""
+    """The run's settings by dotted key, for the loggers to show."""
     progress_bar: bool
     health: HealthSettings

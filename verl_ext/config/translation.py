@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
-from verl_ext.config import verl_keys as table
+from verl_ext.compat.verl import keys as table
+from verl_ext.compat.verl.keys import ARR, CORRECTION, MANAGER, OVERLONG
 from verl_ext.config.adapter import ADAPTER_KEYS, adapter_settings
 from verl_ext.config.keys import FIELDS, Flat, flatten, settings_of
 from verl_ext.config.schema import Config
-from verl_ext.config.verl_keys import ARR, CORRECTION, MANAGER, OVERLONG
 from verl_ext.core.errors import UserError
 
 VLLM_ARGUMENTS = f"{ARR}.rollout.engine_kwargs.vllm"

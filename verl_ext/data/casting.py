@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from verl_ext.config.settings import Casting
+from verl_ext.config.settings import AgentRouting
 from verl_ext.data.cells import BadRow, as_text, decoded, unpacked, without_nulls
 
 _AGENT = "actor_rollout_ref.rollout.agent"
@@ -20,7 +20,7 @@ class Part:
     tools: list[dict[str, Any]]
 
 
-def cast(extra_info: dict[str, Any], casting: Casting | None) -> Part:
+def cast(extra_info: dict[str, Any], casting: AgentRouting | None) -> Part:
     """`extra_info` has the columns that have no other role, too."""
     name, own = as_text(extra_info.get("agent_name")).strip(), _schemas(extra_info.get("tools"))
     if casting and name not in ("", "single_turn_agent", "tool_agent"):
@@ -38,7 +38,7 @@ def cast(extra_info: dict[str, Any], casting: Casting | None) -> Part:
     )
 
 
-def casting_warnings(parts: Iterable[Part], casting: Casting | None) -> Iterator[str]:
+def casting_warnings(parts: Iterable[Part], casting: AgentRouting | None) -> Iterator[str]:
     rows = list(parts)
     if not casting:
         if names := sorted({row.agent_name for row in rows} - {"", "single_turn_agent"}):

@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from typing import Any
 
-from verl_ext.config.settings import PromptSettings
+from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import BadRow
 from verl_ext.data.long_text import WindowedTokenizer
@@ -24,14 +24,21 @@ _ANSWER = {"role": "assistant", "content": _MARK}
 class ChatTemplate:
     """The policy's template with the run's options. Where a method takes a `limit`, tokens far over it are None."""
 
-    def __init__(self, settings: PromptSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
-        self.tokenizer, self.is_used = tokenizer, bool(tokenizer.chat_template) and settings.chat is not False
-        self._renderer = Renderer(tokenizer, self.is_used, write_call, settings.template_date)
+    def __init__(self, settings: DataSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
+        self.tokenizer, self.is_used = (
+            tokenizer,
+            bool(tokenizer.chat_template) and settings.apply_chat_template is not False,
+        )
+        self._renderer = Renderer(tokenizer, self.is_used, write_call, settings.chat_template_date)
         self._windows = WindowedTokenizer(tokenizer)
         self._options = {"add_generation_prompt": True}
-        self._options |= settings.template_variables
-        if (settings.chat or settings.casting) and not self.is_used:
-            cause = "data.apply_chat_template is true" if settings.chat else "An agent's turns need a chat template"
+        self._options |= settings.apply_chat_template_kwargs
+        if (settings.apply_chat_template or settings.routing) and not self.is_used:
+            cause = (
+                "data.apply_chat_template is true"
+                if settings.apply_chat_template
+                else "An agent's turns need a chat template"
+            )
             raise UserError(
                 f"{cause}, but {settings.model.path} has no chat template. "
                 "Unset it, or give one in actor_rollout_ref.model.custom_chat_template."

@@ -67,7 +67,7 @@ def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
         yield Check([column], _first_if(_is_empty), partial(roles.check_media, column))
     for name, column in roles.fields.items():
         if name == "prompt":
-            yield Check([column], _pick_prompts, partial(_read_prompt, column, roles.settings.prefills))
+            yield Check([column], _pick_prompts, partial(_read_prompt, column, roles.settings.continue_final_message))
         else:
             yield Check([column], _first_if(_has_values), partial(_read_template_cell, roles, column))
     if roles.system:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from verl_ext.config.settings import ColumnSettings
+from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import fold
 from verl_ext.data.roles import ColumnRoles
@@ -18,14 +18,14 @@ PROMPT_NAMES = [
 ]
 
 
-def headings(data: ColumnSettings) -> set[str]:
+def headings(data: DataSettings) -> set[str]:
     """The names by which the header of a table is known."""
     known = [name for tier in PROMPT_NAMES + ANSWER_NAMES for name in tier]
     named = [data.prompt_key, data.answer_key, data.system_key, *placeholders(data.prompt_template)]
     return {fold(name) for name in known + named if name}
 
 
-def find_roles(data: ColumnSettings, file: str, columns: Sequence[str], note: Callable[[str], object]) -> ColumnRoles:
+def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Callable[[str], object]) -> ColumnRoles:
     names = placeholders(data.prompt_template)
     listing = f"Its columns are {', '.join(map(repr, columns[:20]))}."
 
@@ -77,7 +77,7 @@ def find_roles(data: ColumnSettings, file: str, columns: Sequence[str], note: Ca
     return ColumnRoles(data, fields, system, answer, field or None, needs_answer, searches, source, extra)
 
 
-def require_answer_key(data: ColumnSettings, files: Sequence[ColumnRoles]) -> None:
+def require_answer_key(data: DataSettings, files: Sequence[ColumnRoles]) -> None:
     """Files in verl's schema may go without the column, but a name that no file has is a slip."""
     if data.answer_key and not any(fold(roles.answer_place) == fold(data.answer_key) for roles in files):
         raise UserError(

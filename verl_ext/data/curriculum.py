@@ -10,18 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from verl_ext.config.settings import CurriculumSettings
+from verl_ext.config.schema import Curriculum
 
 
 @dataclass(frozen=True)
 class Streaks:
     """For each row, how many of its groups in a row the filter has dropped."""
 
-    settings: CurriculumSettings
+    settings: Curriculum
     counts: np.ndarray
 
     @classmethod
-    def decode(cls, settings: CurriculumSettings, text: str | None, rows: int) -> "Streaks":
+    def decode(cls, settings: Curriculum, text: str | None, rows: int) -> "Streaks":
         stored = zlib.decompress(base64.b64decode(text)) if text else bytes(rows)
         return cls(settings, np.frombuffer(stored, np.uint8))
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from verl_ext.config.settings import DataSettings, PromptSettings
+from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import RunError, UserError
 from verl_ext.core.task import Task
 from verl_ext.data.curriculum import Streaks
@@ -23,7 +23,9 @@ class Loader:
     def __init__(self, settings: DataSettings) -> None:
         self._settings, self._thread = settings, ThreadPoolExecutor(1, "loader")
         build = partial(_Building, settings.prompts)
-        self.pool = ProcessPool(build, settings.processes, settings.timeout_s, "loader", "trainer.stall_timeout_s")
+        self.pool = ProcessPool(
+            build, settings.dataloader_num_workers, settings.timeout_s, "loader", "trainer.stall_timeout_s"
+        )
         self._ahead: defaultdict[TaskStream, dict[int, asyncio.Task[Outcome]]] = defaultdict(dict)
         self._streaks: dict[TaskStream, Streaks | None] = {}
 
@@ -38,13 +40,13 @@ class Loader:
 
     async def task(self, stream: TaskStream, draw: int, streaks: Streaks | None = None) -> Task:
         """An error in a prefetched row waits until that row is drawn."""
-        if not self._settings.processes:
+        if not self._settings.dataloader_num_workers:
             return await asyncio.wrap_future(self._thread.submit(stream.task, draw, streaks))
         if streaks is not self._streaks.get(stream):  # which may give the coming draws other rows
             self._streaks[stream] = streaks
             for call in self._ahead.pop(stream, {}).values():
                 call.cancel()
-        ahead, reach = self._ahead[stream], AHEAD * self._settings.processes
+        ahead, reach = self._ahead[stream], AHEAD * self._settings.dataloader_num_workers
         for passed in [other for other in ahead if abs(other - draw) > reach]:
             ahead.pop(passed).cancel()
         for coming in range(draw, min(draw + reach, stream.end or draw + reach)):
@@ -62,7 +64,7 @@ class Loader:
 class _Building:
     capacity = 1
 
-    def __init__(self, settings: PromptSettings) -> None:
+    def __init__(self, settings: DataSettings) -> None:
         self._builder = TaskBuilder(settings, load_tokenizer(settings.model))
 
     def prepare(self, row: RawRow) -> None:

@@ -58,7 +58,10 @@ def question_texts(
     if transformed:  # a transform may build the shown columns from any others
         names, prompt = names if {*names} <= {*table.columns} else table.columns, None
     first_labels = {roles.fields[name]: first for name, first in labels(roles.settings.prompt_template).items()}
-    columns = [ShownColumn(name, name == prompt, first_labels.get(name), roles.settings.prefills) for name in names]
+    columns = [
+        ShownColumn(name, name == prompt, first_labels.get(name), roles.settings.continue_final_message)
+        for name in names
+    ]
     for parts in zip(*(read_column(table, column) for column in columns), strict=True):
         yield parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_SEPARATOR)
 

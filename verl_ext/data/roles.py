@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from verl_ext.config.settings import ColumnSettings
+from verl_ext.config.settings import DataSettings
 from verl_ext.data.cells import BadRow, as_object, as_text, decoded, is_null, readable
 from verl_ext.data.media import refuse_media
 from verl_ext.data.messages import as_messages
@@ -14,7 +14,7 @@ from verl_ext.data.truths import field_of, flat_truth, is_missing, search_truth
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    settings: ColumnSettings
+    settings: DataSettings
     fields: dict[str, str]
     """The column of each placeholder in the template; `prompt` is the only one without a template."""
     system: str | None
@@ -43,7 +43,7 @@ class ColumnRoles:
         column = self.fields.get("prompt")
         messages = [{"role": "user", "content": ""}]
         if column:
-            messages = as_messages(row.get(column), column, self.settings.prefills)
+            messages = as_messages(row.get(column), column, self.settings.continue_final_message)
         if self.settings.prompt_template:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
             last["content"] = fill(

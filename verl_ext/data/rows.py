@@ -48,7 +48,7 @@ class Rows:
         """Rows that differ in their roles or in their variables, and so in what a chat template makes of them."""
         noted: dict[str, str] = {}
         warned: dict[str, str] = {}
-        for table in read_tables(sources, headings(settings.columns), notes):
+        for table in read_tables(sources, headings(settings), notes):
             table, roles = self._inspect(table, self.starts[-1], noted, warned)
             self.tables.append(table)
             self.roles.append(roles)
@@ -67,7 +67,7 @@ class Rows:
         transformed = self.builder.code is not None
         first = self.builder.transform(table.row(0), 0, start, table.where(0))
         columns = list(first) if transformed else table.arrow.column_names
-        roles = find_roles(self.settings.columns, table.name, columns, lambda text: notes.setdefault(text, table.name))
+        roles = find_roles(self.settings, table.name, columns, lambda text: notes.setdefault(text, table.name))
         table = reviewed(table, roles, notes)
         for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
@@ -112,7 +112,7 @@ class Rows:
 
     def _overhead(self, roles: ColumnRoles) -> int:
         """The most tokens that the templates add to a message."""
-        probe, limit = dict.fromkeys(roles.fields.values(), "x"), self.builder.settings.max_length
+        probe, limit = dict.fromkeys(roles.fields.values(), "x"), self.builder.settings.max_prompt_length
         try:
             messages, encode = roles.messages(probe), self.builder.template.encode
             prompts = [encode(messages, None, variables, limit)[1] for variables in [{}, *self.variable_sets]]
@@ -134,7 +134,7 @@ class Rows:
     @property
     def have_more_than_text(self) -> bool:
         """Whether tools, calls, thinking or variables may lengthen a prompt by more than `token_bounds` knows."""
-        if self.builder.settings.casting or len(self.variable_sets) > MOST_VARIABLE_SETS:
+        if self.builder.settings.routing or len(self.variable_sets) > MOST_VARIABLE_SETS:
             return True
         return any(
             "tools" in table.arrow.column_names or any(_has_fields(table, column) for column in roles.fields.values())

@@ -20,15 +20,15 @@ def select(
     """The numbers of the training and validation rows. The latter are among `rows` if there are no `val_files`."""
     data = rows.settings
 
-    def subset(numbers: np.ndarray, size: int | None, label: str) -> np.ndarray:
-        if size is None or size >= len(numbers):
+    def subset(numbers: np.ndarray, size: int, label: str) -> np.ndarray:
+        if size < 0 or size >= len(numbers):
             return numbers
         picks = permutation(len(numbers), derive_seed(data.seed, "subset", label)) if data.shuffle else np.arange(size)
         return numbers[np.sort(picks[:size])]
 
     train, val = np.arange(len(rows)), np.arange(val_size)
-    if data.held_out and data.most_validation_rows != 0:
-        size = min(max(1, round(len(train) * data.held_out)), MAX_HELD_OUT)
+    if data.val_split and data.val_max_samples != 0:
+        size = min(max(1, round(len(train) * data.val_split)), MAX_HELD_OUT)
         val = np.sort(permutation(len(train), derive_seed(data.seed, "split"))[:size])
         texts = (questions or rows.questions)()
         train = train[~occur_in(texts, texts_at(texts, val))]  # copies of a held-out question go too
@@ -37,7 +37,7 @@ def select(
         copies = len(rows) - len(train) - size
         also = f", and left {copies} copies of them out of training" if copies else ""
         notes.append(f"Held out {size} of {len(rows)} rows for validation (data.val_split){also}.")
-    return subset(train, data.most_training_rows, "train"), subset(val, data.most_validation_rows, "validation")
+    return subset(train, data.train_max_samples, "train"), subset(val, data.val_max_samples, "validation")
 
 
 def texts_at(texts: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:

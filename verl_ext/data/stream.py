@@ -67,8 +67,8 @@ class TaskStream:
 
     def check(self, label: str, notes: list[str]) -> None:
         """Find overlong prompts, and a template's or a transform's faults, now rather than hours into the run."""
-        builder, rows, policy = self._builder, self.rows, self._builder.settings.overlong
-        limit, refuse = builder.settings.max_length, policy == "error"
+        builder, rows, policy = self._builder, self.rows, self._builder.settings.on_overlong_prompt
+        limit, refuse = builder.settings.max_prompt_length, policy == "error"
         builder.build_uncut(self.raw_row(0))
         for row in rows.one_of_each_kind[:SAMPLE]:  # the template may fail on one, or leave a message out
             builder.build_uncut(rows.raw_row(row))
@@ -133,9 +133,9 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
     notes = [] if builder.template.is_used else ["Prompts are plain text, without a chat template."]
     warnings: list[str] = []
     train_rows = Rows(data.training, data, builder, notes, warnings)
-    has_val_files = data.validation and data.most_validation_rows != 0
+    has_val_files = data.validation and data.val_max_samples != 0
     val_rows = Rows(data.validation, data, builder, notes, warnings) if has_val_files else train_rows
-    require_answer_key(data.columns, train_rows.roles + val_rows.roles)
+    require_answer_key(data, train_rows.roles + val_rows.roles)
     train, val = select(train_rows, len(val_rows) if has_val_files else 0, notes)
     if has_val_files and len(val):
         asked, trained = texts_at(val_rows.questions(), val), train_rows.questions()
@@ -149,16 +149,18 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
             )
     training = TaskStream(train_rows, train, training=True)
     validation = TaskStream(val_rows, val, training=False) if len(val) else None
-    if data.prompts.casting or any("agent_name" in table.arrow.column_names for table in train_rows.tables):
-        warnings += casting_warnings(map(builder.cast, training.some_rows()), data.prompts.casting)
+    if data.prompts.routing or any("agent_name" in table.arrow.column_names for table in train_rows.tables):
+        warnings += casting_warnings(map(builder.cast, training.some_rows()), data.prompts.routing)
     training.check("training", notes)
-    tools = data.prompts.casting and data.prompts.casting.tools
+    tools = data.prompts.routing and data.prompts.routing.tools
     if (tools := tools or builder.cast(training.raw_row(0)).tools) and builder.template.ignores(tools):
         warnings.append(
             "The chat template ignores `tools=`, so the model is not told of its tools. Describe them in the prompt, "
             "or give a template that does in actor_rollout_ref.model.custom_chat_template."
         )
-    names = {name for variables in [data.prompts.template_variables, *train_rows.variable_sets] for name in variables}
+    names = {
+        name for variables in [data.prompts.apply_chat_template_kwargs, *train_rows.variable_sets] for name in variables
+    }
     if unused := sorted(filter(builder.template.ignores_variable, names)):
         cause = "the chat template has no such variable" if builder.template.is_used else "prompts are plain text"
         warnings.append(f"'{unused[0]}' in chat_template_kwargs has no effect, since {cause}. Check it, or remove it.")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from verl_ext.config.settings import PromptSettings
+from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.task import Task
@@ -37,8 +37,8 @@ class RawRow:
 
 
 class TaskBuilder:
-    def __init__(self, settings: PromptSettings, tokenizer: Any) -> None:
-        self.settings, self.tokenizer, self.code = settings, tokenizer, settings.transform
+    def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
+        self.settings, self.tokenizer, self.code = settings, tokenizer, settings.transform_code
         self._transform = self.code.load() if self.code else None
         self._wants_epoch = bool(self._transform and "epoch" in list(inspect.signature(self._transform).parameters)[1:])
         self.template = ChatTemplate(settings, tokenizer)
@@ -58,7 +58,7 @@ class TaskBuilder:
     def cast(self, raw: RawRow) -> Part:
         values = self.transform(raw.values, raw.epoch, raw.index, raw.where)
         with _located(raw):
-            return cast(raw.roles.extra_info(values), self.settings.casting)
+            return cast(raw.roles.extra_info(values), self.settings.routing)
 
     def variables(self, raw: RawRow) -> dict[str, Any]:
         with _located(raw):
@@ -69,28 +69,28 @@ class TaskBuilder:
         values, roles = self.transform(raw.values, raw.epoch, raw.index, raw.where), raw.roles
         with _located(raw):
             messages, truth, extra = roles.messages(values), roles.ground_truth(values), roles.extra_info(values)
-            part = cast(extra, self.settings.casting)
-            variables = self.settings.template_variables | row_variables(values)
-            text, ids = self.template.encode(messages, part.tools, variables, self.settings.max_length)
+            part = cast(extra, self.settings.routing)
+            variables = self.settings.apply_chat_template_kwargs | row_variables(values)
+            text, ids = self.template.encode(messages, part.tools, variables, self.settings.max_prompt_length)
         source = roles.data_source(values.get(roles.source or ""))
         is_chat = isinstance(conversation_in(decoded(values.get(roles.fields.get("prompt", "")))), list | dict)
         task = Task(raw.draw, raw.index, ids, text, source, truth, extra, messages, part.tools, values, part.is_played)
         return replace(task, plain_prompt=None if is_chat else messages[-1]["content"], template_variables=variables)
 
     def is_overlong(self, task: Task) -> bool:
-        return task.token_ids is None or len(task.token_ids) > self.settings.max_length
+        return task.token_ids is None or len(task.token_ids) > self.settings.max_prompt_length
 
     def build(self, raw: RawRow) -> Task:
-        task, limit = self.build_uncut(raw), self.settings.max_length
+        task, limit = self.build_uncut(raw), self.settings.max_prompt_length
         if not self.is_overlong(task):
             return task
-        if self.settings.overlong == "drop":
+        if self.settings.on_overlong_prompt == "drop":
             return replace(task, token_ids=None)
-        if self.settings.overlong == "error":
+        if self.settings.on_overlong_prompt == "error":
             raise UserError(
                 f"{raw.where}: the prompt has {length_of(task)}, over the limit of {limit} tokens. {OVERLONG_FIX}"
             )
-        head = {"left": 0, "middle": limit // 2, "right": limit}[self.settings.overlong]
+        head = {"left": 0, "middle": limit // 2, "right": limit}[self.settings.on_overlong_prompt]
         if ids := task.token_ids:
             ids = ids[:head] + ids[len(ids) - (limit - head) :]
         else:

@@ -22,17 +22,17 @@ def load_tokenizer(model: ModelSettings) -> Any:
             "Set actor_rollout_ref.model.path to a folder with a model and its tokenizer, or to a hub model within "
             "reach. A model that brings its own code also needs actor_rollout_ref.model.trust_remote_code=true."
         ) from None
-    if model.chat_template is not None:
-        tokenizer.chat_template = model.chat_template
+    if model.custom_chat_template is not None:
+        tokenizer.chat_template = model.custom_chat_template
     return tokenizer
 
 
 def tokenizer_path(model: ModelSettings) -> str:
     """An adapter that was saved with a tokenizer was trained with that one's chat template and stop token."""
-    if model.lora and model.lora.start:
+    if model.lora_adapter_path:
         with suppress(OSError, ValueError):
-            find_file(model.lora.start, "tokenizer_config.json")
-            return model.lora.start
+            find_file(model.lora_adapter_path, "tokenizer_config.json")
+            return model.lora_adapter_path
     return model.path
 
 
@@ -40,7 +40,7 @@ def stop_token_ids(model: ModelSettings, tokenizer: Any) -> tuple[int, ...]:
     """Every id that ends an answer. Chat models often list their end of turn in only one of these places."""
     from transformers import GenerationConfig, PretrainedConfig
 
-    config = from_pretrained(PretrainedConfig.get_config_dict, model.path)[0] | model.overrides
+    config = from_pretrained(PretrainedConfig.get_config_dict, model.path)[0] | model.override_config
     found = [tokenizer.eos_token_id, config.get("eos_token_id"), (config.get("text_config") or {}).get("eos_token_id")]
     with suppress(OSError):  # the file is optional
         found.append(from_pretrained(GenerationConfig.from_pretrained, model.path).eos_token_id)

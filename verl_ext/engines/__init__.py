@@ -5,7 +5,7 @@ from verl_ext.engines.base import Engine
 
 
 async def start_engine(settings: EngineSettings, threads: int) -> Engine:
-    if settings.vllm:
+    if settings.name == "vllm":
         from verl_ext.engines.vllm.engine import VllmEngine
 
         return await VllmEngine.start(settings, threads)

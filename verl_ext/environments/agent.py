@@ -42,7 +42,7 @@ class Agent:
     async def play(self, task: Task, policy: Policy) -> None:
         if not task.is_played:
             return await self._other.play(task, policy)
-        retries, seconds, most_retries = 0, 0.0, self._dialect.settings.retries
+        retries, seconds, most_retries = 0, 0.0, self._dialect.settings.max_retries
         for attempt in range(most_retries + 1):
             conversation = Conversation(self._dialect, task, policy)
             with closing(Session(self._hosts, policy.seed, policy.setup_seed)) as session:
@@ -64,12 +64,12 @@ class Agent:
     ) -> None:
         episode, has_failed = policy.episode, isinstance(outcome, Failure)
         extras = None if isinstance(outcome, Failure) else outcome.extras
-        scores_itself = bool(extras) and bool(self._dialect.settings.function or not self._reward.is_given)
+        scores_itself = bool(extras) and bool(self._dialect.settings.episode_function or not self._reward.is_given)
         exchanges = conversation.conclude(retries, seconds, has_failed, is_judged=not (has_failed or scores_itself))
         if isinstance(outcome, Failure) or not exchanges:
             _fail(task, episode, outcome if isinstance(outcome, Failure) else self._silence(conversation))
         elif extras and scores_itself:
-            episode.reward = shaped(extras["score"], extras, self._reward.overlong, len(episode.sampled))
+            episode.reward = shaped(extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled))
         else:
             await self._scorer.submit(episode, agent_request(task, policy, self._dialect, exchanges[-1], outcome))
 

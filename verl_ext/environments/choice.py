@@ -14,7 +14,7 @@ async def start_environment(
     settings: RolloutSettings, tokenizer: Any, scorer: Scorer, run: AsyncExitStack
 ) -> Environment:
     """`run` gets what must be closed."""
-    if settings.replays:
+    if settings.trainer.replay_episodes:
         return Replay(tokenizer)
     run.push_async_callback(scorer.close)
     await scorer.start()
@@ -30,7 +30,7 @@ async def start_environment(
 
     dialect, hosts = Dialect(settings.agent, tokenizer), Hosts(settings.agent)
     script: Script = ToolLoop(dialect)
-    if settings.agent.function:
+    if settings.agent.episode_function:
         script = EpisodeFunction(endpoint := Endpoint())
         await endpoint.start()
         run.push_async_callback(endpoint.close)

@@ -80,7 +80,7 @@ class Conversation:
 
     @property
     def has_turns_left(self) -> bool:
-        most = self._settings.max_turns or (MOST_TURNS if self._settings.function else None)
+        most = self._settings.max_assistant_turns or (MOST_TURNS if self._settings.episode_function else None)
         return most is None or self._asked.total() < most
 
     @property
@@ -99,7 +99,7 @@ class Conversation:
         if not exchange or (room := self._room(exchange.turn)) <= 0:
             self.limit = "length"
             return None
-        turn, caps = exchange.turn, self._settings.turn_tokens
+        turn, caps = exchange.turn, self._settings.max_turn_tokens
         content = json.dumps([gists, exchange.tools, question.max_tokens, question.stop, in_order], default=str)
         if in_order:
             turn.seed = derive_seed(self._policy.seed, "turn", self._numbered) if self._numbered else self._policy.seed
@@ -157,7 +157,7 @@ class Conversation:
         elif messages == task.messages and tools == task.tools:
             parent, text, tokens = None, task.text, task.token_ids or []
         else:
-            parent, room = None, self._settings.prompts.max_length + self._settings.response_length
+            parent, room = None, self._settings.prompts.max_prompt_length + self._settings.prompts.max_response_length
             text, tokens = self._dialect.template.encode(messages, tools, variables, room)
         if tokens is None:
             return None, gists
@@ -169,8 +169,8 @@ class Conversation:
         used = 0
         while turn.parent:
             used, turn = used + len(turn.observed) + len(turn.parent.answer.tokens), turn.parent
-        excess = max(len(turn.observed) - self._settings.prompts.max_length, 0)
-        return self._settings.response_length - used - excess
+        excess = max(len(turn.observed) - self._settings.prompts.max_prompt_length, 0)
+        return self._settings.prompts.max_response_length - used - excess
 
     def _read(self, exchange: Exchange, gists: list[str], reads_calls: bool, left_off: tuple[str, ...]) -> None:
         turn, earlier, news = exchange.turn, exchange.asked, exchange.news

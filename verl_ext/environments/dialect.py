@@ -25,8 +25,8 @@ class Dialect:
         self.settings, self.tokenizer = settings, tokenizer
         self.template_formats = _call_formats_of(ChatTemplate(settings.prompts, tokenizer))
         """Those in which the template's own calls can be read. None if it writes no calls."""
-        is_default = settings.call_format == "hermes"
-        self.call_format = self.template_formats[0] if self.template_formats and is_default else settings.call_format
+        is_default = settings.format == "hermes"
+        self.call_format = self.template_formats[0] if self.template_formats and is_default else settings.format
         """A model was trained to write calls as its template does, so the default gives way to that."""
         self.template = ChatTemplate(settings.prompts, tokenizer, partial(write_call, self.call_format))
         self.closers = stop_token_ids(settings.prompts.model, tokenizer)
@@ -59,7 +59,7 @@ class Dialect:
             text = self.decode(tokens[:-1] if tokens[-1] in self.closers else tokens)
         readings = [
             read_calls(call_format, prefill + text, argument_schemas(tools), is_cut, opens_thinking(after))
-            for call_format in dict.fromkeys([self.call_format, self.settings.call_format])
+            for call_format in dict.fromkeys([self.call_format, self.settings.format])
         ]
         reading = next((one for one in readings if any(not call.mistake for call in one.calls)), readings[0])
         content = self._special.sub("", reading.content)

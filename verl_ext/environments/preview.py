@@ -3,7 +3,6 @@
 It runs none of the user's code, since tools may have side effects.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from verl_ext.config.settings import AgentSettings
@@ -56,7 +55,8 @@ class _Scripted:
 
 
 async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Preview:
-    dialect = Dialect(replace(settings, max_turns=None, response_length=2**31), tokenizer)
+    unlimited = settings.replace(max_assistant_turns=None, prompts=settings.prompts.replace(max_response_length=2**31))
+    dialect = Dialect(unlimited, tokenizer)
     conversation = Conversation(dialect, task, policy := _Scripted(dialect))
     name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))
     arguments = dict.fromkeys(schema.get("required") or (), "1")

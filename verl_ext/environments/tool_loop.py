@@ -28,7 +28,7 @@ from verl_ext.system.concurrency import together
 class ToolLoop:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect, self._settings = dialect, dialect.settings
-        self._running = asyncio.Semaphore(self._settings.concurrency)
+        self._running = asyncio.Semaphore(self._settings.max_concurrency)
         self._kinds = {tool.name: tool.kind for tool in self._settings.tools}
 
     async def run(self, task: Task, conversation: Conversation, session: Session) -> Conclusion:
@@ -36,7 +36,7 @@ class ToolLoop:
         while (exchange := await conversation.ask(Question(messages))) and exchange.calls:
             if not conversation.has_room_after(exchange):
                 conversation.limit = "length"
-            elif not conversation.has_turns_left or rounds == self._settings.max_rounds:
+            elif not conversation.has_turns_left or 0 < rounds == self._settings.max_user_turns:
                 conversation.limit = "max_turns"
             if conversation.limit:
                 break
@@ -50,7 +50,9 @@ class ToolLoop:
         return replace(conclusion, facts=conclusion.facts | facts)
 
     def result_message(self, call_id: str, call: Call, text: str) -> Message:
-        text = self._dialect.defused(shortened(text, self._settings.result_length, self._settings.result_cut))
+        text = self._dialect.defused(
+            shortened(text, self._settings.max_tool_response_length, self._settings.tool_response_truncate_side)
+        )
         name = {"name": call.name} if call.name in self._kinds else {}
         return {"role": "tool", "content": encodable(text), "tool_call_id": call_id} | name
 
@@ -67,7 +69,7 @@ class ToolLoop:
         return messages
 
     async def _results(self, task: Task, exchange: Exchange, session: Session) -> list[Result]:
-        schemas, most = argument_schemas(task.tools), self._settings.max_calls
+        schemas, most = argument_schemas(task.tools), self._settings.max_parallel_calls
         refusals = [
             _mistake("surplus", f"at most {most} call(s) run in one turn") if most and number >= most else None
             for number in range(len(exchange.calls))
@@ -114,7 +116,7 @@ class ToolLoop:
             except Failure as failure:
                 if not failure.may_pass or not session.is_intact or self._kinds[use.name] == "method":
                     raise
-                if session.retries[use.seed] == self._settings.retries:
+                if session.retries[use.seed] == self._settings.max_retries:
                     raise replace(failure, may_pass=False) from None
                 session.retries[use.seed] += 1
                 await asyncio.sleep(pause_before(session.retries[use.seed], failure.retry_after_s))

@@ -23,12 +23,12 @@ from verl_ext.models.rotary import rotary_notes
 def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
     model, values = load_in_parts(settings.model)
     untied = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
-    if settings.engine_trusts_tying and untied and model.config.tie_word_embeddings:
+    if settings.rollout.name == "vllm" and untied and model.config.tie_word_embeddings:
         raise UserError(
             f"{settings.model.path} has an output head of its own, which vLLM would ignore since config.json ties it. "
             "Set actor_rollout_ref.model.override_config.tie_word_embeddings=false."
         )
-    notes = add_adapters(model, lora, settings.model.path, settings.seed) if (lora := settings.model.lora) else []
+    notes = add_adapters(model, settings.model, settings.trainer.seed) if settings.model.lora_rank else []
     network = _place(model, values, settings, ranks)
     network.notes += notes + rotary_notes(model)
     return network
@@ -41,8 +41,8 @@ def build_frozen(own: ModelSettings, settings: LearnerSettings, ranks: Ranks, mo
 
 
 def build_critic(settings: LearnerSettings, ranks: Ranks) -> Network:
-    model, values = load_in_parts(settings.critic.model, needs_head=False)
-    with Generators(derive_seed(settings.seed, "value head")):
+    model, values = load_in_parts(settings.critic_model, needs_head=False)
+    with Generators(derive_seed(settings.trainer.seed, "value head")):
         head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
         nn.init.normal_(head.weight, std=0.01 / head.in_features**0.5)  # first values near 0, whatever the backbone
         nn.init.zeros_(head.bias)
@@ -58,7 +58,7 @@ def _place(
     moves: bool = False,
 ) -> Network:
     """Widen and shard one block at a time; the rest stays memory-mapped, so no rank holds the whole model."""
-    dtype, master = ranks.dtype, getattr(torch, settings.mesh.master_dtype)
+    dtype, master = ranks.dtype, getattr(torch, settings.mesh.model_dtype)
     network = Network(model, ranks.device, dtype, value_head)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -69,12 +69,12 @@ def _place(
                     stays = parameter.dtype == dtype and not parameter.requires_grad and not moves
                     # A copy is no longer tied to the file.
                     parameter.data = values(parameter).to(dtype if stays else master, copy=True)
-        if settings.passes.recomputes and module is not network:
+        if settings.model.enable_gradient_checkpointing and module is not network:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             module.forward = functools.partial(
                 checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
             )  # type: ignore[method-assign]
         if ranks.mesh is not None:
             fully_shard(module, mesh=ranks.mesh, mp_policy=precision)
-    network.choose_path(settings.passes.packs, ranks.first_objection)
+    network.choose_path(settings.model.use_remove_padding, ranks.first_objection)
     return network

@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -32,34 +31,35 @@ from verl_ext.system.timeline import span
 class Learner:
     def __init__(self, settings: LearnerSettings, ranks: Ranks, total_steps: int | None) -> None:
         self.settings, self.ranks, self._total_steps = settings, ranks, total_steps
-        self.generators = Generators(derive_seed(settings.seed, "learner", ranks.rank // settings.mesh.sequence_ranks))
+        self.generators = Generators(
+            derive_seed(settings.trainer.seed, "learner", ranks.rank // settings.mesh.sequence_ranks)
+        )
         """For the user's loss and estimator."""
         self.algorithm = make_algorithm(settings.algorithm, self.generators)
-        sharded = partial(ShardedModel, settings=settings.passes, ranks=ranks)
-        self.policy = sharded(building.build_policy(settings, ranks), optimizer=settings.optimizer)
+        sharded = partial(ShardedModel, settings=settings, temperature=settings.rollout.temperature, ranks=ranks)
+        self.policy = sharded(building.build_policy(settings, ranks), optimizer=settings.optim)
         self.reference = self.critic = None
-        if self.algorithm.needs_reference and (settings.reference.model or not settings.model.lora):
-            own, moves = settings.reference.model or settings.model, bool(settings.reference.moves_every)
+        if self.algorithm.needs_reference and (settings.reference_model or not settings.model.lora_rank):
+            own, moves = settings.reference_model or settings.model, bool(settings.ref.update_freq)
             self.reference = sharded(building.build_frozen(own, settings, ranks, moves))
         elif self.algorithm.needs_reference:
             self.policy.keep_first_adapters()
-        other = settings.reference.model
+        other = settings.reference_model
         self._reference_stops = StopTokens.if_different(settings, other) if other else None
-        untempered = replace(settings.passes, temperature=1.0)
         self.teachers = [
             Teacher(
-                ShardedModel(building.build_frozen(teacher, settings, ranks), untempered, ranks),
+                sharded(building.build_frozen(teacher, settings, ranks), temperature=1.0),
                 StopTokens.if_different(settings, teacher),
             )
             for teacher in settings.teachers
         ]
         if self.algorithm.needs_critic:
-            self.critic = sharded(building.build_critic(settings, ranks), optimizer=settings.critic.optimizer)
+            self.critic = sharded(building.build_critic(settings, ranks), optimizer=settings.critic.optim)
         self.notes = self.policy.network.notes + self._split_sequences()
         self._expert_load = ExpertLoad(self.policy.network)
         self.base_fingerprint = self.policy.fingerprint(frozen_too=True)
         if ranks.device.type == "cuda":
-            torch.cuda.manual_seed(derive_seed(settings.seed, "learner device", ranks.data_rank))
+            torch.cuda.manual_seed(derive_seed(settings.trainer.seed, "learner device", ranks.data_rank))
         self._offload(True)
 
     @property
@@ -79,13 +79,13 @@ class Learner:
         settings, ranks, network = self.settings, self.ranks, self.policy.network
         if ranks.data_count == 1:
             return [(episode, 0) for episode in batch]
-        budget = settings.passes.tokens * ranks.sequence_count
+        budget = settings.ppo_max_token_len_per_gpu * ranks.sequence_count
         shares = network.packed and not network.architecture.recurrent
-        dealer = Dealer(network.shape, ranks.data_count, budget, settings.passes.episodes, shares)
+        dealer = Dealer(network.shape, ranks.data_count, budget, settings.ppo_micro_batch_size_per_gpu, shares)
         packs: list[Pack] = []
         for draws in self._mini_batches(batch, (step, 0)):
             packs += dealer.deal([episode for episode in batch if episode.draw in draws])[ranks.data_rank]
-        stay = network.packed and not (settings.shuffle and settings.epochs > 1)
+        stay = network.packed and not (settings.shuffle and settings.ppo_epochs > 1)
         numbers = {own.key: number if stay else 0 for number, pack in enumerate(packs) for own in pack.episodes}
         return [(episode, numbers[episode.key]) for episode in batch if episode.key in numbers]
 
@@ -98,9 +98,9 @@ class Learner:
 
     def update(self, step: int, batch: list[Summary], samples: list[Sample], kl_coefficient: float) -> Update:
         settings, stats, metrics = self.settings, Stats(), dict[str, float]()
-        order = [draws for epoch in range(settings.epochs) for draws in self._mini_batches(batch, (step, epoch))]
+        order = [draws for epoch in range(settings.ppo_epochs) for draws in self._mini_batches(batch, (step, epoch))]
         mini_batches = [[sample for sample in samples if sample.summary.draw in draws] for draws in order]
-        trains_policy = step >= settings.critic.first_policy_step
+        trains_policy = step >= settings.trainer.critic_warmup
         for model in self.models:
             model.work = Work()
         with self.on_device():
@@ -168,22 +168,25 @@ class Learner:
     def _offload(self, to_host: bool) -> None:
         device, settings = torch.device("cpu") if to_host else self.ranks.device, self.settings
         for model in filter(None, (self.policy, self.critic)):
-            model.move(device, settings.offload_weights, settings.offload_optimizer)
+            model.move(device, settings.mesh.param_offload, settings.mesh.optimizer_offload)
         for model in self._frozen:
-            model.move(device, settings.reference.offload)
+            model.move(device, settings.ref.fsdp_config.param_offload)
         if to_host:
             self.policy.network.kernels.release_memory()
 
     def _mini_batches(self, batch: list[Summary], pass_identity: tuple[int, int] | None = None) -> list[set[int]]:
-        draws, size = [draw for draw, _ in groupby(episode.draw for episode in batch)], self.settings.mini_batch_groups
+        draws, size = (
+            [draw for draw, _ in groupby(episode.draw for episode in batch)],
+            self.settings.ppo_mini_batch_size,
+        )
         if pass_identity and self.settings.shuffle:
-            random.Random(derive_seed(self.settings.seed, "mini-batches", *pass_identity)).shuffle(draws)
+            random.Random(derive_seed(self.settings.trainer.seed, "mini-batches", *pass_identity)).shuffle(draws)
         return [set(draws[start : start + size]) for start in range(0, len(draws), size)]
 
     def _score(self, batch: list[Summary], samples: list[Sample], first: set[int], metrics: dict[str, float]) -> None:
         """Run the models that the algorithm needs. The first update's own pass is the old policy's for its draws."""
-        algorithm, group_filter = self.algorithm, self.settings.algorithm.filter
-        if not (group_filter and group_filter.after_kl):  # else both passes ran before the filter
+        algorithm = self.algorithm
+        if not self.settings.algorithm.filters_after_kl:  # else both passes ran before the filter
             if algorithm.old_log_probs == "before_preparing" or not first:
                 self._score_old(samples, metrics)
             elif algorithm.old_log_probs == "for_the_loss" and any(episode.draw not in first for episode in batch):
@@ -213,7 +216,7 @@ class Learner:
     def _train_policy(
         self, step: int, samples: list[Sample], mini_batches: list[list[Sample]], stats: Stats
     ) -> dict[str, float]:
-        lr, norms = learning_rate(self.settings.optimizer, step, self._total_steps), list[float]()
+        lr, norms = learning_rate(self.settings.optim, step, self._total_steps), list[float]()
         began, flops_before = time.perf_counter(), self.policy.work.flops
         self._expert_load.forget()
         for mini_batch in mini_batches:
@@ -241,7 +244,7 @@ class Learner:
     def _train_critic(
         self, critic: ShardedModel, step: int, mini_batches: list[list[Sample]], stats: Stats
     ) -> dict[str, float]:
-        lr, norms = learning_rate(self.settings.critic.optimizer, step, self._total_steps), []
+        lr, norms = learning_rate(self.settings.critic.optim, step, self._total_steps), []
         for mini_batch in mini_batches:
             aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
             critic.run(mini_batch, partial(self.algorithm.value_loss, aggregation=aggregation, stats=stats), True)
@@ -249,11 +252,11 @@ class Learner:
         return optimizer_metrics("critic", lr, norms)
 
     def _move_reference(self, step: int) -> None:
-        settings = self.settings.reference
-        if self.reference and settings.moves_every and step % settings.moves_every == 0:
+        settings = self.settings.ref
+        if self.reference and settings.update_freq and step % settings.update_freq == 0:
             self.reference.updates += 1
             for name, parameter in self.reference.parameters.items():
-                local(parameter).lerp_(local(self.policy.parameters[name]), settings.moves_by)
+                local(parameter).lerp_(local(self.policy.parameters[name]), settings.update_alpha)
 
 
 def _squared_mass(log_probs: Tensor) -> Tensor:

@@ -2,17 +2,17 @@
 
 import math
 
-from verl_ext.config.settings import OptimizerSettings
+from verl_ext.config.schema import Optim
 
 
-def learning_rate(settings: OptimizerSettings, step: int, total_steps: int | None) -> float:
+def learning_rate(settings: Optim, step: int, total_steps: int | None) -> float:
     """Steps count from 1. The warm-up starts above zero, so the first step is not wasted."""
     total = total_steps or 0
-    warmup = settings.warmup_steps or int(settings.warmup_fraction * total)
+    warmup = max(settings.lr_warmup_steps, 0) or int(settings.lr_warmup_steps_ratio * total)
     if step <= warmup:
         return settings.lr * step / warmup
-    if settings.cosine_cycles is None:
+    if settings.lr_scheduler_type == "constant":
         return settings.lr
     progress = (step - 1 - warmup) / max(total - warmup, 1)
-    wave = (1 + math.cos(2 * math.pi * settings.cosine_cycles * progress)) / 2
-    return settings.lr * (settings.floor + (1 - settings.floor) * wave)
+    wave = (1 + math.cos(2 * math.pi * settings.num_cycles * progress)) / 2
+    return settings.lr * (settings.min_lr_ratio + (1 - settings.min_lr_ratio) * wave)

@@ -29,7 +29,9 @@ class Snapshot:
         self._learner, self._description, self._random = learner, description, random_state
         parts = {}
         if learner.ranks.owns_shard:
-            buffers = learner.policy.buffers() if learner.ranks.rank == 0 and not learner.settings.model.lora else {}
+            buffers = (
+                learner.policy.buffers() if learner.ranks.rank == 0 and not learner.settings.model.lora_rank else {}
+            )
             parts[names.POLICY] = learner.policy.weights() | buffers
             parts[names.POLICY_OPTIMIZER] = learner.policy.optimizer_state()
             if learner.critic:
@@ -37,7 +39,7 @@ class Snapshot:
                     learner.critic.weights(),
                     learner.critic.optimizer_state(),
                 )
-            if learner.reference and learner.settings.reference.moves_every:
+            if learner.reference and learner.settings.ref.update_freq:
                 parts[names.REFERENCE] = learner.reference.weights()
         self._parts = {
             part: {name: shard._replace(values=shard.values.to("cpu", copy=copied)) for name, shard in shards.items()}
@@ -59,7 +61,7 @@ def describe(learner: Learner) -> Description | None:
     if learner.ranks.rank:
         return None
     description = Description.of(learner.settings.model)
-    if learner.settings.model.lora:
+    if learner.settings.model.lora_rank:
         return description.with_adapter(learner.policy.network.model.peft_config["default"])
     return description
 

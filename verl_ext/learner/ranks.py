@@ -24,7 +24,7 @@ class Ranks:
         self.device = torch.device("cuda", gpu) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.sharded = (
-            self.count > 1 or settings.device == "cuda" or "bfloat16" in (settings.dtype, settings.master_dtype)
+            self.count > 1 or settings.device == "cuda" or "bfloat16" in (settings.dtype, settings.model_dtype)
         )
         self.mesh: DeviceMesh | None = None
         self._timeout = timedelta(seconds=settings.timeout_s)

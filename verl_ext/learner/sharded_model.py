@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint.shards import Shard, ShardReader
-from verl_ext.config.settings import OptimizerSettings, PassSettings
+from verl_ext.config.schema import Actor, Optim
 from verl_ext.kernels.base import Pass, run_in_order
 from verl_ext.kernels.log_probs import Reading
 from verl_ext.kernels.prefix_tree import TokenSequence
@@ -39,9 +39,10 @@ def _sequences(samples: list[Sample]) -> list[TokenSequence]:
 
 class ShardedModel:
     def __init__(
-        self, network: Network, settings: PassSettings, ranks: Ranks, optimizer: OptimizerSettings | None = None
+        self, network: Network, settings: Actor, temperature: float, ranks: Ranks, optimizer: Optim | None = None
     ) -> None:
         self.network, self._settings, self._ranks, self._optim = network, settings, ranks, optimizer
+        self._temperature = temperature
         self.passes = 0
         self.work = Work()
         self.updates = 0
@@ -85,14 +86,22 @@ class ShardedModel:
     def _micro_batches(self, samples: list[Sample]) -> tuple[list[list[Sample]], Callable[[list[Pass]], None]]:
         """Return them, and what runs their passes."""
         network, parts, run = self.network, list[list[Sample]](), run_in_order
-        budget, recurrent = self._settings.tokens * self._ranks.sequence_count, network.architecture.recurrent
+        budget, recurrent = (
+            self._settings.ppo_max_token_len_per_gpu * self._ranks.sequence_count,
+            network.architecture.recurrent,
+        )
 
         def logits_of(pack: list[Sample], part: list[int]) -> int:
             return sum(pack[index].length for index in part) * network.outputs_a_token
 
         for number in dict.fromkeys(sample.pack for sample in samples):
             pack = [sample for sample in samples if sample.pack == number]
-            cut = cutter([sample.sequences for sample in pack], self._settings.episodes, network.packed, recurrent)
+            cut = cutter(
+                [sample.sequences for sample in pack],
+                self._settings.ppo_micro_batch_size_per_gpu,
+                network.packed,
+                recurrent,
+            )
             may_overlap = network.packed and not recurrent
             own, run = network.kernels.plan_passes(cut, budget, partial(logits_of, pack) if may_overlap else None)
             parts += [[pack[index] for index in part] for part in own]
@@ -108,7 +117,7 @@ class ShardedModel:
     ) -> None:
         inputs = [own for sample in batch for own in sequences(sample)] or _FILLER
         with torch.set_grad_enabled(backward), span("forward"):
-            outputs = self.network(inputs, self._settings.temperature, reading)
+            outputs = self.network(inputs, self._temperature, reading)
             with self.network.kernels.in_order("the outputs"):
                 loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
         if backward and loss is not None:
@@ -129,9 +138,9 @@ class ShardedModel:
         )
         norm = sum(self._ranks.gather(squares)[: self._ranks.shard_count]) ** 0.5
         if np.isfinite(norm):
-            if norm > self._optim.clip_norm:
+            if norm > self._optim.clip_grad:
                 for gradient in gradients:
-                    gradient.mul_(self._optim.clip_norm / (norm + 1e-6))
+                    gradient.mul_(self._optim.clip_grad / (norm + 1e-6))
             self._optimizer.param_groups[0]["lr"] = lr
             self.updates += 1
             self._optimizer.step()

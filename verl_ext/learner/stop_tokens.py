@@ -33,7 +33,7 @@ class StopTokens:
         if not ids or (ids == its_ids and tokenizer.eos_token_id == its_tokenizer.eos_token_id):
             return None
         usual_first = sorted(ids, key=lambda token: token != tokenizer.eos_token_id)
-        return cls(list(dict.fromkeys([*usual_first, *settings.stop_ids])), list(its_ids))
+        return cls(list(dict.fromkeys([*usual_first, *settings.rollout.stop_token_ids])), list(its_ids))
 
     def of_ending(self, log_probs: Tensor) -> Tensor:
         """For each row of the other model's log-probs, that of ending there."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from verl_ext.algorithms.distillation import teacher_number
 from verl_ext.algorithms.sample import Sample, fill
-from verl_ext.config.settings import DistillationSettings
+from verl_ext.config.schema import Distillation
 from verl_ext.core.summaries import Summary
 from verl_ext.learner.sharded_model import ShardedModel
 from verl_ext.learner.stop_tokens import StopTokens
@@ -42,7 +42,7 @@ class Teacher:
 
 
 def consult_teachers(
-    teachers: list[Teacher], settings: DistillationSettings, batch: list[Summary], samples: list[Sample], rows: int
+    teachers: list[Teacher], settings: Distillation, batch: list[Summary], samples: list[Sample], rows: int
 ) -> None:
     for number in sorted({teacher_number(settings, episode.teacher) for episode in batch}):  # alike on every rank
         assigned = [sample for sample in samples if teacher_number(settings, sample.summary.teacher) == number]

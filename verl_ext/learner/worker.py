@@ -107,9 +107,9 @@ class LearnerWorker:
         return rewards
 
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
-        group_filter, learner = self._settings.algorithm.filter, self._learner
+        learner = self._learner
         self._before_update = learner.updates, await self._compute(persistence.random_state_of, learner)
-        columns = _SAMPLED + (self._scored if group_filter and group_filter.after_kl else [])
+        columns = _SAMPLED + (self._scored if self._settings.algorithm.filters_after_kl else [])
         samples = await self._read_own_part(batch, columns, step)
         update = await self._compute(learner.update, step, batch, samples, kl_coefficient)
         self._before_update = None

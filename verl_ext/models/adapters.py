@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from verl_ext.config.settings import Lora
+from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import from_pretrained, split_revision
 from verl_ext.core.seeding import Generators, derive_seed
@@ -17,20 +17,20 @@ from verl_ext.models.layers import experts_of, mixers_of
 _KEY = "actor_rollout_ref.model"
 
 
-def adapted_layers(model: Any, lora: Lora) -> list[str]:
+def adapted_layers(model: Any, lora: ModelSettings) -> list[str]:
     """The linear layers that get adapters."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     linear = [name for name, part in model.named_modules() if isinstance(part, (nn.Linear, Conv1D)) or part in ends]
-    if lora.targets == "all-linear":
+    if lora.target_modules == "all-linear":
         # A state-space layer's fused kernels read its last matrix directly, so peft refuses an adapter there.
         fused = [f"{name}.out_proj" for name, mixer in mixers_of(model).items() if hasattr(mixer, "ssm_state_size")]
         chosen = [name for name in linear if model.get_submodule(name) not in ends and name not in fused]
     else:
-        chosen = [name for name in linear if _matches(name, lora.targets, "target_modules")]
-    chosen = [name for name in chosen if not _matches(name, lora.excluded or [], "exclude_modules")]
+        chosen = [name for name in linear if _matches(name, lora.target_modules, "target_modules")]
+    chosen = [name for name in chosen if not _matches(name, lora.exclude_modules or [], "exclude_modules")]
     if any(model.get_submodule(name) in ends for name in chosen):
         raise UserError("LoRA on the embeddings or the output head is not supported. Take them out of target_modules.")
-    if not chosen and (lora.targets or not lora.stacked_targets):
+    if not chosen and (lora.target_modules or not lora.target_parameters):
         kinds = ", ".join(sorted({name.rpartition(".")[2] for name in linear if model.get_submodule(name) not in ends}))
         raise UserError(f"{_KEY}.target_modules, less exclude_modules, does not fit this model. It has {kinds}.")
     return chosen
@@ -52,24 +52,24 @@ def adapted_stacks(model: Any, targets: list[str] | None) -> list[str]:
     return [name for name in offered if _matches(name, targets or [], "target_parameters")]
 
 
-def adapted_tensors(model: Any, lora: Lora) -> list[str]:
-    return [f"{layer}.weight" for layer in adapted_layers(model, lora)] + adapted_stacks(model, lora.stacked_targets)
+def adapted_tensors(model: Any, lora: ModelSettings) -> list[str]:
+    return [f"{layer}.weight" for layer in adapted_layers(model, lora)] + adapted_stacks(model, lora.target_parameters)
 
 
-def add_adapters(model: Any, lora: Lora, path: str, seed: int) -> list[str]:
+def add_adapters(model: Any, lora: ModelSettings, seed: int) -> list[str]:
     """Freeze the model and put the adapters in. Return notes for the user."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    layers, stacks = adapted_layers(model, lora), adapted_stacks(model, lora.stacked_targets)
+    layers, stacks = adapted_layers(model, lora), adapted_stacks(model, lora.target_parameters)
     config = LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        r=lora.lora_rank,
+        lora_alpha=lora.lora_alpha,  # type: ignore[arg-type]
         target_modules=layers,
         target_parameters=stacks or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
-        base_model_name_or_path=split_revision(path)[0],
-        revision=split_revision(path)[1],
+        base_model_name_or_path=split_revision(lora.path)[0],
+        revision=split_revision(lora.path)[1],
     )
     try:
         with Generators(derive_seed(seed, "lora")):
@@ -78,8 +78,8 @@ def add_adapters(model: Any, lora: Lora, path: str, seed: int) -> list[str]:
         raise UserError(f"{_KEY}.target_modules does not fit this model: {error}") from None
     # peft shortens the names. On the published model, short ones would also match towers and experts.
     config.target_modules, config.target_parameters = layers, stacks or None
-    if lora.start:
-        _load_start(model, lora.start)
+    if lora.lora_adapter_path:
+        _load_start(model, lora.lora_adapter_path)
     if (experts := experts_of(model)) and not stacks:
         names = [f"experts.{name}" for name, own in next(iter(experts.values())).named_parameters() if own.ndim == 3]
         return [f"The routed experts get no adapters. For some, set {_KEY}.target_parameters=[{','.join(names)}]."]

@@ -33,7 +33,7 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
     path = settings.path
     if Path(path, "adapter_config.json").exists():
         raise UserError(f"{path} is a LoRA adapter. Name a whole model, as `python -m verl_ext export --merge` writes.")
-    config = load_model_config(path, settings.trust_remote_code, settings.overrides)
+    config = load_model_config(path, settings.trust_remote_code, settings.override_config)
     model, missing, unused = load_checked(
         auto_class(config), path, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
     )
@@ -41,7 +41,7 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
     missing = [name for name in missing if not name.startswith(towers)]
     if not needs_head:
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
-    require_whole(path, missing, [] if "num_hidden_layers" in settings.overrides else unused)
+    require_whole(path, missing, [] if "num_hidden_layers" in settings.override_config else unused)
     if getattr(model, "is_quantized", False):
         raise UserError(f"{path} is quantised, and such weights cannot be trained. Name the model that it came from.")
     if config.is_encoder_decoder or any(getattr(part, "is_causal", 1) is False for part in decoder_of(model).modules()):

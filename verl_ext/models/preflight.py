@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +31,8 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
             f"{settings.path} names no token that ends an answer. Set eos_token_id in "
             "actor_rollout_ref.model.override_config, or actor_rollout_ref.rollout.ignore_eos=true."
         )
-    if settings.lora:
-        adapted_tensors(policy, settings.lora)
+    if settings.lora_rank:
+        adapted_tensors(policy, settings)
     if critic and critic.path != settings.path:
         require_embeddings(critic.path, _skeleton(critic, needs_head=False), tokenizer)
         _require_same_tokens(critic, tokenizer, "critic", "critic.model.path", spare=range(rows))  # it learns
@@ -56,7 +55,7 @@ def _skeleton(settings: ModelSettings, needs_head: bool) -> Any:
     path = settings.path
     if has_local_tensors(path):
         return load_causal_lm(settings, "auto", needs_head, device_map="meta")
-    config = load_model_config(path, settings.trust_remote_code, settings.overrides)
+    config = load_model_config(path, settings.trust_remote_code, settings.override_config)
     try:
         with torch.device("meta"):
             return ready_to_run(
@@ -67,7 +66,7 @@ def _skeleton(settings: ModelSettings, needs_head: bool) -> Any:
 
 
 def context_problem(settings: ModelSettings) -> str | None:
-    config = load_model_config(settings.path, settings.trust_remote_code, settings.overrides).get_text_config()
+    config = load_model_config(settings.path, settings.trust_remote_code, settings.override_config).get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or settings.max_length <= limit or (getattr(config, "rope_parameters", None) or {}).get("factor"):
         return None
@@ -99,7 +98,7 @@ def template_warning(model: ModelSettings, tokenizer: Any, role: str) -> str | N
 
 def other_base_warning(model: ModelSettings) -> str | None:
     """An adapter fits any model of the same shape, but means something only on its own. Its base may have moved."""
-    if not (model.lora and model.lora.start and (recorded := recorded_base(model.lora.start))):
+    if not (model.lora_adapter_path and (recorded := recorded_base(model.lora_adapter_path))):
         return None
     paths = recorded, model.path
     if all(Path(path).is_dir() for path in paths):
@@ -113,7 +112,7 @@ def other_base_warning(model: ModelSettings) -> str | None:
 def tokenizer_of(model: ModelSettings) -> Any:
     """None if a second model has none of its own."""
     try:
-        return load_tokenizer(replace(model, chat_template=None))
+        return load_tokenizer(model.replace(custom_chat_template=None))
     except UserError:
         return None
 

@@ -48,7 +48,7 @@ def settle_failures(siblings: list[Episode], settings: RewardSettings, validatio
         if not validation and (is_excused or not length):
             episode.reward = replace(failed, left_out=True)
         else:
-            shaping = shaped(0.0, {}, settings.overlong, length)
+            shaping = shaped(0.0, {}, settings.reward_kwargs, length)
             episode.reward = failure_score.given_to(replace(failed, extras=shaping.extras, penalty=shaping.penalty))
 
 

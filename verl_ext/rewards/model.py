@@ -46,7 +46,7 @@ class RewardModel:
         self._config = self._model.config.get_text_config()
         self._padding = self._config.pad_token_id
         positions = getattr(self._config, "max_position_embeddings", None)
-        self._limit = min(filter(None, (self._tokenizer.model_max_length, positions, settings.max_length, 2**31)))
+        self._limit = min(filter(None, (self._tokenizer.model_max_length, positions, settings.max_model_len, 2**31)))
         self._tokenizer.truncation_side = "left"  # the end of the answer matters most
         self._renderer = Renderer(
             self._tokenizer, uses_template=True, write_call=_write_call, day=settings.template_date

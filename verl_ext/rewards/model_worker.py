@@ -31,7 +31,9 @@ class RewardModelWorker:
 
     async def load(self, settings: RewardModelSettings) -> None:
         self._settings = settings
-        self._thread = ThreadPoolExecutor(1, "reward model", set_threads, (1 if settings.exact else self._threads,))
+        self._thread = ThreadPoolExecutor(
+            1, "reward model", set_threads, (1 if settings.deterministic else self._threads,)
+        )
         self._model = await self._on_thread(RewardModel, settings)
         await self.wake()
 
@@ -80,9 +82,11 @@ class RewardModelWorker:
     def _batches(self, inputs: list[Encoded]) -> Iterator[list[int]]:
         """Of like lengths, so that there is little padding. An exact score has no neighbour to depend on."""
         lengths, batch = [len(own["input_ids"]) for own in inputs], list[int]()
-        most = 1 if self._settings.exact else self._settings.slots
+        most = 1 if self._settings.deterministic else self._settings.max_num_seqs
         for index in sorted(range(len(inputs)), key=lengths.__getitem__):
-            if batch and (len(batch) == most or (len(batch) + 1) * lengths[index] > self._settings.tokens_per_pass):
+            if batch and (
+                len(batch) == most or (len(batch) + 1) * lengths[index] > self._settings.max_num_batched_tokens
+            ):
                 yield batch
                 batch = []
             batch.append(index)

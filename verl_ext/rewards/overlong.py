@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from verl_ext.config.settings import Overlong
+from verl_ext.config.schema import RewardKwargs
 from verl_ext.core.episode import Reward
 
 
-def shaped(score: float, extras: dict[str, Any], overlong: Overlong | None, length: int) -> Reward:
+def shaped(score: float, extras: dict[str, Any], settings: RewardKwargs, length: int) -> Reward:
     """`length` counts the tokens that the policy sampled. An episode with several contexts can exceed the limit."""
-    excess = min(length - (overlong.limit - overlong.buffer), overlong.buffer) if overlong else 0
-    penalty = -overlong.factor * excess / overlong.buffer if overlong and excess > 0 else 0.0
-    if overlong and overlong.log:
+    buffer = settings.overlong_buffer_cfg
+    excess = min(length - (settings.max_resp_len - buffer.len), buffer.len) if buffer.enable else 0
+    penalty = -buffer.penalty_factor * excess / buffer.len if excess > 0 else 0.0
+    if buffer.enable and buffer.log:
         extras = extras | {"overlong_reward": penalty, "overlong": penalty < 0}
     return Reward(score + penalty, extras, penalty=penalty)

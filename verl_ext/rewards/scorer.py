@@ -112,8 +112,8 @@ class Scorer:
     def _retries_after(self, rewards: list[Reward]) -> int:
         """A timeout that the reward itself raises gets one more attempt, as a missed deadline does."""
         if any(reward.outage for reward in rewards):
-            return self._settings.retries
-        return min(self._settings.retries, int(any(reward.by_chance for reward in rewards)))
+            return self._settings.max_retries
+        return min(self._settings.max_retries, int(any(reward.by_chance for reward in rewards)))
 
     def _pause(self, attempt: int, retry_after_s: float) -> float:
         seconds = pause_before(attempt, retry_after_s)
@@ -136,7 +136,7 @@ async def try_reward(settings: RewardSettings, task: Task, group_size: int = 1) 
 async def score_once(settings: RewardSettings, request: RewardRequest, group_size: int) -> tuple[Reward, Reads]:
     """With the files that the reward read to load, and for this answer."""
     task, response, request = request.task, request.response, replace(request, is_trial=True)
-    scorer = Scorer(replace(settings, processes=min(settings.processes, 1)))
+    scorer = Scorer(settings.replace(processes=min(settings.processes, 1)))
     try:
         await scorer.start()
         reward, *_ = await scorer.score_all([request] * (group_size if scorer.takes_groups else 1))

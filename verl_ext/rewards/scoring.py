@@ -74,7 +74,9 @@ class Scoring:
         signature = Signature(function, part)
 
         def call(requests: list[RewardRequest]) -> Any:
-            arguments = copy.deepcopy(signature.arguments(requests) | part.kwargs)  # so that no call alters a later one
+            arguments = copy.deepcopy(
+                signature.arguments(requests) | part.function.reward_kwargs
+            )  # so that no call alters a later one
             with with_verl():
                 return function(**arguments)
 
@@ -162,13 +164,13 @@ class Scoring:
                 explicit.append(part.name)
             elif not part.model_path or len(parts) == 1:
                 values[part.name]["acc"] = values[part.name]["score"]
-        total = sum(part.weight * values[part.name]["score"] for part in parts if part.name in values)
+        total = sum(part.function.weight * values[part.name]["score"] for part in parts if part.name in values)
         extras = _merged(values, explicit, total) if len(parts) > 1 or not values else values[parts[0].name]
         if own := request.environment_extras:
             total, extras = total + own["score"], extras | {"score": extras["score"] + own["score"]}
             extras |= {f"environment/{name}": value for name, value in own.items()}
         extras = without_known_secrets(extras)  # only this process knows a key that the reward loaded from `.env`
-        return shaped(total, extras, self._settings.overlong, len(request.response_ids))
+        return shaped(total, extras, self._settings.reward_kwargs, len(request.response_ids))
 
 
 async def _result(output: Any) -> Any:

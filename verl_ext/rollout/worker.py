@@ -68,13 +68,13 @@ class RolloutWorker:
         await self.close()
         keep_spans(profiles)
         remember(settings.secrets)
-        has_own_model = settings.reward.model and not reward_pool and not settings.replays
+        has_own_model = settings.reward.model and not reward_pool and not settings.trainer.replay_episodes
         self._settings, self._reward_model = settings, RewardModelWorker(self._threads) if has_own_model else None
         self._listener = Listener(torch.device(settings.engine.device))
         self._run.callback(self._listener.close)
         await together([prepare_environment(), start()])
-        own_ids = () if settings.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
-        self._stop_ids = tuple(sorted({*own_ids, *settings.stop_ids}))
+        own_ids = () if settings.engine.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
+        self._stop_ids = tuple(sorted({*own_ids, *settings.engine.stop_token_ids}))
         return self._engine.engine.notes
 
     async def close(self) -> None:
@@ -91,16 +91,18 @@ class RolloutWorker:
         group = settings.validation if attempt.validation else settings.training
         sampling = replace(group.sampling, stop_ids=self._stop_ids)
         priority = -1 if attempt.validation else task.draw  # the trainer is waiting for validation
-        setup_seed = derive_seed(settings.setup_seed, "set-up", stream, task.draw)
-        sampler = Sampler(self._engine, sampling, settings.stop, self._tokenizer, priority, setup_seed)
+        setup_seed = derive_seed(settings.trainer.seed, "set-up", stream, task.draw)
+        sampler = Sampler(self._engine, sampling, tuple(settings.engine.stop), self._tokenizer, priority, setup_seed)
         policies = {
-            key: RecordingPolicy(sampler, key, derive_seed(settings.seed, stream, task.draw, n))
+            key: RecordingPolicy(sampler, key, derive_seed(settings.engine.seed, stream, task.draw, n))
             for n, key in enumerate(attempt.keys(group.size) if task.token_ids else [])
         }
         greedy = []
         if policies and settings.greedy_baseline and not attempt.validation:
             cold = replace(sampler, sampling=replace(sampling, temperature=0))
-            greedy.append(RecordingPolicy(cold, f"{attempt.ticket}/greedy", derive_seed(settings.seed, task.draw)))
+            greedy.append(
+                RecordingPolicy(cold, f"{attempt.ticket}/greedy", derive_seed(settings.engine.seed, task.draw))
+            )
         everyone = [*policies.values(), *greedy]
         playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, everyone))
         try:
@@ -112,16 +114,18 @@ class RolloutWorker:
         if playing.cancelled():
             return Aborted(sum(policy.tokens_sampled for policy in everyone))
         playing.result()
-        if task.record and settings.replays:
+        if task.record and settings.trainer.replay_episodes:
             settle_recorded_failures(task.record, list(episodes.values()))
         else:
             settle_failures(list(episodes.values()), settings.reward, attempt.validation)
         if not attempt.validation:
             await self._store.put({key: own.columns() for key, own in episodes.items() if not own.reward.left_out})
-        with_versions = settings.mixes_versions and not attempt.validation
+        with_versions = settings.trainer.is_free and not attempt.validation
         baseline = greedy[0].episode.reward if greedy else None
         summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
-        record = record_of(task, {own.seed: own.episode for own in everyone}) if settings.records else None
+        record = (
+            record_of(task, {own.seed: own.episode for own in everyone}) if settings.trainer.record_episodes else None
+        )
         return replace(summary, record=record)
 
     async def abort(self, ticket: int) -> None:
@@ -131,7 +135,7 @@ class RolloutWorker:
     async def pause(self) -> None:
         self._changing = True
         await self._engine.pause()
-        if self._settings.sleeps_when_paused:
+        if self._settings.engine.free_cache_engine:
             await self._engine.engine.sleep()
         if self._reward_model:
             await self._reward_model.sleep()

@@ -41,7 +41,7 @@ OnStep = Callable[[dict[str, Any]], bool]
 class Run(Preparation):
     def claim(self) -> Tracker:
         """Check everything and take the locked folder over. The caller closes the tracker."""
-        if missing := missing_loggers(self.plan.tracking.loggers):
+        if missing := missing_loggers(self.plan.tracking.logger):
             raise UserError(" ".join(missing))
         self.find_start()
         for note in self.notes:
@@ -51,15 +51,15 @@ class Run(Preparation):
         self._tracker = Tracker(self.plan.tracking, self.total_steps)
         for warning in self.warnings.items():
             self._tracker.warn(*warning)
-        self._resume = Resume(self.plan.resume, self._tracker.warn)
+        self._resume = Resume(self.plan.trainer, self._tracker.warn)
         with writing_to(self.plan.run_dir):
-            self._resume.claim(self.start, self.identity, storable(self.plan.config.model_dump(mode="json")))
+            self._resume.claim(self.start, self.identity, storable(self.plan.given.model_dump(mode="json")))
         return self._tracker
 
     async def load(self, workers: Workers, supervisor: Supervisor, rollout: RolloutSettings) -> None:
-        plan, profiles = self.plan, bool(self.plan.schedule.profiled_steps)
-        learner = replace(plan.learner, threads=self._threads_to_keep())
-        loading = workers.load(learner, rollout, plan.weights, plan.recovery, self.total_steps, profiles)
+        plan, profiles = self.plan, bool(self.plan.trainer.profile_steps)
+        learner = plan.learner.replace(threads=self._threads_to_keep())
+        loading = workers.load(learner, rollout, plan.weights, plan.trainer, self.total_steps, profiles)
         for note in await supervisor.while_starting(loading, "the models to load", workers):
             logger.info("%s", note)
 
@@ -72,18 +72,18 @@ class Run(Preparation):
         self.identity = replace(
             self.identity, base_fingerprint=workers.learners.base_fingerprint, conditions=conditions
         )
-        needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora)
+        needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora_rank)
         progress = self._resume.first_progress(start := self.start, self.identity, needs_base)
         progress = replace(progress, inexact=progress.inexact or self.inexact or problem)
         self._announce_guarantee(progress)
         if start:
-            with_reference = bool(self.plan.resume.lost_reference) and not start.reference_problem
+            with_reference = bool(self.plan.trainer.lost_reference) and not start.reference_problem
             await supervisor.while_starting(
                 workers.learners.restore(start.folder, with_reference), "the checkpoint", workers
             )
             logger.info("Resuming from %s", start.folder)
         self._tracker.start(progress.step if start else None)
-        if self.plan.rollout.records:
+        if self.plan.rollout.trainer.record_episodes:
             self._tracker.write_file(Path(names.RECORDED_AGENT), json.dumps(self.plan.agent_description))
         loader = Loader(self.plan.data)
         try:
@@ -109,7 +109,7 @@ class Run(Preparation):
 
     def _threads_to_keep(self) -> list[int] | None:
         """Those of the checkpoint, if that keeps the run exact."""
-        if not self.start or self.inexact or THREADS in self.plan.resume.allowed_changes:
+        if not self.start or self.inexact or THREADS in self.plan.trainer.allow_changes:
             return None
         return self.start.identity.conditions.get(THREADS)
 
@@ -136,20 +136,23 @@ class Run(Preparation):
             task = await loader.task(rows, draw, streaks)
             return replace(task, record=self.record.of_training(draw)) if self.record else task
 
-        schedule = Schedule(plan.schedule, self.total_steps)
-        draws = progress.cursor, plan.epochs * len(rows) if plan.epochs else None
+        schedule = Schedule(plan.trainer, self.total_steps)
+        draws = (
+            progress.cursor,
+            plan.config.trainer.total_epochs * len(rows) if plan.config.trainer.total_epochs else None,
+        )
         curriculum, history = plan.data.curriculum, progress.streaks if self.has_data_of(self.start) else None
-        streaks = Streaks.decode(curriculum, history, rows.row_count) if curriculum else None
+        streaks = Streaks.decode(curriculum, history, rows.row_count) if curriculum.enable else None
         buffer = replace(plan.buffer, tallies_sources=len(rows.data_sources) > 1)
         collector = Collector(buffer, schedule, self.algorithm, workers, training_task, draws, streaks)
         validator = Validator(
-            plan.validation,
+            plan.trainer,
             size=len(held_out or ()),
             tasks=partial(loader.task, held_out or rows),
             play=lambda task, transcribe: workers.replicas.play(task, validation=True, transcribe=transcribe),
             engines_at=collector.engines_at,
             record=self.record,
         )
-        saver = Saver(plan.saving, schedule, self.identity, workers, self._tracker)
-        journal = Journal(self._tracker, workers, len(rows), plan.schedule.profiled_steps)
+        saver = Saver(plan.trainer, schedule, self.identity, workers, self._tracker)
+        journal = Journal(self._tracker, workers, len(rows), plan.trainer.profile_steps or [])
         return Trainer(progress, schedule, workers, collector, validator, saver, journal, supervisor.stop, on_step)

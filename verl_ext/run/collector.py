@@ -56,7 +56,7 @@ class Collector:
 
     @asynccontextmanager
     async def engines_at(self, version: int) -> AsyncIterator[None]:
-        if self._schedule.settings.free:  # they are at the newest version, and work goes on beside the caller's
+        if self._schedule.settings.is_free:  # they are at the newest version, and work goes on beside the caller's
             yield
             return
         async with self._engines:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import tempfile
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import newest_verified
 from verl_ext.config.resolved import with_model
 from verl_ext.config.schema import Config, Model
-from verl_ext.config.settings import RolloutSettings, ValidationSettings
+from verl_ext.config.settings import RolloutSettings, TrainerSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Attempt, Group
 from verl_ext.core.task import Task
@@ -51,7 +50,7 @@ def evaluate(
         if not stream:
             raise UserError("There is nothing to score. Name a file after the model.")
         logger.info("Scoring %d prompts, %d answer(s) each.", len(stream), plan.rollout.validation.size)
-        validation = replace(plan.validation, dumped_groups=math.inf if save else 0)
+        validation = plan.trainer.replace(dump_prompts=-1 if save else 0)
         answers, groups = run_until_stopped(
             lambda stop: stop.unless_requested(_answer(plan.rollout, validation, Loader(plan.data), stream))
         )
@@ -79,7 +78,7 @@ def _loadable(model: Model, scratch: Path) -> str:
 
 
 async def _answer(
-    rollout: RolloutSettings, validation: ValidationSettings, loader: "Loader", stream: "TaskStream"
+    rollout: RolloutSettings, validation: TrainerSettings, loader: "Loader", stream: "TaskStream"
 ) -> tuple[list[Answer], list[Group]]:
     from verl_ext.rollout.worker import RolloutWorker
     from verl_ext.run.validation import Validator
@@ -95,7 +94,7 @@ async def _answer(
     worker, done = RolloutWorker(local_threads()), list[int]()
     try:
         await loader.start()
-        for note in await worker.load(replace(rollout, engine=replace(rollout.engine, awaits_weights=False))):
+        for note in await worker.load(replace(rollout, engine=rollout.engine.replace(awaits_weights=False))):
             logger.info("%s", note)
         validator = Validator(
             validation, len(stream), lambda draw: loader.task(stream, draw), play, lambda _: nullcontext()

@@ -12,18 +12,18 @@ Conditions = dict[str, Any]
 
 def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines: list[dict[str, str]]) -> Conditions:
     """All that may change on a resume, although results round by it."""
-    used: dict[str, object] = {"peft": learner.model.lora, "vllm": rollout.engine.vllm}
+    used: dict[str, object] = {"peft": learner.model.lora_rank, "vllm": rollout.engine.name == "vllm"}
     used |= dict.fromkeys(("math-verify", "sympy"), rollout.reward.uses_builtin)
     names = dict.fromkeys(name for machine in machines for name in machine if used.get(name, True))
-    mesh, passes = learner.mesh, learner.passes
+    mesh = learner.mesh
     return {name: " / ".join(sorted({machine.get(name, "none") for machine in machines})) for name in names} | {
         "learner ranks": mesh.ranks,
         "fsdp_size": mesh.shards,
         "ulysses_sequence_parallel_size": mesh.sequence_ranks,
-        "ppo_max_token_len_per_gpu": passes.tokens,
-        "ppo_micro_batch_size_per_gpu": passes.episodes,
-        "use_remove_padding": passes.packs,
-        "enable_gradient_checkpointing": passes.recomputes,
+        "ppo_max_token_len_per_gpu": learner.ppo_max_token_len_per_gpu,
+        "ppo_micro_batch_size_per_gpu": learner.ppo_micro_batch_size_per_gpu,
+        "use_remove_padding": learner.model.use_remove_padding,
+        "enable_gradient_checkpointing": learner.model.enable_gradient_checkpointing,
     }
 
 

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
 from verl_ext.config.changes import MODEL_PATHS, TEACHERS
 from verl_ext.config.secrets import comparable, reconciled
-from verl_ext.config.settings import AlgorithmSettings, PromptSettings, RewardSettings
+from verl_ext.config.settings import AlgorithmSettings, DataSettings, RewardSettings
 from verl_ext.data.stream import Datasets
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.models.identity import config_identity, content, tokenizer_identity, weights_identity
@@ -23,7 +23,7 @@ class Ingredients:
     typed: dict[str, Any]
     """The config's keys that affect results."""
     data: Datasets
-    prompts: PromptSettings
+    prompts: DataSettings
     reward: RewardSettings
     algorithm: AlgorithmSettings
 
@@ -39,7 +39,7 @@ class Ingredients:
     def reads(self) -> dict[str, Reads]:
         """Of the code that the driver has loaded itself."""
         return {
-            "data.transform": reads_by([self.prompts.transform]),
+            "data.transform": reads_by([self.prompts.transform_code]),
             "algorithm": reads_by(self._algorithm_code.values()),
         }
 
@@ -51,11 +51,14 @@ class Ingredients:
 
     def upgrade(self, before: dict[str, Any], now: dict[str, Any], checkpoint: Path | None) -> dict[str, Any]:
         """Settings of format 1, in today's terms. That format hashed files as they stood, and took paths as typed."""
-        ramp = self.reward.overlong
+        limit, ramp = self.reward.reward_kwargs.max_resp_len, self.reward.reward_kwargs.overlong_buffer_cfg
         parts = [
-            (p.name, p.weight, p.code and p.code.format_1_digest, p.kwargs, p.model_path) for p in self.reward.parts
+            (p.name, p.function.weight, p.code and p.code.format_1_digest, p.function.reward_kwargs, p.model_path)
+            for p in self.reward.parts
         ]
-        text = json.dumps([parts, ramp and (ramp.limit, ramp.buffer, ramp.factor)], sort_keys=True, default=str)
+        text = json.dumps(
+            [parts, (limit, ramp.len, ramp.penalty_factor) if ramp.enable else None], sort_keys=True, default=str
+        )
         digests = {key: code.format_1_digest for key, code in self._algorithm_code.items()}
         digests["reward.code"] = hashlib.sha256(text.encode()).hexdigest()
         digests["data.train_files"] = self.data.train.format_1_fingerprint
@@ -64,8 +67,8 @@ class Ingredients:
         same += [_TARGETS] if sorted(before[_TARGETS]) == sorted(now[_TARGETS]) else []
         before = before | {key: now[key] for key in same}
         if checkpoint:  # it has no digests of the tokenizer, but the thing itself
-            saved = replace(self.prompts.model, path=str(checkpoint / names.DESCRIPTION))
-            before |= _tokens(replace(self.prompts, model=saved), load_tokenizer(saved))
+            saved = self.prompts.model.replace(path=str(checkpoint / names.DESCRIPTION))
+            before |= _tokens(self.prompts.replace(model=saved), load_tokenizer(saved))
         return before
 
     @property
@@ -94,9 +97,9 @@ def changed_files(before: dict[str, dict[str, str]], now: dict[str, dict[str, st
     }
 
 
-def _tokens(prompts: PromptSettings, tokenizer: Any) -> dict[str, Any]:
+def _tokens(prompts: DataSettings, tokenizer: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {"model.tokenizer": tokenizer_identity(tokenizer)}
-    if prompts.model.chat_template is None and prompts.chat is not False:
+    if prompts.model.custom_chat_template is None and prompts.apply_chat_template is not False:
         settings["model.chat_template"] = content(tokenizer.chat_template)
     return settings | {"model.stop_token_ids": list(stop_token_ids(prompts.model, tokenizer))}
 

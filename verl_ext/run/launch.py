@@ -35,12 +35,12 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
         from verl_ext.run.supervisor import Supervisor
 
         plan = run.plan
-        sizes = plan.num_rollout_workers, plan.engine_name, plan.num_learners, plan.device
+        sizes = plan.config.rollout.num_workers, plan.config.rollout.name, plan.config.trainer.num_learners, plan.device
         logger.info("Starting %d rollout worker(s) (%s) and %d learner(s) on %s.", *sizes)
         new_runtime = start_runtime()
 
         async def supervise(stop: StopRequest) -> Progress:
-            supervisor = Supervisor(plan.recovery, stop)
+            supervisor = Supervisor(plan.trainer, stop)
             train = partial(run.train, supervisor=supervisor, on_step=on_step)
             return await supervisor.supervise(new_runtime, train, run.prepare_restart)
 
@@ -67,7 +67,7 @@ def opened(
         if not config.trainer.dry_run and not joins and (problem := unmet_need(plan, gpus)):
             raise UserError(problem)
         if plan.is_local:
-            overlaps = plan.schedule.staleness > 0
+            overlaps = plan.trainer.max_staleness > 0
             stack.enter_context(variables_set(process_variables(plan.device, plan.deterministic, False, overlaps)))
         uses_ray = starts_workers and not plan.is_local
         python = stack.enter_context(preloading(plan.cluster, config.ray_kwargs.ray_init)) if uses_ray else None

@@ -77,18 +77,18 @@ class Preparation:
             if trains and plan.located(name) != name
         ]
         self.data = data = open_data(plan.data)
-        critic = plan.learner.critic.model if plan.uses_critic else None
-        self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.ignore_eos)
+        critic = plan.learner.critic_model if plan.uses_critic else None
+        self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.engine.ignore_eos)
         if trains:
             self._check_other_models()
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
-        if idle := [name for name in plan.model.overrides if is_idle(name)]:
+        if idle := [name for name in plan.model.override_config if is_idle(name)]:
             self.notes.append(f"Without effect in {KEY}: {', '.join(idle)}.")
         for model in filter(None, [plan.model, critic]):
             self._check_context(model)
-        if unknown := [token for token in plan.rollout.stop_ids if token >= len(data.tokenizer)]:
+        if unknown := [token for token in plan.rollout.engine.stop_token_ids if token >= len(data.tokenizer)]:
             raise UserError(
                 f"rollout.stop_token_ids has {unknown[0]}, but the tokenizer has {len(data.tokenizer)} tokens."
             )
@@ -104,7 +104,7 @@ class Preparation:
     def _check_other_models(self) -> None:
         plan, data = self.plan, self.data
         frozen = [(own, "teacher", "distillation.teacher_models") for own in plan.learner.teachers]
-        if reference := plan.learner.reference.model:
+        if reference := plan.learner.reference_model:
             frozen.append((reference, "reference", "actor_rollout_ref.ref.model.path"))
         self.sizes = Sizes(
             shape_of(self.model),
@@ -136,16 +136,20 @@ class Preparation:
 
     def find_start(self) -> None:
         """Read the inputs as the run in the folder read them, and decide whether this one goes on with it."""
-        given, resume = self.plan.config, Resume(self.plan.resume, self.warn)
+        given, resume = self.plan.given, Resume(self.plan.trainer, self.warn)
         self._start_at(resume.find_start(), given, resume)
-        if self.refusal and self.plan.resume.overwrite and resume.is_requeued:
+        if self.refusal and self.plan.trainer.overwrite and resume.is_requeued:
             self.notes, self.refusal = [], None  # other settings make it another run, and not a requeue
             self._start_at(resume.named_start(), given, resume)
         plan, step = self.plan, self.start.progress.step if self.start else 0
-        batch, rows = plan.buffer.batch_size, len(self.data.train)
-        if plan.epochs and plan.epochs * rows < batch and not plan.validation.only:
+        batch, rows = plan.buffer.data.train_batch_size, len(self.data.train)
+        if (
+            plan.config.trainer.total_epochs
+            and plan.config.trainer.total_epochs * rows < batch
+            and not plan.trainer.val_only
+        ):
             raise UserError(
-                f"{plan.epochs} epoch(s) of {rows} rows cannot fill one batch of {batch} prompts. "
+                f"{plan.config.trainer.total_epochs} epoch(s) of {rows} rows cannot fill one batch of {batch} prompts. "
                 "Lower data.train_batch_size or raise trainer.total_epochs."
             )
         if warning := space_warning(plan, self.model, self.total_steps and max(self.total_steps - step, 0)):
@@ -170,7 +174,7 @@ class Preparation:
         self.read_inputs(earlier=earlier)
         plan = self.plan
         if "strftime_now" in str(self.data.tokenizer.chat_template) and not given.data.chat_template_date:
-            day = plan.data.prompts.template_date
+            day = plan.data.prompts.chat_template_date
             self.notes.append(f"The chat template prints the date. To repeat this run another day, set {_DATE}={day}.")
         self._try_user_code()
         typed = result_settings(plan) | {"agent.code": plan.agent_description["code"]}
@@ -218,7 +222,7 @@ class Preparation:
         models = model_names(ingredients.typed)
         return Identity(
             comparable(ingredients.describe()),
-            plan.seed,
+            plan.config.trainer.seed,
             revisions={key: plan.revisions[name] for key, name in models.items() if name in plan.revisions},
             files=known | files,
             conditions=packages | run_conditions(plan.learner, plan.rollout, machines),

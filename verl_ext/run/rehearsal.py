@@ -33,7 +33,8 @@ class Check(NamedTuple):
 def with_short_answers(settings: RolloutSettings) -> RolloutSettings:
     sampling = replace(settings.training.sampling, max_tokens=min(16, settings.training.sampling.max_tokens))
     training = replace(settings.training, size=4, sampling=sampling)
-    return replace(settings, training=training, agent=None, replays=False)  # tools may have side effects
+    trainer = settings.trainer.replace(replay_episodes=None)
+    return replace(settings, training=training, agent=None, trainer=trainer)  # tools may have side effects
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Rehearsal:
         try:
             yield await self._save()
             second = await learners.update(2, batch, 0.001)
-            await learners.restore(self.scratch, bool(self.learner.reference.moves_every))
+            await learners.restore(self.scratch, bool(self.learner.ref.update_freq))
         finally:
             shutil.rmtree(self.scratch, ignore_errors=True)
         yield self._same_update(second, await learners.update(2, batch, 0.001))
@@ -144,7 +145,7 @@ class Rehearsal:
         if self.shares_gpus:
             await self.workers.replicas.use(None)
         tolerance = Tolerance.of(self.rollout.engine.dtype, self.learner.mesh.dtype)
-        if self.rollout.engine.vllm and self.rollout.engine.vllm.quantization:
+        if self.rollout.engine.quantization:
             tolerance = replace(tolerance, statistic="mean", limit=Tolerance.of("bfloat16").broken_mean)
         largest, mean = (await together(rank.log_prob_gap(batch) for rank in self.workers.learners.ranks))[0]
         bound = f"agreement is {tolerance.statistic} under {tolerance.limit:g}"
@@ -155,7 +156,7 @@ class Rehearsal:
     async def _fullest_batch(self) -> list[Summary]:
         """Made up: for each rank, one episode of the greatest length, and enough others to fill a pass."""
         mesh, longest = self.learner.mesh, self.learner.model.max_length
-        budget = self.learner.passes.tokens * mesh.sequence_ranks
+        budget = self.learner.ppo_max_token_len_per_gpu * mesh.sequence_ranks
         pieces, episodes = -(-budget // longest), {}
         for number, length in enumerate(
             [longest, *[max(budget // pieces, 2)] * pieces] * (mesh.ranks // mesh.sequence_ranks)
@@ -163,7 +164,7 @@ class Rehearsal:
             tokens, segment = self._tokens(length, number), Segment()
             segment.add_observed(tokens[:1])
             segment.add_sampled(tokens[1:], [-1.0] * (length - 1), version=-1)  # which no engine has had
-            extras = dict.fromkeys(["score", *self.learner.algorithm.reward_weights], number % 2)
+            extras = dict.fromkeys(["score", *self.learner.algorithm.gdpo_weights], number % 2)
             episodes[f"rehearsal/{number}"] = Episode([segment], reward=Reward(number % 2, extras))
         await self.workers.store.put({key: episode.columns() for key, episode in episodes.items()})
         task = replace(self.tasks[0], token_ids=[0])

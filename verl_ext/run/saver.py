@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import shutil
 import time
 from collections.abc import Coroutine
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 from verl_ext.checkpoint import manifest, names
 from verl_ext.checkpoint.manifest import Identity
-from verl_ext.config.settings import SaveSettings
+from verl_ext.config.settings import TrainerSettings
 from verl_ext.core.errors import RunError, WorkerLost
 from verl_ext.core.progress import Progress
 from verl_ext.run.schedule import Schedule
@@ -26,11 +27,14 @@ _RETRY_S = 60
 
 class Saver:
     def __init__(
-        self, settings: SaveSettings, schedule: Schedule, identity: Identity, workers: Workers, tracker: Tracker
+        self, settings: TrainerSettings, schedule: Schedule, identity: Identity, workers: Workers, tracker: Tracker
     ) -> None:
         self._settings, self._schedule, self._identity = settings, schedule, identity
         self._workers, self._tracker = workers, tracker
-        self._timer, self.timeout_s = time.monotonic() + settings.interval_s, settings.timeout_s
+        self._timer, self.timeout_s = (
+            time.monotonic() + (settings.save_interval_s or math.inf),
+            settings.stall_timeout_s,
+        )
         self._writing: asyncio.Task[None] | None = None
 
     def is_due(self, progress: Progress) -> bool:
@@ -40,10 +44,10 @@ class Saver:
         """Save, and return how long training was held up. If the disk is full, training goes on all the same."""
         with span("save_checkpoint", timing := dict[str, float]()):
             await self._wait()
-            self._timer = time.monotonic() + self._settings.interval_s
-            versions = await self._snapshot(copied=self._settings.in_background)
+            self._timer = time.monotonic() + (self._settings.save_interval_s or math.inf)
+            versions = await self._snapshot(copied=self._settings.async_save)
             self._writing = asyncio.create_task(self._try_to_write(progress, versions))
-            if not self._settings.in_background:
+            if not self._settings.async_save:
                 await self._wait()
         return timing
 
@@ -53,7 +57,10 @@ class Saver:
         With `timed`, the checkpoint is pruned as one of the timer's would be.
         """
         await self._wait()
-        patience, folder = self._settings.patience_s, names.checkpoint_folder(self._settings.run_dir, progress.step)
+        patience, folder = (
+            self._settings.resource_timeout_s,
+            names.checkpoint_folder(self._settings.run_dir, progress.step),
+        )
         deadline, is_wanted = time.monotonic() + patience, self._is_asked_for(progress)
         while True:
             try:
@@ -74,7 +81,7 @@ class Saver:
                 await asyncio.sleep(min(2, patience))
 
     def _is_asked_for(self, progress: Progress) -> bool:
-        every = self._settings.every
+        every = self._settings.save_freq
         return (every > 0 and progress.step % every == 0) or progress.best.get("step") == progress.step
 
     async def _wait(self) -> None:
@@ -110,10 +117,12 @@ class Saver:
             raise
         if settings.exports_each:
             await self._watched(self._workers.learners.ensure_export(folder), folder / names.EXPORT)
-        await asyncio.to_thread(manifest.prune, settings.run_dir, settings.keep, progress.best.get("step"))
+        await asyncio.to_thread(
+            manifest.prune, settings.run_dir, settings.max_actor_ckpt_to_keep, progress.best.get("step")
+        )
 
     async def _watched(self, writing: Coroutine[Any, Any, T], place: Path) -> T:
-        limit = self._settings.timeout_s
+        limit = self._settings.stall_timeout_s
         try:
             return await while_active(writing, self._workers.learners.ranks, limit)
         except TimeoutError as error:

@@ -6,34 +6,34 @@ version; under `free` the engines take each version as it comes, and k-1-s is th
 
 from dataclasses import dataclass
 
-from verl_ext.config.settings import ScheduleSettings
+from verl_ext.config.settings import TrainerSettings
 
 
 @dataclass(frozen=True)
 class Schedule:
-    settings: ScheduleSettings
+    settings: TrainerSettings
     total_steps: int | None
 
     @property
     def takes_turns(self) -> bool:
         """Whether the engines have nothing to do during an update."""
-        return not self.settings.staleness and not self.settings.free
+        return not self.settings.max_staleness and not self.settings.is_free
 
     @property
     def engines_follow_the_learner(self) -> bool:
-        return self.settings.free or not self.settings.staleness
+        return self.settings.is_free or not self.settings.max_staleness
 
     def is_over(self, step: int) -> bool:
         return self.total_steps is not None and step >= self.total_steps
 
     def version_for(self, batch: int) -> int:
-        return max(batch - 1 - self.settings.staleness, 0)
+        return max(batch - 1 - self.settings.max_staleness, 0)
 
     def versions_to_save(self, published: list[int]) -> list[int]:
         """The earlier versions that a checkpoint needs beside its own weights."""
-        return [] if self.settings.free else published[:-1]
+        return [] if self.settings.is_free else published[:-1]
 
     def batches_ahead(self, batch: int, newest_version: int) -> int:
         """For how many batches past this one the engines may already work."""
-        last = newest_version + 1 + self.settings.staleness
-        return min(last, self.total_steps or last) - batch if self.settings.free else 0
+        last = newest_version + 1 + self.settings.max_staleness
+        return min(last, self.total_steps or last) - batch if self.settings.is_free else 0

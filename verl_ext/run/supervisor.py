@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from verl_ext.config.settings import RecoverySettings
+from verl_ext.config.settings import TrainerSettings
 from verl_ext.core.errors import Interrupted, RunError, WorkerFailed, WorkerLost
 from verl_ext.run.stop import StopRequest
 from verl_ext.runtime.base import Runtime
@@ -20,7 +20,7 @@ _REPORT_EVERY_S = 60
 
 
 class Supervisor:
-    def __init__(self, settings: RecoverySettings, stop: StopRequest) -> None:
+    def __init__(self, settings: TrainerSettings, stop: StopRequest) -> None:
         self._settings, self.stop, self._furthest_step = settings, stop, 0
 
     async def supervise(

@@ -50,7 +50,7 @@ class Trainer:
             await self.workers.weights.publish(version, start.folder if start else None)
         await self.stop.unless_requested(self._publish())
         await self.stop.unless_requested(self._switch_engines())
-        if self.validator.settings.only:
+        if self.validator.settings.val_only:
             return await self._validate()
         self.stop.training = True
         try:

@@ -41,7 +41,7 @@ class Trial:
             await hosts.close()
         self.shown_episode, request, warning = await preview(agent, tokenizer, task)
         self.warnings |= {"call_format": warning} if warning else {}
-        may_score_itself = bool(agent.function or agent.toolbox.environment)
+        may_score_itself = bool(agent.episode_function or agent.toolbox.environment)
         if may_score_itself and not self.reward_settings.is_given:
             return
         reward, self.reads["reward"] = await score_once(self.reward_settings, request, self.group_size)
@@ -55,5 +55,5 @@ class Trial:
     def _require_extras(self, reward: Reward) -> None:
         if self.algorithm.filter:
             metric_value(self.algorithm.filter.metric, reward)
-        for name in self.algorithm.reward_weights:
+        for name in self.algorithm.gdpo_weights:
             reward_part(name, reward)

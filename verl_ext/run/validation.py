@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from verl_ext.checkpoint.record import Record
-from verl_ext.config.settings import ValidationSettings
+from verl_ext.config.settings import TrainerSettings
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import RewardFailures, UserError
 from verl_ext.core.progress import Progress
@@ -24,7 +24,7 @@ from verl_ext.tracking.validation import Answer, validation_metrics
 
 @dataclass
 class Validator:
-    settings: ValidationSettings
+    settings: TrainerSettings
     size: int
     """Of the validation set; 0 if there is none."""
     tasks: Callable[[int], Awaitable[Task]]
@@ -35,16 +35,16 @@ class Validator:
     """Of the run that this one replays. Only its validations can be repeated."""
 
     def is_due(self, progress: Progress, last: bool) -> bool:
-        step, every = progress.step, self.settings.every
-        periodic = bool(every) and step % every == 0 if step else self.settings.first
+        step, every = progress.step, self.settings.test_freq
+        periodic = every > 0 and step % every == 0 if step else self.settings.val_before_train
         is_possible = self.size > 0 and (not self.record or self.record.has_validation(step))
         return (last or periodic) and is_possible and progress.validated_step != step
 
     def has_stalled(self, progress: Progress) -> bool:
-        best, patience = progress.best, self.settings.patience
-        if not patience or best.get("metric") != self.settings.best_metric:
+        best, patience = progress.best, self.settings.early_stop_patience
+        if not patience or best.get("metric") != self.settings.keep_best_metric:
             return False
-        return (progress.validated_step or 0) - best["step"] >= patience * self.settings.every
+        return (progress.validated_step or 0) - best["step"] >= patience * self.settings.test_freq
 
     async def run(self, step: int) -> tuple[dict[str, float], list[Group]]:
         with span("testing", timing := dict[str, float]()):
@@ -57,7 +57,7 @@ class Validator:
         return metrics | timing, groups
 
     async def answer(self, version: int) -> tuple[list[Answer], list[Group]]:
-        places, questions = asyncio.Semaphore(self.settings.concurrency), {}
+        places, questions = asyncio.Semaphore(self.settings.validation_concurrency), {}
 
         async def play(draw: int) -> Group:
             async with places:
@@ -73,7 +73,11 @@ class Validator:
 
     def best(self, progress: Progress, metrics: dict[str, float]) -> dict[str, Any]:
         """The best validation so far, now that this step's is known."""
-        name, best, sign = self.settings.best_metric, progress.best, -1 if self.settings.best_is_lowest else 1
+        name, best, sign = (
+            self.settings.keep_best_metric,
+            progress.best,
+            -1 if self.settings.keep_best_mode == "min" else 1,
+        )
         if name and name not in metrics:
             raise UserError(
                 f"trainer.keep_best_metric={name} is no validation metric. Choose from: {', '.join(metrics)}."

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from verl_ext.config.settings import RecoverySettings, RolloutSettings
+from verl_ext.config.settings import RolloutSettings, TrainerSettings
 from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.errors import RunError, WorkerLost
@@ -61,7 +61,7 @@ class Replicas:
         await together(worker.call.connect(open_store) for worker in self.workers)
 
     async def load(
-        self, settings: RolloutSettings, recovery: RecoverySettings, weights: WeightChannel, profiles: bool
+        self, settings: RolloutSettings, recovery: TrainerSettings, weights: WeightChannel, profiles: bool
     ) -> list[str]:
         self._settings, self._recovery, self._weights, self._profiles = settings, recovery, weights, profiles
         self._first_version = _NO_VERSION if settings.engine.awaits_weights else 0

@@ -4,7 +4,7 @@ import asyncio
 import json
 from contextlib import suppress
 
-from verl_ext.config.settings import LearnerSettings, RecoverySettings, RolloutSettings, WeightSettings
+from verl_ext.config.settings import LearnerSettings, RolloutSettings, TrainerSettings, WeightSettings
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.core.errors import WorkerLost
 from verl_ext.runtime.base import Active, Runtime, Watched, Worker
@@ -44,7 +44,7 @@ class Workers:
         learner: LearnerSettings,
         rollout: RolloutSettings,
         weights: WeightSettings,
-        recovery: RecoverySettings,
+        recovery: TrainerSettings,
         total_steps: int | None,
         profiles: bool,
     ) -> list[str]:

@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -71,8 +71,8 @@ class Wandb:
         if resumed_step is None or not id_file.exists():
             write_atomically(id_file, secrets.token_hex(8))
         self._run = wandb.init(
-            project=settings.project,
-            name=settings.experiment,
+            project=settings.project_name,
+            name=settings.experiment_name,
             id=id_file.read_text().strip(),
             resume="allow",
             dir=settings.run_dir,
@@ -108,9 +108,9 @@ class Mlflow:
             self._id = id_file.read_text().strip()
             self._client.update_run(self._id, status="RUNNING")
             return
-        known = self._client.get_experiment_by_name(settings.project)
-        experiment = known.experiment_id if known else self._client.create_experiment(settings.project)
-        self._id = self._client.create_run(experiment, run_name=settings.experiment).info.run_id
+        known = self._client.get_experiment_by_name(settings.project_name)
+        experiment = known.experiment_id if known else self._client.create_experiment(settings.project_name)
+        self._id = self._client.create_run(experiment, run_name=settings.experiment_name).info.run_id
         write_atomically(id_file, self._id)
         params = [self._entities.Param(self._name(key), str(value)) for key, value in settings.config.items()]
         self._client.log_batch(self._id, params=params)
@@ -138,8 +138,8 @@ class Swanlab:
         # It keeps the first value that it gets for a step, so a resumed run begins a curve of its own.
         start = partial(
             swanlab.init,
-            project=settings.project,
-            name=settings.experiment + ("" if resumed_step is None else f"-from-{resumed_step}"),
+            project=settings.project_name,
+            name=settings.experiment_name + ("" if resumed_step is None else f"-from-{resumed_step}"),
             log_dir=str(settings.run_dir / "swanlog"),
             config=settings.config,
             settings=swanlab.Settings(
@@ -162,7 +162,8 @@ class File:
     def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", ".")).expanduser()
         self._path = Path(
-            os.environ.get("VERL_FILE_LOGGER_PATH") or root / settings.project / f"{settings.experiment}.jsonl"
+            os.environ.get("VERL_FILE_LOGGER_PATH")
+            or root / settings.project_name / f"{settings.experiment_name}.jsonl"
         )
         self._path.parent.mkdir(parents=True, exist_ok=True)
         if resumed_step is None and self._path.exists() and self._path.stat().st_size:
@@ -186,7 +187,7 @@ CLIENTS: dict[str, Callable[[TrackingSettings, int | None], Client]] = {
 }
 
 
-def missing_loggers(loggers: list[str]) -> list[str]:
+def missing_loggers(loggers: Iterable[str]) -> list[str]:
     """A message for each logger in `trainer.logger` whose client is not installed."""
     specs = {name: importlib.util.find_spec(name) for name in loggers if name in CLIENTS.keys() - {"file"}}
     return [

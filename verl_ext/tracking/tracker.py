@@ -40,7 +40,7 @@ class Tracker:
     def start(self, step: int | None) -> None:
         """Begin afresh (None) or go on after `step`, dropping whatever the run folder records of later steps."""
         self.close()
-        run_dir, loggers = self._settings.run_dir, self._settings.loggers
+        run_dir, loggers = self._settings.run_dir, self._settings.logger
         run_dir.mkdir(parents=True, exist_ok=True)
         self._step, self._backlog = step, Backlog()  # what waited is later than any checkpoint
         self._metrics = StepLog(run_dir / names.METRICS, step, self._backlog)

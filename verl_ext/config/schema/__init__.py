@@ -1,15 +1,41 @@
 """Every setting, with its type, bounds, default and meaning. Defaults are the DAPO paper's."""
 
-from verl_ext.config.schema.algorithm import Algorithm, RolloutCorrection
+from verl_ext.config.schema.algorithm import Algorithm, FilterGroups, KlControl, RolloutCorrection
 from verl_ext.config.schema.base import Section
-from verl_ext.config.schema.data import Data
+from verl_ext.config.schema.data import Curriculum, Data
 from verl_ext.config.schema.distillation import Distillation
-from verl_ext.config.schema.models import Actor, Critic, Model, Optim, Ref
-from verl_ext.config.schema.reward import Reward
-from verl_ext.config.schema.rollout import Rollout, ValSampling
+from verl_ext.config.schema.models import Actor, Critic, Fsdp, Model, Optim, PolicyLoss, Ref
+from verl_ext.config.schema.reward import Reward, RewardFunction, RewardKwargs, RewardModelServing
+from verl_ext.config.schema.rollout import Agent, MultiTurn, Rollout, ValSampling
 from verl_ext.config.schema.trainer import RayKwargs, Trainer, TransferQueue
 
-__all__ = ["Config", "Distillation", "Model", "Optim", "Rollout", "RolloutCorrection", "Section", "ValSampling"]
+__all__ = [
+    "Actor",
+    "Agent",
+    "Algorithm",
+    "Config",
+    "Critic",
+    "Curriculum",
+    "Data",
+    "Distillation",
+    "FilterGroups",
+    "Fsdp",
+    "KlControl",
+    "Model",
+    "MultiTurn",
+    "Optim",
+    "PolicyLoss",
+    "Ref",
+    "Reward",
+    "RewardFunction",
+    "RewardKwargs",
+    "RewardModelServing",
+    "Rollout",
+    "RolloutCorrection",
+    "Section",
+    "Trainer",
+    "ValSampling",
+]
 
 
 class ActorRolloutRef(Section):

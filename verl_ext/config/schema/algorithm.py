@@ -76,3 +76,14 @@ class Algorithm(Section):
     kl_ctrl: KlControl = KlControl()
     filter_groups: FilterGroups = FilterGroups()
     rollout_correction: RolloutCorrection = RolloutCorrection()
+
+    @property
+    def filters_after_kl(self) -> bool:
+        """Whether the filter reads the reward after KL, so that the learners must score a group before it."""
+        return self.filter_groups.enable and self.filter_groups.metric == "seq_final_reward" and self.use_kl_in_reward
+
+    @property
+    def gdpo_weights(self) -> dict[str, float]:
+        """The weight of each of the reward's extras under `gdpo`. Empty under any other estimator."""
+        keys = (self.gdpo_reward_keys or []) if self.adv_estimator == "gdpo" else []
+        return dict(zip(keys, self.gdpo_reward_weights or [1.0] * len(keys), strict=False))

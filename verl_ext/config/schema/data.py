@@ -10,7 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Names, Section
+from verl_ext.config.schema.base import UNSET, Auto, Names, Section
 
 
 class Transform(Section):
@@ -38,7 +38,7 @@ class Data(Section):
     """Share of rows held out when `val_files` is empty, 512 at most. 0 turns validation off."""
     train_batch_size: PositiveInt = 512
     """Prompts (groups) that a step trains on."""
-    gen_batch_size: PositiveInt | None = None
+    gen_batch_size: Auto[PositiveInt] = UNSET
     """Prompts; the unit of `max_num_gen_batches`. Null: `train_batch_size`."""
     max_prompt_length: PositiveInt = 2048
     """Tokens, after templating."""
@@ -75,7 +75,7 @@ class Data(Section):
     source_weights: dict[str, NonNegativeFloat] = {}
     """By data source, its share of the draws. Empty: each row once an epoch."""
     curriculum: Curriculum = Curriculum()
-    seed: NonNegativeInt | None = None
+    seed: Auto[NonNegativeInt] = UNSET
     """Seed of the row order and of subsets. Null: `trainer.seed`."""
     train_max_samples: Annotated[int, Field(ge=-1)] = -1
     """Use only so many training rows; -1 uses all."""
@@ -84,3 +84,7 @@ class Data(Section):
     dataloader_num_workers: NonNegativeInt = 0
     """Processes that tokenise and prefetch prompts; 0 does it in the driver."""
     transform: Transform = Transform()
+
+    @property
+    def on_overlong_prompt(self) -> Literal["error", "drop", "left", "right", "middle"]:
+        return "drop" if self.filter_overlong_prompts else self.truncation

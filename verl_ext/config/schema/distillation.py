@@ -50,9 +50,20 @@ class Distillation(Section):
     @property
     def teachers(self) -> list[Teacher]:
         """As in verl, named entries replace `teacher_model`."""
-        named = [own for name, own in sorted(self.teacher_models.items()) if name != "teacher_model"]
+        named = [teacher for name, teacher in sorted(self.teacher_models.items()) if name != "teacher_model"]
         return (named or list(self.teacher_models.values())) if self.enabled else []
 
     @property
+    def teacher_keys(self) -> list[str]:
+        return [teacher.key or "" for teacher in self.teachers]
+
+    @property
+    def top_k(self) -> int:
+        """How many of the teacher's likeliest tokens the loss runs over; 0 if it reads only the sampled token."""
+        loss = self.distillation_loss
+        return (loss.topk or 0) if loss.loss_mode == "forward_kl_topk" else 0
+
+    @property
     def stands_alone(self) -> bool:
+        """Whether the teachers' loss is the only one, so that rewards are not trained on."""
         return self.enabled and not self.distillation_loss.use_task_rewards

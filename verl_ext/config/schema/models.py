@@ -10,7 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Fraction, KlEstimator, Precision, Section
+from verl_ext.config.schema.base import UNSET, Auto, Fraction, KlEstimator, Precision, Section
 
 
 class LoraOptions(Section):
@@ -19,7 +19,7 @@ class LoraOptions(Section):
 
 
 class Model(Section):
-    path: str | None = None
+    path: Auto[str] = UNSET
     """Hugging Face model: a hub name or a folder. A LoRA adapter's folder stands for its base and that adapter."""
     trust_remote_code: bool = False
     """Run model code that comes with the model."""
@@ -29,7 +29,7 @@ class Model(Section):
     """Template text that replaces the tokenizer's."""
     use_remove_padding: bool = True
     """Pack a micro-batch into a prefix tree. False takes the plain, padded path."""
-    enable_gradient_checkpointing: bool | None = None
+    enable_gradient_checkpointing: Auto[bool] = UNSET
     """Recompute activations in the backward pass. Null: on GPUs, and on CPU past 2,048 tokens a sequence."""
     lora_rank: NonNegativeInt = 0
     """Above 0, train LoRA adapters only."""
@@ -44,6 +44,15 @@ class Model(Section):
     lora_adapter_path: str | None = None
     """Go on training this adapter, a hub name or a folder. It brings its own rank, alpha and targets."""
     lora: LoraOptions = LoraOptions()
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank
+
+    @property
+    def merges_lora(self) -> bool:
+        """Whether vLLM gets whole weights in place of adapters. It takes no adapters on stacked tensors."""
+        return bool(self.lora_rank and (self.lora.merge or self.target_parameters))
 
 
 class Optim(Section):
@@ -101,13 +110,13 @@ class ActorCheckpoint(Section):
 
 
 class Actor(Section):
-    ppo_mini_batch_size: PositiveInt | None = 32
+    ppo_mini_batch_size: Auto[PositiveInt] = 32
     """Prompts (whole groups) an update, at most the batch. Null: the whole batch."""
     ppo_epochs: PositiveInt = 1
     """Passes over each batch."""
     shuffle: bool = False
     """Deal groups to mini-batches at random in each pass, not in draw order."""
-    ppo_max_token_len_per_gpu: PositiveInt | None = None
+    ppo_max_token_len_per_gpu: Auto[PositiveInt] = UNSET
     """Tokens a micro-batch, a shared prefix counted once. Null: 16,384 on GPUs; on CPU, the prompt limit + 512."""
     ppo_micro_batch_size_per_gpu: PositiveInt | None = None
     """Also limit a micro-batch to so many sequences."""
@@ -115,9 +124,9 @@ class Actor(Section):
     """Ranks that split each micro-batch between them; it then holds so many times the tokens."""
     clip_ratio: PositiveFloat = 0.2
     """Fills a side of the clip range that is null."""
-    clip_ratio_low: PositiveFloat | None = 0.2
+    clip_ratio_low: Auto[PositiveFloat] = 0.2
     """The ratio is clipped below at 1 minus this."""
-    clip_ratio_high: PositiveFloat | None = 0.28
+    clip_ratio_high: Auto[PositiveFloat] = 0.28
     """The ratio is clipped above at 1 plus this."""
     clip_ratio_c: Annotated[float, Field(gt=1)] = 10.0
     """Dual clip: the largest ratio that counts when the advantage is negative."""
@@ -130,7 +139,7 @@ class Actor(Section):
         "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
     ] = "token-mean"
     """How token losses become one number."""
-    loss_scale_factor: PositiveFloat | None = None
+    loss_scale_factor: Auto[PositiveFloat] = UNSET
     """Divisor of `seq-mean-token-sum-norm`. Null: `data.max_response_length`."""
     mask_truncated: bool = False
     """Leave answers that hit the length limit out of the loss."""

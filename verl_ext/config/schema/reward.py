@@ -9,7 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Names, Precision, Section
+from verl_ext.config.schema.base import UNSET, Auto, Names, Precision, Section
 
 
 class RewardFunction(Section):
@@ -69,7 +69,7 @@ class OverlongBuffer(Section):
 
 class RewardKwargs(Section):
     overlong_buffer_cfg: OverlongBuffer = OverlongBuffer()
-    max_resp_len: PositiveInt | None = None
+    max_resp_len: Auto[PositiveInt] = UNSET
     """The limit of overlong shaping. Null: `data.max_response_length`."""
 
 
@@ -79,7 +79,7 @@ class Reward(Section):
     """Several rewards by name, each with the keys of `custom_reward_function`; logged apart."""
     reward_model: RewardModel = RewardModel()
     reward_kwargs: RewardKwargs = RewardKwargs()
-    num_workers: NonNegativeInt | None = None
+    num_workers: Auto[NonNegativeInt] = UNSET
     """Scoring processes, shared out among the rollout workers; 0 scores in those. Null: 8 on GPUs, 2 on CPU."""
     timeout_s: PositiveFloat = 60.0
     """Deadline for scoring one answer, or one group if a reward takes groups."""

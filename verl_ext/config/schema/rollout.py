@@ -10,7 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Fraction, Names, Precision, Section, TopK, TopP
+from verl_ext.config.schema.base import UNSET, Auto, Fraction, Names, Precision, Section, TopK, TopP
 
 
 class ValSampling(Section):
@@ -92,12 +92,12 @@ class Rollout(Section):
     """Strings that end an answer, or a turn. The string stays in it."""
     stop_token_ids: Annotated[list[NonNegativeInt], BeforeValidator(lambda value: value or [])] = []
     """Tokens that do so, besides the model's own."""
-    seed: NonNegativeInt | None = None
+    seed: Auto[NonNegativeInt] = UNSET
     """Seed of sampling alone. Null: `trainer.seed`."""
     val_kwargs: ValSampling = ValSampling()
     dtype: Precision = "auto"
     """The engine's precision. Auto: bfloat16 on GPUs, float32 on CPU."""
-    num_workers: PositiveInt | None = None
+    num_workers: Auto[PositiveInt] = UNSET
     """Engine replicas. Null: as many as the GPUs hold, 1 on CPU."""
     tensor_model_parallel_size: PositiveInt = 1
     """GPUs over which vLLM splits each layer."""
@@ -111,7 +111,7 @@ class Rollout(Section):
     """Nodes of a pool for rollout alone; 0 colocates it with the learners."""
     n_gpus_per_node: PositiveInt | None = None
     """GPUs on each node of that pool. Null: as `trainer.n_gpus_per_node`."""
-    max_num_seqs: PositiveInt | None = None
+    max_num_seqs: Auto[PositiveInt] = UNSET
     """Answers that a replica generates at once. Null: 256 on GPUs, 96 on CPU."""
     max_num_batched_tokens: PositiveInt = 8192
     """Tokens in one forward pass of the engine."""
@@ -132,6 +132,10 @@ class Rollout(Section):
     engine_kwargs: EngineKwargs = EngineKwargs()
     multi_turn: MultiTurn = MultiTurn()
     agent: Agent = Agent()
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        return int(self.kv_cache_gib * 2**30)
 
     @property
     def has_tools(self) -> bool:

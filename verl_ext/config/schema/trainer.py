@@ -1,5 +1,7 @@
 """The keys of the run as a whole: the trainer, the queue and Ray."""
 
+import math
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -11,7 +13,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import Names, Section
+from verl_ext.config.schema.base import UNSET, Auto, Names, Section
 
 
 class Trainer(Section):
@@ -19,7 +21,7 @@ class Trainer(Section):
     """Names the run, in its folder and in loggers."""
     experiment_name: str = "dapo"
     """Likewise."""
-    default_local_dir: str | None = None
+    default_local_dir: Auto[str] = UNSET
     """The run folder. Null: `checkpoints/<project_name>/<experiment_name>`."""
     total_training_steps: PositiveInt | None = None
     """Stop after so many trained batches."""
@@ -27,7 +29,7 @@ class Trainer(Section):
     """Stop after so many passes over the prompts. Null: no limit if steps are given, else 1."""
     dry_run: bool = False
     """Check config, data and reward, print the plan, and exit."""
-    seed: NonNegativeInt | None = None
+    seed: Auto[NonNegativeInt] = UNSET
     """The one seed. Null: 0 when deterministic, else drawn and recorded."""
     deterministic: bool | Literal["auto"] = "auto"
     """Bit-for-bit runs: `auto` (wherever nearly free), `true` (or refuse), `false`."""
@@ -49,7 +51,7 @@ class Trainer(Section):
     """Nodes that hold learners."""
     n_gpus_per_node: NonNegativeInt | None = None
     """GPUs on each. Null: all that it has."""
-    num_learners: PositiveInt | None = None
+    num_learners: Auto[PositiveInt] = UNSET
     """Learner ranks. Null: one a GPU, or one a node on CPU."""
     logger: Annotated[
         list[Literal["console", "file", "tensorboard", "wandb", "mlflow", "swanlab"]],
@@ -98,6 +100,24 @@ class Trainer(Section):
     """A worker that makes no progress for so long counts as lost."""
     resource_timeout_s: PositiveFloat = 120.0
     """How long to wait for a joined cluster to offer what the run needs, and for room for the last checkpoint."""
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.default_local_dir)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the schedule is `free`, under which an answer may go on under newer weights."""
+        return self.schedule == "free"
+
+    @property
+    def dumped_groups(self) -> float:
+        return math.inf if self.dump_prompts < 0 else self.dump_prompts
+
+    @property
+    def start_timeout_s(self) -> float:
+        """How long a worker may be inactive while it starts. Loading a model can be quiet for minutes."""
+        return max(self.stall_timeout_s, 600) + self.resource_timeout_s
 
 
 class StorageUnits(Section):

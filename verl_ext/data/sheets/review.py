@@ -12,7 +12,7 @@ def reviewed(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> Table:
     """The table without its rows of totals. Values that a spreadsheet has spoilt are refused."""
     if not table.is_grid:
         return table
-    columns, allowed = table.arrow.column_names, roles.settings.allowed_values
+    columns, allowed = table.arrow.column_names, roles.settings.allow_values
     answers = [
         name for name in columns if name == roles.answer or (roles.searches_truth and fold(name) in TIER_OF_PLACE)
     ]

@@ -72,7 +72,8 @@ class TorchModel:
     @threads(1)
     def _load(self, dtype: torch.dtype) -> None:
         """The stock model, on the plain path."""
-        settings, lora, self._dtype = self._settings, self._settings.model.lora, dtype
+        settings, self._dtype = self._settings, dtype
+        lora = settings.model if settings.model.lora_rank else None
         if hasattr(self, "batcher"):  # so that two copies are never in memory together
             del self.batcher, self._model
             gc.collect()
@@ -84,12 +85,12 @@ class TorchModel:
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             names.setdefault(parameter, []).append(name)
         self._aliases = {aliases[0]: aliases for aliases in names.values()}  # a tied head has two names
-        self._reader = AdapterReader(self._model, lora.alpha / lora.rank, lora.stacked_targets) if lora else None
+        self._reader = AdapterReader(self._model, lora.lora_scale, lora.target_parameters) if lora else None
         self._needed = adapted_tensors(self._model, lora) if lora else list(self._aliases)
         numbers = max(shape_of(self._model).cached_numbers, self._model.get_input_embeddings().embedding_dim)
         fitting = settings.kv_cache_bytes // (numbers * self._dtype.itemsize)
         self._capacity = max(fitting, settings.model.max_length, 64)
-        self._use(PlainRunner(self._model), settings.slots)
+        self._use(PlainRunner(self._model), settings.max_num_seqs)
 
     def _holder(self, name: str) -> tuple[Any, str]:
         """The layer that has the tensor, or the one that stands in for it; and the tensor's name there."""
@@ -131,8 +132,8 @@ class TorchModel:
             weight.copy_(base + adapter.change().to(base))
 
     def _use(self, runner: Runner, slots: int) -> None:
-        cache = PrefixCache(self._capacity, self._settings.prefix_caching)
-        self.batcher = Batcher(runner, cache, slots, self._settings.tokens_per_pass)
+        cache = PrefixCache(self._capacity, self._settings.enable_prefix_caching)
+        self.batcher = Batcher(runner, cache, slots, self._settings.max_num_batched_tokens)
 
     def _try_paged(self, final_dtype: torch.dtype) -> str | None:
         """Switch to the paged path and probe it against the stock model; return what speaks against it."""
@@ -141,9 +142,9 @@ class TorchModel:
             [expected] = self._complete(_PROBE[:1])
         try:
             decoder_of(self._model).set_attn_implementation(scoring.NAME)
-            make_invariant(self._model, settings.deterministic, bool(settings.model.lora))
-            runner = PagedRunner(self._model, self._capacity, settings.slots, settings.deterministic)
-            self._use(runner, settings.slots)
+            make_invariant(self._model, settings.deterministic, bool(settings.model.lora_rank))
+            runner = PagedRunner(self._model, self._capacity, settings.max_num_seqs, settings.deterministic)
+            self._use(runner, settings.max_num_seqs)
             [alone], [together, *_] = self._complete(_PROBE[:1]), self._complete(_PROBE)
         except MISFITS as error:
             return f"paged attention fails on it ({misfit(error)})"
@@ -157,7 +158,7 @@ class TorchModel:
             return None
         if settings.deterministic and alone != together:
             problem = "torch engine is not batch-invariant for this model on this processor"
-            if settings.insists_on_determinism:
+            if settings.requires_determinism:
                 raise UserError(f"The {problem}. Set trainer.deterministic=auto to run without that guarantee.")
             self.invariance_problem = f"the {problem}"
         if runner.recurrence:

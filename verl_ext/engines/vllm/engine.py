@@ -173,14 +173,14 @@ class VllmEngine:
             raise
 
     async def _update(self, buckets: Iterable[Bucket]) -> None:
-        llm, lora = self._llm, self._settings.model.lora
+        llm, model = self._llm, self._settings.model
         if self._asleep:
             await llm.wake_up(tags=["weights"])  # the KV cache comes last, which leaves room for the buckets
         else:
             await llm.pause_generation(mode="abort", clear_cache=True)
-        if lora and not lora.merged:
+        if model.lora_rank and not model.merges_lora:
             number = self._adapter.lora_int_id + 1 if self._adapter else 1
-            self._adapter = await send_adapter(llm, buckets, lora, number)
+            self._adapter = await send_adapter(llm, buckets, model, number)
         elif self._settings.device == "cuda":
             await send_ipc(
                 llm, self._translator.whole_model(buckets), llm.vllm_config.parallel_config.world_size_across_dp
@@ -195,8 +195,10 @@ class VllmEngine:
     async def sleep(self) -> None:
         if self._llm.model_config.enable_sleep_mode and not self._asleep:
             # Level 1 parks the weights in host memory; level 2 drops them, those of a draft model too.
-            lora, drafts = self._settings.model.lora, self._llm.vllm_config.speculative_config
-            await self._while_alive(self._llm.sleep(level=1 if drafts or (lora and not lora.merged) else 2))
+            model, drafts = self._settings.model, self._llm.vllm_config.speculative_config
+            await self._while_alive(
+                self._llm.sleep(level=1 if drafts or (model.lora_rank and not model.merges_lora) else 2)
+            )
             self._asleep = True
 
     async def close(self) -> None:

@@ -17,19 +17,19 @@ _BUCKET_BYTES = 512 << 20
 class Translator:
     def __init__(self, settings: EngineSettings) -> None:
         self._model, self._device, trusted = settings.model, settings.device, settings.model.trust_remote_code
-        empty = empty_model(load_model_config(self._model.path, trusted, self._model.overrides), trusted)
+        empty = empty_model(load_model_config(self._model.path, trusted, self._model.override_config), trusted)
         self._published = Published.of(empty, stored_names(self._model.path))
         drop_towers(empty)
 
     def whole_model(self, buckets: Iterable[Bucket]) -> Iterator[Bucket]:
         """Raises, before it ends, if a tensor has not come."""
-        published, lora, path = self._published, self._model.lora, self._model.path
-        stored = stored_tensors(path) if lora or published.buffers else {}
+        published, model = self._published, self._model
+        stored = stored_tensors(model.path) if model.lora_rank or published.buffers else {}
         tensors = (item for bucket in buckets for item in bucket.items())
-        if lora:
-            reader = AdapterReader(published.model, lora.alpha / lora.rank, lora.stacked_targets)
+        if model.lora_rank:
+            reader = AdapterReader(published.model, model.lora_scale, model.target_parameters)
             adapters = dict(reader.adapters((name, tensor.clone()) for name, tensor in tensors))
-            require_arrival(adapted_tensors(published.model, lora), adapters, "vLLM")
+            require_arrival(adapted_tensors(published.model, model), adapters, "vLLM")
             trained = published.merged(stored, adapters, published.parameters, self._device)
         else:
             trained = published.convert(self._checked(tensors))

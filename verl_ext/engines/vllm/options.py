@@ -16,48 +16,48 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot 
 
 
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
-    assert settings.vllm is not None
-    model, vllm = settings.model, settings.vllm
+    model, extra_arguments = settings.model, settings.engine_kwargs.vllm
     name, revision = split_revision(model.path)
     arguments: dict[str, Any] = {
         "model": name,
         "revision": revision,
         "trust_remote_code": model.trust_remote_code,
-        "hf_overrides": changed_fields(model.path, model.trust_remote_code, model.overrides),
+        "hf_overrides": changed_fields(model.path, model.trust_remote_code, model.override_config),
         "dtype": settings.dtype,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # not the sampling defaults that the model ships
         "logprobs_mode": "processed_logprobs",
         "scheduling_policy": "priority",
         "max_model_len": model.max_length,
-        "max_num_seqs": settings.slots,
-        "max_num_batched_tokens": max(settings.tokens_per_pass, settings.slots),
-        "enable_chunked_prefill": vllm.chunked_prefill,
-        "enable_prefix_caching": settings.prefix_caching,
-        "tensor_parallel_size": vllm.gpus,
-        "distributed_executor_backend": "mp" if vllm.gpus > 1 else "uni",
+        "max_num_seqs": settings.max_num_seqs,
+        "max_num_batched_tokens": max(settings.max_num_batched_tokens, settings.max_num_seqs),
+        "enable_chunked_prefill": settings.enable_chunked_prefill,
+        "enable_prefix_caching": settings.enable_prefix_caching,
+        "tensor_parallel_size": settings.tensor_model_parallel_size,
+        "distributed_executor_backend": "mp" if settings.tensor_model_parallel_size > 1 else "uni",
         "worker_extension_cls": "verl_ext.engines.vllm.worker.WeightReceiver",
         "use_tqdm_on_load": False,
     }
-    if vllm.data_ranks > 1 or vllm.splits_experts:
-        arguments |= {"data_parallel_size": vllm.data_ranks, "enable_expert_parallel": vllm.splits_experts}
-    if vllm.quantization:
-        arguments["quantization"] = vllm.quantization
-    config = load_model_config(model.path, model.trust_remote_code, model.overrides)
+    splits_experts = settings.expert_parallel_size > 1
+    if settings.data_parallel_size > 1 or splits_experts:
+        arguments |= {"data_parallel_size": settings.data_parallel_size, "enable_expert_parallel": splits_experts}
+    if settings.quantization:
+        arguments["quantization"] = settings.quantization
+    config = load_model_config(model.path, model.trust_remote_code, model.override_config)
     if is_wrapper(config):
         arguments["language_model_only"] = True
-    takes_adapters = model.lora and not model.lora.merged
+    takes_adapters = model.lora_rank and not model.merges_lora
     # The weights are about to be replaced. A draft model's never are, and vLLM would make those up too.
-    if settings.awaits_weights and not takes_adapters and not vllm.arguments.get("speculative_config"):
+    if settings.awaits_weights and not takes_adapters and not extra_arguments.get("speculative_config"):
         arguments["load_format"] = "dummy"
-    if model.lora and takes_adapters:
-        slot = next((rank for rank in LORA_RANKS if rank >= model.lora.rank), model.lora.rank)
+    if takes_adapters:
+        slot = next((rank for rank in LORA_RANKS if rank >= model.lora_rank), model.lora_rank)
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": slot}
     if settings.device == "cuda":
         arguments |= {
-            "gpu_memory_utilization": vllm.memory_fraction,
-            "enforce_eager": vllm.eager,
-            "enable_sleep_mode": vllm.sleeps,
+            "gpu_memory_utilization": settings.gpu_memory_utilization,
+            "enforce_eager": settings.enforce_eager,
+            "enable_sleep_mode": settings.shares_gpus and settings.free_cache_engine,
             "weight_transfer_config": {"backend": "ipc"},
         }
     else:
@@ -66,7 +66,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
             "enforce_eager": True,
             "block_size": 32,  # only whole blocks are shared, and the default of 128 exceeds many prompts
         }
-    arguments |= vllm.arguments
+    arguments |= extra_arguments
     if settings.device == "cpu":
         # After a partial prefill vLLM rewinds the request's generator, which a CPU generator cannot do.
         arguments |= {"enable_chunked_prefill": False, "long_prefill_token_threshold": 0}
@@ -101,7 +101,7 @@ def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_BATCH_INVARIANT": str(int(settings.deterministic and settings.device == "cuda")),
-        "OMP_NUM_THREADS": str(max(1, threads // (settings.vllm.gpus if settings.vllm else 1))),
+        "OMP_NUM_THREADS": str(max(1, threads // settings.tensor_model_parallel_size)),
     }
     if settings.device == "cpu":
         required |= {
@@ -147,6 +147,6 @@ def engine_notes(settings: EngineSettings) -> list[str]:
         "vLLM on CPU is not batch-invariant: log-probs vary in the last bits, so a run does not repeat exactly.",
         "vLLM on CPU always runs eagerly, prefills a prompt in one piece, caches no recurrent state and never sleeps.",
     ]
-    if settings.model.lora and not settings.model.lora.merged:
+    if settings.model.lora_rank and not settings.model.merges_lora:
         notes.append("vLLM's LoRA kernels are slow on CPU; consider actor_rollout_ref.model.lora.merge=true.")
     return notes

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from verl_ext.config.settings import Lora
+from verl_ext.config.settings import ModelSettings
 from verl_ext.models.published import require_arrival
 from verl_ext.weights.parcels import Bucket
 
@@ -93,7 +93,7 @@ def plain_ipc_handle(arguments: tuple[Any, ...]) -> list[Any]:
     return [list(size), list(stride), offset, *storage]
 
 
-async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], lora: Lora, number: int) -> LoRARequest:
+async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], lora: ModelSettings, number: int) -> LoRARequest:
     """Put a new adapter in vLLM's one slot. The base weights are never written, so they cannot drift."""
     from vllm.lora.request import LoRARequest
 
@@ -102,7 +102,7 @@ async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], lora: Lora, num
         async for bucket in fetch(buckets)
         for name, tensor in bucket.items()
     }
-    settings = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": lora.targets}
+    settings = {"r": lora.lora_rank, "lora_alpha": lora.lora_alpha, "target_modules": lora.target_modules}
     # vLLM takes adapters from a folder only, so it gets one whose weights are a link to memory.
     with tempfile.TemporaryDirectory() as folder, memory_file() as (file, path):
         await asyncio.to_thread(lambda: file.write(safetensors.torch.save(tensors)))

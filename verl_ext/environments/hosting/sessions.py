@@ -35,18 +35,22 @@ class Hosts:
         self._settings = settings
         self.timeout_s = None if settings.in_process else settings.timeout_s
         # On threads, episode functions would wait for each other's hold on the global random generators.
-        self.places = asyncio.Semaphore(1 if settings.in_process and settings.function else settings.processes)
-        self._server = ForkServer(partial(host.load_for_processes, settings.toolbox, settings.function), "tool")
+        self.places = asyncio.Semaphore(
+            1 if settings.in_process and settings.episode_function else settings.max_processes
+        )
+        self._server = ForkServer(partial(host.load_for_processes, settings.toolbox, settings.episode_function), "tool")
         self._chores: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> Reads:
         """Return what the user's code read as it loaded."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < (needed := 4 * self._settings.processes + 1024):  # a line each, and connections to the endpoint
+        if (
+            0 <= soft < (needed := 4 * self._settings.max_processes + 1024)
+        ):  # a line each, and connections to the endpoint
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
         if self._settings.in_process:
-            self._code = load_for_threads(self._settings.toolbox, self._settings.function)
-            return reads_by([self._settings.function, *self._settings.toolbox.codes])
+            self._code = load_for_threads(self._settings.toolbox, self._settings.episode_function)
+            return reads_by([self._settings.episode_function, *self._settings.toolbox.codes])
         return await self._server.start()
 
     async def close(self) -> None:

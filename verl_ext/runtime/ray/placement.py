@@ -106,7 +106,7 @@ class Placement:
     def rollout_places(self) -> list[Place]:
         nodes = self.nodes[: len(self.nodes) - self._settings.reward_nodes]
         nodes = nodes[self._settings.learner_nodes :] or nodes
-        width, places = self._settings.gpus_a_replica, []
+        width, places = self._settings.gpus_per_replica, []
         load = Counter(replica % len(nodes) for replica in range(self._settings.replicas))
         for replica in range(self._settings.replicas):
             turn, index = divmod(replica, len(nodes))
