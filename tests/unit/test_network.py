@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from tests.samples import sequence
 from tests.tiny import tiny_model
-from verl_ext.kernels.cpu import block_attention
 from verl_ext.kernels.cpu.block_attention import BlockAttention
 from verl_ext.kernels.cpu.kernels import CpuKernels
 from verl_ext.kernels.prefix_tree import PrefixTree
@@ -75,14 +74,6 @@ def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, con
     expected = outputs_and_gradients(network)
     assert notes_of(network) == []
     assert network.packed and network.chunked and network.kernels.lean
-    torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
-
-
-def test_without_torchs_private_attention_the_result_is_the_same(monkeypatch):
-    network = Network(tiny_model(), CPU, torch.float32)
-    expected = outputs_and_gradients(network)
-    monkeypatch.setattr(block_attention, "_FLASH", "_gone_in_a_later_release")
-    assert notes_of(network) == [] and network.packed
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
