@@ -66,7 +66,7 @@ def test_a_presets_estimate_is_within_a_tenth_of_its_traced_peak(preset):
     memory = estimate_memory(plan, Sizes(shape))
     estimate, traced = (memory.learner_state + memory.activations) / GIB, traced_peak(plan, config_of(preset)) / GIB
     assert estimate == pytest.approx(traced, rel=0.1)
-    assert memory.fits
+    assert not memory.shortfall
 
 
 class Collectives(TorchDispatchMode):

@@ -11,7 +11,8 @@ from verl_ext.cli import exit_status
 from verl_ext.config.checks import check_plan
 from verl_ext.config.command_line import read_command_line
 from verl_ext.config.keys import FIELDS, flatten
-from verl_ext.config.loading import CONFIG_DIR, config_from_dict, load_config, prepare_override
+from verl_ext.config.loading import CONFIG_DIR, config_from_dict, load_config
+from verl_ext.config.overrides import prepare_override
 from verl_ext.config.plan import make_plan
 from verl_ext.config.reference import with_key_tables
 from verl_ext.core.errors import Interrupted, SamplingExhausted, UserError

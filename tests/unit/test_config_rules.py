@@ -1,12 +1,14 @@
 """verl's spellings, the checks, the described plan and the settings that guard a resume."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from verl_ext.compat.verl import keys as verl_keys
-from verl_ext.config import memory
+from verl_ext.config import memory, schema
 from verl_ext.config.changes import result_settings
 from verl_ext.config.checks import check_plan, guarantee
 from verl_ext.config.correction import correction_settings
@@ -354,3 +356,26 @@ def test_only_settings_that_affect_results_guard_a_resume():
         "val_split",
         "name",
     }
+
+
+@pytest.mark.parametrize("gpus", [0, 8])
+def test_resolving_leaves_no_auto_and_keeps_what_was_given(gpus):
+    resolved = plan(gpus=gpus)
+    given, values = settings_of(resolved.given), settings_of(resolved.config)
+    read_as_auto = {"trainer.weight_transfer", "reward.on_failure", "reward.custom_reward_function.takes"}
+    assert {key for key, value in values.items() if value == "auto"} == read_as_auto | {"trainer.resume_mode"}
+    source = "".join(path.read_text() for path in Path(schema.__file__).parent.glob("*.py"))
+    for name in re.findall(r"(\w+): Auto\[", source):
+        is_filled = [value is not None for key, value in values.items() if key.endswith(f".{name}")]
+        assert any(is_filled), name
+    assert given == settings_of(load("")[0])
+
+
+def test_a_component_gets_every_key_of_its_section():
+    made = plan("rollout.max_num_batched_tokens=77")
+    sections = made.config.rollout, made.config.actor, made.config.data, made.config.reward, made.config.trainer
+    for settings, section in zip(
+        (made.engine, made.learner, made.data, made.reward, made.trainer), sections, strict=True
+    ):
+        assert {name: getattr(settings, name) for name, _ in section} == dict(section)
+    assert made.engine.max_num_batched_tokens == 77

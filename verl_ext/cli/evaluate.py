@@ -13,7 +13,8 @@ from omegaconf import OmegaConf
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import best_of
 from verl_ext.compat.verl.keys import ARR
-from verl_ext.config.loading import GROUPS, Override, compose_settings, config_from_dict, override_keys, with_values
+from verl_ext.config.loading import Override, compose_settings, config_from_dict, override_keys, with_values
+from verl_ext.config.overrides import GROUPS
 from verl_ext.config.schema import Config
 from verl_ext.config.secrets import restored
 from verl_ext.core.errors import UserError

@@ -24,40 +24,43 @@ _BEYOND_PLAIN_LORA = (
 _VARIANT = re.compile(r"use_(?!rslora)\w+|(?!eva_)\w+_config")
 """How peft names the switches and the settings of LoRA's variants."""
 _PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"
-"""The others, such as PiSSA, take a part out of the base's weights, and peft does that again as it loads them."""
+"""Other initialisations, such as PiSSA, change the base's weights, so the adapter fits only that changed base."""
 
 
 def adapter_settings(model_path: str | None, adapter_path: str | None) -> dict[str, Any]:
-    """Values by key; none if neither path names an adapter."""
+    """Return the config values that the adapter dictates, by key. Empty if neither path names an adapter."""
     in_place_of_model = bool(model_path) and Path(model_path or "", _FILE).expanduser().exists()
     if in_place_of_model and adapter_path:
         raise UserError(f"{MODEL}.path and lora_adapter_path both name an adapter. Set the first to the base model.")
     if not (adapter := model_path if in_place_of_model else adapter_path):
         return {}
-    own = _read(adapter)
-    unusual = [] if own.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS else ["init_lora_weights"]
-    unusual += [name for name in own if own[name] and (name in _BEYOND_PLAIN_LORA or _VARIANT.fullmatch(name))]
-    unusual += [name for name, plain in (("peft_type", "LORA"), ("bias", "none")) if own.get(name, plain) != plain]
+    stored = _read(adapter)
+    unusual = [] if stored.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS else ["init_lora_weights"]
+    unusual += [
+        name for name in adapter_config if stored[name] and (name in _BEYOND_PLAIN_LORA or _VARIANT.fullmatch(name))
+    ]
+    unusual += [name for name, plain in (("peft_type", "LORA"), ("bias", "none")) if stored.get(name, plain) != plain]
     if unusual:
         raise UserError(
-            f"The adapter {adapter} has {unusual[0]}={own[unusual[0]]}, and only plain LoRA can be trained on. "
+            f"The adapter {adapter} has {unusual[0]}={stored[unusual[0]]}, and only plain LoRA can be trained on. "
             f"Merge it into its base with peft's merge_and_unload(), and name the result as {MODEL}.path."
         )
     if not (base := model_path if model_path and not in_place_of_model else recorded_base(adapter)):
         raise UserError(f"{adapter} names no base model. Give that as {MODEL}.path, and this as lora_adapter_path.")
-    rank, targets = own.get("r", 8), own.get("target_modules") or []
+    rank, targets = stored.get("r", 8), stored.get("target_modules") or []
     return {
         f"{MODEL}.path": base,
         f"{MODEL}.lora_adapter_path": adapter,
         f"{MODEL}.lora_rank": rank,
-        f"{MODEL}.lora_alpha": own.get("lora_alpha", 8) * (rank**0.5 if own.get("use_rslora") else 1),
+        f"{MODEL}.lora_alpha": stored.get("lora_alpha", 8) * (rank**0.5 if stored.get("use_rslora") else 1),
         f"{MODEL}.target_modules": targets if isinstance(targets, str) else sorted(targets),
-        f"{MODEL}.exclude_modules": own.get("exclude_modules"),
-        f"{MODEL}.target_parameters": own.get("target_parameters"),
+        f"{MODEL}.exclude_modules": stored.get("exclude_modules"),
+        f"{MODEL}.target_parameters": stored.get("target_parameters"),
     }
 
 
 def recorded_base(adapter: str) -> str | None:
+    """The base model that the adapter's config names, with its revision."""
     config = _read(adapter)
     return (name := config.get("base_model_name_or_path")) and with_revision(name, config.get("revision"))
 

@@ -41,7 +41,7 @@ USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{A
 
 
 def result_settings(plan: Resolved) -> dict[str, Any]:
-    """Dotted key to JSON value, with each `auto` resolved. Files are left to be compared by their content."""
+    """The settings that affect results, by dotted key. Paths of data and code are left out: their content counts."""
     settings: dict[str, Any] = settings_of(plan.given) | {
         "trainer.seed": plan.config.trainer.seed,
         f"{ARR}.rollout.name": plan.config.rollout.name,

@@ -15,14 +15,14 @@ _GPU_KERNELS = "vLLM's batch-invariant mode and CUDA's deterministic flags"
 
 
 def check_config(config: Config) -> list[str]:
-    """Everything that needs no hardware. Raises one `UserError` with all the problems, or returns notes."""
+    """Run the checks that need no hardware. Raise one `UserError` with all the problems, or return notes."""
     _refuse(config_problems(config))
     correction_settings(config.algorithm.rollout_correction)
     return list(config_notes(config))
 
 
 def check_plan(plan: Resolved) -> list[str]:
-    """Everything that depends on the kind and number of devices. Whether they exist is not checked here."""
+    """Run the checks that depend on the kind and number of devices. `unmet_need` checks that they exist."""
     _refuse([*_placement(plan), *_determinism(plan), *_vllm_limits(plan)])
     notes: list[str] = []
     if plan.device == "cpu":
@@ -42,7 +42,7 @@ def check_plan(plan: Resolved) -> list[str]:
 
 
 def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
-    """Say what this machine lacks for a run on it alone. A pool may be its other GPUs."""
+    """Say what this machine lacks to hold the whole run. A pool of one node may be this machine's other GPUs."""
     rollout = plan.config.rollout
     needed = plan.gpus_by_node
     nodes = len(needed) - (plan.device == "cuda") * ((rollout.nnodes == 1) + (plan.reward_nodes == 1))

@@ -11,17 +11,15 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from verl_ext.config.keys import nest, settings_of
 from verl_ext.config.loading import (
     CONFIG_DIR,
-    GROUPS,
     config_from_dict,
     hydra_errors,
     load_config,
     override_keys,
-    prepare_override,
     resolve,
 )
+from verl_ext.config.overrides import GROUPS, prepare_override
 from verl_ext.config.resolved import resolve_config
 from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
@@ -54,7 +52,7 @@ flags:
 
 
 def read_command_line(arguments: list[str]) -> list[tuple[Config, list[str]]]:
-    """The config and notes of each job: one, several for `--multirun`, none for flags that only print."""
+    """Return each job's config and notes. `--multirun` gives several jobs, and a flag that only prints gives none."""
     overrides = [argument for argument in arguments if argument[:1] == "~" or ("=" in argument and argument[0] != "-")]
     flags = [argument for argument in arguments if argument not in overrides]
     known, other_flags = _parser().parse_known_args(flags)
@@ -103,12 +101,13 @@ def _read_with_flags(overrides: list[str], flags: list[str]) -> list[tuple[Confi
 
 
 def _in_own_folder(config: Config, number: int) -> Config:
+    """Give job `number` of a sweep its own run folder and name."""
     folder = resolve_config(config, gpus_per_node=0).run_dir / str(number)
     names = {
         "trainer.default_local_dir": str(folder),
         "trainer.experiment_name": f"{config.trainer.experiment_name}-{number}",
     }
-    return Config.model_validate(nest(settings_of(config) | names))
+    return config.replace(**names)
 
 
 @contextmanager

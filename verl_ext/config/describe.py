@@ -1,4 +1,4 @@
-"""The plan in words, each size with its unit."""
+"""The summary of a plan that a dry run prints."""
 
 from collections.abc import Iterator
 
@@ -71,9 +71,10 @@ def _algorithm(plan: Resolved) -> Lines:
         loss += f", ratio clipped to [{1 - low:g}, {1 + high:g}]"
     yield "Objective", f"{advantages}, {loss}"
     if teachers := config.distillation.teachers:
-        own, models = config.distillation.distillation_loss, ", ".join(str(own.model_path) for own in teachers)
-        form = f"{own.loss_mode} as {'an advantage' if own.use_policy_gradient else 'a loss'}"
-        share = f"times {own.distillation_loss_coef:g}, beside the rewards" if own.use_task_rewards else "alone"
+        options = config.distillation.distillation_loss
+        models = ", ".join(str(teacher.model_path) for teacher in teachers)
+        form = f"{options.loss_mode} as {'an advantage' if options.use_policy_gradient else 'a loss'}"
+        share = f"times {options.distillation_loss_coef:g}, beside the rewards" if options.use_task_rewards else "alone"
         yield "Teachers", f"{models}, sharded over the learners; {form}, {share}"
     optim = actor.optim
     warmup = f"{optim.lr_warmup_steps_ratio:.0%} of the steps" if optim.lr_warmup_steps_ratio else "0 steps"

@@ -1,7 +1,7 @@
-"""Saying that a run is too large for its memory, and with which settings it would fit."""
+"""The warning that a run is too large for its memory, with settings under which it would fit."""
 
+import math
 from collections.abc import Iterator
-from itertools import combinations
 from typing import Any
 
 from verl_ext.compat.verl.keys import ARR
@@ -9,13 +9,14 @@ from verl_ext.config.memory import GIB, Memory, estimate_memory, gib
 from verl_ext.config.resolved import Resolved, resolve_config
 from verl_ext.core.shape import Sizes
 
-_BEYOND_DOUBT = 1.15  # the estimate has been within a tenth of traced peaks
-Change = dict[str, Any]
+_REFUSAL_MARGIN = 1.15  # the estimate has been within a tenth of traced peaks
+Overrides = dict[str, Any]
 
 
 def memory_problem(plan: Resolved, models: Sizes) -> str | None:
+    """Say what does not fit and what to change. None if the run fits."""
     memory = estimate_memory(plan, models)
-    if memory.fits:
+    if not memory.shortfall:
         return None
     longest = f"the longest sequence ({plan.max_length:,} tokens)"
     if memory.peak > memory.capacity:
@@ -25,63 +26,49 @@ def memory_problem(plan: Resolved, models: Sizes) -> str | None:
     else:
         sizes = f"{gib(memory.longest_kv)}, against {gib(memory.kv_cache)}"
         problem = f"Beside {gib(memory.engine_weights)} of weights, {longest} will not fit in the KV cache: {sizes}."
-    if change := _change_that_fits(plan, models, memory):
-        return (
-            f"{problem} It would fit with {' '.join(f'{key}={str(value).lower()}' for key, value in change.items())}."
-        )
+    if overrides := _overrides_that_fit(plan, models, memory):
+        arguments = " ".join(f"{key}={str(value).lower()}" for key, value in overrides.items())
+        return f"{problem} It would fit with {arguments}."
     return f"{problem} Lower data.max_response_length, or use more devices or {ARR}.model.lora_rank."
 
 
 def is_hopeless(plan: Resolved, models: Sizes) -> bool:
-    """Only if the GPUs' size is known: a CPU can swap, and a cluster's head may have no GPU."""
-    rollout = plan.config.rollout
+    """Whether to refuse the run. That takes a GPU of known size: a CPU can swap, and a head node may have no GPU."""
     memory = estimate_memory(plan, models)
-    share = rollout.gpu_memory_utilization if rollout.name == "vllm" else 1
-    too_large = memory.peak > _BEYOND_DOUBT * memory.capacity or memory.engine_weights > share * memory.capacity
+    share = plan.config.rollout.gpu_memory_utilization if plan.config.rollout.name == "vllm" else 1
+    too_large = memory.peak > _REFUSAL_MARGIN * memory.capacity or memory.engine_weights > share * memory.capacity
     return too_large and memory.capacity_source == "a GPU"
 
 
-def _change_that_fits(plan: Resolved, models: Sizes, memory: Memory) -> Change | None:
-    """Of as few settings as will do."""
-    changes = list(_changes(plan, models, memory))
-    for chosen in (own for count in (1, 2, 3) for own in combinations(changes, count)):
-        change = {key: value for own in chosen for key, value in own.items()}
-        config = plan.given
-        for key, value in change.items():
-            config = _with(config, key.split("."), value)
-        if (
-            len(change) == sum(map(len, chosen))
-            and estimate_memory(resolve_config(config, plan.gpus_per_node), models).fits
-        ):
-            return change
+def _overrides_that_fit(plan: Resolved, models: Sizes, memory: Memory) -> Overrides | None:
+    """Try the remedies in turn, and keep each one that helps, until the run fits."""
+    kept, shortfall = Overrides(), memory.shortfall
+    for remedy in _remedies(plan, models, memory):
+        changed = resolve_config(plan.given.replace(**kept | remedy), plan.gpus_per_node)
+        if (left := estimate_memory(changed, models).shortfall) < shortfall:
+            kept, shortfall = kept | remedy, left
+        if not shortfall:
+            return kept
     return None
 
 
-def _changes(plan: Resolved, models: Sizes, memory: Memory) -> Iterator[Change]:
-    trainer = plan.config.trainer
-    rollout, heads = plan.config.rollout, min((own.heads for own in models.policy.attention), default=1)
-    if not plan.config.model.enable_gradient_checkpointing:
-        yield {f"{ARR}.model.enable_gradient_checkpointing": True}
-    if plan.device == "cuda" and rollout.name == "vllm":
+def _remedies(plan: Resolved, models: Sizes, memory: Memory) -> Iterator[Overrides]:
+    """Changes that may save memory, the cheapest first."""
+    config = plan.config
+    yield {f"{ARR}.model.enable_gradient_checkpointing": True}
+    if plan.device == "cuda" and config.rollout.name == "vllm":
+        heads = min((layer.heads for layer in models.policy.attention), default=1)
         for size in (2, 4, 8):
-            if size > rollout.tensor_model_parallel_size and heads % size == plan.gpus_per_node % size == 0:
+            if heads % size == plan.gpus_per_node % size == 0:
                 yield {f"{ARR}.rollout.tensor_model_parallel_size": size}
-        for share in sorted(
-            (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9), key=lambda own: abs(own - rollout.gpu_memory_utilization)
-        ):
+        for share in (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.9):
             yield {f"{ARR}.rollout.gpu_memory_utilization": share}
         yield {f"{ARR}.actor.fsdp_config.{name}_offload": True for name in ("param", "optimizer")}
     else:
-        yield {f"{ARR}.rollout.kv_cache_gib": -(-memory.longest_kv // GIB)}
+        yield {f"{ARR}.rollout.kv_cache_gib": math.ceil(memory.longest_kv / GIB)}
     for size in (1, 2, 4, 8):
-        if size >= plan.sequence_ranks and trainer.num_learners % size == 0:
-            tokens = {f"{ARR}.actor.ppo_max_token_len_per_gpu": -(-plan.max_length // size)}
+        if size >= plan.sequence_ranks and config.trainer.num_learners % size == 0:
+            tokens = {f"{ARR}.actor.ppo_max_token_len_per_gpu": math.ceil(plan.max_length / size)}
             yield tokens | ({f"{ARR}.actor.ulysses_sequence_parallel_size": size} if size > plan.sequence_ranks else {})
     if plan.device == "cuda":
-        yield from ({"trainer.nnodes": factor * trainer.nnodes} for factor in (2, 4))
-
-
-def _with(section: Any, path: list[str], value: Any) -> Any:
-    return section.model_copy(
-        update={path[0]: _with(getattr(section, path[0]), path[1:], value) if path[1:] else value}
-    )
+        yield from ({"trainer.nnodes": factor * config.trainer.nnodes} for factor in (2, 4))

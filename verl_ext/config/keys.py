@@ -1,4 +1,4 @@
-"""Settings as flat dotted keys."""
+"""Conversions between nested settings and flat ones, whose keys are dotted."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,6 +20,7 @@ def _fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, F
 
 
 FIELDS = dict(_fields(Config))
+"""Every key of the schema, with its declaration."""
 
 
 def flatten(
@@ -28,7 +29,7 @@ def flatten(
     keep_empty: bool = False,
     prefix: str = "",
 ) -> Flat:
-    """A setting whose value is a dict, such as `override_config`, stays whole."""
+    """Turn nested sections into dotted keys. A setting whose value is a dict, such as `override_config`, stays one."""
     flat: Flat = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"

@@ -1,5 +1,6 @@
-"""An estimate of memory from the model's sizes."""
+"""An estimate of the memory that a run takes, from the sizes of its models."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,11 +20,11 @@ _LOGITS_AT_ONCE = 1 << 27
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes on one GPU, or for one worker on CPU."""
+    """An estimate of what a run takes, in bytes on one GPU, or for one worker on CPU."""
 
     learner_state: float
     activations: float
-    """With the weights that a pass gathers, and their gradients."""
+    """These include the weights that a pass gathers, and their gradients."""
     overhead: float
     """CUDA contexts, NCCL's buffers and the weights on their way to the engines."""
     engine_weights: float
@@ -37,25 +38,27 @@ class Memory:
 
     @property
     def peak(self) -> float:
-        """On CPU, of all the workers on a node."""
+        """The larger of the two peaks. On CPU, they count all the workers on a node."""
         return max(self.training_peak, self.generating_peak)
 
     @property
-    def fits(self) -> bool:
-        return self.peak <= self.capacity and self.longest_kv <= self.kv_cache
+    def shortfall(self) -> float:
+        """The bytes by which the two peaks and the longest sequence's cache exceed their room; 0 if the run fits."""
+        excesses = self.training_peak - self.capacity, self.generating_peak - self.capacity
+        return sum(max(excess, 0) for excess in (*excesses, self.longest_kv - self.kv_cache))
 
 
 def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
     actor = plan.config.actor
     config, rollout, fsdp, shape = plan.config, plan.config.rollout, actor.fsdp_config, sizes.policy
     capacity, source = _capacity(plan.device)
-    resting, gradients = _learner_state(plan, shape)
-    resting += sizes.frozen_parameters * BYTES[actor.fsdp_config.dtype] / plan.learner_shards
+    persistent, gradients = _learner_state(plan, shape)
+    persistent += sizes.frozen_parameters * BYTES[actor.fsdp_config.dtype] / plan.learner_shards
     activations, overhead = _activations(plan, shape), _overhead(plan, shape)
     split = rollout.tensor_model_parallel_size
     weights = shape.parameters * (1 if rollout.quantization else BYTES[rollout.dtype]) / split
-    numbers = sum(2 * -(-own.key_heads // split) * own.width for own in shape.attention)
-    longest_kv = plan.max_length * numbers * BYTES[rollout.dtype]
+    cached_per_token = sum(2 * math.ceil(layer.key_heads / split) * layer.width for layer in shape.attention)
+    longest_kv = plan.max_length * cached_per_token * BYTES[rollout.dtype]
     cache = rollout.kv_cache_gib * GIB
     generating = weights + cache
     if plan.device == "cuda" and rollout.name == "vllm":
@@ -64,17 +67,17 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
     reward_model = (
         0 if plan.reward_nodes else sizes.reward_model_parameters * BYTES[plan.config.reward.reward_model.rollout.dtype]
     )
-    training, generating = resting + gradients + activations, generating + reward_model
+    training, generating = persistent + gradients + activations, generating + reward_model
     if plan.device == "cpu":
-        training *= -(-plan.config.trainer.num_learners // config.trainer.nnodes)
-        generating *= -(-rollout.num_workers // (rollout.nnodes or config.trainer.nnodes))
+        training *= math.ceil(plan.config.trainer.num_learners / config.trainer.nnodes)
+        generating *= math.ceil(rollout.num_workers / (rollout.nnodes or config.trainer.nnodes))
     if plan.shares_gpus and rollout.name == "vllm" and rollout.free_cache_engine:
-        generating += 0 if fsdp.param_offload and fsdp.optimizer_offload else resting
+        generating += 0 if fsdp.param_offload and fsdp.optimizer_offload else persistent
         training += 0 if config.reward.reward_model.rollout.free_cache_engine else reward_model
     elif not rollout.nnodes:
         training = generating = training + generating
     return Memory(
-        learner_state=resting + gradients,
+        learner_state=persistent + gradients,
         activations=activations,
         overhead=overhead,
         engine_weights=weights,
@@ -88,13 +91,13 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
 
 
 def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
-    """What stays between updates, and the gradients."""
+    """Return the bytes that stay between updates (weights and optimizer state), and those of the gradients."""
     actor = plan.config.actor
     master, frozen = BYTES[actor.fsdp_config.model_dtype], BYTES[actor.fsdp_config.dtype]
     rank, whole = plan.config.model.lora_rank, shape.parameters
     trained = (rank * shape.linear_widths if rank else whole) + whole * plan.uses_critic
     untrained = whole * (bool(rank) or (plan.uses_reference and not plan.has_separate_reference))
-    kept = untrained * (master if plan.config.ref.update_freq else frozen) + trained * 3 * master  # AdamW has two
+    kept = untrained * (master if plan.config.ref.update_freq else frozen) + trained * 3 * master  # with two moments
     return kept / plan.learner_shards, trained * master / plan.learner_shards
 
 

@@ -38,7 +38,7 @@ def note_variables(unresolved: Mapping[str, Any], resolved: Mapping[str, Any]) -
         if used := {text: name for text, name in used.items() if text in value}:
             pattern = "|".join(map(re.escape, sorted(used, key=len, reverse=True)))
             _from_environment[renamed(key)][value] = re.sub(pattern, lambda at: variable_reference(used[at[0]]), value)
-        elif "oc.decode" in source and "oc.env" in source:  # a part of a variable
+        elif "oc.decode" in source and "oc.env" in source:  # only a part of a variable has no reference
             _from_environment[renamed(key)][value] = HIDDEN
         may_be_secret = _PASSED_ON.search(renamed(key)) or "://" in source
         redaction.remember({text: variable_reference(name) for text, name in used.items() if may_be_secret})
@@ -60,12 +60,15 @@ def note_logins(settings: Mapping[str, Any]) -> None:
 
 
 def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested or flat settings, for a file or a logger. A variable's text stands as `${oc.env:NAME}`."""
+    """Return nested or flat settings without secrets. Text from a variable is replaced by `${oc.env:NAME}`."""
     return _each_value(settings, _storable)
 
 
 def comparable(settings: Flat) -> Flat:
-    """For a checkpoint, which a resume compares with. A secret may change; other text from a variable may not."""
+    """Return settings as a checkpoint holds them, for a resume to compare with.
+
+    A secret is replaced by a fixed mark, so that it may change. Other text from a variable is replaced by its digest.
+    """
 
     def value_of(key: str, value: Any) -> Any:
         if (stored := _storable(key, value)) == value:
@@ -78,7 +81,7 @@ def comparable(settings: Flat) -> Flat:
 
 
 def reconciled(before: Any, now: Any) -> Any:
-    """An earlier value, with today's in place of each part that differs only in what is hidden, or in how."""
+    """Return the stored value `before`, with each part replaced by `now`'s where the two differ only by masking."""
     if isinstance(before, dict) and isinstance(now, dict):
         return {name: reconciled(value, now.get(name)) for name, value in before.items()}
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
@@ -87,7 +90,7 @@ def reconciled(before: Any, now: Any) -> Any:
 
 
 def restored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored settings, with each variable read again."""
+    """Return stored settings with each `${oc.env:NAME}` read from the environment again."""
 
     def value_of(key: str, value: Any) -> Any:
         if not isinstance(value, str):
@@ -121,6 +124,7 @@ def _has_secret_name(key: str) -> bool:
 
 
 def _stands_for(hidden: Any, value: Any) -> bool:
+    """Whether `hidden` is a masked form, or the digest, of `value`."""
     if not isinstance(hidden, str) or value is None:
         return False
     pattern = ".*".join(map(re.escape, hidden.split(HIDDEN)))
@@ -132,7 +136,7 @@ def _digest(value: Any) -> str:
 
 
 def _each_value(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
-    """The entries of a list have that list's key."""
+    """Apply `change(key, value)` to each leaf of nested settings. The entries of a list get that list's key."""
     if isinstance(value, Mapping):
         return {name: _each_value(part, change, f"{key}.{name}".lstrip(".")) for name, part in value.items()}
     if isinstance(value, list):

@@ -39,6 +39,8 @@ __all__ = [
 
 
 class ActorRolloutRef(Section):
+    """`actor_rollout_ref`: verl's section for the policy, its update, its engines and its reference."""
+
     model: Model = Model()
     actor: Actor = Actor()
     rollout: Rollout = Rollout()
@@ -46,6 +48,8 @@ class ActorRolloutRef(Section):
 
 
 class Config(Section):
+    """The whole config. The properties are short ways to the sections under `actor_rollout_ref`."""
+
     data: Data = Data()
     actor_rollout_ref: ActorRolloutRef = ActorRolloutRef()
     algorithm: Algorithm = Algorithm()

@@ -12,6 +12,8 @@ from verl_ext.config.schema.base import Fraction, KlEstimator, Section
 
 
 class KlControl(Section):
+    """`algorithm.kl_ctrl`: the coefficient of KL in the reward."""
+
     type: Literal["fixed", "adaptive"] = "fixed"
     """The controller of the coefficient."""
     kl_coef: NonNegativeFloat = 0.001
@@ -23,6 +25,8 @@ class KlControl(Section):
 
 
 class FilterGroups(Section):
+    """`algorithm.filter_groups`: DAPO's dynamic sampling."""
+
     enable: bool = True
     """Drop groups whose metric does not vary, and sample more."""
     metric: str = "acc"
@@ -38,6 +42,8 @@ class FilterGroups(Section):
 
 
 class RolloutCorrection(Section):
+    """`algorithm.rollout_correction`: corrections for the gap between the sampling and the trained policy."""
+
     rollout_is: Literal["auto", "token", "sequence"] | None = "auto"
     """Truncated importance weights. Auto: by token when `trainer.max_staleness` is above 0."""
     rollout_is_threshold: PositiveFloat | str = 2.0
@@ -57,6 +63,8 @@ class RolloutCorrection(Section):
 
 
 class Algorithm(Section):
+    """`algorithm`: advantages, KL in the reward, the group filter and off-policy correction."""
+
     adv_estimator: str = "grpo"
     """`grpo`, `gae`, another of [these](algorithm.md#the-update), or your own as `file.py:function`."""
     gdpo_reward_keys: list[str] | None = None

@@ -14,6 +14,8 @@ from verl_ext.config.schema.base import UNSET, Auto, Names, Section
 
 
 class Transform(Section):
+    """`data.transform`: a function of the user's that rewrites each row."""
+
     path: str | None = None
     """Python file, or `pkg://module`, with a function that takes a row and returns a row."""
     name: str = "transform"
@@ -21,6 +23,8 @@ class Transform(Section):
 
 
 class Curriculum(Section):
+    """`data.curriculum`: drawing prompts less often while they teach nothing."""
+
     enable: bool = False
     """Draw prompts less often while the filter keeps dropping their groups."""
     decay: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -30,6 +34,8 @@ class Curriculum(Section):
 
 
 class Data(Section):
+    """`data`: the files, how their rows become prompts, and the batch and length limits."""
+
     train_files: Names = []
     """Paths, folders, globs or fsspec URLs of parquet, Arrow, JSONL, JSON, CSV, TSV or Excel files."""
     val_files: Names = []

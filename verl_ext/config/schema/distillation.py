@@ -8,6 +8,8 @@ from verl_ext.config.schema.base import Section
 
 
 class Teacher(Section):
+    """One entry of `distillation.teacher_models`."""
+
     model_path: str | None = None
     key: str | None = None
     # verl serves a teacher apart, and these say how.
@@ -16,6 +18,8 @@ class Teacher(Section):
 
 
 class DistillationLoss(Section):
+    """`distillation.distillation_loss`: how the policy is pulled towards its teacher."""
+
     loss_mode: Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "forward_kl_topk"] = "k3"
     """An estimator of KL to the teacher at the sampled token, or `forward_kl_topk` over the teacher's likeliest."""
     topk: PositiveInt | None = 32
@@ -39,6 +43,8 @@ class DistillationLoss(Section):
 
 
 class Distillation(Section):
+    """`distillation`: on-policy distillation from frozen teachers."""
+
     enabled: bool = False
     """Train towards frozen teachers on the tokens that the policy samples."""
     teacher_models: dict[str, Teacher] = {}

@@ -14,11 +14,15 @@ from verl_ext.config.schema.base import UNSET, Auto, Fraction, KlEstimator, Prec
 
 
 class LoraOptions(Section):
+    """`actor_rollout_ref.model.lora`: how adapters reach vLLM."""
+
     merge: bool = False
     """Give vLLM whole weights with the adapters added in, not the adapters. The torch engine always merges."""
 
 
 class Model(Section):
+    """`actor_rollout_ref.model`: the policy, and its LoRA adapters."""
+
     path: Auto[str] = UNSET
     """Hugging Face model: a hub name or a folder. A LoRA adapter's folder stands for its base and that adapter."""
     trust_remote_code: bool = False
@@ -56,6 +60,8 @@ class Model(Section):
 
 
 class Optim(Section):
+    """`actor_rollout_ref.actor.optim`: AdamW and the learning-rate schedule."""
+
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     weight_decay: NonNegativeFloat = 0.1
@@ -77,6 +83,8 @@ class Optim(Section):
 
 
 class Fsdp(Section):
+    """`actor_rollout_ref.actor.fsdp_config`: precision, sharding and offloading."""
+
     dtype: Precision = "auto"
     """Compute precision. Auto: bfloat16 on GPUs, float32 on CPU."""
     model_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -90,6 +98,8 @@ class Fsdp(Section):
 
 
 class PolicyLoss(Section):
+    """`actor_rollout_ref.actor.policy_loss`: the choice of loss, and the options of the covariance losses."""
+
     loss_mode: str = "vanilla"
     """`vanilla`, another of [these](algorithm.md#the-update), or your own as `file.py:function`."""
     clip_cov_ratio: Annotated[float, Field(gt=0, le=1)] = 0.0002
@@ -97,7 +107,7 @@ class PolicyLoss(Section):
     clip_cov_lb: float = 1.0
     """They are drawn from those whose covariance of advantage and log-prob is above this."""
     clip_cov_ub: float = 5.0
-    """And below this."""
+    """The upper bound of that covariance."""
     kl_cov_ratio: Annotated[float, Field(gt=0, le=1)] = 0.0002
     """The share with the largest covariance, which `kl_cov` holds near the old policy."""
     ppo_kl_coef: NonNegativeFloat = 0.1
@@ -105,17 +115,21 @@ class PolicyLoss(Section):
 
 
 class ActorCheckpoint(Section):
+    """`actor_rollout_ref.actor.checkpoint`: what a checkpoint holds."""
+
     save_contents: list[Literal["model", "optimizer", "extra", "hf_model"]] = ["model", "optimizer", "extra"]
     """Add `hf_model` for a Hugging Face folder in every checkpoint, not only the last."""
 
 
 class Actor(Section):
+    """`actor_rollout_ref.actor`: the policy's update, from batch sizes to the terms of the loss."""
+
     ppo_mini_batch_size: Auto[PositiveInt] = 32
     """Prompts (whole groups) an update, at most the batch. Null: the whole batch."""
     ppo_epochs: PositiveInt = 1
     """Passes over each batch."""
     shuffle: bool = False
-    """Deal groups to mini-batches at random in each pass, not in draw order."""
+    """Assign groups to mini-batches at random in each pass, not in draw order."""
     ppo_max_token_len_per_gpu: Auto[PositiveInt] = UNSET
     """Tokens a micro-batch, a shared prefix counted once. Null: 16,384 on GPUs; on CPU, the prompt limit + 512."""
     ppo_micro_batch_size_per_gpu: PositiveInt | None = None
@@ -133,7 +147,7 @@ class Actor(Section):
     tau_pos: PositiveFloat = 1.0
     """The steepness of `sapo`'s gate for positive advantages."""
     tau_neg: PositiveFloat = 1.05
-    """And for the others."""
+    """The steepness for the other advantages."""
     policy_loss: PolicyLoss = PolicyLoss()
     loss_agg_mode: Literal[
         "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -157,16 +171,22 @@ class Actor(Section):
 
 
 class RefFsdp(Section):
+    """`actor_rollout_ref.ref.fsdp_config`: where the reference waits between passes."""
+
     param_offload: bool = False
     """Keep the reference in host memory between its passes (GPUs)."""
 
 
 class RefModel(Section):
+    """`actor_rollout_ref.ref.model`: a reference other than the first policy."""
+
     path: str | None = None
     """Another model with the policy's tokens. Null: the policy as the run began."""
 
 
 class Ref(Section):
+    """`actor_rollout_ref.ref`: the reference model for KL."""
+
     model: RefModel = RefModel()
     update_freq: NonNegativeInt = 0
     """Blend the policy into the reference every so many steps; 0 keeps it frozen."""
@@ -178,11 +198,15 @@ class Ref(Section):
 
 
 class CriticModel(Section):
+    """`critic.model`: the critic's weights."""
+
     path: str | None = None
     """The critic's backbone. Null: the policy's."""
 
 
 class CriticOptim(Optim):
+    """`critic.optim`: the actor's optimizer keys, with the critic's defaults."""
+
     lr: NonNegativeFloat = 1e-5
     """AdamW's peak learning rate."""
     weight_decay: NonNegativeFloat = 0.01

@@ -13,6 +13,8 @@ from verl_ext.config.schema.base import UNSET, Auto, Names, Precision, Section
 
 
 class RewardFunction(Section):
+    """`reward.custom_reward_function`, or one entry of `reward.functions`."""
+
     path: str | None = None
     """Python file, or `pkg://module`. Null: the built-in scorer of each row's data source."""
     name: str = "compute_score"
@@ -28,6 +30,8 @@ class RewardFunction(Section):
 
 
 class RewardModelServing(Section):
+    """`reward.reward_model.rollout`: how the reward model runs."""
+
     dtype: Precision = "auto"
     """Auto: bfloat16 on GPUs, float32 on CPU."""
     max_model_len: PositiveInt | None = None
@@ -41,6 +45,8 @@ class RewardModelServing(Section):
 
 
 class RewardModel(Section):
+    """`reward.reward_model`: a classifier that scores answers."""
+
     enable: bool = False
     """Score with a Hugging Face sequence-classification model."""
     model_path: str | None = None
@@ -57,6 +63,8 @@ class RewardModel(Section):
 
 
 class OverlongBuffer(Section):
+    """`reward.reward_kwargs.overlong_buffer_cfg`: DAPO's overlong shaping."""
+
     enable: bool = False
     """Penalise answers that come near the length limit."""
     len: NonNegativeInt = 0
@@ -68,12 +76,16 @@ class OverlongBuffer(Section):
 
 
 class RewardKwargs(Section):
+    """`reward.reward_kwargs`: overlong shaping and its length limit."""
+
     overlong_buffer_cfg: OverlongBuffer = OverlongBuffer()
     max_resp_len: Auto[PositiveInt] = UNSET
     """The limit of overlong shaping. Null: `data.max_response_length`."""
 
 
 class Reward(Section):
+    """`reward`: what scores an answer, and how scoring runs."""
+
     custom_reward_function: RewardFunction = RewardFunction()
     functions: dict[str, RewardFunction] = {}
     """Several rewards by name, each with the keys of `custom_reward_function`; logged apart."""

@@ -14,6 +14,8 @@ from verl_ext.config.schema.base import UNSET, Auto, Fraction, Names, Precision,
 
 
 class ValSampling(Section):
+    """`actor_rollout_ref.rollout.val_kwargs`: how validation samples."""
+
     n: PositiveInt = 1
     """Answers a validation prompt."""
     temperature: NonNegativeFloat = 0.0
@@ -27,11 +29,15 @@ class ValSampling(Section):
 
 
 class EngineKwargs(Section):
+    """`actor_rollout_ref.rollout.engine_kwargs`: arguments that go to the engine unchecked."""
+
     vllm: dict[str, Any] = {}
     """Further arguments of vLLM's engine."""
 
 
 class MultiTurn(Section):
+    """`actor_rollout_ref.rollout.multi_turn`: tools, and the limits on turns and calls."""
+
     function_tool_path: str | None = None
     """Python file, or `pkg://module`, whose public functions are tools; or only those under `@function_tool`."""
     tool_config_path: str | None = None
@@ -55,6 +61,8 @@ class MultiTurn(Section):
 
 
 class Agent(Section):
+    """`actor_rollout_ref.rollout.agent`: episode functions and environments, and how their code runs."""
+
     function: str | None = None
     """An episode function, `async def play(task, chat)`, as `file.py:name`."""
     environment: str | None = None
@@ -74,6 +82,8 @@ class Agent(Section):
 
 
 class Rollout(Section):
+    """`actor_rollout_ref.rollout`: sampling, and the engines that do it."""
+
     name: Literal["auto", "vllm", "torch"] = "auto"
     """The engine. Auto: vLLM on GPUs, else torch."""
     n: PositiveInt = 16

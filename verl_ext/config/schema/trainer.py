@@ -17,10 +17,12 @@ from verl_ext.config.schema.base import UNSET, Auto, Names, Section
 
 
 class Trainer(Section):
+    """`trainer`: the length, schedule and placement of the run, its validation, checkpoints and logging."""
+
     project_name: str = "verl-ext"
     """Names the run, in its folder and in loggers."""
     experiment_name: str = "dapo"
-    """Likewise."""
+    """Names the run within its project."""
     default_local_dir: Auto[str] = UNSET
     """The run folder. Null: `checkpoints/<project_name>/<experiment_name>`."""
     total_training_steps: PositiveInt | None = None
@@ -121,18 +123,26 @@ class Trainer(Section):
 
 
 class StorageUnits(Section):
+    """`transfer_queue.backend.SimpleStorage`: the queue's storage actors."""
+
     num_data_storage_units: PositiveInt | None = None
     """TransferQueue's storage actors. Null: one a node."""
 
 
 class QueueBackend(Section):
+    """`transfer_queue.backend`: the queue's storage."""
+
     SimpleStorage: StorageUnits = StorageUnits()
 
 
 class TransferQueue(Section):
+    """`transfer_queue`: the queue that carries episodes to the learners."""
+
     backend: QueueBackend = QueueBackend()
 
 
 class RayKwargs(Section):
+    """`ray_kwargs`: how Ray is started or joined."""
+
     ray_init: dict[str, Any] = {}
     """Arguments of `ray.init`. With `address`, or `RAY_ADDRESS`, the run joins that cluster."""
