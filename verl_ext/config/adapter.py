@@ -36,9 +36,7 @@ def adapter_settings(model_path: str | None, adapter_path: str | None) -> dict[s
         return {}
     stored = _read(adapter)
     unusual = [] if stored.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS else ["init_lora_weights"]
-    unusual += [
-        name for name in adapter_config if stored[name] and (name in _BEYOND_PLAIN_LORA or _VARIANT.fullmatch(name))
-    ]
+    unusual += [name for name in stored if stored[name] and (name in _BEYOND_PLAIN_LORA or _VARIANT.fullmatch(name))]
     unusual += [name for name, plain in (("peft_type", "LORA"), ("bias", "none")) if stored.get(name, plain) != plain]
     if unusual:
         raise UserError(
