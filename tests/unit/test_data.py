@@ -10,7 +10,7 @@ from tests.data_files import CLEAN, TOKENIZER, loader, pairs, plan_for, prompts,
 from tests.tiny import save_tiny, tiny_tokenizer
 from verl_ext.core.errors import UserError
 from verl_ext.data.order import Order
-from verl_ext.data.readers.addition import addition_table
+from verl_ext.data.sources.addition import Addition
 from verl_ext.data.stream import open_data
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 
@@ -121,7 +121,7 @@ def test_addition_never_trains_on_a_validation_pair():
         a, b = map(int, re.fullmatch(r"What is (\d\d) \+ (\d\d)\?", text).groups())
         assert truth == str(a + b)
         held_out |= {text, f"What is {b} + {a}?"}
-    training = addition_table(files["train_files"]).arrow["prompt"].to_pylist()
+    training = Addition(files["train_files"], validation=False).table.arrow["prompt"].to_pylist()
     assert not held_out & {turns[0]["content"] for turns in training}
     assert (len(held_out), len(data.train), data.warnings) == (256, 8100 - 256, [])
     assert data.train.data_sources == {"addition"}

@@ -1,184 +1,119 @@
-"""Checks every row at start-up. Arrow sorts the rows of a sound batch into kinds, and Python reads one of each."""
+"""Checks every row at start-up, with the same functions that read a row when it is drawn.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+Each check reads only the first row of each shape (see `distinct.py`), which keeps a million rows fast. No rule is
+written for Arrow: a check only says which texts its outcome can depend on.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import BadRow, decoded, fold, is_blank, readable
+from verl_ext.data.distinct import Shape, first_rows, row_codes
 from verl_ext.data.media import is_media_name
-from verl_ext.data.messages import SPELLED_OUT, as_messages, conversation_in, role_of
+from verl_ext.data.messages import ROLE_KEYS, STARTS_LIKE_AN_OBJECT, as_messages, conversation_in
 from verl_ext.data.roles import ColumnRoles
-from verl_ext.data.table import BATCH_ROWS, Table, is_filled, is_list, is_text, matches, turns_of
+from verl_ext.data.table import BATCH_ROWS, BLANKS, Table, contains
 from verl_ext.data.template_variables import gives_variables, row_variables
-from verl_ext.data.truths import FINAL_MARK, FINAL_NUMBER, HOLDERS, TIER_OF_PLACE, has_final_mark
+from verl_ext.data.truths import FINAL_NUMBER, HOLDERS, TIER_OF_PLACE, has_final_mark
 
-# The plainest conversations in JSON: text turns of known roles, the last of them the user's.
-_CONTENT = r'"content": ?"(?:\\n| )*[!#-\[\]-~\pL](?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
-_TURN = rf'\{{(?:"role": ?"ROLE", ?{_CONTENT}|{_CONTENT}, ?"role": ?"ROLE")\}}'
-PLAIN_JSON = rf"^\[(?:{_TURN.replace('ROLE', '(?:system|user|assistant)')}, ?)*{_TURN.replace('ROLE', 'user')}\]$"
-
-
-Picks = Sequence[int] | np.ndarray | None
-"""Rows of a batch in which `read` finds all that it would find in the others. None: every row must be read."""
+_JSON_CONTENT = r'"content": ?"(?:\\n| )*[!#-\[\]-~\pL](?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+"""A message's content in JSON text, if it is a valid string and not blank."""
 
 
 class Finding(NamedTuple):
-    remark: str | None = None
-    """For the user."""
+    """What a check learns from a sound row."""
+
+    note: str | None = None
+    """A remark for the user."""
     kind: Hashable = None
-    """The same for rows that a chat template treats alike."""
+    """Equal for rows that a chat template treats alike, so that trying one of them is enough."""
 
 
 class Check(NamedTuple):
+    """A test of some columns of every row."""
+
     columns: list[str]
-    pick: Callable[..., Picks]
-    """Gets a batch of each column."""
     read: Callable[..., Finding | None]
-    """Gets a value of each column. Raises BadRow."""
+    """Gets a row's value in each column. Raises `BadRow` if they are faulty."""
+    shape: Shape | None
+    """All that the outcome of `read` depends on. None means the whole values."""
 
 
 def check_table(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> list[int]:
-    """Refuse the first faulty cell, and return a row of each kind. `notes` gets each remark with its first place."""
+    """Refuse the first faulty cell, and return one row of each kind. `notes` gets each note with its first place."""
     kinds: dict[Hashable, int] = {}
-    for columns, pick, read in _checks(roles, table.arrow.column_names):
+    for columns, read, shape in _checks(roles, table.columns):
         for number, batch in enumerate(zip(*map(table.batches, columns), strict=True)):
-            picks = None if table.encoded else pick(*batch)
-            values = (table.values(cells if picks is None else cells.take(picks)) for cells in batch)
-            for offset, *row in zip(range(len(batch[0])) if picks is None else picks, *values, strict=True):
-                index = number * BATCH_ROWS + int(offset)
+            offsets = first_rows(row_codes(list(batch), shape))
+            values = (table.batch_values(column, number, offsets) for column in columns)
+            for index, *row in zip((number * BATCH_ROWS + offsets).tolist(), *values, strict=True):
                 try:
                     finding = read(*row)
                 except BadRow as error:
                     raise UserError(f"{table.where(index)}: {error}") from None
                 if finding:
                     kinds.setdefault(finding.kind, index)
-                    if finding.remark and finding.remark not in notes:
-                        notes[finding.remark] = table.where(index)
+                    if finding.note and finding.note not in notes:
+                        notes[finding.note] = table.where(index)
     return sorted(set(kinds.values()))
 
 
 def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
     for column in filter(is_media_name, columns):
-        yield Check([column], _first_if(_is_empty), partial(roles.check_media, column))
+        yield Check([column], partial(roles.check_media, column), None)
     for name, column in roles.fields.items():
         if name == "prompt":
-            yield Check([column], _pick_prompts, partial(_read_prompt, column, roles.settings.continue_final_message))
+            yield Check([column], partial(_read_prompt, column, roles.settings.continue_final_message), Shape(_significant_in_prompt))
         else:
-            yield Check([column], _first_if(_has_values), partial(_read_template_cell, roles, column))
+            yield Check([column], partial(_read_template_cell, roles, column), Shape())
     if roles.system:
-        yield Check([roles.system], _pick_systems, partial(_read_system, roles.system))
+        yield Check([roles.system], partial(_read_system, roles.system), Shape())
     if variables := list(filter(gives_variables, columns)):
-        yield Check(variables, _pick_distinct, partial(_read_variables, variables))
+        yield Check(variables, partial(_read_variables, variables), None)
     places = (*TIER_OF_PLACE, *HOLDERS) if roles.searches_truth else ()
     if answers := [column for column in columns if column == roles.answer or fold(column) in places]:
-        yield Check(answers, partial(_pick_answers, roles, answers), partial(_read_answer, roles, answers))
+        yield Check(answers, partial(_read_answer, roles, answers), _answer_shape(roles, answers))
     if roles.extra:
-        yield Check([roles.extra], _first_if(_holds_objects), partial(_read_extra, roles, roles.extra))
+        whole_texts = Shape(lambda _, texts: texts, reads_field=lambda _: False)
+        yield Check([roles.extra], partial(_read_extra, roles, roles.extra), whole_texts)
 
 
-def _first_if(is_sound: Callable[[pa.Array], bool]) -> Callable[[pa.Array], Picks]:
-    return lambda cells: [0] if is_sound(cells) else None
+def _significant_in_prompt(field: str | None, texts: pa.Array) -> pa.Array | None:
+    """A conversation that is saved as text counts without its contents. In a message, only a few fields count."""
+    if field is None:
+        spelled_out = pc.if_else(contains(texts, STARTS_LIKE_AN_OBJECT), texts, None)
+        return pc.replace_substring_regex(spelled_out, _JSON_CONTENT, '"content":"x"')
+    return texts if fold(field) in (*ROLE_KEYS, "type", "tool_calls") or is_media_name(field) else None
 
 
-def _first_of_each(kinds: np.ndarray) -> np.ndarray:
-    return np.sort(np.unique(kinds, return_index=True)[1])
+def _answer_shape(roles: ColumnRoles, columns: list[str]) -> Shape:
+    path = fold(roles.answer_field or "")
+    names = {path, *(place.rpartition(".")[2] for place in TIER_OF_PLACE)}
+    may_be_objects = bool(path) or any(fold(column) in HOLDERS for column in columns)
 
+    def significant(field: str | None, texts: pa.Array) -> pa.Array | None:
+        if field is not None:  # a dotted data.answer_key may lead through an object that is saved as text
+            return texts if "." in path and not path.endswith(fold(field)) else None
+        counts = contains(texts, "####")
+        if counts.any():
+            counts &= ~contains(texts, FINAL_NUMBER)
+        if may_be_objects:
+            counts |= contains(texts, rf"^[{BLANKS}]*(?:\{{|\[[{BLANKS}]*[\](]|null)")
+        return pc.if_else(counts, texts, None)
 
-def _is_empty(cells: pa.Array) -> bool:
-    return cells.null_count == len(cells) or (is_list(cells.type) and not len(cells.flatten()))
-
-
-def _has_values(cells: pa.Array) -> bool:
-    if is_list(cells.type):
-        return pc.min(pc.list_value_length(cells).fill_null(0)).as_py() > 0 and _has_values(cells.flatten())
-    return is_filled(cells) or (pa.types.is_integer(cells.type) and not cells.null_count)
-
-
-def _holds_objects(cells: pa.Array) -> bool:
-    return pa.types.is_struct(cells.type) or _is_empty(cells) or matches(cells, r"(?s)^\{.*\}$") == len(cells)
-
-
-def _are_given(cells: pa.Array) -> np.ndarray:
-    if is_text(cells.type):
-        return pc.match_substring_regex(cells, r"\S").fill_null(False).to_numpy(zero_copy_only=False)
-    return ~cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-
-
-def _are_calls(cells: pa.Array) -> np.ndarray:
-    return pc.list_value_length(cells).fill_null(0).to_numpy() > 0 if is_list(cells.type) else _are_given(cells)
-
-
-def _pick_prompts(cells: pa.Array) -> Picks:
-    """One for each sequence of roles."""
-    if turns := turns_of(cells):
-        fields = cells.type.value_type.names
-        if any(map(is_media_name, fields)) or "assistant" in map(role_of, turns.last_roles):
-            return None
-        roles = pc.struct_field(cells.flatten(), "role").cast(pa.string())
-        if "tool_calls" in fields:
-            roles = pc.if_else(_are_calls(pc.struct_field(cells.flatten(), "tool_calls")), "calls", roles)
-        return _pick_distinct(pc.binary_join(pa.LargeListArray.from_arrays(turns.contents.offsets, roles), " "))
-    if not matches(cells, SPELLED_OUT):
-        return [0] if is_filled(cells) else None
-    if matches(cells, PLAIN_JSON) < len(cells):
-        return None
-    return _pick_distinct(pc.replace_substring_regex(cells, _CONTENT, ""))
-
-
-def _pick_systems(cells: pa.Array) -> Picks:
-    return _first_of_each(_are_given(cells)) if is_text(cells.type) else None
-
-
-def _pick_distinct(*batch: pa.Array) -> Picks:
-    kinds, pending = np.zeros(len(batch[0]), np.int64), list(batch)
-    while pending:
-        if pa.types.is_struct((cells := pending.pop()).type):
-            pending += cells.flatten()
-        elif pa.types.is_nested(cells.type):
-            return None
-        elif cells.null_count < len(cells):
-            codes = cells.dictionary_encode().indices.fill_null(-1).to_numpy() + 1
-            kinds = np.unique(kinds * (len(cells) + 1) + codes, return_inverse=True)[1]
-    return _first_of_each(kinds)
-
-
-def _pick_answers(roles: ColumnRoles, columns: list[str], *batch: pa.Array) -> Picks:
-    if roles.answer and _is_sound_answer(roles, batch[columns.index(roles.answer)]):
-        return [0]
-    if not roles.searches_truth:
-        return None
-    places = []
-    for column, cells in zip(columns, batch, strict=True):
-        if fold(column) not in HOLDERS:
-            places.append(cells)
-        elif pa.types.is_struct(cells.type):
-            fields = zip(cells.type.names, cells.flatten(), strict=True)
-            places += [child for name, child in fields if fold(f"{column}.{name}") in TIER_OF_PLACE]
-        elif not _is_empty(cells):  # objects saved as text
-            return None
-    kinds = np.zeros(len(batch[0]), np.int64)  # a bit for each place that the row fills
-    for cells in places:
-        kinds = kinds * 2 + _are_given(cells)
-    return _first_of_each(kinds)
-
-
-def _is_sound_answer(roles: ColumnRoles, cells: pa.Array) -> bool:
-    if not (field := roles.answer_field):
-        marked = matches(cells, "####") and matches(cells, FINAL_MARK)
-        return _has_values(cells) and (not marked or marked == matches(cells, FINAL_NUMBER))
-    return pa.types.is_struct(cells.type) and field in cells.type.names and _has_values(pc.struct_field(cells, field))
+    return Shape(significant, lambda field: "." in path or fold(field) in names)
 
 
 def _read_prompt(column: str, prefills: bool, value: Any) -> Finding:
     conversation = conversation_in(value := decoded(value))
     messages = as_messages(conversation, column, prefills)
-    remark = None if conversation is value else f"'{column}' is a conversation saved as text, and is read as messages."
-    return Finding(remark, tuple((message["role"], bool(message.get("tool_calls"))) for message in messages))
+    note = None if conversation is value else f"'{column}' is a conversation saved as text, and is read as messages."
+    return Finding(note, tuple((message["role"], bool(message.get("tool_calls"))) for message in messages))
 
 
 def _read_template_cell(roles: ColumnRoles, column: str, value: Any) -> Finding | None:
@@ -194,8 +129,8 @@ def _read_system(column: str, value: Any) -> Finding:
 def _read_variables(columns: list[str], *values: Any) -> Finding | None:
     if not (variables := row_variables(dict(zip(columns, values, strict=True)))):
         return None
-    remark = f"the chat template gets the variables in {' and '.join(map(repr, columns))}."
-    return Finding(remark, ("variables", hash(repr(variables))))
+    note = f"the chat template gets the variables in {' and '.join(map(repr, columns))}."
+    return Finding(note, ("variables", hash(repr(variables))))
 
 
 def _read_answer(roles: ColumnRoles, columns: list[str], *values: Any) -> Finding | None:

@@ -1,10 +1,12 @@
-"""A hash of what a table says, which does not depend on how it was written."""
+"""Hashes the content of a table, so that the hash does not depend on how its file was written.
+
+Released checkpoints hold these hashes, so the bytes that are hashed must not change.
+"""
 
 import hashlib
 import json
 import pprint
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,45 +14,68 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.data.cells import unpacked
+from verl_ext.data.json_table import JsonCells, JsonTable
 from verl_ext.data.messages import SPELLED_OUT, conversation_in
 from verl_ext.data.roles import ColumnRoles
-from verl_ext.data.table import Table, is_list, is_text, matches
+from verl_ext.data.table import Table, count_matches, is_list, is_text, members_of
+
+Parser = Callable[[Any], Any]
+"""Turns text that spells an object into that object, and returns any other value unchanged."""
 
 
 def table_digest(table: Table, roles: ColumnRoles | None) -> bytes:
-    """With roles, the objects that it reads out of text count as objects. A transform would see their spelling."""
-    readers: dict[str | None, Callable[[Any], Any]] = {}
+    """Hash a table.
+
+    With `roles`, an object that is saved as text and that the run parses counts as that object, however it is spelled.
+    Pass None if the rows go to a transform, which sees the spelling.
+    """
+    parsers: dict[str | None, Parser] = {}
     if roles:
-        readers = {roles.extra: unpacked, roles.answer if roles.answer_field else None: unpacked}
-        readers = {column: read for column, read in readers.items() if column not in roles.shown}
-        readers[roles.fields.get("prompt")] = conversation_in
-
-    def pieces(column: str, cells: pa.Array) -> Iterator[Any]:
-        read = readers.get(column)
-        has_objects = matches(cells, r'^("\s*)?[\[{]') if table.encoded else read and matches(cells, SPELLED_OUT)
-        if not has_objects:
-            return content(cells, sort_fields=True)
-        values = table.values(cells)
-        if read and not table.encoded:
-            with suppress(ValueError, TypeError, RecursionError):  # one call for the batch is several times quicker
-                values, read = json.loads(f"[{','.join(values)}]"), None
-        return iter([_valid(cells), _canonical(list(map(read, values)) if read else values)])
-
-    return hash_columns(table, pieces)
+        parsers = {roles.extra: unpacked, roles.answer if roles.answer_field else None: unpacked}
+        parsers = {column: parse for column, parse in parsers.items() if column not in roles.shown}
+        parsers[roles.fields.get("prompt")] = conversation_in
+    if isinstance(table, JsonTable):
+        return _hash_batches(table.cells, lambda column, cells: _json_pieces(cells, parsers.get(column)))
+    return hash_columns(table, lambda column, cells: _arrow_pieces(cells, parsers.get(column)))
 
 
-def hash_columns(table: Table, pieces: Callable[[str, pa.Array], Iterator[Any]]) -> bytes:
+def hash_columns(table: Table, pieces: Callable[[str, pa.Array], Iterable[Any]]) -> bytes:
+    """Hash the bytes that `pieces` gives for each batch of each column."""
+    return _hash_batches({column: table.batches(column) for column in table.columns}, pieces)
+
+
+def _hash_batches(columns: Mapping[str, Iterable[Any]], pieces: Callable[[str, Any], Iterable[Any]]) -> bytes:
     digest = hashlib.sha256()
-    for column in sorted(table.arrow.column_names):
+    for column in sorted(columns):
         digest.update(column.encode())
-        for cells in table.batches(column):
+        for cells in columns[column]:
             for piece in pieces(column, cells):
                 digest.update(piece)
     return digest.digest()
 
 
+def _arrow_pieces(cells: pa.Array, parse: Parser | None) -> Iterable[Any]:
+    if not (parse and count_matches(cells, SPELLED_OUT)):
+        return content(cells, sort_fields=True)
+    texts = cells.to_pylist()
+    try:
+        values = json.loads(f"[{','.join(texts)}]")  # one call for the batch is several times faster
+    except (ValueError, TypeError, RecursionError):
+        values = list(map(parse, texts))
+    return [_valid(cells), _canonical(values)]
+
+
+def _json_pieces(cells: JsonCells, parse: Parser | None) -> Iterable[Any]:
+    if not isinstance(cells.canonical, bytes):
+        return content(cells.canonical, sort_fields=True)
+    may_hold_text = any(not pa.types.is_nested(member.type) for member in members_of(cells.typed))
+    if parse and may_hold_text:
+        return [cells.present.tobytes(), _canonical(list(map(parse, json.loads(cells.canonical))))]
+    return [cells.present.tobytes(), cells.canonical]
+
+
 def content(cells: pa.Array, sort_fields: bool) -> Iterator[Any]:
-    """Bytes that follow from the values alone; Arrow's own buffers also hold padding and offsets."""
+    """Yield bytes that depend only on the values. Arrow's buffers would not do: they hold padding and offsets too."""
     yield _valid(cells)
     cells = cells.drop_null() if cells.null_count else cells
     if not len(cells):
@@ -88,5 +113,5 @@ def _canonical(values: list[Any]) -> bytes:
 
 
 def _spelled(value: Any) -> str:
-    """A set's own order changes from one process to the next."""
+    """Write a value that JSON lacks. A set is sorted, since its order changes from one process to the next."""
     return repr(sorted(map(repr, value)) if isinstance(value, set) else value)

@@ -5,6 +5,7 @@ from typing import Any
 
 from verl_ext.data.cells import BadRow, as_text, fold, readable, unpacked, without_nulls
 from verl_ext.data.media import TEXT_ONLY, refuse_media
+from verl_ext.data.table import BLANKS
 
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -14,7 +15,9 @@ ROLES = {
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
 SPELLED_OUT = r"""^\s*(?:\[\s*)?\{\s*['"]"""
-"""How a conversation starts that was saved as text. Arrow and Python both read this pattern."""
+"""How a conversation starts that was saved as text. The fingerprint uses this pattern too, so it must not change."""
+STARTS_LIKE_AN_OBJECT = rf"^[{BLANKS}]*(?:\[[{BLANKS}]*)?\{{"
+"""A pattern for Arrow that finds at least every text that Python takes for a conversation."""
 SURELY_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 

@@ -6,13 +6,14 @@ Rows with equal text are copies of one question, and the text's size bounds the 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.messages import as_messages
+from verl_ext.data.messages import STARTS_LIKE_AN_OBJECT, as_messages
 from verl_ext.data.roles import ColumnRoles
-from verl_ext.data.table import BATCH_ROWS, Table, is_filled, turns_of
+from verl_ext.data.table import BATCH_ROWS, Table, contains, count_matches, is_list, is_text
 from verl_ext.data.template import labels, render
 
 SEPARATOR = "\x1e"
@@ -35,15 +36,21 @@ class ShownColumn(NamedTuple):
 def column_texts(table: Table, column: ShownColumn) -> Iterator[pa.Array]:
     """Yield the text of each cell, in batches."""
     for number, cells in enumerate(table.batches(column.name)):
-        texts = None if table.encoded else plain_texts(cells, column)
+        texts, offsets = plain_texts(cells, column), np.arange(len(cells))
+        if texts is not None and table.encoded:
+            offsets = offsets[_needs_parsing(cells, texts, column)]
+        elif texts is not None:
+            offsets = offsets[:0]
+        parsed = []
+        for offset, value in zip(offsets.tolist(), table.batch_values(column.name, number, offsets), strict=True):
+            try:
+                parsed.append(_cell_text(value, column).encode())
+            except UnicodeEncodeError as error:
+                raise UserError(f"{table.where(number * BATCH_ROWS + offset)}: {error}") from None
         if texts is None:
-            encoded = []
-            for index, value in enumerate(table.values(cells), number * BATCH_ROWS):
-                try:
-                    encoded.append(_cell_text(value, column).encode())
-                except UnicodeEncodeError as error:
-                    raise UserError(f"{table.where(index)}: {error}") from None
-            texts = pa.array(encoded, pa.large_string())
+            texts = pa.array(parsed, pa.large_string())
+        elif parsed:
+            texts = pc.replace_with_mask(texts, np.isin(np.arange(len(cells)), offsets), pa.array(parsed, texts.type))
         yield texts
 
 
@@ -68,11 +75,35 @@ def question_texts(
 
 def plain_texts(cells: pa.Array, column: ShownColumn) -> pa.Array | None:
     """Return the texts of a batch of plain strings or plain conversations, and None for any other batch."""
-    if not column.label and is_filled(cells):
-        return cells.cast(pa.large_string())
-    if (turns := turns_of(cells)) and "assistant" not in turns.last_roles:
-        return pc.binary_join(turns.contents, ARROW_SEPARATOR)
-    return None
+    if is_text(cells.type):
+        return cells.cast(pa.large_string()) if not column.label and _is_filled(cells) else None
+    if not (is_list(cells.type) and pa.types.is_struct(message := cells.type.value_type)):
+        return None
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    if not ({*message.names} >= {"role", "content"} and lengths.all()):
+        return None
+    roles, contents = (pc.struct_field(cells.flatten(), name) for name in ("role", "content"))
+    ends = lengths.cumsum()
+    if not (_is_filled(roles) and _is_filled(contents)) or "assistant" in roles.take(ends - 1).unique().to_pylist():
+        return None
+    contents = contents.cast(pa.large_string())
+    if len(contents) == len(cells):  # one message each, which needs no copy
+        return contents
+    return pc.binary_join(pa.LargeListArray.from_arrays(np.append(0, ends), contents), ARROW_SEPARATOR)
+
+
+def _is_filled(cells: pa.Array) -> bool:
+    return count_matches(cells, r"\S") == len(cells)
+
+
+def _needs_parsing(cells: pa.Array, texts: pa.Array, column: ShownColumn) -> np.ndarray:
+    """Say for each JSON cell whether `_cell_text` may give another text than `plain_texts` did.
+
+    Only JSON is compared in that cleaned form. Which rows are copies decides the held-out split, so this must stay.
+    """
+    if is_list(cells.type):
+        return np.full(len(cells), not column.is_prompt)
+    return contains(texts, rf"[\x00\xa0]|{STARTS_LIKE_AN_OBJECT}")
 
 
 def _cell_text(value: Any, column: ShownColumn) -> str:

@@ -1,4 +1,4 @@
-"""The rows of several files as one sequence, and what can be said of all of them without tokenising."""
+"""The rows of several sources as one sequence, and what can be learnt about all of them without tokenising."""
 
 import hashlib
 import re
@@ -16,62 +16,64 @@ import pyarrow.compute as pc
 from verl_ext.config.settings import DataSettings
 from verl_ext.data.cells import BadRow, is_blank
 from verl_ext.data.checks import check_table
-from verl_ext.data.columns import find_roles, headings
-from verl_ext.data.digest import table_digest
+from verl_ext.data.columns import find_roles
+from verl_ext.data.distinct import row_codes
 from verl_ext.data.questions import SEPARATOR, question_texts
-from verl_ext.data.readers.files import read_tables
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.sheets.review import reviewed
-from verl_ext.data.table import BATCH_ROWS, Table, matches
+from verl_ext.data.sources.base import TaskSource
+from verl_ext.data.table import BATCH_ROWS, Table, count_matches, members_of
 from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.template import placeholders
 from verl_ext.data.visibility import leak_warnings, may_be_needed, unseen_notes
 
-SLACK = 8
-"""Tokens allowed for what a tokenizer does at the seams between template and content."""
+TOKEN_SLACK = 8
+"""Extra tokens to allow for how a tokenizer treats the seams between a template and its content."""
 SAMPLES = 20
-"""Rows in which to look whether the prompt already holds another column's text."""
-MOST_VARIABLE_SETS = 64
-"""With more, the rows' variables hold text of their own and are no mere switches."""
+"""How many rows are searched to see whether the prompt already holds another column's text."""
+MAX_VARIABLE_SETS = 64
+"""If rows have more distinct sets of template variables, these are taken to hold free text rather than switches."""
 
 
 class Rows:
+    """All the training rows or all the validation rows, checked and numbered from 0 across their sources."""
+
     def __init__(
-        self, sources: list[Any], settings: DataSettings, builder: TaskBuilder, notes: list[str], warnings: list[str]
+        self,
+        sources: list[TaskSource],
+        settings: DataSettings,
+        builder: TaskBuilder,
+        notes: list[str],
+        warnings: list[str],
     ) -> None:
-        """Read the files and refuse faulty rows. What many shards have in common is said once, of the first."""
-        self.settings, self.builder = settings, builder
-        self.tables: list[Table] = []
+        """Refuse faulty rows. A note or warning that applies to many shards is given once, for the first."""
+        self.sources, self.settings, self.builder = sources, settings, builder
         self.roles: list[ColumnRoles] = []
         self.starts = [0]
+        """The number of each source's first row, and then the total."""
         self.one_of_each_kind: list[int] = []
-        """Rows that differ in their roles or in their variables, and so in what a chat template makes of them."""
+        """Rows that differ in their messages' roles or their variables, and so in how a chat template treats them."""
         noted: dict[str, str] = {}
         warned: dict[str, str] = {}
-        for table in read_tables(sources, headings(settings), notes):
-            table, roles = self._inspect(table, self.starts[-1], noted, warned)
-            self.tables.append(table)
-            self.roles.append(roles)
-            self.starts.append(self.starts[-1] + len(table))
+        for source in sources:
+            self.roles.append(self._inspect(source, self.starts[-1], noted, warned))
+            self.starts.append(self.starts[-1] + len(source))
         notes += [f"{place}: {text}" for text, place in noted.items()]
         warnings += [f"{place}: {text}" for text, place in warned.items()]
-        digests = (
-            table_digest(table, None if builder.code else roles)
-            for table, roles in zip(self.tables, self.roles, strict=True)
-        )
+        pairs = zip(sources, self.roles, strict=True)
+        digests = (source.fingerprint(None if builder.code else roles) for source, roles in pairs)
         self.digest = hashlib.sha256(b"".join(digests)).digest()
 
-    def _inspect(
-        self, table: Table, start: int, notes: dict[str, str], warnings: dict[str, str]
-    ) -> tuple[Table, ColumnRoles]:
-        transformed = self.builder.code is not None
-        first = self.builder.transform(table.row(0), 0, start, table.where(0))
-        columns = list(first) if transformed else table.arrow.column_names
+    def _inspect(self, source: TaskSource, start: int, notes: dict[str, str], warnings: dict[str, str]) -> ColumnRoles:
+        """Find the roles of a source's columns and check its rows. A spreadsheet loses its rows of totals here."""
+        table, transformed = source.table, self.builder.code is not None
+        first = self.builder.transform(source.row(0), 0, start, table.where(0))
+        columns = list(first) if transformed else table.columns
         roles = find_roles(self.settings, table.name, columns, lambda text: notes.setdefault(text, table.name))
-        table = reviewed(table, roles, notes)
+        source.table = table = reviewed(table, roles, notes)
         for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
-        if not transformed:  # a transform may mend what would be refused here
+        if not transformed:  # a transform may repair what would be refused here
             self.one_of_each_kind += [start + index for index in check_table(table, roles, notes)]
         samples = {
             column: [first] if transformed else list(islice(_filled_rows(table, column), SAMPLES))
@@ -80,94 +82,106 @@ class Rows:
         with suppress(BadRow):  # building the prompt reports it
             for text in unseen_notes(roles, samples):
                 notes.setdefault(text, table.name)
-        return table, roles
+        return roles
 
     def __len__(self) -> int:
         return self.starts[-1]
 
+    @property
+    def tables(self) -> list[Table]:
+        return [source.table for source in self.sources]
+
     def raw_row(self, row: int, draw: int = 0, epoch: int = 0) -> RawRow:
-        file = bisect_right(self.starts, row) - 1
-        table, index = self.tables[file], row - self.starts[file]
-        return RawRow(draw, epoch, row, table.where(index), table.row(index), self.roles[file])
+        number = bisect_right(self.starts, row) - 1
+        source, index = self.sources[number], row - self.starts[number]
+        return RawRow(draw, epoch, row, source.table.where(index), source.row(index), self.roles[number])
 
-    def texts(self) -> Iterator[tuple[ColumnRoles, pa.Array]]:
-        for table, roles in zip(self.tables, self.roles, strict=True):
-            for batch in question_texts(table, roles, self.builder.code is not None):
-                yield roles, batch
+    def are_examined(self, rows: np.ndarray) -> np.ndarray:
+        """Say for each row whether start-up reads it. It does not read the later rows of a large generator."""
+        numbers = np.searchsorted(self.starts, rows, side="right") - 1
+        return rows < np.add(self.starts[:-1], list(map(len, self.tables)))[numbers]
 
+    @cached_property
     def questions(self) -> pa.ChunkedArray:
-        """Return the text that each row puts into its prompt."""
-        return pa.chunked_array([batch for _, batch in self.texts()])
+        """The text that each row puts into its prompt. It is null for a row that start-up does not examine."""
+        batches: list[pa.Array] = []
+        for source, roles in zip(self.sources, self.roles, strict=True):
+            batches += question_texts(source.table, roles, self.builder.code is not None)
+            batches.append(pa.nulls(len(source) - len(source.table), pa.large_string()))
+        return pa.chunked_array(batches)
+
+    def forget_questions(self) -> None:
+        """Free the memory of `questions`, which only start-up needs."""
+        vars(self).pop("questions", None)
 
     @cached_property
     def token_bounds(self) -> np.ndarray:
-        """For each row, a length that its prompt cannot exceed: a token covers at least one byte."""
-        bounds, overheads = [], dict[int, int]()
-        for roles, texts in self.texts():
-            overhead = overheads[id(roles)] = overheads.get(id(roles)) or self._overhead(roles)
+        """For each examined row, a length in tokens that its prompt cannot exceed, since a token is at least a byte."""
+        bounds = []
+        for start, source, roles in zip(self.starts, self.sources, self.roles, strict=False):
+            texts = self.questions.slice(start, len(source))
             repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.fields))
-            parts = pc.count_substring(texts, SEPARATOR).to_numpy() + 1
-            bounds.append(pc.binary_length(texts).to_numpy() * repeats + parts * overhead)
+            sizes = pc.binary_length(texts).fill_null(0).to_numpy()
+            messages = pc.count_substring(texts, SEPARATOR).fill_null(0).to_numpy() + 1
+            bounds.append(sizes * repeats + messages * self._overhead(roles))
         return np.concatenate(bounds)
 
     def _overhead(self, roles: ColumnRoles) -> int:
-        """The most tokens that the templates add to a message."""
+        """Return the most tokens that the templates add to one message."""
         probe, limit = dict.fromkeys(roles.fields.values(), "x"), self.builder.settings.max_prompt_length
         try:
             messages, encode = roles.messages(probe), self.builder.template.encode
             prompts = [encode(messages, None, variables, limit)[1] for variables in [{}, *self.variable_sets]]
-        except BadRow:  # the template wants more than one plain turn, so only real rows can tell
+        except BadRow:  # the template needs more than one plain turn, so only real rows can tell
             return limit
-        return max(len(ids) if ids else limit for ids in prompts) + SLACK
+        return max(len(ids) if ids else limit for ids in prompts) + TOKEN_SLACK
 
     @cached_property
     def variable_sets(self) -> list[dict[str, Any]]:
-        """The different ones that rows give the chat template, up to one more than `MOST_VARIABLE_SETS`."""
+        """The distinct sets of variables that rows give the chat template, up to one more than `MAX_VARIABLE_SETS`."""
         found: list[dict[str, Any]] = []
         for row in self.one_of_each_kind or [0]:
             if (variables := self.builder.variables(self.raw_row(row))) and variables not in found:
                 found.append(variables)
-            if len(found) > MOST_VARIABLE_SETS:
+            if len(found) > MAX_VARIABLE_SETS:
                 break
         return found
 
     @property
     def have_more_than_text(self) -> bool:
-        """Whether tools, calls, thinking or variables may lengthen a prompt by more than `token_bounds` knows."""
-        if self.builder.settings.routing or len(self.variable_sets) > MOST_VARIABLE_SETS:
+        """True if tools, tool calls, thinking or variables may make a prompt longer than `token_bounds` says."""
+        if self.builder.settings.routing or len(self.variable_sets) > MAX_VARIABLE_SETS:
             return True
         return any(
-            "tools" in table.arrow.column_names or any(_has_fields(table, column) for column in roles.fields.values())
+            "tools" in table.columns or any(_has_text_beside_content(table, column) for column in roles.fields.values())
             for table, roles in zip(self.tables, self.roles, strict=True)
         )
 
-    def source_of_each(self) -> np.ndarray:
-        """As the files have it, before any transform."""
-        sources: list[Any] = []
-        for table, roles in zip(self.tables, self.roles, strict=True):
-            has_column = roles.source in table.arrow.column_names
-            sources += table.values(table.arrow[roles.source]) if has_column else [None] * len(table)
-        return np.array(list(map(self.roles[0].data_source, sources)), dtype=object)
-
-    def data_sources(self, rows: np.ndarray) -> set[str]:
-        found = set()
-        for table, roles, start in zip(self.tables, self.roles, self.starts, strict=False):
-            own = rows[(rows >= start) & (rows < start + len(table))] - start
-            if len(own) and roles.source in table.arrow.column_names:
-                found |= set(map(roles.data_source, table.values(table.arrow[roles.source].take(own).unique())))
-            elif len(own) and not roles.source:
-                found.add(roles.data_source(None))
-        return found
+    @cached_property
+    def data_sources(self) -> np.ndarray:
+        """The name of each row's data source, before any transform. None where only the transform can tell."""
+        parts = []
+        for source, roles in zip(self.sources, self.roles, strict=True):
+            if (column := roles.source) and column in source.table.columns:
+                for number, cells in enumerate(source.table.batches(column)):
+                    _, offsets, codes = np.unique(row_codes([cells]), return_index=True, return_inverse=True)
+                    names = map(roles.data_source, source.table.batch_values(column, number, offsets))
+                    parts.append(np.array(list(names), object)[codes])
+                parts.append(np.repeat(parts[-1][-1:], len(source) - len(source.table)))
+            else:
+                parts.append(np.repeat(np.array([None if column else roles.data_source(None)], object), len(source)))
+        return np.concatenate(parts)
 
 
 def _filled_rows(table: Table, column: str) -> Iterator[dict[str, Any]]:
     for number, cells in enumerate(table.batches(column)):
         if cells.null_count < len(cells):
-            values = enumerate(table.values(cells), number * BATCH_ROWS)
+            values = enumerate(table.batch_values(column, number), number * BATCH_ROWS)
             yield from (table.row(index) for index, value in values if not is_blank(value))
 
 
-def _has_fields(table: Table, column: str) -> bool:
-    """Whether messages have text outside their content. A field is in a struct's type, or a key in JSON text."""
-    key = r"""tool_calls|reasoning_content|thinking(?:\\?["']:|: (?:large_)?string)"""
-    return any(re.search(key, str(cells.type)) or matches(cells, key) for cells in table.batches(column))
+def _has_text_beside_content(table: Table, column: str) -> bool:
+    """Say whether messages have tool calls or thinking, as a field of their Arrow type or as a key in saved text."""
+    key = r"""tool_calls|reasoning_content|thinking(?:\\?["']:|: (?:(?:large_)?string|struct))"""
+    members = (member for cells in table.batches(column) for member in members_of(cells))
+    return any(re.search(key, str(member.type)) or count_matches(member, key) for member in members)

@@ -30,8 +30,9 @@ def select(
     if data.val_split and data.val_max_samples != 0:
         size = min(max(1, round(len(train) * data.val_split)), MAX_HELD_OUT)
         val = np.sort(permutation(len(train), derive_seed(data.seed, "split"))[:size])
-        texts = (questions or rows.questions)()
-        train = train[~occur_in(texts, texts_at(texts, val))]  # copies of a held-out question go too
+        texts = questions() if questions else rows.questions
+        leaves = np.isin(train, val) | occur_in(texts, texts_at(texts, val))  # copies of held-out questions go too
+        train = train[~leaves]
         if not len(train):
             raise UserError("Holding out validation rows leaves none to train on. Add rows, or set data.val_split=0.")
         copies = len(rows) - len(train) - size

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,14 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.data.casting import casting_warnings
-from verl_ext.data.columns import require_answer_key
+from verl_ext.data.columns import headings, require_answer_key
 from verl_ext.data.curriculum import Streaks
 from verl_ext.data.format_1 import format_1_rows
 from verl_ext.data.order import Mixture, Order
 from verl_ext.data.rows import Rows
 from verl_ext.data.selection import occur_in, select, texts_at
+from verl_ext.data.sources import open_sources
+from verl_ext.data.sources.base import SourceContext
 from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder, length_of
 from verl_ext.data.tokenizer import load_tokenizer
 
@@ -31,10 +33,11 @@ class TaskStream:
     def __init__(self, rows: Rows, chosen: np.ndarray, training: bool) -> None:
         self.rows, self.chosen, self._builder = rows, chosen, rows.builder
         self.end = None if training else len(chosen)
-        self.row_count, self.data_sources, settings = len(rows), rows.data_sources(chosen), rows.settings
+        sources, settings = rows.data_sources[chosen], rows.settings
+        self.row_count, self.data_sources = len(rows), set(filter(None, sources.tolist()))
         self.order: Order | Mixture = Order(len(chosen), settings.seed, shuffle=training and settings.shuffle)
         if training and (weights := settings.source_weights):
-            sources = rows.source_of_each()[chosen]
+            sources = np.array([name or rows.roles[0].data_source(None) for name in sources], object)
             _check_weights(weights, set(sources.tolist()))
             self.order = Mixture(sources, weights, settings.seed, settings.shuffle)
         self.fingerprint = fingerprint(rows.digest, chosen, self._builder.code.digest if self._builder.code else "")
@@ -72,7 +75,7 @@ class TaskStream:
         builder.build_uncut(self.raw_row(0))
         for row in rows.one_of_each_kind[:SAMPLE]:  # the template may fail on one, or leave a message out
             builder.build_uncut(rows.raw_row(row))
-        suspects = self.chosen
+        suspects = self.chosen[rows.are_examined(self.chosen)]
         if not builder.code and not rows.have_more_than_text:
             suspects = suspects[rows.token_bounds[suspects] > limit]
         tried = suspects
@@ -125,20 +128,25 @@ class Datasets:
     tokenizer: Any
     notes: list[str]
     warnings: list[str]
+    revisions: dict[str, str]
+    """By hub data set, the commit that is read."""
 
 
-def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
-    """Read and check the data. `tokenizer` saves loading it again."""
+def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str, str] | None = None) -> Datasets:
+    """Read and check the data. Pass `tokenizer` if it is loaded already, and on a resume the earlier `revisions`."""
     builder = TaskBuilder(data.prompts, load_tokenizer(data.prompts.model) if tokenizer is None else tokenizer)
     notes = [] if builder.template.is_used else ["Prompts are plain text, without a chat template."]
     warnings: list[str] = []
-    train_rows = Rows(data.training, data, builder, notes, warnings)
+    context = SourceContext(headings(data), notes, dict(revisions or {}))
+    train_rows = Rows(open_sources(data.training, context), data, builder, notes, warnings)
     has_val_files = data.validation and data.val_max_samples != 0
-    val_rows = Rows(data.validation, data, builder, notes, warnings) if has_val_files else train_rows
+    val_rows = train_rows
+    if has_val_files:
+        val_rows = Rows(open_sources(data.validation, context), data, builder, notes, warnings)
     require_answer_key(data, train_rows.roles + val_rows.roles)
     train, val = select(train_rows, len(val_rows) if has_val_files else 0, notes)
     if has_val_files and len(val):
-        asked, trained = texts_at(val_rows.questions(), val), train_rows.questions()
+        asked, trained = texts_at(val_rows.questions, val), train_rows.questions
         shared = texts_at(trained, train[occur_in(trained, asked)[train]])  # hashing the smaller set is quicker
         seen = val[occur_in(asked, shared)]
         if len(seen):
@@ -149,7 +157,7 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
             )
     training = TaskStream(train_rows, train, training=True)
     validation = TaskStream(val_rows, val, training=False) if len(val) else None
-    if data.prompts.routing or any("agent_name" in table.arrow.column_names for table in train_rows.tables):
+    if data.prompts.routing or any("agent_name" in table.columns for table in train_rows.tables):
         warnings += casting_warnings(map(builder.cast, training.some_rows()), data.prompts.routing)
     training.check("training", notes)
     tools = data.prompts.routing and data.prompts.routing.tools
@@ -166,4 +174,6 @@ def open_data(data: DataSettings, tokenizer: Any = None) -> Datasets:
         warnings.append(f"'{unused[0]}' in chat_template_kwargs has no effect, since {cause}. Check it, or remove it.")
     if validation:
         validation.check("validation", notes)
-    return Datasets(training, validation, builder.tokenizer, notes, warnings)
+    for rows in (train_rows, val_rows):
+        rows.forget_questions()
+    return Datasets(training, validation, builder.tokenizer, notes, warnings, context.revisions)

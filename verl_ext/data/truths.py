@@ -27,10 +27,8 @@ TIER_OF_PLACE = {place: tier for tier, places in enumerate(_PLACES) for place in
 """By `column` or `column.field`, in the order in which a row is searched."""
 
 NUMBER = r"[-+−]?[$€£]?-?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+|/\d+|%)?"
-# The end of a worked solution in the manner of GSM8K, and all that looks like one. Arrow reads these patterns too.
+# The end of a worked solution in the manner of GSM8K. Arrow reads this pattern too, so it must suit RE2.
 FINAL_NUMBER = rf"(?:^|\s)#### *({NUMBER})\s*$"
-_MARK = r"(?:^|\s)#### *\S"
-FINAL_MARK = rf"{_MARK}[^\n]*\s*$"
 INDENTED = re.compile(rf"\n*(\t|  )(?!\s*{NUMBER}\s*$)")
 
 
@@ -49,8 +47,8 @@ def flat_truth(value: Any) -> Any:
 
 
 def has_final_mark(text: str) -> bool:
-    """`FINAL_MARK`, which would take Python quadratic time on a long line."""
-    return re.search(_MARK, text.rstrip().rpartition("\n")[2]) is not None
+    """Say whether the last line has `####` with something after it."""
+    return re.search(r"(?:^|\s)#### *\S", text.rstrip().rpartition("\n")[2]) is not None
 
 
 def field_of(named: Any, field: str) -> Any:

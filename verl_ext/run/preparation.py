@@ -76,7 +76,8 @@ class Preparation:
             for name in sorted(revisions)
             if trains and plan.located(name) != name
         ]
-        self.data = data = open_data(plan.data)
+        data_revisions = {key: commit for key, commit in earlier.revisions.items() if "://" in key} if earlier else {}
+        self.data = data = open_data(plan.data, revisions=data_revisions)
         critic = plan.learner.critic_model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.engine.ignore_eos)
         if trains:
@@ -223,7 +224,8 @@ class Preparation:
         return Identity(
             comparable(ingredients.describe()),
             plan.config.trainer.seed,
-            revisions={key: plan.revisions[name] for key, name in models.items() if name in plan.revisions},
+            revisions={key: plan.revisions[name] for key, name in models.items() if name in plan.revisions}
+            | self.data.revisions,
             files=known | files,
             conditions=packages | run_conditions(plan.learner, plan.rollout, machines),
         )

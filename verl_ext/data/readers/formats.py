@@ -47,8 +47,10 @@ def read_file(system: Any, path: str, name: str, headings: Collection[str], note
     with system.open(path, "rb", compression=None if compression == "zstd" else compression) as file:
         if compression == "zstd":  # Arrow has this codec built in, where fsspec needs another package
             file = pa.BufferReader(pa.input_stream(file, compression="zstd").read())
-        if kind in ("JSON", "CSV"):
-            return (read_json if kind == "JSON" else read_csv)(name, decode(name, file.read()), headings, notes)
+        if kind == "JSON":
+            return read_json(name, file.read(), headings, notes)
+        if kind == "CSV":
+            return read_csv(name, decode(name, file.read()), headings, notes)
         if not file.read(1):
             return Table(name, pa.table({}))
         file.seek(0)

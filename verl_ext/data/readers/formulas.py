@@ -6,9 +6,9 @@ import zipfile
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, fromstring, iterparse
 
-from verl_ext.data.table import OddCell
+from verl_ext.data.table import SuspectCell
 
-Found = dict[tuple[int, int], OddCell]
+Found = dict[tuple[int, int], SuspectCell]
 """By row, from 1, and column, from 0."""
 
 
@@ -35,15 +35,15 @@ def _in_xlsx(archive: zipfile.ZipFile, sheet: str) -> Found:
     for place, cell in _xlsx_cells(xml):
         formula, value = cell.findtext("{*}f"), cell.findtext("{*}v")
         if cell.get("t") == "e":
-            found[place] = OddCell("error", value or "#N/A")
+            found[place] = SuspectCell("error", value or "#N/A")
         elif formula is None:
             continue
         elif value == "0":
-            zeros[place] = OddCell("formula", f"={formula}")
+            zeros[place] = SuspectCell("formula", f"={formula}")
         elif value or (value is not None and cell.get("t") == "str"):
             has_results = True
         else:
-            found[place] = OddCell("formula", f"={formula}")
+            found[place] = SuspectCell("formula", f"={formula}")
     # XlsxWriter, and so pandas, stores 0 for every formula and asks the spreadsheet program to calculate them.
     is_pending = any(entry.get("fullCalcOnLoad") in ("1", "true") for entry in book.iterfind("{*}calcPr"))
     return found | zeros if is_pending and not has_results else found
@@ -83,16 +83,16 @@ def _in_ods(archive: zipfile.ZipFile, sheet: str) -> Found:
     return found
 
 
-def _failed_in_ods_row(row: Element) -> Iterator[tuple[int, OddCell]]:
+def _failed_in_ods_row(row: Element) -> Iterator[tuple[int, SuspectCell]]:
     start = 0
     for cell in row:
         columns = range(start, start := start + int(_attribute(cell, "number-columns-repeated") or 1))
         types = [value for name, value in cell.items() if _name(name) == "value-type"]
         formula, text = _attribute(cell, "formula"), cell.findtext("{*}p")
         if "error" in types or (formula and text and _attribute(cell, "string-value") == ""):
-            yield from ((column, OddCell("error", text or "#N/A")) for column in columns)
+            yield from ((column, SuspectCell("error", text or "#N/A")) for column in columns)
         elif formula and not types and text is None:
-            yield from ((column, OddCell("formula", formula.removeprefix("of:"))) for column in columns)
+            yield from ((column, SuspectCell("formula", formula.removeprefix("of:"))) for column in columns)
 
 
 def _name(qualified: str) -> str:

@@ -1,4 +1,4 @@
-"""JSON and JSONL: rows one after another, in a list, or in one object as a data frame writes it."""
+"""Reads JSON and JSONL: rows one after another, in a list, or in one object as a data frame writes it."""
 
 import json
 import re
@@ -6,60 +6,71 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import fold
+from verl_ext.data.json_table import JsonBatch, is_too_deep, json_batch, json_table
 from verl_ext.data.messages import ROLE_KEYS
-from verl_ext.data.table import MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Table
+from verl_ext.data.readers.json_lines import DECODER, read_json_lines
+from verl_ext.data.readers.text_files import decode
+from verl_ext.data.table import BATCH_ROWS, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Table
 
 SPACE = re.compile(r"[\s\ufeff]*")
 
 
-class Record(NamedTuple):
+class JsonRecord(NamedTuple):
+    """One JSON value that should be a row, with the line on which it starts and its JSON text."""
+
     line: int
-    size: int
+    text: str
     value: Any
 
 
-def read_json(name: str, text: str, headings: Collection[str], notes: list[str]) -> Table:
-    """The content decides how the rows are laid out, whatever the file's extension says."""
+def read_json(name: str, content: bytes, headings: Collection[str], notes: list[str]) -> Table:
+    """Read a JSON file. Its content decides how the rows are laid out, whatever its extension says."""
+    return read_json_lines(name, content) or read_any_layout(name, decode(name, content), headings, notes)
+
+
+def read_any_layout(name: str, text: str, headings: Collection[str], notes: list[str]) -> Table:
+    """Read JSON text value by value, and refuse the first faulty row with its line."""
     records = _records(name, text)
     first = list(islice(records, 2))
     is_one_object = len(first) == 1 and isinstance(first[0].value, dict) and not text.lstrip().startswith("[")
     if not is_one_object or (rows := _rows_within(name, first[0].value, headings)) is None:
         return table_of_records(name, chain(first, records), "line")
     notes.append(f"{name}: read its one object as a table of {len(rows)} rows.")
-    sized = (Record(number, len(json.dumps(row, ensure_ascii=False)), row) for number, row in enumerate(rows, 1))
-    return table_of_records(name, sized, "row")
+    numbered = (JsonRecord(number, json.dumps(row, ensure_ascii=False), row) for number, row in enumerate(rows, 1))
+    return table_of_records(name, numbered, "row")
 
 
-def table_of_records(name: str, records: Iterable[Record], unit: str) -> Table:
-    columns: dict[str, list[str | None]] = {}
-    lines: list[int] = []
-    for line, size, row in records:
-        where = f"{name}, {unit} {line}"
-        if size > MAX_ROW_BYTES:
-            raise UserError(f"{where}: {TOO_LARGE}")
-        if not isinstance(row, dict):
-            raise UserError(
-                f'{where}: a row must be an object such as {{"question": "...", "answer": "..."}}. '
-                "From pandas, save with orient='records'."
-            )
-        if _too_deep(row, MAX_DEPTH):
-            raise UserError(f"{where}: {TOO_DEEP}")
-        for key in row:
-            if key not in columns:
-                columns[key] = [None] * len(lines)
-        for key, column in columns.items():
-            column.append(json.dumps(row[key]) if key in row else None)
-        lines.append(line)
-    arrays = {key: pa.array(column, pa.large_string()) for key, column in columns.items()}
-    return Table(name, pa.table(arrays), lines, encoded=True, unit=unit)
+def table_of_records(name: str, records: Iterable[JsonRecord], unit: str) -> Table:
+    """Check each record and make a table of them. `unit` is what messages call a record's number."""
+
+    def batches() -> Iterator[JsonBatch]:
+        checked = (_checked(record, name, unit) for record in records)
+        while batch := list(islice(checked, BATCH_ROWS)):
+            lines, texts, rows = zip(*batch, strict=True)
+            yield json_batch(lines, [text.encode(errors="backslashreplace") for text in texts], rows)
+
+    return json_table(name, batches(), unit)
+
+
+def _checked(record: JsonRecord, name: str, unit: str) -> JsonRecord:
+    if len(record.text) > MAX_ROW_BYTES:
+        problem = TOO_LARGE
+    elif not isinstance(record.value, dict):
+        problem = (
+            'a row must be an object such as {"question": "...", "answer": "..."}. '
+            "From pandas, save with orient='records'."
+        )
+    elif is_too_deep(record.value):
+        problem = TOO_DEEP
+    else:
+        return record
+    raise UserError(f"{name}, {unit} {record.line}: {problem}")
 
 
 def _rows_within(name: str, whole: dict[str, Any], headings: Collection[str]) -> list[Any] | None:
-    """The rows, if the object is a table and not itself a row."""
+    """Return the rows within a file's only object, or None if that object is itself a row."""
 
     def has_heading(value: Any) -> bool:
         return isinstance(value, dict) and any(fold(key) in headings for key in value)
@@ -93,12 +104,11 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _in_order(labels: Collection[str]) -> list[str]:
-    """The order of an object's keys means nothing, so rows follow their labels: 2 before 10."""
+    """Sort row labels, 2 before 10. The order of an object's keys means nothing in JSON."""
     return sorted(labels, key=lambda label: (len(label), label))
 
 
-def _records(name: str, text: str) -> Iterator[Record]:
-    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+def _records(name: str, text: str) -> Iterator[JsonRecord]:
     # Stepping through a list by hand gives each of its rows a line number.
     in_list = text.lstrip().startswith("[")
     if in_list and not text.rstrip().endswith("]"):
@@ -111,22 +121,9 @@ def _records(name: str, text: str) -> Iterator[Record]:
             end = start + 1
             continue
         try:
-            row, end = decoder.raw_decode(text, start)
+            row, end = DECODER.raw_decode(text, start)
         except RecursionError:
             raise UserError(f"{name}, line {line}: {TOO_DEEP}") from None
         except ValueError as error:
             raise UserError(f"{name}, line {line}: not valid JSON ({error}). Fix or remove the row.") from None
-        yield Record(line, end - start, row)
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
-        raise ValueError("a key occurs twice in one object")
-    return result
-
-
-def _too_deep(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_too_deep(item, levels - 1) for item in items)
+        yield JsonRecord(line, text[start:end], row)

@@ -1,54 +1,5 @@
-"""Rows that were handed over from Python."""
+"""Has moved to `verl_ext.data.sources.objects`."""
 
-import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from importlib import import_module
 
-import pyarrow as pa
-
-from verl_ext.core.errors import UserError
-from verl_ext.data.readers.arrow_files import checked_table
-from verl_ext.data.readers.json_files import Record, table_of_records
-from verl_ext.data.table import Table
-
-
-def read_object(name: str, rows: Any) -> Table:
-    """Take a list of dicts, a `datasets.Dataset`, an Arrow table or a data frame, without importing its library."""
-    if hasattr(rows, "with_format") and hasattr(rows, "__len__") and not isinstance(rows, Mapping):
-        rows = rows[:] if rows.format["type"] == "custom" else rows.with_format("arrow")[:]
-        rows = pa.table(rows) if isinstance(rows, dict) else rows  # a transform set on it gives columns
-    elif hasattr(rows, "iloc") and hasattr(rows, "columns"):  # in pandas a column need not have one type
-        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    elif hasattr(rows, "__arrow_c_stream__") and hasattr(rows, "columns"):
-        rows = pa.table(rows)
-    if isinstance(rows, pa.Table):
-        table = checked_table(name, rows.schema, rows.to_batches())
-    elif isinstance(rows, list | tuple):
-        table = table_of_records(name, _records(name, rows), "row")
-    else:
-        split = f" Choose a part, as in {name}[{next(iter(rows))!r}]." if isinstance(rows, Mapping) and rows else ""
-        raise UserError(
-            f"{name} is of the type {type(rows).__name__}. Give a list of dicts, a datasets.Dataset, an Arrow table, "
-            f"a DataFrame or a path.{split}"
-        )
-    if not len(table):
-        raise UserError(f"{name} has no rows. Add some, or leave it out.")
-    return table
-
-
-def _records(name: str, rows: Iterable[Any]) -> Iterable[Record]:
-    """As a JSONL file of them would be read."""
-    for number, row in enumerate(rows, 1):
-        try:
-            text = json.dumps(row, default=_plain)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise UserError(f"{name}, row {number}: {error}. Use text, numbers, lists and dicts.") from None
-        yield Record(number, len(text), json.loads(text))
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # NumPy's and torch's values; dates
-        return value.tolist() if hasattr(value, "tolist") else value.isoformat()
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"a value is of the type {type(value).__name__}")
+read_object = import_module("verl_ext.data.sources.objects").read_object

@@ -12,7 +12,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.data.cells import as_text
 from verl_ext.data.readers.formulas import Found, failed_formulas
 from verl_ext.data.readers.grid import NO_RANK, Record, header_candidates, tabulate
-from verl_ext.data.table import OddCell, Table
+from verl_ext.data.table import SuspectCell, Table
 
 
 def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[str]) -> Table:
@@ -35,19 +35,19 @@ def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[s
         notes.append(f"{name}: read the sheet '{title}'. Skipped, since no heading there is known: {others}.")
     header_row, header = sheets[title][skip]
     found = _converted(grids[title]) | failed_formulas(content, title)
-    odd_cells = {
+    suspect_cells = {
         (row, header[column].strip()): cell
         for (row, column), cell in found.items()
         if row > header_row and column < len(header)
     }
     table = tabulate(name, iter(sheets[title]), skip, notes, None)
-    if not len(table) and odd_cells:
-        (row, heading), cell = min(odd_cells.items())
+    if not len(table) and suspect_cells:
+        (row, heading), cell = min(suspect_cells.items())
         raise UserError(
             f"{name}, row {row}: '{heading}' holds {cell.text:.80} in place of a value, and no row has any. "
             "Open the file in a spreadsheet program, mend or recalculate it, and save it."
         )
-    return replace(table, odd_cells=odd_cells)
+    return replace(table, suspect_cells=suspect_cells)
 
 
 def _converted(grid: list[list[Any]]) -> Found:
@@ -56,9 +56,9 @@ def _converted(grid: list[list[Any]]) -> Found:
     for number, row in enumerate(grid, 1):
         for column, cell in enumerate(row):
             if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):
-                found[number, column] = OddCell("date", _text(cell))
+                found[number, column] = SuspectCell("date", _text(cell))
             elif isinstance(cell, float) and abs(cell) >= 1e15 and cell != float(f"{cell:.5g}"):
-                found[number, column] = OddCell("rounded", _text(cell))
+                found[number, column] = SuspectCell("rounded", _text(cell))
     return found
 
 

@@ -56,18 +56,18 @@ def without_totals(
     note = f"skipped rows of totals like this. If they are questions, set {allowing('totals', allowed)}."
     notes.setdefault(note, table.where(totals[0]))
     kept, lines = np.delete(np.arange(len(table)), totals).tolist(), set(map(table.line, totals))
-    odd_cells = {place: cell for place, cell in table.odd_cells.items() if place[0] not in lines}
-    return replace(table, arrow=table.arrow.take(kept), lines=list(map(table.line, kept)), odd_cells=odd_cells)
+    suspect_cells = {place: cell for place, cell in table.suspect_cells.items() if place[0] not in lines}
+    return replace(table, arrow=table.arrow.take(kept), lines=list(map(table.line, kept)), suspect_cells=suspect_cells)
 
 
 def _labels(table: Table, shown: list[str], answers: list[str]) -> dict[int, Label]:
     """By index, the rows that have a label such as a total has, and no words in the other columns that are used."""
     labels: dict[int, Label] = {}
-    for column in table.arrow.column_names:
+    for column in table.columns:
         indices = np.flatnonzero(full_matches(table.arrow[column], f"{_TOTAL}|{_STATISTIC}|{_PHRASE}"))
         if not len(indices):
             continue
-        rows, others = table.arrow.take(indices), [name for name in table.arrow.column_names if name != column]
+        rows, others = table.arrow.take(indices), [name for name in table.columns if name != column]
         blanks = {name: full_matches(rows[name], "") for name in others}
         figures = {name: full_matches(rows[name], _FIGURE) for name in others}
         is_total, is_statistic = full_matches(rows[column], _TOTAL), full_matches(rows[column], _STATISTIC)
@@ -94,14 +94,14 @@ class _Figures:
 
     def __init__(self, table: Table, answers: list[str]) -> None:
         self._table, self._answers, self._running_sums = table, answers, cache(self._sum_column)
-        formulas = (place for place, cell in table.odd_cells.items() if _AGGREGATE.match(cell.text))
+        formulas = (place for place, cell in table.suspect_cells.items() if _AGGREGATE.match(cell.text))
         self._lines_with_sums = {line for line, _ in formulas}
 
     def add_up(self, index: int, totals: list[int], only_sums: bool, least_rows: int) -> bool:
         """Whether a figure of the row is the sum, count or mean of all rows above, or of those since the last total."""
         if self._table.line(index) in self._lines_with_sums and not only_sums:
             return True
-        texts = {name: self._table.arrow[name][index].as_py() for name in self._table.arrow.column_names}
+        texts = {name: self._table.arrow[name][index].as_py() for name in self._table.columns}
         columns = [name for name, text in texts.items() if re.search(r"\d", text)]
         columns = [name for name in columns if name in self._answers] or columns  # row numbers add up by chance
         blocks = [(totals[-1] + 1, []), (0, totals)] if totals else [(0, [])]

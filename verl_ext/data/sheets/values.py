@@ -65,7 +65,7 @@ def check_values(table: Table, columns: list[str], shown: list[str], allowed: Co
     for column in columns:
         if "errors" in allowed:
             table = _with_errors_as_text(table, column)
-        elif formulas := table.odd(column, "formula"):
+        elif formulas := table.suspects(column, "formula"):
             line, formula = min(formulas.items())
             raise UserError(
                 f"{table.name}, row {line}: '{column}' holds the formula {formula:.80} without its result. "
@@ -105,15 +105,15 @@ def _share(table: Table, column: str, pattern: str, among: np.ndarray | bool = T
 
 
 def _errors(table: Table, column: str) -> Iterator[tuple[int, str]]:
-    yield from table.odd(column, "error").items()
+    yield from table.suspects(column, "error").items()
     yield from _cells(table, column, ERROR)
 
 
 def _with_errors_as_text(table: Table, column: str) -> Table:
-    if not (errors := table.odd(column, "error")):
+    if not (errors := table.suspects(column, "error")):
         return table
     texts = [errors.get(table.line(index), text) for index, text in enumerate(table.arrow[column].to_pylist())]
-    position = table.arrow.column_names.index(column)
+    position = table.columns.index(column)
     return replace(table, arrow=table.arrow.set_column(position, column, pa.array(texts, pa.large_string())))
 
 
@@ -123,7 +123,7 @@ def _dates(table: Table, column: str, shown: list[str]) -> Iterator[tuple[int, s
     if not (is_date := full_matches(cells, any_date)).any():
         return
     is_date_column = len(table) > 1 and _share(table, column, f"{any_date}|{_SPELLED_DATE}") >= _DATE_COLUMN
-    is_among_numbers, date_cells = _share(table, column, _NUMBER, among=~is_date) > 0.5, table.odd(column, "date")
+    is_among_numbers, date_cells = _share(table, column, _NUMBER, among=~is_date) > 0.5, table.suspects(column, "date")
     questions = [table.arrow[name] for name in shown if name != column]
     mentions_fractions = np.zeros(len(table), bool)
     for texts in questions if is_date_column else ():  # which spares Python most rows of a large set of dates
@@ -146,7 +146,7 @@ def _dates(table: Table, column: str, shown: list[str]) -> Iterator[tuple[int, s
 
 
 def _rounded(table: Table, column: str) -> Iterator[tuple[int, str]]:
-    yield from table.odd(column, "rounded").items()
+    yield from table.suspects(column, "rounded").items()
     if not (found := list(_cells(table, column, _SCIENTIFIC))):
         return
     others = ~full_matches(table.arrow[column], _SCIENTIFIC)

@@ -1,11 +1,10 @@
-"""The tool example's data, generated on the spot: whose code to look up, and that code."""
+"""The generator of the tool example's tasks."""
 
-import pyarrow as pa
+from typing import Any
 
 from verl_ext.core.seeding import derive_seed
-from verl_ext.data.table import Table
+from verl_ext.data.sources.base import TaskSource
 
-NAMES = ("builtin://lookup/train", "builtin://lookup/validation")
 HELD_OUT = 64
 USERS = """
     Aaron Adam Alan Alex Alice Amir Amy Andrea Anna Anton Ben Beth Bill Bob Brian Bruno Carl Carla Carlos Chen Chloe
@@ -27,15 +26,24 @@ _EXAMPLE = (
 )
 
 
-def lookup_table(name: str) -> Table:
-    shuffled = sorted(USERS, key=lambda user: derive_seed("lookup", user))
-    users = shuffled[:HELD_OUT] if name.endswith("validation") else shuffled[HELD_OUT:]
-    prompts = [[*_EXAMPLE, ("user", f"Tell me {user}'s code.")] for user in users]
-    codes = [str(100 + derive_seed("code", user) % 900) for user in users]
-    columns = {
-        "prompt": [[{"role": role, "content": content} for role, content in prompt] for prompt in prompts],
-        "data_source": ["lookup"] * len(users),
-        "reward_model": [{"ground_truth": code} for code in codes],
-        "extra_info": [{"user": user, "code": code} for user, code in zip(users, codes, strict=True)],
-    }
-    return Table(name, pa.table(columns))
+class Lookup(TaskSource):
+    """Requests for a user's code, which the model can learn only by calling the `lookup` tool."""
+
+    def __init__(self, name: str, validation: bool) -> None:
+        super().__init__(name)
+        shuffled = sorted(USERS, key=lambda user: derive_seed("lookup", user))
+        self._users = shuffled[:HELD_OUT] if validation else shuffled[HELD_OUT:]
+
+    def __len__(self) -> int:
+        return len(self._users)
+
+    def row(self, index: int) -> dict[str, Any]:
+        user = self._users[index]
+        code = str(100 + derive_seed("code", user) % 900)
+        turns = [*_EXAMPLE, ("user", f"Tell me {user}'s code.")]
+        return {
+            "prompt": [{"role": role, "content": content} for role, content in turns],
+            "data_source": "lookup",
+            "reward_model": {"ground_truth": code},
+            "extra_info": {"user": user, "code": code},
+        }
