@@ -68,7 +68,11 @@ def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
         yield Check([column], partial(roles.check_media, column), None)
     for name, column in roles.fields.items():
         if name == "prompt":
-            yield Check([column], partial(_read_prompt, column, roles.settings.continue_final_message), Shape(_significant_in_prompt))
+            yield Check(
+                [column],
+                partial(_read_prompt, column, roles.settings.continue_final_message),
+                Shape(_significant_in_prompt),
+            )
         else:
             yield Check([column], partial(_read_template_cell, roles, column), Shape())
     if roles.system:
