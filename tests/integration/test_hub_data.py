@@ -155,11 +155,13 @@ def test_class_labels_stay_numbers_and_are_explained(hub, client):
 
 
 def test_text_files_on_the_hub(hub, client):
-    rows = [{"question": "a", "answer": "007"}, {"question": "b", "answer": 2}, {"question": "c", "answer": "x"}]
+    rows = [{"question": "a", "answer": "1/2"}, {"question": "b", "answer": 2}, {"question": "c", "answer": "x"}]
     hub.upload("lab/mixed", {"train.jsonl": "\n".join(map(json.dumps, rows))})
-    assert client(read, "hub://lab/mixed")["rows"] == rows
+    found = client(read, "hub://lab/mixed")
+    assert found["rows"] == rows
+    assert "made numbers or dates of text in 'answer'" in found["notes"]
     hub.upload("lab/sheet", {"train.csv": "question,answer\na,007\n"})
-    assert "made numbers or dates of the text in 'answer'" in client(read, "hub://lab/sheet")["notes"]
+    assert "made numbers or dates of text in 'answer'" in client(read, "hub://lab/sheet")["notes"]
 
 
 def test_without_the_hub_only_the_right_commit_comes_from_the_cache(hub, client):

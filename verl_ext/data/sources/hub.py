@@ -6,8 +6,6 @@ The revision is first resolved to a commit, and only that commit is read, from t
 import re
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
 from verl_ext.core.errors import UserError
 from verl_ext.data.sources.base import SourceContext, TaskSource
 from verl_ext.data.sources.objects import read_object
@@ -17,6 +15,8 @@ if TYPE_CHECKING:
 
 _ENTRY = re.compile(r"hub://(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<path>(?:/[^/@]+){0,2})/?(?:@(?P<revision>\S+))?")
 _SLICE = re.compile(r"\[(?:-?\d+%?)?:(?:-?\d+%?)?\]$")
+_GUESSED_TYPES = {"json": r"timestamp\[|extension<arrow\.json>", "csv": "int|double|bool"}
+"""By file format, the Arrow types that `datasets` chooses by guessing what a text means."""
 _FORM = "hub://OWNER/NAME[/SUBSET][/SPLIT][@REVISION], as in hub://openai/gsm8k/main/train"
 
 
@@ -89,10 +89,10 @@ def _type_notes(dataset: Any) -> list[str]:
                 f"'{column}' holds the numbers of class labels ({meanings}{', …' if names[5:] else ''}), and the run "
                 "gets the numbers. A data.transform can put the names in their place."
             )
-    is_converted = {"json": pa.types.is_temporal, "csv": pa.types.is_primitive}.get(dataset.info.builder_name)
-    if converted := [field.name for field in dataset.data.schema if is_converted and is_converted(field.type)]:
+    guessed = _GUESSED_TYPES.get(dataset.info.builder_name)
+    if converted := [field.name for field in dataset.data.schema if guessed and re.search(guessed, str(field.type))]:
         notes.append(
-            f"the datasets library made numbers or dates of the text in {', '.join(map(repr, converted))}. "
+            f"the datasets library may have made numbers or dates of text in {', '.join(map(repr, converted))}. "
             "To keep values such as 007 or 2024-01-31 as typed, name the files, as in hf://datasets/OWNER/NAME/FILE."
         )
     return notes
