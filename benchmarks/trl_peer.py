@@ -143,7 +143,7 @@ class _QuickLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         (weight, inputs), rows = ctx.saved_tensors, grad.flatten(0, -2)
-        return products.product(rows.T, inputs.flatten(0, -2)), products.product(rows, weight).view(inputs.shape)
+        return products.matmul(rows.T, inputs.flatten(0, -2)), products.matmul(rows, weight).view(inputs.shape)
 
 
 def to_target(data: str, prompts: int, settings: dict[str, Any]) -> dict[str, Any]:

@@ -66,14 +66,16 @@ def test_a_replica_that_is_lost_gets_its_version_again(pair, staleness):
 
     settings, before = (*STATEFUL, f"trainer.max_staleness={staleness}"), pair.workers.replicas.workers
     assert_identical(pair.run(*settings, OBJECT_STORE), pair.run(*settings, BROADCAST, meanwhile=kill_one))
-    assert [own in before for own in pair.workers.replicas.workers] == [True, False]
+    assert [worker in before for worker in pair.workers.replicas.workers] == [True, False]
 
 
 @pytest.mark.parametrize("shares_device", [False, True])
-def test_a_link_that_breaks_in_mid_send_disturbs_no_other(shares_device):
+def test_a_pair_group_that_breaks_in_mid_send_disturbs_no_other(shares_device):
     """On one device, both ends map one buffer: shared memory here, CUDA IPC on a GPU."""
     buckets = [{f"{n}.{m}": torch.full((3 + m, 5), n + m / 8).bfloat16() for m in range(3)} for n in range(4)]
-    layout = Layout.of([{name: own.shape for name, own in bucket.items()} for bucket in buckets], torch.bfloat16, 1)
+    layout = Layout.of(
+        [{name: tensor.shape for name, tensor in bucket.items()} for bucket in buckets], torch.bfloat16, 1
+    )
     store = open_store("127.0.0.1", timedelta(seconds=60))
     routes = [Route(name, "127.0.0.1", store.port, shares_device, 60) for name in ("breaks", "holds")]
     sender, breaks, holds = Broadcaster(layout, None, CPU), Listener(CPU), Listener(CPU)
@@ -90,7 +92,7 @@ def test_a_link_that_breaks_in_mid_send_disturbs_no_other(shares_device):
             torch.testing.assert_close(arriving.result(), buckets, atol=0, rtol=0)
         leaving.result()
         sender.close()
-        with pytest.raises(WorkerLost, match="link from the learners failed"):
+        with pytest.raises(WorkerLost, match="broadcast from the learners failed"):
             next(holds.buckets(Transmission(routes[1], layout)))
 
 

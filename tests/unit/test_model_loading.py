@@ -30,8 +30,8 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     path = save_tiny(folder := tmp_path / "model")
     (folder / "own.py").write_text(OWN_CODE)
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    remote = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | remote))
     with pytest.raises(UserError, match="trust_remote_code"):
         load_causal_lm(tiny_plan(path).model, "auto")
     assert not list(modules.rglob("own.py"))

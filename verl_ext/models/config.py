@@ -1,4 +1,4 @@
-"""A model's config with `override_config` applied. An override takes effect or is refused."""
+"""Loading a model's config with `override_config` applied. An override either takes effect or is refused."""
 
 import copy
 import difflib
@@ -13,12 +13,13 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.hub import from_pretrained
 
 KEY = "actor_rollout_ref.model.override_config"
-_ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+_ROPE_FIELDS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
 _LOADING_OPTIONS = ("attn_implementation", "_attn_implementation", "experts_implementation")
 _ROPE_KEYS = {*inspect.get_annotations(RopeParameters), "mscale", "mscale_all_dim", "truncate"}
 
 
 def load_model_config(path: str, trust_remote_code: bool = False, overrides: Mapping[str, Any] | None = None) -> Any:
+    """Return the transformers config of a folder or hub model, with `overrides` applied."""
     try:
         config = from_pretrained(AutoConfig.from_pretrained, path, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -30,12 +31,12 @@ def load_model_config(path: str, trust_remote_code: bool = False, overrides: Map
 
 
 def is_idle(name: str) -> bool:
-    """Whether an override is about something that is decided elsewhere: verl's scripts turn dropout off this way."""
+    """Return whether an override is ignored because the trainer decides it. verl's scripts often set dropout so."""
     return name.endswith(("dropout", "pdrop")) or name in ("use_cache", "dtype", "torch_dtype")
 
 
 def changed_fields(path: str, trust_remote_code: bool, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """What the overrides come to, spelt out for an engine that reads the config itself."""
+    """Return every field that the overrides change, even indirectly, for an engine that loads the config itself."""
 
     def difference(before: Any, after: Any) -> dict[str, Any]:
         old, new = before.to_dict(), after.to_dict()
@@ -46,21 +47,27 @@ def changed_fields(path: str, trust_remote_code: bool, overrides: Mapping[str, A
         }
 
     return (
-        difference(*(load_model_config(path, trust_remote_code, own) for own in ({}, overrides))) if overrides else {}
+        difference(*(load_model_config(path, trust_remote_code, applied) for applied in ({}, overrides)))
+        if overrides
+        else {}
     )
 
 
 def _overridden(config: Any, overrides: dict[str, Any], where: str) -> Any:
-    """Build the config again, so that what follows from a field follows from its new value."""
+    """Build the config again with the overrides, so that derived fields follow the new values.
+
+    `where` is the dotted key of these overrides, for messages.
+    """
     fields = config.to_dict()
     wanted = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
     options = {name.lstrip("_"): wanted.pop(name) for name in _LOADING_OPTIONS if name in wanted}
-    if "text_config" in fields:  # a wrapper's own copy of a text model's field is never read
-        known = {*fields["text_config"], *_ROPE_SPELLINGS}
+    # A multimodal wrapper never reads its copies of the text model's fields, so apply those overrides to `text_config`.
+    if "text_config" in fields:
+        known = {*fields["text_config"], *_ROPE_FIELDS}
         if moved := {name: wanted[name] for name in wanted if name in known}:
             wanted = {name: wanted[name] for name in wanted if name in fields or name not in moved}
             wanted["text_config"] = moved | wanted.get("text_config", {})
-    if "rope_parameters" in fields and (rope := {name: wanted.pop(name) for name in _ROPE_SPELLINGS if name in wanted}):
+    if "rope_parameters" in fields and (rope := {name: wanted.pop(name) for name in _ROPE_FIELDS if name in wanted}):
         fields = {name: value for name, value in fields.items() if name not in rope}
         fields["rope_parameters"] = _merged_rope(config.rope_parameters, rope, where)
     parts = [name for name in wanted if name in config.sub_configs and isinstance(wanted[name], dict)]
@@ -71,7 +78,7 @@ def _overridden(config: Any, overrides: dict[str, Any], where: str) -> Any:
         if "layer_types" in fields:
             fields["layer_types"] = _layer_types(fields, wanted)
         changed = type(config)(**fields | wanted | options)
-    except Exception as error:  # the checks of transformers raise several kinds
+    except Exception as error:  # transformers' checks raise several types of error
         raise UserError(f"{where} does not fit this model: {' '.join(str(error).split())}") from None
     result = changed.to_dict()
     for name, value in wanted.items():
@@ -83,23 +90,29 @@ def _overridden(config: Any, overrides: dict[str, Any], where: str) -> Any:
 
 
 def _layer_types(fields: dict[str, Any], wanted: dict[str, Any]) -> list[str] | None:
-    """None has the config derive them again."""
+    """Return `layer_types` for the overridden config, or None to make the config derive them again."""
     if wanted.keys() & {"use_sliding_window", "max_window_layers"}:
         return None
     return fields["layer_types"] and fields["layer_types"][: wanted.get("num_hidden_layers")]
 
 
-def _merged_rope(current: dict[str, Any], spellings: dict[str, Any], where: str) -> dict[str, Any]:
-    """Older configs have `rope_theta` and `rope_scaling`, which are one mapping now, or one for each kind of layer."""
+def _merged_rope(current: dict[str, Any], overrides: dict[str, Any], where: str) -> dict[str, Any]:
+    """Return `rope_parameters` with the overrides merged in.
+
+    Overrides may use the older keys `rope_theta` and `rope_scaling`. transformers now keeps these in one mapping, or in
+    one mapping for each type of layer.
+    """
     merged = copy.deepcopy(current)
     by_layer = isinstance(merged.get("full_attention"), dict)
-    for name, value in spellings.items():
+    for name, value in overrides.items():
         if name in ("rope_theta", "partial_rotary_factor"):
             value = {name: value}
         elif not isinstance(value := value or {"rope_type": "default"}, dict):
             raise UserError(f"{where}.{name} must be a mapping, such as {{type: yarn, factor: 4.0}}.")
-        for kind, own in value.items() if by_layer and value.keys() <= merged.keys() else [("full_attention", value)]:
-            _update_rope(merged[kind] if by_layer else merged, own, f"{where}.{name}")
+        for kind, changes in (
+            value.items() if by_layer and value.keys() <= merged.keys() else [("full_attention", value)]
+        ):
+            _update_rope(merged[kind] if by_layer else merged, changes, f"{where}.{name}")
     return merged
 
 
@@ -110,7 +123,7 @@ def _update_rope(parameters: dict[str, Any], changes: dict[str, Any], where: str
         if kind not in (kinds := ["default", *ROPE_INIT_FUNCTIONS]):
             raise UserError(f"{where}.type={kind}: it should be one of {', '.join(kinds)}.")
         for name in (_ROPE_KEYS | {"type"}) - {"rope_theta", "partial_rotary_factor"}:
-            parameters.pop(name, None)  # they belong to the scaling that is replaced
+            parameters.pop(name, None)  # these belong to the old type of scaling
     parameters |= changes
     scaling = changes.keys() & _ROPE_KEYS - {"rope_type", "rope_theta", "partial_rotary_factor"}
     if scaling and parameters["rope_type"] == "default":

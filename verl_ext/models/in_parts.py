@@ -1,7 +1,8 @@
-"""Loading a model so that a rank holds no more than one block of it in memory of its own.
+"""Loading a model so that a rank never holds more than one unsharded block in private memory.
 
-Most tensors stay memory-mapped until they are sharded. But experts are stored one by one and stacked by transformers,
-which copies them, so that is put off until each block's turn.
+Most tensors stay memory-mapped until they are sharded. Experts are the exception: files store them one by one, and
+transformers copies them into stacks as it loads. So we load placeholders, and stack a block's experts only when that
+block is about to be sharded.
 """
 
 import copy
@@ -10,33 +11,33 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from verl_ext.config.settings import ModelSettings
+from verl_ext.models.internals import conversion_rules, dot_natural_key, rename_source_key
 from verl_ext.models.layers import experts_of
-from verl_ext.models.loading import load_causal_lm, load_checked, ready_to_run
+from verl_ext.models.loading import load_causal_lm, load_checked, prepare_for_text
 from verl_ext.models.stored import stored_tensors
 
 Values = Callable[[nn.Parameter], Tensor]
-"""From a parameter of the model to the numbers that it stands for, in their stored precision."""
+"""Returns the real values of one of the model's parameters, in their stored precision."""
 
 _ONE_EXPERT = re.compile(r"experts\.\d+\.")
 
 
 def load_in_parts(settings: ModelSettings, needs_head: bool = True) -> tuple[Any, Values]:
+    """Return the model, whose experts may be placeholders, and the function that gives each parameter's values."""
     try:
         stored = stored_tensors(settings.path)
-    except Exception:  # a damaged file, which the plain way of loading reports
+    except Exception:  # a damaged file, which `load_causal_lm` reports with a good message
         stored = {}
     if not any(_ONE_EXPERT.search(name) for name in stored):
         return load_causal_lm(settings, "auto", needs_head), lambda parameter: parameter.data
     skeleton = load_causal_lm(settings, "auto", needs_head, device_map="meta")
     stackers = _take_out_experts(skeleton, stored)
-    for name in stackers:  # one number that stands for all, and takes no memory
+    for name in stackers:  # each placeholder is one expanded zero, which takes no memory
         stored[name] = (stack := skeleton.get_parameter(name)).new_zeros((), device="cpu").expand(stack.shape)
     options = {"config": skeleton.config, "generation_config": skeleton.generation_config, "dtype": skeleton.dtype}
-    model = ready_to_run(load_checked(type(skeleton), None, state_dict=stored, **options)[0], settings)
+    model = prepare_for_text(load_checked(type(skeleton), None, state_dict=stored, **options)[0], settings)
     names = {model.get_parameter(name): name for name in stackers}
 
     def values(parameter: nn.Parameter) -> Tensor:
@@ -49,10 +50,8 @@ def load_in_parts(settings: ModelSettings, needs_head: bool = True) -> tuple[Any
 
 
 def _take_out_experts(skeleton: Any, stored: dict[str, Tensor]) -> dict[str, Any]:
-    """Return, by the name of each stack, transformers' converter with the stored tensors that go into it."""
-    mapping = get_model_conversion_mapping(skeleton)
-    renamings = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in mapping if isinstance(rule, WeightConverter)]
+    """Remove the experts' tensors from `stored`. Return, by each stack's name, a converter that will stack them."""
+    renamings, converters = conversion_rules(skeleton)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     expected, experts, stackers = skeleton.state_dict(), experts_of(skeleton), dict[str, Any]()
     for name in sorted(filter(_ONE_EXPERT.search, stored), key=dot_natural_key):

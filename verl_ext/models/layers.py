@@ -1,4 +1,8 @@
-"""The parts of a transformers model, told apart by what they are and never by the family's name."""
+"""Finding the parts of a transformers model by their structure, never by the name of the model's family.
+
+A *wrapper* is a multimodal model around a language model, and its *towers* are the parts that encode images or audio. A
+*mixer* is a recurrent or convolutional layer, such as Mamba's, that stands in for attention.
+"""
 
 import inspect
 from typing import Any
@@ -6,22 +10,24 @@ from typing import Any
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from verl_ext.models.internals import is_experts_layer
+
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 def is_wrapper(config: Any) -> bool:
-    """Whether the language model was published inside one that also reads images."""
+    """Return whether the config is that of a multimodal wrapper."""
     return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and config.get_text_config() is not config
 
 
 def decoder_of(model: Any) -> Any:
-    """What turns tokens into the last hidden states."""
+    """Return the module that turns tokens into the last hidden states."""
     return model.base_model.get_decoder() if is_wrapper(model.config) else model.base_model
 
 
 def towers_of(model: Any) -> list[str]:
-    """The names of a wrapper's parts that text never passes through."""
+    """Return the names of a wrapper's submodules that text never passes through."""
     if not is_wrapper(model.config):
         return []
     needed = decoder_of(model), model.get_output_embeddings()
@@ -39,18 +45,20 @@ def towers_of(model: Any) -> list[str]:
 
 
 def drop_towers(model: Any) -> None:
+    """Remove a wrapper's towers in place, so that it is a plain language model."""
     for name in towers_of(model):
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, None)
-    # A policy can sample a placeholder. The wrapper would blank it to make room for an image, and the decoder reads it.
+    # A policy can sample an image placeholder token. The wrapper would blank its embedding to make room for an image,
+    # but the decoder alone would not. With the id set to -1, both read it as an ordinary token.
     for name in _PLACEHOLDERS:
         if is_wrapper(model.config) and getattr(model.config, name, None) is not None:
             setattr(model.config, name, -1)
 
 
 def experts_of(model: nn.Module) -> dict[str, Any]:
-    """The layers that hold all their experts' matrices in stacked tensors."""
-    return {name: part for name, part in model.named_modules() if hasattr(part, "_apply_gate")}
+    """Return, by name, the mixture-of-experts layers that hold all their experts' matrices in stacked tensors."""
+    return {name: part for name, part in model.named_modules() if is_experts_layer(part)}
 
 
 def attention_layers_of(model: nn.Module) -> list[Any]:
@@ -58,7 +66,7 @@ def attention_layers_of(model: nn.Module) -> list[Any]:
 
 
 def mixers_of(model: nn.Module) -> dict[str, Any]:
-    """The recurrent and convolutional layers, which carry a state from each token to the next."""
+    """Return, by name, the recurrent and convolutional layers, which carry a state from each token to the next."""
     return {
         name: part
         for name, part in model.named_modules()
@@ -67,6 +75,6 @@ def mixers_of(model: nn.Module) -> dict[str, Any]:
 
 
 def cache_argument(layer: nn.Module) -> str | None:
-    """The argument in which the layer takes its state."""
+    """Return the name of the `forward` argument in which a layer takes its state, if it has one."""
     arguments = inspect.signature(type(layer).forward).parameters
     return next((name for name in _CACHE_ARGUMENTS if name in arguments), None)

@@ -1,4 +1,4 @@
-"""Loading a model the same way for every role, and refusing one whose files are not what they are taken for."""
+"""Loading a model in the same way for every role, and refusing one whose files do not match its config."""
 
 import copy
 import re
@@ -14,22 +14,28 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.hub import split_revision
 from verl_ext.core.seeding import Generators
 from verl_ext.models.config import load_model_config
+from verl_ext.models.internals import build_from_config
 from verl_ext.models.layers import decoder_of, drop_towers, is_wrapper, towers_of
 from verl_ext.models.rotary import fix_rotary_scaling
 
-# A stray head or tower beside the model is harmless. A tensor inside one of its layers is a part that would be missed.
+# An unused head or tower in the files is harmless. An unused tensor inside a decoder layer means that a part of the
+# model would be left out.
 _PART_OF_A_LAYER = re.compile(r"\.(layers|h)\.\d+\..*(weight\w*|(proj|fc\d?|dense)\.bias)$")
 _OTHER_PARTS = re.compile(r"(^|\.)(mtp|vis\w+|audio\w*|multi_modal\w*)\.")
 _HALF = torch.bfloat16, torch.float16
 
 
 def auto_class(config: Any) -> Any:
-    """What loads a model as the class that it was published as."""
+    """Return the auto class that loads a model as the class that it was published as."""
     return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
 
 
 def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head: bool = True, **options: Any) -> Any:
-    """Load in eval mode, which is what keeps dropout off. In the file's dtype, weights stay memory-mapped."""
+    """Load and check a language model, in eval mode so that dropout is off.
+
+    If `dtype` is that of the files, the weights stay memory-mapped. A critic passes `needs_head=False`, since its files
+    may lack the output head.
+    """
     path = settings.path
     if Path(path, "adapter_config.json").exists():
         raise UserError(f"{path} is a LoRA adapter. Name a whole model, as `python -m verl_ext export --merge` writes.")
@@ -46,42 +52,53 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
         raise UserError(f"{path} is quantised, and such weights cannot be trained. Name the model that it came from.")
     if config.is_encoder_decoder or any(getattr(part, "is_causal", 1) is False for part in decoder_of(model).modules()):
         raise UserError(f"{path} reads later tokens too, so it is no causal language model. Name a decoder-only one.")
-    return ready_to_run(model, settings)
+    return prepare_for_text(model, settings)
 
 
-def ready_to_run(model: Any, settings: ModelSettings) -> Any:
-    """Drop the towers, which are never run or trained, and have the stock layers compute what the config says."""
+def prepare_for_text(model: Any, settings: ModelSettings) -> Any:
+    """Drop the towers, which are never run or trained, and make the stock layers compute what the config says."""
     drop_towers(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        decoder_of(model).set_attn_implementation("eager")  # the default one leaves the cap out without a word
-    _unround_constants(model)
+        decoder_of(model).set_attn_implementation("eager")  # the default implementation silently ignores the soft cap
+    _recompute_constants(model)
     fix_rotary_scaling(model, settings)
     return model
 
 
-def _unround_constants(model: Any) -> None:
-    """transformers makes constants such as Gemma's embedding scale in the files' precision, whatever is computed in."""
+def _recompute_constants(model: Any) -> None:
+    """Recompute half-precision constant buffers, such as Gemma's embedding scale, in float32.
+
+    transformers creates them in the files' dtype, so they would stay rounded even when we compute in float32. They are
+    shared with a twin of the model on the meta device, whose initialiser fills them again.
+    """
     saved = model.state_dict().keys()
     names = [
-        name for name, own in model.named_buffers() if name not in saved and own.dtype in _HALF and not own.is_meta
+        name
+        for name, buffer in model.named_buffers()
+        if name not in saved and buffer.dtype in _HALF and not buffer.is_meta
     ]
     if names:
         with Generators(0), torch.device("meta"):
-            twin = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
-        for owner, _, name in (own.rpartition(".") for own in names):
+            twin = build_from_config(type(model), copy.deepcopy(model.config), torch.float32)
+        for owner, _, name in (path.rpartition(".") for path in names):
             constant = getattr(model.get_submodule(owner), name).float()
-            for each in (model, twin):
-                setattr(each.get_submodule(owner), name, constant)
-        twin.initialize_weights()  # which fills those, and has no memory behind anything else
+            for target in (model, twin):
+                setattr(target.get_submodule(owner), name, constant)
+        twin.initialize_weights()  # only the shared constants have memory, so nothing else is written
 
 
 def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any, list[str], list[str]]:
-    """Return the model, the names of the tensors that its files lack, and of those that it has no place for."""
+    """Call `from_pretrained`, and turn a failure or a wrong shape into a `UserError`.
+
+    Return the model, the names of the tensors that its files lack, and the names of stored tensors that it does not
+    use.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         with Generators(0):
-            # Left to itself, transformers replaces norms, activations and rotary embeddings with code from the hub.
+            # Without `use_kernels=False`, transformers replaces norms, activations and rotary embeddings with code from
+            # the hub.
             name, revision = split_revision(path) if path else (None, None)
             model, report = auto_class.from_pretrained(
                 name,
@@ -91,7 +108,7 @@ def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any
                 use_kernels=False,
                 **options,
             )
-    except Exception as error:  # each format and quantiser has errors of its own
+    except Exception as error:  # each file format and quantiser has its own types of error
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(f"Cannot load the model {path}: {cause}") from None
     for tensor, stored, expected in sorted(report["mismatched_keys"]):
@@ -103,7 +120,7 @@ def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any
 
 
 def require_whole(path: str, missing: list[str], unused: list[str]) -> None:
-    """transformers fills in what is missing at random, and drops what it has no place for."""
+    """Refuse a model with missing or left-over tensors. transformers would fill in the first and drop the second."""
     if adapted := [name for name in unused if re.search(r"^base_model\.|\.(base_layer|lora_\w+)\.", name)]:
         raise UserError(
             f"{path} was saved from inside a LoRA wrapper: it has tensors such as {adapted[0]}. "
@@ -123,7 +140,10 @@ def require_whole(path: str, missing: list[str], unused: list[str]) -> None:
 
 
 def require_embeddings(path: str, model: Any, tokenizer: Any) -> None:
-    """Added tokens do not count: some published models have no row for one that text never holds."""
+    """Refuse a tokenizer that is empty, or has more tokens than the model has embeddings.
+
+    Added tokens are not counted, because some published models have no row for one that never occurs in text.
+    """
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{path} has no tokenizer. Save one in that folder.")
     if tokenizer.vocab_size > (rows := model.get_input_embeddings().num_embeddings):

@@ -1,4 +1,4 @@
-"""What a run takes for granted of its models, checked before any worker starts and without reading their weights."""
+"""Checks of a run's models that are made before any worker starts, and without reading the weights."""
 
 import re
 from collections.abc import Collection
@@ -16,13 +16,13 @@ from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.models.adapters import adapted_tensors
 from verl_ext.models.config import load_model_config
 from verl_ext.models.identity import weights_identity
-from verl_ext.models.loading import auto_class, load_causal_lm, ready_to_run, require_embeddings
+from verl_ext.models.loading import auto_class, load_causal_lm, prepare_for_text, require_embeddings
 
 _UNUSED = re.compile("reserved|unused", re.IGNORECASE)
 
 
 def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenizer: Any, needs_stop: bool) -> Any:
-    """Return the policy, with no weights behind its tensors."""
+    """Check the policy and the critic against the tokenizer. Return the policy on the meta device."""
     policy = _skeleton(settings, needs_head=True)
     require_embeddings(settings.path, policy, tokenizer)
     rows = policy.get_input_embeddings().num_embeddings
@@ -35,12 +35,16 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
         adapted_tensors(policy, settings)
     if critic and critic.path != settings.path:
         require_embeddings(critic.path, _skeleton(critic, needs_head=False), tokenizer)
-        _require_same_tokens(critic, tokenizer, "critic", "critic.model.path", spare=range(rows))  # it learns
+        # A critic is trained, so it may lack any token: it will learn an embedding for that id.
+        _require_same_tokens(critic, tokenizer, "critic", "critic.model.path", optional=range(rows))
     return policy
 
 
 def check_frozen_model(settings: ModelSettings, policy: ModelSettings, tokenizer: Any, role: str, key: str) -> int:
-    """Return its number of parameters."""
+    """Check that a reference or teacher can read the policy's tokens. Return its number of parameters.
+
+    `role` and `key` are the model's name and its config key, for messages.
+    """
     require_embeddings(settings.path, model := _skeleton(settings, needs_head=True), tokenizer)
     _require_same_tokens(settings, tokenizer, role, key, {*stop_token_ids(policy, tokenizer), tokenizer.pad_token_id})
     return sum(parameter.numel() for parameter in model.parameters())
@@ -51,14 +55,14 @@ def has_local_tensors(path: str) -> bool:
 
 
 def _skeleton(settings: ModelSettings, needs_head: bool) -> Any:
-    """A hub model's tensors are checked by the workers, which download it."""
+    """Build a model on the meta device. A local model's tensors are checked here, a hub model's by the workers."""
     path = settings.path
     if has_local_tensors(path):
         return load_causal_lm(settings, "auto", needs_head, device_map="meta")
     config = load_model_config(path, settings.trust_remote_code, settings.override_config)
     try:
         with torch.device("meta"):
-            return ready_to_run(
+            return prepare_for_text(
                 auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code), settings
             )
     except (ValueError, KeyError, ImportError) as error:
@@ -66,6 +70,7 @@ def _skeleton(settings: ModelSettings, needs_head: bool) -> Any:
 
 
 def context_problem(settings: ModelSettings) -> str | None:
+    """Return a message if the run's sequences are longer than the model's context, else None."""
     config = load_model_config(settings.path, settings.trust_remote_code, settings.override_config).get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or settings.max_length <= limit or (getattr(config, "rope_parameters", None) or {}).get("factor"):
@@ -78,11 +83,11 @@ def context_problem(settings: ModelSettings) -> str | None:
 
 
 def template_warning(model: ModelSettings, tokenizer: Any, role: str) -> str | None:
-    """It scores the policy's tokens as they are, and so the policy's chat template too."""
+    """Return a warning if a second model has another chat template, since it reads prompts in the policy's."""
 
-    def rendered(by: Any) -> str | None:
-        with suppress(Exception):  # it has no template, or one that wants other messages
-            return by.apply_chat_template(
+    def rendered(renderer: Any) -> str | None:
+        with suppress(Exception):  # there is no template, or it refuses this message
+            return renderer.apply_chat_template(
                 [{"role": "user", "content": "?"}], tokenize=False, add_generation_prompt=True
             )
         return None
@@ -97,7 +102,10 @@ def template_warning(model: ModelSettings, tokenizer: Any, role: str) -> str | N
 
 
 def other_base_warning(model: ModelSettings) -> str | None:
-    """An adapter fits any model of the same shape, but means something only on its own. Its base may have moved."""
+    """Return a warning if an initial adapter was trained on another base, which it would fit but not suit.
+
+    Two folders are compared by content and hub models by their last name, because the base may just have moved.
+    """
     if not (model.lora_adapter_path and (recorded := recorded_base(model.lora_adapter_path))):
         return None
     paths = recorded, model.path
@@ -110,20 +118,20 @@ def other_base_warning(model: ModelSettings) -> str | None:
 
 
 def tokenizer_of(model: ModelSettings) -> Any:
-    """None if a second model has none of its own."""
+    """Return a second model's tokenizer, or None if it comes without one."""
     try:
         return load_tokenizer(model.replace(custom_chat_template=None))
     except UserError:
         return None
 
 
-def _require_same_tokens(model: ModelSettings, tokenizer: Any, role: str, key: str, spare: Collection[int]) -> None:
-    """`spare` are the ids of tokens that it may lack."""
-    if (its_tokenizer := tokenizer_of(model)) is None:
+def _require_same_tokens(model: ModelSettings, tokenizer: Any, role: str, key: str, optional: Collection[int]) -> None:
+    """Refuse a second model whose token ids differ from the policy's. It may lack the ids in `optional`."""
+    if (other_tokenizer := tokenizer_of(model)) is None:
         return
-    its_ids, ids = its_tokenizer.get_vocab(), tokenizer.get_vocab()
-    renumbered = [token for token, number in ids.items() if its_ids.get(token, number) != number]
-    unknown = [token for token in ids.keys() - its_ids if ids[token] not in spare and not _UNUSED.search(token)]
+    other_ids, ids = other_tokenizer.get_vocab(), tokenizer.get_vocab()
+    renumbered = [token for token, number in ids.items() if other_ids.get(token, number) != number]
+    unknown = [token for token in ids.keys() - other_ids if ids[token] not in optional and not _UNUSED.search(token)]
     if renumbered or unknown:
         problem = "numbers its tokens differently from the policy" if renumbered else "lacks tokens of the policy"
         raise UserError(

@@ -1,4 +1,8 @@
-"""Rotary scalings that transformers chooses by the longest sequence in a batch, fixed for the whole run."""
+"""Fixing a model's rotary scaling for the whole run.
+
+transformers chooses `longrope` and `dynamic` scaling by the longest sequence in a batch, which would make a token's
+log-prob depend on its neighbours.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +15,11 @@ from verl_ext.models.config import KEY
 
 
 def fix_rotary_scaling(model: Any, settings: ModelSettings) -> None:
-    """As in vLLM, a run that can pass longrope's first window takes the long factors at every position."""
-    for layer, window in _outgrown(model, settings.max_length):
+    """If the run can pass longrope's original window, use the long factors at every position, as vLLM does.
+
+    Dynamic scaling has no fixed form, so a run that can pass its window is refused.
+    """
+    for layer, window in _exceeded_windows(model, settings.max_length):
         if layer.rope_type == "dynamic":
             raise UserError(
                 f"Past {window} tokens, the dynamic rotary scaling of {settings.path} makes a token's log-prob depend "
@@ -24,6 +31,7 @@ def fix_rotary_scaling(model: Any, settings: ModelSettings) -> None:
 
 
 def rotary_notes(model: Any) -> list[str]:
+    """Return a note for the user if `fix_rotary_scaling` changed the model."""
     windows = {layer.fixed_past for layer in model.modules() if hasattr(layer, "fixed_past")}
     return [
         f"Sequences may pass {window} tokens, so all get this model's long rotary factors, as in vLLM. "
@@ -32,7 +40,8 @@ def rotary_notes(model: Any) -> list[str]:
     ]
 
 
-def _outgrown(model: Any, max_length: int) -> Iterator[tuple[Any, int]]:
+def _exceeded_windows(model: Any, max_length: int) -> Iterator[tuple[Any, int]]:
+    """Yield each length-dependent rotary layer whose window is shorter than `max_length`, with that window."""
     for layer in model.modules():
         if (kind := getattr(layer, "rope_type", None)) in ("longrope", "dynamic"):
             window = layer.config.max_position_embeddings

@@ -1,4 +1,4 @@
-"""Reading a model's sizes off its layers, which need no weights for that."""
+"""Reading a model's sizes from its layers, for estimates of memory and FLOPs."""
 
 from typing import Any
 
@@ -10,15 +10,16 @@ from verl_ext.models.layers import attention_layers_of, experts_of
 
 
 def shape_of(model: Any) -> ModelShape:
+    """Return the sizes of a model, which may be on the meta device."""
     config, embeddings = model.config.get_text_config(), model.get_input_embeddings().weight
     blocks = [_size(part) for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
-    looked_up = sum(_size(part) for part in model.modules() if isinstance(part, nn.Embedding))
+    in_embeddings = sum(_size(part) for part in model.modules() if isinstance(part, nn.Embedding))
     head = model.get_output_embeddings()
-    multiplied = _size(model) - looked_up + (embeddings.numel() if head and head.weight is embeddings else 0)
-    intermediate, chosen = _setting(config, "intermediate_size", 4 * embeddings.shape[1]), _chosen_experts(config)
+    multiplied = _size(model) - in_embeddings + (embeddings.numel() if head and head.weight is embeddings else 0)
+    intermediate, active = _setting(config, "intermediate_size", 4 * embeddings.shape[1]), _experts_per_token(config)
     for experts in experts_of(model).values():
-        multiplied -= _size(experts) - _size(experts) * chosen // len(experts.down_proj)
-        intermediate = chosen * experts.down_proj.shape[1 if experts.is_transposed else 2]
+        multiplied -= _size(experts) - _size(experts) * active // len(experts.down_proj)
+        intermediate = active * experts.down_proj.shape[1 if experts.is_transposed else 2]
     return ModelShape(
         parameters=_size(model),
         multiplied=multiplied,
@@ -29,7 +30,9 @@ def shape_of(model: Any) -> ModelShape:
         intermediate=intermediate,
         vocabulary=len(embeddings),
         attention=tuple(_attention(layer, config, embeddings.shape[1]) for layer in attention_layers_of(model)),
-        linear_widths=sum(sum(own.shape) for own in model.parameters() if own.ndim == 2 and len(own) < len(embeddings)),
+        linear_widths=sum(
+            sum(weight.shape) for weight in model.parameters() if weight.ndim == 2 and len(weight) < len(embeddings)
+        ),
     )
 
 
@@ -37,15 +40,16 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _setting(owner: Any, name: str, otherwise: int) -> int:
+def _setting(owner: Any, name: str, default: int) -> int:
+    """Return an integer attribute of a config or layer, its maximum if it is a list, or else `default`."""
     try:
         value = getattr(owner, name, None)
-    except RuntimeError:  # it differs by layer
-        return otherwise
-    return (max(value) if isinstance(value, list) else value) or otherwise
+    except RuntimeError:  # transformers raises this for a field that differs between layers
+        return default
+    return (max(value) if isinstance(value, list) else value) or default
 
 
-def _chosen_experts(config: Any) -> int:
+def _experts_per_token(config: Any) -> int:
     return _setting(config, "num_experts_per_tok", _setting(config, "top_k_experts", 1))
 
 

@@ -1,6 +1,7 @@
-"""Weights that never leave the devices. The ranks gather a bucket, and each sends it on to the engines that it serves.
+"""Sending weights from the learners' devices straight to the engines' devices.
 
-While one bucket travels the next is gathered, and while the engine loads one the next arrives.
+The ranks all-gather one bucket of tensors at a time, and each rank sends it to the engines that it serves. The stages
+overlap: the next bucket is gathered while one is sent, and arrives while the engine loads the one before.
 """
 
 import logging
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_ext.core.errors import WorkerLost
-from verl_ext.weights.links import ENGINE, LEARNER, Link, Route, Wait, open_link
+from verl_ext.weights.links import ENGINE, LEARNER, PairGroup, Route, Wait, open_pair_group
 from verl_ext.weights.parcels import Bucket
 
 logger = logging.getLogger(__name__)
@@ -24,67 +25,81 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the tensors lie in each bucket's bytes. Each has room for equal shards from all ranks."""
+    """Where each tensor lies in the flat bytes of its bucket. Both ends of a broadcast use the same layout."""
 
     dtype: torch.dtype
     buckets: list[dict[str, tuple[slice, tuple[int, ...]]]]
+    """For each bucket, the byte range and the shape of each tensor, by name."""
     sizes: list[int]
+    """The size of each bucket in bytes."""
 
     @classmethod
     def of(cls, shapes: list[dict[str, tuple[int, ...]]], dtype: torch.dtype, shards: int) -> "Layout":
+        """Lay out the buckets. A tensor's rows are padded to a multiple of `shards`, as an all-gather needs."""
         layout = cls(dtype, [], [])
         for bucket in shapes:
-            places, size = {}, 0
+            ranges, size = {}, 0
             for name, shape in bucket.items():
-                room = -(-shape[0] // shards) * shards * math.prod(shape[1:]) * dtype.itemsize
-                places[name], size = (slice(size, size + room), shape), size + room + -room % _ALIGNMENT
-            layout.buckets.append(places)
+                padded_bytes = -(-shape[0] // shards) * shards * math.prod(shape[1:]) * dtype.itemsize
+                ranges[name], size = (
+                    (slice(size, size + padded_bytes), shape),
+                    size + padded_bytes + -padded_bytes % _ALIGNMENT,
+                )
+            layout.buckets.append(ranges)
             layout.sizes.append(size)
         return layout
 
     def tensors(self, number: int, flat: Tensor) -> Bucket:
-        places = self.buckets[number].items()
-        return {name: flat[room].view(self.dtype)[: math.prod(shape)].view(shape) for name, (room, shape) in places}
+        """Return the tensors of bucket `number` as views of its bytes."""
+        ranges = self.buckets[number].items()
+        return {
+            name: flat[byte_range].view(self.dtype)[: math.prod(shape)].view(shape)
+            for name, (byte_range, shape) in ranges
+        }
 
 
 class Broadcaster:
-    """A learner rank's end. `send` is a collective, and goes on for the others if an engine is lost."""
+    """A learner rank's end of the broadcast."""
 
     def __init__(self, layout: Layout, group: Any, device: torch.device) -> None:
-        self._layout, self._group, self._device, self._links = layout, group, device, dict[Route, Link]()
+        self._layout, self._group, self._device, self._pairs = layout, group, device, dict[Route, PairGroup]()
 
     def send(self, shards: Iterable[Bucket], routes: list[Route]) -> None:
+        """Gather the ranks' shards, and send the full tensors to this rank's engines.
+
+        This is a collective, so every rank calls it. If an engine is lost, sending goes on for the others.
+        """
         for route in routes:
             with self._dropping_if_lost(route):
-                self._links[route] = self._links.get(route) or open_link(route, LEARNER, self._device)
-                self._links[route].begin(max(self._layout.sizes))
-        travelling: dict[Route, Wait] = {}
+                self._pairs[route] = self._pairs.get(route) or open_pair_group(route, LEARNER, self._device)
+                self._pairs[route].begin(max(self._layout.sizes))
+        in_flight: dict[Route, Wait] = {}
         for number, bucket in enumerate(shards):
             flat = self._gather(number, bucket)
-            self._finish(travelling)
-            for route in filter(self._links.__contains__, routes):
+            self._wait_for(in_flight)
+            for route in filter(self._pairs.__contains__, routes):
                 with self._dropping_if_lost(route):
-                    travelling[route] = self._links[route].send(flat)
-        self._finish(travelling)
-        self._finish({route: self._links[route].end for route in routes if route in self._links})
+                    in_flight[route] = self._pairs[route].send(flat)
+        self._wait_for(in_flight)
+        self._wait_for({route: self._pairs[route].end for route in routes if route in self._pairs})
 
     def close(self) -> None:
-        while self._links:
-            self._links.popitem()[1].close()
+        while self._pairs:
+            self._pairs.popitem()[1].close()
 
     def _gather(self, number: int, bucket: Bucket) -> Tensor:
         flat = torch.zeros(self._layout.sizes[number], dtype=torch.uint8, device=self._device)
-        for name, (room, _) in self._layout.buckets[number].items():
-            whole = flat[room]
-            own = whole.new_zeros(len(whole) // self._group.size()) if self._group else whole
-            own.view(self._layout.dtype)[: bucket[name].numel()] = bucket[name].flatten()
+        for name, (byte_range, _) in self._layout.buckets[number].items():
+            gathered = flat[byte_range]
+            shard = gathered.new_zeros(len(gathered) // self._group.size()) if self._group else gathered
+            shard.view(self._layout.dtype)[: bucket[name].numel()] = bucket[name].flatten()
             if self._group:
-                dist.all_gather_into_tensor(whole, own, self._group)
+                dist.all_gather_into_tensor(gathered, shard, self._group)
         return flat
 
-    def _finish(self, travelling: dict[Route, Wait]) -> None:
-        while travelling:
-            route, wait = travelling.popitem()
+    def _wait_for(self, in_flight: dict[Route, Wait]) -> None:
+        while in_flight:
+            route, wait = in_flight.popitem()
             with self._dropping_if_lost(route):
                 wait()
 
@@ -92,43 +107,44 @@ class Broadcaster:
     def _dropping_if_lost(self, route: Route) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:  # the engine's end fails too, and the driver replaces it
+        except RuntimeError as error:  # the engine's end fails too, and the driver then replaces the engine
             logger.warning("Weights did not reach an engine: %s", str(error).partition("\n")[0])
-            if link := self._links.pop(route, None):
-                link.close()
+            if pair := self._pairs.pop(route, None):
+                pair.close()
 
 
 @dataclass(frozen=True)
 class Transmission:
-    """What an engine is told of a version that is about to be sent."""
+    """What the driver tells an engine about a broadcast that is about to start: where to connect, and the layout."""
 
     route: Route
     layout: Layout
 
 
 class Listener:
-    """An engine's end."""
+    """An engine's end of the broadcast."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._links = device, dict[Route, Link]()
+        self._device, self._pairs = device, dict[Route, PairGroup]()
 
     def buckets(self, transmission: Transmission) -> Iterator[Bucket]:
+        """Yield each bucket as it arrives, while the next is being received. A failure raises `WorkerLost`."""
         route, layout = transmission.route, transmission.layout
         try:
-            link = self._links[route] = self._links.get(route) or open_link(route, ENGINE, self._device)
-            link.begin(max(layout.sizes))
-            coming = link.receive(layout.sizes[0])
-            for number, following in enumerate([*layout.sizes[1:], None]):
-                flat, wait = coming
+            pair = self._pairs[route] = self._pairs.get(route) or open_pair_group(route, ENGINE, self._device)
+            pair.begin(max(layout.sizes))
+            incoming = pair.receive(layout.sizes[0])
+            for number, next_size in enumerate([*layout.sizes[1:], None]):
+                flat, wait = incoming
                 wait()
-                if following is None:
-                    link.end()
+                if next_size is None:
+                    pair.end()
                 else:
-                    coming = link.receive(following)
+                    incoming = pair.receive(next_size)
                 yield layout.tensors(number, flat)
         except RuntimeError as error:
-            raise WorkerLost(f"The weights' link from the learners failed: {str(error).splitlines()[0]}") from None
+            raise WorkerLost(f"The weight broadcast from the learners failed: {str(error).splitlines()[0]}") from None
 
     def close(self) -> None:
-        while self._links:
-            self._links.popitem()[1].close()
+        while self._pairs:
+            self._pairs.popitem()[1].close()

@@ -1,4 +1,7 @@
-"""The versions of the weights that exist, and how one gets to an engine. Version N is the weights after step N."""
+"""The driver's side of weight transfer: which versions exist, and how one gets to an engine.
+
+Version N is the weights after step N.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,15 +17,18 @@ from verl_ext.weights.parcels import Parcel
 
 @dataclass(frozen=True)
 class Station:
-    """What a learner rank tells the driver of its end of a broadcast."""
+    """What a learner rank tells the driver about its end of a broadcast."""
 
     device: str | None
+    """The UUID of the rank's GPU, or None on a CPU."""
     port: int | None
-    """Rank 0's, at which the links' ends meet."""
+    """The port of the rendezvous store. Only rank 0 has one."""
     layout: Layout
 
 
 class Publisher(Protocol):
+    """What the channel needs of a learner rank."""
+
     async def publish(self, version: int, checkpoint: Path | None) -> Parcel | None: ...
     async def withdraw(self, oldest_needed: int) -> None: ...
     async def station(self) -> Station: ...
@@ -30,96 +36,109 @@ class Publisher(Protocol):
 
 
 class Receiver(Protocol):
+    """What the channel needs of a rollout worker."""
+
     async def load_weights(self, version: int, source: list[Parcel] | Transmission) -> None: ...
     async def device(self) -> str | None: ...
 
 
 class WeightChannel:
-    """The driver's record of what the learner ranks offer. An engine fetches a version's parcels by itself.
+    """Tracks the versions that the learner ranks have published, and has engines load them.
 
-    await channel.publish(3)
-    await channel.withdraw(oldest_needed=2)
-    await channel.deliver(3, rollout_worker)
+    In this base class, an engine is given the address of each rank's shards and fetches them itself.
+
+    Example:
+        await channel.publish(3)
+        await channel.withdraw(oldest_needed=2)
+        await channel.deliver(3, rollout_worker)
     """
 
     needs_learners = False
-    """Whether a delivery must wait for an update to end."""
+    """Whether the learners take part in a delivery, which must then wait for a running update to end."""
 
     def __init__(self, ranks: Sequence[Publisher]) -> None:
         self._ranks = ranks
-        self._parcels: dict[int, list[Parcel]] = {}
+        self._shards: dict[int, list[Parcel]] = {}
 
     @property
     def versions(self) -> list[int]:
-        return sorted(self._parcels)
+        return sorted(self._shards)
 
     async def publish(self, version: int, checkpoint: Path | None = None) -> None:
-        """Offer the learners' live weights under this number, or those that a checkpoint has under it."""
-        parcels = await together(rank.publish(version, checkpoint) for rank in self._ranks)
-        self._parcels[version] = [parcel for parcel in parcels if parcel]
+        """Publish the learners' current weights as `version`, or the copy of that version that `checkpoint` holds."""
+        by_rank = await together(rank.publish(version, checkpoint) for rank in self._ranks)
+        self._shards[version] = [shards for shards in by_rank if shards]
 
     async def withdraw(self, oldest_needed: int) -> None:
-        if any(version < oldest_needed for version in self._parcels):
-            self._parcels = {version: own for version, own in self._parcels.items() if version >= oldest_needed}
+        """Free every version before `oldest_needed`."""
+        if any(version < oldest_needed for version in self._shards):
+            self._shards = {version: shards for version, shards in self._shards.items() if version >= oldest_needed}
             await together(rank.withdraw(oldest_needed) for rank in self._ranks)
 
     async def deliver(self, version: int, receiver: Receiver) -> None:
-        if version in self._parcels:  # else all that it was to generate has been trained on
-            await receiver.load_weights(version, self._parcels[version])
+        """Have `receiver` load `version`."""
+        if version in self._shards:  # a withdrawn version has nothing left to generate
+            await receiver.load_weights(version, self._shards[version])
 
 
 class BroadcastChannel(WeightChannel):
-    """The ranks send a version, once for all the engines that ask for it at one time.
+    """A channel in which the ranks send each version, once for all the engines that are waiting for it.
 
-    Sending is a collective, so it takes its `turn` with the updates: two at once could deadlock the GPUs.
+    Sending is a collective, and two collectives at once could deadlock the GPUs. So it holds `collective_lock`, which
+    the learners' updates hold too.
     """
 
     needs_learners = True
 
-    def __init__(self, ranks: Sequence[Publisher], host: str, turn: asyncio.Lock, timeout_s: float) -> None:
+    def __init__(self, ranks: Sequence[Publisher], host: str, collective_lock: asyncio.Lock, timeout_s: float) -> None:
         super().__init__(ranks)
-        self._host, self._turn, self._timeout_s = host, turn, timeout_s
-        self._stations: list[Station] = []
-        self._routes: dict[Receiver, tuple[int, Route]] = {}
-        self._asking: dict[int, tuple[list[Receiver], asyncio.Task[dict[Receiver, asyncio.Task[None]]]]] = {}
+        self._host, self._collective_lock, self._timeout_s = host, collective_lock, timeout_s
+        self._endpoints: list[Station] = []
+        self._assignments: dict[Receiver, tuple[int, Route]] = {}
+        self._waiting: dict[int, tuple[list[Receiver], asyncio.Task[dict[Receiver, asyncio.Task[None]]]]] = {}
 
     async def withdraw(self, oldest_needed: int) -> None:
-        async with self._turn:
+        async with self._collective_lock:
             await super().withdraw(oldest_needed)
 
     async def deliver(self, version: int, receiver: Receiver) -> None:
-        if version not in self._asking:
-            self._asking[version] = [], asyncio.create_task(self._send(version))
-        receivers, sending = self._asking[version]
+        if version not in self._waiting:
+            self._waiting[version] = [], asyncio.create_task(self._send(version))
+        receivers, sending = self._waiting[version]
         receivers.append(receiver)
         if loading := (await asyncio.shield(sending)).get(receiver):
             await loading
 
     async def _send(self, version: int) -> dict[Receiver, asyncio.Task[None]]:
-        """Return each receiver's load, so that one's failure is its own."""
-        async with self._turn:
-            self._stations = self._stations or await together(rank.station() for rank in self._ranks)
-            receivers, _ = self._asking.pop(version)
-            if version not in self._parcels:
+        """Broadcast to all receivers that wait for `version`. Return a task for each, so that each fails separately."""
+        async with self._collective_lock:
+            self._endpoints = self._endpoints or await together(rank.station() for rank in self._ranks)
+            receivers, _ = self._waiting.pop(version)
+            if version not in self._shards:
                 return {}
-            # One that has died is found here, before a rank waits for it.
-            answers = {receiver: asyncio.create_task(self._find_route(receiver)) for receiver in receivers}
-            await asyncio.wait(answers.values())
-            routes = {own: self._routes[own] for own in receivers if not answers[own].exception()}
-            loads = {own: asyncio.create_task(self._load(version, own, route)) for own, (_, route) in routes.items()}
+            # This asks each receiver for its device, which finds a dead one before a rank starts to wait for it.
+            lookups = {receiver: asyncio.create_task(self._assign_rank(receiver)) for receiver in receivers}
+            await asyncio.wait(lookups.values())
+            routes = {
+                receiver: self._assignments[receiver] for receiver in receivers if not lookups[receiver].exception()
+            }
+            loads = {
+                receiver: asyncio.create_task(self._load(version, receiver, route))
+                for receiver, (_, route) in routes.items()
+            }
             await together(
                 rank.broadcast(version, [route for sender, route in routes.values() if sender == number])
                 for number, rank in enumerate(self._ranks)
             )
-            return answers | loads
+            return lookups | loads
 
     async def _load(self, version: int, receiver: Receiver, route: Route) -> None:
-        await receiver.load_weights(version, Transmission(route, self._stations[0].layout))
+        await receiver.load_weights(version, Transmission(route, self._endpoints[0].layout))
 
-    async def _find_route(self, receiver: Receiver) -> None:
-        """From the rank on the engine's own GPU, if there is one. Otherwise from each rank in turn."""
-        device, devices = await receiver.device(), [station.device for station in self._stations]
-        if receiver not in self._routes:
-            number, shares = len(self._routes), device is not None and device in devices
-            route = Route(f"link {number}", self._host, self._stations[0].port or 0, shares, self._timeout_s)
-            self._routes[receiver] = devices.index(device) if shares else number % len(devices), route
+    async def _assign_rank(self, receiver: Receiver) -> None:
+        """Choose the rank that serves a new receiver: the one on the same GPU if there is one, else round-robin."""
+        device, devices = await receiver.device(), [endpoint.device for endpoint in self._endpoints]
+        if receiver not in self._assignments:
+            number, shares_device = len(self._assignments), device is not None and device in devices
+            route = Route(f"pair {number}", self._host, self._endpoints[0].port or 0, shares_device, self._timeout_s)
+            self._assignments[receiver] = devices.index(device) if shares_device else number % len(devices), route

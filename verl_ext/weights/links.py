@@ -1,7 +1,7 @@
-"""The connection between one learner rank and one engine, over which buckets go from device to device.
+"""The process group of one learner rank and one engine, over which buckets of weights go from device to device.
 
-Each pair has process groups of its own, so the loss of an engine disturbs no other, and its replacement just gets a new
-link. Between two GPUs the bytes go through NCCL, between CPUs through gloo, and within one GPU through a shared buffer.
+Each pair has its own group, so the loss of one engine disturbs no other, and its replacement just forms a new group.
+The bytes go through NCCL between two GPUs, through gloo between CPUs, and through a shared buffer within one GPU.
 """
 
 import os
@@ -18,51 +18,56 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from verl_ext.system.rendezvous import choose_interface
+from verl_ext.weights.internals import nccl_options, set_allocator_settings
 
 LEARNER, ENGINE = 0, 1
-_CONNECTING = timedelta(seconds=120)
+"""The ranks of the two ends within their group."""
+_CONNECT_TIMEOUT = timedelta(seconds=120)
 Wait = Callable[[], object]
+"""Blocks until a transfer has ended."""
 
 
 @dataclass(frozen=True)
 class Route:
-    """Where the two ends of a link meet."""
+    """Where a learner rank and an engine meet to form their group: a name within the TCP store at `host:port`."""
 
     name: str
     host: str
     port: int
     shares_device: bool
+    """Whether both ends are on the same GPU."""
     timeout_s: float
 
 
 def device_identity(device: torch.device) -> str | None:
+    """Return the UUID of a GPU, which unlike its index is the same in every process. A CPU has none."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def open_link(route: Route, end: int, device: torch.device) -> "Link":
-    return (BufferLink if route.shares_device else Link)(route, end, device)
+def open_pair_group(route: Route, end: int, device: torch.device) -> "PairGroup":
+    """Join the group as `LEARNER` or `ENGINE`. This blocks until the other end has joined."""
+    return (SameDevicePairGroup if route.shares_device else PairGroup)(route, end, device)
 
 
-class Link:
-    """Both ends call `begin`, then `send` or `receive` for each bucket. A failure raises RuntimeError."""
+class PairGroup:
+    """One end of the connection between a learner rank and an engine.
+
+    For each version, both ends call `begin`, then `send` or `receive` for each bucket, then `end`. A failure raises
+    `RuntimeError`. Signals always go through gloo, and the weights through NCCL where there are two GPUs.
+    """
 
     def __init__(self, route: Route, end: int, device: torch.device) -> None:
         choose_interface(route.host)
         self._end, self._device, self._timeout = end, device, timedelta(seconds=route.timeout_s)
-        connecting = min(_CONNECTING, self._timeout)
-        store = dist.PrefixStore(route.name, dist.TCPStore(route.host, route.port, None, False, connecting))
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout = connecting
-        options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"].partition(",")[0])]
-        self._data = self._control = gloo(dist.PrefixStore("gloo", store), end, 2, options)
+        connect_timeout = min(_CONNECT_TIMEOUT, self._timeout)
+        store = dist.PrefixStore(route.name, dist.TCPStore(route.host, route.port, None, False, connect_timeout))
+        self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), end, 2, connect_timeout)
+        self._data: Any = self._control
         if device.type == "cuda" and not route.shares_device:
-            nccl = dist.ProcessGroupNCCL.Options()
-            nccl._timeout = self._timeout
-            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), end, 2, nccl)
+            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), end, 2, nccl_options(self._timeout))
 
-    def begin(self, most_bytes: int) -> None:
-        """gloo notices at once that the other end has died, where NCCL would wait."""
+    def begin(self, max_bytes: int) -> None:
+        """Wait for the engine to be ready. gloo notices at once if it has died, whereas NCCL would hang."""
         self._signal(ENGINE)
 
     def send(self, flat: Tensor) -> Wait:
@@ -78,9 +83,10 @@ class Link:
     def close(self) -> None:
         if self._data is not self._control:
             self._data.abort()
-        del self._data, self._control  # which closes the sockets
+        del self._data, self._control  # dropping the groups closes their sockets
 
     def _signal(self, source: int) -> None:
+        """Block until the end `source` has reached its matching call."""
         self._broadcast(self._control, torch.zeros(1), source)()
 
     def _broadcast(self, group: Any, tensor: Tensor, source: int) -> Wait:
@@ -90,19 +96,22 @@ class Link:
         return lambda: work.wait(self._timeout)
 
 
-class BufferLink(Link):
-    """NCCL refuses two ranks on one GPU. The engine copies each bucket out of a buffer that both have mapped."""
+class SameDevicePairGroup(PairGroup):
+    """The connection between two processes on one GPU, which NCCL refuses.
+
+    Both ends map one buffer through CUDA IPC. The learner copies each bucket in, and the engine copies it out.
+    """
 
     _buffer: Tensor | None = None
 
-    def begin(self, most_bytes: int) -> None:
-        super().begin(most_bytes)
+    def begin(self, max_bytes: int) -> None:
+        super().begin(max_bytes)
         if self._end == LEARNER:
-            self._buffer = _shareable(most_bytes, self._device)
-            self._pass_on(bytes(ForkingPickler.dumps(reduce_tensor(self._buffer))))
+            self._buffer = _shareable_buffer(max_bytes, self._device)
+            self._broadcast_bytes(bytes(ForkingPickler.dumps(reduce_tensor(self._buffer))))
         else:
-            rebuild, arguments = pickle.loads(self._pass_on(b""))
-            if self._device.type == "cuda":  # the GPU has another number in this process
+            rebuild, arguments = pickle.loads(self._broadcast_bytes(b""))
+            if self._device.type == "cuda":  # argument 6 is the GPU's index, which may differ in this process
                 arguments = (*arguments[:6], self._device.index or 0, *arguments[7:])
             self._buffer = rebuild(*arguments)
 
@@ -130,23 +139,28 @@ class BufferLink(Link):
         self._buffer = None
 
     def _hand_over(self, source: int) -> None:
+        """Finish this end's copy, then let the other end use the buffer."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
         self._signal(source)
 
-    def _pass_on(self, message: bytes) -> bytes:
+    def _broadcast_bytes(self, message: bytes) -> bytes:
+        """Send bytes from the learner to the engine, and return them at both ends."""
         self._broadcast(self._control, size := torch.tensor([len(message)]), LEARNER)()
         content = torch.tensor(list(message.ljust(int(size))), dtype=torch.uint8)
         self._broadcast(self._control, content, LEARNER)()
         return bytes(content.tolist())
 
 
-def _shareable(size: int, device: torch.device) -> Tensor:
-    """Another process can map an expandable segment only with a right that containers often lack."""
+def _shareable_buffer(size: int, device: torch.device) -> Tensor:
+    """Allocate a buffer that another process can map.
+
+    Expandable segments are turned off for it, because mapping one needs a permission that containers often lack.
+    """
     if device.type != "cuda" or "expandable_segments:True" not in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""):
         return torch.empty(size, dtype=torch.uint8, device=device)
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    set_allocator_settings("expandable_segments:False")
     try:
         return torch.empty(size, dtype=torch.uint8, device=device)
     finally:
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        set_allocator_settings("expandable_segments:True")

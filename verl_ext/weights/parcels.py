@@ -1,7 +1,7 @@
-"""Weights on their way from the learner ranks to the engines.
+"""The shards of one weight version, as the learner ranks hand them to the engines.
 
-Each rank packs its own shards, in buckets, and an engine fetches and joins one bucket at a time. The driver holds only
-the parcels' addresses, and the ranks take no part in a load, so an engine can load an earlier version while they train.
+Each rank packs its shards in buckets, and an engine fetches and joins one bucket at a time. The driver holds only their
+addresses. The ranks take no part in a load, so an engine can load an earlier version while they train.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 Bucket = dict[str, Tensor]
+"""A group of tensors, by name, that is transferred as a unit. Its size bounds the memory that a transfer needs."""
 
 
 class Parcel(Protocol):
-    """One rank's shards of one version. A transport is a kind of parcel, and a function that packs one.
+    """One rank's shards of one version. To add a transport, write such a class and a function that makes one.
 
     >>> next(CopiedParcel([{"weight": torch.ones(2)}]).buckets())
     {'weight': tensor([1., 1.])}
@@ -24,10 +25,11 @@ class Parcel(Protocol):
 
 
 Pack = Callable[[Iterable[Bucket]], Parcel]
+"""Stores a rank's buckets where an engine can fetch them."""
 
 
-class HeldParcel:
-    """The tensors themselves, which must not change while it is in use."""
+class UncopiedShards:
+    """Shards that refer to the given tensors without a copy, so those must not change while they are in use."""
 
     def __init__(self, buckets: Iterable[Bucket]) -> None:
         self._buckets = list(buckets)
@@ -36,13 +38,14 @@ class HeldParcel:
         return iter(self._buckets)
 
 
-class CopiedParcel(HeldParcel):
-    """It stays in the learner's process, and on its device."""
+class CopiedParcel(UncopiedShards):
+    """A copy of the shards that stays in the learner's process and on its device."""
 
     def __init__(self, buckets: Iterable[Bucket]) -> None:
         super().__init__({name: tensor.clone() for name, tensor in bucket.items()} for bucket in buckets)
 
 
-def whole_buckets(parcels: list[Parcel]) -> Iterator[Bucket]:
-    for parts in zip(*(parcel.buckets() for parcel in parcels), strict=True):
+def whole_buckets(by_rank: list[Parcel]) -> Iterator[Bucket]:
+    """Yield buckets of full tensors, by concatenating the shards of all ranks."""
+    for parts in zip(*(shards.buckets() for shards in by_rank), strict=True):
         yield parts[0] if len(parts) == 1 else {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -1,4 +1,4 @@
-"""Weights that the engines read where the learner keeps them, which saves a copy of the model and the time to make it.
+"""Weights in shared memory, which the engines read in place. That saves a copy of the model and the time to make it.
 
 Only the current version exists, so the engines must never load while the learner trains.
 """
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 logger = logging.getLogger(__name__)
-_ALIGNMENT = 64  # as torch's allocator has it; kernels may round by it
+_ALIGNMENT = 64  # the same as in torch's allocator, because a kernel's rounding may depend on alignment
 
 
 @dataclass(frozen=True)
 class SharedWeights:
-    """A nameless file of float32 tensors. Unlike one in /dev/shm, it has no size limit and cannot be left behind."""
+    """The learner's float32 parameters in a memfd. Unlike a file in /dev/shm, it has no size limit and cannot leak."""
 
     path: Path
     places: list[dict[str, tuple[int, tuple[int, ...]]]]
@@ -30,34 +30,35 @@ class SharedWeights:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         with self.path.open("r+b" if writable else "rb") as file:
             memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | (0 if writable else mmap.MAP_POPULATE), access)
-        for own in self.places:
+        for bucket in self.places:
             yield {
-                name: torch.from_dlpack(np.ndarray(shape, np.float32, memory, at)) for name, (at, shape) in own.items()
+                name: torch.from_dlpack(np.ndarray(shape, np.float32, memory, offset))
+                for name, (offset, shape) in bucket.items()
             }
 
     def close(self) -> None:
-        """For the process that made it."""
+        """Close the memfd. Only the process that created it may call this."""
         os.close(int(self.path.name))
 
 
 def move_to_shared_memory(parameters: dict[str, nn.Parameter], buckets: list[list[str]]) -> SharedWeights | None:
-    """Put the parameters where others can read them, if the system allows it."""
+    """Move the parameters' storage into shared memory. Return None, with nothing moved, if the system forbids it."""
     if not hasattr(os, "memfd_create") or Path("/proc/self/fd").stat().st_uid != os.getuid():
-        return None  # the second, as when Python has been given capabilities
+        return None  # root owns /proc/self/fd if Python has capabilities, and then the engines cannot open it
     places, size = {}, 0
     for name, parameter in parameters.items():
         places[name], size = (size, tuple(parameter.shape)), size + parameter.nbytes + -parameter.nbytes % _ALIGNMENT
     descriptor = os.memfd_create("weights")
     shared = SharedWeights(
-        Path(f"/proc/{os.getpid()}/fd/{descriptor}"), [{n: places[n] for n in own} for own in buckets]
+        Path(f"/proc/{os.getpid()}/fd/{descriptor}"), [{name: places[name] for name in names} for names in buckets]
     )
     try:
         os.ftruncate(descriptor, size)
-        homes = {name: home for bucket in shared.buckets(writable=True) for name, home in bucket.items()}
-    except OSError as error:  # as under `ulimit -f`
+        views = {name: view for bucket in shared.buckets(writable=True) for name, view in bucket.items()}
+    except OSError as error:  # for example under `ulimit -f`
         logger.debug("Weights are copied, since they cannot be shared: %s", error)
         shared.close()
         return None
-    for name, home in homes.items():
-        parameters[name].data = home.copy_(parameters[name].data)
+    for name, view in views.items():
+        parameters[name].data = view.copy_(parameters[name].data)
     return shared

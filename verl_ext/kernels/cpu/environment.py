@@ -1,21 +1,25 @@
-"""The settings of MKL, oneDNN, OpenMP and the allocator, which they read as a process starts."""
+"""Environment variables that tune MKL, oneDNN, OpenMP and glibc's allocator. They are read as a process starts."""
 
-# By default glibc hands freed activations back to the kernel, and faults them in again a small page at a time.
+# By default glibc returns freed activations to the system, and the next pass faults them in again page by page.
 _REUSING_ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**33),
     "MALLOC_ARENA_MAX": "1",  # the arenas of other threads ignore the trim threshold
-    # The caches of small blocks would pin slivers between the tensors, which wastes a quarter of a learner's memory.
+    # glibc's caches of small blocks fragment the heap between tensors, which wastes a quarter of a learner's memory.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 
 
 def cpu_variables(deterministic: bool, trains: bool, contended: bool) -> dict[str, str]:
-    # oneDNN compiles a kernel of half a megabyte for each row count. It and torch would each keep the last 1,024.
-    kept = "48" if trains else "256"  # an engine meets the same row counts again; a learner seldom does
+    """Return the variables for a CPU worker.
+
+    `trains` is true for a learner. `contended` means that generation and training use the same cores at once.
+    """
+    # oneDNN compiles a kernel of half a megabyte for each row count, and both it and torch cache the last 1,024.
+    cached_kernels = "48" if trains else "256"  # an engine sees the same row counts often, a learner seldom
     return _REUSING_ALLOCATOR | {
         "MKL_CBWR": "AUTO,STRICT" if deterministic else "AUTO",
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": kept,
-        "LRU_CACHE_CAPACITY": kept,
-        "GOMP_SPINCOUNT": "1000" if contended else "30000",  # spinning threads would starve the other side
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": cached_kernels,
+        "LRU_CACHE_CAPACITY": cached_kernels,
+        "GOMP_SPINCOUNT": "1000" if contended else "30000",  # spinning would starve the other workers
     }

@@ -10,41 +10,49 @@ from torch import Tensor, nn
 
 from verl_ext.kernels.base import Cut, Kernels, Pass
 from verl_ext.kernels.cpu import block_attention, products
-from verl_ext.kernels.cpu.lean_layers import add_every_gradient, gradient_of, use_lean_layers
-from verl_ext.kernels.cpu.side_by_side import run_side_by_side, turn
+from verl_ext.kernels.cpu.fused_layers import all_parameters_fused, gradient_of, use_fused_layers
+from verl_ext.kernels.cpu.paired_passes import run_in_pairs, turn
 from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.kernels.threads import threads
-from verl_ext.kernels.tree_attention import PlainAttention, TreeAttention
+from verl_ext.kernels.tree_attention import TreeAttention
 
-_MOST_REPEATED = 1.15  # about what running two micro-batches side by side gains
+# Splitting micro-batches repeats their shared prefixes. Running two at once gains about 15%, so a split may add that
+# many tokens.
+_MAX_TOKEN_GROWTH = 1.15
 
 
 class CpuKernels(Kernels):
+    """The `Kernels` of a CPU learner: tiled attention, fused layers, and two micro-batches at a time."""
+
     chunk_logits = 1 << 25
-    block_logits = 1 << 19  # the passes of a softmax then stay in the processor's cache
-    lean = side_by_side = False
+    block_logits = 1 << 19  # small enough that a softmax stays in the processor's cache
+    lean = False
+    """Whether the fused layers of `fused_layers.py` are in use."""
+    side_by_side = False
+    """Whether two micro-batches may run at once."""
 
     def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
-        return block_attention.BlockAttention(tree) if block_attention.is_available() else PlainAttention(tree)
+        return block_attention.BlockAttention(tree)
 
     def loading(self) -> AbstractContextManager[None]:
-        """Engine and learner load side by side, and two full teams of threads would mostly wait for each other."""
+        """Load on one thread. Engine and learner load at the same time, and two full thread pools would contend."""
         return threads(1)
 
     def tune(self, network: nn.Module, head: nn.Module | None, still_agrees: Callable[[], bool]) -> None:
-        use_lean_layers(network, True)
+        use_fused_layers(network, True)
         self.lean = still_agrees()
-        use_lean_layers(network, self.lean)
-        self.side_by_side = self.lean and add_every_gradient(network) and (head is None or head.bias is None)
+        use_fused_layers(network, self.lean)
+        self.side_by_side = self.lean and all_parameters_fused(network) and (head is None or head.bias is None)
 
     def plan_passes(
         self, cut: Cut, budget: int, logits_of: Callable[[list[int]], int] | None
     ) -> tuple[list[list[int]], Callable[[list[Pass]], None]]:
         if self.side_by_side and logits_of and torch.get_num_threads() > 1:
-            parts = _paired(cut, budget)
-            # A pass keeps its turn at the head for all its chunks of logits, which would hold up one beside it.
+            parts = _cut_for_pairs(cut, budget)
+            # A pass holds its turn at the output head through all its chunks of logits. With many chunks, the other
+            # pass would mostly wait.
             if all(logits_of(part) <= 2 * self.chunk_logits for part in parts):
-                return parts, run_side_by_side
+                return parts, run_in_pairs
         return super().plan_passes(cut, budget, logits_of)
 
     def in_order(self, what: object) -> AbstractContextManager[None]:
@@ -55,13 +63,13 @@ class CpuKernels(Kernels):
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if total.dtype == right.dtype:
-            products.add_product(total, left, right)
+            products.add_matmul(total, left, right)
         else:
             super().add_product(total, left, right)
 
     @contextmanager
     def summing_gradient(self, weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor | None]]:
-        if self.lean:  # straight to its `.grad`, as the lean layers do
+        if self.lean:  # add directly to `.grad`, as the fused layers do
             with turn(weight):
                 yield gradient_of(weight), None
         else:
@@ -69,17 +77,20 @@ class CpuKernels(Kernels):
                 yield tensors
 
     def release_memory(self) -> None:
-        """Hand the holes in glibc's heap back to the system. Workers otherwise keep them for the next pass."""
-        with suppress(AttributeError):  # another C library
+        """Return the free parts of glibc's heap to the system. Otherwise a worker keeps them for its next pass."""
+        with suppress(AttributeError):  # the C library is not glibc
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def _paired(cut: Cut, budget: int) -> list[list[int]]:
-    """Micro-batches of about equal size, and an even number of them unless that repeats a long prefix."""
-    fullest, tokens = cut(budget)
-    for count in (len(fullest) + len(fullest) % 2, len(fullest)):
-        least = bisect_left(range(budget), True, key=lambda size: len(cut(size)[0]) <= count)
-        parts, total = cut(least)
-        if total <= _MOST_REPEATED * tokens:
+def _cut_for_pairs(cut: Cut, budget: int) -> list[list[int]]:
+    """Cut micro-batches of about equal size, so that two which run at once end together.
+
+    Their number is made even, unless the extra cut would repeat a long prefix.
+    """
+    fewest, tokens = cut(budget)
+    for count in (len(fewest) + len(fewest) % 2, len(fewest)):
+        smallest_budget = bisect_left(range(budget), True, key=lambda size: len(cut(size)[0]) <= count)
+        parts, total = cut(smallest_budget)
+        if total <= _MAX_TOKEN_GROWTH * tokens:
             return parts
-    return fullest
+    return fewest

@@ -1,7 +1,7 @@
-"""The learner's matrix products, by oneDNN on the processors where that is the quicker library.
+"""The learner's matmuls, which go to oneDNN on processors where it is faster than MKL.
 
-MKL, which torch calls, uses AVX-512 on Intel's processors only. On AMD's it reaches under half of oneDNN's rate.
-The choice goes by the processor and never by a timing, since the two round differently.
+MKL, which torch calls, uses AVX-512 on Intel's processors only, and on AMD's it reaches under half of oneDNN's speed.
+The two libraries round differently, so the choice depends on the processor and never on a timing.
 """
 
 import functools
@@ -10,15 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ADDED_ROWS = 2048  # oneDNN cannot add in place, and a whole head's gradient would be a large temporary
+from verl_ext.kernels.cpu.internals import mkldnn_linear
+
+# oneDNN cannot add in place, so `add_matmul` takes this many rows at a time to keep its temporary tensor small.
+ROWS_PER_ADD = 2048
 
 
 @functools.cache
 def prefers_onednn() -> bool:
+    """Return whether this is an AMD processor with AVX-512."""
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
-    has_operators = hasattr(torch.ops.mkldnn, "_linear_pointwise") and hasattr(torch.cpu, "get_capabilities")
-    return has_operators and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    return "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -28,26 +31,28 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    dense = weight if weight.T.is_contiguous() else weight.contiguous()  # other strides get a slow reference kernel
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, dense, None, "none", [], "")
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()  # other strides get a slow kernel
+    return mkldnn_linear(inputs, dense)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `F.linear`, outside autograd."""
+    """Compute `F.linear` with the faster library. Autograd cannot differentiate the result."""
     if not _suits_onednn(inputs, weight):
         return F.linear(inputs, weight, bias)
     outputs = onednn_linear(inputs, weight)
     return outputs if bias is None else outputs.add_(bias)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
     return linear(left, right.T)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add `left @ right` to `total` in place, and return `total`."""
     if not _suits_onednn(left, right):
         return total.addmm_(left, right)
-    for own, rows in zip(total.split(ADDED_ROWS), left.split(ADDED_ROWS), strict=True):
-        dense = rows if rows.is_contiguous() else rows.T.contiguous().T  # torch transposes only dense ones quickly
-        own.add_(onednn_linear(dense, right.T))
+    for total_rows, rows in zip(total.split(ROWS_PER_ADD), left.split(ROWS_PER_ADD), strict=True):
+        # torch is slow to transpose a tensor with gaps, so make it dense first.
+        dense = rows if rows.is_contiguous() else rows.T.contiguous().T
+        total_rows.add_(onednn_linear(dense, right.T))
     return total

@@ -1,4 +1,8 @@
-"""Stand-ins for stock float32 layers on one CPU rank, which store less and pass over memory less often."""
+"""Fused forward and backward passes for Llama-style float32 layers, on a single CPU learner.
+
+They save fewer activations than autograd would, and add each weight's gradient straight to its `.grad`. They replace
+`forward` on the stock modules, whose parameters stay where they are.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,24 +11,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from verl_ext.kernels.cpu.products import add_product, linear, product
-from verl_ext.kernels.cpu.side_by_side import in_turn
+from verl_ext.kernels.cpu.paired_passes import in_turn
+from verl_ext.kernels.cpu.products import add_matmul, linear, matmul
 
-# The families in which these layers are known to have Llama's formulas.
+# The model families whose norms and MLPs are known to use Llama's formulas.
 _FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite"
 _NORMS, _MLPS = ({family + kind for family in _FAMILIES} for kind in ("RMSNorm", "MLP"))
 
 
 def gradient_of(weight: Tensor) -> Tensor:
+    """Return `weight.grad`, which is set to zeros first if there is none yet."""
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     return weight.grad
 
 
 def _add_weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
-    """Add to `.grad` within the product. Autograd would write a new tensor for each micro-batch and add that."""
+    """Add to `.grad` inside the matmul. Autograd would allocate a new tensor for each micro-batch, then add it."""
     if weight.requires_grad:
-        in_turn(weight, lambda: add_product(gradient_of(weight), grad_outputs.T, inputs))
+        in_turn(weight, lambda: add_matmul(gradient_of(weight), grad_outputs.T, inputs))
 
 
 def _add_row_sums(parameter: Tensor | None, rows: Tensor) -> None:
@@ -45,11 +50,11 @@ class _Linear(torch.autograd.Function):
         [inputs], rows = ctx.saved_tensors, grad.flatten(0, -2)
         _add_weight_gradient(ctx.weight, rows, inputs.flatten(0, -2))
         _add_row_sums(ctx.bias, rows)
-        return product(rows, ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None, None, None
+        return matmul(rows, ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _GatedMlp(torch.autograd.Function):
-    """Stores two wide tensors where autograd would store four."""
+    """SwiGLU. It saves two tensors of the intermediate size for the backward pass, where autograd would save four."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
@@ -62,14 +67,14 @@ class _GatedMlp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate_weight, up_weight, down_weight = ctx.weights
         inputs, gate, up, rows = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, grad))
-        active = F.silu(gate)
-        _add_weight_gradient(down_weight, rows, active * up)
-        grad_product = product(rows, down_weight)
-        grad_up = active.mul_(grad_product)
-        grad_gate = torch.ops.aten.silu_backward(grad_product.mul_(up), gate)
+        activated = F.silu(gate)
+        _add_weight_gradient(down_weight, rows, activated * up)
+        grad_hidden = matmul(rows, down_weight)
+        grad_up = activated.mul_(grad_hidden)
+        grad_gate = torch.ops.aten.silu_backward(grad_hidden.mul_(up), gate)
         _add_weight_gradient(gate_weight, grad_gate, inputs)
         _add_weight_gradient(up_weight, grad_up, inputs)
-        return add_product(product(grad_gate, gate_weight), grad_up, up_weight).view(grad.shape), None, None, None
+        return add_matmul(matmul(grad_gate, gate_weight), grad_up, up_weight).view(grad.shape), None, None, None
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -84,10 +89,10 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, scale), weight = ctx.saved_tensors, ctx.weight
         normed = inputs * scale
-        both = grad * normed
-        _add_row_sums(weight, both)
-        along = (both @ weight)[..., None] / -len(weight)
-        return normed.mul_(along).addcmul_(grad, weight).mul_(scale), None, None
+        grad_times_normed = grad * normed
+        _add_row_sums(weight, grad_times_normed)
+        projection = (grad_times_normed @ weight)[..., None] / -len(weight)
+        return normed.mul_(projection).addcmul_(grad, weight).mul_(scale), None, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -99,7 +104,7 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         rows = grad.flatten(0, -2)
-        if ctx.padding is not None:  # as in torch, the padding token's row learns nothing from being read
+        if ctx.padding is not None:  # as in torch, a lookup gives the padding token's row no gradient
             rows = rows.masked_fill((ctx.tokens == ctx.padding)[:, None], 0)
         weight, tokens = ctx.weight, ctx.tokens
         in_turn(weight, lambda: gradient_of(weight).index_add_(0, tokens, rows))
@@ -113,7 +118,8 @@ def _is_plain_gated_mlp(layer: Any) -> bool:
     return all(type(part) is nn.Linear and part.bias is None for part in parts)
 
 
-def _lean_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
+def _fused_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
+    """Return the fused replacement for a layer's `forward`, or None if there is none for its type."""
     if type(layer) is nn.Linear:
         return lambda inputs: _Linear.apply(inputs, layer.weight, layer.bias)
     if type(layer) is nn.Embedding:
@@ -125,15 +131,19 @@ def _lean_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
     return None
 
 
-def use_lean_layers(model: nn.Module, wanted: bool) -> None:
+def use_fused_layers(model: nn.Module, enabled: bool) -> None:
+    """Switch the fused layers on or off, for every layer of the model that has one."""
     for layer in model.modules():
-        if (forward := _lean_forward(layer)) and wanted:
+        if (forward := _fused_forward(layer)) and enabled:
             vars(layer)["forward"] = forward
         elif forward:
             vars(layer).pop("forward", None)
 
 
-def add_every_gradient(model: nn.Module) -> bool:
-    """Whether autograd adds none itself, which it would do out of turn."""
+def all_parameters_fused(model: nn.Module) -> bool:
+    """Return whether fused layers compute the gradient of every trained parameter.
+
+    Only then can micro-batches run in pairs: autograd would add a gradient whenever it is ready, in no fixed order.
+    """
     owners = [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
-    return any(type(layer).__name__ in _NORMS for layer in model.modules()) and all(map(_lean_forward, owners))
+    return any(type(layer).__name__ in _NORMS for layer in model.modules()) and all(map(_fused_forward, owners))

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from tests.samples import sequence
 from tests.unit.test_network import row_lists
-from verl_ext.kernels.cpu.kernels import _paired
-from verl_ext.kernels.cpu.side_by_side import in_turn, run_side_by_side, turn
+from verl_ext.kernels.cpu.kernels import _cut_for_pairs
+from verl_ext.kernels.cpu.paired_passes import in_turn, run_in_pairs, turn
 from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.learner.packing import cutter
 
 
-def paired_micro_batches(batch, budget, most):
-    return _paired(cutter([[row] for row in batch], most, True), budget)
+def paired_micro_batches(batch, budget, max_rows):
+    return _cut_for_pairs(cutter([[row] for row in batch], max_rows, True), budget)
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def two_threads(one_thread_and_restored_flags):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_changes_come_in_one_order_however_the_sides_are_delayed(seed):
+def test_changes_come_in_one_order_however_the_lanes_are_delayed(seed):
     rng, log, threads = random.Random(seed), {"tied": [], "layer": []}, []
 
     def task(index, delays):
@@ -36,7 +36,7 @@ def test_changes_come_in_one_order_however_the_sides_are_delayed(seed):
             time.sleep(delay)
             in_turn(shared, partial(log[shared].append, f"{label}{index}"))
 
-    run_side_by_side([partial(task, index, [rng.random() / 200 for _ in range(3)]) for index in range(5)])
+    run_in_pairs([partial(task, index, [rng.random() / 200 for _ in range(3)]) for index in range(5)])
     assert " ".join(log["layer"]) == "b0 b1 b2 b3 b4"
     assert " ".join(log["tied"]) == "a0 a1 c0 a2 c1 a3 c2 c3 a4 c4"
     assert threads == [1, 1, 1, 1, 2] and torch.get_num_threads() == 2
@@ -44,7 +44,7 @@ def test_changes_come_in_one_order_however_the_sides_are_delayed(seed):
 
 def test_two_tasks_do_run_at_once():
     meeting = threading.Barrier(2, timeout=10)
-    run_side_by_side([meeting.wait] * 4)
+    run_in_pairs([meeting.wait] * 4)
     assert not meeting.broken
 
 
@@ -56,7 +56,7 @@ def test_an_error_in_one_lane_ends_both(failing):
                 raise ValueError("in a lane")
 
     with pytest.raises(ValueError, match="in a lane"):
-        run_side_by_side([partial(task, index) for index in range(6)])
+        run_in_pairs([partial(task, index) for index in range(6)])
     assert torch.get_num_threads() == 2
 
 

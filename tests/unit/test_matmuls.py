@@ -18,15 +18,15 @@ def matrices(*shapes, dtype=torch.float32):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("rows", "inner", "columns"), [(37, 19, 50), (1, 19, 50), (37, 1, 50), (37, 19, 1), (3, 0, 5)])
-def test_products_match_float64(each_product_library, monkeypatch, layout, rows, inner, columns):
-    monkeypatch.setattr(products, "ADDED_ROWS", 16)
+def test_matmuls_match_float64(each_product_library, monkeypatch, layout, rows, inner, columns):
+    monkeypatch.setattr(products, "ROWS_PER_ADD", 16)
     left, right, total, bias = matrices((rows, inner), (inner, columns), (rows, columns), (columns,))
     left, right = LAYOUTS[layout](left), LAYOUTS[layout](right)
     exact = (left.double() @ right.double()).float()
     expected = [exact, exact[None] + bias, total + exact]
-    products.add_product(total, left, right)
+    products.add_matmul(total, left, right)
     torch.testing.assert_close(
-        [products.product(left, right), products.linear(left[None], right.T, bias), total], expected
+        [products.matmul(left, right), products.linear(left[None], right.T, bias), total], expected
     )
 
 
@@ -37,14 +37,14 @@ def test_onednn_gives_the_same_bits_wherever_the_operands_lie(onednn_products, t
 
     torch.set_num_threads(threads)
     left, right = matrices((70, 5000), (5000, 90))
-    expected = products.product(left, right)
-    assert all(torch.equal(products.product(moved(left, at), moved(right, at)), expected) for at in (1, 4, 8, 16))
+    expected = products.matmul(left, right)
+    assert all(torch.equal(products.matmul(moved(left, at), moved(right, at)), expected) for at in (1, 4, 8, 16))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_other_precisions_stay_with_torchs_own_product(onednn_products, dtype):
+def test_other_precisions_use_torchs_matmul(onednn_products, dtype):
     left, right = matrices((5, 40), (40, 7), dtype=dtype)
-    assert torch.equal(products.product(left, right), left @ right)
+    assert torch.equal(products.matmul(left, right), left @ right)
 
 
 @pytest.mark.parametrize(
