@@ -110,8 +110,8 @@ def _load_initial_adapter(model: Any, adapter: str) -> None:
         n for n in trained if trained[n].shape != stored[n].shape
     ]:
         raise UserError(
-            f"The adapter {adapter} does not fit the language model of its base, at {mismatched[0]}. Name the base that it "
-            f"was trained on, or merge the two and name the result as {_KEY}.path."
+            f"The adapter {adapter} does not fit the language model of its base, at {mismatched[0]}. Name the base "
+            f"that it was trained on, or merge the two and name the result as {_KEY}.path."
         )
     for name, parameter in trained.items():
         parameter.data = stored[name].float()

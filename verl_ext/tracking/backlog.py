@@ -1,4 +1,4 @@
-"""Writes to the run folder, which wait in memory while its disk is full."""
+"""Writes to the run folder that wait in memory while its disk is full."""
 
 import threading
 from collections import deque
@@ -7,30 +7,33 @@ from pathlib import Path
 
 from verl_ext.system.durable import write_atomically
 
-MOST_CHARACTERS = 2**29
-"""Of whole files that wait. Beyond it the largest are given up, which are dumps of answers."""
+MAX_CHARACTERS = 2**29
+"""The most text that may wait as whole files. Beyond it the largest files, which are dumps of answers, are dropped."""
 
 
 class Backlog:
+    """A queue of writes. Each stays queued until a `flush` has carried it out."""
+
     def __init__(self) -> None:
         self._changes: deque[Callable[[], None]] = deque()
         self._files: dict[Path, str] = {}
-        self._lock = threading.Lock()  # loggers and the report warn from their own threads
+        self._lock = threading.Lock()  # loggers and the report write warnings from other threads
         self.given_up: list[Path] = []
 
     def add_change(self, change: Callable[[], None]) -> None:
-        """Changes are made in order. One that fails must leave its file as it was."""
+        """Queue a change to a file. Changes are made in order, and one that fails must leave its file as it was."""
         self._changes.append(change)
 
     def add_file(self, path: Path, text: str) -> None:
+        """Queue the whole content of a file, in place of any content that already waits for that path."""
         with self._lock:
             self._files[path] = text
-            while len(self._files) > 1 and sum(map(len, self._files.values())) - len(text) > MOST_CHARACTERS:
+            while len(self._files) > 1 and sum(map(len, self._files.values())) - len(text) > MAX_CHARACTERS:
                 self.given_up.append(max(self._files, key=lambda path: len(self._files[path])))
                 del self._files[self.given_up[-1]]
 
     def flush(self) -> None:
-        """Write what waits, or raise `OSError` and keep the rest."""
+        """Carry out the queued writes. At the first that fails, raise `OSError` and keep the rest."""
         with self._lock:
             while self._changes:
                 self._changes[0]()

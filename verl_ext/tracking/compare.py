@@ -1,40 +1,41 @@
-"""Find where two runs part ways."""
+"""Finding the first step and stage at which two runs differ."""
 
 from pathlib import Path
 
 from verl_ext.checkpoint.names import DIGESTS, METRICS
 from verl_ext.core.errors import UserError
 from verl_ext.core.text import printable
-from verl_ext.tracking.history import Line, read_steps, require_run
+from verl_ext.tracking.history import Row, read_steps, require_run
 
 STAGES = ("prompts", "tokens", "rewards", "weights")
-"""In the order of cause and effect, so the first that differs is the place to look."""
+"""The digests of a step, in the order of cause and effect, so the first that differs is the place to look."""
 
 _TIMED_PREFIXES = ("timing_s/", "perf/", "queue/")
 _TIMED_NAMES = {"sampling/tokens_generated", "sampling/tokens_wasted", "sampling/draws_redone", "reward/timeouts"}
 
 
 def is_reproducible_metric(name: str) -> bool:
-    """False for what depends on the clock, or on how far the workers ran ahead."""
+    """Return False for a metric that depends on the clock, or on how far the workers ran ahead."""
     return not name.startswith(_TIMED_PREFIXES) and name not in _TIMED_NAMES
 
 
 def compare_runs(a: Path, b: Path) -> str | None:
-    """None if the runs are identical, else a sentence that names the first difference."""
+    """Return None if two run folders record the same run, else a sentence that names the first difference."""
     (metrics_a, digests_a), (metrics_b, digests_b) = _load(a), _load(b)
     shared = sorted(metrics_a.keys() & metrics_b.keys())
     for step in shared:
         difference = _digest_difference(digests_a.get(step, {}), digests_b.get(step, {}))
         if difference := difference or _metric_difference(metrics_a[step], metrics_b[step]):
             return f"The runs first differ at step {step}, in the {difference}."
-    # Step 0 is a validation alone, which either run may have left out.
+    # Step 0 holds only a validation, which either run may have skipped.
     if not shared or metrics_a.keys() - {0} != metrics_b.keys() - {0}:
         agreed = "agree on the steps that both have" if shared else "have no step in common"
-        return f"The runs {agreed}, but differ in length: {_extent(a, metrics_a)}, {_extent(b, metrics_b)}."
+        lengths = f"{_describe_length(a, metrics_a)}, {_describe_length(b, metrics_b)}"
+        return f"The runs {agreed}, but differ in length: {lengths}."
     return None
 
 
-def _load(run_dir: Path) -> tuple[dict[int, Line], dict[int, Line]]:
+def _load(run_dir: Path) -> tuple[dict[int, Row], dict[int, Row]]:
     require_run(run_dir)
     metrics, digests = ({row["step"]: row for row in read_steps(run_dir / name)} for name in (METRICS, DIGESTS))
     if not metrics:
@@ -42,14 +43,14 @@ def _load(run_dir: Path) -> tuple[dict[int, Line], dict[int, Line]]:
     return metrics, digests
 
 
-def _digest_difference(a: Line, b: Line) -> str | None:
+def _digest_difference(a: Row, b: Row) -> str | None:
     for stage in STAGES:
         if a.get(stage) != b.get(stage):
             return stage if stage in a and stage in b else f"{stage}, of which only one run has a record"
     return None
 
 
-def _metric_difference(a: Line, b: Line) -> str | None:
+def _metric_difference(a: Row, b: Row) -> str | None:
     for name in sorted(a.keys() | b.keys(), key=lambda name: (name.startswith("val-"), name)):
         validation = name.startswith("val-")
         if not is_reproducible_metric(name) or (name not in a.keys() & b.keys() and (validation or a["step"] == 0)):
@@ -60,6 +61,6 @@ def _metric_difference(a: Line, b: Line) -> str | None:
     return None
 
 
-def _extent(run_dir: Path, metrics: dict[int, Line]) -> str:
+def _describe_length(run_dir: Path, metrics: dict[int, Row]) -> str:
     steps = metrics.keys() - {0}
     return f"{run_dir} has {len(steps)} step{'s' * (len(steps) != 1)} and ends at step {max(metrics)}"

@@ -1,4 +1,4 @@
-"""What the console shows: a line a step, and on a terminal a bar below the lines."""
+"""The console logger: one line for each step and, on a terminal, a progress bar below the lines."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ from verl_ext.core.text import printable
 
 logger = logging.getLogger(__name__)
 
-_SHOWN = {
+_FORMATS = {
     "sampling/score_mean": "reward {:.3f}",
     "response_length/mean": "length {:.1f}",
     "actor/entropy": "entropy {:.3f}",
@@ -27,11 +27,14 @@ _SHOWN = {
 
 
 class ConsoleLog:
+    """Prints a run's progress, from `step` to `total`. The lines go through `logging`, and rich draws the bar."""
+
     def __init__(self, step: int, total: int | None, with_bar: bool) -> None:
         self._total = total
-        self._marks = deque([(step, time.monotonic())], maxlen=21)
+        self._step_times = deque([(step, time.monotonic())], maxlen=21)
+        """The recent steps and the times at which they ended, for the ETA."""
         self._bar: bars.Progress | None = None
-        self._diverted: list[tuple[logging.StreamHandler, Any]] = []
+        self._redirected: list[tuple[logging.StreamHandler, Any]] = []
         console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         if with_bar and sys.stderr.isatty() and console.is_interactive:
             self._open_bar(console, step)
@@ -51,13 +54,13 @@ class ConsoleLog:
         self._task = self._bar.add_task(self._position(step), total=self._total, completed=step, status="")
         terminal = sys.stderr
         self._bar.start()
-        # rich has replaced sys.stderr with a stream that prints above the bar; handlers still hold the old one.
+        # rich has replaced `sys.stderr` with a stream that prints above the bar. Point the log handlers at it too.
         for handler in logging.getLogger("verl_ext").handlers + logging.getLogger().handlers:
             if isinstance(handler, logging.StreamHandler) and handler.stream is terminal:
-                self._diverted.append((handler, handler.setStream(sys.stderr)))
+                self._redirected.append((handler, handler.setStream(sys.stderr)))
 
     def show(self, step: int, metrics: Mapping[str, float]) -> None:
-        if parts := [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]:
+        if parts := [form.format(metrics[name]) for name, form in _FORMATS.items() if name in metrics]:
             if {"sampling/groups_kept", "sampling/prompts_examined"} <= metrics.keys():
                 parts.insert(
                     1, f"kept {metrics['sampling/groups_kept']:.0f}/{metrics['sampling/prompts_examined']:.0f}"
@@ -70,34 +73,39 @@ class ConsoleLog:
         for name, value in sorted(metrics.items()):
             if name.startswith("val-core/") and not name.endswith("/std"):
                 label = printable(name.removeprefix("val-core/").removesuffix("/mean"))
-                logger.info("%s  validation  %s %.3f%s", self._position(step), label, value, _failed(name, metrics))
+                logger.info(
+                    "%s  validation  %s %.3f%s", self._position(step), label, value, _failure_remark(name, metrics)
+                )
 
     def status(self, text: str) -> None:
         if self._bar:
             self._bar.update(self._task, status=printable(text))
 
     def close(self) -> None:
-        for handler, stream in self._diverted:
+        for handler, stream in self._redirected:
             handler.setStream(stream)
         if self._bar:
-            with suppress(OSError):  # the terminal may have gone, which is often why the run ends
+            with suppress(OSError):  # the terminal may be gone, which is often why the run ends
                 self._bar.stop()
 
     def _position(self, step: int) -> str:
         return f"step {step:>{len(str(self._total))}}/{self._total}" if self._total else f"step {step}"
 
     def _eta(self, step: int) -> list[str]:
-        """From the wall time of recent steps, so validation and saves count too."""
-        (first, then), now = self._marks[0], time.monotonic()
-        self._marks.append((step, now))
+        """Record that `step` has ended. Return the ETA's text in a list, which is empty if there is no estimate.
+
+        It comes from the wall time of recent steps, so validation and saves count too.
+        """
+        (first, then), now = self._step_times[0], time.monotonic()
+        self._step_times.append((step, now))
         if not self._total or not first < step < self._total:
             return []
         minutes, seconds = divmod(math.ceil((now - then) / (step - first) * (self._total - step)), 60)
         return [f"ETA {minutes // 60}:{minutes % 60:02}:{seconds:02}"]
 
 
-def _failed(figure: str, metrics: Mapping[str, float]) -> str:
-    """The share of failed episodes in the figure's data source, if there were any."""
-    source = re.sub(r"^val-core/|/(acc|reward)/\w+@\d+(/mean)?$", "", figure)
+def _failure_remark(metric_name: str, metrics: Mapping[str, float]) -> str:
+    """Return a remark on the share of failed episodes in a metric's data source, or "" if none failed."""
+    source = re.sub(r"^val-core/|/(acc|reward)/\w+@\d+(/mean)?$", "", metric_name)
     share = metrics.get(f"val-aux/{source}/failed_share")
     return f"  ({share:.0%} failed, counted as wrong)" if share else ""

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from statistics import fmean, median
 
 from verl_ext.config.settings import HealthSettings
-from verl_ext.tracking.history import Line, is_finite
+from verl_ext.tracking.history import Row, is_finite
 
 
 class Health:
     def __init__(self, settings: HealthSettings) -> None:
         self._settings = settings
-        self._rows: deque[Line] = deque(maxlen=20)
+        self._rows: deque[Row] = deque(maxlen=20)
         self._first_entropies: list[float] = []
 
-    def observe(self, row: Line) -> None:
+    def observe(self, row: Row) -> None:
         if all(name == "step" or name.startswith(("val-", "timing_s/")) for name in row):
             return  # a validation alone is not a training step
         self._rows.append(row)

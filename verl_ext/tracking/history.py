@@ -11,18 +11,19 @@ from verl_ext.core.errors import UserError
 from verl_ext.system.durable import append_durably, write_atomically
 from verl_ext.tracking.backlog import Backlog
 
-Line = dict[str, Any]
+Row = dict[str, Any]
+"""One parsed line of a JSONL file."""
 
 
 def is_finite(value: object) -> bool:
     return isinstance(value, (float, int)) and math.isfinite(value)
 
 
-def read_rows(path: Path) -> Iterator[Line]:
-    """The objects in a JSONL file, if it exists. A line torn by a crash, or still being written, is passed over."""
+def read_rows(path: Path) -> Iterator[Row]:
+    """Yield the objects in a JSONL file, if it exists. A line cut short by a crash or a running write is skipped."""
     try:
         file = path.open("rb")
-    except FileNotFoundError:  # also when a resume removes it just now
+    except FileNotFoundError:  # a resume may delete the file at any moment
         return
     with file:
         for line in file:
@@ -34,12 +35,13 @@ def read_rows(path: Path) -> Iterator[Line]:
                 yield row
 
 
-def read_steps(path: Path) -> Iterator[Line]:
+def read_steps(path: Path) -> Iterator[Row]:
+    """Yield the rows that have a step number."""
     return (row for row in read_rows(path) if isinstance(row.get("step"), int))
 
 
 def dump_files(folder: Path) -> dict[int, Path]:
-    """The `<step>.jsonl` files of a folder, in step order."""
+    """Return the `<step>.jsonl` files of a folder by step, in order."""
     return dict(sorted((int(path.stem), path) for path in folder.glob("*.jsonl") if path.stem.isdecimal()))
 
 
@@ -49,10 +51,10 @@ def require_run(run_dir: Path) -> None:
 
 
 class StepLog:
-    """A JSONL file in which each step stands once, in order."""
+    """A JSONL file with one line for each step, in order, such as metrics.jsonl. Writes go through a `Backlog`."""
 
     def __init__(self, path: Path, keep_through: int | None, backlog: Backlog) -> None:
-        """Drop the lines after step `keep_through`, or all of them."""
+        """Rewind the file to step `keep_through`, or empty it if that is None."""
         self._path, self._backlog = path, backlog
         self._last = -1
         lines = []
@@ -64,7 +66,7 @@ class StepLog:
         backlog.add_change(lambda: write_atomically(path, "".join(lines)))
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
-        """Add a step, or merge `values` into the last one."""
+        """Append a step. If it is the last step again, merge `values` into its line."""
         if step < self._last:
             raise ValueError(f"Step {step} was logged after step {self._last}.")
         if step == self._last:
@@ -74,7 +76,7 @@ class StepLog:
         self._last = step
 
     def _merge(self, step: int, values: Mapping[str, Any]) -> None:
-        """The file is replaced whole: a crash cannot lose a line that a checkpoint counts on."""
+        """Rewrite the file atomically, so that a crash cannot lose a line that a checkpoint relies on."""
         *earlier, last = self._path.read_text(encoding="utf-8").splitlines(keepends=True)
         write_atomically(self._path, "".join(earlier) + self._line(step, {**json.loads(last), **values}))
 

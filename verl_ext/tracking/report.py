@@ -1,4 +1,4 @@
-"""The report: one HTML file that holds its data, its script and its chart library."""
+"""Writing the report: one self-contained HTML file with its data, its scripts and its chart library."""
 
 import base64
 import hashlib
@@ -40,7 +40,7 @@ def write_report(run_dirs: list[Path], output: Path) -> None:
         script_hash=_hash(script),
         style=style,
         style_hash=_hash(style),
-        # Without a "<", no text can end the element that holds it.
+        # With "<" escaped, no text in the data can close the script element that holds it.
         data=json.dumps(describe_runs(run_dirs), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
     )
     try:
@@ -55,12 +55,15 @@ def _assets(*names: str) -> str:
 
 
 def _hash(text: str) -> str:
-    """The page's content security policy allows this text and nothing else."""
+    """Return the hash by which the page's content security policy allows an inline script or style."""
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 class LiveReport:
-    """Keeps a run's report.html current from a thread, which rests 200 times as long as it works."""
+    """Keeps a run's report.html up to date from a background thread.
+
+    After each write the thread sleeps 200 times as long as the write took, so it uses about 0.5% of a core.
+    """
 
     def __init__(self, run_dir: Path, warn: Callable[[str, str], None]) -> None:
         self._run_dir, self._warn = run_dir, warn
@@ -69,6 +72,7 @@ class LiveReport:
         self._thread.start()
 
     def refresh(self) -> None:
+        """Mark the report as out of date. This returns at once."""
         self._stale.set()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The answers that the report shows: all that a run dumped, or as fair a sample as fits."""
+"""Choosing the dumped answers that the report shows: all of them, or an even sample if they exceed its size budget."""
 
 import json
 from collections.abc import Iterator
@@ -9,43 +9,45 @@ from typing import Any
 
 from verl_ext.checkpoint.names import ROLLOUTS, VALIDATION
 from verl_ext.tracking import history
-from verl_ext.tracking.history import Line, is_finite
-from verl_ext.tracking.report_values import short_number, short_text, spread
+from verl_ext.tracking.history import Row, is_finite
+from verl_ext.tracking.report_values import evenly_spaced, short_number, short_text
 
 PROMPTS_WANTED = {ROLLOUTS: 8, VALIDATION: 64}
-"""Steps are left out only so that each of the others has room for this many prompts."""
-FEWEST_STEPS = {ROLLOUTS: 24, VALIDATION: 6}
+"""Steps are left out until each remaining step has room for this many prompts, or only `MIN_STEPS` remain."""
+MIN_STEPS = {ROLLOUTS: 24, VALIDATION: 6}
 
-# These hold only for dumps that are larger than the budget.
+# These limits apply only if the dumps exceed the budget.
 MAX_ANSWERS = 16
 MAX_CHARACTERS = 4000
 MAX_EXTRA_CHARACTERS = 200
 MIN_TURN_CHARACTERS = 400
 
 
-def describe_dumps(folder: Path, budget: int) -> Line:
-    """The groups of a dump folder, in about `budget` characters, and a note on what was left out."""
+def describe_dumps(folder: Path, budget: int) -> Row:
+    """Return the groups in a dump folder, in about `budget` characters, and a note on what was left out."""
     paths, sizes = history.dump_files(folder), {}
     for step, path in paths.items():
-        with suppress(FileNotFoundError):  # a resume removes it just now
+        with suppress(FileNotFoundError):  # a resume may delete the file at any moment
             sizes[step] = path.stat().st_size
     limit = None if sum(sizes.values()) <= budget else MAX_CHARACTERS
 
-    def groups_at(step: int) -> Iterator[Line]:
+    def groups_at(step: int) -> Iterator[Row]:
         draws = groupby(history.read_rows(paths[step]), key=lambda line: line.get("draw"))
         return (_group(step, list(lines), limit) for _, lines in draws)
 
     steps = list(sizes)
-    if limit and len(steps) > FEWEST_STEPS[folder.name]:
-        probes = [_size(list(islice(groups_at(step), PROMPTS_WANTED[folder.name]))) for step in spread(steps, 3)]
-        steps = list(spread(steps, max(FEWEST_STEPS[folder.name], budget * len(probes) // sum(probes))))
+    if limit and len(steps) > MIN_STEPS[folder.name]:
+        sample_sizes = [
+            _size(list(islice(groups_at(step), PROMPTS_WANTED[folder.name]))) for step in evenly_spaced(steps, 3)
+        ]
+        steps = list(evenly_spaced(steps, max(MIN_STEPS[folder.name], budget * len(sample_sizes) // sum(sample_sizes))))
 
-    groups: list[Line] = []
+    groups: list[Row] = []
     is_cut = False
-    # Small steps first, so that the large ones get the room that they leave.
+    # Take the small steps first, so that the large ones get the room that those leave.
     for done, step in enumerate(sorted(steps, key=sizes.__getitem__)):
         left_for_others = budget - budget // (len(steps) - done)
-        # The first draws of each file: the same validation prompts early and late, and little to read.
+        # Take the first draws of each file. That shows the same validation prompts at every step, and reads little.
         for group in (unread := groups_at(step)):
             groups.append(group)
             budget -= _size(group)
@@ -63,7 +65,7 @@ def _size(shown: Any) -> int:
     return len(json.dumps(shown, separators=(",", ":"), ensure_ascii=False))
 
 
-def _group(step: int, lines: list[Line], limit: int | None) -> Line:
+def _group(step: int, lines: list[Row], limit: int | None) -> Row:
     first, scores = lines[0], [line["score"] for line in lines if is_finite(line.get("score"))]
     return {
         "step": step,
@@ -78,29 +80,29 @@ def _group(step: int, lines: list[Line], limit: int | None) -> Line:
     }
 
 
-def _answer(line: Line, limit: int | None) -> Line:
+def _answer(line: Row, limit: int | None) -> Row:
     extras = dict(line.get("extras") or {})
-    # A failed reward has its error and no other extra. An "error" among others is the reward's own.
+    # If the reward failed, "error" is the only extra. An "error" among other extras is one that the reward returned.
     error = extras.pop("error") if extras.keys() == {"error"} and isinstance(extras["error"], str) else None
-    answer: Line = {
+    answer: Row = {
         "score": short_number(line.get("score")),
         "advantage": short_number(line.get("advantage")),
         "extras": {name: _extra(value) for name, value in extras.items()},
     }
     if turns := line.get("turns"):
-        each = limit and max(MIN_TURN_CHARACTERS, 2 * limit // len(turns))
-        answer |= {"turns": [_turn(turn, each) for turn in turns], "end": short_text(line.get("end"), limit)}
+        turn_limit = limit and max(MIN_TURN_CHARACTERS, 2 * limit // len(turns))
+        answer |= {"turns": [_turn(turn, turn_limit) for turn in turns], "end": short_text(line.get("end"), limit)}
     else:
         answer["text"] = short_text(line.get("response"), limit)
-    rare = {
+    optional = {
         "truncated": line.get("finish_reason") == "length",
         "error": short_text(error, limit),
         "leftOut": bool(line.get("left_out")),
     }
-    return answer | {name: value for name, value in rare.items() if value}
+    return answer | {name: value for name, value in optional.items() if value}
 
 
-def _turn(turn: Line, limit: int | None) -> Line:
+def _turn(turn: Row, limit: int | None) -> Row:
     calls = [
         {part: short_text(call.get(part), limit) for part in ("name", "arguments")} for call in turn.get("calls") or []
     ]

@@ -1,4 +1,4 @@
-"""What the report shows of run folders, cut down to a size that a browser opens at once."""
+"""Collecting the report's data from run folders, cut down to a size that a browser opens at once."""
 
 import re
 from collections import defaultdict
@@ -8,20 +8,21 @@ from typing import Any
 from verl_ext.checkpoint import names
 from verl_ext.core.redaction import redacted
 from verl_ext.tracking import history
-from verl_ext.tracking.history import Line, is_finite
+from verl_ext.tracking.history import Row, is_finite
 from verl_ext.tracking.report_answers import describe_dumps
 from verl_ext.tracking.report_settings import describe_settings
-from verl_ext.tracking.report_values import short_number, spread
+from verl_ext.tracking.report_values import evenly_spaced, short_number
 
 MAX_POINTS = 10_000
 TEXT_BUDGET = 3_000_000
-"""Characters of each kind of dump, over all runs."""
+"""How many characters of training answers the report holds over all runs, and as many of validation answers."""
 _CHANGED_ARGUMENTS = re.compile(r"^(Changed on resume.*?(_kwargs[\w.]*|reward\.functions)): .*", re.DOTALL)
 
 
-def describe_runs(run_dirs: list[Path]) -> Line:
+def describe_runs(run_dirs: list[Path]) -> Row:
+    """Return the JSON data that the page's scripts read."""
     paths = list(dict.fromkeys(run_dir.resolve() for run_dir in run_dirs))
-    depth = 1  # the shortest ends of the paths that tell the runs apart
+    depth = 1  # name each run by the shortest suffix of its path that tells the runs apart
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
     named = {str(Path(*path.parts[-depth:])): path for path in paths}
@@ -31,7 +32,7 @@ def describe_runs(run_dirs: list[Path]) -> Line:
     }
 
 
-def _describe(run_dir: Path, budget: int) -> Line:
+def _describe(run_dir: Path, budget: int) -> Row:
     curves: dict[str, dict[int, Any]] = defaultdict(dict)
     steps = []
     for row in history.read_steps(run_dir / names.METRICS):
@@ -51,14 +52,14 @@ def _describe(run_dir: Path, budget: int) -> Line:
     }
 
 
-def _warning(row: Line) -> Line:
-    """Earlier releases quoted a changed setting whole, with any secret in it."""
+def _warning(row: Row) -> Row:
+    """Return a warning without secrets. Earlier releases quoted the whole value of a changed setting."""
     message = _CHANGED_ARGUMENTS.sub(r"\1", redacted(str(row.get("message", ""))))
     return {"step": row.get("step"), "message": message}
 
 
-def _curve(values: dict[int, Any]) -> Line:
-    """Consecutive steps are not spelled out, which halves the size."""
-    steps = spread(sorted(values), MAX_POINTS)
+def _curve(values: dict[int, Any]) -> Row:
+    """Return a metric's points. If the steps are consecutive, only the first is given, which halves the size."""
+    steps = evenly_spaced(sorted(values), MAX_POINTS)
     dense = steps[-1] - steps[0] == len(steps) - 1
     return {"first": steps[0], "steps": None if dense else steps, "values": [short_number(values[at]) for at in steps]}

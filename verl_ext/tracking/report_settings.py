@@ -1,4 +1,4 @@
-"""The runs' configs side by side, without what may be a secret: a report is made to be passed on."""
+"""The report's table of the runs' configs. Values that may be secrets are hidden, because reports get shared."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import yaml
 from verl_ext.checkpoint import names
 from verl_ext.config.keys import FIELDS, Flat, flatten
 from verl_ext.core.redaction import without_url_secrets
-from verl_ext.tracking.history import Line
+from verl_ext.tracking.history import Row
 from verl_ext.tracking.report_values import short_text
 
 MAX_CHARACTERS = 20_000
@@ -21,12 +21,12 @@ _MAY_BE_SECRET = re.compile(
 )
 
 
-def describe_settings(run_dirs: dict[str, Path]) -> Line:
-    """A row for each key, with its text in each run, and the names of the runs whose config is missing."""
+def describe_settings(run_dirs: dict[str, Path]) -> Row:
+    """Return a row for each key, with its value in each run, and the names of the runs whose config is missing."""
     configs = [_read(run_dir) for run_dir in run_dirs.values()]
     rows = []
     for key in dict.fromkeys(key for config in configs for key in config):
-        # A key that an earlier release did not have stood at its default.
+        # If a run's release did not have the key, count that as the default.
         default = json.loads(_as_json(FIELDS[key].default)) if key in FIELDS else None
         known = [config.get(key, default) for config in configs if config]
         texts = [_text(key, config[key], known) if key in config else None for config in configs]
@@ -47,7 +47,7 @@ def _as_json(value: Any) -> str:
 
 
 def _read(run_dir: Path) -> Flat:
-    """The config, and the fingerprints of the data and code that it names, which may differ under one path."""
+    """Return a run's config, with the fingerprints of its data and code, which can differ even where paths agree."""
     config: Flat = {}
     with suppress(OSError, ValueError, yaml.YAMLError):
         config |= _parse((run_dir / names.CONFIG).read_text(encoding="utf-8"))
@@ -58,7 +58,7 @@ def _read(run_dir: Path) -> Flat:
     return config
 
 
-@lru_cache(maxsize=1)  # parsing takes longer than all the rest of a young run's report
+@lru_cache(maxsize=1)  # early in a run, parsing takes longer than all the rest of the report
 def _parse(text: str) -> Flat:
     tree = yaml.safe_load(text)
     return flatten(tree, lambda key: False, keep_empty=True) if isinstance(tree, dict) else {}

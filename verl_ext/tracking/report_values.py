@@ -1,4 +1,4 @@
-"""Numbers, texts and lists, made small enough for the report."""
+"""Shortening numbers, texts and lists for the report."""
 
 import json
 from collections.abc import Sequence
@@ -10,27 +10,27 @@ T = TypeVar("T")
 
 
 def short_number(value: Any) -> float | None:
-    """Six digits, or None for what is not a finite number."""
+    """Round to six significant digits. Return None for anything but a finite number."""
     if not is_finite(value):
         return None
     if not value % 1 and abs(value) < 1e15:
         return int(value)
     short = f"{value:.5e}"
-    # The page rounds again. A final 5 could then go the wrong way: 2.4749999 to 2.475, and on to 2.48.
+    # The page rounds again, and a final 5 could then go the wrong way: 2.4749999 to 2.475, and on to 2.48.
     ends_in_five = short.partition("e")[0].rstrip("0.").endswith("5")
     return float(value if ends_in_five or abs(value) >= 1e6 else short)
 
 
 def short_text(value: Any, limit: int | None) -> str:
-    """Long text loses its middle, since an answer's result stands at its end."""
+    """Shorten a text to about `limit` characters. The middle is cut, because an answer's result is at its end."""
     text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
     if limit is None or len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [… {len(text) - limit:,} characters left out …] {text[-limit // 2 :]}"
 
 
-def spread(items: Sequence[T], limit: int) -> Sequence[T]:
-    """At most `limit` evenly spaced items, the first and the last among them."""
+def evenly_spaced(items: Sequence[T], limit: int) -> Sequence[T]:
+    """Return at most `limit` evenly spaced items, including the first and the last."""
     if len(items) <= limit:
         return items
     return [items[index * (len(items) - 1) // (limit - 1)] for index in range(limit)]

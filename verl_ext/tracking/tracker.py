@@ -17,7 +17,7 @@ from verl_ext.tracking import history
 from verl_ext.tracking.backlog import Backlog
 from verl_ext.tracking.console import ConsoleLog
 from verl_ext.tracking.health import Health
-from verl_ext.tracking.history import Line, StepLog
+from verl_ext.tracking.history import Row, StepLog
 from verl_ext.tracking.loggers import CLIENTS, Logger
 from verl_ext.tracking.report import LiveReport
 
@@ -30,7 +30,7 @@ class Tracker:
     def __init__(self, settings: TrackingSettings, total_steps: int | None) -> None:
         self._settings, self._total_steps = settings, total_steps
         self._step: int | None = None
-        self._warnings: dict[str, Line] = {}
+        self._warnings: dict[str, Row] = {}
         self._warnings_lock = threading.Lock()  # loggers and the report warn from their own threads
         self._backlog = Backlog()
         self._loggers: list[Logger] = []

@@ -18,57 +18,64 @@ from verl_ext.tracking.history import is_finite
 
 _RESAMPLES = 2000
 Vote = str | None
-"""What equal predictions share. None for an answer that casts no vote."""
+"""The key that equal predictions share, or None for an answer that casts no vote."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """One scored answer to a validation or evaluation prompt."""
+
     prompt_index: int
     data_source: str
     score: float
     extras: dict[str, Any] = field(default_factory=dict)
     question: str | None = None
-    """The same for rows that are copies of each other."""
+    """An identifier that rows share if they are copies of one question."""
     failed: bool = False
     """Whether the episode or its scoring failed, so that it counts as wrong."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean over prompts, and its standard error."""
+
     mean: float
     standard_error: float | None
-    """Over prompts; None for a single prompt."""
+    """None if there is only one prompt."""
 
 
 @dataclass(frozen=True)
 class SourceSummary:
+    """The result of an evaluation on one data source, with k answers to each prompt."""
+
     variable: str
-    """`acc` where the reward supplies it, else `reward`."""
+    """What the figures measure: `acc` if the reward supplies it, else `reward`."""
     prompts: int
     k: int
     avg_at_k: Estimate
     pass_at_k: Estimate
-    """A prompt's best answer; for an `acc` of 0 or 1, whether any is right."""
+    """The value of a prompt's best answer. For an `acc` of 0 or 1, this says whether any is right."""
     maj_at_k: Estimate | None
     """None when there are several answers but no `pred` to vote on."""
     failed_share: float = 0.0
-    """Of the answers. They are among the wrong ones in each figure."""
+    """The share of answers that failed. They count as wrong in every figure."""
 
 
 def validation_metrics(answers: Iterable[Answer]) -> dict[str, float]:
-    """`{val-core,val-aux}/<data source>/<variable>/<statistic>`, for the reward and each numeric extra.
+    """Return the metrics `{val-core,val-aux}/<data source>/<variable>/<statistic>`, for the reward and numeric extras.
 
-    Statistics up to a row's number of answers are over rows. Copies of a question add those for larger numbers.
+    Statistics are computed for each row. If rows are copies of a question, their answers are also pooled, which adds
+    statistics for larger k: 32 copies with one answer each give `mean@32` beside `mean@1`.
     """
     answers, metrics = list(answers), dict[str, float]()
     rows, questions = _by_source(answers, lambda answer: answer.prompt_index), _by_source(answers, _question)
     for source in rows:
-        own = _source_metrics(source, rows[source], max(map(len, rows[source])))
+        by_row = _source_metrics(source, rows[source], max(map(len, rows[source])))
         if (pooled := min(map(len, questions[source]))) > max(map(len, rows[source])):
-            taken = {name.partition("/")[2] for name in own}
-            more = _source_metrics(source, questions[source], pooled)
-            own |= {name: value for name, value in more.items() if name.partition("/")[2] not in taken}
-        metrics |= own | {f"val-aux/{source}/failed_share": _failed_share(rows[source])}
+            taken = {name.partition("/")[2] for name in by_row}
+            by_question = _source_metrics(source, questions[source], pooled)
+            by_row |= {name: value for name, value in by_question.items() if name.partition("/")[2] not in taken}
+        metrics |= by_row | {f"val-aux/{source}/failed_share": _failed_share(rows[source])}
     return metrics
 
 
@@ -87,7 +94,10 @@ def _source_metrics(source: str, groups: list[list[Answer]], n: int) -> dict[str
 
 
 def evaluation_summary(answers: Iterable[Answer]) -> dict[str, SourceSummary]:
-    """avg@k, pass@k and maj@k of each data source. Copies of a question are one prompt, and k the fewest answers."""
+    """Return avg@k, pass@k and maj@k for each data source.
+
+    Copies of a question count as one prompt, and k is the smallest number of answers that any prompt has.
+    """
     summary = {}
     for source, groups in _by_source(answers, _question).items():
         variable, k = _variables(groups)[0], min(map(len, groups))
@@ -113,14 +123,14 @@ def _failed_share(groups: list[list[Answer]]) -> float:
 
 
 def _best_of(values: list[float], k: int) -> float:
-    """The best of k answers. With more, it is averaged over every choice of k, so that their order cannot show."""
+    """Return the best of k values, averaged over every choice of k so that the order of the answers cannot matter."""
     k = min(k, len(values))
     choices = math.comb(len(values), k)
     return math.fsum(value * (math.comb(rank, k - 1) / choices) for rank, value in enumerate(sorted(values)))
 
 
 def format_summary(summary: dict[str, SourceSummary]) -> str:
-    """A plain table, with ± one standard error."""
+    """Format a summary as a plain table, with ± one standard error."""
 
     def cell(estimate: Estimate | None) -> str:
         if estimate is None:
@@ -128,12 +138,12 @@ def format_summary(summary: dict[str, SourceSummary]) -> str:
         error = "" if estimate.standard_error is None else f" ± {estimate.standard_error:.3f}"
         return f"{estimate.mean:.3f}{error}"
 
-    has_failures = any(found.failed_share for found in summary.values())
+    has_failures = any(result.failed_share for result in summary.values())
     rows = [["data source", "metric", "prompts", "k", "avg@k", "pass@k", "maj@k", *["failed"] * has_failures]]
-    for source, found in summary.items():
-        figures = map(cell, (found.avg_at_k, found.pass_at_k, found.maj_at_k))
-        failed = [f"{found.failed_share:.1%}"] * has_failures
-        rows.append([source, found.variable, str(found.prompts), str(found.k), *figures, *failed])
+    for source, result in summary.items():
+        figures = map(cell, (result.avg_at_k, result.pass_at_k, result.maj_at_k))
+        failed = [f"{result.failed_share:.1%}"] * has_failures
+        rows.append([source, result.variable, str(result.prompts), str(result.k), *figures, *failed])
     return as_table(rows)
 
 
@@ -142,6 +152,7 @@ def _question(answer: Answer) -> Hashable:
 
 
 def _by_source(answers: Iterable[Answer], identity: Callable[[Answer], Hashable]) -> dict[str, list[list[Answer]]]:
+    """Group answers by data source, and within each source by `identity`."""
     sources: dict[str, dict[Hashable, list[Answer]]] = defaultdict(lambda: defaultdict(list))
     for answer in answers:
         sources[answer.data_source][identity(answer)].append(answer)
@@ -149,7 +160,7 @@ def _by_source(answers: Iterable[Answer], identity: Callable[[Answer], Hashable]
 
 
 def _variables(groups: list[list[Answer]]) -> list[str]:
-    """What can be averaged, the headline variable first."""
+    """Return the names of the numeric variables, with the headline one (`acc`, else `reward`) first."""
     names = {name for group in groups for answer in group for name, value in answer.extras.items() if is_finite(value)}
     return [*names & {"acc"}, "reward", *sorted(names - {"acc", "reward", "pred"})]
 
@@ -159,11 +170,11 @@ def _has_votes(groups: list[list[Answer]]) -> bool:
 
 
 def _column(group: list[Answer], variable: str) -> tuple[list[float], list[Vote]]:
-    """A variable's values over a prompt's answers, and the vote of each."""
+    """Return a variable's values over one prompt's answers, and each answer's vote."""
     values, votes = [], []
     for answer in group:
         value: Any = answer.score if variable == "reward" else answer.extras.get(variable)
-        # An answer that could not be scored is not right: leaving it out would flatter the accuracy.
+        # An answer without `acc` counts as wrong, because leaving it out would flatter the accuracy.
         if is_finite(value) or variable == "acc":
             values.append(float(value) if is_finite(value) else 0.0)
             vote = vote_key(answer.extras.get("pred"))
@@ -172,13 +183,16 @@ def _column(group: list[Answer], variable: str) -> tuple[list[float], list[Vote]
 
 
 def _statistics(values: list[float], votes: list[Vote], n: int, voting: bool) -> dict[str, float]:
-    """best, worst and maj describe k answers drawn with replacement: each is a weighting of the values."""
+    """Return one prompt's mean and std, and its best, worst and maj of k answers drawn with replacement.
+
+    Each of the last three is a probability distribution over the values, whose mean and std are reported.
+    """
     if not values:
         return {}
-    found = {f"mean@{n}": _mean(values)}
+    statistics = {f"mean@{n}": _mean(values)}
     if n == 1:
-        return found
-    found[f"std@{n}"] = _moments(values, [1 / len(values)] * len(values))[1]
+        return statistics
+    statistics[f"std@{n}"] = _moments(values, [1 / len(values)] * len(values))[1]
     ascending = sorted(values)
     for k in [*(2**power for power in range(1, (n - 1).bit_length())), n]:
         top = _chances_to_be_largest(len(values), k)
@@ -186,21 +200,23 @@ def _statistics(values: list[float], votes: list[Vote], n: int, voting: bool) ->
         if voting:
             draws["maj"] = _vote(values, votes, k, with_replacement=True)
         for name, weighted in draws.items():
-            found[f"{name}@{k}/mean"], found[f"{name}@{k}/std"] = _moments(*weighted)
-    return found
+            statistics[f"{name}@{k}/mean"], statistics[f"{name}@{k}/std"] = _moments(*weighted)
+    return statistics
 
 
 @lru_cache(maxsize=256)
 def _chances_to_be_largest(n: int, k: int) -> list[float]:
+    """Return, for each of n sorted values, the probability that it is the largest of k drawn with replacement."""
     return [((rank + 1) / n) ** k - (rank / n) ** k for rank in range(n)]
 
 
 def _vote(values: list[float], votes: list[Vote], k: int, with_replacement: bool) -> tuple[list[float], list[float]]:
-    """The values that a vote among k of the answers may end in, and the chance of each."""
+    """Return the values that can win a vote among k of the answers, and the probability of each."""
     tally = Counter(vote for vote in votes if vote is not None)
     chances, undecided = _chances_to_win(tuple(sorted(tally.values())), votes.count(None), k, with_replacement)
     outcomes = [(value, chances[tally[vote]]) for value, vote in zip(values, votes, strict=True) if vote is not None]
-    outcomes.append((min(0.0, *values), undecided))  # where wrong answers get -1, silence must not beat them
+    # A vote without a winner scores as a wrong answer, which may be -1.
+    outcomes.append((min(0.0, *values), undecided))
     return [value for value, chance in outcomes if chance], [chance for _, chance in outcomes if chance]
 
 
@@ -208,9 +224,10 @@ def _vote(values: list[float], votes: list[Vote], k: int, with_replacement: bool
 def _chances_to_win(
     sizes: tuple[int, ...], abstentions: int, k: int, with_replacement: bool
 ) -> tuple[dict[int, float], float]:
-    """An answer's chance to stand for the winner of k drawn, by how many agree with it; and the chance of no vote.
+    """Return each answer's probability of winning a vote among k, and the probability that nobody votes.
 
-    Ties are shared.
+    `sizes` holds the number of answers that gave each distinct prediction. An answer's probability depends only on that
+    number, which is the key of the result. Ties are shared. Where no exact form is cheap, a seeded simulation is used.
     """
     if not sizes:
         return {}, 1.0
@@ -233,11 +250,12 @@ def _chances_to_win(
 
 
 def _mean(values: Sequence[float]) -> float:
-    """Summed exactly, so the order in which answers arrive cannot show."""
+    """Sum exactly, so that the order in which answers arrive cannot change the result."""
     return math.fsum(values) / len(values) if values else math.nan
 
 
 def _moments(values: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:
+    """Return the weighted mean and standard deviation."""
     if min(values) == max(values):
         return values[0], 0.0
     pairs = list(zip(values, weights, strict=True))

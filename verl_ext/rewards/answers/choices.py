@@ -1,4 +1,4 @@
-"""The letter of a multiple-choice answer."""
+"""Reads the option letter of a multiple-choice answer."""
 
 import re
 
@@ -10,8 +10,8 @@ SECOND_CHOICE = re.compile(r"(?:^|\bor|\band|[,/&]|maybe|perhaps) ?(?:maybe |opt
 REJECTED = re.compile(r"(?:^| )is(?:n't| not| wrong| incorrect| the wrong)")
 
 
-def choice(text: str) -> str | None:
-    """The letter of `B`, `(b)`, `Option B` or `B. Paris`, unless a second follows or the text goes on to reject it."""
+def read_choice(text: str) -> str | None:
+    """Return the letter in `B`, `(b)`, `Option B` or `B. Paris`, or None if the text names a second or rejects it."""
     text = re.sub(r"(?i)^(?:option|choice) ", "", plain(text))
     if not (found := CHOICE.match(text)):
         return None

@@ -1,18 +1,19 @@
-"""The words around a value in a sentence that belong to it: its sign, bounds, scale, unit and what it counts.
+"""Finds the words around a value that modify it: a sign, a bound, a scale, a unit, or the thing that is counted.
 
-This only collects them. A word that the comparison cannot account for then makes the answer wrong.
+This module only collects them, so that "more than 5" is not read as 5. If the comparison cannot account for one of the
+words, the answer is wrong.
 """
 
 import re
 
 from verl_ext.rewards.answers.literals import BASE_IN_WORDS
 from verl_ext.rewards.answers.notation import CJK, MINUS, SUBSCRIPT, SUPERSCRIPT
-from verl_ext.rewards.answers.number_words import IN_WORDS, PART, SPELLED
+from verl_ext.rewards.answers.number_words import IN_WORDS, NUMBER_IN_WORDS, PART
 from verl_ext.rewards.answers.quantities import FILLER, SCALES
 from verl_ext.rewards.answers.units import symbol_of
 
-REACH = 80
-"""Characters on each side of a value that are looked at."""
+CONTEXT_CHARS = 80
+"""How many characters on each side of a value are searched."""
 _MARKUP = re.compile(
     r"\\(?:text[a-z]*|math[a-z]*|mbox)\{|\\[()\[\]]|\*+(?![\d ])|(?<! )\*+|[$`]|(?<![-\d])\}|(?<=[a-z]{2})\}"
 )
@@ -23,20 +24,20 @@ def _any_of(*patterns: str) -> str:
 
 
 _ADVERB = r"(?:(?:about|approximately|roughly|around|exactly|quite|just|really|actually|even) )?"
-_DENIAL = _any_of(
+_NEGATION = _any_of(
     r"(?:\bnot|n't|\bcannot|\bnever|\bno longer)(?: (?:be|equals?|to|option|choice|pick|choose|select|possibly|ever))*",
     r"\b(?:neither|nor|except|excluding|(?:anything|everything|all) but|(?:other|rather) than|instead of)",
     r"(?:(?:\bnot|n't) (?:think|believe|say|true)|\b(?:doubt|false|unlikely))\b[a-z ]{0,40}\b(?:is|are|be|'s)",
     r"\bdifferent from|≠|!=|\\neq?|不是",
 )
-DENIAL = re.compile(rf"(?i){_DENIAL} ?{_ADVERB}$")
+NEGATION = re.compile(rf"(?i){_NEGATION} ?{_ADVERB}$")
 _AFTER_A_VERB = r"(?:(?<=\bis )|(?<=\bare )|(?<=\bbe )|(?<=\bwas )|(?<=\bwere )|(?<='s )|(?<=: )|(?<== ))"
 _BOUND = _any_of(
     r"\b(?:not? )?(?:more|less|fewer|greater|smaller|larger|bigger|higher|lower) than(?: or equal to)?",
     r"\b(?:at least|at most|almost|nearly|exceeds|close to|next to|far from|(?:upwards|in excess|shy|short) of)",
-    r"(?<!add )(?<!sum )(?<!und )(?<![dm]s )(?<!ed )(?<!ing )\bup to",  # not "adds up to" or "rounds up to"
+    r"(?<!add )(?<!sum )(?<!und )(?<![dm]s )(?<!ed )(?<!ing )\bup to",  # but not "adds up to" or "rounds up to"
     rf"(?:{_AFTER_A_VERB}|^|just |well )(?:above|below|before|after|beyond|near)|(?<!left )\b(?:over|under)",
-    r"(?<![-=\w/])(?:(?<!^)>|<)=?|[≤≥]|\\[lg]eq?",  # not an arrow or a quotation
+    r"(?<![-=\w/])(?:(?<!^)>|<)=?|[≤≥]|\\[lg]eq?",  # but not an arrow or a Markdown quotation
 )
 _OPERATION = _any_of(
     rf"(?:{IN_WORDS}|\b{PART}|(?:\d+ ?)?(?:%|percent)|\d+/\d+) of",
@@ -49,13 +50,14 @@ _OPERATION = _any_of(
 )
 _SIGN = _any_of(
     r"\b(?:plus or minus|negative|minus)|[±∓负]|\+/-|\\pm",
-    rf"(?<![\w)}}%] )(?<![\w)}}%])(?<!^)(?<!^ )(?<!^  )[-{MINUS}](?! )",  # not a difference or a bullet
+    rf"(?<![\w)}}%] )(?<![\w)}}%])(?<!^)(?<!^ )(?<!^  )[-{MINUS}](?! )",  # but not a subtraction or a bullet
     rf"{_AFTER_A_VERB}[-{MINUS}]",
 )
 _CHANGE = r"\b(?:increase|decrease|loss|profit|gain)d? (?:of|by)"
-BEFORE = re.compile(rf"(?i)(?:{_any_of(_SIGN, _BOUND, _OPERATION, _CHANGE, '[€£¥₹]')} ?{_ADVERB}){{1,4}}$")
+LEADING_MODIFIERS = re.compile(rf"(?i)(?:{_any_of(_SIGN, _BOUND, _OPERATION, _CHANGE, '[€£¥₹]')} ?{_ADVERB}){{1,4}}$")
+"""The modifiers that may directly precede a value."""
 _IS_A_LIMIT = re.compile(r"(?i)\b(?:needs?|needed|must|requires?|required|ha(?:s|ve) to|should|can)\b(?! be )[^.]*$")
-"""Before `at least 5`, it shows that 5 is the least or the most that was asked for."""
+"""In "she needs at least 5", the question asked for a minimum, so the answer is 5 and not a bound."""
 
 _ENDS_A_NOUN = re.compile(
     rf"{FILLER.pattern}|and|or|but|if|because|since|which|that|who|when|where|while|then|than|not|no|never|\w+n't"
@@ -71,9 +73,9 @@ _IN_BRACKETS = re.compile(r" \(([A-Za-z.]+)\)")
 _ATTACHED = re.compile(
     _any_of(
         r"\^ ?\{? ?\\circ\}?|\^\{?(?:st|nd|rd|th)\}?",
-        rf"[_^](?:\{{[^{{}}]*\}}|\{{?\w+)|{SUBSCRIPT}|(?:\.\d+)+",  # a base, a power, the rest of a version number
+        rf"[_^](?:\{{[^{{}}]*\}}|\{{?\w+)|{SUBSCRIPT}|(?:\.\d+)+",  # a base, a power, or the rest of a version number
         r"\.?(?:\(\d+\)|\\(?:overline|bar|dot)\{\d+\})|\u0305",  # repeating digits
-        r"\+(?![\w ]*\d)| ?[-+*/] ?[b-z](?![\w'/])",  # 5+, 5 + x
+        r"\+(?![\w ]*\d)| ?[-+*/] ?[b-z](?![\w'/])",  # as in "5+" or "5 + x"
     )
 )
 _JOINED = re.compile(
@@ -94,36 +96,41 @@ _PHRASE = _any_of(
     r"o['’]clock|in the (?:morning|afternoon|evening)|an? (?:second|minute|hour|day|week|month|year)",
     r"to the (?:north|south|east|west|left|right)\w*",
     r"(?:is not|was not|isn't) (?:the |my )?(?:answer|right|correct|it)|(?:is|was) (?:wrong|incorrect|too \w+)",
-    r"of (?!th|his|her|it|an? |each|all)[a-z]{3,}(?= ?[.,;!]| ?$)",  # 5 kg of apples
+    r"of (?!th|his|her|it|an? |each|all)[a-z]{3,}(?= ?[.,;!]| ?$)",  # as in "5 kg of apples"
 )
 _CONTINUATION = re.compile(rf"(?i),? \(?{_QUALIFIER}\b\)?| {_PHRASE}\b")
 
 
-def _bare(text: str) -> str:
-    """Without the markup that may stand between a value and its words."""
+def _without_markup(text: str) -> str:
+    """Remove the markup that may stand between a value and its words."""
     return re.sub(r"(?:\\[ ,;:!]|[ ~\u00a0\u202f])+", " ", _MARKUP.sub("", text))
 
 
 def _before(text: str, start: int, limit: int = 0) -> str:
-    return _bare(text[max(limit, start - REACH) : start].rpartition("\n")[2])
+    return _without_markup(text[max(limit, start - CONTEXT_CHARS) : start].rpartition("\n")[2])
 
 
-def is_denied(text: str, start: int) -> bool:
-    """Whether the sentence says that the answer is not what begins here."""
-    return bool(DENIAL.search(_before(text, start).rstrip("(")))
+def is_negated(text: str, start: int) -> bool:
+    """Return whether the value that begins at `start` is negated, as in "the answer is not 5"."""
+    return bool(NEGATION.search(_before(text, start).rstrip("(")))
 
 
 def words_before(text: str, start: int, limit: int = 0) -> str:
+    """Return the modifiers before the value at `start`, such as "more than". The search stops at `limit`."""
     before = _before(text, start, limit)
-    if not (found := BEFORE.search(before)):
+    if not (found := LEADING_MODIFIERS.search(before)):
         return ""
     is_limit = re.fullmatch("at least |at most |up to ", found[0]) and _IS_A_LIMIT.search(before[: found.start()])
     return "" if is_limit else found[0]
 
 
 def words_before_box(text: str, start: int) -> str:
-    """A box often fills a blank, as in `x > \\boxed{5}`. Only what is said of the answer itself counts."""
-    if is_denied(text, start) and not re.search(r"(?:≠|!=|\\neq?) ?$", _before(text, start)):
+    r"""Return the modifiers before a box.
+
+    A box often fills a blank, as in `x > \boxed{5}`, where the answer is 5. So only a sign, a negation, or words that
+    follow "the answer is" count.
+    """
+    if is_negated(text, start) and not re.search(r"(?:≠|!=|\\neq?) ?$", _before(text, start)):
         return "not "
     words, before = words_before(text, start), _before(text, start)
     is_about_the_answer = re.search(r"(?i)(?:answer(?: is|:)|^ ?it is) ?$", before.removesuffix(words))
@@ -131,34 +138,38 @@ def words_before_box(text: str, start: int) -> str:
 
 
 def words_after(text: str, end: int, limit: int | None = None) -> str:
-    after = _bare(text[end : end + REACH].partition("\n")[0][: None if limit is None else limit - end])
+    """Return the modifiers after the value that ends at `end`, such as "km north" or "or more"."""
+    after = _without_markup(
+        text[end : end + CONTEXT_CHARS].partition("\n")[0][: None if limit is None else limit - end]
+    )
     if after.startswith(("...", "…")) and re.search(r"\.\d+$", text[max(0, end - 20) : end]):
         return r"\ldots"
     if joined := _JOINED.match(after) or _ALTERNATIVE.match(after):
         return joined[0]
-    is_quoted = re.search(r"(?<!\w)['\"‘“]", text[max(0, end - REACH) : end])
+    is_quoted = re.search(r"(?<!\w)['\"‘“]", text[max(0, end - CONTEXT_CHARS) : end])
     attached = _ATTACHED.match(after) or (None if is_quoted else re.match(r"['′″\"]+(?!\w)", after))
     position = attached.end() if attached else 0
     for _ in range(6):
         if more := _CONTINUATION.match(after, position):
             return after[: more.end()].replace(",", "")
         noun = _NOUN.match(after, position) or _IN_BRACKETS.match(after, position)
-        if not noun or not _belongs(noun, after, is_first=not position):
+        if not noun or not _continues_value(noun, after, is_first=not position):
             break
         position = noun.end()
     return after[:position]
 
 
-def _belongs(noun: re.Match[str], after: str, is_first: bool) -> bool:
+def _continues_value(noun: re.Match[str], after: str, is_first: bool) -> bool:
+    """Return whether the next word is still part of the value's unit or noun phrase."""
     word = noun[1]
     if noun[0].startswith(" ("):
         return bool(
             symbol_of(word) or word in SCALES or re.fullmatch(r"(?i)[ap]\.?m\.?|bce?|north|south|east|west", word)
         )
-    if noun[0].startswith(word) or word in ("A", "AD", "CE"):  # 5x, 5km
+    if noun[0].startswith(word) or word in ("A", "AD", "CE"):  # attached to the value, as in "5x" or "5km"
         return True
     if word == "in":
         return not re.match(r" \S", after[noun.end() :])
-    if (SPELLED.match(word) and not (is_first and word == "half")) or (word == "x" and not is_first):
+    if (NUMBER_IN_WORDS.match(word) and not (is_first and word == "half")) or (word == "x" and not is_first):
         return False
     return not _ENDS_A_NOUN.fullmatch(word.lower())

@@ -1,16 +1,20 @@
-"""Decides whether a final answer equals the truth: it does only if every part of both is accounted for."""
+"""Decides whether a final answer equals the truth. It does only if every part of both is accounted for.
+
+`is_right` works from the outside in: lists and sets, then equations, then single quantities (`values.py`), and last
+formulas (`formulas.py`). Throughout, `given` comes from the answer and `wanted` from the truth.
+"""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-from verl_ext.rewards.answers.choices import choice
+from verl_ext.rewards.answers.choices import read_choice
 from verl_ext.rewards.answers.formulas import same_formula, same_region
 from verl_ext.rewards.answers.literals import CHEMICAL, read_date, read_identifier
-from verl_ext.rewards.answers.notation import LONGEST, WORD, plain, tight
-from verl_ext.rewards.answers.number_words import SPELLED, in_digits
+from verl_ext.rewards.answers.notation import LONGEST, WORD, plain, without_spaces
+from verl_ext.rewards.answers.number_words import NUMBER_IN_WORDS, in_digits
 from verl_ext.rewards.answers.parts import INEQUALITY, SET_OPERATION, bracketed, members, sides, split
-from verl_ext.rewards.answers.quantities import measures, read_quantity
+from verl_ext.rewards.answers.quantities import read_mixed_units, read_quantity
 from verl_ext.rewards.answers.truth import Truth, as_math, is_words
 from verl_ext.rewards.answers.values import is_rounding, same_quantity
 
@@ -18,27 +22,28 @@ CHOICE_LABEL = re.compile(r"^\(? ?([A-E]) ?\) ?(?=[-\d\\])")
 
 
 def is_right(answer: str, truth: Truth) -> bool:
+    """Return whether an answer, as `final_answer` extracts it, means the same as the truth."""
     if len(answer) > LONGEST + len(truth.text):
         return False
     answer, gold = plain(answer), plain(truth.text)
-    if truth.is_choice and (letter := choice(answer)):
-        return letter == choice(gold)
+    if truth.is_choice and (letter := read_choice(answer)):
+        return letter == read_choice(gold)
     if truth.is_words:
-        if spelling(answer) == spelling(gold) != "":
+        if normalise_words(answer) == normalise_words(gold) != "":
             return _same_case(answer, gold)
-        is_name = read_date(gold) or read_identifier(gold) or SPELLED.match(gold)
+        is_name = read_date(gold) or read_identifier(gold) or NUMBER_IN_WORDS.match(gold)
         if is_name or (is_words(answer) and not re.search(r"[=+^\\]", gold)):
-            return False  # as products of letters, "no" would equal "on"
-    if tight(answer) == tight(gold):
+            return False  # stop here: read as products of variables, "no" would equal "on"
+    if without_spaces(answer) == without_spaces(gold):
         return bool(answer)
     if len({label[1] for text in (answer, gold) if (label := CHOICE_LABEL.match(text))}) > 1:
         return False
     answer, gold = (as_math(CHOICE_LABEL.sub("", text)) for text in (answer, gold))
-    return any(_same(form, gold) for form in forms(answer, truth))
+    return any(_same(form, gold) for form in equivalent_forms(answer, truth))
 
 
-def spelling(text: str) -> str:
-    """What is left of words when case, punctuation and a leading article are set aside."""
+def normalise_words(text: str) -> str:
+    """Normalise a verbal answer, by dropping case, punctuation and a leading article."""
     if named := read_date(text) or read_identifier(text):
         return str(named).casefold()
     text = re.sub(r"^(?:the |an? (?!positive|negative))", "", in_digits(text).casefold())
@@ -47,15 +52,18 @@ def spelling(text: str) -> str:
 
 
 def _same_case(answer: str, truth: str) -> bool:
-    """CO is not Co. Text without capitals makes no claim about them."""
+    """Return False for chemical formulas that differ in case, such as CO and Co. Elsewhere case is ignored."""
     names = [read_identifier(text) or "" for text in (answer, truth)]
     return names[0] == names[1] or not all(map(CHEMICAL.fullmatch, names))
 
 
-def forms(answer: str, truth: Truth) -> list[str]:
-    """`2/3 or 0.67` is one answer in two forms, and either may match. `41 or 42` stays a list and matches neither."""
+def equivalent_forms(answer: str, truth: Truth) -> list[str]:
+    """Return the forms of an answer, any of which may match the truth.
+
+    `2/3 or 0.67` is one answer in two forms. `41 or 42` is a hedge: it stays one text, and matches neither number.
+    """
     answer = re.sub(r"^([^\d=]{1,20}|[A-Za-z]_\{?\d\}? ?)\\approx", r"\1=", answer)
-    if truth.parts == 1:  # a mixed number, where no list is wanted
+    if truth.parts == 1:  # read "2 and 1/2" as a mixed number, since no list is expected
         answer = re.sub(r"^(-?\d+) and (?:(\d+)/(\d+)|\\[dt]?frac\{(\d+)\}\{(\d+)\})", r"\1\\frac{\2\4}{\3\5}", answer)
     pair = split(answer, r",? or |\\approx")
     if len(pair) == 2 and truth.parts == 1 and not INEQUALITY.search(answer):
@@ -63,17 +71,19 @@ def forms(answer: str, truth: Truth) -> list[str]:
         is_approximation = r"\approx" in answer
         if is_rounding(first, second, is_approximation) or is_rounding(second, first, is_approximation):
             return pair
-        if is_approximation and not re.fullmatch(r"[-\d.]+", first):  # a poor estimate does not undo an exact value
+        # A poor approximation does not spoil the exact value before it.
+        if is_approximation and not re.fullmatch(r"[-\d.]+", first):
             return pair[:1]
     return [answer]
 
 
 def _same(answer: str, truth: str) -> bool:
-    if tight(answer) == tight(truth):
+    if without_spaces(answer) == without_spaces(truth):
         return bool(answer)
-    if "." in answer + truth and re.fullmatch(r"-?\d+[.,]\d+ -?\d+[.,]\d+", f"{answer} {truth}"):  # a decimal comma
+    # Both may use a decimal comma.
+    if "." in answer + truth and re.fullmatch(r"-?\d+[.,]\d+ -?\d+[.,]\d+", f"{answer} {truth}"):
         answer, truth = answer.replace(",", "."), truth.replace(",", ".")
-    given, wanted = measures(answer), measures(truth)
+    given, wanted = read_mixed_units(answer), read_mixed_units(truth)
     if given or wanted:
         return _in_order(given, wanted, same_quantity)
     if any(pattern.search(text) for pattern in (INEQUALITY, SET_OPERATION) for text in (answer, truth)):
@@ -93,7 +103,8 @@ def _same_members(given: list[str], wanted: list[str]) -> bool:
     given, is_answer_ordered = _unpacked(given)
     wanted, is_truth_ordered = _unpacked(wanted)
     names = {sides(member)[0] for member in wanted if "=" in member and "_" not in sides(member)[0]}
-    needs_order = len(names) > 1 and not any("=" in member for member in given)  # else which is x, and which y?
+    # Bare values must come in the truth's order, or nothing would say which is x and which is y.
+    needs_order = len(names) > 1 and not any("=" in member for member in given)
     is_ranking = all(re.fullmatch("[A-Z]", member) for member in wanted) and wanted != sorted(wanted)
     if is_answer_ordered or is_truth_ordered or needs_order or is_ranking:
         return _in_order(given, wanted, _same)
@@ -101,7 +112,7 @@ def _same_members(given: list[str], wanted: list[str]) -> bool:
 
 
 def _assignments(text: str) -> list[str]:
-    """`x = 1` and `y = 2` for `(x, y) = (1, 2)`."""
+    """Split `(x, y) = (1, 2)` into `x=1` and `y=2`. Return an empty list for any other text."""
     groups = [bracketed(side) for side in sides(text)]
     if len(groups) != 2 or not groups[0] or not groups[1] or len(groups[0][1]) != len(groups[1][1]):
         return []
@@ -109,7 +120,7 @@ def _assignments(text: str) -> list[str]:
 
 
 def _unpacked(texts: list[str]) -> tuple[list[str], bool]:
-    """The members of a lone tuple or set, to compare with a bare list; and whether their order matters."""
+    """Unwrap a lone tuple or set, to compare it with a bare list. Return its members and whether order matters."""
     if len(texts) == 1 and (assignments := _assignments(texts[0])):
         return assignments, False
     if len(texts) == 1 and (group := bracketed(sides(texts[0])[-1])):
@@ -123,19 +134,23 @@ def _same_equation(answer: str, truth: str) -> bool:
     given, wanted = sides(answer), sides(truth)
     if len(given) == len(wanted) == 1:
         return _same_element(answer, truth)
-    if len(given) == 2 and re.fullmatch("[A-Za-z]", given[1]) and not re.search("[A-Za-z]", given[0]):  # 5 = x
+    if len(given) == 2 and re.fullmatch("[A-Za-z]", given[1]) and not re.search("[A-Za-z]", given[0]):  # as in "5 = x"
         given.reverse()
     if len(given) > 1 and all(re.fullmatch(r"-?[\d.]+", side) for side in given[-2:]) and not _same(*given[-2:]):
-        return False  # 41 = 42
+        return False  # a false equation, such as "41 = 42"
     if len(wanted) == 1 or (len(given) == 1 and _is_name(wanted[0])):
         return _same_element(given[-1], wanted[-1])
-    if len(given) > 1 and tight(given[0]) == tight(wanted[0]) and _same_element(given[-1], wanted[-1]):
+    if (
+        len(given) > 1
+        and without_spaces(given[0]) == without_spaces(wanted[0])
+        and _same_element(given[-1], wanted[-1])
+    ):
         return True
     return len(given) > 1 and same_formula(f"{given[0]}={given[-1]}", f"{wanted[0]}={wanted[-1]}")
 
 
 def _is_name(side: str) -> bool:
-    """`x_1`, `f(2)` or `AB:CD`, but not `x + y`, whose equation is more than its right side."""
+    """Return whether an equation's left side is only a label, such as `x_1`, `f(2)` or `AB:CD`, unlike `x + y`."""
     return not re.search(r"[-+^\d]", re.sub(r"_\{[^{}]*\}|_\w|(?<=[A-Za-z'])\([^()]*\)|\^\{-1\}", "", side))
 
 
@@ -143,19 +158,19 @@ def _same_element(answer: str, truth: str) -> bool:
     given, wanted = bracketed(answer), bracketed(truth)
     if given and wanted:
         return _same_group(*given, *wanted)
-    if given or wanted:  # a set of one member is that member
+    if given or wanted:  # a set of one member equals that member
         return _in_order(given[1] if given else [answer], wanted[1] if wanted else [truth], _same)
     left, right = read_quantity(answer), read_quantity(truth)
     if left and right and same_quantity(left, right):
         return True
     if not (left and right) or (left.unit and right.unit) or WORD.search(f"{answer} {truth}"):
-        return not (left or right) and spelling(answer) == spelling(truth)
+        return not (left or right) and normalise_words(answer) == normalise_words(truth)
     # What looked like a unit may be a variable, as in `2m` against `m + m`.
     return (answer, truth) != (left.value, right.value) and same_formula(answer, truth)
 
 
 def _same_group(brackets: str, given: list[str], truth_brackets: str, wanted: list[str]) -> bool:
-    """Bare braces, which LaTeX does not show, may stand for a set or a tuple."""
+    """Compare two tuples, intervals or sets. Bare braces, which LaTeX does not show, may be a set or a tuple."""
     if truth_brackets.endswith("}"):
         return brackets.endswith("}") and _in_any_order(given, wanted)
     is_other_interval = len(wanted) == 2 and brackets not in (truth_brackets, "{}")
@@ -167,7 +182,7 @@ def _in_order(given: list[Any], wanted: list[Any], same: Callable[[Any, Any], bo
 
 
 def _in_any_order(given: list[str], wanted: list[str]) -> bool:
-    """Each member is used once, so `1, 1, 2` is not `1, 2, 2`."""
+    """Compare two lists as multisets, so that `1, 1, 2` is not `1, 2, 2`."""
     if len(given) != len(wanted):
         return False
     unmatched = list(wanted)

@@ -1,4 +1,8 @@
-"""Parses and compares LaTeX with math-verify, but with another tolerance, nothing dropped and no way to `eval`."""
+"""Parses and compares LaTeX formulas with math-verify.
+
+We change three things: decimals have a relative tolerance, input that the parser would partly drop is refused, and no
+text can reach Python's `eval`.
+"""
 
 import logging
 import re
@@ -15,37 +19,40 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 from math_verify import grader
 from sympy.parsing import sympy_parser
 
-from verl_ext.rewards.answers.notation import WORD, tight
-from verl_ext.rewards.answers.parts import DEEPEST_NESTING, INEQUALITY, JOINT, sides, split
+from verl_ext.rewards.answers.notation import WORD, without_spaces
+from verl_ext.rewards.answers.parts import INEQUALITY, LIST_SEPARATOR, MAX_NESTING, sides, split
 
-RELATIVE, ABSOLUTE = sympy.Rational(1, 10**5), sympy.Rational(5, 10**7)
-"""A decimal must be within both. The first tells tiny numbers apart, the second 1000000.5 from a million."""
-LARGEST_EXPONENT = 10**5
-HOPELESS = re.compile(r"(\D.{0,11}?)\1{11}|\d(?:\^[{(]?\d+){3}|(?:\^\{?|binom\{|amma\()\d{7}")
-"""A loop, a tower of powers or a vast argument, over which even the parser may take minutes."""
+RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = sympy.Rational(1, 10**5), sympy.Rational(5, 10**7)
+"""A decimal must be within both tolerances. The first tells tiny numbers apart, the second 1000000.5 from a million."""
+MAX_EXPONENT = 10**5
+TOO_SLOW_TO_PARSE = re.compile(r"(\D.{0,11}?)\1{11}|\d(?:\^[{(]?\d+){3}|(?:\^\{?|binom\{|amma\()\d{7}")
+"""Input on which even the parser may take minutes: a repetition loop, a tower of powers or a huge argument."""
 MISREAD = re.compile(
     r"[\d)]\}? ?_|\\(?:approx|[lc]?dots|text|variable|p?mod|bmod|notin|subset|supset)|['\"%:]"
     r"|\^\{?T\b|\| ?[_^]\{?[A-Za-z]"
     r"|(?<![\w^.])(?<!frac )[\d.]+ [\d.]|(?<![\\A-Za-z])[A-Za-z]+\d"
 )
 """What the parser would drop or misread: a base, a prime, `...`, numbers side by side (it adds them), `H2O`."""
-PRODUCT = re.compile(
-    r"((?<![\w^.])(?<![_^]\{)\d+|\)|(?<![_^]\{\d)(?<![_^]\{\d\d)\})"  # but for an index or a power, as in \log_2(8)
+IMPLICIT_PRODUCT = re.compile(
+    # but not after an index or a power, as in \log_2(8)
+    r"((?<![\w^.])(?<![_^]\{)\d+|\)|(?<![_^]\{\d)(?<![_^]\{\d\d)\})"
     r" ?(?=\(|\\binom|(?<=\))(?:\d|\\[dt]?frac)|(?<=\d)\{)"
 )
-"""It reads a whole number before any rational as a mixed number, so that `2(3)` would be 5."""
+"""Implicit multiplication, which must be spelt out: the parser would read `2(3)` as the mixed number 5."""
 KEEP_CASE = ConversionConfig(lowercase_symbols=False)
 CLEAN_UP = NormalizationConfig(basic_latex=True, malformed_operators=True, nits=True, boxed="none")
 
-# Its own alarms would make a score depend on the clock unnoticed. They are off, and it need not say so.
+# math-verify's timeouts are off, because they would make a score depend on the clock. This hides its warning about
+# that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 _simplifies_to_zero, _solves_alike = grader.sympy_symbolic_eq, grader.sympy_solve_and_compare
 
 
 def same_formula(answer: str, truth: str) -> bool:
+    """Return whether two formulas are mathematically equal. One that cannot be parsed equals nothing."""
     if len(answer) > 200 + 2 * len(truth):
         return False
-    with _adapted():
+    with _patched_libraries():
         found, gold = _parse(answer), _parse(truth)
         if found is None or gold is None:
             return False
@@ -55,13 +62,17 @@ def same_formula(answer: str, truth: str) -> bool:
 
 
 def same_region(answer: str, truth: str) -> bool:
-    """For inequalities and sets: `x < 1 or x > 2` is `(-\\infty, 1) \\cup (2, \\infty)`."""
+    r"""Return whether inequalities or sets cover the same numbers: `x < 1 or x > 2` and `(-\infty, 1) \cup (2, \infty)`
+    do.
+    """
     if len(answer) > 200 + 2 * len(truth):
         return False
-    are_inequalities = all(INEQUALITY.search(text) and len(split(text, JOINT)) == 1 for text in (answer, truth))
+    are_inequalities = all(
+        INEQUALITY.search(text) and len(split(text, LIST_SEPARATOR)) == 1 for text in (answer, truth)
+    )
     if are_inequalities and same_formula(answer, truth):
         return True
-    with _adapted(), suppress(Exception):  # sympy cannot turn every condition into a set
+    with _patched_libraries(), suppress(Exception):  # sympy cannot turn every condition into a set
         (found, names), (gold, wanted) = _region(answer), _region(truth)
         if isinstance(found, sympy.Set) and isinstance(gold, sympy.Set) and len(names | wanted) <= 1:
             return grader.verify(gold, found, timeout_seconds=None)
@@ -69,12 +80,12 @@ def same_region(answer: str, truth: str) -> bool:
 
 
 def _region(text: str) -> tuple[Any, set[str]]:
-    """The set that a condition describes, and the names of its variables."""
+    """Return the set that a condition describes, and the names of its variables."""
     if not INEQUALITY.search(text):
         *left_sides, region = sides(text)
         parsed = _parse(region)
         return None if _is_huge(parsed) else parsed, set(left_sides)
-    conditions = [grader.unwrap_fcs(_parse(condition)) for condition in split(text, JOINT)]
+    conditions = [grader.unwrap_fcs(_parse(condition)) for condition in split(text, LIST_SEPARATOR)]
     if any(map(_is_huge, conditions)):
         return None, set()
     regions = [condition.as_set() for condition in conditions]
@@ -85,11 +96,11 @@ def _region(text: str) -> tuple[Any, set[str]]:
 
 
 def fingerprint(text: str) -> str:
-    """A text that equal formulas share: their values at two points. Nothing is simplified or solved for it."""
-    with _adapted(), suppress(Exception):
+    """Return a text that equal formulas share: their values at two fixed points. It needs no slow simplification."""
+    with _patched_libraries(), suppress(Exception):
         formula = _parse(text) if len(text) < 200 else None
         if formula is None or _is_huge(formula) or formula.has(sympy.Integral, sympy.Sum, sympy.Product, sympy.Limit):
-            return tight(text)
+            return without_spaces(text)
         if not isinstance(formula, sympy.Expr):
             return str(getattr(formula, "canonical", formula))
         offsets = {name: sympy.Rational(zlib.crc32(str(name).encode()), 2**32) for name in formula.free_symbols}
@@ -97,21 +108,23 @@ def fingerprint(text: str) -> str:
         values = [complex(formula.evalf(30, subs=point)) for point in points]
         if all(1e-300 < abs(value) < 1e300 for value in values):
             return " ".join(dict.fromkeys(f"{value if value.imag else value.real:.15g}" for value in values))
-    return tight(text)
+    return without_spaces(text)
 
 
-@lru_cache(maxsize=256)  # a truth comes once for each answer of its group
+@lru_cache(maxsize=256)  # every answer of a group has the same truth
 def _parse(text: str) -> Any:
+    """Return a sympy expression, or None if the text cannot be parsed safely and completely."""
     depth = max(accumulate((sign in "([{") - (sign in ")]}") for sign in text), default=0)
-    if depth > DEEPEST_NESTING or HOPELESS.search(text) or MISREAD.search(text):
+    if depth > MAX_NESTING or TOO_SLOW_TO_PARSE.search(text) or MISREAD.search(text):
         return None
-    if WORD.search(text) and not re.search(r"\\(?:begin|operatorname)", text):  # as products, "listen" is "silent"
+    # Read as products of variables, "listen" would equal "silent".
+    if WORD.search(text) and not re.search(r"\\(?:begin|operatorname)", text):
         return None
-    text = PRODUCT.sub(r"\1\\cdot ", text.replace("°", ""))
+    text = IMPLICIT_PRODUCT.sub(r"\1\\cdot ", text.replace("°", ""))
     # Hydra pins antlr 4.9.3, and the grammar built for it lacks a lone \gamma. The converter asks for that rule
     # before it handles a percentage, so neither may reach it: the caller has rewritten percentages.
     text = re.sub(r"\\([gG])amma(?! ?\()", lambda found: "γ" if found[1] == "g" else "Γ", text)
-    with suppress(Exception):  # it raises plain exceptions
+    with suppress(Exception):  # the parser raises bare `Exception`s
         text = normalize_latex(text, CLEAN_UP)
         is_real = not grader.should_treat_as_complex(text)
         return latex2sympy(text, is_real=is_real, normalization_config=None, conversion_config=KEEP_CASE)
@@ -119,20 +132,20 @@ def _parse(text: str) -> Any:
 
 
 def _is_huge(formula: Any) -> bool:
-    """Whether working it out would never end. Inner terms come first, so that each estimate here is cheap."""
+    """Return whether a formula is too large to evaluate. Inner terms come first, which keeps each estimate cheap."""
     for node in sympy.postorder_traversal(list(formula) if isinstance(formula, sympy.MatrixBase) else formula):
         if isinstance(node, sympy.Pow | sympy.exp | sympy.factorial) and node.args[-1].is_number:
-            with suppress(Exception):  # such as a matrix's power
+            with suppress(Exception):  # for example, the power of a matrix has no size
                 size = abs(node.args[-1].evalf(5))
                 if node.is_Pow and node.base.is_number:
                     size *= max(1, abs(sympy.log(abs(node.base.evalf(5)) + 1)))
-                if size > LARGEST_EXPONENT:
+                if size > MAX_EXPONENT:
                     return True
     return False
 
 
 def _same_value(left: Any, right: Any, *_: Any) -> bool:
-    """Stands in for math-verify's test, which rounds to 6 decimals, wherever it compares two terms."""
+    """Compare two terms, in place of math-verify's comparison, which rounds to 6 decimals."""
     if left.is_Matrix or right.is_Matrix:
         left, right = left.doit(), right.doit()
         return left.is_Matrix and right.is_Matrix and left.shape == right.shape and all(map(_same_value, left, right))
@@ -143,12 +156,16 @@ def _same_value(left: Any, right: Any, *_: Any) -> bool:
     )
     if left == right or (left.is_Rational and right.is_Rational and not is_rounded):
         return bool(left == right)
-    # Trying one point refutes most wrong answers at once, where simplifying may take minutes.
+    # Evaluating at one point refutes most wrong answers at once, whereas simplifying may take minutes.
     variables = sorted((left - right).free_symbols, key=str)
     point = {variable: sympy.Rational(13 + 6 * index, 11) for index, variable in enumerate(variables)}
     gap, *sizes = (abs(term.evalf(60, subs=point)) for term in (left - right, left, right))
     if all(value.is_Number and value.is_finite for value in (gap, *sizes)):
-        if not variables and gap <= min(sizes) * (RELATIVE if is_rounded else 1e-50) and gap <= ABSOLUTE:
+        if (
+            not variables
+            and gap <= min(sizes) * (RELATIVE_TOLERANCE if is_rounded else 1e-50)
+            and gap <= ABSOLUTE_TOLERANCE
+        ):
             return True
         if gap > 1e-40 * max(1, *sizes):
             return False
@@ -156,23 +173,24 @@ def _same_value(left: Any, right: Any, *_: Any) -> bool:
 
 
 def _same_solutions(gold: Any, found: Any, *precision: Any) -> bool:
-    """math-verify takes any two equations without solutions for equal."""
+    """Compare equations by their solutions. math-verify alone takes any two without solutions for equal."""
     return bool(sympy.solve(gold, gold.free_symbols)) and _solves_alike(gold, found, *precision)
 
 
-def _literal(text: str, *_: Any, **__: Any) -> Any:
+def _parse_literal(text: str, *_: Any, **__: Any) -> Any:
+    """Stand in for sympy's `parse_expr`, which runs its string as Python. Accept only a number or a name."""
     if re.fullmatch(r"[-+]?[0-9]+", text):
         return sympy.Integer(int(text))
     return sympy.Symbol(text) if text.isidentifier() else sympy.Float(text)
 
 
 @contextmanager
-def _adapted() -> Iterator[None]:
-    """sympy hands any string to `parse_expr`, which runs it as Python. Other code keeps the libraries as they are."""
+def _patched_libraries() -> Iterator[None]:
+    """Patch sympy and math-verify for the length of the block only, so that users' code sees them unchanged."""
     replacements = [
-        (sympy_parser, "parse_expr", _literal),
+        (sympy_parser, "parse_expr", _parse_literal),
         (grader, "sympy_numeric_eq", _same_value),
-        (grader, "sympy_compare_symbols", _same_value),  # it ignores case
+        (grader, "sympy_compare_symbols", _same_value),  # the original ignores case
         (grader, "sympy_symbolic_eq", lambda *_: False),
         (grader, "sympy_solve_and_compare", _same_solutions),
     ]

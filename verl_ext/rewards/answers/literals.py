@@ -1,4 +1,4 @@
-"""Answers that look like arithmetic and are not: clock times, dates, numerals in a base, ranges and identifiers."""
+"""Reads answers that look like arithmetic but are not: times, dates, numerals in a base, ranges and identifiers."""
 
 import re
 
@@ -21,7 +21,10 @@ BASE_IN_WORDS = r"\(?(?:in )?(?:base[- ](\d\d?)|(binary|octal|hex(?:adecimal)?))
 
 
 def read_date(text: str) -> tuple[int | None, ...] | None:
-    """Year, month and day. `3/5/2024` stays in the order written, since either number may be the month."""
+    """Return (year, month, day), with None for a missing part, or None if the text is not a date.
+
+    In `3/5/2024` either number may be the month, so the result is None followed by the numbers as written.
+    """
     if not DATE.fullmatch(text := re.sub(r"(?i)^(?:on |the )+|\^\{ ?|(?<=[a-z]) ?\}", "", text)):
         return None
     numbers = re.findall(r"\d+", text)
@@ -38,7 +41,7 @@ def read_date(text: str) -> tuple[int | None, ...] | None:
 
 
 def read_clock(value: str, labels: frozenset[str]) -> tuple[int, int, int] | None:
-    """Hours from midnight, minutes and seconds."""
+    """Return a time of day as (hours since midnight, minutes, seconds). `labels` may hold "am" or "pm"."""
     if not (found := CLOCK.fullmatch(value if ":" in value else f"{value}:00")):
         return None
     hours, minutes, seconds = (int(field or 0) for field in found.groups())
@@ -49,12 +52,12 @@ def read_clock(value: str, labels: frozenset[str]) -> tuple[int, int, int] | Non
     return hours, minutes, seconds
 
 
-def with_base(text: str) -> str:
-    """A numeral in a base as `1010_{2}`, whichever way it was marked. Other text is returned as it is."""
+def normalise_base(text: str) -> str:
+    """Rewrite a numeral in a base, such as `0b1010` or `1010 (base 2)`, as `1010_{2}`. Other text is unchanged."""
     if found := re.fullmatch(rf"(-?)\(?([\dA-Fa-f.]+) ?\)?(?:_\{{? ?\(?(\d+)\)? ?\}}?| {BASE_IN_WORDS})", text):
         sign, digits, base = found[1], found[2], int(found[3] or found[4] or _BASES[found[5]])
         if not re.search(r"\d", digits) and not (len(digits) > 1 and base > 10):
-            return text  # a variable with an index
+            return text  # this is a variable with an index, such as a_2
     elif found := re.fullmatch(r"(-?)(0[box])([\dA-Fa-f]+)", text):
         sign, digits, base = found[1], found[3], _BASES[found[2]]
     else:
@@ -63,17 +66,23 @@ def with_base(text: str) -> str:
 
 
 def read_range(value: str) -> tuple[float, ...] | None:
-    """`5-10` or a telephone number. A difference is written with spaces, or not left undone."""
+    """Return the numbers of a range such as `5-10`, or of a telephone number.
+
+    It is not read as a subtraction, which would have spaces and would not be left uncomputed in an answer.
+    """
     is_range = re.fullmatch(r"\d+(?:\.\d+)?(?:--?\d+(?:\.\d+)?)+", value)
     return tuple(map(float, re.split("-+", value))) if is_range else None
 
 
 def read_identifier(text: str) -> str | None:
-    """`N2O` for `N_2O`, and likewise a code or a version number: their characters do not commute."""
+    """Return a chemical formula, a code or a version number in normal form, such as `N2O` for `N_2O`, or else None.
+
+    These must not be compared as formulas, in which the order of factors does not matter.
+    """
     name = re.sub(r"_\{? ?(\d+) ?\}?| ", r"\1", text)
     is_phrase = re.search(r"\w \w{2}|\d \d", text) and "_" not in text
     is_variable = "_" in text and len(name) < 3
-    if is_phrase or is_variable or with_base(text) != text:
+    if is_phrase or is_variable or normalise_base(text) != text:
         return None
     if CHEMICAL.fullmatch(name) and name[0].isalpha():
         return name

@@ -1,11 +1,14 @@
-"""Rewrites the many ways to write an answer into one, without losing any of it. It works on short text."""
+"""Normalises the many ways to write a short answer, without losing any of its content.
+
+`strip_markup` removes formatting. `to_latex` then rewrites what is left in the notation that the parser reads.
+"""
 
 import re
 import unicodedata
 from collections.abc import Callable
 
 LONGEST = 1000
-"""Characters that an answer may have. Anything longer is not read as mathematics."""
+"""The most characters that an answer may have. A longer text is not read as mathematics."""
 SEPARATOR = r"(?:,\\! ?|\{,\}|\\,|[, \u00a0\u2009\u202f])"
 GROUPED = rf"[1-9]\d{{0,2}}(?:{SEPARATOR}\d{{3}})+(?!\d)"
 """A whole number with thousands separators."""
@@ -19,6 +22,7 @@ WORD = re.compile(
 """A word of prose, as opposed to a command or a product of variables such as `ax`."""
 
 Rewrites = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+"""Pairs of a pattern and its replacement, which are applied in order."""
 
 SYMBOLS = str.maketrans(
     dict.fromkeys(MINUS, "-")
@@ -29,7 +33,7 @@ SYMBOLS = str.maketrans(
 FONT = r"\\(?:(?:text|math)(?:bf|it|rm|sf|tt|normal)?|mbox|boldsymbol|underline|emph|ce)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 MARKUP: Rewrites = [
     (FONT, r" \1 "),
-    (FONT, r" \1 "),  # one font inside another
+    (FONT, r" \1 "),  # again, for one font inside another
     (r"(?<=[\w)])\*\*(?=[\d(-])", "^"),  # 2**3 is a power, not bold type
     (r"^ ?'([^']+)'\.?$", r"\1"),
     (r'^([^"]*\d)"(?=[^"]*$)', r"\1''"),  # inches or seconds, not a quotation
@@ -44,7 +48,7 @@ MARKUP: Rewrites = [
     (r"^[ *_:]+|(?:(?<=[^\W\d_]\*)|(?<!\*))[ _.,;:。]+$", ""),
 ]
 NOTATION: Rewrites = [
-    (r"\\\\(?=[a-z]{2})(?!.*(?:matrix|array|aligned))", r"\\"),  # escaped twice
+    (r"\\\\(?=[a-z]{2})(?!.*(?:matrix|array|aligned))", r"\\"),  # a command that was escaped twice
     (r"\\%|(?<![a-z])(?:per ?cent(?:age(?! point))?|pct)\b", "%"),
     (r"\\permil\w*|\bper ?mille?\b", "‰"),
     (r"(?i)(?:^|(?<==)) ?(?:about|approx(?:imately|\.)|around|roughly|exactly|^\\approx|^\\sim\b|^=) ?", ""),
@@ -59,7 +63,7 @@ NOTATION: Rewrites = [
     (r"(?:\b([kMm]) ?)?\\Omega", r"\1Ω"),
     (r"\\langle ?|⟨", "("),
     (r"\\rangle|⟩", ")"),
-    (r"(?<=\d) ?(?:\^\{? ?)?(?:st|nd|rd|th)\b(?: ?\}(?<!\w\}\}))?", ""),  # 3rd
+    (r"(?<=\d) ?(?:\^\{? ?)?(?:st|nd|rd|th)\b(?: ?\}(?<!\w\}\}))?", ""),  # 3rd is 3
     (r"(?:√|\\?sqrt) ?\(((?:[^()]|\([^()]*\))*)\)|√ ?([\d.]+|[a-z])", r"\\sqrt{\1\2}"),
     (r"(?<![\\A-Za-z{])(?=(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp)(?: ?[(^_]| [a-z\\\d]\b))", r"\\"),
     (r"(\\(?:sin|cos|tan|cot|sec|csc)(?:\^\{?\d\}?)?) ?(?:([\d.]+)°|[({]([\d.]+)°[)}])", r"\1(\2\3\\pi/180)"),
@@ -86,25 +90,28 @@ NOTATION: Rewrites = [
 ]
 
 
-def rewritten(text: str, rewrites: Rewrites) -> str:
+def apply_rewrites(text: str, rewrites: Rewrites) -> str:
     for pattern, replacement in rewrites:
         text = re.sub(pattern, replacement, text)
     return text.strip()
 
 
 def plain(text: str) -> str:
-    """Without Markdown, math delimiters, fonts, spacing and the closing full stop. Money keeps its `\\$`."""
+    r"""Remove Markdown, math delimiters, fonts, spacing and a closing full stop. Money keeps its `\$`."""
     text = re.sub(SUPERSCRIPT, r"^{\g<0>}", text)
     text = re.sub(SUBSCRIPT, r"_{\g<0>}", text)
-    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)  # or 1½ would become 11/2
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)  # without the space, 1½ would become 11/2
     text = unicodedata.normalize("NFKC", text.replace("º", "°")).translate(SYMBOLS)
-    text = rewritten(_without_delimiters(text), MARKUP)
-    # A closing star is emphasis, unless it is the only one and belongs to a name, as in A*.
+    text = apply_rewrites(_without_delimiters(text), MARKUP)
+    # A closing star is Markdown emphasis, except in a name such as A*.
     return text if re.fullmatch(r"[A-Z]\*", text) else text.rstrip(" *_.,;:。")
 
 
 def _without_delimiters(text: str) -> str:
-    """Dollar signs that pair up enclose mathematics. One that is left over, or each before an amount, is money."""
+    """Remove the dollar signs that enclose mathematics, and escape those that mean money.
+
+    They mean money if one is unpaired, or if each stands before an amount.
+    """
     signs = len(re.findall(r"(?<!\\)\$", text))
     money = r"(?<!\\)\$(?=-?\.?\d)" if signs > 1 else r"(?<!\\)\$(?= ?-?\.?\d)|(?<=\d) ?\$"
     if signs % 2 or len(re.findall(money, text)) == signs:
@@ -112,11 +119,11 @@ def _without_delimiters(text: str) -> str:
     return re.sub(r"(?<!\\)\$", "", text)
 
 
-def latex(text: str) -> str:
-    """Plain text in the notation that the parser reads, apart from units and scales."""
-    return rewritten(text, NOTATION)
+def to_latex(text: str) -> str:
+    """Rewrite text without markup in the notation that the parser reads. Units and scales are left as they are."""
+    return apply_rewrites(text, NOTATION)
 
 
-def tight(text: str) -> str:
-    """Without the spaces that mean nothing: `1 2` is not 12, `1, 200` not 1,200, and `m s` not `ms`."""
+def without_spaces(text: str) -> str:
+    """Remove the spaces that mean nothing. Those in `1 2`, `1, 200` and `m s` stay, since they change the meaning."""
     return re.sub(r"(?<![\d,A-Za-z]) |(?<=[A-Za-z]) (?![A-Za-z])|(?<=\d) (?!\d)|(?<=,) (?!\d{3})", "", text)

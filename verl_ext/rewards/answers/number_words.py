@@ -2,7 +2,7 @@
 
 import re
 
-from verl_ext.rewards.answers.notation import Rewrites, rewritten
+from verl_ext.rewards.answers.notation import Rewrites, apply_rewrites
 
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
@@ -24,11 +24,12 @@ _POWER = rf"(?:{'|'.join(POWERS)})\b"
 _GROUP = rf"(?:(?:{_BELOW_100}|a) hundred\b(?: (?:and )?{_BELOW_100})?|{_BELOW_100}|a(?= {_POWER}))"
 _WHOLE = rf"{_GROUP}(?: {_POWER}(?:(?:,| and)? {_GROUP})?)*"
 PART = f"(?:{'|'.join(DENOMINATORS)})"
-# "3 quarters" are coins more often than a fraction.
+"""The name of a denominator, such as "third"."""
+# "3 quarters" is left alone, since it means coins more often than a fraction.
 _FRACTION = rf"(?:(?:one|an?)[- ]{PART}|(?:{_WHOLE}|\d{{1,9}}(?! quarters))[- ]{PART}s|half)\b"
 _CARDINAL = rf"{_WHOLE}(?: point(?: {_DIGIT})+)?"
 IN_WORDS = rf"(?<![\w\\-])(?:{_FRACTION}|{_CARDINAL}(?: and {_FRACTION})?|a dozen\b)(?!-\w)"
-SPELLED = re.compile(IN_WORDS, re.IGNORECASE)
+NUMBER_IN_WORDS = re.compile(IN_WORDS, re.IGNORECASE)
 """A number in words."""
 PRECISION = r"(?:decimal|significant|sig|d\.?p|s\.?f)\b"
 OPERATORS = {
@@ -50,7 +51,7 @@ def _whole(words: str) -> int:
         elif word == "hundred":
             group *= 100
         elif word != "and":
-            group += int(word) if word.isdigit() else CARDINALS.get(word, 1)  # "a" is 1
+            group += int(word) if word.isdigit() else CARDINALS.get(word, 1)  # "a" counts as 1
     return total + group
 
 
@@ -86,9 +87,9 @@ IN_DIGITS: Rewrites = [
 
 
 def in_digits(text: str) -> str:
-    """Words that it does not know stay, and keep the text from being read as a number.
+    """Rewrite number words as digits. Unknown words stay, and keep the text from being read as a number.
 
     >>> in_digits("negative twenty-one")
     '-21'
     """
-    return rewritten(text, IN_DIGITS)
+    return apply_rewrites(text, IN_DIGITS)

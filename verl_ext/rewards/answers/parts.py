@@ -3,15 +3,16 @@
 import re
 from itertools import product
 
-DEEPEST_NESTING = 12
+MAX_NESTING = 12
 BRACKET = r"(?P<open>[(\[{])|(?P<close>[)\]}])"
-JOINT = r",? (?:and|or) |(?<=[)\]])(?:and|or)(?=[(\[])|(?<!\\)[,;]"
+LIST_SEPARATOR = r",? (?:and|or) |(?<=[)\]])(?:and|or)(?=[(\[])|(?<!\\)[,;]"
+"""What separates the members of a list."""
 INEQUALITY = re.compile(r"[<>]|\\(?:[lgn]e|[lg]t)(?![a-z])")
 SET_OPERATION = re.compile(r"\\(?:cup|cap|setminus|backslash|mathbb|emptyset)")
 
 
 def split(text: str, separator: str) -> list[str]:
-    """At the separators that are outside all brackets. `[0, 1)` is bracketed too."""
+    """Split at the separators that are outside all brackets. Brackets need not match in kind, as in `[0, 1)`."""
     parts, start, depth = [], 0, 0
     for found in re.finditer(f"{BRACKET}|{separator}", text):
         depth += bool(found["open"]) - bool(found["close"])
@@ -22,44 +23,46 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def members(text: str) -> list[str]:
-    """`1 ± 2` is two of them, and `1, 2; 3, 4` two pairs."""
+    """Return the members of a list. `1 ± 2` gives two members, and `1, 2; 3, 4` gives two pairs."""
     if len(rows := split(text, ";")) > 1 and all(len(split(row, ",")) > 1 for row in rows):
         return [f"({row})" for row in rows]
-    return [signed for member in split(text, JOINT) if member for signed in _both_signs(member)]
+    return [signed for member in split(text, LIST_SEPARATOR) if member for signed in _both_signs(member)]
 
 
 def _both_signs(text: str) -> list[str]:
+    r"""Expand each `\pm` and `\mp` into its two cases."""
     pieces = re.split(r"\\(pm|mp)(?![a-z]) ?", text)
     signs = pieces[1::2]
     if not 0 < len(signs) < 4 or text.startswith((r"\{", "{")):
         return [text]
     choices: list[tuple[str, ...]] = list(product("+-", repeat=len(signs)))
-    if "mp" in signs:  # these move together
+    if "mp" in signs:  # with a ∓, the signs are linked and there are only two cases
         choices = [tuple("+" if sign == plus else "-" for sign in signs) for plus in ("pm", "mp")]
     return ["".join(map(str.__add__, pieces[::2], (*chosen, ""))) for chosen in choices]
 
 
 def bracketed(text: str) -> tuple[str, list[str]] | None:
-    """The two brackets and the members of a tuple, an interval or a set."""
+    """Return the two brackets and the members of a tuple, an interval or a set, or None for any other text."""
     found = re.fullmatch(r"([(\[]|\\?\{)(.*?)([)\]]|\\?\})", text)
     if not found or not _is_balanced(found[2]):
         return None
     if found[1].endswith("{"):
         inside = members(found[2])
         return (found[1] + found[3], inside) if len(inside) > 1 or found[1] != "{" else None
-    inside = split(found[2], JOINT)
+    inside = split(found[2], LIST_SEPARATOR)
     return (found[1] + found[3], inside) if len(inside) > 1 else None
 
 
 def _is_balanced(text: str) -> bool:
-    """And shallow, since members are compared by recursion."""
+    """Return whether the brackets balance and are shallow enough, since members are compared by recursion."""
     depth = 0
     for found in re.finditer(BRACKET, text):
         depth += 1 if found["open"] else -1
-        if not 0 <= depth <= DEEPEST_NESTING:
+        if not 0 <= depth <= MAX_NESTING:
             return False
     return depth == 0
 
 
 def sides(text: str) -> list[str]:
+    r"""Split an equation, or a statement with `\in`, into its sides."""
     return split(text, r"=|\\in(?![a-z])")

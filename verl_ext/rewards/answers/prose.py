@@ -1,4 +1,4 @@
-"""Picks the answer out of sentences. Callers pass a bounded piece of text, so no search here can take long."""
+"""Picks the answer out of sentences. Callers pass a short piece of text, so no search here can take long."""
 
 import re
 
@@ -10,11 +10,11 @@ from verl_ext.rewards.answers.candidates import (
     find_values,
     with_neighbours,
 )
-from verl_ext.rewards.answers.choices import choice
-from verl_ext.rewards.answers.context import is_denied, words_after
+from verl_ext.rewards.answers.choices import read_choice
+from verl_ext.rewards.answers.context import is_negated, words_after
 from verl_ext.rewards.answers.literals import DATE, read_identifier
 from verl_ext.rewards.answers.notation import plain
-from verl_ext.rewards.answers.number_words import SPELLED
+from verl_ext.rewards.answers.number_words import NUMBER_IN_WORDS
 from verl_ext.rewards.answers.truth import Truth, as_math, is_formula
 
 _ABBREVIATION = r"(?<!\b[a-z])(?<!\b[DMS][rst])(?<!\bMrs)(?<!\bsq)(?<!\b[ABP]\.[A-Z])"
@@ -28,10 +28,11 @@ ASIDE = re.compile(
 )
 """A remark in brackets, as in `42 (6 boxes of 7)` or `42 (6 * 7)`."""
 FUNCTION_OF = re.compile(r"(?i)(?:the )?(?!an? |total|sum|each|all)(?:[a-z]+ ){1,2}of -?[\d.]+$")
-"""`the mantissa of 5`, whatever that is, is not 5. `a total of 5` is."""
+"""An unknown function of a number. "The mantissa of 5" must not be read as 5, though "a total of 5" is."""
 
 
 def first_clause(line: str) -> str:
+    """Return a line up to its first full stop or conjunction outside mathematics, without remarks in brackets."""
     ends = (end for end in re.finditer(f"{MATH}|{CLAUSE_END.pattern}", line) if not end["math"])
     return _without_asides(line[: next((end.start() for end in ends), None)])
 
@@ -41,16 +42,16 @@ def _without_asides(text: str) -> str:
 
 
 def stated_answer(line: str, truth: Truth) -> str | None:
-    """The answer in a line that is known to give one: its first clause, or the value that this clause leads to."""
+    """Return the answer in a line that follows a marker: its whole first clause, or that clause's main value."""
     if truth.is_choice:
-        return _letter(line)
+        return _option_letter(line)
     clause = first_clause(line)
     if line.startswith("!", len(clause)) and (truth.has_factorial or re.fullmatch(r"\([\w +-]{1,9}\)", clause)):
         clause += "!"
     if truth.is_words:
-        return _words(line if CLAUSE_END.search(truth.text) or ASIDE.search(truth.text) else clause, truth)
+        return _verbal_answer(line if CLAUSE_END.search(truth.text) or ASIDE.search(truth.text) else clause, truth)
     line = _without_asides(line)
-    if _is_all_answer(clause, line[len(clause) :], truth) or FUNCTION_OF.match(clause):
+    if _clause_is_answer(clause, line[len(clause) :], truth) or FUNCTION_OF.match(clause):
         return clause
     values = find_values(line, truth) or find_spelled_values(line)
     inside = [index for index, value in enumerate(values) if value.start < len(clause)]
@@ -61,7 +62,7 @@ def stated_answer(line: str, truth: Truth) -> str | None:
 
 
 def closing_answer(text: str, truth: Truth) -> str | None:
-    """The last value in a text that marks no answer, or the letter or words that it ends with."""
+    """Return the answer of a text without any marker: its last value, or the letter or words that it ends with."""
     last_line = text.rpartition("\n")[2]
     last_sentence = re.split(r"(?<=\w\w[.!?]) ", last_line)[-1]
     marked_up = re.search(r"(\$[^$]+\$|\\\(.+\\\)|\*\*[^*]+\*\*)\.?$", last_sentence)
@@ -72,9 +73,9 @@ def closing_answer(text: str, truth: Truth) -> str | None:
     ):
         last_line = last_sentence = marked_up[1]
     if truth.is_choice:
-        return _letter(last_sentence) or _letter(last_line)
+        return _option_letter(last_sentence) or _option_letter(last_line)
     if truth.is_words:
-        return _words(last_line if CLAUSE_END.search(truth.text) else last_sentence, truth)
+        return _verbal_answer(last_line if CLAUSE_END.search(truth.text) else last_sentence, truth)
     if not truth.is_number and is_formula(last_line):
         return last_line
     for candidate in (_without_asides(text), text):
@@ -84,40 +85,44 @@ def closing_answer(text: str, truth: Truth) -> str | None:
     return with_neighbours(last_sentence, values, len(values) - 1, truth) if values else None
 
 
-def _is_all_answer(clause: str, rest: str, truth: Truth) -> bool:
-    has_rival = re.search(rf"\({HEDGE.pattern}", clause) or re.match(HEDGE_GAP, rest)
+def _clause_is_answer(clause: str, rest: str, truth: Truth) -> bool:
+    """Return whether the whole clause is the answer, so that no value needs to be picked out of it."""
+    has_alternative = re.search(rf"\({HEDGE.pattern}", clause) or re.match(HEDGE_GAP, rest)
     # As in "42, after 3 steps" and "42 apples, all red"
-    goes_on = (
+    has_trailing_prose = (
         truth.parts == 1
         and re.search(", | or | and ", clause)
         and re.search(r"\d [A-Za-z]{2,}\b(?<! or)(?<! and)", plain(clause))
     )
     lacks_a_number = truth.is_number and not re.search(r"\d|pi", as_math(clause))
     # As in "One table has more, so there are 65"
-    only_leads_in = SPELLED.search(clause) and not re.search(r"\d", clause) and re.search(r"\d", rest)
+    only_leads_in = NUMBER_IN_WORDS.search(clause) and not re.search(r"\d", clause) and re.search(r"\d", rest)
     is_qualified = rest.startswith(",") and words_after(rest, 0)
-    return is_formula(clause) and not (has_rival or goes_on or lacks_a_number or only_leads_in or is_qualified)
+    return is_formula(clause) and not (
+        has_alternative or has_trailing_prose or lacks_a_number or only_leads_in or is_qualified
+    )
 
 
-def _letter(line: str) -> str | None:
+def _option_letter(line: str) -> str | None:
+    """Return the option letter that a line begins with, or that follows a word such as "is" or "choose"."""
     lead = re.search(r"(?i:\b(?:is|be|option|choice|choose|pick|select))[ :*]+(?=\W*(?:text\w*\W+)?[A-J]\b)", line)
-    return choice(line) or (choice(line[lead.end() :]) if lead and not is_denied(line, lead.end()) else None)
+    return read_choice(line) or (read_choice(line[lead.end() :]) if lead and not is_negated(line, lead.end()) else None)
 
 
-def _words(sentence: str, truth: Truth) -> str:
-    """`Paris` from `The capital is Paris`, and `Yes` from `Yes, it does`."""
+def _verbal_answer(sentence: str, truth: Truth) -> str:
+    """Return the verbal answer in a sentence: `Paris` from `The capital is Paris`, `Yes` from `Yes, it does`."""
     verb = r"\b(?:is|are|was)\b"
-    if not HEDGE.search(sentence) and (name := _only_name(plain(sentence), truth)):
+    if not HEDGE.search(sentence) and (name := _only_date_or_identifier(plain(sentence), truth)):
         return name
     if HEDGE.search(sentence) or re.search(f"{verb}|,", truth.text):
         return sentence
     verdict = re.match(r"(?i)\W*(yes|no|true|false)\W*, (?!.*\b(?:yes|no|true|false|answer)\b)", sentence)
     last = re.split(verb, sentence)[-1]
-    return verdict[1] if verdict else sentence if is_denied(sentence, len(sentence) - len(last)) else last
+    return verdict[1] if verdict else sentence if is_negated(sentence, len(sentence) - len(last)) else last
 
 
-def _only_name(sentence: str, truth: Truth) -> str | None:
-    """The date or identifier in a sentence that has just one, if the truth is such."""
+def _only_date_or_identifier(sentence: str, truth: Truth) -> str | None:
+    """If the truth is a date or an identifier, return the only one in the sentence, unless that is qualified."""
     names = list(DATE.finditer(sentence)) if truth.is_date else []
     if truth.is_identifier:
         names = [word for word in re.finditer(r"[^\s,;]+", sentence) if read_identifier(word[0])]

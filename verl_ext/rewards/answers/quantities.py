@@ -1,4 +1,7 @@
-"""Reads one answer as a value with a scale, a unit and labels. Every word must be one of those, or it is not read."""
+"""Parses one answer as a `Quantity`: a value with a scale, a unit and labels.
+
+Every word must be one of those, or a filler. An answer with any other word, such as "5 or more", is not a quantity.
+"""
 
 import re
 from collections import Counter
@@ -7,7 +10,7 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import zip_longest
 
-from verl_ext.rewards.answers.notation import CJK, WORD, Rewrites, rewritten
+from verl_ext.rewards.answers.notation import CJK, WORD, Rewrites, apply_rewrites
 from verl_ext.rewards.answers.number_words import PART, POWERS
 from verl_ext.rewards.answers.units import ABBREVIATIONS, DIMENSIONS, Unit, symbol_of
 
@@ -43,7 +46,7 @@ CHANGES_THE_VALUE = re.compile(
 CHANGES_IT_IF_LAST = re.compile(
     rf"negative|than|max|maximum|minimum|power|root|reciprocal|inverse|below|under|over|and|half|twice|{PART}(?<!quarter)"
 )
-"""These may also describe a noun, as in `5 negative numbers`."""
+"""Words that change the value only at the end. Elsewhere they may describe a noun, as in `5 negative numbers`."""
 REJECTION = re.compile(
     r"\b(?:is|was|be) (?:wrong|incorrect|false|too)\b"
     r"|\b(?:than|of|times|by) [b-z]$|\bto the (?:second|third|(?!nor|sou)\w+th)$"
@@ -56,7 +59,7 @@ COMPASS = {"N": "north", "S": "south", "E": "east", "W": "west"}
 SIGNS = re.compile(
     r"(?:north|south)?(?:east|west)?|(?:counter)?clockwise|up|down|below|bc|am|pm|increas|decreas|profit|loss"
 )
-"""Labels that, like a sign, tell a value from its opposite. An answer may not leave them out."""
+"""Labels that tell a value from its opposite, as a sign does. An answer may not leave them out."""
 
 CURRENCY = r"\\\$|[€£¥₹]|\b(?:USD|EUR|GBP|Rs\.?) ?(?=\d)"
 _TOKEN = rf"(?:°[CF]\b|[°%‰¢/]|''?|\\cdot|[万亿千百]|{CJK}+|[^\W\d_]+(?:['-][^\W\d_]+)*\.?)"
@@ -65,7 +68,7 @@ TOKEN = re.compile(rf"({_TOKEN})({_EXPONENT})?")
 TAIL = re.compile(
     rf"(?:(?<=[\d}})\]!])|(?<=\\pi)|(?<=\d[a-z])(?= [a-z]{{4}}))(?:[ (-]{{0,2}}(?>{_TOKEN})(?:{_EXPONENT})?\)?)++$"
 )
-"""The words and signs that follow a value."""
+"""The words and symbols that follow a value."""
 SPELLINGS: Rewrites = [
     (r"(?i)(?:°|\bdeg(?:rees?|\.)?) ?(C|F)(?:elsius|entigrade|ahrenheit)?\b", lambda found: f"°{found[1].upper()}"),
     (r"(?:°|\bdegrees?) ?(?=K\b|[Kk]elvin)", " "),
@@ -85,13 +88,16 @@ SPELLINGS: Rewrites = [
 
 @dataclass(frozen=True)
 class Quantity:
-    """`1.5 million km north` has the value 1.5, the scale 1,000,000, the unit km and the label north."""
+    """A value and the words that go with it.
+
+    `1.5 million km north` has the value "1.5", the scale 1,000,000, the unit km and the label "north".
+    """
 
     value: str
     scale: Fraction = Fraction(1)
     unit: Unit = frozenset()
     labels: frozenset[str] = frozenset()
-    """The other words, such as what is counted, each without its plural ending."""
+    """The stems of all other words, such as the thing that is counted."""
 
     @property
     def signs(self) -> set[str]:
@@ -104,8 +110,8 @@ class Quantity:
 
 @lru_cache(maxsize=1024)
 def read_quantity(text: str) -> Quantity | None:
-    """None for prose, and for a value that its words change. A formula is a value with nothing else."""
-    written, text = text, rewritten(text, SPELLINGS)
+    """Parse a quantity. A formula is one with only a value. Return None for prose, or if words change the value."""
+    written, text = text, apply_rewrites(text, SPELLINGS)
     currencies = " ".join(dict.fromkeys(re.findall(CURRENCY, text)))
     text = re.sub(CURRENCY, "", text).strip()
     if tail := _tail(text):
@@ -116,16 +122,18 @@ def read_quantity(text: str) -> Quantity | None:
     return None if not text or WORD.search(text) else _with_tail(text, "", currencies)
 
 
-def measures(text: str) -> list[Quantity]:
-    """The steps of one amount in several units, such as `2 hours and 30 minutes`. Empty for any other text."""
+def read_mixed_units(text: str) -> list[Quantity]:
+    """Return the parts of one amount in mixed units, such as `2 hours and 30 minutes`, or an empty list."""
     pieces = re.split(r"(?<=[A-Za-z.°'])(?<!\d\.)(?:,? and |,? ?)(?=\d)", text)
-    steps = [step for piece in pieces if (step := read_quantity(piece)) and step.dimension not in (None, "other")]
-    is_one_amount = len({step.dimension for step in steps}) == 1 and len({step.unit for step in steps}) == len(pieces)
-    return steps if len(steps) > 1 and is_one_amount and "=" not in text else []
+    parts = [part for piece in pieces if (part := read_quantity(piece)) and part.dimension not in (None, "other")]
+    is_one_amount = len({part.dimension for part in parts}) == 1 and len({part.unit for part in parts}) == len(pieces)
+    return parts if len(parts) > 1 and is_one_amount and "=" not in text else []
 
 
 def _tail(text: str) -> str:
-    """Letters are no unit where they continue a formula: `\\pi r^2 h`, `\\frac{1}{2}mg`, `2C`, `5-m`."""
+    r"""Return the text after the value, unless its letters continue a formula: `\pi r^2 h`, `\frac{1}{2}mg`, `2C`,
+    `5-m`.
+    """
     if not (found := TAIL.search(text)):
         return ""
     value, tail = text[: found.start()], found[0]
@@ -133,7 +141,7 @@ def _tail(text: str) -> str:
         return tail if re.match(r"[-/][a-z]{3}", tail) else ""
     if re.search(r"[^\W\d_]{3}|[°%‰]|^ (?:[cmk]m|ft|kg)\b", tail):
         return tail
-    if re.fullmatch(r"\d{3}0s", text):  # a decade
+    if re.fullmatch(r"\d{3}0s", text):  # a decade such as "1990s", not seconds
         return ""
     has_variables = re.search(r"[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", value))
     is_attached = re.match(r"[A-Z]\b|\(", tail) or (tail[0].isalpha() and not re.fullmatch(r"[-+]?[\d.:]+", value))
@@ -141,6 +149,7 @@ def _tail(text: str) -> str:
 
 
 def _with_tail(value: str, tail: str, currencies: str) -> Quantity | None:
+    """Read the tail as scales, then a unit, then labels. Return None if a word is none of these."""
     tokens = [(word.rstrip("."), int(re.sub(r"[^-\d]", "", power) or 1)) for word, power in TOKEN.findall(tail)]
     scale = Fraction(1)
     while tokens and tokens[0][1] == 1 and (name := _scale_name(tokens[0][0])) in SCALES:
@@ -159,8 +168,8 @@ def _scale_name(word: str) -> str:
 
 
 def _leading_unit(tokens: list[tuple[str, int]]) -> tuple[Counter[str], list[tuple[str, int]]]:
-    """The powers of the known units among the first words, and the words that remain."""
-    powers, others, sign, size, last = Counter[str](), list[tuple[str, int]](), 1, 1, None
+    """Return the powers of the known units among the first words, and the words that remain."""
+    powers, others, sign, exponent, last = Counter[str](), list[tuple[str, int]](), 1, 1, None
     words = [word for word, _ in tokens]
     for index, (word, power) in enumerate(tokens):
         following = words[index + 1] if index + 1 < len(words) else ""
@@ -168,14 +177,14 @@ def _leading_unit(tokens: list[tuple[str, int]]) -> tuple[Counter[str], list[tup
         if word in ("/", "per") and following:
             sign = -1
         elif word in ("square", "sq", "cubic", "cu") and symbol_of(following):
-            size = 2 if word[0] == "s" else 3
+            exponent = 2 if word[0] == "s" else 3
         elif word in _KINDS_OF_UNIT and symbol_of(following):
             powers[_KINDS_OF_UNIT[word]] += sign
         elif word in ("squared", "cubed") and last:
             powers[last] *= 2 if word[0] == "s" else 3
         elif not is_preposition and (last := symbol_of(word)):
-            powers[last] += sign * size * power
-            size = 1
+            powers[last] += sign * exponent * power
+            exponent = 1
         elif FILLER.fullmatch(word.lower()) and not word.startswith("unit"):
             return powers, others + tokens[index:]
         elif word.startswith("unit") and (power > 1 or following in ("squared", "cubed")):
@@ -186,7 +195,7 @@ def _leading_unit(tokens: list[tuple[str, int]]) -> tuple[Counter[str], list[tup
 
 
 def _labels(tokens: list[tuple[str, int]], may_be_variables: bool) -> frozenset[str] | None:
-    """None if a word changes the value, or may be a factor of it."""
+    """Return the stems of the words, or None if a word changes the value or may be a variable."""
     words, labels = [word.lower() for word, _ in tokens], set[str]()
     if any(power != 1 for _, power in tokens) or REJECTION.search(" ".join(words)):
         return None
@@ -213,7 +222,7 @@ def _is_word(word: str, may_be_variables: bool) -> bool:
 
 
 def _stem(word: str) -> str:
-    """The same for a noun's singular and plural, if not always a word."""
+    """Return a stem that a noun's singular and plural share. It need not be a word."""
     word = re.sub(r"wards?$", "", SYNONYMS.get(word, word))
     word = re.sub(r"(?<=..)(?:(?<!s)s|ed)$", "", word)
     return word if word.endswith("wise") else re.sub(r"(?<=..)(?:ie|y|e)$", "", word)

@@ -1,4 +1,4 @@
-"""Separates what a model tells the user from what it only thought."""
+"""Separates a model's reply from its thinking, in the tag styles of the common model families."""
 
 import re
 
@@ -15,12 +15,16 @@ THINKING_TAG = re.compile(rf"(?i:(?P<open>{_OPEN})|{_CLOSE})")
 ANSWER_TAG = re.compile(r"(?i:(?P<start><(?:final_)?answer>|<\|begin_of_box\|>)|</(?:final_)?answer>|<\|end_of_box\|>)")
 TAG = re.compile(f"{THINKING_TAG.pattern}|{ANSWER_TAG.pattern}")
 TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
-"""The shape of a special token, but also of ordinary text such as `[0,1]`."""
+"""Text that has the shape of a special token. Ordinary text such as `[0,1]` may have it too."""
 CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>")
 
 
 def with_tags(response: str, raw_response: str | None, prompt: str) -> str:
-    """The response with the tags that it lacks: those that decoding dropped, and one that the prompt opened."""
+    """Return the response with its thinking and answer tags restored.
+
+    Decoding drops tags that are special tokens, so those are taken from `raw_response`. If the prompt opened a thinking
+    block, the opening tag is added.
+    """
     if raw_response and len(TAG.findall(raw_response)) > len(TAG.findall(response)):
         ordinary = set(TOKEN.findall(response))
         response = re.sub(
@@ -32,7 +36,7 @@ def with_tags(response: str, raw_response: str | None, prompt: str) -> str:
 
 
 def without_thinking(response: str) -> str:
-    """Drop each thinking block, all before a lone closing tag, and all after a tag that is never closed."""
+    """Remove thinking blocks, everything before a lone closing tag, and everything after an unclosed tag."""
     kept: list[str] = []
     position, thinking = 0, False
     for tag in THINKING_TAG.finditer(response):
@@ -46,7 +50,11 @@ def without_thinking(response: str) -> str:
 
 
 def opens_thinking(prompt: str) -> bool:
-    """A tag that an instruction merely names is inside a sentence, or in a turn that has ended."""
+    """Return whether the prompt ends inside a thinking block that its template opened.
+
+    A tag that an instruction only mentions does not count. Such a tag is within a sentence, or in a turn that has
+    ended.
+    """
     tags = list(THINKING_TAG.finditer(prompt))
     if not tags or not tags[-1]["open"]:
         return False

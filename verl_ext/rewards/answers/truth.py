@@ -1,40 +1,44 @@
-"""The expected answer, as the default scorer sees it, and the forms that any answer may take."""
+"""The ground truth as the default scorer sees it, and tests for the form of a truth or an answer."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from verl_ext.rewards.answers.literals import read_date, read_identifier, with_base
-from verl_ext.rewards.answers.notation import LONGEST, latex, plain
-from verl_ext.rewards.answers.number_words import SPELLED, in_digits
-from verl_ext.rewards.answers.parts import JOINT
-from verl_ext.rewards.answers.quantities import CURRENCY, measures, read_quantity
+from verl_ext.rewards.answers.literals import normalise_base, read_date, read_identifier
+from verl_ext.rewards.answers.notation import LONGEST, plain, to_latex
+from verl_ext.rewards.answers.number_words import NUMBER_IN_WORDS, in_digits
+from verl_ext.rewards.answers.parts import LIST_SEPARATOR
+from verl_ext.rewards.answers.quantities import CURRENCY, read_mixed_units, read_quantity
 
 _TIMES_OF_DAY = {"morning": "am", "afternoon": "pm", "evening": "pm", "noon": "12:00 pm", "midnight": "12:00 am"}
 
 
 @lru_cache(maxsize=1024)
 def as_math(text: str) -> str:
-    """The text in the one notation in which values are compared."""
+    """Normalise a text into the one notation in which values are compared."""
     text = re.sub(
         r"(?i)(?<=[\dk] )in the (morning|afternoon|evening)$|^(?:12(?::00)? )?(noon|midnight)$",
         lambda found: _TIMES_OF_DAY[(found[1] or found[2]).lower()],
         plain(text),
     )
     text = re.sub(r"(?i)^(?:an? )?(increase|decrease|loss|profit|gain)d? (?:of|by) (.+)", r"\2 \1", text)
-    return with_base(latex(in_digits(latex(text))))
+    return normalise_base(to_latex(in_digits(to_latex(text))))
 
 
 def is_formula(text: str) -> bool:
-    """Whether it is mathematics, perhaps with units, rather than prose."""
-    pieces = [piece.strip() for piece in re.split(rf"{JOINT}|\\approx", as_math(text[:LONGEST])) if piece.strip()]
-    return bool(pieces) and all(read_quantity(piece) or measures(piece) for piece in pieces)
+    """Return whether a text is mathematics, perhaps with units, rather than prose."""
+    pieces = [
+        piece.strip() for piece in re.split(rf"{LIST_SEPARATOR}|\\approx", as_math(text[:LONGEST])) if piece.strip()
+    ]
+    return bool(pieces) and all(read_quantity(piece) or read_mixed_units(piece) for piece in pieces)
 
 
 def is_words(text: str) -> bool:
-    """Whether only its spelling matters: prose, a date, an identifier, or letters other than two variables."""
+    """Return whether a text is compared by spelling: prose, a date, an identifier, or letters
+    that are not variables.
+    """
     text = plain(text)
-    if spelled := SPELLED.match(text):  # "seven" is a number, "Seven Samurai" a name
+    if spelled := NUMBER_IN_WORDS.match(text):  # "seven" is a number, but "Seven Samurai" is a name
         return not (is_formula(text) and text[spelled.end() :] == text[spelled.end() :].lower())
     letters = r"(?!(?:[abc]{2}|[xyz]{2}|[bcdf-hj-np-tv-x]{2}|mgh|pi)$)[^\W\d_]{2,}"
     is_named = re.fullmatch(letters, text) and not re.search(r"\d", as_math(text))
@@ -42,13 +46,16 @@ def is_words(text: str) -> bool:
 
 
 def count_parts(text: str) -> int:
-    """2 for `1, 2`, `(1, 2)` and `1 ± 2`; 1 for `1,200`."""
+    """Count the values in an answer: 2 for `1, 2`, `(1, 2)` and `1 ± 2`, but 1 for `1,200`."""
     return 1 + len(re.findall(r"[,;]|\\pm|\b(?:and|or)\b", as_math(text[:LONGEST])))
 
 
 @dataclass(frozen=True)
 class Truth:
-    """Its form tells what to look for in a sentence. Its value plays no part in that search."""
+    """An expected answer, with properties that describe its form.
+
+    The form tells the extraction what to look for in a response. The value plays no part in that search.
+    """
 
     text: str
 
@@ -70,7 +77,7 @@ class Truth:
 
     @cached_property
     def is_number(self) -> bool:
-        text = re.sub(CURRENCY, "", as_math(self.text) if SPELLED.match(self.text) else plain(self.text))
+        text = re.sub(CURRENCY, "", as_math(self.text) if NUMBER_IN_WORDS.match(self.text) else plain(self.text))
         return not self.is_words and bool(re.match(r"[-+]?[\d.,/]+(?:$|[ %°eE\\])", text))
 
     @cached_property

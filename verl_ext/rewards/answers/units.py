@@ -1,4 +1,4 @@
-"""The units that the scorer knows by several spellings. It never converts between them."""
+"""The units that the scorer knows, each by several spellings. It never converts one unit into another."""
 
 import re
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ _NAMED = {
 
 
 def _table() -> Iterator[tuple[str, list[str]]]:
-    """What each unit measures, and its spellings with the symbol first."""
+    """Yield each unit's dimension and its spellings, of which the first is its symbol."""
     for dimension, units in _METRIC.items():
         for (symbol, names), (letter, prefix) in product(units.items(), _PREFIXES.items()):
             yield dimension, [letter + symbol, *(prefix + name for name in names.split())]
@@ -48,16 +48,17 @@ def _table() -> Iterator[tuple[str, list[str]]]:
 
 DIMENSIONS = {spellings[0]: dimension for dimension, spellings in _table()}
 _VARIABLES = ("b", "cb", "db", "mb", "nb")
+"""Symbols of bits that are more often variables, and so are not read as units."""
 _SPELLINGS = {name: spellings[0] for _, spellings in _table() for name in spellings if name not in _VARIABLES}
 ABBREVIATIONS = {"mph": "mi/h", "kph": "km/h", "kmh": "km/h", "kmph": "km/h", "mpg": "mi/gal", "sqft": "ft^2"}
 _AMBIGUOUS = {"pound": "lb £", "°": "°C °F", "C": "°C", "F": "°F", "¥": "yen yuan", "'": "ft min", "''": "in s"}
 
 Unit = frozenset[tuple[str, int]]
-"""Symbols and their powers. `km/h` is km to the 1 and h to the -1."""
+"""A unit as pairs of a symbol and its power. `km/h` is {("km", 1), ("h", -1)}."""
 
 
 def symbol_of(word: str) -> str | None:
-    """The case of a symbol matters (mm, Mm). That of a name does not, nor its plural."""
+    """Return the symbol of the unit that a word names, or None. Case matters in symbols (mm, Mm), but not in names."""
     if word in _SPELLINGS or len(word) < 3:
         return _SPELLINGS.get(word) or (_SPELLINGS[word.lower()] if re.fullmatch("K[gGmM]|CM|Rs", word) else None)
     name = word.lower()
@@ -65,8 +66,12 @@ def symbol_of(word: str) -> str | None:
 
 
 def same_unit(left: Unit, right: Unit) -> bool:
+    """Return whether two units may be the same. An ambiguous symbol, such as "pound", matches each of its meanings."""
+
     def covers(unit: Unit, other: Unit) -> bool:
-        return all(any(power == to and _may_be(symbol, name) for name, to in other) for symbol, power in unit)
+        return all(
+            any(power == other_power and _may_be(symbol, name) for name, other_power in other) for symbol, power in unit
+        )
 
     return covers(left, right) and covers(right, left)
 

@@ -1,4 +1,4 @@
-"""Compares two quantities: their values, scales, units and labels must each agree."""
+"""Compares two quantities, whose values, scales, units and labels must all agree."""
 
 import re
 from fractions import Fraction
@@ -7,21 +7,24 @@ from math import gcd
 from verl_ext.core.votes import exact_number
 from verl_ext.rewards.answers.formulas import same_formula
 from verl_ext.rewards.answers.literals import CLOCK, read_clock, read_range
-from verl_ext.rewards.answers.notation import tight
+from verl_ext.rewards.answers.notation import without_spaces
 from verl_ext.rewards.answers.parts import split
 from verl_ext.rewards.answers.quantities import Quantity, read_quantity
 from verl_ext.rewards.answers.units import same_unit
 
 OPTIONAL_SCALES = {Fraction(1, 100), Fraction(1, 1000)}
-"""A question often names these itself: "what percent". A number word such as "million" changes the number."""
+"""Scales that one side may leave out, because the question often names them: "what percent". "Million" is not one."""
 _HALVES_OF_A_DAY = frozenset({"am", "pm"})
 
 
 def same_quantity(answer: Quantity, truth: Quantity) -> bool:
+    """Return whether two quantities are equal, allowing for a unit or a label that one side leaves out."""
     if (is_same_time := _same_time(answer, truth)) is not None:
         return is_same_time
-    counts = [side for side in (answer, truth) if side.scale == 1 and side.labels - side.signs]
-    if not _same_kind(answer, truth) or (counts and min(answer.scale, truth.scale) < 1):  # 25 pupils are not 25%
+    counted_things = [side for side in (answer, truth) if side.scale == 1 and side.labels - side.signs]
+    if not _same_kind(answer, truth) or (
+        counted_things and min(answer.scale, truth.scale) < 1
+    ):  # 25 pupils are not 25%
         return False
     if answer.scale == truth.scale:
         return _same_value(answer.value, truth.value)
@@ -30,6 +33,7 @@ def same_quantity(answer: Quantity, truth: Quantity) -> bool:
 
 
 def scaled(quantity: Quantity) -> str:
+    """Return a formula for the value times its scale."""
     scale = quantity.scale
     return (
         quantity.value if scale == 1 else rf"({quantity.value})\cdot\frac{{{scale.numerator}}}{{{scale.denominator}}}"
@@ -37,7 +41,7 @@ def scaled(quantity: Quantity) -> str:
 
 
 def _same_kind(answer: Quantity, truth: Quantity) -> bool:
-    """One side may leave out the unit, or some of the labels. What both state must agree."""
+    """Return whether units and labels are compatible. One side may leave some out, but what both state must agree."""
     if not truth.signs <= answer.signs or "bc" in answer.signs - truth.signs:
         return False
     if not (answer.labels <= truth.labels or truth.labels <= answer.labels):
@@ -51,10 +55,10 @@ def _same_kind(answer: Quantity, truth: Quantity) -> bool:
 
 
 def _same_time(answer: Quantity, truth: Quantity) -> bool | None:
-    """None unless they are clock times."""
+    """Compare two times of day. Return None if the quantities are not times of day."""
     if not (answer.labels | truth.labels) & _HALVES_OF_A_DAY and ":" not in answer.value + truth.value:
         return None
-    given, wanted = (read_clock(tight(side.value), side.labels) for side in (answer, truth))
+    given, wanted = (read_clock(without_spaces(side.value), side.labels) for side in (answer, truth))
     if not given or not wanted or answer.scale != 1 or truth.scale != 1:
         return None
     if ":" not in truth.value and not truth.labels & _HALVES_OF_A_DAY and (truth.unit or given[1:] != (0, 0)):
@@ -62,12 +66,14 @@ def _same_time(answer: Quantity, truth: Quantity) -> bool | None:
     if answer.unit and truth.unit and not same_unit(answer.unit, truth.unit):
         return False
     zones = [side.labels - _HALVES_OF_A_DAY for side in (answer, truth)]
-    is_as_written = not truth.labels & _HALVES_OF_A_DAY and read_clock(tight(answer.value), frozenset()) == wanted
+    is_as_written = (
+        not truth.labels & _HALVES_OF_A_DAY and read_clock(without_spaces(answer.value), frozenset()) == wanted
+    )
     return (given == wanted or is_as_written) and (zones[0] <= zones[1] or zones[1] <= zones[0])
 
 
 def _same_value(answer: str, truth: str) -> bool:
-    if tight(answer) == tight(truth):
+    if without_spaces(answer) == without_spaces(truth):
         return True
     if ":" in answer + truth:
         return _same_ratio(answer, truth)
@@ -80,24 +86,27 @@ def _same_value(answer: str, truth: str) -> bool:
 
 
 def _same_ratio(answer: str, truth: str) -> bool:
-    """`2:4` is `1:2` and `1/2`. What may be a clock time is a ratio only in lowest terms, or against another ratio."""
+    """Compare values of which at least one has a colon: `2:4` equals `1:2` and `1/2`.
+
+    A text that may be a time of day counts as a ratio only if it is in lowest terms, or is compared with another ratio.
+    """
     given, wanted = (split(text, ":" if ":" in text else "--") for text in (answer, truth))
     if given == wanted:
         return True
     if len(given) == 1 or len(wanted) == 1:
         ratio, other = (given, truth) if len(wanted) == 1 else (wanted, answer)
-        is_time = CLOCK.fullmatch(tight(":".join(ratio))) and (gcd(*map(int, ratio)) > 1 or ratio[1][0] == "0")
+        is_time = CLOCK.fullmatch(without_spaces(":".join(ratio))) and (gcd(*map(int, ratio)) > 1 or ratio[1][0] == "0")
         return len(ratio) == 2 and not is_time and same_formula(f"({ratio[0]})/({ratio[1]})", other)
-    if len(given) != len(wanted) or CLOCK.fullmatch(tight(truth)) or re.search(r":0\d", answer + truth):
+    if len(given) != len(wanted) or CLOCK.fullmatch(without_spaces(truth)) or re.search(r":0\d", answer + truth):
         return False
-    if "0" in given + wanted:  # a score
+    if "0" in given + wanted:  # a game's score, such as 3:0, cannot be reduced
         return False
     pairs = zip(given[1:], wanted[1:], strict=True)
     return all(same_formula(f"({left})/({given[0]})", f"({right})/({wanted[0]})") for left, right in pairs)
 
 
 def is_rounding(exact: str, rounded: str, to_whole_numbers: bool) -> bool:
-    """Whether the second is the first again, perhaps to fewer decimals."""
+    """Return whether `rounded` is the same quantity as `exact`, perhaps rounded to fewer decimals."""
     first, second = read_quantity(exact), read_quantity(rounded)
     if not first or not second or not _same_kind(first, second):
         return False

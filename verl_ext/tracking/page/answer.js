@@ -1,16 +1,16 @@
-// The card of one answer. That of an agent's episode shows it turn by turn.
+// The card that shows one answer. An agent's episode is shown turn by turn.
 
 const facts = (...items) => element("div", "facts", ...items.filter(Boolean).map((item) => element("span", "", item)));
 const callText = (call) => `${call.name}(${call.arguments})`;
 const extraTexts = (answer) => Object.entries(answer.extras).filter(([name, value]) => name !== "score" && value).map((pair) => pair.join(" "));
 
-// All that a search looks through. The card marks a match in any of it.
+// All the text of an answer that a search covers. The card highlights a match in any of it.
 function textsOf(answer) {
   const ofTurns = (answer.turns ?? []).flatMap((turn) => [turn.text, turn.name, turn.error, ...turn.calls.map(callText)]);
   return [answer.text, answer.error, ...extraTexts(answer), ...ofTurns].filter(Boolean);
 }
 
-// What the menu "With" can ask of an answer.
+// The filters that the "With" menu offers.
 function traitsOf(answer) {
   const ofTurns = (answer.turns ?? []).flatMap((turn) =>
     [...turn.calls.map((call) => `call: ${call.name}`), turn.error && `failure: ${turn.error}`]);

@@ -5,7 +5,7 @@ const CHART_HEIGHT = 160;
 const BAR_MARGIN = 0.5;
 let pointedStep = null;
 
-// Every chart shows its values at this step, or at rest if it is null.
+// Every chart shows its values at this step, or its idle legend if the step is null.
 function pointAt(step) {
   if (step === pointedStep) return;
   pointedStep = step;

@@ -1,8 +1,8 @@
-// The charts that every report opens with. One whose metrics no run has is left out.
+// The charts that every report opens with. A chart is left out if no run has its metrics.
 
 const SHARE = { format: percent, fromZero: true }, AMOUNT = { fromZero: true };
 
-// Labels each metric that matches by the pattern's first group.
+// Labels each matching metric with the pattern's first capture group.
 const labelled = (pattern) => Object.fromEntries(namesLike(pattern).map((name) => [name, name.match(pattern)[1]]));
 
 function showCurves() {
@@ -35,7 +35,7 @@ function showCurves() {
 
 function showBudgets(run) {
   const valuesOf = (name) => String([...(run.curves.get(name)?.values() ?? [])]);
-  // Without the filter every group is kept, so only the kinds are worth drawing.
+  // Without the filter every group is kept, so only the kinds of group are worth drawing.
   const unfiltered = valuesOf("sampling/groups_kept") === valuesOf("sampling/prompts_examined");
   stackChart("budget-charts", run, "Where the prompts went", "Prompts examined in a step", {
     whole: ["sampling/prompts_examined"],

@@ -1,4 +1,4 @@
-// Building the page. Data only ever enters it as text nodes.
+// Helpers that build the page. Data enters it only as text nodes, so an answer cannot inject HTML.
 
 const byId = (id) => document.getElementById(id);
 
@@ -15,7 +15,7 @@ function swatch(color) {
   return node;
 }
 
-// Offers [value, label] pairs, and returns the value chosen: `wanted` if it is on offer, else `fallback`.
+// Fills a menu with [value, label] pairs. Selects and returns `wanted` if it is among them, else `fallback`.
 function fillMenu(id, options, wanted, fallback = options[0]?.[0]) {
   const menu = byId(id);
   menu.replaceChildren(...options.map(([value, label = value]) => new Option(label, value)));
@@ -23,5 +23,5 @@ function fillMenu(id, options, wanted, fallback = options[0]?.[0]) {
   return menu.value;
 }
 
-// Whether the text holds every word of the query, in any order and case.
+// Returns whether the text holds every word of the query, in any order and case.
 const hasWords = (text, query) => query.toLowerCase().split(/\s+/).every((word) => text.toLowerCase().includes(word));

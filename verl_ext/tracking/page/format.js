@@ -1,4 +1,4 @@
-// Numbers as text. Each is rounded here, once.
+// Formats numbers as text. The page rounds them only here.
 
 function number(value, digits = 3) {
   if (value == null) return "–";

@@ -16,7 +16,7 @@ function listenToPointers(chart) {
     pointAt(steps.length ? steps.reduce(nearer) : Math.round(wanted));
   }
 
-  // Each finger keeps the step that it first touched.
+  // Zoom and pan so that each finger stays on the step that it first touched.
   function pinch([a, b]) {
     const stepsAPixel = (b.step - a.step) / (b.now - a.now);
     if (!(stepsAPixel > 0 && stepsAPixel < Infinity)) return;
@@ -58,7 +58,7 @@ function listenToPointers(chart) {
     }
     release(event);
   };
-  area.onpointercancel = (event) => { // the finger scrolls the page
+  area.onpointercancel = (event) => { // the browser took the touch over, to scroll the page
     release(event);
     pointAt(null);
   };
@@ -69,7 +69,7 @@ function listenToPointers(chart) {
 function listenToKeys(chart) {
   const { area, steps, legend } = chart;
 
-  // The view follows the pointer past its edge.
+  // If the highlighted step leaves the view, the view moves with it.
   function moveTo(step) {
     if (step === undefined) return;
     const [from, to] = shownSteps(), shift = step - clamp(step, from, to);

@@ -3,14 +3,14 @@
 const FIRST_CARDS = 4, MORE_CARDS = 16;
 const LONGEST_INLINE_TRUTH = 80;
 
-// What the reader looks for: a `pattern` in any text, and a `trait` of an answer. Either may be missing.
+// The reader's filter: a `pattern` in any text, and a `trait` of an answer. Either may be missing.
 function wantedAnswers(group, { pattern, trait }) {
   const holds = (texts) => !pattern || texts.some((text) => pattern.test(text));
   const inPrompt = holds([group.prompt, group.truth, group.source]);
   return group.answers.filter((answer) => (inPrompt || holds(textsOf(answer))) && (!trait || traitsOf(answer).includes(trait)));
 }
 
-// The wanted answers come first, and their siblings after them.
+// The matching answers come first, and their siblings after them.
 function answerCards(group, wish) {
   const answers = [...new Set([...wantedAnswers(group, wish), ...group.answers])];
   return element("div", `side-by-side ${answers.some((answer) => answer.turns) ? "episodes" : ""}`,
@@ -26,7 +26,7 @@ function groupCard(group, { pattern }, labels, body) {
     highlighted("text scrolls prompt", group.prompt, pattern), !isShort && truth, body);
 }
 
-// `find(groups, steps, wish)` fills the section's own `menus`, and gives a function for each card that draws it.
+// `find(groups, steps, wish)` fills the section's `menus`, and returns one drawing function for each card.
 function setUpBrowser(section, folder, menus, find) {
   const id = (name) => `${section}-${name}`, chosen = (name) => view.get(id(name));
   const controls = ["run", "with", "search", ...menus].map(id);

@@ -4,7 +4,7 @@ const DASHES = [[], [6, 4], [2, 3], [10, 3, 2, 3]];
 const MOST_DOTS = 40;
 const NEVER_AVERAGED = /^val-|fail|timeout/; // a mean would hide a rare event
 
-// Dots mark what was measured, while they are few. A value between two gaps always gets one, as it has no line.
+// Dots mark the measured points if there are few. A point between two gaps always gets one, since it has no line.
 function dots(curve) {
   const steps = [...curve.keys()], has = (index) => curve.get(steps[index]) != null;
   const measured = steps.filter((_, index) => has(index));
@@ -16,7 +16,7 @@ function dots(curve) {
   };
 }
 
-// One run tells its metrics apart by colour. Several take a colour each, and dash their metrics.
+// With one run, each metric has a colour. With several, each run has a colour and each metric a dash pattern.
 function lineSeries(labels) {
   return runs.flatMap((run, runIndex) => labels.flatMap(([name, label], index) => {
     const curve = run.curves.get(name);
@@ -28,7 +28,7 @@ function lineSeries(labels) {
   }));
 }
 
-// `labels` maps the names of metrics to their words in the legend. If no run has any of them, there is no chart.
+// `labels` maps the names of metrics to their labels in the legend. If no run has any of them, there is no chart.
 function lineChart(parent, title, note, labels, { format = number, fromZero = false } = {}) {
   const present = Object.entries(labels).filter(([name]) => metricNames.includes(name));
   if (!present.length) return null;
@@ -46,7 +46,7 @@ function lineChart(parent, title, note, labels, { format = number, fromZero = fa
     fromZero,
     drawn: (span) => (drawn = series.map(({ name, curve }) => trailingMean(curve, NEVER_AVERAGED.test(name) ? 1 : span))),
     read: (step) => series.map((line, index) => readOne(line, index, step)),
-    // The last values in view. One from an earlier step says so.
+    // The last values in view. A value from an earlier step is shown with that step.
     atRest: (steps) => [steps.length ? `step ${number(steps.at(-1))}` : "", series.map((line, index) => {
       const last = steps.findLast((step) => line.curve.has(step));
       const isEarlier = last < steps.at(-1);

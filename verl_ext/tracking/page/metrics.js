@@ -1,4 +1,4 @@
-// Every metric of the runs, to find by name and to chart.
+// The table of all metrics, in which the reader can find one by name and chart it.
 
 function lastValue(curve, run) {
   if (!curve) return "–";

@@ -21,7 +21,7 @@ const namesLike = (pattern) => metricNames.filter((name) => pattern.test(name));
 const everHappened = (name) => runs.some((run) => [...(run.curves.get(name)?.values() ?? [])].some(Boolean));
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 
-// At each step, the mean of the last `span` steps.
+// Returns the moving average over `span` steps.
 function trailingMean(curve, span) {
   if (span === 1) return curve;
   const steps = [...curve.keys()], sums = [0], counts = [0];

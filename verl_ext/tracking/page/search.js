@@ -1,6 +1,6 @@
-// Finding a text, marking it, and bringing the mark into sight.
+// Finding a text, highlighting it, and scrolling to it.
 
-// A pattern that matches the typed text literally, in any case; or null.
+// Returns a case-insensitive pattern for the typed text, or null if there is no text.
 function patternFor(typed) {
   const literal = typed.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
   return literal ? new RegExp(`(${literal})`, "i") : null;

@@ -5,7 +5,7 @@ function showSettings() {
   const choices = comparable ? [["differ", "those that differ"], ["all"]] : [["all"]];
   const onlyDiffering = fillMenu("settings-show", choices, view.get("settings-show")) === "differ";
   const query = view.get("settings-search");
-  // A search goes through all of them: its reader wants that key, whether or not it differs.
+  // A search covers all settings, because the reader wants that key whether or not it differs.
   const found = settings.rows.filter(({ key, values, differs }) =>
     (query.trim() ? hasWords(`${key} ${values.join(" ")}`, query) : differs || !onlyDiffering));
   fillTable("settings-table", "Setting", found.map(({ key, values }) => [key, values.map((value) => value ?? "–")]), "Value")

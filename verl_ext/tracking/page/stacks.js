@@ -11,7 +11,7 @@ function totalCurve(run, names, steps) {
   }));
 }
 
-// The layers, from the top down. What the parts leave of the whole is the top one.
+// The layers, from the top down. The top one is the remainder of the whole.
 function layersOf(run, steps, { whole, parts, rest }) {
   const layers = parts.map(([label, color, names]) => ({ label, color, curve: totalCurve(run, names, steps) }));
   const left = [...totalCurve(run, whole, steps)].map(([step, all]) =>

@@ -10,14 +10,14 @@ function averagingSpan() {
   return SPANS.includes(chosen) ? chosen : SPANS.findLast((span) => span * 50 <= LAST_STEP) ?? 1;
 }
 
-// [from, to]. An end that was not chosen follows the run as it grows.
+// Returns the steps in view as [from, to]. An end that was not chosen follows the run as it grows.
 function shownSteps() {
   const chosen = (key, otherwise) => (/^\d+$/.test(view.get(key)) ? Number(view.get(key)) : otherwise);
   const from = clamp(chosen("from", FIRST_STEP), FIRST_STEP, LAST_STEP - 1);
   return [from, clamp(chosen("to", LAST_STEP), from + 1, LAST_STEP)];
 }
 
-// A range that reaches past an end of the run slides back in. The caller commits the view.
+// A range that reaches past an end of the run is shifted back inside. The caller commits the view.
 function previewSteps(low, high) {
   const width = clamp(Math.round(high) - Math.round(low), 1, LAST_STEP - FIRST_STEP);
   const from = clamp(Math.round(low), FIRST_STEP, LAST_STEP - width), to = from + width;

@@ -1,5 +1,5 @@
-// All that the reader has chosen. It stands in the URL after "#", so that it survives Back and a reload, and can be
-// shared. Controls only write to the view; the page, with those controls, is drawn only from it.
+// The view holds everything that the reader has chosen. It is kept in the URL after "#", so it survives Back and a
+// reload, and can be shared. Controls only write to the view, and the whole page is drawn only from it.
 
 const view = {
   choices: new URLSearchParams(location.hash.slice(1)),
@@ -20,7 +20,7 @@ const view = {
     watcher();
   },
 
-  // Changes the page but not yet the URL, for the course of a gesture. A value is a text, or a list of texts.
+  // Changes the page but not yet the URL, while a gesture lasts. A value is a text, or a list of texts.
   preview(changes) {
     for (const [key, values] of Object.entries(changes)) {
       view.choices.delete(key);
@@ -46,7 +46,7 @@ const view = {
     view.set({ [key]: view.all(key).includes(value) ? others : [...others, value] });
   },
 
-  // A menu or search box sets the key that is its id, and `also`. The key "at" is the section where a link opens.
+  // Makes a menu or search box set the key named by its id, plus `also`. The key "at" is the section that a link opens.
   bind(id, also = {}) {
     const control = byId(id), at = control.closest("section").id, typed = control.type === "search";
     control.oninput = () => view.set({ ...also, [id]: control.value, at }, typed ? id : null);
