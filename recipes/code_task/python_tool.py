@@ -1,6 +1,6 @@
 """A tool that runs the model's Python in a subprocess, with limits on time, memory and output.
 
-This is no sandbox: the code can read, write and reach whatever you can. For real work, call a container or a service.
+This is not a sandbox: the code can read, write and reach whatever you can. For real work, use a container or a service.
 """
 
 import os
@@ -23,7 +23,8 @@ def python(code: str) -> str:
     """
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         (script := Path(folder, "main.py")).write_text(code, errors="replace")
-        with script.open() as source:  # read from its input, the program's errors name no random folder
+        # Python reads the program from stdin, so that tracebacks do not name the random folder.
+        with script.open() as source:
             process = subprocess.Popen(
                 [sys.executable, "-S", "-u", "-"],
                 stdin=source,

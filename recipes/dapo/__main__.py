@@ -7,7 +7,7 @@ from verl_ext.config.command_line import read_command_line
 
 
 def main() -> None:
-    # These are slow to import, so only once the config is known to be good.
+    # The imports below are slow, so they wait until the config is known to be valid.
     if len(jobs := read_command_line(sys.argv[1:])) > 1:
         from verl_ext.cli.sweep import sweep
 

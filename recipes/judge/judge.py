@@ -38,7 +38,7 @@ async def compute_score(
 
 
 def is_correct(reply: str) -> bool:
-    """The verdict must be the whole of the last line, or of the reply, and no other verdict may contradict it."""
+    """Read the judge's verdict. It must fill the last line or the whole reply, and no other may contradict it."""
     text = re.sub(r"[*`]", "", reply).strip()
     last = re.search(r"(?:\A|^ *(?i:verdict): *)(CORRECT|INCORRECT)\.?\Z", text, re.MULTILINE)
     others = re.findall(r"(?:^|(?i:verdict): *)(CORRECT|INCORRECT|NOT CORRECT)\b", text, re.MULTILINE)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import openai
-import openai.resources.chat  # or the client would import it again in each episode
+import openai.resources.chat  # otherwise the client would import it again in each episode
 
 ADD: Any = {
     "type": "function",
@@ -17,7 +17,7 @@ ADD: Any = {
 
 
 def agent(client: openai.OpenAI, question: str) -> str:
-    """This knows nothing of training."""
+    """An ordinary tool-calling loop, which knows nothing of training."""
     messages: list[Any] = [{"role": "user", "content": question}]
     for _ in range(3):
         message = client.chat.completions.create(model="any", messages=messages, tools=[ADD]).choices[0].message
@@ -38,6 +38,6 @@ def add(call: Any) -> str:
 
 
 async def play(task: Any, chat: Any) -> None:
-    """With no score from here, the run's reward judges the last turn."""
+    """The episode function. It returns no score, so the run's reward scores the last turn."""
     with openai.OpenAI(base_url=chat.base_url, api_key=chat.api_key) as client:
         agent(client, task.messages[-1]["content"])

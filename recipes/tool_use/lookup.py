@@ -4,6 +4,8 @@ import re
 
 
 class Directory:
+    """An environment. `reset` gets the row's columns, and every other public method is a tool."""
+
     def reset(self, extra_info: dict[str, str]) -> None:
         self._codes = {extra_info["user"]: extra_info["code"]}
 
@@ -17,5 +19,5 @@ class Directory:
 
 
 def compute_score(solution_str: str, ground_truth: str, finish_reason: str) -> bool:
-    """The last turn ends by itself, and its only number is the code."""
+    """Return whether the last turn was not cut off, and its only number is the code."""
     return finish_reason == "stop" and re.findall(r"\d+", solution_str) == [ground_truth]

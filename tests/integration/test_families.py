@@ -47,7 +47,7 @@ def test_a_family_matches_transformers_through_updates_and_exports(folder_of, tm
     trial, base = Trial(folder_of(name)), plain_model(folder_of(name))
     answers = trial.generate()
     assert trial.gap(base, answers) < LOG_PROBS
-    assert answers == {own.id: trial.generate([own])[own.id] for own in trial.requests}
+    assert answers == {request.id: trial.generate([request])[request.id] for request in trial.requests}
     metrics, gradient = trial.train(samples := trial.samples(answers))
     assert metrics["rollout/log_prob_gap_max"] < LOG_PROBS
     assert relative_difference(gradient, trial.plain_gradient(base, answers, samples)) < GRADIENT
@@ -97,7 +97,7 @@ def test_experts_take_adapters_and_log_their_load(folder_of, tmp_path, name):
     trial = Trial(folder_of(name), "model.lora_rank=4", "actor.optim.lr=1e-2", EXPERTS)
     check_lora(trial, tmp_path)
     metrics, gradient = trial.train(trial.samples(trial.generate()))
-    assert sum("experts" in own and bool(values.any()) for own, values in gradient.items()) == 8
+    assert sum("experts" in name and bool(values.any()) for name, values in gradient.items()) == 8
     assert metrics["actor/experts/max_load"] > 1 and 0 <= metrics["actor/experts/unused_share"] < 0.5
 
 
@@ -106,11 +106,11 @@ def test_thirty_two_answers_take_as_many_passes_as_one_and_no_token_twice(folder
     trial, sizes = Trial(folder_of(name), "actor.ppo_max_token_len_per_gpu=4000"), {"engine": [], "learner": []}
     for role, model in (("engine", trial.engine._model), ("learner", trial.learner.policy.network.model)):
         embeddings = decoder_of(model).get_input_embeddings()
-        embeddings.register_forward_pre_hook(lambda _, ids, own=sizes[role]: own.append(ids[0].numel()))
+        embeddings.register_forward_pre_hook(lambda _, ids, seen=sizes[role]: seen.append(ids[0].numel()))
     trial.requests = requests(prompts=4, siblings=8)
     answers = trial.generate()
     trial.train(trial.samples(answers))
-    rows = [tuple(own.prompt + answers[own.id].tokens[:-1]) for own in trial.requests]
+    rows = [tuple(request.prompt + answers[request.id].tokens[:-1]) for request in trial.requests]
     assert len(sizes["engine"]) == 8
     assert sum(sizes["learner"]) == len({row[: end + 1] for row in rows for end in range(len(row))})
 
@@ -151,9 +151,11 @@ def test_an_export_stops_where_training_did(tmp_path):
 
 def test_a_missing_tensor_and_stale_weights_each_stop_the_run(folder_of):
     trial = Trial(folder_of("qwen3_moe"))
-    weights = {name: own.data for name, own in trial.learner.policy.parameters.items()}
+    weights = {name: parameter.data for name, parameter in trial.learner.policy.parameters.items()}
     with pytest.raises(RunError, match=r"needs 1 tensor.*model\.norm\.weight"):
-        trial.engine.load_weights([{name: own for name, own in weights.items() if name != "model.norm.weight"}])
+        trial.engine.load_weights(
+            [{name: parameter for name, parameter in weights.items() if name != "model.norm.weight"}]
+        )
     answers = trial.generate()
     trial.learner.perturb()
     with pytest.raises(RunError, match=r"rounding does not explain.*trainer\.max_log_prob_gap"):

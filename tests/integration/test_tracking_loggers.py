@@ -130,4 +130,4 @@ def test_swanlab(tmp_path, monkeypatch):
     monkeypatch.setenv("SWANLAB_ROOT", str(tmp_path / "home"))
     crash_and_resume(tmp_path, "swanlab")
     stored = [path.read_bytes() for path in tmp_path.glob("swanlog/*/*.swanlab")]
-    assert len(stored) == 2 and all(ACCURACY.encode() in own and b"hush" not in own for own in stored)
+    assert len(stored) == 2 and all(ACCURACY.encode() in content and b"hush" not in content for content in stored)
