@@ -39,7 +39,7 @@ def read_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments, failed = read_arguments(), []
-    kept = arguments.results or ROOT / "benchmarks" / "results" / arguments.set
+    results_folder = arguments.results or ROOT / "benchmarks" / "results" / arguments.set
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         measurements = getattr(Suite(folder, arguments.gsm8k), arguments.set)()
@@ -47,23 +47,23 @@ def main() -> int:
         if unknown := [pattern for pattern in patterns if not fnmatch.filter(measurements, pattern)]:
             raise UserError(f"No measurement matches {unknown[0]}. Choose from: {', '.join(measurements)}.")
         chosen = [name for name in measurements if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
-        kept.mkdir(parents=True, exist_ok=True)
+        results_folder.mkdir(parents=True, exist_ok=True)
         for name in chosen:
-            (kept / f"{name}.json").unlink(missing_ok=True)
+            (results_folder / f"{name}.json").unlink(missing_ok=True)
         for number, name in enumerate(chosen, 1):
             print(f"{time.strftime('%X')} Measuring {name} ({number} of {len(chosen)})", file=sys.stderr, flush=True)
             try:
                 machine, began = call("machine.describe", folder), psutil.cpu_times()
                 figures = measurements[name]()
                 machine["stolen"] = stolen_share(began)
-                (kept / f"{name}.json").write_text(json.dumps({"machine": machine} | figures))
+                (results_folder / f"{name}.json").write_text(json.dumps({"machine": machine} | figures))
             except MeasurementFailed as error:
                 print(error, file=sys.stderr)
                 failed.append(name)
-    results = {path.stem: json.loads(path.read_text()) for path in sorted(kept.glob("*.json"))}
-    (kept / "table.md").write_text(table := render(results))
+    results = {path.stem: json.loads(path.read_text()) for path in sorted(results_folder.glob("*.json"))}
+    (results_folder / "table.md").write_text(table := render(results))
     if arguments.set == "learning":
-        plot(results, kept / "learning.png")
+        plot(results, results_folder / "learning.png")
     print(table)
     if failed:
         print(f"These could not be measured: {' '.join(failed)}. Repeat them with --only.", file=sys.stderr)

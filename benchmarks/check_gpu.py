@@ -1,6 +1,6 @@
 """`make check-gpu`: the learner and the torch engine on one GPU, with a random model and no network, Ray or vLLM.
 
-It checks the kernels, rehearses, trains, repeats and resumes, and times an update beside a plain transformers loop.
+It checks the kernels, runs the doctor, trains, repeats and resumes, and times an update against plain transformers.
 """
 
 import argparse
@@ -44,13 +44,13 @@ TINY = {"num_hidden_layers": 2, "hidden_size": 112, "intermediate_size": 128, "v
 
 @dataclass
 class Checks:
-    """Each yields lines to print, and raises if it fails."""
+    """The checks, as methods. Each yields lines to print, and raises if it fails."""
 
     folder: Path
     device: torch.device
     prompt: int
     answer: int
-    """Tokens of the longest."""
+    """The length of the longest answer, in tokens."""
 
     def __post_init__(self) -> None:
         self.model, self.on_gpu = str(self.folder / "model"), self.device.type == "cuda"
@@ -72,7 +72,7 @@ class Checks:
         rng, width = np.random.default_rng(0), self.config.hidden_size // self.config.num_attention_heads
         tree = PrefixTree([sequence(np.arange(200), rng.integers(0, 99, size)) for size in (1, 90, 300, 400)])
         heads = self.config.num_attention_heads, *[self.config.num_key_value_heads] * 2
-        rounded = [torch.randn(1, own, len(tree.tokens), width, device=self.device).bfloat16() for own in heads]
+        rounded = [torch.randn(1, count, len(tree.tokens), width, device=self.device).bfloat16() for count in heads]
         sinks, direction = torch.randn(heads[0], device=self.device), torch.randn_like(rounded[0].transpose(1, 2))
         kinds = {
             "causal": {},
@@ -83,14 +83,14 @@ class Checks:
         for name, more in kinds.items():
             results, ours = [], kernels_for(self.device.type).attention(tree, self.device)
             for attend, dtype in ((ours, torch.bfloat16), (PlainAttention(tree), torch.float32)):
-                parts = [own.to(dtype, copy=True).requires_grad_() for own in rounded]
+                parts = [tensor.to(dtype, copy=True).requires_grad_() for tensor in rounded]
                 output = attend(*parts, Scoring(width**-0.5, **more))
                 results.append([output, *torch.autograd.grad(output, parts, direction.to(dtype))])
-            worst = max(((own - plain).norm() / plain.norm()).item() for own, plain in zip(*results, strict=True))
+            worst = max(((fast - plain).norm() / plain.norm()).item() for fast, plain in zip(*results, strict=True))
             yield f"{name}: values and gradients within {worst:.2%} of plain attention in float32"
             assert worst < 0.02
 
-    def rehearsal(self) -> Iterator[str]:
+    def preflight(self) -> Iterator[str]:
         run = f"model.path={self.model}", f"trainer.default_local_dir={self.folder / 'doctor'}"
         assert doctor(spell([*self.settings, *run]), "dapo") == 0
         yield "the doctor found nothing"
@@ -116,9 +116,9 @@ class Checks:
         prompts = rng.integers(4, self.config.vocab_size, (8, self.prompt))
         lengths = (self.answer / 3 * rng.lognormal(0, 0.6, (8, 8))).clip(1, self.answer).astype(int)
         pairs = [
-            (prompt, rng.permutation(np.resize(prompts, own)))
+            (prompt, rng.permutation(np.resize(prompts, length)))
             for prompt, group in zip(prompts, lengths, strict=True)
-            for own in group
+            for length in group
         ]
         settings = tiny_plan(
             self.model, *self.settings, "data.train_batch_size=8", "trainer.max_log_prob_gap=0"
@@ -148,16 +148,16 @@ class Checks:
         )
         rows = [{"question": f"what is {n} + {n}?"} for n in range(24)]
         overrides = spell([*self.settings, *run, *sizes, "algorithm.filter_groups.enable=false", *settings])
-        return verl_ext.train(*overrides, data=rows, reward=chance)
+        return verl_ext.train(*overrides, data=rows, reward=random_reward)
 
     def _timed(self, step: Callable[[], object], pairs: plain_loop.Pairs, shape: ModelShape) -> str:
-        """Both sides get credit for the same work: forward and backward over each whole sequence."""
+        """Time an update. Both sides get credit for the same work: forward and backward over each whole sequence."""
         gc.collect()
-        step()  # which compiles
+        step()  # a warm-up, which compiles the kernels
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
         began = time.perf_counter()
-        step(), step()  # each ends by reading a number off the device
+        step(), step()  # each ends by reading a number from the device, so no sync is needed
         seconds, lengths = (time.perf_counter() - began) / 2, np.array([len(a) + len(b) for a, b in pairs])
         figures = [f"{seconds:.2f} s an update", f"{lengths.sum() / seconds:,.0f} tokens a second"]
         if peak := peak_flops(self.device):
@@ -168,11 +168,11 @@ class Checks:
 
 
 def our_update(learner: Learner, pairs: plain_loop.Pairs) -> None:
-    update(learner, [sample(n, n // 8, n % 2, segment(*own)) for n, own in enumerate(pairs)])
+    update(learner, [sample(n, n // 8, n % 2, segment(*pair)) for n, pair in enumerate(pairs)])
 
 
-def chance() -> float:
-    """Rewards are seeded, and a random model's tokens have no text."""
+def random_reward() -> float:
+    """A random reward, since a random model's tokens have no text. Reward calls are seeded, so it is reproducible."""
     return random.random()
 
 
@@ -192,11 +192,11 @@ def main() -> int:
             if on_cpu
             else Checks(Path(folder), torch.device("cuda", 0), 256, 2048)
         )
-        for check in (checks.model_of_published_size, checks.kernels, checks.rehearsal, checks.training, checks.speed):
+        for check in (checks.model_of_published_size, checks.kernels, checks.preflight, checks.training, checks.speed):
             try:
                 for line in check():
                     print(f"[{time.monotonic() - began:3.0f} s] {check.__name__.partition('_')[0]}: {line}", flush=True)
-            except Exception:  # time on a GPU is scarce, so the others still get their turn
+            except Exception:  # GPU time is scarce, so run the other checks anyway
                 traceback.print_exc()
                 failed.append(check.__name__)
     print(f"FAILED: {', '.join(failed)}" if failed else "All checks passed.")

@@ -1,4 +1,6 @@
-"""What the curriculum saves a tiny model, on a set in which 70% of the prompts are always or never solved."""
+"""How many tokens the curriculum saves a tiny model, on a set in which 70% of the prompts are
+always or never solved.
+"""
 
 import argparse
 import tempfile

@@ -16,10 +16,10 @@ STEPS, HELD_OUT, TOKENS = 8, 32, 48
 
 @torch.no_grad()
 def divergence(student_path: str, questions: list[str]) -> str:
-    """KL in both directions over the whole vocabulary, in nats a token of the student's own samples."""
+    """Measure the KL in both directions over the whole vocabulary, in nats per token of the student's samples."""
     tokenizer, total, count = AutoTokenizer.from_pretrained(STUDENT, padding_side="left"), torch.zeros(2), 0
     student, teacher = (
-        AutoModelForCausalLM.from_pretrained(own, dtype=torch.float32) for own in (student_path, TEACHER)
+        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (student_path, TEACHER)
     )
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -29,8 +29,8 @@ def divergence(student_path: str, questions: list[str]) -> str:
         answer = tokens[len(real) :].tolist()
         length = answer.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in answer else len(answer)
         inputs = tokens[len(real) - real.sum() : len(real) + length - 1][None]
-        own, other = (model(inputs, logits_to_keep=length).logits.log_softmax(-1) for model in (student, teacher))
-        total += torch.stack([(own.exp() * (own - other)).sum(), (other.exp() * (other - own)).sum()])
+        log_p, log_q = (model(inputs, logits_to_keep=length).logits.log_softmax(-1) for model in (student, teacher))
+        total += torch.stack([(log_p.exp() * (log_p - log_q)).sum(), (log_q.exp() * (log_q - log_p)).sum()])
         count += length
     return "KL(student ‖ teacher) {:.3f}, KL(teacher ‖ student) {:.3f}".format(*total / count)
 
@@ -57,7 +57,7 @@ def main() -> None:
         assert_identical(whole, resumed)
         questions = [json.loads(row)["question"] for row in rows[:HELD_OUT]]
         before, after = (
-            divergence(str(own), questions) for own in (STUDENT, whole / f"global_step_{STEPS}/actor/huggingface")
+            divergence(str(path), questions) for path in (STUDENT, whole / f"global_step_{STEPS}/actor/huggingface")
         )
     print(f"The resumed run is identical. On held-out prompts:\nBefore: {before}\nAfter: {after}")
 

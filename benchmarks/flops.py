@@ -1,4 +1,4 @@
-"""The arithmetic that a run could not do without: products and attention, once for each distinct prefix.
+"""The FLOPs that a run cannot avoid: matmuls and attention, counted once for each distinct prefix.
 
 Padded, repeated or abandoned work does not count, and neither do the optimizer and the small operations.
 """
@@ -18,6 +18,7 @@ _config = cache(AutoConfig.from_pretrained)
 
 
 def forward(sequences: list[TokenSequence]) -> int:
+    """Return the FLOPs of one forward pass over these sequences."""
     if not sequences:
         return 0
     model, tree = _config(MODEL), PrefixTree(sequences)
@@ -30,13 +31,13 @@ def forward(sequences: list[TokenSequence]) -> int:
 
 
 def joined(parts: list[tuple[list[int], bool]]) -> TokenSequence:
-    """From runs of tokens, each with whether it was sampled."""
+    """Build a sequence from runs of tokens, each with a flag for whether it was sampled."""
     sampled = [is_sampled for tokens, is_sampled in parts for _ in tokens]
     return TokenSequence.of(np.array([token for tokens, _ in parts for token in tokens]), np.array(sampled))
 
 
 def of_steps(run_dir: str, steps: int) -> dict[str, list[int]]:
-    """From the dumps' text. It lacks the template's tokens between turns, so an episode's count is too low."""
+    """Count each step's FLOPs from the dumps. They lack the template's tokens between turns, so episodes count low."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
     def sequence(answer: dict[str, Any]) -> TokenSequence:
@@ -47,5 +48,7 @@ def of_steps(run_dir: str, steps: int) -> dict[str, list[int]]:
     dumps = [list(read_rows(Path(run_dir) / "rollouts" / f"{step}.jsonl")) for step in range(1, steps + 1)]
     return {
         "generation_flop": [forward(list(map(sequence, answers))) for answers in dumps],
-        "update_flop": [3 * forward([sequence(own) for own in answers if own["advantage"]]) for answers in dumps],
+        "update_flop": [
+            3 * forward([sequence(answer) for answer in answers if answer["advantage"]]) for answers in dumps
+        ],
     }

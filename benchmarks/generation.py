@@ -16,7 +16,7 @@ PROMPTS, TOKENS = 8, 64
 
 
 def _rounds(data: str, count: int) -> list[list[list[int]]]:
-    """Other prompts in every round, so that no cache holds them."""
+    """Return different prompts for each round, so that no cache holds them."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -50,7 +50,7 @@ def ours(data: str, count: int) -> dict[str, Any]:
 
 
 def tail(data: str, groups: int, tokens: int) -> dict[str, Any]:
-    """One group at a time, as at the end of a batch, with drafts and without. The two take turns by the pass."""
+    """Time one group at a time, as at the end of a batch, with and without drafts. The two alternate pass by pass."""
     import torch
 
     from benchmarks.plans import model_plan
@@ -72,7 +72,7 @@ def tail(data: str, groups: int, tokens: int) -> dict[str, Any]:
                 answers[name] |= batchers[name].step()
                 passes[name].append(time.perf_counter() - started)
         assert answers["drafted"] == answers["plain"]
-    return {name: {"seconds": sum(own), "passes": len(own)} for name, own in passes.items()}
+    return {name: {"seconds": sum(seconds), "passes": len(seconds)} for name, seconds in passes.items()}
 
 
 def vllm(data: str, count: int, settings: dict[str, Any]) -> dict[str, Any]:

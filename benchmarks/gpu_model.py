@@ -1,7 +1,7 @@
 """A model of the GPU presets on H100s: `python -m benchmarks.gpu_model`. Nothing here is measured.
 
-The real dealer packs made-up episodes, and its cost model says how long ranks wait for each other. Seconds follow from
-operations and bytes, at the rates below.
+The real balancer assigns made-up episodes, and its cost model says how long ranks wait for each other. Times are
+computed from FLOPs and bytes, at the rates below.
 """
 
 from typing import Any
@@ -17,10 +17,10 @@ from verl_ext.core.summaries import Summary
 from verl_ext.learner.balance import Dealer, lock_step_flops
 
 FLOPS = 0.45 * 989e12
-"""A second, of one GPU that is at work."""
+"""The FLOPs per second of one busy GPU."""
 MEMORY_BYTES, WITHIN_NODE_BYTES, BETWEEN_NODES_BYTES = 0.7 * 3.35e12, 200e9, 100e9
-"""A second: read by a GPU, and gathered by each within a node and across nodes."""
-DECODING_STEP_S = 0.002  # apart from the reading and the products
+"""Bytes per second that a GPU reads from its memory, and that it gathers within a node and across nodes."""
+DECODING_STEP_S = 0.002  # the fixed cost, apart from memory reads and matmuls
 KEEP_RATE, PROMPT = 0.5, 200
 SPLIT = "actor_rollout_ref.actor.ulysses_sequence_parallel_size"
 CLUSTERS = (
@@ -33,23 +33,24 @@ MEDIANS = {"gsm8k_one_gpu": 250, "dapo_7b_one_node": 2000, "dapo_32b": 6000}
 
 
 def lengths(plan: Plan, groups: int, median: int, rng: np.random.Generator) -> np.ndarray:
-    """Log-normal, with a part that a group's answers share."""
+    """Draw log-normal answer lengths, with a factor that the answers of a group share."""
     drawn = median * rng.lognormal(0, 0.5, (groups, 1)) * rng.lognormal(0, 0.4, (groups, plan.config.rollout.n))
     return drawn.clip(16, plan.config.data.max_response_length).astype(int)
 
 
-def dealt(plan: Plan, shape: ModelShape, answers: np.ndarray) -> list[list[Any]]:
+def assigned(plan: Plan, shape: ModelShape, answers: np.ndarray) -> list[list[Any]]:
+    """Return each rank's micro-batches for answers of these lengths."""
     episodes = [
         Summary(
             key="",
             draw=draw,
             reward=Reward(),
             prompt_length=PROMPT,
-            response_length=own,
-            segment_lengths=(PROMPT + own,),
+            response_length=length,
+            segment_lengths=(PROMPT + length,),
         )
         for draw, group in enumerate(answers.tolist())
-        for own in group
+        for length in group
     ]
     split = plan.sequence_ranks
     return Dealer(
@@ -58,18 +59,20 @@ def dealt(plan: Plan, shape: ModelShape, answers: np.ndarray) -> list[list[Any]]
 
 
 def busy_share(plan: Plan, shape: ModelShape, median: int, trials: int = 6) -> dict[str, float]:
-    rng, work, waited, tokens, least = np.random.default_rng(0), 0.0, 0.0, 0, 0
+    rng, work, waited, tokens, needed = np.random.default_rng(0), 0.0, 0.0, 0, 0
     for _ in range(trials):
-        packs = dealt(plan, shape, answers := lengths(plan, plan.config.actor.ppo_mini_batch_size, median, rng))
-        costs = [[pack.flops for pack in own] for own in packs]
+        micro_batches = assigned(
+            plan, shape, answers := lengths(plan, plan.config.actor.ppo_mini_batch_size, median, rng)
+        )
+        costs = [[micro_batch.flops for micro_batch in of_rank] for of_rank in micro_batches]
         work, waited = work + sum(map(sum, costs)), waited + lock_step_flops(costs)
-        tokens += sum(pack.tokens for own in packs for pack in own)
-        least += int(answers.sum()) + PROMPT * len(answers)
-    return {"busy": work / waited, "repeated": tokens / least - 1}
+        tokens += sum(micro_batch.tokens for of_rank in micro_batches for micro_batch in of_rank)
+        needed += int(answers.sum()) + PROMPT * len(answers)
+    return {"busy": work / waited, "repeated": tokens / needed - 1}
 
 
 def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
-    """Of one replica with its share of the answers, a hundred decoding steps at a time."""
+    """Simulate one replica with its share of the answers, a hundred decoding steps at a time. Return the seconds."""
     gpus, memory, seconds = plan.gpus_per_replica, estimate_memory(plan, Sizes(shape)), 0.0
     waiting, token_bytes = answers.ravel()[:: plan.config.rollout.num_workers].tolist(), 2 * shape.cached_numbers / gpus
     running: list[list[int]] = []
@@ -79,7 +82,7 @@ def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
             waiting and len(running) < plan.config.rollout.max_num_seqs and cached * token_bytes < 0.8 * memory.kv_cache
         ):
             running.append([0, waiting.pop()])
-            cached += PROMPT + running[-1][1] // 2  # the room that it will take, on average
+            cached += PROMPT + running[-1][1] // 2  # its average share of the cache
         read = memory.engine_weights + token_bytes * sum(PROMPT + done for done, _ in running)
         seconds += 100 * (
             DECODING_STEP_S + max(read / MEMORY_BYTES, 2 * shape.multiplied * len(running) / gpus / FLOPS)
@@ -93,14 +96,15 @@ def phases(preset: str) -> dict[str, float]:
     batch, groups, median = plan.config.data.train_batch_size, plan.config.actor.ppo_mini_batch_size, MEDIANS[preset]
     rate = BETWEEN_NODES_BYTES if plan.config.trainer.nnodes > 1 else WITHIN_NODE_BYTES
     gathering = 2 * shape.parameters / rate if plan.config.trainer.num_learners > 1 else 0
-    packs = dealt(plan, shape, lengths(plan, groups, median, rng))
-    rounds = [pack.flops / plan.sequence_ranks / FLOPS for pack in packs[0]]  # rank 0 has the dearest of each
+    micro_batches = assigned(plan, shape, lengths(plan, groups, median, rng))
+    # Rank 0 has the most expensive micro-batch of each round.
+    rounds = [micro_batch.flops / plan.sequence_ranks / FLOPS for micro_batch in micro_batches[0]]
     updates = batch // groups
     return {
         "generation": generation_s(plan, shape, lengths(plan, int(batch / KEEP_RATE), median, rng)),
-        "old log-probs": (updates - 1) * sum(max(own, gathering) for own in rounds),
-        # Forward, again for the activations, and backward. Weights are gathered twice, and float32 gradients reduced.
-        "update": updates * 4 * sum(max(own, gathering) for own in rounds),
+        "old log-probs": (updates - 1) * sum(max(compute, gathering) for compute in rounds),
+        # Forward, recomputation and backward. The weights are gathered twice, and float32 gradients are reduced.
+        "update": updates * 4 * sum(max(compute, gathering) for compute in rounds),
         "weight sync": gathering + plan.gpus_per_replica * 2 * shape.parameters / WITHIN_NODE_BYTES,
     }
 

@@ -1,4 +1,4 @@
-"""A peer's greedy accuracy on held-out rows, by the engine that validates our runs."""
+"""A peer's greedy accuracy on held-out rows, measured with the engine that validates our own runs."""
 
 import functools
 from collections.abc import Callable
@@ -8,13 +8,13 @@ import torch
 
 from benchmarks.workloads import MODEL, read_rows, token_ids
 
-_AT_ONCE = 64
+_BATCH = 64
 IsRight = Callable[[str, str, bool], float]
-"""From an answer, the truth, and whether the answer was cut off."""
+"""Scores an answer, given the truth and whether the answer was cut off."""
 
 
 class HeldOut:
-    """It loads at the first measurement, when the peer's clock stands still."""
+    """Measures a model's accuracy. Its engine loads at the first measurement, while the peer's clock is stopped."""
 
     def __init__(self, source: str, tokens: int, is_right: IsRight) -> None:
         self._source, self._tokens, self._is_right = source, tokens, is_right
@@ -30,14 +30,14 @@ class HeldOut:
 
     @torch.no_grad()
     def accuracy(self, model: Any, give_up_below: float = 0) -> float:
-        """Once `give_up_below` is out of reach, return the accuracy so far."""
+        """Return the model's accuracy, or the accuracy so far once `give_up_below` is out of reach."""
         from verl_ext.engines.base import Request, Sampling
 
         (engine, tokenizer), rows = self._parts, read_rows(self._source)
         engine.load_weights([{name: parameter.detach() for name, parameter in model.named_parameters()}])
         sampling, right = Sampling(max_tokens=self._tokens, temperature=0, stop_ids=(tokenizer.eos_token_id,)), []
         while len(right) < len(rows) and right.count(False) <= (1 - give_up_below) * len(rows):
-            for index in range(len(rows))[len(right) : len(right) + _AT_ONCE]:
+            for index in range(len(rows))[len(right) : len(right) + _BATCH]:
                 prompt = rows[index]["prompt"]
                 prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else token_ids(tokenizer, prompt)
                 engine.batcher.add(Request(id=str(index), prompt=prompt, sampling=sampling, seed=0))

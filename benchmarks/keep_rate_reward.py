@@ -1,4 +1,4 @@
-"""A reward that varies within the groups of a known share of the rows, and within no other."""
+"""A reward with a known keep rate: it varies within the groups of a set share of the rows, and is 0 elsewhere."""
 
 import random
 import zlib

@@ -1,4 +1,4 @@
-"""Learning curves of verl-ext and TRL on one task, by step and by the clock."""
+"""Learning curves of verl-ext and TRL on one task, by step and by wall time."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -21,7 +21,9 @@ _COLOURS = "#767676", "#0072b2", "#d55e00"
 
 
 def ours(folder: Path, seed: int, filtered: bool) -> dict[str, Any]:
-    """`seconds` are from the launch to each step's end, without the time for validation."""
+    """Train with one seed. The returned `seconds` run from launch to each validation, less the
+    time spent validating.
+    """
     data, held_out = task.write_data(folder, seed)
     settings = [
         *common(),
@@ -38,7 +40,8 @@ def ours(folder: Path, seed: int, filtered: bool) -> dict[str, Any]:
         f"trainer.seed={seed}",
         "trainer.val_before_train=true",
         f"trainer.test_freq={task.MEASURED_EVERY}",
-        f"trainer.total_training_steps={task.STEPS + 1}",  # the run is ended before its save
+        # One more step than we wait for, so that the run is killed before its last save.
+        f"trainer.total_training_steps={task.STEPS + 1}",
     ]
     seen: list[float] = []
     with training(folder, *settings) as (run, run_dir):
@@ -63,12 +66,12 @@ def trl(folder: Path, seed: int, env: dict[str, str]) -> dict[str, Any]:
 
 
 def _runs(results: Results, side: str, figure: str) -> np.ndarray:
-    """As [seeds, validations]."""
+    """Return one figure of one trainer's runs, as [seeds, validations]."""
     return np.array([result[figure] for name, result in results.items() if name.startswith(side)])
 
 
 def rows(results: Results) -> Iterator[tuple[str, ...]]:
-    """The time is that of the first validation at which the seeds' mean is at least TRL's last."""
+    """Yield the table's rows. The time is that of the first validation at which the mean reaches TRL's final mean."""
     if not all(len(_runs(results, side, "accuracy")) for side in SIDES):
         return
     goal, theirs = (_runs(results, "trl.learning", figure)[:, -1].mean() for figure in ("accuracy", "seconds"))
@@ -77,7 +80,7 @@ def rows(results: Results) -> Iterator[tuple[str, ...]]:
         reached = np.flatnonzero(accuracy.mean(0) >= goal)
         first = f"{seconds[reached[0]]:.0f} s, step {reached[0] * task.MEASURED_EVERY}" if len(reached) else "never"
         sooner = f"{theirs / seconds[reached[0]]:.1f}×" if len(reached) else ""
-        curve, last = (", ".join(map("{:.0%}".format, own)) for own in (accuracy.mean(0), accuracy[:, -1]))
+        curve, last = (", ".join(map("{:.0%}".format, values)) for values in (accuracy.mean(0), accuracy[:, -1]))
         yield label, curve, last, first, sooner
 
 

@@ -1,4 +1,4 @@
-"""A task that SmolLM2-135M learns bit by bit: `Smallest of 37, 82, 15:` goes on with that number, and nothing else."""
+"""A task that SmolLM2-135M learns gradually: continue `Smallest of 37, 82, 15:` with that number and nothing else."""
 
 import json
 import random
@@ -16,17 +16,19 @@ def compute_score(solution_str: str, ground_truth: str) -> float:
 def write_data(folder: Path, seed: int) -> tuple[str, str]:
     """Return the files for training, in this seed's order, and for validation. They share no set of numbers."""
     rng = random.Random(0)
-    triples = list({frozenset(own): own for own in (rng.sample(range(10, 100), 3) for _ in range(4000))}.values())
+    triples = list(
+        {frozenset(triple): triple for triple in (rng.sample(range(10, 100), 3) for _ in range(4000))}.values()
+    )
     training = random.Random(seed).sample(triples[HELD_OUT:], len(triples) - HELD_OUT)
     paths = folder / f"{SOURCE}_{seed}.jsonl", folder / f"{SOURCE}_held_out.jsonl"
-    for path, own in zip(paths, (training, triples[:HELD_OUT]), strict=True):
+    for path, split in zip(paths, (training, triples[:HELD_OUT]), strict=True):
         rows = (
             {
                 "prompt": f"Smallest of {', '.join(map(str, numbers))}:",
                 "data_source": SOURCE,
                 "reward_model": {"ground_truth": str(min(numbers))},
             }
-            for numbers in own
+            for numbers in split
         )
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(paths[0]), str(paths[1])

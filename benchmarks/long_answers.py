@@ -19,7 +19,7 @@ PROMPT, ANSWER, ANSWERS, LAYERS = 128, 4096, 2, 3
 
 
 def update(packed: bool, count: int) -> dict[str, list[float] | int]:
-    """The token budget holds both answers, so the packed path puts them in one tree."""
+    """Time `count` updates. The token budget holds both answers, so the packed path puts them in one tree."""
     plan = model_plan(
         MODEL,
         f"+actor_rollout_ref.model.override_config.num_hidden_layers={LAYERS}",

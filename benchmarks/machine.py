@@ -1,4 +1,4 @@
-"""The hardware, the versions, and how fast this machine multiplies matrices just now."""
+"""Describes the hardware, the versions, and the machine's matmul speed at this moment."""
 
 import platform
 import time
@@ -33,15 +33,15 @@ def describe() -> dict[str, Any]:
 
 
 def stolen_share(since: Any) -> float:
-    """The share of the processors' time since these `cpu_times` that a virtual machine's host gave to others."""
+    """Return the share of CPU time that a virtual machine's host gave to others since these `cpu_times`."""
     now = psutil.cpu_times()
     return (getattr(now, "steal", 0) - getattr(since, "steal", 0)) / (sum(now) - sum(since))
 
 
 def _peak_flops() -> float:
-    """The best float32 rate of a large square product and of the model's own two largest shapes.
+    """Return the best float32 rate of a large square matmul and of the model's two largest shapes.
 
-    On CPU both of torch's libraries are tried, since one may be twice as quick as the other.
+    On a CPU both MKL and oneDNN are tried, since one may be twice as fast as the other.
     """
     import torch
 
@@ -54,11 +54,11 @@ def _peak_flops() -> float:
         left, right, result = (
             torch.rand(*s, device=device) for s in ((rows, inner), (inner, columns), (rows, columns))
         )
-        products = [partial(torch.mm, mat2=right, out=result)]
+        matmuls = [partial(torch.mm, mat2=right, out=result)]
         if device == "cpu" and torch.backends.mkldnn.is_available():
-            products.append(PrepackedProduct(right.T))
-        for product in 8 * products:
+            matmuls.append(PrepackedProduct(right.T))
+        for matmul in 8 * matmuls:
             started = time.perf_counter()
-            product(left)[0, 0].item()  # reading it waits for a GPU
+            matmul(left)[0, 0].item()  # reading a value waits for the GPU
             best = max(best, 2 * rows * inner * columns / (time.perf_counter() - started))
     return best

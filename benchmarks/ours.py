@@ -1,4 +1,4 @@
-"""The whole product on a workload, started as users start it."""
+"""Measurements of whole verl-ext runs, started from the command line as users start them."""
 
 import json
 import shutil
@@ -20,12 +20,12 @@ _ACCURACY = "val-core/addition/acc/mean@1"
 
 
 @contextmanager
-def training(folder: Path, *settings: str, weigh: bool = False) -> Iterator[tuple[Watched, Path]]:
-    """Start a run, and yield it with its folder. It is ended with the block."""
+def training(folder: Path, *settings: str, track_memory: bool = False) -> Iterator[tuple[Watched, Path]]:
+    """Start a run, and yield it with its folder. The run is killed when the block ends."""
     run_dir = folder / "run"
     shutil.rmtree(run_dir, ignore_errors=True)
     arguments = spell([*settings, f"trainer.default_local_dir={run_dir}"])
-    with watch("recipes.dapo", arguments, folder / "log", weigh=weigh) as run:
+    with watch("recipes.dapo", arguments, folder / "log", track_memory=track_memory) as run:
         yield run, run_dir
 
 
@@ -42,6 +42,7 @@ def common() -> list[str]:
 
 
 def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict[str, Any]:
+    """Measure the first `count` steps on a workload."""
     workload = WORKLOADS[name]
     settings = [
         *common(),
@@ -54,14 +55,15 @@ def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict
         "actor.optim.lr=1e-6",
         f"algorithm.filter_groups.enable={workload.kept_one_in > 1}",
         "algorithm.filter_groups.metric=seq_reward",
-        f"trainer.total_training_steps={count + 1}",  # the run is ended before its last validation and save
+        # One more step than we wait for, so that the run is killed before its last validation and save.
+        f"trainer.total_training_steps={count + 1}",
         "trainer.profile_steps=[1]",
         "data.val_max_samples=0",
         f"reward.custom_reward_function.path={ROOT}/benchmarks/varied_reward.py",
         *([f"rollout.agent.function={ROOT}/benchmarks/waiting_tool.py:play"] if workload.turns > 1 else []),
         *changes,
     ]
-    with training(folder, *settings, weigh=True) as (run, run_dir):
+    with training(folder, *settings, track_memory=True) as (run, run_dir):
         run.until(lambda: len(rows_of(run_dir)) >= count)
         rows, learner_bytes = rows_of(run_dir)[:count], run.peak_of("ray::LearnerActor")
     return {
@@ -76,7 +78,7 @@ def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict
 
 
 def to_target(folder: Path, *changes: str) -> dict[str, Any]:
-    """Train until the held-out accuracy reaches the target. Time spent measuring that is taken off."""
+    """Train until the held-out accuracy reaches the target. The time spent on validation is subtracted."""
     settings = *common(), "trainer.runtime=local", "trainer.test_freq=1", "trainer.total_training_steps=40"
     with training(folder, *settings, *changes) as (run, run_dir):
         run.until(lambda: any(row.get(_ACCURACY, 0) >= TARGET_ACCURACY for row in rows_of(run_dir)))
@@ -91,7 +93,7 @@ def to_target(folder: Path, *changes: str) -> dict[str, Any]:
 
 
 def quick_answers(folder: Path) -> dict[str, float]:
-    """Seconds that `--help` and a config error take."""
+    """Return the seconds that `--help` and a config error take."""
     seconds = {}
     for name, argument in {"help_s": "--help", "error_s": "trainer.no_such_key=1"}.items():
         with watch("recipes.dapo", [argument], folder / "log") as command:

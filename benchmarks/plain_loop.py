@@ -11,18 +11,18 @@ Pairs = list[tuple[np.ndarray, np.ndarray]]
 """Prompts and answers."""
 
 
-def trainer(path: str, device: torch.device, tokens_a_pass: int, recomputes: bool) -> Callable[[Pairs], float]:
+def trainer(path: str, device: torch.device, tokens_per_pass: int, recomputes: bool) -> Callable[[Pairs], float]:
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device).train()
     if recomputes:
         model.gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
     def step(pairs: Pairs) -> float:
-        waiting, total = sorted(pairs, key=lambda pair: -sum(map(len, pair))), sum(len(own) for _, own in pairs)
+        waiting, total = sorted(pairs, key=lambda pair: -sum(map(len, pair))), sum(len(answer) for _, answer in pairs)
         while waiting:
-            rows = max(1, tokens_a_pass // sum(map(len, waiting[0])))
+            rows = max(1, tokens_per_pass // sum(map(len, waiting[0])))
             batch, waiting = waiting[:rows], waiting[rows:]
-            inputs = pad_sequence([torch.from_numpy(np.append(*own)) for own in batch], True).to(device)
+            inputs = pad_sequence([torch.from_numpy(np.append(*pair)) for pair in batch], True).to(device)
             trained = [torch.arange(len(prompt) + len(answer)) >= len(prompt) for prompt, answer in batch]
             with torch.autocast(device.type, torch.bfloat16):
                 logits = model(inputs[:, :-1], use_cache=False).logits

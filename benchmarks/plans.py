@@ -1,4 +1,4 @@
-"""Plans for measuring one part without a run around it."""
+"""Plans for measuring one component without a run around it."""
 
 from tests.plans import spell
 from verl_ext.config.loading import load_config

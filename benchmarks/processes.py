@@ -1,4 +1,4 @@
-"""Each measurement runs in fresh processes, while this one only waits and weighs them."""
+"""Runs each measurement in fresh processes, while this one only waits and samples their memory."""
 
 import itertools
 import json
@@ -16,10 +16,12 @@ import psutil
 from verl_ext.system.variables import QUIET_LIBRARIES
 
 ROOT = Path(__file__).parents[1]
-PATIENCE_S = 3 * 3600
+TIMEOUT_S = 3 * 3600
 
 
 class MeasurementFailed(Exception):
+    """A measurement's process failed, or took too long."""
+
     pass
 
 
@@ -36,16 +38,18 @@ def pss_bytes(processes: list[psutil.Process]) -> int:
 
 
 class Watched:
-    def __init__(self, process: subprocess.Popen, log: Path, weigh: bool) -> None:
+    """A running measurement, with its wall time and the peak memory of its process tree."""
+
+    def __init__(self, process: subprocess.Popen, log: Path, track_memory: bool) -> None:
         self.process, self.launched, self.peak_bytes = process, time.time(), 0
-        self._log, self._weigh, self._members, self._most_resident = log, weigh, list[psutil.Process](), 0
+        self._log, self._track_memory, self._members, self._max_resident = log, track_memory, list[psutil.Process](), 0
 
     @property
     def elapsed(self) -> float:
         return time.time() - self.launched
 
     def peak_of(self, title: str | None) -> int:
-        """The most that was ever resident in the process with this title, or in the first process."""
+        """Return the peak resident bytes of the process with this title, or of the root process."""
         [member, *_] = [member for member in self.family() if title is None or title in " ".join(member.cmdline())]
         status = dict(line.split(":", 1) for line in Path(f"/proc/{member.pid}/status").read_text().splitlines())
         return int(status["VmHWM"].split()[0]) * 1024
@@ -57,24 +61,24 @@ class Watched:
         return []
 
     def until(self, condition: Callable[[], object] = lambda: False) -> None:
-        """Wait for the condition, or for a good end."""
+        """Wait until the condition holds or the process exits successfully."""
         for tick in itertools.count():
             if condition():
                 return
             if self.process.poll() == 0:
                 return
-            if self.process.poll() is not None or self.elapsed > PATIENCE_S:
+            if self.process.poll() is not None or self.elapsed > TIMEOUT_S:
                 raise MeasurementFailed(f"{' '.join(self.process.args)}\n{self._log.read_text()[-3000:]}")
-            if self._weigh:
+            if self._track_memory:
                 self._members = self.family() if tick % 20 == 0 else self._members
                 self._note_peak()
             time.sleep(0.25)
 
     def _note_peak(self) -> None:
-        """Reading PSS slows the processes down, so it is read only when their cheap resident count makes a record."""
+        """Reading PSS slows the processes down, so do it only when RSS, which is cheap to read, reaches a new high."""
         resident = _total(self._members, lambda member: member.memory_info().rss)
-        if resident > 1.01 * self._most_resident:
-            self._most_resident = resident
+        if resident > 1.01 * self._max_resident:
+            self._max_resident = resident
             self.peak_bytes = max(self.peak_bytes, pss_bytes(self._members))
 
 
@@ -85,9 +89,9 @@ def watch(
     log: Path,
     python: str = sys.executable,
     env: dict[str, str] | None = None,
-    weigh: bool = False,
+    track_memory: bool = False,
 ) -> Iterator[Watched]:
-    """Run `python -m module`. With `weigh`, keep the peak of the PSS of all its processes."""
+    """Run `python -m module` for the length of the block. With `track_memory`, record its process tree's peak PSS."""
     with log.open("w") as output:
         process = subprocess.Popen(
             [python, "-m", module, *arguments],
@@ -96,12 +100,12 @@ def watch(
             stdout=output,
             stderr=subprocess.STDOUT,
         )
-    watched = Watched(process, log, weigh)
+    watched = Watched(process, log, track_memory)
     try:
         yield watched
     finally:
         family = watched.family()
-        process.kill()  # a trainer's helpers end when it does
+        process.kill()  # a trainer's child processes end with it
         process.wait()
         psutil.wait_procs(family, timeout=10)
 

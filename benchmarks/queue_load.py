@@ -28,8 +28,8 @@ COLUMNS = {
 }
 
 
-class Porter:
-    """Moves the columns that a rollout worker writes and a learner reads."""
+class StoreClient:
+    """Stands in for a worker: it only writes or reads the columns that a rollout worker and a learner would."""
 
     async def connect(self, open_store: Callable[[], EpisodeStore]) -> None:
         self._store = await asyncio.to_thread(open_store)
@@ -46,7 +46,7 @@ class Porter:
 
 
 class _Source:
-    def __init__(self, writer: Porter, store: EpisodeStore) -> None:
+    def __init__(self, writer: StoreClient, store: EpisodeStore) -> None:
         self._writer, self._tickets, self.clear = writer, itertools.count(), store.clear
 
     async def produce(self, draw: int, transcribe: bool) -> Group:
@@ -59,7 +59,7 @@ class _Source:
 async def _carry(plan: Plan, count: int) -> dict[str, Any]:
     await (runtime := RayRuntime(plan.cluster)).start()
     runtime.learners[0].kill()
-    writer, reader = (spawn(name, "Porter", Porter, {"num_cpus": 0}).call for name in ("Writer", "Reader"))
+    writer, reader = (spawn(name, "StoreClient", StoreClient, {"num_cpus": 0}).call for name in ("Writer", "Reader"))
     open_store = await runtime.store_opener()
     store = await asyncio.to_thread(open_store)
     await asyncio.gather(writer.connect(open_store), reader.connect(open_store))

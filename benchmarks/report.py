@@ -10,7 +10,7 @@ from benchmarks.workloads import TARGET_ACCURACY, WORKLOADS
 
 Results = dict[str, dict[str, Any]]
 Row = tuple[str, ...]
-_FLAT = 1.1
+_MAX_GROWTH = 1.1
 
 
 def render(results: Results) -> str:
@@ -20,9 +20,10 @@ def render(results: Results) -> str:
     peers = {name: version for result in results.values() for name, version in result.get("version", {}).items()}
     versions = machines[-1]["versions"] | peers
     peaks = sorted(machine["peak_flops"] / 1e9 for machine in machines)
+    stolen = max(machine.get("stolen", 0) for machine in machines)
     sections = [
-        f"{machines[-1]['hardware']}. Matrix products peaked at {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s "
-        f"(median {median(peaks):.0f}). The host took up to {max(own.get('stolen', 0) for own in machines):.0%} "
+        f"{machines[-1]['hardware']}. Matmuls peaked at {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s "
+        f"(median {median(peaks):.0f}). The host took up to {stolen:.0%} "
         "of a measurement's time.\n" + ", ".join(f"{name} {version}" for name, version in versions.items()) + ".",
         _table(("Measure", "verl-ext", "Peer", "Ratio", "Share of the FLOP limit"), _beside_peers(results)),
         _table(("Step", "Generation", "Update", "The rest", "Mean answer (TRL's)"), _parts(results)),
@@ -44,7 +45,9 @@ def render(results: Results) -> str:
 def modelled_tables(model: dict[str, Any]) -> list[str]:
     forms = "{billions:.1f}B on {gpus} GPUs", "{split}", "{median:,}", "{busy:.1%}", "{repeated:.1%}"
     balance = (tuple(form.format(**row) for form in forms) for row in model["balance"])
-    phases = ((f"`{name}`", *(f"{own:,.1f} s" for own in row.values())) for name, row in model["phases"].items())
+    phases = (
+        (f"`{name}`", *(f"{seconds:,.1f} s" for seconds in row.values())) for name, row in model["phases"].items()
+    )
     return [
         _table(("Modelled, not measured", "Sequence ranks", "Median answer", "Busy share", "Tokens repeated"), balance),
         _table(("Modelled, not measured", "Generation", "Old log-probs", "Update", "Weight sync"), phases),
@@ -56,8 +59,8 @@ def _table(header: Row, rows: Iterator[Row]) -> str:
     return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines]) if lines else ""
 
 
-def _later(values: list[float]) -> float:
-    """The median after the first, if there are more."""
+def _warm_median(values: list[float]) -> float:
+    """Return the median without the first value, which includes warm-up, unless that is the only one."""
     return median(values[1:] or values)
 
 
@@ -66,11 +69,11 @@ def _peak(results: Results) -> float:
 
 
 def _share(results: Results, flop: list[float], seconds: list[float]) -> str:
-    return f"{_later([work / time for work, time in zip(flop, seconds, strict=True)]) / _peak(results):.0%}"
+    return f"{_warm_median([work / time for work, time in zip(flop, seconds, strict=True)]) / _peak(results):.0%}"
 
 
 def _against(label: str, ours: float, peer: str, theirs: float | None, unit: str, share: str = "") -> Row:
-    """The ratio is above 1 where we are ahead."""
+    """Return a row that compares us with a peer. The ratio is above 1 where we are ahead."""
     if not theirs:
         return label, f"{ours:.1f} {unit}", "not measured", "", share
     ratio = ours / theirs if unit.endswith("/s") else theirs / ours
@@ -86,17 +89,17 @@ def _beside_peers(results: Results) -> Iterator[Row]:
             flop = [a + b for a, b in zip(run["generation_flop"], run["update_flop"], strict=True)]
             groups = workload.prompts // workload.kept_one_in if workload.kept_one_in > 1 else 1
             label = f"{workload.title}: {'a trained group' if groups > 1 else 'a step'}"
-            peers = {f"trl.{name}": "TRL"} | {f"trl.{name}.onednn": "TRL with our products"}
+            peers = {f"trl.{name}": "TRL"} | {f"trl.{name}.onednn": "TRL with our matmuls"}
             for key in [key for key in peers if key in results] or [f"trl.{name}"]:
-                theirs = figure(key, lambda result: _later(result["step_s"]))
+                theirs = figure(key, lambda result: _warm_median(result["step_s"]))
                 share = _share(results, flop, run["step_s"])
                 yield _against(
-                    label, _later(run["step_s"]) / groups, peers[key], theirs and theirs / groups, "s", share
+                    label, _warm_median(run["step_s"]) / groups, peers[key], theirs and theirs / groups, "s", share
                 )
     if run := results.get("ours.generation"):
-        theirs = figure("vllm.generation", lambda result: _later(result["tokens_per_s"]))
-        share = f"{_later(run['flop_per_s']) / _peak(results):.0%}"
-        yield _against("Generation alone", _later(run["tokens_per_s"]), "vLLM", theirs, "tokens/s", share)
+        theirs = figure("vllm.generation", lambda result: _warm_median(result["tokens_per_s"]))
+        share = f"{_warm_median(run['flop_per_s']) / _peak(results):.0%}"
+        yield _against("Generation alone", _warm_median(run["tokens_per_s"]), "vLLM", theirs, "tokens/s", share)
     ours, trl = (
         [r["seconds"] for n, r in results.items() if n.startswith(f"{side}.target")] for side in ("ours", "trl")
     )
@@ -125,57 +128,65 @@ def _tail(results: Results) -> Iterator[Row]:
             yield label, str(run[name]["passes"]), f"{run[name]['seconds']:.1f} s"
 
 
-def _under(label: str, value: float, limit: float, form: str) -> Row:
+def _limit_row(label: str, value: float, limit: float, form: str) -> Row:
     return label, form.format(value), form.format(limit), "yes" if value <= limit else "**no**"
 
 
 def _checks(results: Results) -> Iterator[Row]:
     with suppress(KeyError):
         small, large = results["ours.batch.8"], results["ours.batch.80"]
-        yield _under("Ten times the batch: time", _later(large["step_s"]) / _later(small["step_s"]), 11, "{:.1f}×")
+        yield _limit_row(
+            "Ten times the batch: time", _warm_median(large["step_s"]) / _warm_median(small["step_s"]), 11, "{:.1f}×"
+        )
         growth = large["learner_bytes"] / small["learner_bytes"]
-        yield _under("Ten times the batch: the learner's memory", growth, _FLAT, "{:.2f}×")
+        yield _limit_row("Ten times the batch: the learner's memory", growth, _MAX_GROWTH, "{:.2f}×")
         growth = large["learner_bytes"] / results["ours.batch.24"]["learner_bytes"]
-        yield _under("From three to ten times the batch: the learner's memory", growth, _FLAT, "{:.2f}×")
+        yield _limit_row("From three to ten times the batch: the learner's memory", growth, _MAX_GROWTH, "{:.2f}×")
     with suppress(KeyError):
         packed, plain = results["ours.4096.packed"], results["ours.4096.plain"]
         label = "4,096-token answers, packed against plain"
-        yield _under(f"{label}: time", _later(packed["step_s"]) / _later(plain["step_s"]), 1, "{:.2f}×")
-        yield _under(f"{label}: memory", packed["bytes"] / plain["bytes"], 1, "{:.2f}×")
+        yield _limit_row(f"{label}: time", _warm_median(packed["step_s"]) / _warm_median(plain["step_s"]), 1, "{:.2f}×")
+        yield _limit_row(f"{label}: memory", packed["bytes"] / plain["bytes"], 1, "{:.2f}×")
     with suppress(KeyError):
         seconds, resident = results["ours.queue"]["batch_s"], results["ours.queue"]["driver_bytes"]
-        yield _under("512 × 16 × 2,048 tokens through buffer and queue, slowest batch", max(seconds), 15, "{:.1f} s")
-        yield _under(f"The driver's memory after {len(seconds)} such", resident[-1] / resident[0], _FLAT, "{:.2f}×")
+        yield _limit_row(
+            "512 × 16 × 2,048 tokens through buffer and queue, slowest batch", max(seconds), 15, "{:.1f} s"
+        )
+        yield _limit_row(
+            f"The driver's memory after {len(seconds)} such", resident[-1] / resident[0], _MAX_GROWTH, "{:.2f}×"
+        )
     with suppress(KeyError):
         gigabytes = results["ours.million_rows"]["driver_bytes"] / 1e9
-        yield _under("A million rows of parquet: the driver's peak memory", gigabytes, 1, "{:.2f} GB")
+        yield _limit_row("A million rows of parquet: the driver's peak memory", gigabytes, 1, "{:.2f} GB")
     with suppress(KeyError):
         rows = results["ours.sampling"]["rows"]
-        yield _under("Simulated sampling: worst time against rounds", max(r["worst_time"] for r in rows), 1, "{:.2f}×")
+        yield _limit_row(
+            "Simulated sampling: worst time against rounds", max(r["worst_time"] for r in rows), 1, "{:.2f}×"
+        )
         wasted = max(row["worst_waste"] for row in rows if row["slots"] == "scarce")
-        yield _under("Simulated sampling: most tokens past the cursor, scarce slots", wasted, 0.1, "{:.1%}")
+        yield _limit_row("Simulated sampling: most tokens past the cursor, scarce slots", wasted, 0.1, "{:.1%}")
     for name, run in results.items():
         if name.startswith("ours.counts."):
             label, exact = f"Real sampling, keep rate {name.rpartition('.')[2]}%", run["examined"] == run["expected"]
             yield f"{label}: prompts examined", str(run["examined"]), str(run["expected"]), "yes" if exact else "**no**"
-            yield _under(f"{label}: tokens past the cursor", run["wasted"] / run["generated"], 0.1, "{:.1%}")
+            yield _limit_row(f"{label}: tokens past the cursor", run["wasted"] / run["generated"], 0.1, "{:.1%}")
 
 
 def _parts(results: Results) -> Iterator[Row]:
     for name, workload in WORKLOADS.items():
         if run := results.get(f"ours.{name}"):
             parts = [
-                f"{_later(run[f'{part}_s']):.1f} s ({_share(results, run[f'{part}_flop'], run[f'{part}_s'])})"
+                f"{_warm_median(run[f'{part}_s']):.1f} s ({_share(results, run[f'{part}_flop'], run[f'{part}_s'])})"
                 for part in ("generation", "update")
             ]
             rest = [s - a - b for s, a, b in zip(run["step_s"], run["generation_s"], run["update_s"], strict=True)]
             peer = results.get(f"trl.{name}")
-            theirs = f" ({_later(peer['response_length']):.0f})" if peer else ""
+            theirs = f" ({_warm_median(peer['response_length']):.0f})" if peer else ""
             yield (
                 workload.title,
                 *parts,
-                f"{_later(rest):.1f} s",
-                f"{_later(run['response_length']):.0f} tokens{theirs}",
+                f"{_warm_median(rest):.1f} s",
+                f"{_warm_median(run['response_length']):.0f} tokens{theirs}",
             )
 
 

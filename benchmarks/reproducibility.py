@@ -23,6 +23,8 @@ KILLS = 20
 
 
 class Runs:
+    """Starts runs of one tiny model in one folder, and compares them."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.model = folder, save_tiny(folder / "model")
 
@@ -90,7 +92,7 @@ LONG = f"trainer.total_training_steps={5 * KILLS // 2}", "trainer.max_actor_ckpt
 
 
 def killed_again_and_again(runs: Runs, name: str) -> Path:
-    """Every other kill waits for a save to be under way."""
+    """Kill a run many times, every other time during a save, and then let it finish."""
     folder, moments = runs.folder / name, random.Random(name)
     for kill in range(KILLS // 2):
         saved = max(checkpoints(folder), default=0)
@@ -124,7 +126,7 @@ def node(runs: Runs) -> None:
         env = ONE_THREAD | {"RAY_ADDRESS": address, "TASK_JITTER_S": "0.05"}
         with Command(runs.settings(folder.name, *settings), runs.folder / "node_lost.log", env=env) as job:
             job.until(lambda: steps_done(folder) >= 3)
-            cluster.survey()  # so that the node's workers are ended later, should any outlive it
+            cluster.survey()  # note the node's workers, to end them later if any outlives it
             cluster.process.send_signal(signal.SIGUSR1)
             [restart, *_] = [line for line in job.finish().splitlines() if "Restarting the workers" in line]
     runs.expect(f"after the loss of a node ({restart})", whole, folder)

@@ -1,7 +1,7 @@
-"""The real admission code on a simulated clock, beside whole rounds of three batches on the same draws.
+"""The real admission code on a simulated clock, compared with sampling in whole rounds of three batches.
 
 An engine slot writes one token a tick. Waiting answers take free slots in draw order. Lengths are log-normal, with a
-part shared by a group's answers, and cut at the paper's limit.
+factor shared by a group's answers, and cut at the paper's limit.
 """
 
 import heapq
@@ -19,6 +19,8 @@ SLOTS = {"scarce": 1024, "ample": 1 << 17}
 
 @dataclass
 class Draws:
+    """Made-up draws: the lengths of their answers, and whether each group passes the filter."""
+
     lengths: np.ndarray
     passes: np.ndarray
 
@@ -30,6 +32,8 @@ class Draws:
 
 
 class Engine:
+    """A simulated engine with a fixed number of slots."""
+
     def __init__(self, draws: Draws, slots: int) -> None:
         self._draws, self._slots, self.now = draws, slots, 0
         self._waiting: deque[tuple[int, int]] = deque()
@@ -79,6 +83,7 @@ def streaming(admission: Admission, draws: Draws, slots: int) -> tuple[int, int,
 
 
 def rounds(first: int, draws: Draws, slots: int) -> int:
+    """Collect one batch in whole rounds, as verl does. Return the ticks."""
     engine, kept = Engine(draws, slots), 0
     while kept < BATCH:
         engine.submit(range(first, first := first + 3 * BATCH))

@@ -16,11 +16,11 @@ from verl_ext.system.machine import gpu_count, local_threads
 
 SEEDS = 0, 1, 2
 KEEP_RATES = 20, 60, 90
-# The quickest to the target of those tried: 2 to 8 prompts a step, rates of 2e-5 to 1e-4, with and without the filter.
+# The fastest to the target of those tried: 2 to 8 prompts a step, rates of 2e-5 to 1e-4, with and without the filter.
 OUR_BEST_START = "data.train_batch_size=4", "actor.optim.lr=2e-5", "algorithm.filter_groups.enable=false"
 VLLM_ON_CPU = {"kv_cache_memory_bytes": 2**31, "block_size": 32, "enforce_eager": True}
 QUICK = "ours.short", "ours.generation", "ours.commands"
-# Ours, then TRL's. Its long steps take minutes each, and vary little since it pads every answer to the longest.
+# The steps to measure, ours and TRL's. TRL's long steps take minutes, and vary little because it pads every answer.
 STEPS = {"short": (6, 3), "long_answers": (3, 2), "dapo_shape": (3, 1), "episodes": (3, 1), "long_prompts": (3, 2)}
 CONTINUOUS = {
     "use_transformers_continuous_batching": True,
@@ -31,13 +31,13 @@ Measurements = dict[str, Callable[[], Result]]
 
 
 class Suite:
-    """Each of our measurements is followed by its peer's, so that both meet the machine in the same mood."""
+    """The sets of measurements. Each of ours is followed by its peer's, so that both see the same machine load."""
 
     def __init__(self, folder: Path, gsm8k: str) -> None:
         self._folder, self._gsm8k = folder, gsm8k
-        own = process_variables("cpu", deterministic=False, trains=False, contended=False)
-        self._for_trl = {name: value for name, value in own.items() if name.startswith(("MALLOC", "GLIBC"))}
-        """The allocator's settings that our workers have."""
+        variables = process_variables("cpu", deterministic=False, trains=False, contended=False)
+        self._for_trl = {name: value for name, value in variables.items() if name.startswith(("MALLOC", "GLIBC"))}
+        """TRL gets the same allocator settings as our workers."""
 
     def speed(self) -> Measurements:
         folder, chosen = self._folder, self._steps("short")
@@ -90,7 +90,7 @@ class Suite:
 
     def _trl_steps(self, name: str, *options: Any) -> Result:
         arguments = name, self._data(name), STEPS[name][1], *options
-        return call("trl_peer.steps", self._folder, *arguments, weigh=True, env=self._for_trl)
+        return call("trl_peer.steps", self._folder, *arguments, track_memory=True, env=self._for_trl)
 
     def _as_a_worker(self, function: str, *arguments: Any) -> Result:
         return call(

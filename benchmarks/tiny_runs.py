@@ -23,7 +23,7 @@ def save_model(folder: str) -> dict[str, Any]:
 
 
 def one_step(folder: Path, repeats: int) -> dict[str, list[float]]:
-    """Seconds from launch to exit, with a validation, a checkpoint and an export; and of the imports alone."""
+    """Time a one-step run from launch to exit, with a validation, a checkpoint and an export. Time the imports too."""
     call("tiny_runs.save_model", folder, str(folder))
     settings = "experiment=quickstart", f"model.path={folder}/tiny", "data.max_prompt_length=128", "trainer.device=cpu"
     settings += "trainer.total_training_steps=1", "trainer.val_before_train=false", "data.val_max_samples=8"
@@ -33,8 +33,8 @@ def one_step(folder: Path, repeats: int) -> dict[str, list[float]]:
         subprocess.run([sys.executable, "-c", IMPORTS], check=True)
         seconds["imports"].append(time.time() - started)
         for runtime in ("ray", "local"):
-            own = f"trainer.runtime={runtime}", "algorithm.filter_groups.enable=false"
-            with training(folder, *settings, *own) as (run, _):
+            variant = f"trainer.runtime={runtime}", "algorithm.filter_groups.enable=false"
+            with training(folder, *settings, *variant) as (run, _):
                 run.until()
                 seconds[runtime].append(run.elapsed)
     return seconds
@@ -70,7 +70,8 @@ def _settings(folder: Path, data: str) -> list[str]:
         f"rollout.n={SIBLINGS}",
         "actor.optim.lr=1e-6",
         f"reward.custom_reward_function.path={Path(__file__).with_name('keep_rate_reward.py')}",
-        "reward.reward_kwargs.overlong_buffer_cfg.enable=false",  # it would vary within the other groups too
+        # The overlong penalty would make the other groups vary too.
+        "reward.reward_kwargs.overlong_buffer_cfg.enable=false",
         "algorithm.filter_groups.metric=seq_reward",
         "trainer.val_before_train=false",
         "trainer.device=cpu",
@@ -79,7 +80,9 @@ def _settings(folder: Path, data: str) -> list[str]:
 
 
 def sampling_counts(folder: Path, keep_rate: float) -> dict[str, Any]:
-    """An eighth of the batch fits the engine, as in the simulation with scarce slots."""
+    """Count a real run's examined prompts and wasted tokens. The engine has few slots, as in
+    the "scarce" simulation.
+    """
     settings = f"data.train_batch_size={BATCH}", f"rollout.max_num_seqs={SLOTS}", "data.shuffle=false"
     settings += "data.val_split=0", f"+reward.custom_reward_function.reward_kwargs.keep_rate={keep_rate}"
     with training(folder, *_settings(folder, "few"), *settings) as (run, run_dir):

@@ -24,7 +24,7 @@ from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS, to
 from verl_ext.kernels.cpu import products
 from verl_ext.rewards.builtin import addition
 
-# Sequences in a micro-batch on CPU: about 1,000 tokens. Larger ones were no quicker, and took more memory.
+# Sequences per micro-batch on a CPU, about 1,000 tokens. Larger ones were no faster, and took more memory.
 MICRO_BATCH = {"short": 16, "long_answers": 4, "dapo_shape": 2, "episodes": 4, "long_prompts": 1}
 _TOOL_TURN = "<|im_end|>\n<|im_start|>tool\n{}<|im_end|>\n<|im_start|>assistant\n"
 
@@ -51,9 +51,9 @@ def _trainer(
         tokenizer = trainer.processing_class
         return [
             score(
-                tokenizer.decode(ids, skip_special_tokens=True), own["ground_truth"], ids[-1] != tokenizer.eos_token_id
+                tokenizer.decode(ids, skip_special_tokens=True), row["ground_truth"], ids[-1] != tokenizer.eos_token_id
             )
-            for ids, own in zip(completion_ids, reward_model, strict=True)
+            for ids, row in zip(completion_ids, reward_model, strict=True)
         ]
 
     answers = prompts * SIBLINGS
@@ -89,8 +89,8 @@ def _logged(trainer: GRPOTrainer, name: str) -> list[float]:
     return [row[name] for row in trainer.state.log_history if name in row]
 
 
-def _play_episodes(prompts: list, trainer: GRPOTrainer) -> dict[str, Any]:
-    """What TRL's tool loop does, which cannot take this model's template: one `generate` for each turn of all."""
+def _run_episodes(prompts: list, trainer: GRPOTrainer) -> dict[str, Any]:
+    """Do what TRL's tool loop does, which cannot use this model's template: one batched `generate` for each turn."""
 
     async def call_all(texts: list[str]) -> list[str]:
         return await asyncio.gather(*map(waiting_tool.tool, texts))
@@ -99,17 +99,17 @@ def _play_episodes(prompts: list, trainer: GRPOTrainer) -> dict[str, Any]:
     prompt_ids = [token_ids(tokenizer, prompt) for prompt in prompts]
     episodes, masks = [list[int]() for _ in prompts], [list[int]() for _ in prompts]
     for turn in range(1, waiting_tool.TURNS + 1):
-        contexts = {"input_ids": [prompt + own for prompt, own in zip(prompt_ids, episodes, strict=True)]}
+        contexts = {"input_ids": [prompt + episode for prompt, episode in zip(prompt_ids, episodes, strict=True)]}
         inputs = tokenizer.pad(contexts, padding_side="left", return_tensors="pt").to(trainer.model.device)
         sampled = trainer.model.generate(
             **inputs, generation_config=trainer.generation_config, max_new_tokens=waiting_tool.TURN_TOKENS
         )[:, inputs["input_ids"].shape[1] :].tolist()
-        sampled = [own[: own.index(end) + 1] if end in own else own for own in sampled]
+        sampled = [tokens[: tokens.index(end) + 1] if end in tokens else tokens for tokens in sampled]
         results = asyncio.run(call_all(tokenizer.batch_decode(sampled))) if turn < waiting_tool.TURNS else None
-        for index, own in enumerate(sampled):
-            shown = tokenizer.encode(_TOOL_TURN.format(results[index]))[own[-1] == end :] if results else []
-            episodes[index] += own + shown
-            masks[index] += [1] * len(own) + [0] * len(shown)
+        for index, tokens in enumerate(sampled):
+            shown = tokenizer.encode(_TOOL_TURN.format(results[index]))[tokens[-1] == end :] if results else []
+            episodes[index] += tokens + shown
+            masks[index] += [1] * len(tokens) + [0] * len(shown)
     return {"prompt_ids": prompt_ids, "completion_ids": episodes, "logprobs": None, "env_mask": masks}
 
 
@@ -122,18 +122,18 @@ def steps(name: str, data: str, count: int, settings: dict[str, Any], onednn: bo
         lambda text, truth, _: compute_score(text, truth),
         {"max_steps": count, "learning_rate": 1e-6, "max_completion_length": workload.response_limit} | settings,
         callbacks=[callback],
-        rollout_func=_play_episodes if workload.turns > 1 else None,
+        rollout_func=_run_episodes if workload.turns > 1 else None,
     )
     for layer in trainer.model.modules() if onednn else ():
         if type(layer) is torch.nn.Linear:
-            layer.forward = partial(_QuickLinear.apply, layer.weight)
+            layer.forward = partial(_OneDnnLinear.apply, layer.weight)
     trainer.train()
     lengths = _logged(trainer, "completions/mean_length")
     return {"step_s": callback.seconds, "response_length": lengths, "version": {"trl": metadata.version("trl")}}
 
 
-class _QuickLinear(torch.autograd.Function):
-    """Our learner's products. With them, TRL is not held back where MKL is slow, as on AMD's processors."""
+class _OneDnnLinear(torch.autograd.Function):
+    """A linear layer on our learner's matmuls, so that TRL is not held back where MKL is slow, as on AMD processors."""
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
@@ -166,7 +166,7 @@ def to_target(data: str, prompts: int, settings: dict[str, Any]) -> dict[str, An
 
 
 def learn(data: str, held_out_data: str, seed: int) -> dict[str, Any]:
-    """The clock stops while the held-out accuracy is measured."""
+    """Record a learning curve. The clock stops while the held-out accuracy is measured."""
 
     def score(text: str, truth: str, _: bool) -> float:
         return task.compute_score(text, truth)

@@ -1,4 +1,6 @@
-"""`.venv-vllm/bin/python -m benchmarks.vllm_front_end`: a rollout worker's processor time for each token of vLLM's.
+"""The CPU time that a rollout worker spends on each token that vLLM generates.
+
+    .venv-vllm/bin/python -m benchmarks.vllm_front_end
 
 The engine core is another process, so the model's own work does not count.
 """
@@ -15,7 +17,7 @@ from verl_ext.engines.vllm.engine import VllmEngine
 ANSWERS, TOKENS = 256, 500
 
 
-async def microseconds_a_token(model: str) -> list[float]:
+async def microseconds_per_token(model: str) -> list[float]:
     chosen = "rollout.name=vllm", f"rollout.max_num_seqs={ANSWERS}", f"data.max_response_length={TOKENS}"
     engine, rounds = await VllmEngine.start(tiny_plan(model, *chosen).engine, threads=1), []
     try:
@@ -31,4 +33,6 @@ async def microseconds_a_token(model: str) -> list[float]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        print(*(f"{own:.1f} µs a token" for own in asyncio.run(microseconds_a_token(save_tiny(folder)))), sep="\n")
+        print(
+            *(f"{micros:.1f} µs a token" for micros in asyncio.run(microseconds_per_token(save_tiny(folder)))), sep="\n"
+        )

@@ -17,6 +17,8 @@ _ROWS = 64
 
 @dataclass(frozen=True)
 class Workload:
+    """One benchmark's batch size and lengths."""
+
     name: str
     prompts: int
     prompt_limit: int
@@ -24,7 +26,7 @@ class Workload:
     title: str
     turns: int = 1
     kept_one_in: int = 1
-    """Only so many prompts' rewards vary within their group."""
+    """Only one in this many prompts has rewards that vary within its group, and so passes the filter."""
 
 
 WORKLOADS = {
@@ -71,7 +73,7 @@ def write_data(workload: Workload, gsm8k: str, folder: Path) -> Path:
 
 
 def _long_prompts(problems: list[dict]) -> list[str]:
-    """Worked examples and then a question. No two prompts share more than the chat template's opening."""
+    """Build prompts of worked examples and a question. No two share more than the chat template's opening."""
     from transformers import AutoTokenizer
 
     tokenizer, prompts = AutoTokenizer.from_pretrained(MODEL), []

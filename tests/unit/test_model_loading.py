@@ -112,7 +112,8 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 )
 def test_rope_overrides_reach_the_model_and_vllm(model_folder, overrides, expected):
     plain, changed = (
-        load_causal_lm(tiny_plan(model_folder()).model.replace(override_config=applied), "auto") for applied in ({}, overrides)
+        load_causal_lm(tiny_plan(model_folder()).model.replace(override_config=applied), "auto")
+        for applied in ({}, overrides)
     )
     assert expected.items() <= changed.config.rope_parameters.items()
     tokens = torch.arange(4, 40)[None]

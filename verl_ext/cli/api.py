@@ -1,4 +1,8 @@
-"""The commands for Python, where data and functions may be objects. In the config, a name stands for each."""
+"""The implementation of `verl_ext.train` and `verl_ext.evaluate`.
+
+From Python, data and functions may be given as objects. A config can hold only plain values, so each object gets a
+placeholder name there, and travels beside the config in a dict.
+"""
 
 import inspect
 import os
@@ -27,7 +31,8 @@ def train(given: "Given", config_name: str, data: Any, val_data: Any, on_step: A
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is of the type {type(on_step).__name__}. Give a function that takes the metrics.")
     if data is not None:
-        if "data.val_files" not in override_keys(given.overrides):  # a preset's would belong to other data
+        # The preset's validation files belong to the preset's data, so drop them.
+        if "data.val_files" not in override_keys(given.overrides):
             given.overrides.append({"data.val_files": []})
         given.overrides.append({"data.train_files": given.rows("data", data)})
     if val_data is not None:
@@ -35,7 +40,7 @@ def train(given: "Given", config_name: str, data: Any, val_data: Any, on_step: A
 
     def wants_to_end(metrics: dict[str, Any]) -> bool:
         answer = on_step(dict(metrics)) if on_step else None
-        return answer is True or answer is np.True_  # not whatever a plotting call happens to return
+        return answer is True or answer is np.True_  # only True counts, not whatever a plotting call happens to return
 
     return training.train(*load_config(given.overrides, config_name), given.objects, wants_to_end)
 
@@ -52,10 +57,12 @@ def evaluate(model: Any, given: "Given", data: Any, k: Any, save: Any) -> dict[s
     files = [] if data is None else given.rows("data", data)
     config = evaluation_config(os.fspath(model), files, given.overrides, k, given.has_reward)
     summary = evaluation.evaluate(config, given.objects, Path(save) if save else None)
-    return {source: asdict(own) for source, own in summary.items()}
+    return {source: asdict(result) for source, result in summary.items()}
 
 
 class Given:
+    """The arguments of a Python call, converted into config `overrides` and the `objects` that those name."""
+
     def __init__(self, overrides: tuple[Any, ...], reward: Any, tools: Any, environment: Any) -> None:
         self.objects: dict[str, Any] = {}
         self.overrides: list[Override] = [*map(self._override, overrides)]
@@ -75,6 +82,7 @@ class Given:
             self.overrides.append(self._override({AGENT: keys}))
 
     def rows(self, name: str, rows: Any) -> list[str]:
+        """Return the config's file list for data that was given as paths or as an object."""
         from verl_ext.data.readers.objects import read_object
 
         paths = rows if isinstance(rows, list | tuple) else [rows]
@@ -84,6 +92,7 @@ class Given:
         return [OBJECT + name]
 
     def _override(self, override: Any) -> Override:
+        """Check one override, and replace the functions in it with placeholder names."""
         if isinstance(override, str):
             return override
         if not isinstance(override, Mapping):
@@ -94,11 +103,12 @@ class Given:
             if callable(value):
                 key = f"{key}.path" if key.startswith(_NAMED_BY_PATH) and not key.endswith(".path") else key
                 self.objects[OBJECT + key], value = value, OBJECT + key
-            values[key] = _plain(key, value)
+            values[key] = _config_value(key, value)
         return values
 
 
 def _reward_keys(reward: Any) -> dict[str, Callable[..., Any]]:
+    """Return the config keys for the `reward` argument: one function, a list of them, or a mapping by name."""
     if callable(reward):
         return {"reward.custom_reward_function": reward}
     if isinstance(reward, list | tuple):
@@ -116,14 +126,15 @@ def _reward_keys(reward: Any) -> dict[str, Callable[..., Any]]:
     return {f"reward.functions.{name}": function for name, function in reward.items()}
 
 
-def _plain(key: str, value: Any) -> Any:
+def _config_value(key: str, value: Any) -> Any:
+    """Convert a Python value into one that a config can hold."""
     if isinstance(value, list | tuple | range):
-        return [_plain(key, item) for item in value]
+        return [_config_value(key, item) for item in value]
     if isinstance(value, Mapping):
-        return {name: _plain(key, item) for name, item in value.items()}
+        return {name: _config_value(key, item) for name, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # NumPy's numbers; dates
+    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # NumPy's values, and dates
         return value.tolist() if hasattr(value, "tolist") else value.isoformat()
     if value is None or isinstance(value, str | int | float):
         return value

@@ -1,4 +1,4 @@
-"""Rehearsing a run on this hardware, with a report that can go into a bug report."""
+"""The `doctor` command: preflight checks of a run on this hardware, and a report to attach to a bug report."""
 
 import platform
 import traceback
@@ -24,10 +24,11 @@ from verl_ext.run.stop import StopRequest, run_until_stopped
 from verl_ext.runtime.base import Runtime
 from verl_ext.system.machine import ask_gpus
 
-if TYPE_CHECKING:  # slow imports wait until the config is known to be good
+if TYPE_CHECKING:  # slow imports are put off until the config is known to be valid
     from verl_ext.run.assembly import Run
 
-# The learner computes the untruncated distribution. And nothing may keep the made-up batch from moving the weights.
+# Settings that the checks need. Sampling is untruncated, so that the engine's and the learner's log-probs can be
+# compared, and nothing may keep the made-up batch from changing the weights.
 _SETTINGS = {
     f"{ARR}.rollout": {"top_p": 1, "top_k": -1},
     f"{ARR}.actor.optim": {"lr_warmup_steps": 0, "lr_warmup_steps_ratio": 0},
@@ -41,8 +42,10 @@ _PACKAGES = {"verl-ext", "torch", "triton", "transformers", "peft", "ray", "Tran
 
 
 def doctor(overrides: list[str], config_name: str) -> int:
+    """Run the checks and write the report. Return the exit status."""
     given, stand_ins = override_keys(overrides), dict[str, Any]()
-    if not given & {"experiment", "data", "data.train_files"}:  # there is no run to rehearse, only its parts to try
+    # No run was named, so check the workers on the built-in task.
+    if not given & {"experiment", "data", "data.train_files"}:
         stand_ins = {"data.train_files": "builtin://addition/train", "data.val_split": 0}
         stand_ins |= {} if "data.max_response_length" in given else {"data.max_response_length": 16}
     config, _ = load_config([*overrides, stand_ins | _SETTINGS], config_name)
@@ -53,7 +56,7 @@ def doctor(overrides: list[str], config_name: str) -> int:
         sections = {"Machine": _machine(), "Settings": _changed_settings(plan.tracking.config)}
         sections["Plan"] = [describe_plan(plan, len(run.data.train), len(run.data.validation or ()), run.sizes)]
         try:
-            return 0 if _rehearse(run, start_runtime(), lines) else 1
+            return 0 if _run_checks(run, start_runtime(), lines) else 1
         except BaseException:
             lines.append(traceback.format_exc())
             raise
@@ -62,8 +65,9 @@ def doctor(overrides: list[str], config_name: str) -> int:
             print(f"Report: {report}", flush=True)
 
 
-def _rehearse(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]) -> bool:
-    from verl_ext.run.rehearsal import Check, Rehearsal, with_short_answers
+def _run_checks(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]) -> bool:
+    """Start the workers and run the checks. Print each result and add it to `lines`. Return whether all passed."""
+    from verl_ext.run.preflight import Check, Preflight, with_short_answers
     from verl_ext.run.supervisor import Supervisor
     from verl_ext.runtime.workers import Workers
 
@@ -77,7 +81,7 @@ def _rehearse(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]) 
 
     async def show_all(workers: Workers) -> None:
         scratch, estimate = names.partial(plan.run_dir / "doctor"), memory.learner_state + memory.activations
-        async for check in Rehearsal(
+        async for check in Preflight(
             workers, plan.learner, rollout, plan.shares_gpus, tasks, scratch, estimate
         ).checks():
             show(check)
@@ -99,7 +103,7 @@ def _rehearse(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]) 
 
 
 def _machine() -> list[str]:
-    versions = {f"{own.name} {own.version}" for own in distributions() if own.name in _PACKAGES}
+    versions = {f"{package.name} {package.version}" for package in distributions() if package.name in _PACKAGES}
     return [
         f"{platform.platform()}, Python {platform.python_version()}",
         ", ".join(sorted(versions)),
@@ -108,7 +112,7 @@ def _machine() -> list[str]:
 
 
 def _changed_settings(shown: dict[str, Any]) -> list[str]:
-    """Of those that loggers get, so without the places for access tokens."""
+    """Return the settings that differ from the defaults. `shown` is what loggers get, which has no access tokens."""
     defaults = settings_of(Config())
     return [f"{key}={value}" for key, value in shown.items() if value != defaults.get(key)]
 

@@ -1,4 +1,4 @@
-"""The `eval` command, and the config with which a model is scored."""
+"""The `eval` command, and the config with which it scores a model."""
 
 import json
 import re
@@ -22,8 +22,9 @@ from verl_ext.run import evaluation
 from verl_ext.tracking.validation import format_summary
 
 _MODEL_FILES = ("config.json", "adapter_config.json", names.MANIFEST, names.IDENTITY)
-_PLAIN = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer_cfg.enable=false"]
-_ONE_WORKER_HERE = {
+_DEFAULTS = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer_cfg.enable=false"]
+"""The defaults for a model that has neither a run's config nor a preset."""
+_LOCAL_WORKER = {
     "trainer": {"runtime": "local", "nnodes": 1, "n_gpus_per_node": None, "num_learners": None, "dry_run": False},
     "trainer.record_episodes": False,
     "trainer.resume_from_path": None,
@@ -41,6 +42,7 @@ _ONE_WORKER_HERE = {
     "trainer.early_stop_patience": None,
     "data.source_weights": None,
 }
+"""Overrides that turn a training config into one for a single local rollout worker."""
 
 
 def evaluate(
@@ -49,15 +51,19 @@ def evaluate(
     model, files, overrides = sort_arguments([model, *arguments])
     model = str(best_of(Path(model))) if best else model
     summary = evaluation.evaluate(evaluation_config(model, files, overrides, k), save=save)
-    print(json.dumps({source: asdict(own) for source, own in summary.items()}) if as_json else format_summary(summary))
+    print(
+        json.dumps({source: asdict(result) for source, result in summary.items()})
+        if as_json
+        else format_summary(summary)
+    )
 
 
 def sort_arguments(arguments: list[str]) -> tuple[str, list[str], list[str]]:
-    """The model, the data files and the overrides, in whatever order they came."""
+    """Split the arguments, which may come in any order, into the model, the data files and the overrides."""
     overrides = [argument for argument in arguments if re.match(r"[+\w.]+=", argument) and not Path(argument).exists()]
     files = [argument for argument in arguments if argument not in overrides]
     models = [name for name in files if not (Path(name).is_file() or re.search(r"\*|://", name))]
-    folders = [name for name in models if any(Path(name, own).exists() for own in _MODEL_FILES)]
+    folders = [name for name in models if any(Path(name, file).exists() for file in _MODEL_FILES)]
     if not models:
         raise UserError("Name the model to score: a hub name, a model folder, a checkpoint or a run.")
     files.remove(model := (folders or [name for name in models if not Path(name).exists()] or models)[0])
@@ -65,22 +71,24 @@ def sort_arguments(arguments: list[str]) -> tuple[str, list[str], list[str]]:
 
 
 def evaluation_config(
-    model: str, files: list[str], overrides: Sequence[Override], k: int | None, own_reward: bool = False
+    model: str, files: list[str], overrides: Sequence[Override], k: int | None, replaces_reward: bool = False
 ) -> Config:
-    """A model that lies in a run folder is scored with that run's settings, unless a preset is named."""
+    """Return the config for scoring a model. One in a run folder gets that run's settings, unless a preset is named."""
     source, has_preset = Path(model), bool(override_keys(overrides) & set(GROUPS))
     folders = [source, *source.absolute().parents[:3]] if source.exists() else []
-    run = next((own for own in folders if (own / names.CONFIG).exists() and (own / names.IDENTITY).exists()), None)
+    run = next(
+        (folder for folder in folders if (folder / names.CONFIG).exists() and (folder / names.IDENTITY).exists()), None
+    )
     run = None if has_preset else run
     if run:
         tree = yaml.safe_load((run / names.CONFIG).read_text())
-        if own_reward:
+        if replaces_reward:
             tree["reward"] |= {"custom_reward_function": {}, "functions": {}, "reward_model": {}}
         for override in overrides:
             tree = with_values(tree, _parsed(override) if isinstance(override, str) else override)
     else:
-        tree = compose_settings(overrides if has_preset else [*_PLAIN, *overrides], "dapo")
-    fixed: dict[str, Any] = _ONE_WORKER_HERE | {f"{ARR}.model.path": model}
+        tree = compose_settings(overrides if has_preset else [*_DEFAULTS, *overrides], "dapo")
+    fixed: dict[str, Any] = _LOCAL_WORKER | {f"{ARR}.model.path": model}
     if files:
         fixed["data"] = {"train_files": files, "val_files": files, "val_max_samples": -1}
     if k is not None:

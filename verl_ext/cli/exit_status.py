@@ -1,4 +1,4 @@
-"""The frame around every command: plain logging, and an exit status for each way of ending."""
+"""What wraps every command: plain log output, and an exit status for each way in which it can end."""
 
 import gc
 import logging
@@ -15,13 +15,15 @@ logger = logging.getLogger("verl_ext")
 
 
 class PlainFormatter(logging.Formatter):
+    """Prints only the message, with control characters escaped, and with the level in front of warnings and errors."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         return prefix + safe_message(super().format(record))
 
 
 def configure_logging() -> None:
-    """Send our messages to stderr, unless they already have somewhere to go."""
+    """Send our log messages to stderr, unless our logger already has a handler."""
     if not logger.handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(PlainFormatter())
@@ -31,15 +33,15 @@ def configure_logging() -> None:
 
 
 def exit_after(function: Callable[[], object]) -> NoReturn:
-    """Run a command as the whole of this process."""
-    gc.set_threshold(50_000)  # at the default, a fifth of the imports' time goes to looking for garbage
+    """Run a command, and exit the process with its status."""
+    gc.set_threshold(50_000)  # at the default threshold, garbage collection takes a fifth of the import time
     status = run_command(function)
-    gc.freeze()  # or Python's exit spends a second looking for it among the modules
+    gc.freeze()  # otherwise Python spends a second collecting garbage as it exits
     sys.exit(status)
 
 
 def run_command(function: Callable[[], object]) -> int:
-    """Call `function` and return the exit status: its own if it returns an int, else 0."""
+    """Call `function` and return the exit status: that of its error, or the int that it returns, or else 0."""
     configure_logging()
     try:
         with stopping_on_signals():

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def compare(runs: list[Path]) -> int:
+    """Print where two runs first differ. Return the exit status, which is 0 if they are identical."""
     difference = compare_runs(*runs)
     print(difference or "identical")
     return 1 if difference else 0
@@ -28,6 +29,7 @@ def report(runs: list[Path], output: Path | None) -> None:
 
 
 def export(source: Path, output: Path, merge: bool, dtype: Precision | None = None, best: bool = False) -> None:
+    """Write a checkpoint, or a run's newest or best one, as a Hugging Face folder."""
     from verl_ext.checkpoint.export import export as write_export
     from verl_ext.checkpoint.export import has_adapter
 

@@ -1,4 +1,4 @@
-"""Running the jobs of a sweep in turn, and ending with a table of them."""
+"""Running the jobs of a sweep one after another, and printing a table of their results."""
 
 import logging
 import re
@@ -13,12 +13,12 @@ from verl_ext.core.text import as_table
 from verl_ext.tracking.history import is_finite
 
 logger = logging.getLogger(__name__)
-_OWN_OF_EACH = "trainer.default_local_dir", "trainer.experiment_name"
+_PER_JOB_KEYS = "trainer.default_local_dir", "trainer.experiment_name"
 _HEADLINE = re.compile(r"sampling/score_mean|val-core/.*/mean@\d+")
 
 
 def sweep(jobs: list[tuple[Config, list[str]]]) -> None:
-    """A job that fails does not end the others. The first failure is raised after the table."""
+    """Run every job, even after one has failed. The first failure is raised once the table is printed."""
     outcomes: list[RunResult | RunError] = []
     for config, notes in jobs:
         try:
@@ -34,15 +34,16 @@ def sweep(jobs: list[tuple[Config, list[str]]]) -> None:
 
 
 def sweep_table(configs: list[Config], outcomes: list[RunResult | RunError]) -> str:
+    """Format one row for each job that ran, with the settings that vary and the headline metrics."""
     settings = [storable(settings_of(config)) for config in configs]
     swept = [
-        key for key in settings[0] if key not in _OWN_OF_EACH and any(own[key] != settings[0][key] for own in settings)
+        key for key in settings[0] if key not in _PER_JOB_KEYS and any(job[key] != settings[0][key] for job in settings)
     ]
-    figures = [own.metrics if isinstance(own, RunResult) else {} for own in outcomes]
-    names = sorted({name for own in figures for name in own if _HEADLINE.fullmatch(name)})
+    figures = [outcome.metrics if isinstance(outcome, RunResult) else {} for outcome in outcomes]
+    names = sorted({name for metrics in figures for name in metrics if _HEADLINE.fullmatch(name)})
     rows = [["job", *(key.removeprefix("actor_rollout_ref.") for key in swept), "steps", *names, "folder"]]
-    for number, (own, outcome, metrics) in enumerate(zip(settings, outcomes, figures, strict=False)):
+    for number, (job, outcome, metrics) in enumerate(zip(settings, outcomes, figures, strict=False)):
         steps = outcome.steps if isinstance(outcome, RunResult) else f"exit {outcome.exit_status}"
         values = [f"{metrics[name]:.4g}" if is_finite(metrics.get(name)) else "-" for name in names]
-        rows.append([str(number), *(str(own[key]) for key in swept), str(steps), *values, own[_OWN_OF_EACH[0]]])
+        rows.append([str(number), *(str(job[key]) for key in swept), str(steps), *values, job[_PER_JOB_KEYS[0]]])
     return as_table(rows)

@@ -1,4 +1,4 @@
-"""Training, or with `trainer.dry_run` saying what training would do."""
+"""The training command. With `trainer.dry_run`, it only describes what training would do."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +30,7 @@ def train(
 
 
 def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
+    """Check the run's inputs, and print its plan, its first prompts and a trial reward. No worker is started."""
     with opened(config, objects, starts_workers=False) as (run, _):
         run.find_start()
         reward, plan, data = run.trial.reward, run.plan, run.data
@@ -45,7 +46,7 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
         lines += [f"  {printable(line)}" for line in run.trial.shown_episode.splitlines()]
     if reward:
         lines += ["", f"The reward, called once on a trial answer: {reward.score:g} {printable(repr(reward.extras))}"]
-    with suppress(BrokenPipeError):  # as under `| head`
+    with suppress(BrokenPipeError):  # the output may be piped into `head`
         print(redacted("\n".join(lines)), flush=True)
     lacking = None if plan.joins_cluster else unmet_need(plan, gpu_count())
     for warning in filter(None, [*run.warnings.values(), lacking, *missing_loggers(plan.tracking.logger)]):

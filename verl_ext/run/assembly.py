@@ -1,4 +1,4 @@
-"""Putting a prepared run's components together on a set of workers."""
+"""Assembling a prepared run's components on a set of workers, and starting the training loop."""
 
 import json
 import logging
@@ -36,11 +36,20 @@ from verl_ext.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
 OnStep = Callable[[dict[str, Any]], bool]
+"""The user's callback. It gets each step's metrics, and returns True to end the run."""
 
 
 class Run(Preparation):
+    """A prepared run that can be trained.
+
+    `claim` is called once. `train` is then called on each set of workers, with `prepare_restart` in between if the
+    workers were lost.
+    """
+
     def claim(self) -> Tracker:
-        """Check everything and take the locked folder over. The caller closes the tracker."""
+        """Make the last checks and take over the run folder, which the caller has locked. The caller closes the
+        tracker.
+        """
         if missing := missing_loggers(self.plan.tracking.logger):
             raise UserError(" ".join(missing))
         self.find_start()
@@ -57,6 +66,7 @@ class Run(Preparation):
         return self._tracker
 
     async def load(self, workers: Workers, supervisor: Supervisor, rollout: RolloutSettings) -> None:
+        """Load the models on the workers."""
         plan, profiles = self.plan, bool(self.plan.trainer.profile_steps)
         learner = plan.learner.replace(threads=self._threads_to_keep())
         loading = workers.load(learner, rollout, plan.weights, plan.trainer, self.total_steps, profiles)
@@ -64,6 +74,7 @@ class Run(Preparation):
             logger.info("%s", note)
 
     async def train(self, workers: Workers, supervisor: Supervisor, on_step: OnStep = lambda _: False) -> Progress:
+        """Load the models, restore the checkpoint if there is one, and run the loop. Return the final progress."""
         await self.load(workers, supervisor, self.plan.rollout)
         await self._verify_start(workers, supervisor)
         machines, threads, problem = await supervisor.while_starting(workers.conditions(), "the workers", workers)
@@ -93,7 +104,7 @@ class Run(Preparation):
                 await supervisor.watching(workers, trainer.run(start), trainer.activity)
             except RunError as error:
                 if not isinstance(error, Interrupted):
-                    await supervisor.unless_insisted(trainer.save_after_loss())
+                    await supervisor.unless_forced(trainer.save_after_loss())
                 raise
             finally:
                 supervisor.note_step(trainer.progress.step)
@@ -102,18 +113,22 @@ class Run(Preparation):
             await loader.close()
 
     def prepare_restart(self, reason: str) -> None:
+        """Choose the checkpoint from which new workers go on, and warn the user."""
         self.start = self._resume.after_loss(self.start)
         self._tracker.warn(
             f"restart_{time.time()}", f"{reason}, from step {self.start.progress.step if self.start else 0}."
         )
 
     def _threads_to_keep(self) -> list[int] | None:
-        """Those of the checkpoint, if that keeps the run exact."""
+        """Return the checkpoint's thread counts, if reusing them keeps the run bit-for-bit reproducible."""
         if not self.start or self.inexact or THREADS in self.plan.trainer.allow_changes:
             return None
         return self.start.identity.conditions.get(THREADS)
 
     def _announce_guarantee(self, progress: Progress) -> None:
+        """Say whether the run is reproducible. It is a warning if the config allows that but something else prevents
+        it.
+        """
         sentence = guarantee(self.plan, progress.inexact)
         if progress.inexact and not unrepeatable(self.plan) and not (self.start and self.start.progress.inexact):
             self._tracker.warn(f"inexact_{progress.step}", sentence)
@@ -121,6 +136,7 @@ class Run(Preparation):
             logger.info("%s", sentence)
 
     async def _verify_start(self, workers: Workers, supervisor: Supervisor) -> None:
+        """Have the learners verify the checkpoint's checksums, falling back to earlier checkpoints if it is damaged."""
         while self.start and self.start.unverified:
             checking = workers.learners.damaged_files(self.start.folder, self.start.unverified)
             if not (problems := await supervisor.while_starting(checking, "the checkpoint's checksums", workers)):

@@ -1,7 +1,7 @@
-"""Collects batches ahead of the trainer, as far as the schedule allows.
+"""Collecting batches ahead of the trainer, as far as the schedule allows.
 
-Its task waits for the trainer to `release` the version that a batch needs, then for the engines, which validation
-may hold. The trainer waits in `next_batch`.
+A background task collects one batch after another. Before each, it waits for the trainer to `release` the version that
+the batch needs, and then for the engines, which validation may hold. The trainer waits in `next_batch`.
 """
 
 import asyncio
@@ -23,6 +23,8 @@ from verl_ext.system.timeline import span
 
 
 class Collector:
+    """Drives the replay buffer batch by batch, and connects it to the tasks and the workers."""
+
     def __init__(
         self,
         settings: BufferSettings,
@@ -33,7 +35,7 @@ class Collector:
         draws: tuple[int, int | None],
         streaks: Streaks | None,
     ) -> None:
-        """`draws` are the first to examine, and the first past the last epoch."""
+        """`draws` holds the first draw to examine, and the first draw past the last epoch, or None for no limit."""
         self._schedule, self._workers, self._tasks, self._streaks = schedule, workers, tasks, streaks
         self.buffer = ReplayBuffer(settings, self, algorithm.judge, *draws)
         self._batches: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
@@ -41,14 +43,14 @@ class Collector:
         self._task: asyncio.Task[None] | None = None
 
     def release(self, progress: Progress) -> None:
-        """Let the batches begin that were waiting for this step's weights."""
+        """Announce that this step's weights are published, so that batches which wait for them can begin."""
         self._released = progress
         self._task = self._task or asyncio.create_task(self._collect_all(progress.step + 1))
         self._advanced.set()
         self.buffer.reconsider()
 
     async def next_batch(self) -> Batch | None:
-        """None means that the last epoch has ended. An error surfaces only after the batches before it."""
+        """Return the next batch, or None after the last epoch. An error is raised only after the batches before it."""
         batch = await self._batches.get()
         if isinstance(batch, Exception):
             raise batch
@@ -56,7 +58,9 @@ class Collector:
 
     @asynccontextmanager
     async def engines_at(self, version: int) -> AsyncIterator[None]:
-        if self._schedule.settings.is_free:  # they are at the newest version, and work goes on beside the caller's
+        """Hold the engines at `version`, so that nobody else changes their weights meanwhile."""
+        # Under the free schedule the engines always have the newest version, and are shared.
+        if self._schedule.settings.is_free:
             yield
             return
         async with self._engines:
@@ -94,11 +98,13 @@ class Collector:
                     version, lambda: self._schedule.batches_ahead(number, self._released.step)
                 )
         if batch and self._streaks:
-            judged = [own for own in batch.outcomes if own[1] not in (Verdict.FAILED, Verdict.DROPPED)]
-            self._streaks = batch.streaks = self._streaks.after((row, own is Verdict.KEPT) for row, own in judged)
+            judged = [outcome for outcome in batch.outcomes if outcome[1] not in (Verdict.FAILED, Verdict.DROPPED)]
+            self._streaks = batch.streaks = self._streaks.after(
+                (row, verdict is Verdict.KEPT) for row, verdict in judged
+            )
         return batch
 
-    # What the replay buffer asks of its source.
+    # The methods below are those that the replay buffer calls on its source.
 
     async def produce(self, draw: int, transcribe: bool) -> Group:
         return await self._workers.replicas.play(await self._tasks(draw, self._streaks), transcribe=transcribe)
@@ -110,6 +116,7 @@ class Collector:
         await self._workers.store.clear(keys)
 
     def take_waste(self) -> dict[str, int]:
+        """Return the counts of wasted work since the last call."""
         waste = dict(self._workers.replicas.waste)
         self._workers.replicas.waste.clear()
         return waste

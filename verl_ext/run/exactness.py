@@ -1,4 +1,4 @@
-"""Whether a resumed run still computes the bits that an unbroken one would."""
+"""Deciding whether a resumed run still gives the same bits as one that was never interrupted."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ Conditions = dict[str, Any]
 
 
 def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines: list[dict[str, str]]) -> Conditions:
-    """All that may change on a resume, although results round by it."""
+    """Return what may change on a resume but affects rounding: hardware, library versions and the split of the work."""
     used: dict[str, object] = {"peft": learner.model.lora_rank, "vllm": rollout.engine.name == "vllm"}
     used |= dict.fromkeys(("math-verify", "sympy"), rollout.reward.uses_builtin)
     names = dict.fromkeys(name for machine in machines for name in machine if used.get(name, True))
@@ -28,7 +28,7 @@ def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines:
 
 
 def why_inexact(start: Checkpoint | None, now: Conditions) -> str | None:
-    """Conditions that only one side knows are not compared."""
+    """Return why the run is no longer exact, or None. Conditions that only one side records are not compared."""
     if not start or start.progress.inexact:
         return start.progress.inexact if start else None
     before, step = start.identity.conditions, start.progress.step

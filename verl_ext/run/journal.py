@@ -1,4 +1,4 @@
-"""What a step leaves in the run folder: its metrics, dumps and timeline."""
+"""Recording each step in the run folder: its metrics, its dumps of answers and its timeline."""
 
 import json
 import logging
@@ -16,48 +16,62 @@ from verl_ext.runtime.workers import Workers
 from verl_ext.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
-_MOST_SKIPPED_STEPS = 5
+_MAX_SKIPPED_STEPS = 5
 
 
 class Journal:
+    """Turns the results of steps and validations into metrics, dumps and warnings, and hands them to the tracker."""
+
     def __init__(self, tracker: Tracker, workers: Workers, epoch_size: int, profiled_steps: list[int]) -> None:
         self._tracker, self._workers, self._epoch_size, self._profiled = tracker, workers, epoch_size, profiled_steps
         self._steps_skipped = 0
         self.activity = "publishing the first weights"
-        self.line: dict[str, Any] = {}
+        self.latest_metrics: dict[str, Any] = {}
         """The newest step's metrics."""
 
-    def doing(self, activity: str) -> None:
+    def set_activity(self, activity: str) -> None:
+        """Set the activity that the progress bar and messages about long waits show."""
         self.activity = activity
         self._tracker.status(activity)
 
     def begin_step(self) -> None:
         self._began, self._rollout_busy_s = time.time(), self._workers.replicas.busy_s
-        self.doing("sampling")
+        self.set_activity("sampling")
 
     def log(self, step: int, metrics: dict[str, float], digests: dict[str, str] | None = None) -> None:
-        self.line = (self.line if self.line.get("step") == step else {"step": step}) | metrics
+        self.latest_metrics = (
+            self.latest_metrics if self.latest_metrics.get("step") == step else {"step": step}
+        ) | metrics
         self._tracker.log(step, metrics, digests)
 
     def note_inexact(self, cause: str | None) -> str | None:
+        """If there is a `cause`, warn that the run is no longer exactly reproducible. Return the cause."""
         if cause:
             self._tracker.warn("inexact", f"From here on the run may not repeat bit for bit: {cause}.")
         return cause
 
-    def keep_record(self, step: int, batch: Batch) -> None:
-        """Before the update, so that one which fails can be replayed."""
+    def write_episode_records(self, step: int, batch: Batch) -> None:
+        """Write the batch's episode records. This comes before the update, so that a failed update can be replayed."""
         self._write_lines(names.RECORDED_ROLLOUTS, step, batch.records)
 
     async def worker_metrics(self, step: int) -> dict[str, float]:
-        """What only the rollout workers and the queue can tell of a step. Its timeline is written too."""
+        """Fetch a step's metrics from the rollout workers and the store. If the step is
+        profiled, write its timeline.
+        """
         workers = self._workers
         if step in self._profiled:
             self._tracker.write_file(names.timeline(step), await workers.timeline(self._began))
         return await workers.replicas.take_metrics() | {"queue/live_keys": await workers.store.live_keys()}
 
     def record_step(
-        self, progress: Progress, batch: Batch, update: Update, timings: dict[str, float], of_workers: dict[str, float]
+        self,
+        progress: Progress,
+        batch: Batch,
+        update: Update,
+        timings: dict[str, float],
+        worker_metrics: dict[str, float],
     ) -> None:
+        """Write a finished step's metrics, digests and dump, and warn of failed episodes."""
         step, seconds, workers = progress.step, timings.get("timing_s/step", time.time() - self._began), self._workers
         if failure := batch.first_failure:
             self._tracker.warn(
@@ -77,7 +91,7 @@ class Journal:
             for episode, transcript in zip(group.episodes, group.transcripts, strict=True)
         ]
         self._dump(names.ROLLOUTS, step, lines)
-        metrics = timings | update.metrics | batch.metrics(step) | of_workers
+        metrics = timings | update.metrics | batch.metrics(step) | worker_metrics
         metrics |= {
             "training/global_step": step,
             "training/epoch": (progress.cursor - 1) // self._epoch_size,
@@ -98,6 +112,7 @@ class Journal:
         self.log(step, metrics)
 
     def conclude(self, progress: Progress, is_early: bool) -> None:
+        """Log why the run ended early, if it did, and which step was best."""
         if is_early:
             logger.info("Validation has stopped improving, so the run ends here (trainer.early_stop_patience).")
         if best := progress.best:
@@ -105,18 +120,20 @@ class Journal:
             logger.info("Best: step %d, with %s. `export --best` and `eval --best` take it.", best["step"], figure)
 
     def _note_skipped_updates(self, step: int, metrics: dict[str, float]) -> None:
-        """An update whose gradient is not finite is skipped. A run in which all are has nothing left to do."""
+        """Warn of updates that were skipped for a non-finite gradient, and stop the run if
+        several steps had no others.
+        """
         share = max(metrics.get(f"{role}/skipped_share", 0) for role in ("actor", "critic"))
         self._steps_skipped = self._steps_skipped + 1 if share == 1 else 0
         advice = "Check your own loss or estimator for NaN, or lower the learning rate."
-        if self._steps_skipped >= _MOST_SKIPPED_STEPS:
+        if self._steps_skipped >= _MAX_SKIPPED_STEPS:
             raise RunError(f"No gradient has been finite for {self._steps_skipped} steps, so the run stops. {advice}")
         if share:
             skipped = f"Step {step} skipped {share:.0%} of its updates, because their gradient was not finite."
             self._tracker.warn(f"skipped_updates_{step // 100}", f"{skipped} {advice}")
 
     def _dump(self, folder: str, step: int, lines: list[dict[str, Any]]) -> None:
-        self._write_lines(folder, step, [json.dumps(line, default=str) for line in lines])
+        self._write_lines(folder, step, [json.dumps(latest_metrics, default=str) for latest_metrics in lines])
 
     def _write_lines(self, folder: str, step: int, lines: list[str]) -> None:
         if lines:

@@ -1,4 +1,4 @@
-"""From a config to a finished run. Slow imports wait until the config is known to be good."""
+"""Taking a config to a finished run. Slow imports are put off until the config is known to be valid."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -31,6 +31,9 @@ logger = logging.getLogger(__name__)
 
 
 def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "OnStep" = lambda _: False) -> RunResult:
+    """Train to the end, restarting lost workers. `objects` holds the data and functions given
+    through the Python API.
+    """
     with opened(config, objects) as (run, start_runtime), locked(run.plan.run_dir), closing(run.claim()):
         from verl_ext.run.supervisor import Supervisor
 
@@ -57,7 +60,10 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
 def opened(
     config: Config, objects: Mapping[str, Any] | None = None, starts_workers: bool = True
 ) -> "Iterator[tuple[Run, Callable[[], Callable[[], Runtime]]]]":
-    """Yield a run whose plan fits the hardware, and a call that starts Ray, if needed, and says how to get runtimes."""
+    """Check the config against the hardware, and yield the prepared run with a function that starts the runtime.
+
+    That function starts Ray if needed, and returns a factory for runtimes, since each restart needs a new one.
+    """
     with stopping_on_signals(), variables_set(QUIET_LIBRARIES), short_temporary_folder(), ExitStack() as stack:
         joins = joins_cluster(config) and not config.trainer.dry_run
         gpus = _start_ray(config, stack) if joins else gpu_count()
@@ -88,7 +94,7 @@ def opened(
 
 
 def _start_ray(config: Config, stack: ExitStack) -> int:
-    """Return the most GPUs that a node has."""
+    """Start or join Ray until `stack` closes. Return the largest number of GPUs on one node."""
     from verl_ext.runtime.ray.session import gpus_per_node, ray_session
 
     stack.enter_context(ray_session(config.ray_kwargs.ray_init, joins_cluster(config)))

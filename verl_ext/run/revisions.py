@@ -9,13 +9,13 @@ from verl_ext.core.hub import current_revision
 
 
 def model_names(settings: dict[str, Any]) -> dict[str, str]:
-    """By config key, each model that the settings name."""
+    """Return the name of each model in the settings, by its config key."""
     teachers = {f"{TEACHERS}.{key}": name for key, name in settings.get(TEACHERS, {}).items()}
     return {key: settings[key] for key in MODEL_PATHS if settings.get(key)} | teachers
 
 
 def pinned_revisions(names: dict[str, str], earlier: Identity | None) -> dict[str, str]:
-    """By name. A model that the earlier run had keeps the commit that it had there."""
+    """Return each hub model's commit, by name. On a resume, a model keeps the commit that it had before."""
     revisions = {}
     if earlier:
         before = model_names(earlier.settings)

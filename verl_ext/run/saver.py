@@ -26,6 +26,12 @@ _RETRY_S = 60
 
 
 class Saver:
+    """Writes checkpoints, one at a time: when the config asks for one, on a timer, and at the end of the run.
+
+    A save takes a snapshot on the learners, writes it to a partial folder, and then commits that folder atomically.
+    Checkpoints that only the timer asked for are marked as timed, and later ones replace them.
+    """
+
     def __init__(
         self, settings: TrainerSettings, schedule: Schedule, identity: Identity, workers: Workers, tracker: Tracker
     ) -> None:
@@ -41,7 +47,7 @@ class Saver:
         return self._is_asked_for(progress) or time.monotonic() >= self._timer
 
     async def save(self, progress: Progress) -> dict[str, float]:
-        """Save, and return how long training was held up. If the disk is full, training goes on all the same."""
+        """Save, or start a background save. Return how long training was held up. A full disk only gives a warning."""
         with span("save_checkpoint", timing := dict[str, float]()):
             await self._wait()
             self._timer = time.monotonic() + (self._settings.save_interval_s or math.inf)
@@ -52,9 +58,10 @@ class Saver:
         return timing
 
     async def save_last(self, progress: Progress, export: bool, timed: bool = False) -> None:
-        """What is not saved now is lost, so a full disk gets some time to be cleared.
+        """Write the last checkpoint of this attempt, and the exported model if `export` is set.
 
-        With `timed`, the checkpoint is pruned as one of the timer's would be.
+        Whatever is not saved now is lost, so on a full disk this retries for a while. With `timed`, the checkpoint is
+        pruned later like one that the timer made.
         """
         await self._wait()
         patience, folder = (
@@ -81,6 +88,7 @@ class Saver:
                 await asyncio.sleep(min(2, patience))
 
     def _is_asked_for(self, progress: Progress) -> bool:
+        """Return whether `save_freq` or a new best validation calls for a checkpoint of this step."""
         every = self._settings.save_freq
         return (every > 0 and progress.step % every == 0) or progress.best.get("step") == progress.step
 
@@ -110,7 +118,7 @@ class Saver:
             checksums = await self._watched(self._workers.learners.write_snapshot(partial), partial)
             if timed:
                 (partial / names.TIMED).touch()
-            self._tracker.flush()  # a resume must find the history up to its step
+            self._tracker.flush()  # a resume needs the metrics up to the checkpoint's step
             folder = await asyncio.to_thread(manifest.commit, partial, progress, self._identity, versions, checksums)
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)
@@ -122,11 +130,12 @@ class Saver:
         )
 
     async def _watched(self, writing: Coroutine[Any, Any, T], place: Path) -> T:
+        """Await a write, and raise `WorkerLost` if the learners stop making progress."""
         limit = self._settings.stall_timeout_s
         try:
             return await while_active(writing, self._workers.learners.ranks, limit)
         except TimeoutError as error:
-            if error.errno:  # the file system's own
+            if error.errno:  # the file system timed out, not our watch
                 raise
             raise WorkerLost(
                 f"Writing to {place} made no progress for {limit:g} s (trainer.stall_timeout_s)."

@@ -1,4 +1,4 @@
-"""A signal asks the run to finish its update and save. Sent again, it ends the run at once."""
+"""Stopping on a signal. The first asks the run to finish its update and save, and a second ends it at once."""
 
 import asyncio
 import logging
@@ -15,27 +15,29 @@ logger = logging.getLogger(__name__)
 
 
 class StopRequest:
+    """The state of a request to stop: `requested` is set by the first signal, and `forced` by a repeated one."""
+
     def __init__(self) -> None:
         self.signal = 0
-        self.requested, self.insisted = asyncio.Event(), asyncio.Event()
+        self.requested, self.forced = asyncio.Event(), asyncio.Event()
         self.training = False
-        """Whether there is anything to save."""
+        """Whether training has begun, so that there is something to save."""
 
     @property
     def error(self) -> Interrupted:
         resumes = " The same command resumes the run." if self.training else ""
         return Interrupted(f"Stopped by {signal.Signals(self.signal).name}.{resumes}", self.signal)
 
-    def request(self, number: int, insists: bool = False) -> None:
+    def request(self, number: int, force: bool = False) -> None:
         if self.training and not self.signal:
             logger.warning("Finishing the current update and saving. Send the signal again to stop at once.")
         self.signal = self.signal or number
         self.requested.set()
-        if insists:
-            self.insisted.set()
+        if force:
+            self.forced.set()
 
     async def unless_requested(self, work: Awaitable[T]) -> T:
-        """Await work that can be thrown away."""
+        """Await work that is safe to abandon. If a stop is requested, cancel it and raise `Interrupted`."""
         task, waiting = asyncio.ensure_future(work), asyncio.ensure_future(self.requested.wait())
         try:
             if not self.signal:
@@ -50,14 +52,15 @@ class StopRequest:
 
 
 def run_until_stopped(work: Callable[[StopRequest], Awaitable[T]]) -> T:
-    """Run work in an event loop of its own. Meanwhile, signals reach it as a request."""
+    """Run `work` in a new event loop, and pass it a `StopRequest` that signals will set."""
 
     async def main() -> T:
         stop, loop = StopRequest(), asyncio.get_running_loop()
-        # Tasks that are cut off by a lost worker fail too; the first error is the one that is reported.
+        # When a worker is lost, the tasks that waited for it fail too. Only the first error is reported.
         loop.set_exception_handler(lambda _, context: logger.debug("%s", context))
-        signals.listener = lambda number, insists: loop.call_soon_threadsafe(stop.request, number, insists)
-        if signals.first:  # Python drops an interrupt that strikes in a destructor
+        signals.listener = lambda number, force: loop.call_soon_threadsafe(stop.request, number, force)
+        # A signal came earlier but did not stop us: Python ignores an exception that is raised in a destructor.
+        if signals.first:
             stop.request(signals.first)
         try:
             return await work(stop)

@@ -1,4 +1,6 @@
-"""Keeping a run going: bounded and reported waits, and new workers when those that hold state are lost."""
+"""Keeping a run going: every wait is bounded and reported, and workers are restarted if one
+that holds state is lost.
+"""
 
 import asyncio
 import logging
@@ -20,6 +22,8 @@ _REPORT_EVERY_S = 60
 
 
 class Supervisor:
+    """Runs work on a set of workers, watches them, and starts the work again on new ones after a loss."""
+
     def __init__(self, settings: TrainerSettings, stop: StopRequest) -> None:
         self._settings, self.stop, self._furthest_step = settings, stop, 0
 
@@ -29,7 +33,10 @@ class Supervisor:
         work: Callable[[Workers], Awaitable[T]],
         before_restart: Callable[[str], None] | None,
     ) -> T:
-        """Do the work, and again on new workers if those are lost. `before_restart` is told what happened."""
+        """Run `work`, and run it again on new workers each time that those are lost, up to the limit on restarts.
+
+        `before_restart` is called with the reason. If it is None, there are no restarts.
+        """
         limit, restarts = self._settings.max_restarts if before_restart else 0, 0
         while True:
             workers, furthest_step = Workers(new_runtime()), self._furthest_step
@@ -51,14 +58,15 @@ class Supervisor:
             before_restart(f"{loss} Restart {restarts} of {limit}")
 
     def note_step(self, step: int) -> None:
-        """A run that has got further than ever before has overcome the earlier losses, and they no longer count."""
+        """Record the step that was reached. Getting further than before resets the count of restarts."""
         self._furthest_step = max(self._furthest_step, step)
 
-    async def unless_insisted(self, work: Coroutine[Any, Any, None]) -> None:
-        await first_of(work, self.stop.insisted.wait())
+    async def unless_forced(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await `work`, unless a repeated signal forces a stop."""
+        await first_of(work, self.stop.forced.wait())
 
     async def while_starting(self, work: Coroutine[Any, Any, T], what: str, workers: Workers | None = None) -> T:
-        """While `workers` are active, as in a download, the limit starts anew."""
+        """Await a stage of start-up under a timeout, which restarts while `workers` are active, as in a download."""
         limit, active = self._settings.start_timeout_s, workers.computing if workers else []
         try:
             return await self.stop.unless_requested(
@@ -71,16 +79,21 @@ class Supervisor:
             ) from None
 
     async def watching(self, workers: Workers, work: Coroutine[Any, Any, T], activity: Callable[[], str]) -> T:
-        async def until_insisted() -> None:
-            await first_of(workers.replicas.watch(), self.stop.requested.wait())  # a last save needs no engines
-            await self.stop.insisted.wait()
+        """Await `work` while watching for lost workers and a forced stop. `activity` names what is being waited for."""
+
+        async def until_forced() -> None:
+            # After a stop request the engines are no longer watched, because the last save does not need them.
+            await first_of(workers.replicas.watch(), self.stop.requested.wait())
+            await self.stop.forced.wait()
             raise self.stop.error
 
-        return await first_of(work, workers.watch(), until_insisted(), _report_waits(activity))
+        return await first_of(work, workers.watch(), until_forced(), _report_waits(activity))
 
 
 async def _loss_behind(error: Exception, workers: Workers) -> WorkerLost:
-    """Return the loss that explains an error, or raise the error if a restart would only repeat it."""
+    """Return the worker loss that caused an error. If there is none, raise the error, since a
+    restart would repeat it.
+    """
     if isinstance(error, RunError) and not isinstance(error, WorkerLost):
         raise error
     if isinstance(error, WorkerLost) and not isinstance(error, WorkerFailed):
@@ -91,7 +104,7 @@ async def _loss_behind(error: Exception, workers: Workers) -> WorkerLost:
 
 
 async def _report_waits(describe: Callable[[], str]) -> None:
-    """Name what the run waits for, whenever that has been the same thing for a while."""
+    """Log what the run is waiting for, once a minute for as long as that stays the same."""
     subject, since, reported = "", time.monotonic(), 0
     while True:
         await asyncio.sleep(1)

@@ -1,4 +1,7 @@
-"""The one loop: collect, update, publish, record, validate, save. Synchronous training is its staleness 0."""
+"""The training loop: collect a batch, update, publish the weights, record, validate and save.
+
+There is only one loop. Synchronous training is the case of staleness 0.
+"""
 
 import asyncio
 import logging
@@ -25,11 +28,13 @@ from verl_ext.system.timeline import span
 
 logger = logging.getLogger(__name__)
 _IDLE_S = 20
-"""After a loss, learners that have been idle this long are waiting for what was lost."""
+"""After a worker is lost, learners that stay idle for this many seconds are taken to be waiting for it."""
 
 
 @dataclass
 class Trainer:
+    """Runs the loop from `progress` to the end of the run, and saves what it can if that ends in a failure."""
+
     progress: Progress
     schedule: Schedule
     workers: Workers
@@ -39,13 +44,15 @@ class Trainer:
     journal: Journal
     stop: StopRequest
     wants_to_end: Callable[[dict[str, Any]], bool]
-    """The user's callback."""
+    """The user's callback, which gets each step's metrics and may end the run."""
     _updating: asyncio.Task[None] | None = None
-    """From the beginning of an update until its step is recorded."""
+    """The current update. It is set from the start of an update until its step is recorded."""
     _unrecorded: tuple[Batch, Update, dict[str, float]] | None = None
+    """The results of an update that has finished but is not yet in the journal."""
     _has_tried_to_save = False
 
     async def run(self, start: Checkpoint | None) -> None:
+        """Train to the end. `start` is the checkpoint that the learners have restored, if any."""
         for version in start.versions if start else ():
             await self.workers.weights.publish(version, start.folder if start else None)
         await self.stop.unless_requested(self._publish())
@@ -57,14 +64,14 @@ class Trainer:
             await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
             while not self._is_done and await self._step():
                 if self.saver.is_due(self.progress):
-                    self.journal.doing("saving")
+                    self.journal.set_activity("saving")
                     self.journal.log(self.progress.step, await self.saver.save(self.progress))
             await self._validate_if_due(last=True)
             self.journal.conclude(self.progress, self.validator.has_stalled(self.progress))
         except Exception as error:
             if self._updating:
                 await self.save_after_loss()
-                with suppress(Exception):  # the first error is the one to report
+                with suppress(Exception):  # only the first error is reported
                     await asyncio.wait_for(self.collector.stop(), _IDLE_S)
             elif not isinstance(error, WorkerLost):
                 await self._finish(export=not isinstance(error, Interrupted))
@@ -72,23 +79,27 @@ class Trainer:
         await self._finish(export=True)
 
     async def save_after_loss(self) -> None:
-        """The learners hold all the unsaved steps. Whatever else has failed, those are saved if they are whole."""
+        """After a failure, save the steps since the last checkpoint, if the learners are alive and their state is
+        intact.
+        """
         if self._has_tried_to_save or not self.stop.training:
             return
         self._has_tried_to_save = True
         try:
             if not await self.workers.learners.are_alive() or (
-                self._updating and not await self._ends_whole(self._updating)
+                self._updating and not await self._ends_intact(self._updating)
             ):
                 return
             await self._record_step(has_workers=False)
             if self.progress.step:
                 await self.saver.save_last(self.progress, export=False, timed=True)
-        except Exception as error:  # the first error is the one to report
+        except Exception as error:  # only the first error is reported
             logger.warning("Step %d could not be saved after the failure: %r", self.progress.step, error)
 
-    async def _ends_whole(self, update: asyncio.Task[None]) -> bool:
-        """Wait for the update. Return whether it has ended, or has not moved the weights at all."""
+    async def _ends_intact(self, update: asyncio.Task[None]) -> bool:
+        """Wait for the update. Return whether the learners' state is intact: it finished, or
+        never changed the weights.
+        """
         learners = self.workers.learners
         if not update.done():
             logger.info("A worker is lost. The learners finish their update, and then save.")
@@ -107,24 +118,24 @@ class Trainer:
         with span("step", timings):
             with span("gen", timings):
                 batch = await self.stop.unless_requested(self.collector.next_batch())
-            journal.keep_record(self.progress.step + 1, batch or self.collector.buffer.batch)
+            journal.write_episode_records(self.progress.step + 1, batch or self.collector.buffer.batch)
             if batch is None:
                 logger.info("The last epoch ended in mid-batch, with %s.", self.collector.buffer.batch.describe())
                 return False
-            journal.doing("updating")
-            await self._make_room()
+            journal.set_activity("updating")
+            await self._prepare_for_update()
             self._updating = asyncio.create_task(self._update(batch, timings))
-            await asyncio.shield(self._updating)  # it goes on if another worker is lost meanwhile
-            journal.doing("publishing weights")
+            await asyncio.shield(self._updating)  # the update goes on even if a lost worker cancels this task
+            journal.set_activity("publishing weights")
             with span("update_weights", timings):
                 await self._switch_engines()
             await workers.store.clear(batch.keys)
         await self._record_step(has_workers=True)
         await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
-        return not self.wants_to_end(journal.line) and not self._is_done
+        return not self.wants_to_end(journal.latest_metrics) and not self._is_done
 
     async def _update(self, batch: Batch, timings: dict[str, float]) -> None:
-        """All of a step that needs the learners alone."""
+        """Do the part of a step that needs only the learners: the update, and publishing its weights."""
         progress = self.progress
         update = await self.workers.learners.update(progress.step + 1, batch.episodes, progress.kl_coefficient)
         self._unrecorded = batch, update, timings
@@ -150,13 +161,17 @@ class Trainer:
     def _is_done(self) -> bool:
         return self.schedule.is_over(self.progress.step) or self.validator.has_stalled(self.progress)
 
-    async def _make_room(self) -> None:
-        """Pause engines that must wait for the next version, and drop the one that they are done with."""
-        if self.schedule.takes_turns or self.schedule.settings.shares_gpus:
+    async def _prepare_for_update(self) -> None:
+        """Before an update, pause the engines if they must wait for it, and free the version
+        that they are done with.
+        """
+        if self.schedule.is_synchronous or self.schedule.settings.shares_gpus:
             await self.workers.replicas.use(None)
-        elif self.workers.weights.needs_learners:  # or the engines would wait out the update for their next version
-            await self.workers.replicas.settle()
-        if self.schedule.takes_turns:  # now, since Ray frees it too late for the next version to take its place
+        elif self.workers.weights.needs_learners:
+            # Let pending weight loads finish first, or they would have to wait for the whole update.
+            await self.workers.replicas.wait_for_loads()
+        # Withdraw early, because Ray frees memory too slowly for the next version to reuse it otherwise.
+        if self.schedule.is_synchronous:
             await self.workers.weights.withdraw(self.progress.step + 1)
 
     async def _publish(self) -> None:
@@ -173,11 +188,15 @@ class Trainer:
 
     async def _validate(self) -> None:
         step = self.progress.step
-        self.journal.doing("validating")
+        self.journal.set_activity("validating")
         metrics, groups = await self.stop.unless_requested(self.validator.run(step))
         self.journal.record_validation(step, metrics, groups)
-        by_chance = (episode.reward for group in groups for episode in group.episodes if episode.reward.by_chance)
-        cause = next((f"{chance_failure(reward)} in the validation of step {step}" for reward in by_chance), None)
+        nondeterministic = (
+            episode.reward for group in groups for episode in group.episodes if episode.reward.by_chance
+        )
+        cause = next(
+            (f"{chance_failure(reward)} in the validation of step {step}" for reward in nondeterministic), None
+        )
         self.progress = replace(
             self.progress,
             validated_step=step,
@@ -186,13 +205,13 @@ class Trainer:
         )
 
     async def _finish(self, export: bool) -> None:
-        self.journal.doing("saving")
+        self.journal.set_activity("saving")
         await self.collector.stop()
         self._has_tried_to_save = True
         if self.progress.step:
             await self.saver.save_last(self.progress, export and not self.stop.requested.is_set())
 
     def activity(self) -> str:
-        """What the loop is waiting for."""
+        """Describe what the loop is waiting for."""
         detail = f" ({self.collector.buffer.describe()})" if self.journal.activity == "sampling" else ""
         return f"{self.journal.activity} after step {self.progress.step}{detail}"

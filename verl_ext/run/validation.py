@@ -1,4 +1,4 @@
-"""Playing and scoring the validation tasks."""
+"""Running the validation tasks, and keeping track of the best result."""
 
 import asyncio
 import hashlib
@@ -24,15 +24,17 @@ from verl_ext.tracking.validation import Answer, validation_metrics
 
 @dataclass
 class Validator:
+    """Decides when to validate, runs every validation task on the engines, and computes the metrics."""
+
     settings: TrainerSettings
     size: int
-    """Of the validation set; 0 if there is none."""
+    """The number of validation tasks, which is 0 if there is no validation set."""
     tasks: Callable[[int], Awaitable[Task]]
     play: Callable[[Task, bool], Awaitable[Group]]
-    """Takes a task, and whether to transcribe its episodes."""
+    """Generates a task's group. The second argument says whether to keep the episodes' text for a dump."""
     engines_at: Callable[[int], AbstractAsyncContextManager[None]]
     record: Record | None = None
-    """Of the run that this one replays. Only its validations can be repeated."""
+    """The episode record that this run replays, if any. Only the validations that it holds can be repeated."""
 
     def is_due(self, progress: Progress, last: bool) -> bool:
         step, every = progress.step, self.settings.test_freq
@@ -41,12 +43,14 @@ class Validator:
         return (last or periodic) and is_possible and progress.validated_step != step
 
     def has_stalled(self, progress: Progress) -> bool:
+        """Return whether early stopping applies, because the best result is too many validations ago."""
         best, patience = progress.best, self.settings.early_stop_patience
         if not patience or best.get("metric") != self.settings.keep_best_metric:
             return False
         return (progress.validated_step or 0) - best["step"] >= patience * self.settings.test_freq
 
     async def run(self, step: int) -> tuple[dict[str, float], list[Group]]:
+        """Validate the weights after `step`. Return the metrics and the groups."""
         with span("testing", timing := dict[str, float]()):
             answers, groups = await self.answer(step)
             metrics = validation_metrics(answers)
@@ -57,10 +61,11 @@ class Validator:
         return metrics | timing, groups
 
     async def answer(self, version: int) -> tuple[list[Answer], list[Group]]:
-        places, questions = asyncio.Semaphore(self.settings.validation_concurrency), {}
+        """Generate and score all tasks with this version of the weights."""
+        slots, questions = asyncio.Semaphore(self.settings.validation_concurrency), {}
 
         async def play(draw: int) -> Group:
-            async with places:
+            async with slots:
                 task = await self.tasks(draw)
                 task = replace(task, record=self.record.of_validation(version, draw)) if self.record else task
                 questions[draw] = hashlib.sha256(repr((task.token_ids, task.ground_truth)).encode()).hexdigest()
@@ -72,7 +77,7 @@ class Validator:
         return [_answer(group, episode.reward, questions) for group in groups for episode in group.episodes], groups
 
     def best(self, progress: Progress, metrics: dict[str, float]) -> dict[str, Any]:
-        """The best validation so far, now that this step's is known."""
+        """Return the best validation so far, given this step's metrics."""
         name, best, sign = (
             self.settings.keep_best_metric,
             progress.best,
@@ -90,6 +95,7 @@ class Validator:
 
 
 def failure_warnings(groups: list[Group]) -> dict[str, str]:
+    """Return a warning, by its key, if any validation episode failed."""
     errors = [episode.reward.error for group in groups for episode in group.episodes if episode.reward.error]
     warning = f"{len(errors)} validation episodes failed, and count as wrong:\n{errors and errors[0]}"
     return {"validation_failures": warning} if errors else {}
@@ -100,7 +106,11 @@ def _answer(group: Group, reward: Reward, questions: dict[int, str]) -> Answer:
 
 
 def _with_failed_groups_scored(groups: list[Group]) -> list[Group]:
-    """In a group that failed as a whole, no sibling sets the score. The worst of its data source does."""
+    """Give a score to groups in which every episode failed.
+
+    A failed episode normally takes its worst sibling's score. These have no scored sibling, so the worst score of their
+    data source stands in.
+    """
     rewards = [episode.reward for group in groups for episode in group.episodes]
     if rewards and all(reward.error and not reward.at_limit for reward in rewards):
         raise RewardFailures(

@@ -1,4 +1,4 @@
-"""The rollout workers, as the driver sees them: least-loaded dispatch, the version that they run, and replacement."""
+"""The rollout workers, as the driver sees them."""
 
 import asyncio
 import itertools
@@ -29,16 +29,25 @@ _NO_VERSION = -1
 
 @dataclass
 class _Replica:
+    """One slot for a rollout worker, which outlives the worker if that is replaced."""
+
     index: int
     worker: "Worker[RolloutWorker]"
     version: int | None = 0
-    """Of its weights; None while it is paused."""
+    """The version of its weights, or None while it is paused."""
     groups: int = 0
+    """The number of groups that it is generating."""
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Held while its weights or its process change."""
+    """Held while its weights are loaded or its worker is replaced."""
 
 
 class Replicas:
+    """Sends each task to the least busy rollout worker, keeps all on one weight version, and replaces lost ones.
+
+    Rollout workers hold no state that a result depends on. So a lost one is replaced in mid-step, and its tasks are
+    simply run again.
+    """
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._tickets = runtime, itertools.count()
         self._replicas = [
@@ -52,7 +61,7 @@ class Replicas:
 
     @property
     def busy_s(self) -> float:
-        """Time so far with at least one group under way."""
+        """The seconds so far during which at least one group was being generated."""
         is_busy = any(replica.groups for replica in self._replicas)
         return self._busy_s + (time.monotonic() - self._busy_since if is_busy else 0)
 
@@ -63,6 +72,7 @@ class Replicas:
     async def load(
         self, settings: RolloutSettings, recovery: TrainerSettings, weights: WeightChannel, profiles: bool
     ) -> list[str]:
+        """Load the engines. Return notes for the user."""
         self._settings, self._recovery, self._weights, self._profiles = settings, recovery, weights, profiles
         self._first_version = _NO_VERSION if settings.engine.awaits_weights else 0
         self._wanted: int | None = self._first_version
@@ -74,18 +84,20 @@ class Replicas:
     async def use(self, version: int | None) -> None:
         """Load a published version on every worker, or pause them all (None)."""
         self._wanted = version
-        await together(self._ready(replica) for replica in self._replicas)
+        await together(self._synchronise(replica) for replica in self._replicas)
 
     def note_step(self) -> None:
-        """A step has been trained, so the losses so far did not keep the run from going on."""
+        """Reset the count of replacements, because a step has been trained in spite of them."""
         self._replaced = 0
 
-    async def settle(self) -> None:
-        """Wait for the loads that are under way."""
+    async def wait_for_loads(self) -> None:
+        """Wait for the weight loads that are under way."""
         await self.use(self._wanted)
 
     async def play(self, task: Task, validation: bool = False, transcribe: bool = False) -> Group:
-        """If cancelled, it leaves no key behind."""
+        """Generate and score a task's group, retrying if its worker is lost. If cancelled,
+        leave no key in the store.
+        """
         replica = min(self._replicas, key=lambda replica: replica.groups)
         self._count(replica, +1)
         try:
@@ -103,18 +115,24 @@ class Replicas:
             self._count(replica, -1)
 
     async def take_metrics(self) -> dict[str, float]:
-        """Since the last call. A worker that is being replaced is left out."""
-        calls = [asyncio.wait_for(own.worker.call.usage(), 10) for own in self._replicas if not own.changing.locked()]
-        usages = [own for own in await asyncio.gather(*calls, return_exceptions=True) if isinstance(own, CacheUsage)]
+        """Return the engines' metrics since the last call. A worker that is being replaced is left out."""
+        calls = [
+            asyncio.wait_for(replica.worker.call.usage(), 10)
+            for replica in self._replicas
+            if not replica.changing.locked()
+        ]
+        usages = [
+            usage for usage in await asyncio.gather(*calls, return_exceptions=True) if isinstance(usage, CacheUsage)
+        ]
         seconds, self._sync_s = self._sync_s, 0.0
         return {
-            "perf/kv_cache_peak_share": max((own.peak_share for own in usages), default=0),
-            "perf/preemptions": sum(own.preemptions for own in usages),
+            "perf/kv_cache_peak_share": max((usage.peak_share for usage in usages), default=0),
+            "perf/preemptions": sum(usage.preemptions for usage in usages),
             "perf/weight_sync_s": seconds,
         }
 
     async def watch(self) -> None:
-        """Replace workers that die or stall while no draw would notice. It ends only by raising."""
+        """Replace workers that die or stall, even while no task is running on them. This ends only by raising."""
         await together(self._watch(replica) for replica in self._replicas)
 
     async def _load(self, replica: _Replica) -> list[str]:
@@ -126,6 +144,7 @@ class Replicas:
         replica.groups += change
 
     async def _play_on(self, worker: "Worker[RolloutWorker]", task: Task, attempt: Attempt, keys: list[str]) -> Group:
+        """Run one attempt on one worker. If cancelled, abort it there and wait for its end before clearing its keys."""
         call = asyncio.create_task(worker.call.play(task, attempt))
         try:
             if isinstance(group := await asyncio.shield(call), Group):
@@ -147,17 +166,17 @@ class Replicas:
             async with replica.changing:
                 worker = replica.worker
             loss = await until_lost(worker, self._recovery.stall_timeout_s)
-            worker.kill()  # whoever waits for a stalled worker now gets an error
+            worker.kill()  # this makes the calls that wait for a stalled worker fail
             await self._recover(replica, worker, loss, [])
 
     async def _recover(self, replica: _Replica, lost: Worker[object], loss: WorkerLost, keys: list[str]) -> None:
-        await self._ready(replica, lost, loss)
+        await self._synchronise(replica, lost, loss)
         await self._store.clear(keys)
 
-    async def _ready(
+    async def _synchronise(
         self, replica: _Replica, lost: Worker[object] | None = None, loss: WorkerLost | None = None
     ) -> None:
-        """Bring a replica to the wanted version, replacing its worker if that is the lost one."""
+        """Bring a replica to the wanted version. If its worker is still the `lost` one, replace that first."""
         async with replica.changing:
             loss = loss if lost is replica.worker else None
             while loss or replica.version != self._wanted:
@@ -173,7 +192,7 @@ class Replicas:
                         self._sync_s = max(self._sync_s, time.monotonic() - began)
                     replica.version = wanted
                 except WorkerLost as again:
-                    if loss:  # the replacement failed too, so its node or the queue is gone
+                    if loss:  # the replacement failed too, so its node or the store is gone
                         raise
                     loss = again
 
@@ -184,7 +203,8 @@ class Replicas:
             raise RunError(
                 f"{loss}\nRollout workers were lost {self._replaced} times in one step (trainer.max_restarts)."
             )
-        if limits.shares_gpus:  # a new vLLM cannot measure its memory beside a learner that is at work
+        # A new vLLM cannot measure its free memory beside a running learner, so all workers must restart.
+        if limits.shares_gpus:
             raise WorkerLost(str(loss))
         logger.warning("%s It is replaced, and its draws are done again with the same seeds.", loss)
         replica.worker.kill()

@@ -1,4 +1,4 @@
-"""All of a run's workers: starting them side by side, watching them, and ending them."""
+"""All of a run's workers: starting them together, watching them, and shutting them down."""
 
 import asyncio
 import json
@@ -17,7 +17,10 @@ from verl_ext.weights.channel import BroadcastChannel, WeightChannel
 
 
 class Workers:
-    """They can serve one run after another."""
+    """The driver's handle on the learners, the rollout workers, the episode store and the weight channel.
+
+    `start` creates the processes, and `load` gives them a run's models. It can be called again for another run.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -53,7 +56,7 @@ class Workers:
         self._stall_timeout_s, self.weights = recovery.stall_timeout_s, WeightChannel(self.learners.ranks)
         if weights.transfer == "broadcast":
             self.weights = BroadcastChannel(
-                self.learners.ranks, self._runtime.host, self.learners.turn, recovery.stall_timeout_s
+                self.learners.ranks, self._runtime.host, self.learners.collective_lock, recovery.stall_timeout_s
             )
         notes: list[str] = []
 
@@ -67,7 +70,7 @@ class Workers:
             if settings := rollout.reward.model:
                 await together(worker.call.load(settings) for worker in self._runtime.reward_models)
 
-        if recovery.shares_gpus:  # vLLM sizes its cache by the memory that is free, so it goes first
+        if recovery.shares_gpus:  # vLLM sizes its cache by the free memory, so it must load before the learners.
             await together([self._connect(), load_engines(), load_reward_models()])
             await self.replicas.use(None)
             await load_learners()
@@ -76,7 +79,9 @@ class Workers:
         return sorted(notes)
 
     async def conditions(self) -> tuple[list[dict[str, str]], list[int], str | None]:
-        """The workers' machines, each learner's thread count, and why an engine is not batch-invariant."""
+        """Return each worker's machine, each learner's thread count, and why an engine is not
+        batch-invariant, if so.
+        """
         learners = await together(rank.conditions() for rank in self.learners.ranks)
         engines = await together(worker.call.conditions() for worker in self.replicas.workers)
         problem = next((problem for _, problem in engines if problem), None)
@@ -92,12 +97,13 @@ class Workers:
 
     @property
     def computing(self) -> list[Active]:
+        """The workers whose activity shows that start-up is making progress."""
         workers: list[Worker[Active]] = [*self._runtime.learners, *self._runtime.reward_models]
         workers += self._replicas.workers if self._replicas else []
         return [worker.call for worker in workers]
 
     async def first_loss(self) -> WorkerLost | None:
-        """Find a dead worker, which is the likely cause of whatever another has just raised."""
+        """Return the loss of a stateful worker, if one is dead. That is the likely cause of an error in another."""
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(together(worker.call.progress() for worker in self._stateful), 10)
@@ -106,19 +112,20 @@ class Workers:
         return None
 
     async def timeline(self, since: float) -> str:
+        """Return all processes' spans since a point in time, as JSON in Chrome's trace format."""
         calls = [worker.call.timeline(worker.name, since) for worker in self.replicas.workers]
         calls += [worker.call.timeline(worker.name, since) for worker in self._runtime.learners]
         by_process = {part[0]["pid"]: part for part in [*await together(calls), trace_events("Driver", since)]}
         return json.dumps({"traceEvents": [event for part in by_process.values() for event in part]})
 
     async def close(self) -> None:
-        """End every task that still waits for a worker, and then the workers."""
+        """Cancel every other task, since it may wait for a worker, and then end the workers."""
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=0.1)
         workers = self._replicas.workers if self._replicas else []
-        with suppress(TimeoutError, WorkerLost):  # engines and scoring processes get a moment to end in good order
+        with suppress(TimeoutError, WorkerLost):  # Give engines and scoring processes a moment to shut down cleanly.
             await asyncio.wait_for(together(worker.call.close() for worker in workers), 5)
         for worker in workers:
             worker.kill()

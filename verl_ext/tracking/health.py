@@ -1,4 +1,4 @@
-"""Signs that a run is going wrong, read from its metrics. Trends must persist, since first steps are always rough."""
+"""Warnings that a run is going wrong, read from its metrics. A trend must last, because the first steps are noisy."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,20 +9,23 @@ from verl_ext.tracking.history import Row, is_finite
 
 
 class Health:
+    """Watches the metrics of the last 20 steps. Each check returns a message for the user, or None."""
+
     def __init__(self, settings: HealthSettings) -> None:
         self._settings = settings
         self._rows: deque[Row] = deque(maxlen=20)
         self._first_entropies: list[float] = []
 
     def observe(self, row: Row) -> None:
+        """Add one step's metrics."""
         if all(name == "step" or name.startswith(("val-", "timing_s/")) for name in row):
-            return  # a validation alone is not a training step
+            return  # a row with only a validation is not a training step
         self._rows.append(row)
         if len(self._first_entropies) < 3:
             self._first_entropies += self._last("actor/entropy", 1)
 
     def findings(self) -> Iterator[tuple[str, str]]:
-        """A key and a message for each sign that the latest steps show."""
+        """Yield a key and a message for each problem that the latest steps show."""
         checks = {
             "no_signal": self._no_signal,
             "truncation": self._truncation,
@@ -34,12 +37,15 @@ class Health:
         return ((key, message) for key, check in checks.items() if (message := check()))
 
     def _last(self, name: str, steps: int) -> list[float]:
-        """A metric over the last `steps` steps; empty unless all of them have it."""
+        """Return a metric's values over the last `steps` steps, or an empty list unless each of them has one."""
         values = [row[name] for row in list(self._rows)[-steps:] if is_finite(row.get(name))]
         return values if len(values) == steps else []
 
     def _no_signal(self) -> str | None:
-        """Without the filter, such groups fill the batch. One such step tells if the run has had no other kind."""
+        """Warn if no group's scores vary. Only with the filter off can such groups fill a batch.
+
+        It takes three such steps in a row, or fewer if the run has had no others.
+        """
         steps, size = min(len(self._rows), 3), self._settings.unfiltered_group_size
         kinds = "kept", "all_wrong", "all_right", "flat"
         kept, wrong, right, flat = (sum(self._last(f"sampling/groups_{kind}", steps)) for kind in kinds)
@@ -64,7 +70,7 @@ class Health:
 
     def _keep_rate(self) -> str | None:
         examined, cap = self._last("sampling/prompts_examined", 3), self._settings.draw_cap
-        # A cap barely above the batch size is near at any keep rate, so measure the room above the batch.
+        # A cap just above the batch size is always near, so measure how much of the room between the two is used.
         batch = self._settings.batch_size
         if not examined or not cap or min(median(examined), examined[-1]) <= batch + 0.65 * (cap - batch):
             return None
@@ -72,7 +78,7 @@ class Health:
         advice = "harder prompts" if right > wrong else "easier prompts, check the reward on the dumped answers"
         return (
             f"Sampling is heading for its cap: the last step examined {examined[-1]:.0f} prompts and the cap is {cap}. "
-            f"Of late, {wrong / sum(examined):.0%} of groups were all wrong and {right / sum(examined):.0%} all right. "
+            f"Lately, {wrong / sum(examined):.0%} of groups were all wrong and {right / sum(examined):.0%} all right. "
             f"Use {advice}, or raise actor_rollout_ref.rollout.n or algorithm.filter_groups.max_num_gen_batches."
         )
 
@@ -81,11 +87,13 @@ class Health:
         examined = sum(self._last("sampling/prompts_examined", 10))
         if not entropies or not scores:
             return None
-        # Entropy falls in a healthy run too. It is a collapse when learning stops with it.
+        # Entropy falls in a healthy run too, so it counts as a collapse only if the reward has stopped rising.
         first, now = fmean(self._first_entropies), fmean(entropies)
         improving = fmean(scores[10:]) - fmean(scores[:10]) > 0.02 * max(map(abs, scores))
-        alike = sum(sum(self._last(f"sampling/groups_{kind}", 10)) for kind in ("all_wrong", "all_right", "flat"))
-        if improving or now >= first * (0.2 if alike > 0.6 * examined else 0.05):
+        uniform_groups = sum(
+            sum(self._last(f"sampling/groups_{kind}", 10)) for kind in ("all_wrong", "all_right", "flat")
+        )
+        if improving or now >= first * (0.2 if uniform_groups > 0.6 * examined else 0.05):
             return None
         return (
             f"Entropy has collapsed from {first:.2g} to {now:.2g}, and the reward has stopped rising. Unless the task "

@@ -1,4 +1,7 @@
-"""TensorBoard, Weights & Biases, MLflow and SwanLab, through their own clients, each imported only when asked for."""
+"""The backends of `trainer.logger`: a JSONL file, TensorBoard, Weights & Biases, MLflow and SwanLab.
+
+Each backend's library is imported only when it is asked for.
+"""
 
 import importlib.util
 import io
@@ -11,9 +14,8 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,28 +26,32 @@ from verl_ext.system.durable import append_durably, write_atomically
 from verl_ext.tracking.history import is_finite, read_steps
 
 _CLOSE_TIMEOUT_S = 60
-_MOST_UNSENT = 10_000
-_FAILURES_BEFORE_RECONNECTING = 2
+_MAX_UNSENT_STEPS = 10_000
 Entry = tuple[int, dict[str, float]]
+"""A step and its metrics."""
 
 
 class Client(Protocol):
+    """One logging backend. It is built from the settings and the last step to keep, which is None for a new run."""
+
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
     def close(self) -> None: ...
 
 
 class TensorBoard:
+    """Writes an event file in the run folder."""
+
     def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._events: Any = event_pb2
         self._framing = RecordWriter
-        # TensorBoard's own writer gives up for good at a full disk.
+        # We append the records ourselves, because TensorBoard's writer thread dies for good on a full disk.
         self._path = settings.run_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._path.parent.mkdir(exist_ok=True)
         self._add(file_version="brain.Event:2")
-        # A START event makes readers forget what earlier files hold from its step on.
+        # A START event makes readers drop what earlier files hold from its step on.
         purge_step = 0 if resumed_step is None else resumed_step + 1
         self._add(step=purge_step, session_log={"status": self._events.SessionLog.START})
 
@@ -53,7 +59,7 @@ class TensorBoard:
         self._add(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]})
 
     def close(self) -> None:
-        """Each event is on the disk already."""
+        """Do nothing, since each event is already on the disk."""
 
     def _add(self, **fields: Any) -> None:
         record = io.BytesIO()
@@ -62,6 +68,8 @@ class TensorBoard:
 
 
 class Wandb:
+    """Logs to Weights & Biases. The run's id is kept in the run folder, so a resume continues the same run."""
+
     def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
@@ -81,7 +89,7 @@ class Wandb:
                 console="off", x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
             ),
         )
-        # wandb's own counter cannot go back to a checkpoint's step, so curves get an axis of ours.
+        # wandb's step counter cannot go back to a checkpoint's step, so curves use our `step` metric as their axis.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -92,10 +100,13 @@ class Wandb:
 
 
 class Mlflow:
+    """Logs to MLflow. The run's id is kept in the run folder, so a resume continues the same run."""
+
     def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits minutes for a dead server
+        # The default number of retries waits minutes for a dead server.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         import mlflow
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
@@ -125,17 +136,19 @@ class Mlflow:
 
     @staticmethod
     def _name(name: str) -> str:
-        """MLflow takes few signs in a name, and wants it to be a tidy relative path."""
+        """Rewrite a name for MLflow, which allows few characters and requires a normalised relative path."""
         name = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
         return "/".join(part.strip(".") or "_" for part in name.split("/"))
 
 
 class Swanlab:
+    """Logs to SwanLab."""
+
     def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         import swanlab
 
         probes = dict.fromkeys(("hardware", "runtime", "requirements", "git", "monitor"), False)
-        # It keeps the first value that it gets for a step, so a resumed run begins a curve of its own.
+        # SwanLab keeps the first value that it gets for a step, so a resumed run starts a new SwanLab run.
         start = partial(
             swanlab.init,
             project=settings.project_name,
@@ -146,7 +159,7 @@ class Swanlab:
                 probe=swanlab.Settings.Probe(**probes), terminal=swanlab.Settings.Terminal(proxy_type="none")
             ),
         )
-        with ThreadPoolExecutor(1) as thread:  # on the main thread, it would take Ctrl-C over
+        with ThreadPoolExecutor(1) as thread:  # on the main thread, SwanLab would install a handler for Ctrl-C
             self._run = thread.submit(start).result()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -157,7 +170,7 @@ class Swanlab:
 
 
 class File:
-    """verl's JSONL file, at the place that its variables name."""
+    """Writes verl's JSONL file, at the path that verl's environment variables give."""
 
     def __init__(self, settings: TrackingSettings, resumed_step: int | None) -> None:
         root = Path(os.environ.get("VERL_FILE_LOGGER_ROOT", ".")).expanduser()
@@ -167,7 +180,8 @@ class File:
         )
         self._path.parent.mkdir(parents=True, exist_ok=True)
         if resumed_step is None and self._path.exists() and self._path.stat().st_size:
-            put_aside(self._path, "earlier")  # it lies outside the run folder, so it may well be another run's
+            # The file is outside the run folder, so it may belong to another run. Rename it rather than overwrite it.
+            put_aside(self._path, "earlier")
         kept = [] if resumed_step is None else [row for row in read_steps(self._path) if row["step"] <= resumed_step]
         write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in kept))
 
@@ -175,7 +189,7 @@ class File:
         append_durably(self._path, f"{json.dumps({'step': step, 'data': metrics})}\n".encode())
 
     def close(self) -> None:
-        """Each line is on the disk already."""
+        """Do nothing, since each line is already on the disk."""
 
 
 CLIENTS: dict[str, Callable[[TrackingSettings, int | None], Client]] = {
@@ -188,19 +202,19 @@ CLIENTS: dict[str, Callable[[TrackingSettings, int | None], Client]] = {
 
 
 def missing_loggers(loggers: Iterable[str]) -> list[str]:
-    """A message for each logger in `trainer.logger` whose client is not installed."""
+    """Return a message for each logger in `trainer.logger` whose library is not installed."""
     specs = {name: importlib.util.find_spec(name) for name in loggers if name in CLIENTS.keys() - {"file"}}
     return [
         f"trainer.logger asks for {name}, which is not installed. Run: pip install 'verl-ext[{name}]'"
         for name, spec in specs.items()
-        if spec is None or spec.origin is None  # a mere folder of that name, such as wandb/, has no origin
+        if spec is None or spec.origin is None  # a plain folder of that name, such as wandb/, has no origin
     ]
 
 
-class Logger:
-    """Feeds one client from a thread of its own, so that neither its errors nor its delays reach training.
+class BackgroundLogger:
+    """Feeds one backend from its own thread, so that neither its errors nor its delays reach training.
 
-    Steps that cannot be sent wait for the next attempt. A client that keeps failing is replaced by a new one.
+    After a failure, the unsent steps are kept, and the next attempt sends them through a new client.
     """
 
     def __init__(
@@ -208,12 +222,9 @@ class Logger:
     ) -> None:
         self._name, self._settings, self._sent_step, self._warn = name, settings, resumed_step, warn
         self._queue: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
-        self._unsent: deque[Entry] = deque(maxlen=_MOST_UNSENT)
+        self._unsent: deque[Entry] = deque(maxlen=_MAX_UNSENT_STEPS)
         self._client: Client | None = None
-        self._failures = 0
-        """In a row."""
-        with self._guard():
-            self._connect()  # on this thread, since it may ask the user to log in
+        self._send()  # connect on this thread, since the backend may ask the user to log in
         self._thread = threading.Thread(target=self._feed, name=f"logger-{name}", daemon=True)
         self._thread.start()
 
@@ -224,54 +235,44 @@ class Logger:
         self._queue.put(None)
         self._thread.join(_CLOSE_TIMEOUT_S)
         if self._thread.is_alive():
-            self._complain(f"no answer within {_CLOSE_TIMEOUT_S} s")
+            self._report_failure(f"no answer within {_CLOSE_TIMEOUT_S} s")
 
     def _feed(self) -> None:
         while entry := self._queue.get():
             self._unsent.append(entry)
-            if self._queue.empty():  # an attempt can take long, so steps that came meanwhile share the next
+            if self._queue.empty():  # an attempt can be slow, so the steps that queued up meanwhile share one
                 self._send()
         if self._unsent:
             self._send()
-        with self._guard():
-            if self._client:
-                self._client.close()
+        self._disconnect()
 
     def _send(self) -> None:
-        with self._guard():
-            if self._client and self._failures >= _FAILURES_BEFORE_RECONNECTING:
-                broken, self._client = self._client, None
-                with suppress(Exception):
-                    broken.close()
-            client = self._client or self._connect()
+        is_new_client = self._client is None
+        try:
+            client = self._client = self._client or CLIENTS[self._name](self._settings, self._sent_step)
             while self._unsent:
-                self._send_oldest(client)
-                self._failures = 0
-
-    def _send_oldest(self, client: Client) -> None:
-        """If a new client refuses it too, but takes the next, the fault is that entry's, and it is given up."""
-        try:
-            client.log(*self._unsent[0])
-        except Exception:
-            if self._failures <= _FAILURES_BEFORE_RECONNECTING or len(self._unsent) == 1:
-                raise
-            client.log(*self._unsent[1])
-            self._unsent.popleft()
-        self._sent_step = self._unsent.popleft()[0]
-
-    def _connect(self) -> Client:
-        self._client = CLIENTS[self._name](self._settings, self._sent_step)
-        return self._client
-
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
+                try:
+                    client.log(*self._unsent[0])
+                except Exception:
+                    if not is_new_client or len(self._unsent) == 1:
+                        raise
+                    # If a new client refuses this step but takes the next, the step itself is at fault. Drop it.
+                    client.log(*self._unsent[1])
+                    self._unsent.popleft()
+                self._sent_step = self._unsent.popleft()[0]
         except Exception as error:
-            self._failures += 1
-            self._complain(f"{type(error).__name__}: {error}")
+            self._report_failure(f"{type(error).__name__}: {error}")
+            self._disconnect()
 
-    def _complain(self, cause: str) -> None:
-        """Once for each outage."""
+    def _disconnect(self) -> None:
+        client, self._client = self._client, None
+        try:
+            if client:
+                client.close()
+        except Exception as error:
+            self._report_failure(f"{type(error).__name__}: {error}")
+
+    def _report_failure(self, cause: str) -> None:
+        """Warn once for each outage: the warning's key changes only after a step has been sent."""
         advice = "It is tried again at each step. Training goes on, and metrics.jsonl has every step."
         self._warn(f"logger_{self._name}_{self._sent_step}", f"The {self._name} logger failed ({cause}). {advice}")

@@ -1,4 +1,4 @@
-"""The one object through which a run tells the world how it is going."""
+"""The tracker, through which a run records its metrics, dumps and warnings."""
 
 import json
 import logging
@@ -18,31 +18,35 @@ from verl_ext.tracking.backlog import Backlog
 from verl_ext.tracking.console import ConsoleLog
 from verl_ext.tracking.health import Health
 from verl_ext.tracking.history import Row, StepLog
-from verl_ext.tracking.loggers import CLIENTS, Logger
+from verl_ext.tracking.loggers import CLIENTS, BackgroundLogger
 from verl_ext.tracking.report import LiveReport
 
 logger = logging.getLogger(__name__)
 
 
 class Tracker:
-    """Touches nothing until `start`. What a full disk refuses is written once there is room."""
+    """Sends a run's progress to the run folder, the console, the report and the loggers in `trainer.logger`.
+
+    Nothing is written until `start`. Writes that a full disk refuses wait in memory until there is room.
+    """
 
     def __init__(self, settings: TrackingSettings, total_steps: int | None) -> None:
         self._settings, self._total_steps = settings, total_steps
         self._step: int | None = None
         self._warnings: dict[str, Row] = {}
-        self._warnings_lock = threading.Lock()  # loggers and the report warn from their own threads
+        self._warnings_lock = threading.Lock()  # loggers and the report warn from other threads
         self._backlog = Backlog()
-        self._loggers: list[Logger] = []
+        self._loggers: list[BackgroundLogger] = []
         self._console: ConsoleLog | None = None
         self._report: LiveReport | None = None
 
     def start(self, step: int | None) -> None:
-        """Begin afresh (None) or go on after `step`, dropping whatever the run folder records of later steps."""
+        """Start a new run (None), or resume after `step` and delete what the run folder records of later steps."""
         self.close()
         run_dir, loggers = self._settings.run_dir, self._settings.logger
         run_dir.mkdir(parents=True, exist_ok=True)
-        self._step, self._backlog = step, Backlog()  # what waited is later than any checkpoint
+        # Any writes that still wait belong to steps after the checkpoint, so they are dropped.
+        self._step, self._backlog = step, Backlog()
         self._metrics = StepLog(run_dir / names.METRICS, step, self._backlog)
         self._digests = StepLog(run_dir / names.DIGESTS, step, self._backlog)
         for path in dumps_after(run_dir, step):
@@ -57,7 +61,7 @@ class Tracker:
                 self._warnings = earlier | self._warnings
             self._save_warnings()
         self._report = LiveReport(run_dir, self.warn)
-        self._loggers = [Logger(name, self._settings, step, self.warn) for name in loggers if name in CLIENTS]
+        self._loggers = [BackgroundLogger(name, self._settings, step, self.warn) for name in loggers if name in CLIENTS]
         if "console" in loggers:
             self._console = ConsoleLog(step or 0, self._total_steps, self._settings.progress_bar)
 
@@ -72,8 +76,8 @@ class Tracker:
         self._flush_if_possible()
         if self._console:
             self._console.show(step, values)
-        for each in self._loggers:
-            each.log(step, values)
+        for backend in self._loggers:
+            backend.log(step, values)
         if step != self._step:
             self._step = step
             self._health.observe(values)
@@ -87,7 +91,7 @@ class Tracker:
         self._flush_if_possible()
 
     def flush(self) -> None:
-        """Raise `OSError` unless all that was logged is on the disk. A checkpoint counts on that."""
+        """Raise `OSError` unless all that was logged is on the disk, which a checkpoint relies on."""
         self._backlog.flush()
 
     def status(self, text: str) -> None:
@@ -111,8 +115,8 @@ class Tracker:
         """Close the loggers and write the final report. Safe to call at any time, and twice."""
         if self._console:
             self._console.close()
-        for each in self._loggers:
-            each.close()
+        for backend in self._loggers:
+            backend.close()
         if self._report:
             self._flush_if_possible()
             self._report.close()
@@ -133,5 +137,5 @@ class Tracker:
     def _save_warnings(self) -> None:
         text = "".join(json.dumps(row) + "\n" for row in self._warnings.values())
         self._backlog.add_file(self._settings.run_dir / names.WARNINGS, text)
-        with suppress(OSError):  # the warning may well be about a full disk, and it is in the log already
+        with suppress(OSError):  # the warning may be about a full disk, and it is already in the log
             self.flush()

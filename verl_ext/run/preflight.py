@@ -1,4 +1,4 @@
-"""A run's hardest moments, one after another, on the very workers that it would use."""
+"""The checks of the `doctor` command: a run's most demanding operations, on the workers that the run would use."""
 
 import math
 import random
@@ -24,13 +24,16 @@ _GIB = 2**30
 
 
 class Check(NamedTuple):
+    """The result of one check."""
+
     name: str
     passed: bool | None
-    """None for a figure that cannot fail."""
+    """None for a measurement that cannot fail."""
     detail: str
 
 
 def with_short_answers(settings: RolloutSettings) -> RolloutSettings:
+    """Return rollout settings for quick checks: four answers of at most 16 tokens, and no agent."""
     sampling = replace(settings.training.sampling, max_tokens=min(16, settings.training.sampling.max_tokens))
     training = replace(settings.training, size=4, sampling=sampling)
     trainer = settings.trainer.replace(replay_episodes=None)
@@ -38,25 +41,31 @@ def with_short_answers(settings: RolloutSettings) -> RolloutSettings:
 
 
 @dataclass
-class Rehearsal:
+class Preflight:
+    """Tries generation, training, saving, resuming and weight transfer on loaded workers, before a long run does.
+
+    Most checks compare the engine's log-probs with the learner's, which agree only if both have the same weights.
+    """
+
     workers: Workers
     learner: LearnerSettings
     rollout: RolloutSettings
     shares_gpus: bool
     tasks: list[Task]
     scratch: Path
-    """For the checkpoint, on the disk that the run would use."""
+    """A temporary folder for the checkpoint, on the disk that the run would use."""
     estimate: float
-    """Of a learner's bytes."""
+    """The estimated memory of a learner, in bytes."""
     _version = 0
 
     async def checks(self) -> AsyncIterator[Check]:
+        """Run the checks in order, and yield each result as soon as it is known."""
         await self.workers.weights.publish(0)
         first = await self._generate(self.tasks)
         yield await self._agreement("log-prob gap", first)
         yield await self._repeatability(first)
-        room = self.learner.model.max_length - self.rollout.training.sampling.max_tokens
-        longest = await self._generate([replace(self.tasks[0], token_ids=self._tokens(room, seed=0))])
+        max_prompt_length = self.learner.model.max_length - self.rollout.training.sampling.max_tokens
+        longest = await self._generate([replace(self.tasks[0], token_ids=self._tokens(max_prompt_length, seed=0))])
         yield await self._agreement(f"longest sequence ({self.learner.model.max_length:,} tokens)", longest[:1])
         async for check in self._training():
             yield check
@@ -70,7 +79,8 @@ class Rehearsal:
         yield Check("memory", None, f"a learner peaked at {sizes}")
 
     async def _training(self) -> AsyncIterator[Check]:
-        learners, batch = self.workers.learners, await self._fullest_batch()
+        """Update on the largest batch and save. Then check that the next update is the same after a restore."""
+        learners, batch = self.workers.learners, await self._largest_batch()
         await self.workers.replicas.use(None)
         began, first = time.monotonic(), await learners.update(1, batch, 0.001)
         tokens, norm = first.metrics["perf/longest_pass_tokens"], first.metrics["actor/grad_norm"]
@@ -101,7 +111,7 @@ class Rehearsal:
         )
 
     def _same_update(self, unbroken: Update, resumed: Update) -> Check:
-        norms = [own.metrics["actor/grad_norm"] for own in (unbroken, resumed)]
+        norms = [update.metrics["actor/grad_norm"] for update in (unbroken, resumed)]
         if unbroken.fingerprint == resumed.fingerprint and norms[0] == norms[1]:
             return Check("resume", True, "the next update, repeated from the checkpoint, gives the same bits")
         close = math.isclose(*norms, rel_tol=0.01) and not self.learner.deterministic
@@ -110,7 +120,10 @@ class Rehearsal:
         )
 
     async def _perturbation(self, earlier: list[Summary]) -> Check:
-        """Move the weights until the gap shows it, so that it would also show an engine that kept the old ones."""
+        """Perturb the learner's weights until the log-prob gap shows it.
+
+        This proves that the transfer check, which follows, would catch an engine that kept the old weights.
+        """
         for _ in range(8):
             await together(rank.perturb() for rank in self.workers.learners.ranks)
             if not (stale := await self._agreement("perturbation", earlier)).passed:
@@ -127,10 +140,12 @@ class Rehearsal:
 
     async def _repeatability(self, first: list[Summary]) -> Check:
         alone, columns = (
-            [own for task in self.tasks for own in await self._generate([task])],
+            [episode for task in self.tasks for episode in await self._generate([task])],
             ["tokens", "rollout_log_probs"],
         )
-        one, other = [await self.workers.store.get([own.key for own in batch], columns) for batch in (first, alone)]
+        one, other = [
+            await self.workers.store.get([episode.key for episode in batch], columns) for batch in (first, alone)
+        ]
         same = all(np.array_equal(a[name], b[name]) for a, b in zip(one, other, strict=True) for name in columns)
         detail = f"alone and in a batch, answers are {'identical' if same else 'not identical'}"
         return Check("repeatability", same or not self.rollout.engine.deterministic, detail)
@@ -142,6 +157,7 @@ class Rehearsal:
         ]
 
     async def _agreement(self, name: str, batch: list[Summary]) -> Check:
+        """Check that the learner gives the batch's tokens the log-probs that the engine recorded."""
         if self.shares_gpus:
             await self.workers.replicas.use(None)
         tolerance = Tolerance.of(self.rollout.engine.dtype, self.learner.mesh.dtype)
@@ -153,8 +169,8 @@ class Rehearsal:
             name, tolerance.allows(largest, mean), f"largest difference {largest:.2g}, mean {mean:.2g} ({bound})"
         )
 
-    async def _fullest_batch(self) -> list[Summary]:
-        """Made up: for each rank, one episode of the greatest length, and enough others to fill a pass."""
+    async def _largest_batch(self) -> list[Summary]:
+        """Make up a batch that gives each rank one episode of the maximum length, and enough others to fill a pass."""
         mesh, longest = self.learner.mesh, self.learner.model.max_length
         budget = self.learner.ppo_max_token_len_per_gpu * mesh.sequence_ranks
         pieces, episodes = -(-budget // longest), {}
@@ -163,9 +179,9 @@ class Rehearsal:
         ):
             tokens, segment = self._tokens(length, number), Segment()
             segment.add_observed(tokens[:1])
-            segment.add_sampled(tokens[1:], [-1.0] * (length - 1), version=-1)  # which no engine has had
+            segment.add_sampled(tokens[1:], [-1.0] * (length - 1), version=-1)  # no engine has version -1
             extras = dict.fromkeys(["score", *self.learner.algorithm.gdpo_weights], number % 2)
-            episodes[f"rehearsal/{number}"] = Episode([segment], reward=Reward(number % 2, extras))
+            episodes[f"preflight/{number}"] = Episode([segment], reward=Reward(number % 2, extras))
         await self.workers.store.put({key: episode.columns() for key, episode in episodes.items()})
         task = replace(self.tasks[0], token_ids=[0])
         return list(summarise(task, episodes, False, False, teacher_key=self.rollout.teacher_key).episodes)
