@@ -16,8 +16,8 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.hub import with_revision
 from verl_ext.core.seeding import Generators
 from verl_ext.user_code import OBJECT, UserCode, UserFile, UserObject
+from verl_ext.user_code.tool_classes import read_tool_classes
 from verl_ext.user_code.tools import Toolbox, ToolDescription
-from verl_ext.user_code.verl_tools import read_tool_classes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from verl_ext.compat.verl.names import verl_names
+from verl_ext.compat.verl.reward_score import reward_score_stand_ins
 from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
@@ -22,7 +22,6 @@ from verl_ext.core.outages import is_outage, is_transient, retry_after
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.values import as_extras
-from verl_ext.rewards import verl_scorers
 from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.builtin import forgiving, scorer_for
 from verl_ext.rewards.overlong import shaped
@@ -65,8 +64,8 @@ class Scoring:
         if not part.code:
             return _Function(part, lambda requests: _builtin(requests[0], self._settings.needs_truth))
         with_verl: Callable[[], AbstractContextManager[None]] = nullcontext
-        if isinstance(part.code, UserFile) and part.code.imports_verl:
-            with_verl = partial(verl_names, verl_scorers.MODULES, verl_scorers.ADVICE)
+        if isinstance(part.code, UserFile) and any(name.startswith("verl.") for name in part.code.imported_names()):
+            with_verl = partial(reward_score_stand_ins, scorer_for)
         with with_verl():
             function = part.code.load()
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):

@@ -1,10 +1,14 @@
-"""Users' functions: from files and as Python objects. Either kind travels to other processes and has a digest."""
+"""Users' functions, given as files or as Python objects.
+
+Both kinds can be sent to other processes, and both have a digest, by which a resume notices that they have changed.
+"""
 
 from collections.abc import Iterable
 
-from verl_ext.user_code.files import UserFile, describe
+from verl_ext.user_code.files import UserFile
 from verl_ext.user_code.objects import OBJECT, UserObject
 from verl_ext.user_code.reads import Reads, reads_of
+from verl_ext.user_code.tracebacks import describe
 
 __all__ = ["OBJECT", "Reads", "UserCode", "UserFile", "UserObject", "describe", "reads_by"]
 
@@ -12,6 +16,10 @@ UserCode = UserFile | UserObject
 
 
 def reads_by(codes: Iterable[object], *recordings: str) -> Reads:
-    """What those of them that are files have read while this process loaded them, and in the named recordings."""
+    """Return what the `UserFile`s among `codes` read when this process loaded them.
+
+    `recordings` names further `recording_reads` blocks to include, such as a reward's trial call.
+    """
     files = [code for code in codes if isinstance(code, UserFile)]
-    return reads_of([*(file.path for file in files), *recordings], (t for file in files for t in file.sources.values()))
+    texts = [text for file in files for text in file.sources.values()]
+    return reads_of([*(file.path for file in files), *recordings], texts)

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from verl_ext.user_code.source import INSTALLED, imports_in, meaning
+from verl_ext.user_code.source import INSTALLED, imports_in, normalized_source
 
 _NOT_INPUTS = (*INSTALLED, str(Path(__file__).parents[1]), "/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib/")
 _SECRET_OR_METADATA = re.compile(
@@ -23,26 +23,26 @@ _SECRET_OR_METADATA = re.compile(
     r"|(api[_-]?key|secrets?|credentials?|password|/token)(\.\w+)?$",
     re.IGNORECASE,
 )
-_READ_WHOLE, _SAMPLES, _SAMPLE_BYTES = 2**28, 256, 2**16
+_MAX_BYTES_HASHED_WHOLE, _SAMPLES, _SAMPLE_BYTES = 2**28, 256, 2**16
 _recordings: list[tuple[set[str], set[str]]] = []
-"""For each that is under way, the paths that were opened for reading and for writing."""
+"""For each active `recording_reads` block, the paths that were opened for reading, and those opened for writing."""
 _read_by_source: defaultdict[str, set[str]] = defaultdict(set)
-"""A module that this process has imported once opens nothing when it is loaded again."""
+"""The input files of each recording, by its name. They are kept, since loading a module again opens nothing."""
 
 
 @dataclass(frozen=True)
 class Reads:
-    """What some code depends on, besides its own text."""
+    """The files and packages that a user's code depends on, besides its own source."""
 
     files: dict[str, str] = field(default_factory=dict)
-    """A digest by file name, without the folder, so that files may move."""
+    """The digest of each file, by its name without the folder, so that files may move."""
     packages: dict[str, str] = field(default_factory=dict)
-    """A version by name, of those that it imports itself."""
+    """The version of each third-party package that the code imports directly."""
 
 
 @contextmanager
 def recording_reads(source: str) -> Iterator[None]:
-    """Note the files that Python opens meanwhile under the name `source`. Those that are written are no input."""
+    """Record, under the name `source`, the files that Python reads within the block and does not also write."""
     _install_hook()
     _recordings.append(recording := (set[str](), set[str]()))
     began = time.time()
@@ -59,9 +59,12 @@ def recording_reads(source: str) -> Iterator[None]:
 
 
 def reads_of(sources: Iterable[str], texts: Iterable[str]) -> Reads:
-    """`texts` are the code itself, which has a digest already."""
+    """Return what was read in the recordings named `sources`, and the packages that the source `texts` import.
+
+    Files that hold one of `texts` are left out, since the code's own digest covers them.
+    """
     texts, digests = list(texts), defaultdict[str, set[str]](set)
-    known = {_digest(meaning(text).encode()) for text in texts}
+    known = {_digest(normalized_source(text).encode()) for text in texts}
     for path in {Path(path) for source in sources for path in _read_by_source[source]}:
         with suppress(OSError):
             digests[path.name] |= {_file_digest(path)} - known
@@ -75,13 +78,15 @@ def reads_of(sources: Iterable[str], texts: Iterable[str]) -> Reads:
 
 @cache
 def _install_hook() -> None:
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook cannot be removed, so one serves all the recordings of a process."""
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if _recordings and event == "open" and not isinstance(arguments[0], int):
             path, is_written = os.path.abspath(os.fsdecode(arguments[0])), arguments[2] & (os.O_WRONLY | os.O_RDWR)  # noqa: PTH100
             for read, written in _recordings:
                 (written if is_written else read).add(path)
 
-    sys.addaudithook(note)
+    sys.addaudithook(on_event)
 
 
 def _is_third_party(module: str) -> bool:
@@ -89,15 +94,15 @@ def _is_third_party(module: str) -> bool:
 
 
 def _file_digest(path: Path) -> str:
-    """Of code and JSON, the meaning. Of a very large file, such as a model's, samples."""
-    if (size := path.stat().st_size) > _READ_WHOLE:
+    """Hash code and JSON without their layout. Of a very large file, such as a model's, hash evenly spaced samples."""
+    if (size := path.stat().st_size) > _MAX_BYTES_HASHED_WHOLE:
         with path.open("rb") as file:
             samples = (os.pread(file.fileno(), _SAMPLE_BYTES, size * n // _SAMPLES) for n in range(_SAMPLES))
             return _digest(b"%d" % size + b"".join(samples))
     content = path.read_bytes()
     with suppress(SyntaxError, ValueError, RecursionError):
         if path.suffix == ".py":
-            return _digest(meaning(importlib.util.decode_source(content)).encode())
+            return _digest(normalized_source(importlib.util.decode_source(content)).encode())
         if path.suffix == ".json":
             return _digest(json.dumps(json.loads(content)).encode())
     return _digest(content)

@@ -1,4 +1,7 @@
-"""The few names that users' files import from verl. If it is absent, they stand in while such a file loads."""
+"""Stand-ins for the names that users' tool files import from verl.
+
+If verl is not installed, `verl_stand_ins` makes them importable under verl's module names while such a file loads.
+"""
 
 import importlib.util
 import random
@@ -14,36 +17,46 @@ from pydantic import BaseModel, ConfigDict
 from verl_ext.core.errors import UserError
 
 
-class _Open(BaseModel):
-    """It keeps what it has no field for, such as the `items` of an array."""
+class _OpenModel(BaseModel):
+    """A model that also keeps keys for which it has no field, such as the `items` of an array."""
 
     model_config = ConfigDict(extra="allow")
 
 
-class OpenAIFunctionPropertySchema(_Open):
+class OpenAIFunctionPropertySchema(_OpenModel):
+    """The schema of one argument of a tool."""
+
     type: str | list[str] | None = None
     description: str | None = None
     enum: list[Any] | None = None
 
 
-class OpenAIFunctionParametersSchema(_Open):
+class OpenAIFunctionParametersSchema(_OpenModel):
+    """The schema of all the arguments of a tool."""
+
     type: str = "object"
     properties: dict[str, OpenAIFunctionPropertySchema] = {}
     required: list[str] = []
 
 
-class OpenAIFunctionSchema(_Open):
+class OpenAIFunctionSchema(_OpenModel):
+    """A tool's name, description and arguments."""
+
     name: str
     description: str = ""
     parameters: OpenAIFunctionParametersSchema = OpenAIFunctionParametersSchema()
 
 
-class OpenAIFunctionToolSchema(_Open):
+class OpenAIFunctionToolSchema(_OpenModel):
+    """A tool's whole schema, as a chat template takes it in `tools=`."""
+
     type: str
     function: OpenAIFunctionSchema
 
 
 class ToolResponse(BaseModel):
+    """What a tool class returns for the model to read."""
+
     text: str | None = None
     image: list[Any] | None = None
     video: list[Any] | None = None
@@ -51,7 +64,7 @@ class ToolResponse(BaseModel):
 
 @dataclass
 class AgentData:
-    """What a tool class is told of its episode."""
+    """What a tool class gets as `agent_data`: the state of the episode that calls it."""
 
     messages: list[dict[str, Any]]
     request_id: str
@@ -60,6 +73,8 @@ class AgentData:
 
 
 class BaseTool:
+    """The base of verl's tool classes. A subclass defines `execute`, and may keep state by `instance_id`."""
+
     def __init__(self, config: dict[str, Any], tool_schema: Any) -> None:
         self.config, self.tool_schema = config, tool_schema
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
@@ -80,11 +95,13 @@ class BaseTool:
         return 0.0
 
     async def release(self, instance_id: str, **kwargs: Any) -> None:
-        """There is nothing to give back, unless a subclass took something."""
+        """Free whatever `create` acquired. The base class acquires nothing."""
 
 
 @dataclass(frozen=True)
 class FunctionTool:
+    """A function that `function_tool` has registered, with verl's field names."""
+
     name: str
     fn: Callable[..., Any]
     tool_schema: Any
@@ -94,15 +111,25 @@ FUNCTION_TOOL_REGISTRY: dict[Callable[..., Any], FunctionTool] = {}
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
+    """verl's decorator that marks a function as a tool. It works with and without arguments."""
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        own_name = name if isinstance(name, str) else function.__name__
-        FUNCTION_TOOL_REGISTRY[function] = FunctionTool(own_name, function, schema)
+        tool_name = name if isinstance(name, str) else function.__name__
+        FUNCTION_TOOL_REGISTRY[function] = FunctionTool(tool_name, function, schema)
         return function
 
     return register(name) if callable(name) else register
 
 
+def decorated_tools(module: ModuleType) -> list[FunctionTool]:
+    """Return the functions in the module's package that `function_tool` has marked, be it verl's or the stand-in."""
+    registry = getattr(sys.modules.get("verl.tools.function_tool"), "FUNCTION_TOOL_REGISTRY", FUNCTION_TOOL_REGISTRY)
+    package = module.__name__.partition(".")[0]
+    return [tool for tool in registry.values() if tool.fn.__module__.partition(".")[0] == package]
+
+
 def rollout_trace_op(function: Any) -> Any:
+    """verl's tracing decorator. There is no tracing here, so the function stays as it is."""
     return function
 
 
@@ -129,9 +156,13 @@ _TOOL_ADVICE = (
 
 
 @contextmanager
-def verl_names(modules: dict[str, dict[str, Any]] = _FOR_TOOLS, advice: str = _TOOL_ADVICE) -> Iterator[None]:
-    """`modules` has the members of each module, parents first. `advice` is for a file that imports others."""
-    # A mere folder of that name, such as a clone beside the user's files, has no origin.
+def verl_stand_ins(modules: dict[str, dict[str, Any]] = _FOR_TOOLS, advice: str = _TOOL_ADVICE) -> Iterator[None]:
+    """Make stand-ins for verl's modules importable within the block, unless verl itself is installed.
+
+    `modules` gives the members of each module, parents first. `advice` is added to the error of a file that imports
+    anything else from verl.
+    """
+    # A plain folder named verl, such as a clone beside the user's files, has no origin and is not an installed verl.
     if "verl" in sys.modules or getattr(importlib.util.find_spec("verl"), "origin", None):
         yield
         return

@@ -1,0 +1,107 @@
+"""verl's rules for scoring its data sources, which compare normalised text. They give the results that verl gives."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from verl_ext.core.votes import INVALID
+
+ScoringRule = Callable[[str, str, bool], float | dict[str, Any]]
+"""Takes the response, the ground truth, and whether the response was cut off at the length limit."""
+
+MATH_SOURCES = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
+CODE_SOURCES = ("codecontests", "apps", "codeforces", "taco")
+UNITS = (
+    "square ways integers dollars mph inches hours km units \\ldots sue points feet minutes digits cents degrees cm "
+    "gm pounds meters meals edges students childrentickets multiples"
+)
+DAPO_EDITS = [
+    *[("an ", ""), ("a ", ""), (".$", "$"), ("\\$", ""), ("\\ ", ""), (" ", ""), ("mbox", "text")],
+    *[(",\\text{and}", ","), ("\\text{and}", ","), ("\\text{m}", "")],
+    *[(unit, "") for unit in UNITS.split()],
+]
+DAPO_NOISE = re.compile(r'\\text\{[s.]?\}(\^[23])?|\\mathrm\{th\}|\^\\circ|\^\{\\circ\}|\\;|,\\!|\{,\}|"|\\dots')
+MATH_NOISE = re.compile(r"\\!|\\left|\\right|\^\{\\circ\}|\^\\circ|\\\$|\\%")
+
+
+def verl_rule_for(source: str) -> ScoringRule | None:
+    """Return the rule that verl applies to a data source, or None if it has none that compares answers as text."""
+    if source in ("math_dapo", "math", "math_dapo_reasoning") or source.startswith("aime"):
+        return math_dapo
+    if source in MATH_SOURCES:
+        return math_boxed
+    return gsm8k if source == "openai/gsm8k" else None
+
+
+def is_code_or_search(source: str) -> bool:
+    """Tell whether this is one of verl's data sources whose answers are not mathematics."""
+    return source in CODE_SOURCES or source.startswith("searchR1")
+
+
+def gsm8k(response: str, truth: str, truncated: bool) -> float:
+    """Compare the last number after `#### ` with the truth, as text."""
+    return float(gsm8k_answer(response) == truth)
+
+
+def gsm8k_answer(response: str) -> str | None:
+    answers = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
+    return answers[-1].replace(",", "") if answers else None
+
+
+def math_dapo(response: str, truth: str, truncated: bool) -> dict[str, Any]:
+    """Score 1 or -1 by the last `Answer:` line or, without one, by the last box."""
+    if answers := re.findall(r"(?i)answer\s*:\s*([^\n]+)", response[-300:]):
+        pred: str | None = _dapo_form(answers[-1])
+        right = pred == _dapo_form(truth)
+    else:
+        pred = last_boxed(response[-100:])
+        right = pred == truth
+    return {"score": 1.0 if right else -1.0, "acc": right, "pred": INVALID if pred is None else pred}
+
+
+def math_boxed(response: str, truth: str, truncated: bool) -> float:
+    """Compare the last box with the truth, both normalised as in the MATH benchmark."""
+    pred = last_boxed(response)
+    if pred is None and (bare := re.findall(r"\\boxed ([^$]+)", response)):
+        pred = bare[-1]
+    return float(pred is not None and _math_form(pred) == _math_form(last_boxed(truth) or truth))
+
+
+def last_boxed(text: str) -> str | None:
+    r"""Return what stands inside the last `\boxed{...}`, or None if there is none or it is not closed."""
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for index, character in enumerate(rest if found else ""):
+        depth += (character == "{") - (character == "}")
+        if depth == 0:
+            return rest[:index]
+    return None
+
+
+def _brace_shorthand(text: str) -> str:
+    """Write `sqrt2` as `sqrt{2}`, and `frac12` as `frac{1}{2}`."""
+    return re.sub(r"sqrt([^{])", r"sqrt{\1}", re.sub(r"frac([^{])(.)", r"frac{\1}{\2}", text))
+
+
+def _dapo_form(text: str) -> str:
+    """The normalisation of verl's `math_dapo`."""
+    text = text.rpartition("=")[2]
+    for old, new in DAPO_EDITS:
+        text = text.replace(old, new)
+    text = DAPO_NOISE.sub("", text)
+    if span := re.search(r"\$(.*?)\$", text):
+        text = span[1]
+    for command in ("text", "textbf", "overline"):
+        text = re.sub(rf"\\{command}\{{(.*?)\}}", r"\1", text)
+    text = _brace_shorthand(re.sub(r"\\boxed\{(.*)\}", r"\1", text)).replace("$", "")
+    return (text.replace(",", "") if text.replace(",", "").isdigit() else text).strip()
+
+
+def _math_form(text: str) -> str:
+    """The normalisation of the MATH benchmark (Hendrycks et al., 2021)."""
+    text = re.sub(r"[td]frac", "frac", text.replace("\n", "").replace("\\\\", "\\"))
+    text = MATH_NOISE.sub("", text).partition("\\text{ ")[0]
+    text = re.sub(r"(^|[ {])\.", r"\g<1>0.", text)
+    text = re.sub(r"^[^=]{0,2}=(?=[^=]*$)", "", text).replace(" ", "")
+    text = _brace_shorthand(re.sub(r"frac([^{])\{", r"frac{\1}{", text))
+    return re.sub(r"^(-?\d+)/(-?\d+)$", r"\\frac{\1}{\2}", "1/2" if text == "0.5" else text)
