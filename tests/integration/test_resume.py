@@ -165,7 +165,7 @@ def test_a_run_falls_back_past_damage_loudly_and_ends_the_same(lab, unbroken):
 
 
 def test_the_ranks_verify_a_large_checkpoint_and_it_is_passed_over_just_the_same(lab, unbroken, monkeypatch):
-    monkeypatch.setattr(resume, "_MOST_BYTES_ON_THE_DRIVER", 0)
+    monkeypatch.setattr(resume, "_MAX_BYTES_VERIFIED_ON_DRIVER", 0)
     run = cut_back(unbroken, lab.new_folder(), 5)
     DAMAGE["one bit"](run / "global_step_5/actor/optimizer_rank_0.safetensors")
     start = Resume(lab.plan(run, *STATEFUL).trainer, lambda *_: None).find_start()

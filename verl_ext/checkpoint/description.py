@@ -1,4 +1,7 @@
-"""All of a Hugging Face folder but the trained weights. A checkpoint holds it, so that its export needs no base."""
+"""A model's description: everything in its Hugging Face folder except the trained weights.
+
+A checkpoint holds it, so that the checkpoint can be exported without the base model.
+"""
 
 import copy
 import json
@@ -13,15 +16,16 @@ from transformers import GenerationConfig
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import as_os_error
-from verl_ext.checkpoint.shards import write_tensors
+from verl_ext.checkpoint.tensor_files import write_tensors
 from verl_ext.config.settings import ModelSettings
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids, tokenizer_path
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.published import Published, empty_model
 from verl_ext.models.stored import stored_files, stored_tensors
 
+ADAPTER_CONFIG = "adapter_config.json"
 _GENERATION = "generation_config.json"
-# By name, since a model's folder may also hold its owner's data.
+# Files are copied only if they match these patterns, since a model's folder may also hold its owner's data.
 _SERVING = ["config.json", _GENERATION, "*processor*.json", "LICENSE*", "NOTICE*"]
 _VOCABULARY = ["tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt", "*_tokens*.json"]
 _TEMPLATE = ["tokenizer_config.json", "chat_template.*", "additional_chat_templates/*.jinja"]
@@ -29,27 +33,31 @@ _TEMPLATE = ["tokenizer_config.json", "chat_template.*", "additional_chat_templa
 
 @dataclass(frozen=True)
 class Description:
-    """`Description.of(settings).write(checkpoint)`"""
+    """A model's config, tokenizer and other files, and the tensors that training leaves alone.
+
+    For example, `Description.of(settings).write(checkpoint)` stores them in a checkpoint.
+    """
 
     files: dict[str, bytes]
+    """The content of each file, by its relative path."""
     dtypes: dict[str, str]
-    """Of every tensor in the base's files, by its name there."""
+    """The dtype of every tensor in the base model's files, by its name there."""
     untrained: dict[str, Tensor]
-    """Those that no learner holds, such as towers."""
+    """The tensors that no learner holds, such as those of a vision tower."""
 
     @classmethod
     def of(cls, settings: ModelSettings, tokenizer: Any = None) -> "Description":
-        """Take it when the run begins, since the base's folder may change later."""
+        """Read the description from the base model. Do so when the run begins, since that folder may change later."""
         path, trusted, tokenizer = settings.path, settings.trust_remote_code, tokenizer or load_tokenizer(settings)
         stored, config = stored_tensors(path), load_model_config(path, trusted, settings.override_config)
         published = Published.of(empty_model(config, trusted), stored)
-        if "num_hidden_layers" in settings.override_config:  # the layers that were cut off
+        if "num_hidden_layers" in settings.overrides:  # leave out the layers that the override removes
             stored = {name: tensor for name, tensor in stored.items() if published.others.get(name, True)}
-        of_tokenizer = _VOCABULARY + (_TEMPLATE if settings.custom_chat_template is None else [])
-        brings_code = trusted and (hasattr(config, "auto_map") or "auto_map" in tokenizer.init_kwargs)
-        files = _saved(tokenizer) | stored_files(path, [*_SERVING, "*.py"] if brings_code else _SERVING)
-        files |= stored_files(tokenizer_path(settings), of_tokenizer)
-        if changed_fields(path, trusted, settings.override_config):
+        tokenizer_files = _VOCABULARY + (_TEMPLATE if settings.chat_template is None else [])
+        has_remote_code = trusted and (hasattr(config, "auto_map") or "auto_map" in tokenizer.init_kwargs)
+        files = _saved(tokenizer) | stored_files(path, [*_SERVING, "*.py"] if has_remote_code else _SERVING)
+        files |= stored_files(tokenizer_path(settings), tokenizer_files)
+        if changed_fields(path, trusted, settings.overrides):
             files |= _saved(config)
         dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}
         untrained = {name: stored[name] for name in stored if name in published.others}
@@ -60,7 +68,7 @@ class Description:
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Description":
-        """One of an earlier release has its files alone."""
+        """Read the description that a checkpoint holds. Where it has no dtypes or untrained tensors, they are empty."""
         stored, untrained = checkpoint / names.STORED, checkpoint / names.UNTRAINED
         dtypes = json.loads(stored.read_text()) if stored.exists() else {}
         return cls(
@@ -68,9 +76,11 @@ class Description:
         )
 
     def fields(self, file: str) -> dict[str, Any]:
+        """Return the content of one of the JSON files, or nothing if it is missing."""
         return dict(json.loads(self.files.get(file, b"{}")))
 
     def changing(self, file: str, **fields: Any) -> "Description":
+        """Return a copy in which one of the JSON files has these fields."""
         text = json.dumps(self.fields(file) | fields, indent=2) + "\n"
         return replace(self, files=self.files | {file: text.encode()})
 
@@ -78,17 +88,17 @@ class Description:
         return replace(self, files={name: content for name, content in self.files.items() if name != file})
 
     def stopping_at(self, stop_ids: tuple[int, ...], config: Any) -> "Description":
-        """The model's own stop tokens stay first, since some servers take only one."""
+        """Return a copy with these stop tokens. The model's original ones stay first, as some servers use only one."""
         fields = self.fields(_GENERATION) or GenerationConfig.from_model_config(config).to_diff_dict()
         fields.pop("_from_model_config", None)  # with it, transformers may go back to config.json's
-        own = fields.get("eos_token_id")
-        listed = [token for token in (own if isinstance(own, list) else [own]) if token in stop_ids]
+        eos = fields.get("eos_token_id")
+        listed = [token for token in (eos if isinstance(eos, list) else [eos]) if token in stop_ids]
         if set(listed) != set(stop_ids):
             fields["eos_token_id"] = list(dict.fromkeys([*listed, *stop_ids]))
         return self.without(_GENERATION).changing(_GENERATION, **fields)
 
     def with_adapter(self, peft_config: Any) -> "Description":
-        """An adapter needs its base anyway, so that keeps the untrained tensors."""
+        """Return a copy that describes a LoRA adapter. It drops the untrained tensors, which the base model has."""
         return replace(self, files=self.files | _saved(copy.deepcopy(peft_config)), untrained={})
 
     def write_files(self, folder: Path) -> list[Path]:
@@ -98,6 +108,7 @@ class Description:
         return [folder / name for name in self.files]
 
     def write(self, checkpoint: Path) -> list[Path]:
+        """Store the description in a checkpoint, and return the files written."""
         written = [*self.write_files(checkpoint / names.DESCRIPTION), checkpoint / names.STORED]
         written[-1].write_text(json.dumps(self.dtypes))
         if self.untrained:
@@ -107,14 +118,21 @@ class Description:
 
 
 def whole_model(path: str, overrides: dict[str, Any] | None = None, trust_remote_code: bool = False) -> ModelSettings:
-    """Settings for a model that is only to be described."""
-    return ModelSettings(path=path, trust_remote_code=trust_remote_code, override_config=overrides or {}, max_length=0)
+    """Return settings for a model that is only described, and never run."""
+    return ModelSettings(
+        path=path,
+        trust_remote_code=trust_remote_code,
+        overrides=overrides or {},
+        chat_template=None,
+        max_length=0,
+        lora=None,
+    )
 
 
-def _saved(thing: Any) -> dict[str, bytes]:
-    """What its `save_pretrained` writes."""
+def _saved(savable: Any) -> dict[str, bytes]:
+    """Return the files that a config's or a tokenizer's `save_pretrained` writes."""
     with tempfile.TemporaryDirectory() as folder, as_os_error():
-        thing.save_pretrained(folder)
+        savable.save_pretrained(folder)
         return _contents(Path(folder))
 
 

@@ -1,4 +1,7 @@
-"""Writing a policy as a Hugging Face folder that can stand in for its base. Several processes may share the files."""
+"""Writing a policy as a Hugging Face folder that can be used in place of its base model.
+
+Several writers, threads or learner ranks, can each write a share of the files.
+"""
 
 import json
 import shutil
@@ -13,18 +16,20 @@ import torch
 from torch import Tensor
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.description import ADAPTER_CONFIG
 from verl_ext.checkpoint.files import Checksums, seal
-from verl_ext.checkpoint.shards import buckets_of, write_tensors
-from verl_ext.checkpoint.sources import ADAPTER_CONFIG, Source, base_with_adapter, policy_of
+from verl_ext.checkpoint.shards import buckets_of
+from verl_ext.checkpoint.sources import Source, base_with_adapter, policy_of
+from verl_ext.checkpoint.tensor_files import write_tensors
 from verl_ext.config.settings import Precision
 from verl_ext.system.durable import sync, write_atomically
 
-_FILE_NUMBERS = 1 << 29  # 2 GiB of float32
+_ELEMENTS_PER_FILE = 1 << 29  # 2 GiB of float32
 _THREADS = 4
 
 
 class Written(NamedTuple):
-    """One writer's share of an export."""
+    """The files that one writer has contributed to an export."""
 
     checksums: Checksums
     weight_map: dict[str, str]
@@ -32,7 +37,7 @@ class Written(NamedTuple):
 
 
 def export(checkpoint: Path, output: Path, merge: bool = False, dtype: Precision | None = None) -> None:
-    """A LoRA checkpoint gives its adapter or, with `merge`, the base model with the adapter added in."""
+    """Export a checkpoint's policy. With LoRA that is the adapter or, with `merge`, the base with the adapter added."""
     _write(policy_of(checkpoint, merge), output, dtype)
 
 
@@ -46,6 +51,7 @@ def has_adapter(checkpoint: Path) -> bool:
 
 
 def recorded_checksums(output: Path) -> Checksums | None:
+    """Return the checksums that an export was written with, or None if they cannot be read."""
     try:
         return dict(json.loads((output / names.EXPORT_CHECKSUMS).read_text()))
     except (OSError, ValueError, TypeError):
@@ -54,7 +60,7 @@ def recorded_checksums(output: Path) -> Checksums | None:
 
 @contextmanager
 def draft_of(output: Path) -> Iterator[Path]:
-    """The folder that the shares are written to, until `complete` gives it its name."""
+    """Provide a temporary folder for the writers. It is deleted at the end, unless `complete` has renamed it."""
     draft = names.partial(output)
     try:
         draft.mkdir(parents=True, exist_ok=True)
@@ -64,14 +70,17 @@ def draft_of(output: Path) -> Iterator[Path]:
 
 
 def write_share(source: Source, draft: Path, dtype: Precision | None, writers: int, writer: int) -> Written:
-    """Write every so-manyth file. Untrained tensors keep their stored precision unless `dtype` is given."""
+    """Write the share of writer number `writer` out of `writers`, who take the weight files in turn.
+
+    Untrained tensors keep their stored precision unless `dtype` is given.
+    """
     untrained, groups = source.description.untrained, {group[0]: group for group in source.groups}
-    sizes: dict[str, tuple[int, ...]] = {n: (sum(source.sizes.get(own, 0) for own in groups[n]),) for n in groups}
-    buckets = buckets_of(sizes | {name: tuple(tensor.shape) for name, tensor in untrained.items()}, _FILE_NUMBERS)
-    wide = _kept_wide(source.description.dtypes)
+    sizes: dict[str, tuple[int, ...]] = {n: (sum(source.sizes.get(name, 0) for name in groups[n]),) for n in groups}
+    buckets = buckets_of(sizes | {name: tuple(tensor.shape) for name, tensor in untrained.items()}, _ELEMENTS_PER_FILE)
+    in_float32 = _kept_in_float32(source.description.dtypes)
 
     def stored(name: str, tensor: Tensor, default: torch.dtype) -> Tensor:
-        wanted = torch.float32 if name in wide else getattr(torch, dtype) if dtype else default
+        wanted = torch.float32 if name in in_float32 else getattr(torch, dtype) if dtype else default
         return tensor.to(wanted) if tensor.is_floating_point() else tensor
 
     files = _write_description(source, draft, dtype) if writer == 0 else []
@@ -89,7 +98,8 @@ def write_share(source: Source, draft: Path, dtype: Precision | None, writers: i
 
 
 def complete(draft: Path, shares: list[Written], output: Path) -> None:
-    checksums = {name: own for share in shares for name, own in share.checksums.items()}
+    """Add the weight index and the checksums to the writers' files, and rename the draft to `output`."""
+    checksums = {name: checksum for share in shares for name, checksum in share.checksums.items()}
     weight_map = {name: file for share in shares for name, file in share.weight_map.items()}
     if len(set(weight_map.values())) > 1:
         index = {"metadata": {"total_size": sum(share.size for share in shares)}, "weight_map": weight_map}
@@ -117,12 +127,12 @@ def _write_description(source: Source, folder: Path, dtype: Precision | None) ->
 
 
 def _with_dtype(fields: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """A wrapper's parts name their own."""
-    nested = {name: _with_dtype(own, dtype) for name, own in fields.items() if isinstance(own, dict)}
+    """Replace the dtype wherever a config states one, also in the nested configs of a multimodal model."""
+    nested = {name: _with_dtype(value, dtype) for name, value in fields.items() if isinstance(value, dict)}
     return fields | nested | {name: dtype for name in ("dtype", "torch_dtype") if fields.get(name)}
 
 
-def _kept_wide(dtypes: dict[str, str]) -> set[str]:
-    """Those that a model in half precision stores in float32, such as a router's bias."""
+def _kept_in_float32(dtypes: dict[str, str]) -> set[str]:
+    """Return the tensors that a half-precision model stores in float32, such as a router's bias."""
     is_half = any(dtype in ("bfloat16", "float16") for dtype in dtypes.values())
     return {name for name, dtype in dtypes.items() if is_half and dtype == "float32"}

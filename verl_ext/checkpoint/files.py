@@ -11,12 +11,12 @@ from pathlib import Path
 from verl_ext.system.durable import sync
 
 Checksums = dict[str, str]
-"""SHA-256 by relative path."""
+"""The SHA-256 of each file, by its relative path."""
 
 
 @contextmanager
 def as_os_error() -> Iterator[None]:
-    """safetensors and tokenizers report a full disk with errors of their own."""
+    """Raise `OSError` where safetensors or tokenizers report one, such as a full disk, with their own error types."""
     try:
         yield
     except Exception as error:
@@ -31,7 +31,7 @@ def checksum(path: Path) -> str:
 
 
 def seal(folder: Path, files: Iterable[Path]) -> Checksums:
-    """Force the files and their folders to disk, and return their checksums."""
+    """Flush the files and their folders to disk, and return their checksums."""
     checksums = {file.relative_to(folder).as_posix(): checksum(file) for file in files}
     for path in {*map(Path, checksums), *(parent for name in checksums for parent in Path(name).parents)}:
         sync(folder / path)
@@ -39,7 +39,7 @@ def seal(folder: Path, files: Iterable[Path]) -> Checksums:
 
 
 def damaged_files(folder: Path, checksums: Checksums) -> dict[str, str]:
-    """Return what is wrong, by relative path."""
+    """Check the files against their checksums, and return a message for each that fails, by its relative path."""
 
     def problem(name: str) -> str | None:
         try:

@@ -1,4 +1,7 @@
-"""The names in a run folder and in a checkpoint. A part is stored as `<part>_rank_<r>.safetensors`."""
+"""The names of all files in a run folder and in a checkpoint.
+
+A sharded part, such as `POLICY`, is stored as `<part>_rank_<r>.safetensors`.
+"""
 
 import os
 import re
@@ -36,7 +39,7 @@ def timeline(step: int) -> Path:
 
 
 def partial(folder: Path) -> Path:
-    """Where a folder is written before it gets its name."""
+    """Return the temporary name under which a folder is written."""
     return folder.with_name(f"{PARTIAL}{os.getpid()}-{folder.name}")
 
 
@@ -53,6 +56,6 @@ def checkpoint_folder(run_dir: Path, step: int) -> Path:
 
 
 def checkpoints(run_dir: Path) -> dict[int, Path]:
-    """By step, newest first."""
+    """Return a run's checkpoint folders by step, newest first."""
     matches = (re.fullmatch(r"global_step_(\d+)", path.name) for path in run_dir.glob("global_step_*"))
     return dict(sorted(((int(match[1]), run_dir / match[0]) for match in matches if match), reverse=True))

@@ -19,8 +19,8 @@ _WRITTEN_BY_A_RUN = (
     *(names.IDENTITY, names.CONFIG, names.METRICS, names.DIGESTS, names.WARNINGS, names.REPORT, names.RECORDED_AGENT),
     *(names.LATEST, "profile/step_*.json", "*_run_id.txt", *(f"{folder}/*" for folder in _STEP_FOLDERS)),
 )
-_MARK_WITHIN = 4096
-_UNLISTED = names.MANIFEST, f"{names.MANIFEST}.sha256", names.TIMED, names.VALIDATED
+_MARK_SEARCH_BYTES = 4096
+_NOT_IN_MANIFEST = names.MANIFEST, f"{names.MANIFEST}.sha256", names.TIMED, names.VALIDATED
 
 
 def require_room_for_a_run(run_dir: Path) -> None:
@@ -40,7 +40,10 @@ def require_room_for_a_run(run_dir: Path) -> None:
 
 
 def require_inputs_to_stay(run_dir: Path, start: int | None, inputs: Iterable[str]) -> None:
-    """Refuse to delete what the run itself is to read. All that is later than the step `start` is about to go."""
+    """Refuse a run that would delete one of its own inputs.
+
+    It is about to delete the checkpoints and dumps after the step `start`, or all of them if that is None.
+    """
     later = [folder for step, folder in names.checkpoints(run_dir).items() if start is None or step > start]
     later = [path.resolve() for path in [*later, *dumps_after(run_dir, start)]]
     for name in inputs if later else ():
@@ -55,32 +58,33 @@ def require_inputs_to_stay(run_dir: Path, start: int | None, inputs: Iterable[st
 
 
 def require_replaceable(report: Path, mark: bytes) -> None:
-    """Refuse to write over a file, unless the mark near its beginning shows that it is an earlier such report."""
+    """Refuse to write over a file, unless `mark` near its beginning shows that it is an earlier report of this kind."""
     if report.is_file() and report.stat().st_size:
         with report.open("rb") as file:
-            if mark not in file.read(_MARK_WITHIN):
+            if mark not in file.read(_MARK_SEARCH_BYTES):
                 raise UserError(f"{report} exists, and is no earlier report. Move it away, or choose another place.")
 
 
 def dumps_after(run_dir: Path, step: int | None) -> list[Path]:
-    """The dumps and records of later steps, or of all."""
+    """Return the dumps and episode records of the steps after `step`, or of all steps if that is None."""
     return [path for path in _step_files(run_dir) if (step is None or int(path.stem) > step) and _is_dump(path)]
 
 
 def interrupted_writes(run_dir: Path) -> list[Path]:
+    """Return the temporary folders that unfinished saves and exports have left."""
     found = [*run_dir.glob(f"{names.PARTIAL}*"), *run_dir.glob(f"global_step_*/actor/{names.PARTIAL}*")]
     return [path for path in found if re.match(rf"{re.escape(names.PARTIAL)}\d+-", path.name)]
 
 
 def put_aside(path: Path, suffix: str) -> Path:
-    """Rename it, and never over something that was put aside before."""
+    """Add a suffix to a file's or folder's name, numbered if that name is taken, and return the new path."""
     return path.rename(_free_name(path, suffix))
 
 
 def rescue_additions(checkpoint: Path) -> None:
-    """Move what the user has put into a checkpoint, such as a converted model, out of the way of its deletion."""
-    written = {*_UNLISTED, *_listed(checkpoint / names.MANIFEST, "files")}
-    exported = _listed(checkpoint / names.EXPORT / names.EXPORT_CHECKSUMS)
+    """Before a checkpoint is deleted, move out any files that the user has added, such as a converted model."""
+    written = {*_NOT_IN_MANIFEST, *_json_keys(checkpoint / names.MANIFEST, "files")}
+    exported = _json_keys(checkpoint / names.EXPORT / names.EXPORT_CHECKSUMS)
     written |= {f"{names.EXPORT}/{name}" for name in [*exported, names.EXPORT_CHECKSUMS]}
     found = {
         path.relative_to(checkpoint).as_posix()
@@ -96,9 +100,9 @@ def rescue_additions(checkpoint: Path) -> None:
 
 
 def _holds_a_run(run_dir: Path) -> bool:
-    if {"seed", "settings"} <= set(_listed(run_dir / names.IDENTITY)):
+    if {"seed", "settings"} <= set(_json_keys(run_dir / names.IDENTITY)):
         return True
-    return _begins_with(run_dir / names.DIGESTS, b'{"step": 1, "prompts": ')  # it has lost that file
+    return _begins_with(run_dir / names.DIGESTS, b'{"step": 1, "prompts": ')  # a run that has lost run.json
 
 
 def _step_files(run_dir: Path) -> list[Path]:
@@ -117,8 +121,8 @@ def _begins_with(path: Path, start: bytes) -> bool:
     return False
 
 
-def _listed(file: Path, entry: str | None = None) -> list[str]:
-    """The keys of a JSON object, or of one in it. None if it cannot be read."""
+def _json_keys(file: Path, entry: str | None = None) -> list[str]:
+    """Return the keys of a JSON file, or of its `entry`. The list is empty if the file cannot be read."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         content = json.loads(file.read_bytes())
         return list((content[entry] if entry else content).keys())

@@ -1,4 +1,4 @@
-"""Reading what a run kept of its episodes, for a replay."""
+"""Reading the episodes that a run recorded, so that another run can replay them."""
 
 import json
 import re
@@ -11,9 +11,12 @@ from verl_ext.core.errors import UserError
 
 _DRAW = re.compile(rb'\{"draw":(\d+),')
 Index = dict[int, tuple[Path, int]]
+"""The file and byte offset of each draw's line."""
 
 
 class Record:
+    """The `episodes/` folder of a run with `trainer.record_episodes`. It gives the line of JSON for any draw."""
+
     def __init__(self, run_dir: Path, replaying_dir: Path) -> None:
         self._run_dir = run_dir
         self._validations: dict[int, Index] = {}
@@ -21,7 +24,7 @@ class Record:
             raise UserError("A replay would write over its own record. Choose another trainer.default_local_dir.")
         try:
             self.agent: dict[str, Any] = json.loads((run_dir / names.RECORDED_AGENT).read_text())
-            """The tools' schemas and the digest of the agent's code, so that neither need be loaded."""
+            """The tools' schemas and the digest of the agent's code, so that a replay need not load that code."""
         except (OSError, ValueError):
             raise UserError(
                 f"trainer.replay_episodes: {run_dir} has no record. Name the folder of a run that had "

@@ -1,4 +1,4 @@
-"""Where a run starts: which checkpoint, whether it belongs to this run, and what becomes of the folder's past."""
+"""Choosing the checkpoint that a run starts from, checking that it belongs to this run, and preparing the folder."""
 
 import json
 import math
@@ -13,6 +13,7 @@ import yaml
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, Identity, verify
+from verl_ext.checkpoint.migrations.run_files import upgrade_run_file
 from verl_ext.checkpoint.ownership import dumps_after, require_inputs_to_stay, require_room_for_a_run
 from verl_ext.checkpoint.run_folder import rewind
 from verl_ext.config.settings import TrainerSettings
@@ -21,21 +22,25 @@ from verl_ext.core.progress import Progress
 from verl_ext.system.durable import write_atomically
 
 MODEL_KEY, KL_KEY = "actor_rollout_ref.model.path", "algorithm.kl_ctrl.kl_coef"
-_MOST_BYTES_ON_THE_DRIVER = 8 << 30
+_MAX_BYTES_VERIFIED_ON_DRIVER = 8 << 30
 _NEW_FOLDER = "choose another trainer.default_local_dir, or set trainer.overwrite=true to delete it"
-_IMPLIED = {MODEL_KEY: "model.*", "reward.code": "reward.files", "agent.code": "agent.files"}
-"""Whoever allows the first to change has allowed the second."""
+_ALSO_ALLOWED = {MODEL_KEY: "model.*", "reward.code": "reward.files", "agent.code": "agent.files"}
+"""A key in `trainer.allow_changes` also allows changes to the keys that match its pattern here."""
 _GO_ON = "To go on with it, set trainer.resume_mode=auto"
 
 
 class Resume:
-    """Only `claim` and `after_loss` change anything on disk."""
+    """Decides where a run starts, and where it restarts after a failure. A `start` of None means the base model.
+
+    Only `claim`, `after_loss` and `after_damage` change anything on disk.
+    """
 
     def __init__(self, settings: TrainerSettings, warn: Callable[[str, str], None]) -> None:
         self._settings, self._run_dir, self._warn = settings, settings.run_dir, warn
         self._damage: dict[Path, str] = {}
 
     def find_start(self) -> Checkpoint | None:
+        """Return the checkpoint that `trainer.resume_mode` chooses, once it has been verified."""
         require_room_for_a_run(self._run_dir)
         if self._settings.resume_mode == "disable":
             return None
@@ -43,12 +48,13 @@ class Resume:
 
     @property
     def is_requeued(self) -> bool:
-        """Whether the folder has checkpoints of a run that began at the checkpoint that this one names."""
-        origin = self._settings.resume_from_path
-        return bool(origin and origin == self._recorded_origin() and names.checkpoints(self._run_dir))
+        """True if the folder's run began at the same `trainer.resume_from_path`, and has saved since."""
+        origin = self._settings.origin
+        return bool(origin and origin == self._run_file()["origin"] and names.checkpoints(self._run_dir))
 
     def named_start(self) -> Checkpoint:
-        folder = Path(self._settings.resume_from_path or "")
+        """Return the checkpoint in `trainer.resume_from_path`."""
+        folder = Path(self._settings.origin or "")
         if not folder.is_dir():
             raise UserError(f"trainer.resume_from_path: there is no folder {folder}. Name a global_step_<N> folder.")
         try:
@@ -59,24 +65,24 @@ class Resume:
             ) from None
 
     def earlier(self, start: Checkpoint | None) -> Identity | None:
-        """Of the run that this one goes on with, even if that never got to save."""
-        recorded = self._recorded()
-        if start or self._settings.resume_mode == "disable" or "settings" not in recorded:
+        """Return the identity of the run that this one continues, even if that ended before its first checkpoint."""
+        recorded = self._run_file()
+        if start or not self._settings.enabled or "settings" not in recorded:
             return start.identity if start else None
         return Identity(
-            recorded["settings"],
-            recorded["seed"],
-            format=recorded.get("format", 1),
-            revisions=recorded.get("revisions", {}),
+            recorded["settings"], recorded["seed"], format=recorded["format"], revisions=recorded["revisions"]
         )
 
     def require_same_run(self, start: Checkpoint | None, changed: dict[str, str] | None) -> None:
-        """Refuse to mix two runs, or to delete one unasked. `changed` is None if there is no earlier one."""
+        """Refuse to continue a run with other settings, or to delete one, unless the user has allowed it.
+
+        `changed` describes each setting that differs from the earlier run's. It is None if there is no earlier run.
+        """
         settings, found = self._settings, names.checkpoints(self._run_dir)
         if start:
             self._require_allowed(changed or {})
-        if start and self._is_own(start):
-            is_behind = settings.resume_from_path and not self.is_requeued and max(found) > start.progress.step
+        if start and self._is_in_run_dir(start):
+            is_behind = settings.origin and not self.is_requeued and max(found) > start.progress.step
             if is_behind and not settings.overwrite:
                 raise UserError(f"{self._run_dir} goes on to global_step_{max(found)}. {_GO_ON}, {_NEW_FOLDER}.")
         elif found or self._has_trained():
@@ -89,15 +95,17 @@ class Resume:
                 self._warn("no_checkpoint", message)
 
     def require_inputs_to_stay(self, start: Checkpoint | None, inputs: Iterable[str]) -> None:
-        require_inputs_to_stay(self._run_dir, start.progress.step if start and self._is_own(start) else None, inputs)
+        require_inputs_to_stay(
+            self._run_dir, start.progress.step if start and self._is_in_run_dir(start) else None, inputs
+        )
 
     def claim(self, start: Checkpoint | None, identity: Identity, config: dict[str, Any]) -> None:
-        """Make the folder this run's, at its starting point."""
-        run_dir, origin = self._run_dir, self._settings.resume_from_path
-        goes_on = start is not None and self._is_own(start)
-        if start and goes_on:
+        """Take over the folder: remove what lies past `start`, and write this run's identity and config."""
+        run_dir, origin = self._run_dir, self._settings.origin
+        continues = start is not None and self._is_in_run_dir(start)
+        if start and continues:
             rewind(run_dir, start.progress.step, keep_aside=str(start.folder) != origin)
-            origin = origin or self._recorded_origin()
+            origin = origin or self._run_file()["origin"]
         else:
             rewind(run_dir, None, keep_aside=False)
             for path in [run_dir / names.METRICS, run_dir / names.DIGESTS, *dumps_after(run_dir, None)]:
@@ -105,17 +113,17 @@ class Resume:
         record = {"format": identity.format, "seed": identity.seed, "origin": origin, "settings": identity.settings}
         write_atomically(run_dir / names.IDENTITY, json.dumps(record | {"revisions": identity.revisions}, indent=1))
         write_atomically(run_dir / names.CONFIG, yaml.safe_dump(config, sort_keys=False))
-        if start and not goes_on:
+        if start and not continues:
             _copy_history(start, run_dir)
 
     def after_loss(self, start: Checkpoint | None) -> Checkpoint | None:
-        """Where a run that began at `start` goes on once its workers are lost."""
+        """Return the checkpoint to restart from after workers were lost: the newest usable one, or else `start`."""
         start = self._newest() or start
         rewind(self._run_dir, start.progress.step if start else None, keep_aside=True)
         return start
 
     def after_damage(self, start: Checkpoint, problems: Iterable[str]) -> Checkpoint:
-        """Where the run goes on, now that the ranks have found its start damaged."""
+        """Return the checkpoint to fall back to, after the learner ranks have found `start` damaged."""
         self._damage[start.folder] = "; ".join(problems)
         earlier = self.after_loss(None)
         self._damage.clear()  # it has been put aside, and its name will be used again
@@ -123,7 +131,10 @@ class Resume:
         return earlier
 
     def first_progress(self, start: Checkpoint | None, identity: Identity, needs_base: bool) -> Progress:
-        """`identity` now has the loaded base model's fingerprint, on which a reference or adapters depend."""
+        """Return the progress that the loop starts with. Call this once `identity` has the base model's fingerprint.
+
+        `needs_base` says that a reference or adapters depend on the base weights, which then must not have changed.
+        """
         kl_coefficient = identity.settings[KL_KEY]
         if not start:
             return Progress(kl_coefficient)
@@ -141,12 +152,12 @@ class Resume:
                 f"The moving reference in {start.folder} is unusable: {start.reference_problem}. The run goes "
                 "on with the base model in its place, and is no longer exact (ref.on_load_failure=base).",
             )
-        is_changed = start.identity.settings.get(KL_KEY) != kl_coefficient  # which the user has then allowed
+        is_changed = start.identity.settings.get(KL_KEY) != kl_coefficient  # by trainer.allow_changes
         return replace(progress, kl_coefficient=kl_coefficient) if is_changed else progress
 
     def _require_allowed(self, changed: dict[str, str]) -> None:
-        allowed = self._settings.allow_changes
-        implied = [key for key in changed if any(fnmatchcase(key, _IMPLIED.get(cause, "")) for cause in allowed)]
+        allowed = self._settings.allowed_changes
+        implied = [key for key in changed if any(fnmatchcase(key, _ALSO_ALLOWED.get(cause, "")) for cause in allowed)]
         if refused := [key for key in changed if key not in [*allowed, *implied]]:
             raise UserError(
                 "These settings affect results and differ from the checkpoint's:\n"
@@ -164,7 +175,7 @@ class Resume:
             problems.append(f"global_step_{named} is missing")
         for folder in found.values():
             try:
-                checkpoint = self._usable(folder, _MOST_BYTES_ON_THE_DRIVER)
+                checkpoint = self._usable(folder, _MAX_BYTES_VERIFIED_ON_DRIVER)
             except Damaged as damage:
                 problems.append(f"{folder.name} is damaged: {damage}")
                 continue
@@ -178,10 +189,10 @@ class Resume:
             )
         return None
 
-    def _usable(self, folder: Path, most_bytes: float = math.inf) -> Checkpoint:
+    def _usable(self, folder: Path, max_bytes: float = math.inf) -> Checkpoint:
         if folder in self._damage:
             raise Damaged(self._damage[folder])
-        checkpoint, policy = verify(folder, most_bytes), self._settings.lost_reference
+        checkpoint, policy = verify(folder, max_bytes), self._settings.lost_reference
         if checkpoint.reference_problem and policy == "previous_checkpoint":
             raise Damaged(checkpoint.reference_problem)
         if checkpoint.reference_problem and policy == "error":
@@ -191,22 +202,15 @@ class Resume:
             )
         return checkpoint
 
-    def _recorded(self) -> dict[str, Any]:
+    def _run_file(self) -> dict[str, Any]:
+        """Return the content of the folder's `run.json`. It has no `settings` if the file cannot be read."""
         try:
-            return dict(json.loads((self._run_dir / names.IDENTITY).read_text()))
+            content = dict(json.loads((self._run_dir / names.IDENTITY).read_text()))
         except (OSError, ValueError, TypeError):
-            return {}
+            content = {}
+        return upgrade_run_file(self._run_dir, content)
 
-    def _recorded_origin(self) -> str | None:
-        if "origin" in (recorded := self._recorded()):
-            return recorded["origin"]
-        try:  # format 1 has it in the config alone
-            named = yaml.safe_load((self._run_dir / names.CONFIG).read_text())["trainer"]["resume_from_path"]
-            return str(Path(named).expanduser().resolve())
-        except (OSError, KeyError, TypeError, yaml.YAMLError):
-            return None
-
-    def _is_own(self, start: Checkpoint) -> bool:
+    def _is_in_run_dir(self, start: Checkpoint) -> bool:
         return start.folder.parent.resolve() == self._run_dir.resolve()
 
     def _has_trained(self) -> bool:
@@ -215,6 +219,7 @@ class Resume:
 
 
 def _copy_history(start: Checkpoint, run_dir: Path) -> None:
+    """Copy the metrics, the digests and the dumps up to `start` from the run that wrote that checkpoint."""
     source = start.folder.parent
     dumps = set(dumps_after(source, None)) - set(dumps_after(source, start.progress.step))
     for path in [source / names.METRICS, source / names.DIGESTS, *dumps]:

@@ -1,4 +1,4 @@
-"""Owning a run folder."""
+"""Locking a run folder, and taking it back to an earlier step."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ from verl_ext.system.durable import write_atomically
 
 @contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
-    """The kernel drops the lock when this process ends, however it ends."""
+    """Create the run folder and keep other runs out of it. The kernel drops the lock however this process ends."""
     if "runtime_resources" in run_dir.parts:
         raise UserError(
             f"The run folder {run_dir} lies in the job's temporary working directory, which Ray deletes. "
@@ -40,7 +40,7 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 @contextmanager
 def writing_to(run_dir: Path) -> Iterator[None]:
-    """For writes before training, when there is no work to lose."""
+    """Turn a failed write into a `UserError`. This suits writes before training, when there is no work to lose."""
     try:
         yield
     except OSError as error:
@@ -51,7 +51,10 @@ def writing_to(run_dir: Path) -> Iterator[None]:
 
 
 def rewind(run_dir: Path, start: int | None, keep_aside: bool) -> None:
-    """Clear the names that the run is about to write again, and what interrupted saves left."""
+    """Remove the checkpoints after the step `start`, or all if that is None, and what unfinished saves have left.
+
+    With `keep_aside`, the checkpoints are renamed to `*.damaged` instead.
+    """
     for partial in interrupted_writes(run_dir):
         shutil.rmtree(partial, ignore_errors=True)
     for step, folder in names.checkpoints(run_dir).items():

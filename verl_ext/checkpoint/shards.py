@@ -1,4 +1,7 @@
-"""Tensors cut along their first dimension, one safetensors file a rank. Reading them runs no code."""
+"""Tensors that are split along their first dimension, and stored as one safetensors file for each rank.
+
+A *part* is a set of such files, such as `actor/model`. Reading one runs no code.
+"""
 
 import json
 from collections import defaultdict
@@ -7,31 +10,24 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from verl_ext.checkpoint.files import as_os_error
+from verl_ext.checkpoint.migrations.tensor_names import NameMatcher
+from verl_ext.checkpoint.tensor_files import write_tensors
 from verl_ext.core.errors import UserError
 
 
 class Shard(NamedTuple):
+    """The consecutive rows of a tensor that one rank holds."""
+
     values: Tensor
     first_row: int
     shape: tuple[int, ...]
-    """Of the whole tensor."""
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    apart, seen = {}, set[int]()
-    for name, tensor in tensors.items():  # safetensors refuses two names for one tensor, as of a tied head
-        apart[name] = (tensor.clone() if tensor.data_ptr() in seen else tensor).contiguous()
-        seen.add(tensor.data_ptr())
-    with as_os_error():
-        save_file(apart, path, metadata)
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
+    """The shape of the whole tensor."""
 
 
 def write_shards(part: Path, rank: int, shards: dict[str, Shard]) -> Path:
+    """Write one rank's file of a part, and return its path."""
     path = part.with_name(f"{part.name}_rank_{rank}.safetensors")
     path.parent.mkdir(exist_ok=True)
     places = {name: [shard.first_row, shard.shape] for name, shard in shards.items()}
@@ -39,23 +35,18 @@ def write_shards(part: Path, rank: int, shards: dict[str, Shard]) -> Path:
     return path
 
 
-def buckets_of(shapes: dict[str, tuple[int, ...]], most_numbers: int) -> list[list[str]]:
-    """Cut names into runs of bounded size. A larger tensor goes alone."""
+def buckets_of(shapes: dict[str, tuple[int, ...]], max_elements: int) -> list[list[str]]:
+    """Split the names, in order, into buckets of at most `max_elements`. A larger tensor gets a bucket to itself."""
     buckets: list[list[str]] = []
     used = 0
     for name, shape in shapes.items():
         size = torch.Size(shape).numel()
-        if not buckets or used + size > most_numbers:
+        if not buckets or used + size > max_elements:
             buckets.append([])
             used = 0
         buckets[-1].append(name)
         used += size
     return buckets
-
-
-def bare_name(name: str) -> str:
-    """Format 1 loaded some wrappers as their language model alone, and gave the critic the whole of others."""
-    return name.replace("language_model.", "", 1)
 
 
 class ShardReader:
@@ -70,13 +61,14 @@ class ShardReader:
             for name, (first_row, shape) in json.loads(file.metadata()["places"]).items():
                 self.shapes[name] = tuple(shape)
                 self._pieces[name][first_row] = file
-        self._by_bare_name = {bare_name(name): name for name in self.shapes}
+        self._names = NameMatcher(self.shapes)
 
     def find(self, name: str) -> str | None:
-        """The name under which the part has this tensor."""
-        return name if name in self.shapes else self._by_bare_name.get(bare_name(name))
+        """Return the name under which the part stores this tensor, or None if it does not."""
+        return self._names.find(name)
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Refuse a part that lacks this tensor, or has it in another shape."""
         if (found := self.shapes.get(self.find(name) or name)) != shape:
             raise UserError(
                 f"{self._part} does not fit the model: {name} should have the shape {shape}, but has "

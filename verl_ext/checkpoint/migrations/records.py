@@ -1,4 +1,4 @@
-"""Reading what earlier formats stored, in today's terms."""
+"""Replaying episodes that an earlier format recorded."""
 
 import json
 from dataclasses import replace
@@ -7,7 +7,10 @@ from verl_ext.core.episode import Episode
 
 
 def settle_recorded_failures(record: str, siblings: list[Episode]) -> None:
-    """A record of format 2 lacks the scores of failed episodes. A replay must give them those that the run gave."""
+    """Score a group's failed episodes as the recorded run did, if its record has format 2.
+
+    That format did not record their scores. It gave them the worst sibling's, or left them out if all had failed.
+    """
     failed = [episode for episode in siblings if episode.reward.error and not episode.reward.left_out]
     if not failed or "format" in json.loads(record):
         return
