@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import runpy
+import sys
 
 import pytest
 import torch
@@ -80,6 +82,17 @@ def test_records_replay_and_their_runs_go_on(lab, release, tmp_path, name):
     assert not any("-rotation" in path.read_text() for path in written)
     mixed = lab.run_exactly([*release[name], f"trainer.replay_episodes={name}", "trainer.default_local_dir=mixed"])
     assert [line["score"] for line in dumped(mixed)] == [line["score"] for line in dumped(run)]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="an object's digest holds for one version of Python")
+@pytest.mark.parametrize("release", [2], indirect=True)
+def test_a_run_with_python_objects_goes_on_unless_they_changed(release, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "the-key-before-rotation")  # that format's digests include it
+    train, recorded = runpy.run_path("objects.py")["train"], metrics_of(tmp_path / "objects")
+    with pytest.raises(verl_ext.UserError, match=r"allow_changes=\[reward\.code\]"):
+        train(*release["objects"], factor=3)
+    history = train(*release["objects"], "trainer.total_training_steps=3").history
+    assert history[:3] == recorded[:3] and history[3]["step"] == 3
 
 
 def test_keys_keep_their_defaults_and_verls_stay_known(release, tmp_path):

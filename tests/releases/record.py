@@ -50,6 +50,11 @@ COMMON = [
     "trainer.total_training_steps=4",
     "trainer.save_freq=2",
 ]
+# This run is started by `objects.py`, which passes its data and all its functions as Python objects.
+OBJECTS_RUN = [
+    *(setting for setting in [*COMMON, *_AGENT] if not setting.startswith(("reward.", "data.train_files"))),
+    *("trainer.runtime=local", "trainer.record_episodes=false", "trainer.default_local_dir=objects"),
+]
 ROWS = [{"question": f"what is {n} + 1?", "answer": str(n + 1), "extra_info": {"z": n, "a": 0}} for n in range(10)]
 FILES = {
     "train.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS),
@@ -82,6 +87,24 @@ async def play(task, chat):
 """,
     "rules.py": "def digits(text):\n    return sum(map(str.isdigit, text))\n\n"
     "def keep(v):\n    return max(v) > min(v)\n",
+    "objects.py": """import os
+import verl_ext
+
+def train(*settings, factor=2):
+    key, rows = os.environ["JUDGE_KEY"], [{"question": f"what is {n} + 1?", "answer": n + 1} for n in range(10)]
+
+    def count(by: int) -> int:
+        return by + len(key) // 100
+
+    def reward(solution_str):
+        return factor * len(set(solution_str)) / len(key)
+
+    functions = {
+        "algorithm.adv_estimator": lambda rewards: rewards - rewards.median(),
+        "data.transform": lambda row: row | {"question": row["question"] + key[:1]},
+    }
+    return verl_ext.train(*settings, functions, data=rows, reward=reward, tools=[count])
+""",
     "transform.py": "def transform(row):\n    return row | {'question': row['question'] + ' '}\n",
 }
 MODEL = (
@@ -92,7 +115,7 @@ AGENT_MODEL = MODEL.replace("tiny import save_tiny", "agents import save_agent")
     "save_tiny('model'", "save_agent('agent_model'"
 )
 VERL_KEYS = (
-    "import json; from verl_ext.config import verl_keys as t; "
+    "import json, {module} as t; "
     "keys = [*t.RENAMED, *t.ONLY, *t.FOLLOWS, *t.ALWAYS, *t.WITHOUT_EFFECT, *t.COMPUTED]; "
     "json.dump([key.replace('*', 'x') for key in keys], open('verl_keys.json', 'w'))"
 )
@@ -111,7 +134,7 @@ def record(commit):
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit]))) as source:
         source.extractall(code)
     work.mkdir()
-    variables = os.environ | {"PYTHONPATH": str(code), "JUDGE_KEY": "the-key-before-rotation"}
+    variables = os.environ | {"PYTHONPATH": str(code), "JUDGE_KEY": "the-key-before-rotation", "USE_HUB_KERNELS": "NO"}
 
     def python(*arguments):
         subprocess.run([sys.executable, *arguments], cwd=work, env=variables, check=True)
@@ -119,7 +142,8 @@ def record(commit):
     for name, text in FILES.items():
         (work / name).write_text(text)
     python("-c", MODEL)
-    python("-c", VERL_KEYS)
+    has_compat = (code / "verl_ext/compat/verl/keys.py").exists()
+    python("-c", VERL_KEYS.format(module="verl_ext.compat.verl.keys" if has_compat else "verl_ext.config.verl_keys"))
     if has_agents := (code / "tests/agents.py").exists():
         python("-c", AGENT_MODEL)
     for name, settings in (RUNS | RECORDED_RUNS if has_agents else RUNS).items():
@@ -127,6 +151,10 @@ def record(commit):
         python("-m", "recipes.dapo", *arguments)
         (work / name / "latest_checkpointed_iteration.txt").write_text("2")
         (work / f"{name}.json").write_text(json.dumps(arguments))
+    if has_agents:
+        python("-c", "import runpy, sys; runpy.run_path('objects.py')['train'](*sys.argv[1:])", *OBJECTS_RUN)
+        (work / "objects/latest_checkpointed_iteration.txt").write_text("2")
+        (work / "objects.json").write_text(json.dumps(OBJECTS_RUN))
     with tarfile.open(Path(__file__).with_name(f"{commit}.tar.xz"), "w:xz") as archive:
         archive.add(work, ".", filter=anonymous)
     shutil.rmtree(scratch)

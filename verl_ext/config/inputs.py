@@ -105,12 +105,10 @@ class Inputs(Resolved):
         """What a run must know of its agent without calling it: the tools' schemas, and a digest of the code."""
         if self.recorded_agent or not self.config.rollout.has_agent:
             return self.recorded_agent or {"tools": None, "code": None}
-        return {"tools": [tool.schema for tool in self._tools], "code": self.agent_digest()}
-
-    def agent_digest(self, with_secrets: bool = False) -> str:
-        function = self._function and (self._function.digest_with_secrets if with_secrets else self._function.digest)
-        parts = [[tool.schema for tool in self._tools], self._toolbox.digests(with_secrets), function]
-        return f"content {hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]}"
+        schemas = [tool.schema for tool in self._tools]
+        parts = [schemas, self._toolbox.digests(), self._function and self._function.digest]
+        digest = hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+        return {"tools": schemas, "code": f"content {digest[:12]}"}
 
     @cached_property
     def agent(self) -> settings.AgentSettings | None:

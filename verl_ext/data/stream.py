@@ -4,7 +4,6 @@ import hashlib
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from verl_ext.core.task import Task
 from verl_ext.data.casting import casting_warnings
 from verl_ext.data.columns import headings, require_answer_key
 from verl_ext.data.curriculum import Streaks
-from verl_ext.data.format_1 import format_1_rows
 from verl_ext.data.order import Mixture, Order
 from verl_ext.data.rows import Rows
 from verl_ext.data.selection import occur_in, select, texts_at
@@ -41,12 +39,6 @@ class TaskStream:
             _check_weights(weights, set(sources.tolist()))
             self.order = Mixture(sources, weights, settings.seed, settings.shuffle)
         self.fingerprint = fingerprint(rows.digest, chosen, self._builder.code.digest if self._builder.code else "")
-
-    @cached_property
-    def format_1_fingerprint(self) -> str:
-        """What a checkpoint of format 1 holds as the fingerprint of these files and settings."""
-        digest, chosen = format_1_rows(self.rows, self.chosen, training=self.end is None)
-        return fingerprint(digest, chosen, self._builder.code.format_1_digest if self._builder.code else "")
 
     def __len__(self) -> int:
         return len(self.chosen)

@@ -10,11 +10,12 @@ from typing import Any
 
 from verl_ext.algorithms import make_algorithm
 from verl_ext.algorithms.distillation import teacher_number
-from verl_ext.checkpoint import names
+from verl_ext.checkpoint.identity import RunInputs, changed_files, differences
 from verl_ext.checkpoint.manifest import Checkpoint, Identity
+from verl_ext.checkpoint.migrations.settings import upgrade_notes, upgrade_settings
 from verl_ext.checkpoint.record import Record
 from verl_ext.checkpoint.resume import Resume
-from verl_ext.config.changes import result_settings, with_later_keys
+from verl_ext.config.changes import result_settings
 from verl_ext.config.checks import unrepeatable
 from verl_ext.config.fitting import is_hopeless, memory_problem
 from verl_ext.config.plan import make_plan
@@ -38,7 +39,6 @@ from verl_ext.models.shape import shape_of
 from verl_ext.rewards.builtin import scorer_for
 from verl_ext.rewards.model import check_reward_model
 from verl_ext.run.exactness import run_conditions, why_inexact
-from verl_ext.run.identity import Ingredients, changed_files, differences
 from verl_ext.run.revisions import model_names, pinned_revisions
 from verl_ext.run.trial import Trial
 from verl_ext.system.concurrency import run_to_end
@@ -179,11 +179,13 @@ class Preparation:
             self.notes.append(f"The chat template prints the date. To repeat this run another day, set {_DATE}={day}.")
         self._try_user_code()
         typed = result_settings(plan) | {"agent.code": plan.agent_description["code"]}
-        ingredients = Ingredients(typed, self.data, plan.data.prompts, plan.reward, plan.algorithm)
-        self.identity = self._identify(ingredients, earlier)
+        inputs = RunInputs(typed, self.data, plan.data.prompts, plan.reward, plan.algorithm)
+        self.identity = self._identify(inputs, earlier)
         changed = None
         if earlier:
-            changed = differences(self._settings_of(earlier, ingredients), self.identity.settings)
+            before = upgrade_settings(earlier, self.identity, inputs, plan.agent, start.folder if start else None)
+            self.notes += upgrade_notes(earlier)
+            changed = differences(before, self.identity.settings)
             changed |= changed_files(earlier.files, self.identity.files)
         if start and changed and _DATA in changed:
             cursor, rows = start.progress.cursor, len(self.data.train)
@@ -214,37 +216,21 @@ class Preparation:
             run_to_end(self.trial.try_answer(tasks[0]))
         self.warnings |= self.trial.warnings
 
-    def _identify(self, ingredients: Ingredients, earlier: Identity | None) -> Identity:
+    def _identify(self, inputs: RunInputs, earlier: Identity | None) -> Identity:
         """The machines of a joined cluster are known only once its workers run."""
-        plan, reads, known = self.plan, self.trial.reads | ingredients.reads(), earlier.files if earlier else {}
+        plan, reads, known = self.plan, self.trial.reads | inputs.reads(), earlier.files if earlier else {}
         files = {f"{role}.files": known.get(f"{role}.files", {}) | found.files for role, found in reads.items()}
         packages = {name: version for found in reads.values() for name, version in found.packages.items()}
         machines = [] if plan.joins_cluster else [machine_conditions(plan.device)]
-        models = model_names(ingredients.typed)
+        models = model_names(inputs.settings)
         return Identity(
-            comparable(ingredients.describe()),
+            comparable(inputs.describe()),
             plan.config.trainer.seed,
             revisions={key: plan.revisions[name] for key, name in models.items() if name in plan.revisions}
             | self.data.revisions,
             files=known | files,
             conditions=packages | run_conditions(plan.learner, plan.rollout, machines),
         )
-
-    def _settings_of(self, earlier: Identity, ingredients: Ingredients) -> dict[str, Any]:
-        """In today's terms."""
-        before, now = earlier.settings, self.identity.settings
-        if earlier.format == 1:
-            before = ingredients.upgrade(before, now, self.start.folder if self.start else None)
-        if earlier.format == 2:
-            digests = ingredients.digests_with_secrets()
-            digests |= {"agent.code": self.plan.agent_digest(with_secrets=True)} if self.plan.agent else {}
-            before = before | {key: now[key] for key, digest in digests.items() if before.get(key) == digest}
-        if earlier.format < names.FORMAT_VERSION:
-            self.notes.append(
-                "An earlier release began this run. Scoring and the reading of some data files have been corrected "
-                "since, so rewards and prompts may differ from here on. CHANGELOG.md has the details."
-            )
-        return with_later_keys(before)
 
 
 def _check_sources(reward: RewardSettings, sources: set[str]) -> None:

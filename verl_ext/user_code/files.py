@@ -1,6 +1,5 @@
 """A user's function that is named by a file or a module. The driver reads it, and any node can load it."""
 
-import ast
 import importlib
 import importlib.util
 import sys
@@ -48,23 +47,6 @@ class UserFile:
             # `python -m` also imports from the working directory. Such modules are not sent, but an edit must count.
             hashed = read_with_imports(file, [file.parent, Path.cwd()])
         return cls(path, name, sources, json_digest([name, sorted(map(normalized_source, hashed.values()))]))
-
-    @property
-    def digest_with_secrets(self) -> str:
-        """Unlike an object's, a file's digest never followed the values of variables."""
-        return self.digest
-
-    @property
-    def format_1_digest(self) -> str:
-        """What checkpoints of format 1 recorded: the plain text of the file, and of single modules beside it."""
-        files = [next(iter(self.sources))]
-        for file in files if not self.path.startswith(PACKAGE) else ():
-            for node in ast.walk(ast.parse(self.sources[file])):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    modules = [module] if (module := getattr(node, "module", None)) else [a.name for a in node.names]
-                    beside = dict.fromkeys(f"{module.partition('.')[0]}.py" for module in modules)
-                    files += [name for name in beside if name in self.sources and name not in files]
-        return json_digest([self.name, [self.sources[file] for file in files]])
 
     def __str__(self) -> str:
         return f"{self.path}:{self.name}"

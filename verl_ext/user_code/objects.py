@@ -31,7 +31,7 @@ class UserObject:
         definition = definition_of(function)  # taken now, since a call may change the values that it refers to
         self.digest = json_digest(without_known_secrets(definition))
         """Changes with the code and the values that it refers to, but not with comments, location or a secret."""
-        self.digest_with_secrets = self.format_1_digest = json_digest(definition)
+        self.digest_with_secrets = json_digest(definition)
         """Also changes with a secret. It is never stored; `checkpoint.migrations` compares it."""
 
     def __str__(self) -> str:

@@ -63,14 +63,10 @@ class Toolbox:
         codes = [*self.functions, self.file, self.environment, *(tool.code for tool in self.classes)]
         return [code for code in codes if code]
 
-    def digests(self, with_secrets: bool = False) -> list[Any]:
+    def digests(self) -> list[Any]:
         """Return what identifies the tools on a resume. Secrets are left out, since they may be rotated."""
-        codes = [*self.functions, self.file, self.environment]
-        configs = [
-            tool.entry.config if with_secrets else without_known_secrets(tool.entry.config) for tool in self.classes
-        ]
-        classes = [[tool.code.digest, config] for tool, config in zip(self.classes, configs, strict=True)]
-        return [code and (code.digest_with_secrets if with_secrets else code.digest) for code in codes] + classes
+        classes = [[tool.code.digest, without_known_secrets(tool.entry.config)] for tool in self.classes]
+        return [code and code.digest for code in (*self.functions, self.file, self.environment)] + classes
 
     def load(self) -> list[Tool]:
         """Load every tool but the environment's methods, since each episode makes its own environment."""

@@ -1,4 +1,4 @@
-"""The fingerprint that checkpoints of format 1 hold. It serves only to resume them, and its results must not change.
+"""The fingerprint of a data set, as format 1 computed it.
 
 That format stripped quoted CSV cells, hashed keys in file order, and knew fewer ways to write a question.
 """
@@ -11,20 +11,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import as_text, fold
 from verl_ext.data.digest import content, hash_columns
 from verl_ext.data.questions import SEPARATOR, ShownColumn, plain_texts, question_texts
-from verl_ext.data.rows import Rows
 from verl_ext.data.selection import select
+from verl_ext.data.stream import TaskStream, fingerprint
 from verl_ext.data.table import Table
 
 
-def format_1_rows(rows: Rows, chosen: np.ndarray, training: bool) -> tuple[bytes, np.ndarray]:
-    """Return the digest of the rows and the chosen row numbers, as format 1 computed them."""
+def format_1_fingerprint(stream: TaskStream, transform_digest: str) -> str:
+    """Return what a checkpoint of format 1 holds for these files and settings. `transform_digest` may be empty."""
+    rows, chosen = stream.rows, stream.chosen
     tables = list(map(_stripped, rows.tables))
     digests = (hash_columns(_stored(table), lambda _, cells: content(cells, sort_fields=False)) for table in tables)
 
@@ -32,10 +32,10 @@ def format_1_rows(rows: Rows, chosen: np.ndarray, training: bool) -> tuple[bytes
         pairs, transformed = zip(tables, rows.roles, strict=True), rows.builder.code is not None
         return pa.chunked_array([batch for pair in pairs for batch in question_texts(*pair, transformed, _texts)])
 
-    if training:  # only the training rows depend on what counts as a copy
+    if stream.end is None:  # only the training rows depend on what counts as a copy
         with suppress(UserError):  # that format refused these files, so no checkpoint will match
             chosen = select(rows, 0, [], questions)[0]
-    return hashlib.sha256(b"".join(digests)).digest(), chosen
+    return fingerprint(hashlib.sha256(b"".join(digests)).digest(), chosen, transform_digest)
 
 
 def _stripped(table: Table) -> Table:
