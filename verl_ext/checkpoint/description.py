@@ -51,13 +51,13 @@ class Description:
         path, trusted, tokenizer = settings.path, settings.trust_remote_code, tokenizer or load_tokenizer(settings)
         stored, config = stored_tensors(path), load_model_config(path, trusted, settings.override_config)
         published = Published.of(empty_model(config, trusted), stored)
-        if "num_hidden_layers" in settings.overrides:  # leave out the layers that the override removes
+        if "num_hidden_layers" in settings.override_config:  # leave out the layers that the override removes
             stored = {name: tensor for name, tensor in stored.items() if published.others.get(name, True)}
-        tokenizer_files = _VOCABULARY + (_TEMPLATE if settings.chat_template is None else [])
+        tokenizer_files = _VOCABULARY + (_TEMPLATE if settings.custom_chat_template is None else [])
         has_remote_code = trusted and (hasattr(config, "auto_map") or "auto_map" in tokenizer.init_kwargs)
         files = _saved(tokenizer) | stored_files(path, [*_SERVING, "*.py"] if has_remote_code else _SERVING)
         files |= stored_files(tokenizer_path(settings), tokenizer_files)
-        if changed_fields(path, trusted, settings.overrides):
+        if changed_fields(path, trusted, settings.override_config):
             files |= _saved(config)
         dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}
         untrained = {name: stored[name] for name in stored if name in published.others}
@@ -119,14 +119,7 @@ class Description:
 
 def whole_model(path: str, overrides: dict[str, Any] | None = None, trust_remote_code: bool = False) -> ModelSettings:
     """Return settings for a model that is only described, and never run."""
-    return ModelSettings(
-        path=path,
-        trust_remote_code=trust_remote_code,
-        overrides=overrides or {},
-        chat_template=None,
-        max_length=0,
-        lora=None,
-    )
+    return ModelSettings(path=path, trust_remote_code=trust_remote_code, override_config=overrides or {}, max_length=0)
 
 
 def _saved(savable: Any) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from verl_ext.config.changes import MODEL_PATHS, TEACHERS
 from verl_ext.config.secrets import comparable, reconciled
-from verl_ext.config.settings import AlgorithmSettings, PromptSettings, RewardSettings
+from verl_ext.config.settings import AlgorithmSettings, DataSettings, RewardSettings
 from verl_ext.data.stream import Datasets
 from verl_ext.data.tokenizer import stop_token_ids
 from verl_ext.models.identity import config_identity, content, tokenizer_identity, weights_identity
@@ -19,7 +19,7 @@ class RunInputs:
     settings: dict[str, Any]
     """The values of the config keys that affect results."""
     data: Datasets
-    prompts: PromptSettings
+    prompts: DataSettings
     reward: RewardSettings
     algorithm: AlgorithmSettings
 
@@ -38,7 +38,7 @@ class RunInputs:
     def reads(self) -> dict[str, Reads]:
         """Return the files and packages that the transform and the algorithm's code read as they were loaded."""
         return {
-            "data.transform": reads_by([self.prompts.transform]),
+            "data.transform": reads_by([self.prompts.transform_code]),
             "algorithm": reads_by(self.algorithm_code.values()),
         }
 
@@ -73,9 +73,9 @@ def changed_files(before: dict[str, dict[str, str]], now: dict[str, dict[str, st
     }
 
 
-def tokenizer_settings(prompts: PromptSettings, tokenizer: Any) -> dict[str, Any]:
+def tokenizer_settings(prompts: DataSettings, tokenizer: Any) -> dict[str, Any]:
     """Return the stored settings that identify the tokenizer, its chat template and the stop tokens."""
     settings: dict[str, Any] = {"model.tokenizer": tokenizer_identity(tokenizer)}
-    if prompts.model.chat_template is None and prompts.chat is not False:
+    if prompts.model.custom_chat_template is None and prompts.apply_chat_template is not False:
         settings["model.chat_template"] = content(tokenizer.chat_template)
     return settings | {"model.stop_token_ids": list(stop_token_ids(prompts.model, tokenizer))}

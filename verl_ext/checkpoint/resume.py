@@ -49,12 +49,12 @@ class Resume:
     @property
     def is_requeued(self) -> bool:
         """True if the folder's run began at the same `trainer.resume_from_path`, and has saved since."""
-        origin = self._settings.origin
+        origin = self._settings.resume_from_path
         return bool(origin and origin == self._run_file()["origin"] and names.checkpoints(self._run_dir))
 
     def named_start(self) -> Checkpoint:
         """Return the checkpoint in `trainer.resume_from_path`."""
-        folder = Path(self._settings.origin or "")
+        folder = Path(self._settings.resume_from_path or "")
         if not folder.is_dir():
             raise UserError(f"trainer.resume_from_path: there is no folder {folder}. Name a global_step_<N> folder.")
         try:
@@ -67,7 +67,7 @@ class Resume:
     def earlier(self, start: Checkpoint | None) -> Identity | None:
         """Return the identity of the run that this one continues, even if that ended before its first checkpoint."""
         recorded = self._run_file()
-        if start or not self._settings.enabled or "settings" not in recorded:
+        if start or self._settings.resume_mode == "disable" or "settings" not in recorded:
             return start.identity if start else None
         return Identity(
             recorded["settings"], recorded["seed"], format=recorded["format"], revisions=recorded["revisions"]
@@ -82,7 +82,7 @@ class Resume:
         if start:
             self._require_allowed(changed or {})
         if start and self._is_in_run_dir(start):
-            is_behind = settings.origin and not self.is_requeued and max(found) > start.progress.step
+            is_behind = settings.resume_from_path and not self.is_requeued and max(found) > start.progress.step
             if is_behind and not settings.overwrite:
                 raise UserError(f"{self._run_dir} goes on to global_step_{max(found)}. {_GO_ON}, {_NEW_FOLDER}.")
         elif found or self._has_trained():
@@ -101,7 +101,7 @@ class Resume:
 
     def claim(self, start: Checkpoint | None, identity: Identity, config: dict[str, Any]) -> None:
         """Take over the folder: remove what lies past `start`, and write this run's identity and config."""
-        run_dir, origin = self._run_dir, self._settings.origin
+        run_dir, origin = self._run_dir, self._settings.resume_from_path
         continues = start is not None and self._is_in_run_dir(start)
         if start and continues:
             rewind(run_dir, start.progress.step, keep_aside=str(start.folder) != origin)
@@ -156,7 +156,7 @@ class Resume:
         return replace(progress, kl_coefficient=kl_coefficient) if is_changed else progress
 
     def _require_allowed(self, changed: dict[str, str]) -> None:
-        allowed = self._settings.allowed_changes
+        allowed = self._settings.allow_changes
         implied = [key for key in changed if any(fnmatchcase(key, _ALSO_ALLOWED.get(cause, "")) for cause in allowed)]
         if refused := [key for key in changed if key not in [*allowed, *implied]]:
             raise UserError(

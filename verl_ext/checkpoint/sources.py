@@ -13,7 +13,6 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.description import ADAPTER_CONFIG, Description, whole_model
 from verl_ext.checkpoint.migrations.exports import upgrade_adapter, upgrade_description
 from verl_ext.checkpoint.shards import ShardReader
-from verl_ext.config.settings import Lora
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import from_pretrained, with_revision
 from verl_ext.models.adapters import AdapterReader

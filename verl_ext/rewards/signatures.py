@@ -25,8 +25,8 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], part: RewardPart) -> None:
         self._function, self._part = function, part
-        named = inspect.signature(function).parameters.keys() - part.kwargs.keys()
-        self.takes = part.takes if part.takes != "auto" else _guess_convention(named)
+        named = inspect.signature(function).parameters.keys() - part.function.reward_kwargs.keys()
+        self.takes = part.function.takes if part.function.takes != "auto" else _guess_convention(named)
         self._names = [
             *accepted(function, dict.fromkeys(VERL_ARGUMENTS if self.takes == "answer" else BATCH_ARGUMENTS))
         ]
@@ -45,7 +45,8 @@ class Signature:
         return accepted(self._function, offered)
 
     def _require(self, names: list[str], available: str) -> None:
-        if missing := [name for name in required_arguments(self._function) if name not in (*names, *self._part.kwargs)]:
+        given = (*names, *self._part.function.reward_kwargs)
+        if missing := [name for name in required_arguments(self._function) if name not in given]:
             raise UserError(
                 f"The reward {self._part.code} needs the argument '{missing[0]}'. On offer, by name: {available}."
             )

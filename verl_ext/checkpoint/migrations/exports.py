@@ -38,10 +38,10 @@ def upgrade_description(
         return description, model
     saved = whole_model(str(checkpoint / names.DESCRIPTION))
     tokenizer, state = load_tokenizer(saved), dict(model.named_parameters()) | saved_buffers(model)
-    base = replace(whole_model(settings[_PATH], settings.get(KEY)), chat_template=settings.get(_TEMPLATE))
+    base = whole_model(settings[_PATH], settings.get(KEY)).replace(custom_chat_template=settings.get(_TEMPLATE))
     if is_wrapper(model.config) or model.config.model_type.endswith("_text"):
         try:
-            if is_wrapper(config := load_model_config(base.path, False, base.overrides)):
+            if is_wrapper(config := load_model_config(base.path, False, base.override_config)):
                 of_base = Description.of(base, tokenizer)
                 adapter = {name: content for name, content in description.files.items() if name == ADAPTER_CONFIG}
                 return replace(of_base, files=of_base.files | adapter), empty_model(config)

@@ -7,7 +7,6 @@ Where it matches the stored one, that input is unchanged, and today's digest tak
 import ast
 import hashlib
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +40,8 @@ def upgrade_settings(
         unchanged += [key for key in MODEL_PATHS if _resolved(stored.get(key)) == _resolved(inputs.settings[key])]
         unchanged += [_TARGETS] if sorted(stored[_TARGETS]) == sorted(now.settings[_TARGETS]) else []
         if checkpoint:  # it stored no digest of the tokenizer, but the checkpoint holds the tokenizer itself
-            model = replace(inputs.prompts.model, path=str(checkpoint / names.DESCRIPTION))
-            stored = stored | tokenizer_settings(replace(inputs.prompts, model=model), load_tokenizer(model))
+            model = inputs.prompts.model.replace(path=str(checkpoint / names.DESCRIPTION))
+            stored = stored | tokenizer_settings(inputs.prompts.replace(model=model), load_tokenizer(model))
     elif earlier.format == 2:
         unchanged = [key for key, digest in _format_2_digests(inputs, agent).items() if stored.get(key) == digest]
     return with_later_keys(stored | {key: now.settings[key] for key in unchanged})
@@ -61,10 +60,12 @@ def upgrade_notes(earlier: Identity) -> list[str]:
 def _format_1_digests(inputs: RunInputs) -> dict[str, str]:
     """Format 1 hashed code as plain text, and the reward's code together with its settings."""
     parts = [
-        (p.name, p.weight, p.code and format_1_digest(p.code), p.kwargs, p.model_path) for p in inputs.reward.parts
+        (p.name, p.function.weight, p.code and format_1_digest(p.code), p.function.reward_kwargs, p.model_path)
+        for p in inputs.reward.parts
     ]
-    overlong, transform = inputs.reward.overlong, inputs.prompts.transform
-    reward = [parts, overlong and (overlong.limit, overlong.buffer, overlong.factor)]
+    limit, overlong = inputs.reward.reward_kwargs.max_resp_len, inputs.reward.reward_kwargs.overlong_buffer_cfg
+    reward = [parts, (limit, overlong.len, overlong.penalty_factor) if overlong.enable else None]
+    transform = inputs.prompts.transform_code
     digests = {key: format_1_digest(code) for key, code in inputs.algorithm_code.items()}
     digests[_REWARD] = hashlib.sha256(json.dumps(reward, sort_keys=True, default=str).encode()).hexdigest()
     digests[_DATA] = format_1_fingerprint(inputs.data.train, format_1_digest(transform) if transform else "")
@@ -89,13 +90,15 @@ def _format_2_digests(inputs: RunInputs, agent: AgentSettings | None) -> dict[st
     """Format 2 included secrets in the digests of Python objects and of verl's tool configs."""
     digests = {key: content(_with_secrets(code)) for key, code in inputs.algorithm_code.items()}
     digests[_REWARD] = content([_with_secrets(part.code) for part in inputs.reward.parts])
-    train, transform = inputs.data.train, _with_secrets(inputs.prompts.transform)
+    train, transform = inputs.data.train, _with_secrets(inputs.prompts.transform_code)
     digests[_DATA] = f"content {fingerprint(train.rows.digest, train.chosen, transform or '')[:12]}"
     if agent:
         toolbox = agent.toolbox
         tools: list[Any] = [_with_secrets(code) for code in (*toolbox.functions, toolbox.file, toolbox.environment)]
         tools += [[tool.code.digest, tool.entry.config] for tool in toolbox.classes]
-        text = json.dumps([[tool.schema for tool in agent.tools], tools, _with_secrets(agent.function)], default=str)
+        text = json.dumps(
+            [[tool.schema for tool in agent.tools], tools, _with_secrets(agent.episode_function)], default=str
+        )
         digests["agent.code"] = f"content {hashlib.sha256(text.encode()).hexdigest()[:12]}"
     return digests
 
