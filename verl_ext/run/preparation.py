@@ -184,7 +184,7 @@ class Preparation:
         changed = None
         if earlier:
             before = upgrade_settings(earlier, self.identity, inputs, plan.agent, start.folder if start else None)
-            self.notes += upgrade_notes(earlier)
+            self.notes += upgrade_notes(earlier, plan.config.rollout)
             changed = differences(before, self.identity.settings)
             changed |= changed_files(earlier.files, self.identity.files)
         if start and changed and _DATA in changed:

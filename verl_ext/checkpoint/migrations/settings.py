@@ -15,6 +15,7 @@ from verl_ext.checkpoint.identity import RunInputs, tokenizer_settings
 from verl_ext.checkpoint.manifest import Identity
 from verl_ext.checkpoint.migrations.format_1_data import format_1_fingerprint
 from verl_ext.config.changes import MODEL_PATHS, with_later_keys
+from verl_ext.config.schema import Rollout
 from verl_ext.config.settings import AgentSettings
 from verl_ext.data.stream import fingerprint
 from verl_ext.data.tokenizer import load_tokenizer
@@ -47,7 +48,7 @@ def upgrade_settings(
     return with_later_keys(stored | {key: now.settings[key] for key in unchanged})
 
 
-def upgrade_notes(earlier: Identity) -> list[str]:
+def upgrade_notes(earlier: Identity, rollout: Rollout) -> list[str]:
     """Return what to tell a user who resumes this run."""
     if earlier.format == names.FORMAT_VERSION:
         return []
