@@ -120,7 +120,7 @@ def test_a_logger_recovers_and_catches_up(tmp_path, fault):
 def test_a_missing_client_is_named_with_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     (message,) = missing_loggers(
-        plan_for(tmp_path, {"trainer.logger": ["console", "tensorboard", "wandb"]}).tracking.loggers
+        plan_for(tmp_path, {"trainer.logger": ["console", "tensorboard", "wandb"]}).tracking.logger
     )
     assert "pip install 'verl-ext[wandb]'" in message
 

@@ -64,24 +64,26 @@ class Broadcaster:
     def __init__(self, layout: Layout, group: Any, device: torch.device) -> None:
         self._layout, self._group, self._device, self._pairs = layout, group, device, dict[Route, PairGroup]()
 
-    def send(self, shards: Iterable[Bucket], routes: list[Route]) -> None:
+    def send(self, shards: Iterable[Bucket], peers: list[Route]) -> None:
         """Gather the ranks' shards, and send the full tensors to this rank's engines.
 
         This is a collective, so every rank calls it. If an engine is lost, sending goes on for the others.
         """
-        for route in routes:
-            with self._dropping_if_lost(route):
-                self._pairs[route] = self._pairs.get(route) or open_pair_group(route, LEARNER, self._device)
-                self._pairs[route].begin(max(self._layout.sizes))
+        for rendezvous in peers:
+            with self._dropping_if_lost(rendezvous):
+                self._pairs[rendezvous] = self._pairs.get(rendezvous) or open_pair_group(
+                    rendezvous, LEARNER, self._device
+                )
+                self._pairs[rendezvous].begin(max(self._layout.sizes))
         in_flight: dict[Route, Wait] = {}
         for number, bucket in enumerate(shards):
             flat = self._gather(number, bucket)
             self._wait_for(in_flight)
-            for route in filter(self._pairs.__contains__, routes):
-                with self._dropping_if_lost(route):
-                    in_flight[route] = self._pairs[route].send(flat)
+            for rendezvous in filter(self._pairs.__contains__, peers):
+                with self._dropping_if_lost(rendezvous):
+                    in_flight[rendezvous] = self._pairs[rendezvous].send(flat)
         self._wait_for(in_flight)
-        self._wait_for({route: self._pairs[route].end for route in routes if route in self._pairs})
+        self._wait_for({rendezvous: self._pairs[rendezvous].end for rendezvous in peers if rendezvous in self._pairs})
 
     def close(self) -> None:
         while self._pairs:
@@ -99,17 +101,17 @@ class Broadcaster:
 
     def _wait_for(self, in_flight: dict[Route, Wait]) -> None:
         while in_flight:
-            route, wait = in_flight.popitem()
-            with self._dropping_if_lost(route):
+            rendezvous, wait = in_flight.popitem()
+            with self._dropping_if_lost(rendezvous):
                 wait()
 
     @contextmanager
-    def _dropping_if_lost(self, route: Route) -> Iterator[None]:
+    def _dropping_if_lost(self, rendezvous: Route) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:  # the engine's end fails too, and the driver then replaces the engine
             logger.warning("Weights did not reach an engine: %s", str(error).partition("\n")[0])
-            if pair := self._pairs.pop(route, None):
+            if pair := self._pairs.pop(rendezvous, None):
                 pair.close()
 
 
@@ -117,7 +119,7 @@ class Broadcaster:
 class Transmission:
     """What the driver tells an engine about a broadcast that is about to start: where to connect, and the layout."""
 
-    route: Route
+    rendezvous: Route
     layout: Layout
 
 
@@ -127,11 +129,13 @@ class Listener:
     def __init__(self, device: torch.device) -> None:
         self._device, self._pairs = device, dict[Route, PairGroup]()
 
-    def buckets(self, transmission: Transmission) -> Iterator[Bucket]:
+    def buckets(self, notice: Transmission) -> Iterator[Bucket]:
         """Yield each bucket as it arrives, while the next is being received. A failure raises `WorkerLost`."""
-        route, layout = transmission.route, transmission.layout
+        rendezvous, layout = notice.rendezvous, notice.layout
         try:
-            pair = self._pairs[route] = self._pairs.get(route) or open_pair_group(route, ENGINE, self._device)
+            pair = self._pairs[rendezvous] = self._pairs.get(rendezvous) or open_pair_group(
+                rendezvous, ENGINE, self._device
+            )
             pair.begin(max(layout.sizes))
             incoming = pair.receive(layout.sizes[0])
             for number, next_size in enumerate([*layout.sizes[1:], None]):

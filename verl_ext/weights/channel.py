@@ -32,7 +32,7 @@ class Publisher(Protocol):
     async def publish(self, version: int, checkpoint: Path | None) -> Parcel | None: ...
     async def withdraw(self, oldest_needed: int) -> None: ...
     async def station(self) -> Station: ...
-    async def broadcast(self, version: int, routes: list[Route]) -> None: ...
+    async def broadcast(self, version: int, peers: list[Route]) -> None: ...
 
 
 class Receiver(Protocol):
@@ -119,26 +119,28 @@ class BroadcastChannel(WeightChannel):
             # This asks each receiver for its device, which finds a dead one before a rank starts to wait for it.
             lookups = {receiver: asyncio.create_task(self._assign_rank(receiver)) for receiver in receivers}
             await asyncio.wait(lookups.values())
-            routes = {
+            peers = {
                 receiver: self._assignments[receiver] for receiver in receivers if not lookups[receiver].exception()
             }
             loads = {
-                receiver: asyncio.create_task(self._load(version, receiver, route))
-                for receiver, (_, route) in routes.items()
+                receiver: asyncio.create_task(self._receive(version, receiver, rendezvous))
+                for receiver, (_, rendezvous) in peers.items()
             }
             await together(
-                rank.broadcast(version, [route for sender, route in routes.values() if sender == number])
+                rank.broadcast(version, [rendezvous for sender, rendezvous in peers.values() if sender == number])
                 for number, rank in enumerate(self._ranks)
             )
             return lookups | loads
 
-    async def _load(self, version: int, receiver: Receiver, route: Route) -> None:
-        await receiver.load_weights(version, Transmission(route, self._endpoints[0].layout))
+    async def _receive(self, version: int, receiver: Receiver, rendezvous: Route) -> None:
+        await receiver.load_weights(version, Transmission(rendezvous, self._endpoints[0].layout))
 
     async def _assign_rank(self, receiver: Receiver) -> None:
         """Choose the rank that serves a new receiver: the one on the same GPU if there is one, else round-robin."""
         device, devices = await receiver.device(), [endpoint.device for endpoint in self._endpoints]
         if receiver not in self._assignments:
             number, shares_device = len(self._assignments), device is not None and device in devices
-            route = Route(f"pair {number}", self._host, self._endpoints[0].port or 0, shares_device, self._timeout_s)
-            self._assignments[receiver] = devices.index(device) if shares_device else number % len(devices), route
+            rendezvous = Route(
+                f"pair {number}", self._host, self._endpoints[0].port or 0, shares_device, self._timeout_s
+            )
+            self._assignments[receiver] = devices.index(device) if shares_device else number % len(devices), rendezvous

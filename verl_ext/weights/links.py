@@ -44,9 +44,9 @@ def device_identity(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def open_pair_group(route: Route, end: int, device: torch.device) -> "PairGroup":
+def open_pair_group(rendezvous: Route, end: int, device: torch.device) -> "PairGroup":
     """Join the group as `LEARNER` or `ENGINE`. This blocks until the other end has joined."""
-    return (SameDevicePairGroup if route.shares_device else PairGroup)(route, end, device)
+    return (SameDevicePairGroup if rendezvous.shares_device else PairGroup)(rendezvous, end, device)
 
 
 class PairGroup:
@@ -56,14 +56,16 @@ class PairGroup:
     `RuntimeError`. Signals always go through gloo, and the weights through NCCL where there are two GPUs.
     """
 
-    def __init__(self, route: Route, end: int, device: torch.device) -> None:
-        choose_interface(route.host)
-        self._end, self._device, self._timeout = end, device, timedelta(seconds=route.timeout_s)
+    def __init__(self, rendezvous: Route, end: int, device: torch.device) -> None:
+        choose_interface(rendezvous.host)
+        self._end, self._device, self._timeout = end, device, timedelta(seconds=rendezvous.timeout_s)
         connect_timeout = min(_CONNECT_TIMEOUT, self._timeout)
-        store = dist.PrefixStore(route.name, dist.TCPStore(route.host, route.port, None, False, connect_timeout))
+        store = dist.PrefixStore(
+            rendezvous.name, dist.TCPStore(rendezvous.host, rendezvous.port, None, False, connect_timeout)
+        )
         self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), end, 2, connect_timeout)
         self._data: Any = self._control
-        if device.type == "cuda" and not route.shares_device:
+        if device.type == "cuda" and not rendezvous.shares_device:
             self._data = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), end, 2, nccl_options(self._timeout))
 
     def begin(self, max_bytes: int) -> None:

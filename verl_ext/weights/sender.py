@@ -19,13 +19,13 @@ class Sender:
     def __init__(
         self,
         settings: WeightSettings,
-        pack: Pack,
+        store_shards: Pack,
         parameters: dict[str, nn.Parameter],
         group: Any,
         device: torch.device,
     ) -> None:
         """`group` is the process group over which one copy of the model is sharded, or None for a single rank."""
-        self._settings, self._pack, self._dtype = settings, pack, getattr(torch, settings.dtype)
+        self._settings, self._store_shards, self._dtype = settings, store_shards, getattr(torch, settings.dtype)
         shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         self._buckets = buckets_of(shapes, settings.bucket_bytes // self._dtype.itemsize)
         self._shared = move_to_shared_memory(parameters, self._buckets) if settings.in_place else None
@@ -43,11 +43,11 @@ class Sender:
         if self._settings.transfer == "broadcast":
             self._versions[version] = UncopiedShards(live) if self._settings.takes_turns else CopiedParcel(converted)
             return None
-        self._versions[version] = self._pack(converted)
+        self._versions[version] = self._store_shards(converted)
         return self._versions[version]
 
-    def broadcast(self, version: int, routes: list[Route]) -> None:
-        self._broadcaster.send(self._versions[version].buckets(), routes)
+    def broadcast(self, version: int, peers: list[Route]) -> None:
+        self._broadcaster.send(self._versions[version].buckets(), peers)
 
     def sent(self, version: int, like: dict[str, Shard]) -> dict[str, Shard]:
         """Return this rank's shards of an earlier version, for a checkpoint. `like` gives their positions."""
