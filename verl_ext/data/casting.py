@@ -1,4 +1,4 @@
-"""Whether an agent plays a row, and which tools its prompt offers."""
+"""Agent routing: decides whether a row goes to the agent or gets a single turn, and which tools its prompt offers."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,49 +11,52 @@ _AGENT = "actor_rollout_ref.rollout.agent"
 
 
 @dataclass(frozen=True)
-class Part:
-    """What a row asks for, and what it gets."""
+class RowRoute:
+    """What one row asks for in verl's `agent_name` and `tool_selection`, and what it gets."""
 
     agent_name: str
-    selection: list[str]
-    is_played: bool
+    tool_selection: list[str]
+    uses_agent: bool
     tools: list[dict[str, Any]]
+    """The schemas to give the chat template."""
 
 
-def cast(extra_info: dict[str, Any], casting: AgentRouting | None) -> Part:
-    """`extra_info` has the columns that have no other role, too."""
-    name, own = as_text(extra_info.get("agent_name")).strip(), _schemas(extra_info.get("tools"))
-    if casting and name not in ("", "single_turn_agent", "tool_agent"):
+def route_row(extra_info: dict[str, Any], routing: AgentRouting | None) -> RowRoute:
+    """Route a row by its `extra_info`, which includes its other columns. `routing` is None if the run has no agent."""
+    name, row_tools = as_text(extra_info.get("agent_name")).strip(), _tool_schemas(extra_info.get("tools"))
+    if routing is None:
+        return RowRoute(name, [], False, row_tools)
+    if name not in ("", "single_turn_agent", "tool_agent"):
         raise BadRow(
             f"the agent_name '{name}' is not supported. Use tool_agent or single_turn_agent, or write the loop as an "
             f"episode function in {_AGENT}.function."
         )
-    is_played = bool(casting) and (name == "tool_agent" if name else bool(casting and casting.by_default))
-    if not (casting and casting.tools and is_played):
-        return Part(name, [], is_played, own)
-    chosen = decoded(unpacked(extra_info.get("tool_selection"))) or list(map(tool_name, own))
+    uses_agent = name == "tool_agent" if name else routing.by_default
+    if not (uses_agent and routing.tools):
+        return RowRoute(name, [], uses_agent, row_tools)
+    chosen = decoded(unpacked(extra_info.get("tool_selection"))) or list(map(tool_name, row_tools))
     selection = list(map(str, chosen if isinstance(chosen, list) else [chosen]))
-    return Part(
-        name, selection, True, [tool for tool in casting.tools if not selection or tool_name(tool) in selection]
-    )
+    offered = [tool for tool in routing.tools if not selection or tool_name(tool) in selection]
+    return RowRoute(name, selection, True, offered)
 
 
-def casting_warnings(parts: Iterable[Part], casting: AgentRouting | None) -> Iterator[str]:
-    rows = list(parts)
-    if not casting:
+def routing_warnings(routes: Iterable[RowRoute], routing: AgentRouting | None) -> Iterator[str]:
+    """Warn where the rows and the run's tools do not fit each other."""
+    rows = list(routes)
+    if not routing:
         if names := sorted({row.agent_name for row in rows} - {"", "single_turn_agent"}):
             yield f"Rows ask for the agent '{names[0]}', but there are no tools, so they get a single turn."
         return
-    played, known = [row for row in rows if row.is_played], list(map(tool_name, casting.tools))
-    used = {tool_name(tool) for row in played for tool in row.tools}
-    if not played:
+    agent_rows, known = [row for row in rows if row.uses_agent], list(map(tool_name, routing.tools))
+    used = {tool_name(tool) for row in agent_rows for tool in row.tools}
+    if not agent_rows:
         yield (
             f"No row uses the tools or the agent: all {len(rows)} examined get a single turn. Set "
             f"{_AGENT}.default_agent_loop=tool_agent, or give rows the agent_name tool_agent."
         )
     elif unused := [name for name in known if name not in used]:
         yield f"No row uses the tool '{unused[0]}': the tool_selection of all {len(rows)} examined leaves it out."
-    if unknown := sorted({name for row in played for name in row.selection} - set(known)):
+    if unknown := sorted({name for row in agent_rows for name in row.tool_selection} - set(known)):
         yield f"Rows select the tool '{unknown[0]}', but there are only: {', '.join(known)}."
 
 
@@ -61,15 +64,15 @@ def tool_name(schema: dict[str, Any]) -> str:
     return schema.get("function", schema)["name"]
 
 
-def _schemas(cell: Any) -> list[dict[str, Any]]:
-    """A `tools` column that holds something else, such as a list of words, is a column like any other."""
+def _tool_schemas(cell: Any) -> list[dict[str, Any]]:
+    """Return the schemas in a `tools` cell. If it holds something else, such as a list of words, it has none."""
     entries = unpacked(cell) if isinstance(cell, str | bytes) else without_nulls(decoded(cell))
     entries = list(map(unpacked, entries)) if isinstance(entries, list) else []
     return entries if all(map(is_schema, entries)) else []
 
 
 def is_schema(entry: Any) -> bool:
-    """In OpenAI's form, or as the bare function."""
+    """Say whether a value is a tool's schema, in OpenAI's form or as the bare function."""
     if not isinstance(entry, dict):
         return False
     function = entry.get("function", entry if "parameters" in entry else None)

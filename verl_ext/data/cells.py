@@ -1,4 +1,4 @@
-"""What the value of one cell means, however the file's writer stored it."""
+"""Reads the value of one cell, whichever way the file's writer stored it."""
 
 import ast
 import json
@@ -15,17 +15,17 @@ NEXT_ITEM = re.compile(r"""\s+['"{]""")
 
 
 class BadRow(ValueError):
-    """What is wrong with a row. Whoever knows the file and line adds them."""
+    """A fault in one row. The caller that knows the row's file and line adds them to the message."""
 
 
 @lru_cache(maxsize=1024)
 def fold(heading: str) -> str:
-    """The form in which column names are compared."""
+    """Normalise a column's name for comparison, so that `Final Answer` equals `final_answer`."""
     return re.sub(r"[\s_-]+", "_", heading.strip().casefold())
 
 
 def decoded(value: Any) -> Any:
-    """Bytes that are UTF-8 become text, at any depth: some parquet writers do not mark their strings."""
+    """Turn bytes that are valid UTF-8 into text, at any depth. Some parquet writers store strings as bytes."""
     if isinstance(value, bytes):
         with suppress(UnicodeDecodeError):
             return value.decode()
@@ -35,13 +35,14 @@ def decoded(value: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives each object in a column the keys of all the others, as nulls."""
+    """Remove the keys whose value is null. Parquet pads each object in a column with the keys of all the others."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def readable(value: Any, column: str) -> Any:
+    """Return the value with its bytes decoded, and refuse bytes that are not text."""
     if isinstance(value := decoded(value), bytes):
         raise BadRow(f"'{column}' holds bytes that are not UTF-8 text. Save it as text.")
     return value
@@ -52,22 +53,24 @@ def is_null(value: Any) -> bool:
 
 
 def is_blank(value: Any) -> bool:
+    """Say whether a value holds no visible text, at any depth."""
     if isinstance(value, list | dict):
         return all(map(is_blank, value.values() if isinstance(value, dict) else value))
     return not as_text(value).strip()
 
 
 def as_text(value: Any) -> str:
+    """Return the text that a value stands for in a prompt or an answer. Null is the empty text, and 7.0 is `7`."""
     if is_null(value):
         return ""
     if isinstance(value, float):  # a column of integers turns into floats on its way through a data frame
         return np.format_float_positional(value, trim="-")
-    # Pasted text brings no-break spaces and exports bring NULs: invisible, but other tokens to the model.
+    # Pasted text brings no-break spaces and exports bring NULs: they are invisible, but change the tokens.
     return str(decoded(value)).replace("\xa0", " ").replace("\0", "")
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a text spells, in JSON or as Python prints it. Any other value is returned as it is."""
+    """Parse text that spells a list or an object, in JSON or as Python prints it. Return other values unchanged."""
     text = decoded(value) if isinstance(value, bytes) else value
     if not isinstance(text, str) or not (text := text.strip()).startswith(("[", "{")) or text[-1] not in "]}":
         return value
@@ -82,6 +85,7 @@ def unpacked(value: Any) -> Any:
 
 
 def as_object(value: Any, column: str, example: str) -> dict[str, Any]:
+    """Return a cell as a dict, which is empty for a blank cell. `example` goes into the error for any other value."""
     if isinstance(value := unpacked(value), dict):
         return value
     if isinstance(value, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value):  # Arrow's map

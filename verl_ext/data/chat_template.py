@@ -1,4 +1,4 @@
-"""From messages to text and tokens: a whole prompt, or what follows a turn that the model has sampled."""
+"""Turns messages into text and tokens: a whole prompt, or the part that follows a turn which the model sampled."""
 
 import re
 from functools import cached_property
@@ -13,16 +13,20 @@ from verl_ext.data.template_variables import RESERVED
 from verl_ext.data.turn_ends import TurnEnds
 
 Variables = dict[str, Any] | None
-"""A row's, for the template. They go over the run's."""
-_MARK = "Q7turnends7Q"
-_NEWS = "90817263540981"
-"""Stands in for later messages. Digits outlast a template that changes the letter case."""
+"""A row's variables for the chat template, which override those of the run."""
+_TURN_MARK = "Q7turnends7Q"
+"""The text of a dummy turn, by which its end is found in the rendered conversation."""
+_LATER_MARK = "90817263540981"
+"""Stands in for the text of later messages. It is digits, since a template may change the letter case."""
 _QUESTION = {"role": "user", "content": "?"}
-_ANSWER = {"role": "assistant", "content": _MARK}
+_ANSWER = {"role": "assistant", "content": _TURN_MARK}
 
 
 class ChatTemplate:
-    """The policy's template with the run's options. Where a method takes a `limit`, tokens far over it are None."""
+    """The policy's chat template, with the run's options.
+
+    Methods that take a `limit` return None in place of tokens if the text is far over it, to save tokenising it all.
+    """
 
     def __init__(self, settings: DataSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
         self.tokenizer, self.is_used = (
@@ -45,13 +49,16 @@ class ChatTemplate:
             )
 
     def render(
-        self, messages: list[Message], tools: list[Any] | None = None, variables: Variables = None, made_up: int = 0
+        self, messages: list[Message], tools: list[Any] | None = None, variables: Variables = None, dummy_turns: int = 0
     ) -> str:
-        """If the assistant's turn ends the messages, it is left open for the model to go on with."""
+        """Render a prompt. If it ends with the assistant's turn, that turn is left open for the model to continue.
+
+        The first `dummy_turns` messages are only context, so it is no error if the template leaves them out.
+        """
         options = self._options | (variables or {}) | ({"tools": tools} if tools else {})
-        if len(messages) > made_up and messages[-1]["role"] == "assistant":
+        if len(messages) > dummy_turns and messages[-1]["role"] == "assistant":
             options |= {"add_generation_prompt": False, "continue_final_message": True}
-        text = self._renderer.render(messages, options, made_up)
+        text = self._renderer.render(messages, options, dummy_turns)
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -59,7 +66,7 @@ class ChatTemplate:
         return text
 
     def render_closed(self, messages: list[Message]) -> str:
-        """As a finished conversation, whatever the template leaves out."""
+        """Render a finished conversation, without checking that the template shows every message."""
         return self._renderer.render(messages, self._options | {"add_generation_prompt": False}, len(messages))
 
     def encode(
@@ -69,6 +76,7 @@ class ChatTemplate:
         variables: Variables = None,
         limit: int = 2**62,
     ) -> tuple[str, list[int] | None]:
+        """Return a prompt's text and its token ids."""
         text = self.render(messages, tools, variables)
         ids = self._windows.unless_far_over(text, limit, self._needs_specials(text))
         if ids == []:
@@ -76,15 +84,16 @@ class ChatTemplate:
         return text, ids
 
     def ends_of(self, text: str, first: int, last: int) -> list[int]:
-        """So many of a prompt's first tokens, and so many of its last."""
+        """Return the `first` tokens of a prompt, followed by its `last` tokens."""
         specials = self._needs_specials(text)
         return self._windows.first(text, first, specials) + self._windows.last(text, last, specials)
 
     def _needs_specials(self, text: str) -> bool:
-        """A template writes its own special tokens; letting the tokenizer add them too would double the BOS."""
+        """Say whether the tokenizer should add special tokens. After a chat template, that would double the BOS."""
         return not (self.is_used or text.startswith(self.tokenizer.bos_token or "\0"))
 
     def ignores(self, tools: list[Any]) -> bool:
+        """Say whether the template renders the same text with and without these tools."""
         return self.render([_QUESTION], tools) == self.render([_QUESTION])
 
     def ignores_variable(self, name: str) -> bool:
@@ -93,8 +102,8 @@ class ChatTemplate:
     @cached_property
     def turn_ends(self) -> TurnEnds:
         try:
-            closing = self.render_closed([_QUESTION, _ANSWER]).partition(_MARK)[2]
-            before_user = self._after(_ANSWER, [_QUESTION | {"content": _NEWS}], None).partition(_NEWS)[0]
+            closing = self.render_closed([_QUESTION, _ANSWER]).partition(_TURN_MARK)[2]
+            before_user = self._after(_ANSWER, [_QUESTION | {"content": _LATER_MARK}], None).partition(_LATER_MARK)[0]
         except BadRow:  # it needs a row's variables, or cannot render an episode at all, which `following` reports
             closing = before_user = ""
         return TurnEnds(self.tokenizer, closing, before_user)
@@ -102,28 +111,31 @@ class ChatTemplate:
     def following(
         self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...], variables: Variables = None
     ) -> str | None:
-        """The close of a sampled turn, the messages that follow it, and the opening of the next.
+        """Return the text that closes a sampled turn, shows the later `messages`, and opens the next turn.
 
-        They are rendered after a made-up turn, since a template may rewrite real ones, as by dropping their thinking.
-        None if the template moves a system message up, so that the conversation must be rendered anew.
+        The messages are rendered after a dummy turn, since a template may rewrite a real one, for example by dropping
+        its thinking. Returns None if the template moves a system message to the top, so that the whole conversation
+        must be rendered again.
         """
         marked = [
-            message | {"content": _NEWS} if message["content"].strip() and not message.get("tool_calls") else message
+            message | {"content": _LATER_MARK}
+            if message["content"].strip() and not message.get("tool_calls")
+            else message
             for message in messages
         ]
-        count = sum(message["content"] == _NEWS for message in marked)
+        count = sum(message["content"] == _LATER_MARK for message in marked)
         probe = self._after_calls(turn, marked, stop_ids, variables)
-        if probe is not None and probe.count(_NEWS) >= count:
+        if probe is not None and probe.count(_LATER_MARK) >= count:
             return self._after_calls(turn, messages, stop_ids, variables)
-        if self._after(_ANSWER, marked, variables).count(_NEWS) >= count:
+        if self._after(_ANSWER, marked, variables).count(_LATER_MARK) >= count:
             return self._after(_ANSWER, messages, variables)
         if any(message["role"] in SYSTEM_ROLES for message in messages):
             return None
         raise BadRow("the chat template puts a message before the turn that it follows. Give one that keeps the order.")
 
     def encode_following(self, text: str, covered: int, limit: int) -> list[int] | None:
-        """Without the first `covered` characters, which the model has sampled."""
-        # They are encoded too, so that what follows is not taken for the start of a text.
+        """Tokenise the text from `following`, without the first `covered` characters, which the model has sampled."""
+        # The sampled part is encoded too, since tokenizers treat the start of a text differently.
         sampled = self._windows.whole(text[:covered])
         ids = self._windows.unless_far_over(text, limit + len(sampled))
         if ids is None or ids[: len(sampled)] == sampled:
@@ -133,7 +145,9 @@ class ChatTemplate:
     def _after_calls(
         self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...], variables: Variables
     ) -> str | None:
-        """Some templates want a call before a result, and close such a turn in another way."""
+        """Render tool results after dummy tool calls. Some templates require those, and close such a turn
+        differently.
+        """
         results = [message for message in messages if message["role"] == "tool"]
         if not results:
             return None
@@ -141,7 +155,7 @@ class ChatTemplate:
         calls = []
         for result in results:
             name = named.get(result.get("tool_call_id")) or result.get("name") or next(iter(named.values()), "unknown")
-            function = {"name": name, "arguments": {"text": _MARK}}
+            function = {"name": name, "arguments": {"text": _TURN_MARK}}
             calls.append({"id": result.get("tool_call_id", "0" * 9), "type": "function", "function": function})
         try:
             text = self._after(_ANSWER | {"content": "", "tool_calls": calls}, messages, variables, len(calls))
@@ -152,14 +166,15 @@ class ChatTemplate:
         return text[min(closings) :] if closings else None
 
     def _after(self, turn: Message, messages: list[Message], variables: Variables, marks: int = 1) -> str:
-        pieces = self.render([_QUESTION, turn, *messages], None, variables, made_up=2).split(_MARK, marks)
+        """Render `messages` after a dummy turn that has `marks` marks, and return the text after its last mark."""
+        pieces = self.render([_QUESTION, turn, *messages], None, variables, dummy_turns=2).split(_TURN_MARK, marks)
         if len(pieces) == 1:
             raise BadRow("the chat template leaves out the assistant's earlier turns. Give one that keeps them.")
         return pieces[-1]
 
 
 def with_reply(messages: list[Message], reply: Message) -> list[Message]:
-    """The conversation after the model's first turn, which may have gone on with the prompt's last message."""
+    """Append the model's first turn to a prompt. If the prompt ends with a prefill, the reply continues that."""
     if messages and messages[-1]["role"] == "assistant":
         return [*messages[:-1], messages[-1] | reply | {"content": messages[-1]["content"] + reply["content"]}]
     return [*messages, reply]

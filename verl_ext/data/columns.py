@@ -19,13 +19,14 @@ PROMPT_NAMES = [
 
 
 def headings(data: DataSettings) -> set[str]:
-    """The names by which the header of a table is known."""
+    """Return the column names by which a reader can recognise the header of a table."""
     known = [name for tier in PROMPT_NAMES + ANSWER_NAMES for name in tier]
     named = [data.prompt_key, data.answer_key, data.system_key, *placeholders(data.prompt_template)]
     return {fold(name) for name in known + named if name}
 
 
 def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Callable[[str], object]) -> ColumnRoles:
+    """Decide the role of each of a file's columns. `note` is called with each guess that was made."""
     names = placeholders(data.prompt_template)
     listing = f"Its columns are {', '.join(map(repr, columns[:20]))}."
 
@@ -78,7 +79,7 @@ def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Call
 
 
 def require_answer_key(data: DataSettings, files: Sequence[ColumnRoles]) -> None:
-    """Files in verl's schema may go without the column, but a name that no file has is a slip."""
+    """Refuse a `data.answer_key` that no file has. Single files in verl's schema may go without that column."""
     if data.answer_key and not any(fold(roles.answer_place) == fold(data.answer_key) for roles in files):
         raise UserError(
             f"No data file has the column '{data.answer_key}', which data.answer_key names. Check the name."

@@ -1,6 +1,7 @@
-"""Drawing prompts less often while the filter keeps dropping their groups.
+"""The curriculum, which draws a prompt less often while the filter keeps dropping its groups.
 
-A batch is drawn under the history of all earlier ones, which is known when it begins at any fixed staleness.
+A batch is drawn with the drop counts of all earlier batches. At any fixed staleness these are known when the batch
+begins, so the run stays reproducible.
 """
 
 import base64
@@ -15,13 +16,14 @@ from verl_ext.config.schema import Curriculum
 
 @dataclass(frozen=True)
 class Streaks:
-    """For each row, how many of its groups in a row the filter has dropped."""
+    """The drop count of each row: how many of its groups the filter has dropped since it last kept one."""
 
     settings: Curriculum
     counts: np.ndarray
 
     @classmethod
     def decode(cls, settings: Curriculum, text: str | None, rows: int) -> "Streaks":
+        """Restore the counts that `encode` wrote into a checkpoint, or without `text` start all at zero."""
         stored = zlib.decompress(base64.b64decode(text)) if text else bytes(rows)
         return cls(settings, np.frombuffer(stored, np.uint8))
 
@@ -30,13 +32,15 @@ class Streaks:
 
     @property
     def resting(self) -> int:
+        """The number of rows whose chance is reduced."""
         return int(np.count_nonzero(self.counts))
 
     def chance(self, row: int) -> float:
+        """Return the probability that a row keeps a draw that falls on it."""
         return max(self.settings.decay ** int(self.counts[row]), self.settings.floor)
 
     def after(self, outcomes: Iterable[tuple[int, bool]]) -> "Streaks":
-        """Each outcome is a row, and whether its group was kept."""
+        """Return the counts after a batch. Each outcome is a row's number, and whether its group was kept."""
         counts = self.counts.copy()
         for row, is_kept in outcomes:
             counts[row] = 0 if is_kept else min(int(counts[row]) + 1, 255)

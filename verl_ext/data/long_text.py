@@ -1,7 +1,8 @@
-"""Tokenising only the part of a long text that matters, with the tokens that the whole text would have given.
+"""Tokenises only the part of a long text that matters, and gives the tokens that the whole text would have given.
 
-A tokenizer needs some 300 bytes for each character, so a text of megabytes is read through a window that doubles until
-it answers the question. Where no window can, as with text that the tokenizer mostly drops, the whole is tokenised.
+A tokenizer needs about 300 bytes of memory for each character. So a text of megabytes is read through a window, which
+doubles until the result is certain. If no window is enough, as with text that the tokenizer mostly drops, the whole
+text is tokenised.
 """
 
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 _MARGIN = 64
-"""Tokens beside a cut that are not trusted."""
+"""How many tokens next to a cut are not trusted to equal those of the whole text."""
 
 
 class _Token(NamedTuple):
@@ -20,7 +21,7 @@ class _Token(NamedTuple):
 
 
 class WindowedTokenizer:
-    """`specials` is the tokenizer's `add_special_tokens`."""
+    """Wraps a tokenizer to count or cut very long texts cheaply. `specials` means `add_special_tokens`."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -29,13 +30,14 @@ class WindowedTokenizer:
         return self._tokenizer.encode(text, add_special_tokens=specials, verbose=False)
 
     def unless_far_over(self, text: str, limit: int, specials: bool = False) -> list[int] | None:
-        """All the tokens, however many, or None once it is certain that they exceed the limit."""
+        """Return all the text's tokens, or None as soon as a window proves that they exceed the limit."""
         for size in _window_sizes(text, limit):
             if len(self.whole(self._beginning(text, size))) > limit + _MARGIN + 4 * self._reach:  # 4 bytes a character
                 return None
         return self.whole(text, specials)
 
     def first(self, text: str, count: int, specials: bool = False) -> list[int]:
+        """Return the text's first `count` tokens."""
         for size in _window_sizes(text, count) if self._has_offsets else ():
             tokens = self._tokens(self._beginning(text, size), specials)
             trusted = [token for token in tokens[count:] if 0 < token.end <= size - self._reach]
@@ -44,10 +46,11 @@ class WindowedTokenizer:
         return self.whole(text, specials)[:count]
 
     def last(self, text: str, count: int, specials: bool = False) -> list[int]:
+        """Return the text's last `count` tokens."""
         return self.whole(self.ending(text, count), specials)[-count:] if count else []
 
     def ending(self, text: str, count: int) -> str:
-        """A shorter text whose last `count` tokens are the same."""
+        """Return a shorter text whose last `count` tokens are the same."""
         size = _first_window(count)
         while 2 * size < len(text) and self._has_offsets:
             start, probe_size = len(text) - size, 8 * self._reach
@@ -70,11 +73,11 @@ class WindowedTokenizer:
 
     @cached_property
     def _reach(self) -> int:
-        """Characters over which a cut may change the tokens. WordPiece gives up on a word at 100."""
+        """How many characters from a cut the tokens may change. WordPiece treats a word over 100 as unknown."""
         return max(128, *map(len, self._tokenizer.get_vocab()))
 
     def _is_boundary(self, token: _Token) -> bool:
-        """BPE merges neighbours, so a cut has only a local effect. Other models weigh a word as a whole."""
+        """Say whether it is safe to cut before a token. BPE merges only neighbours; other models score whole words."""
         return self._is_bpe or token.starts_word
 
     def _tokens(self, text: str, specials: bool = False) -> list[_Token]:
@@ -84,7 +87,11 @@ class WindowedTokenizer:
         return [_Token(token, start, end, word != before) for token, (start, end), word, before in entries]
 
     def _beginning(self, text: str, size: int) -> str:
-        """Space is followed to its end, where a special token may swallow all of it. Only its line breaks matter."""
+        """Return the first `size` characters, and enough of the rest that they tokenise as in the whole text.
+
+        A special token may swallow all the space before it, so space at the cut is followed to its end. Of a long run
+        of space, only the line breaks are kept.
+        """
         end = len(text) - len(text[size:].lstrip())
         space = text[size:end]
         if len(space) > self._reach:
@@ -92,7 +99,9 @@ class WindowedTokenizer:
         return text[:size] + space + text[end : end + self._reach]
 
     def _forgets_start(self, probe: str) -> bool:
-        """Whether its tokens come to agree wherever tokenising begins. In a run of one character they never do."""
+        """Say whether the probe's tokens soon agree, wherever tokenising starts. In a run of one letter they never
+        do.
+        """
         tokens = self._tokens(probe)
         indent = len(probe) - len(probe.lstrip())  # which a special token before it may swallow
         inner = range(indent + self._reach, len(probe) - 2 * self._reach)
@@ -108,7 +117,9 @@ class WindowedTokenizer:
         return bool(shared)
 
     def _with_fewer_repeats(self, text: str, at: int, count: int) -> str:
-        """If a pattern repeats there, its tokens repeat too, and whole rounds of them can go unnoticed."""
+        """Shorten a repeating pattern at position `at` by whole token cycles, which leaves the last tokens
+        unchanged.
+        """
         probe = text[at : at + 8 * self._reach]
         period = probe.find(probe[: len(probe) // 2], 1)
         if not self._is_bpe or period < 0 or probe[period:] != probe[:-period]:
@@ -125,7 +136,7 @@ class WindowedTokenizer:
         return text[:start] + text[start + max(spare, 0) * characters :]
 
     def _cycle(self, run: str, period: int) -> tuple[int, int] | None:
-        """The characters and the tokens after which both the text and its tokens repeat."""
+        """Return after how many characters and how many tokens both the text and its tokens repeat."""
         tokens = [token for token in self._tokens(run) if len(run) // 4 <= token.start < len(run) * 3 // 4]
         for step in range(1, len(tokens) // 2):
             length = tokens[step].start - tokens[0].start
@@ -136,7 +147,7 @@ class WindowedTokenizer:
 
 
 def is_long(text: str, count: int) -> bool:
-    """Whether a window for so many tokens would spare any work."""
+    """Say whether the text is long enough that a window for `count` tokens saves work."""
     return len(text) > 2 * _first_window(count)
 
 

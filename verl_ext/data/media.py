@@ -1,4 +1,4 @@
-"""Recognises images, video and audio, which a prompt of text would silently go without."""
+"""Recognises images, video and audio in a row. Prompts are text only, so the model would never see them."""
 
 import re
 from typing import Any
@@ -21,6 +21,7 @@ def is_media_name(name: str) -> bool:
 
 
 def refuse_media(name: str, value: Any) -> None:
+    """Raise `BadRow` if a column or a message's field holds media, or the name of a media file."""
     is_embedded = isinstance(value, dict) and value.keys() == {"bytes", "path"}  # as the datasets library stores them
     if not is_embedded and not is_media_name(name):
         return

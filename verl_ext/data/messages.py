@@ -1,4 +1,4 @@
-"""From a cell to a conversation of `{role, content}` messages, whichever convention it follows."""
+"""Turns a cell into a conversation of `{role, content}` messages, whichever convention it follows."""
 
 import re
 from typing import Any
@@ -22,12 +22,12 @@ SURELY_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 
 def role_of(name: str) -> str:
-    """Other roles stay as typed, for the chat templates that know them."""
+    """Return the usual name of a role. An unknown role stays as typed, for the chat templates that know it."""
     return ROLES.get(fold(name), name)
 
 
 def conversation_in(value: Any) -> Any:
-    """The messages that a text spells out. Any other value is returned as it is, JSON that is no conversation too."""
+    """Parse a conversation that is saved as text. Return other values unchanged, including other JSON."""
     if not isinstance(value, str) or not re.match(SPELLED_OUT, value.lstrip()):
         return value
     parsed = unpacked(value)
@@ -39,6 +39,7 @@ def conversation_in(value: Any) -> Any:
 
 
 def as_messages(value: Any, column: str, prefills: bool) -> list[dict[str, Any]]:
+    """Read a prompt's cell as messages. `prefills` allows it to end with the beginning of the assistant's turn."""
     value = conversation_in(readable(value, column))
     # A question may open by quoting such a list; then it goes on after the list.
     if (
@@ -62,11 +63,12 @@ def as_messages(value: Any, column: str, prefills: bool) -> list[dict[str, Any]]
 
 
 def _fields(entry: Any) -> dict[str, Any]:
-    """Parquet gives each entry of a list the keys of all the others, as nulls."""
+    """Return an entry's fields under normalised names, without the nulls that parquet pads objects with."""
     return {fold(str(key)): item for key, item in entry.items() if item is not None} if isinstance(entry, dict) else {}
 
 
 def as_message(entry: Any, column: str) -> dict[str, Any]:
+    """Return one message with a standard `role`, a text `content`, and its other fields."""
     fields = _fields(entry)
     role, content = (
         next((fields.pop(key) for key in keys if key in fields), None) for keys in (ROLE_KEYS, CONTENT_KEYS)
@@ -87,7 +89,7 @@ def as_message(entry: Any, column: str) -> dict[str, Any]:
 
 
 def _call(call: Any) -> Any:
-    """OpenAI's format has the arguments as JSON text, and chat templates want them as an object."""
+    """Parse a tool call's arguments: OpenAI's format has them as JSON text, but chat templates need an object."""
     if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
         return call | {"function": function | {"arguments": unpacked(function.get("arguments") or {})}}
     return call

@@ -1,4 +1,4 @@
-"""Applies a chat template so that no message is left out. Templates pass over what they do not know, in silence."""
+"""Applies a chat template and makes sure that no message is lost. Templates silently skip what they do not know."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from verl_ext.data.cells import BadRow
 
 Message = dict[str, Any]
 WriteCall = Callable[[str, Any], str]
-"""From a tool's name and arguments to the text of a call."""
+"""Writes a tool call as text, from the tool's name and arguments."""
 SYSTEM_ROLES = ("system", "developer")
 
 _MARK = "Q7{}7Q"
@@ -20,45 +20,56 @@ _OTHER_TEMPLATE = "or give a template that shows it in actor_rollout_ref.model.c
 
 
 class Renderer:
-    """With `write_call`, calls that the template would drop become part of their message's text."""
+    """Renders messages with a tokenizer's chat template, or joins their texts if none is used."""
 
     def __init__(
         self, tokenizer: Any, uses_template: bool, write_call: WriteCall | None = None, day: date | None = None
     ) -> None:
-        """`day` is what the template gets when it asks for the date."""
+        """`write_call` writes tool calls that the template would drop into their message's text.
+
+        `day` is the date that the template gets if it asks for today's.
+        """
         self._clock = _fixed_clock(day) if day else ""
         self._tokenizer, self._uses_template, self._write_call = tokenizer, uses_template, write_call
 
     def mentions(self, pattern: str) -> bool:
-        """In the template's source. A tokenizer may have several, by name."""
+        """Say whether a pattern occurs in the template's source. A tokenizer may have several named templates."""
         source = self._tokenizer.chat_template if self._uses_template else ""
         return any(re.search(pattern, text) for text in (source.values() if isinstance(source, dict) else [source]))
 
-    def render(self, messages: list[Message], options: dict[str, Any], made_up: int = 0) -> str:
-        """The first `made_up` messages only set the scene, and may be left out."""
+    def render(self, messages: list[Message], options: dict[str, Any], dummy_turns: int = 0) -> str:
+        """Render the first variant of the messages that the template shows in full, or raise `BadRow`.
+
+        The first `dummy_turns` messages are only context, and may be left out.
+        """
         problems = []
-        for spelling in self._spellings(messages, made_up):
+        for variant in self._variants(messages, dummy_turns):
             try:
-                text = self._apply(spelling, options)
-                self._require_all(spelling, options, made_up)
+                text = self._apply(variant, options)
+                self._require_all(variant, options, dummy_turns)
                 return text
             except BadRow as problem:
                 problems.append(problem)
         raise problems[0]
 
-    def _spellings(self, messages: list[Message], made_up: int) -> Iterator[list[Message]]:
-        """Ways to say the same, from the closest on."""
+    def _variants(self, messages: list[Message], dummy_turns: int) -> Iterator[list[Message]]:
+        """Yield equivalent forms of the messages for a template to try, the least changed first."""
         roles = [message["role"] for message in messages]
-        ways = [messages]
+        variants = [messages]
         if "developer" in roles:
-            renamed = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
-            ways = [messages, renamed] if self.mentions(r"""["']developer["']""") else [renamed]
+            renamed = [
+                message | {"role": "system"} if message["role"] == "developer" else message for message in messages
+            ]
+            variants = [messages, renamed] if self.mentions(r"""["']developer["']""") else [renamed]
         if (leading := len(list(takewhile(SYSTEM_ROLES.__contains__, roles)))) > 1:
             joined = "\n\n".join(message["content"] for message in messages[:leading])
-            ways.append([ways[-1][0] | {"content": joined}, *ways[-1][leading:]])
-        yield from ways
-        if (write := self._write_call) and any(message.get("tool_calls") for message in messages[made_up:]):
-            yield from ([*way[:made_up], *(with_calls_as_text(one, write) for one in way[made_up:])] for way in ways)
+            variants.append([variants[-1][0] | {"content": joined}, *variants[-1][leading:]])
+        yield from variants
+        if (write := self._write_call) and any(message.get("tool_calls") for message in messages[dummy_turns:]):
+            yield from (
+                [*variant[:dummy_turns], *(with_calls_as_text(message, write) for message in variant[dummy_turns:])]
+                for variant in variants
+            )
 
     def _apply(self, messages: list[Message], options: dict[str, Any]) -> str:
         if not self._uses_template:
@@ -72,10 +83,14 @@ class Renderer:
         except Exception as error:  # templates raise whatever they like
             raise BadRow(f"the chat template fails: {error!s:.300}. Fix the messages or the template.") from None
 
-    def _require_all(self, messages: list[Message], options: dict[str, Any], made_up: int) -> None:
-        """Marks stand in for the texts, which a template may trim or escape, and which may occur in it by chance."""
+    def _require_all(self, messages: list[Message], options: dict[str, Any], dummy_turns: int) -> None:
+        """Raise `BadRow` if the template leaves a message out.
+
+        The messages are rendered with unique marks in place of their texts, since a template may trim or escape real
+        text, and may contain it by chance.
+        """
         marked, expected = list(messages), dict[str, int]()
-        for number, message in enumerate(messages[made_up:], made_up):
+        for number, message in enumerate(messages[dummy_turns:], dummy_turns):
             if calls := message.get("tool_calls"):  # many templates drop the text beside a call on purpose
                 names = [f"call{number}x{at}" for at in range(len(calls))]
                 marked[number] = message | {"tool_calls": list(map(_marked_call, calls, names))}
@@ -85,7 +100,7 @@ class Renderer:
                 expected[name] = number
         try:
             shown = set(map(str.lower, _MARKS.findall(self._apply(marked, options))))
-        except BadRow:  # it reads the texts themselves, so it does not pass over them
+        except BadRow:  # the template inspects the real texts, so it does not skip them
             return
         if lost := [number for name, number in expected.items() if name not in shown]:
             raise BadRow(self._describe_loss(messages, lost[0]))
@@ -105,6 +120,7 @@ class Renderer:
 
 
 def with_calls_as_text(message: Message, write_call: WriteCall) -> Message:
+    """Move a message's tool calls into its content."""
     if not (calls := message.get("tool_calls")):
         return message
     texts = [
@@ -115,7 +131,7 @@ def with_calls_as_text(message: Message, write_call: WriteCall) -> Message:
 
 
 def _function(call: Any) -> dict[str, Any]:
-    """A call is in OpenAI's form, or the bare function."""
+    """Return the function of a tool call, which is in OpenAI's form or the bare function."""
     function = call.get("function", call) if isinstance(call, dict) else None
     return function if isinstance(function, dict) else {}
 
@@ -126,7 +142,10 @@ def _marked_call(call: Any, name: str) -> Any:
 
 
 def _fixed_clock(day: date) -> str:
-    """A macro that takes the place of transformers' `strftime_now`. A template can be given data, but no function."""
+    """Return a Jinja macro that replaces transformers' `strftime_now` with a fixed day.
+
+    It is a macro because a template can be given data, but no functions.
+    """
     codes = [f"%{flag}{letter}" for letter in "aAbBcCdDeFgGhHIjklmMnprRStTuUVwWxXyYzZ" for flag in ("", "-")]
     replacements = [("%%", "\0"), *((code, day.strftime(code)) for code in codes), ("\0", "%")]
     return (

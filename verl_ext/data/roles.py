@@ -1,4 +1,4 @@
-"""How a row becomes messages, a ground truth and extras, once it is known which column means what."""
+"""Turns a row into messages, a ground truth and `extra_info`, once the role of each column is known."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,8 @@ from verl_ext.data.truths import field_of, flat_truth, is_missing, search_truth
 
 @dataclass(frozen=True)
 class ColumnRoles:
+    """Says which column of one source is the prompt, which the answer and so on, and reads rows accordingly."""
+
     settings: DataSettings
     fields: dict[str, str]
     """The column of each placeholder in the template; `prompt` is the only one without a template."""
@@ -25,7 +27,9 @@ class ColumnRoles:
     searches_truth: bool
     """Whether a row without a truth in the answer column may have it under another of the usual names."""
     source: str | None
+    """The `data_source` column."""
     extra: str | None
+    """The `extra_info` column."""
 
     @property
     def shown(self) -> list[str]:
@@ -34,10 +38,11 @@ class ColumnRoles:
 
     @property
     def answer_place(self) -> str:
-        """As `data.answer_key` would name it."""
+        """The answer's `column` or `column.field`, as `data.answer_key` would name it."""
         return ".".join(filter(None, [self.answer, self.answer_field]))
 
     def messages(self, row: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the row's conversation, with the prompt template and the system message applied."""
         for name, value in row.items():
             self.check_media(name, value)
         column = self.fields.get("prompt")
@@ -61,6 +66,7 @@ class ColumnRoles:
             refuse_media(str(column), value)
 
     def template_cell(self, row: dict[str, Any], column: str) -> Any:
+        """Return a cell that `data.prompt_template` uses, and refuse one that has no value."""
         value = readable(row.get(column), column)
         if len(self.fields) == 1 and not render(value).strip():
             raise BadRow(f"'{column}' is empty. Fill in the prompt or remove the row.")
@@ -75,7 +81,7 @@ class ColumnRoles:
         return self.find_truth(row)[1]
 
     def find_truth(self, row: dict[str, Any]) -> tuple[str, Any]:
-        """Its place in the row, and its value."""
+        """Return the ground truth's `column` or `column.field` in this row, and its value."""
         value = None
         if self.answer and (field := self.answer_field):
             value = decoded(field_of(as_object(row.get(self.answer), self.answer, f'{{"{field}": "7"}}'), field))
@@ -94,12 +100,12 @@ class ColumnRoles:
         return as_text(value).strip() or self.settings.data_source or "default"
 
     def extra_info(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The row's `extra_info`, over the columns that have no other role."""
+        """Return the columns that have no other role, updated with the row's `extra_info`."""
         prompt = self.fields.get("prompt")
         taken = (prompt, None if self.answer_field else self.answer, self.source, "reward_model")
         others = {key: value for key, value in row.items() if key not in taken}
         if self.extra:
             others |= as_object(others.pop(self.extra, None), self.extra, '{"level": 3}')
-        # A writer that stored the prompt as bytes stores all text so. Other writers' bytes are meant as bytes.
+        # If the prompt is stored as bytes, so is all other text. Otherwise bytes are real binary data, and stay.
         shown = [row.get(column) for column in self.fields.values()]
         return others if decoded(shown) == shown else decoded(others)

@@ -1,4 +1,4 @@
-"""Which rows are trained on, and which are used for validation."""
+"""Chooses the rows that are trained on, and those that are used for validation."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,11 @@ MAX_HELD_OUT = 512
 def select(
     rows: Rows, val_size: int, notes: list[str], questions: Callable[[], pa.ChunkedArray] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the training and validation rows. The latter are among `rows` if there are no `val_files`."""
+    """Return the numbers of the training rows and of the validation rows.
+
+    `val_size` is the number of rows in `data.val_files`. Without such files, validation rows are held out of `rows`.
+    `questions` may replace `rows.questions` as the texts by which copies are found.
+    """
     data = rows.settings
 
     def subset(numbers: np.ndarray, size: int, label: str) -> np.ndarray:

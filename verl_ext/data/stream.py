@@ -12,7 +12,7 @@ from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
-from verl_ext.data.casting import casting_warnings
+from verl_ext.data.casting import routing_warnings
 from verl_ext.data.columns import headings, require_answer_key
 from verl_ext.data.curriculum import Streaks
 from verl_ext.data.order import Mixture, Order
@@ -24,13 +24,19 @@ from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder, length_of
 from verl_ext.data.tokenizer import load_tokenizer
 
 SAMPLE = 2000
-"""Rows tokenised at start-up where an estimate will do, or where a transform makes certainty impossible."""
+"""How many rows start-up tokenises where an estimate is enough, or where a transform rules out a full check."""
 
 
 class TaskStream:
+    """The training tasks or the validation tasks, by draw number.
+
+    `chosen` has the numbers of the rows that the stream uses, out of all of `rows`.
+    """
+
     def __init__(self, rows: Rows, chosen: np.ndarray, training: bool) -> None:
         self.rows, self.chosen, self._builder = rows, chosen, rows.builder
         self.end = None if training else len(chosen)
+        """The number of draws, or None for training, which goes on from epoch to epoch."""
         sources, settings = rows.data_sources[chosen], rows.settings
         self.row_count, self.data_sources = len(rows), set(filter(None, sources.tolist()))
         self.order: Order | Mixture = Order(len(chosen), settings.seed, shuffle=training and settings.shuffle)
@@ -43,20 +49,20 @@ class TaskStream:
     def __len__(self) -> int:
         return len(self.chosen)
 
-    def task(self, draw: int, streaks: Streaks | None = None) -> Task:
-        return self._builder.build(self.raw_row(draw, streaks))
+    def task(self, draw: int, drop_counts: Streaks | None = None) -> Task:
+        return self._builder.build(self.raw_row(draw, drop_counts))
 
-    def raw_row(self, draw: int, streaks: Streaks | None = None) -> RawRow:
-        """Under a curriculum, a row that rests gives its draw to another, chosen at random by the same rule."""
+    def raw_row(self, draw: int, drop_counts: Streaks | None = None) -> RawRow:
+        """Return the row of a draw. Under a curriculum a row may lose its draw to a random other, by its chance."""
         epoch, _, index = self.order.locate(draw)
-        if streaks:
-            lots, peers = random.Random(derive_seed(self.rows.settings.seed, "rest", draw)), self.order.peers(index)
-            while lots.random() >= streaks.chance(self.chosen[index]):
-                index = peers[int(lots.random() * len(peers))]
+        if drop_counts:
+            rng, peers = random.Random(derive_seed(self.rows.settings.seed, "rest", draw)), self.order.peers(index)
+            while rng.random() >= drop_counts.chance(self.chosen[index]):
+                index = peers[int(rng.random() * len(peers))]
         return self.rows.raw_row(int(self.chosen[index]), draw, epoch)
 
-    def some_rows(self) -> Iterator[RawRow]:
-        """All of a small data set, and rows from all over a large one."""
+    def sample_rows(self) -> Iterator[RawRow]:
+        """Yield all rows of a small data set, and evenly spread rows of a large one."""
         for index in np.unique(np.linspace(0, len(self) - 1, SAMPLE).round().astype(int)):
             yield self.rows.raw_row(int(self.chosen[index]))
 
@@ -67,12 +73,12 @@ class TaskStream:
         builder.build_uncut(self.raw_row(0))
         for row in rows.one_of_each_kind[:SAMPLE]:  # the template may fail on one, or leave a message out
             builder.build_uncut(rows.raw_row(row))
-        suspects = self.chosen[rows.are_examined(self.chosen)]
+        candidates = self.chosen[rows.are_examined(self.chosen)]
         if not builder.code and not rows.have_more_than_text:
-            suspects = suspects[rows.token_bounds[suspects] > limit]
-        tried = suspects
-        if len(suspects) > SAMPLE and (builder.code or not refuse):
-            tried = suspects[np.linspace(0, len(suspects) - 1, SAMPLE).astype(int)]
+            candidates = candidates[rows.token_bounds[candidates] > limit]
+        tried = candidates
+        if len(candidates) > SAMPLE and (builder.code or not refuse):
+            tried = candidates[np.linspace(0, len(candidates) - 1, SAMPLE).astype(int)]
         overlong = []
         for number, row in enumerate(tried, 1):
             task = builder.build_uncut(raw := rows.raw_row(int(row)))
@@ -87,8 +93,8 @@ class TaskStream:
             notes.append(f"A transform can make a {label} prompt overlong at any draw, which would stop the run.")
         if not overlong:
             return
-        exact = len(tried) == len(suspects)
-        count = len(overlong) if exact or refuse else round(len(overlong) * len(suspects) / len(tried))
+        exact = len(tried) == len(candidates)
+        count = len(overlong) if exact or refuse else round(len(overlong) * len(candidates) / len(tried))
         _, length, where = max(overlong, key=lambda entry: entry[0])
         finding = (
             f"{'' if exact else 'At least ' if refuse else 'About '}{count} of {len(self)} {label} prompts exceed "
@@ -115,6 +121,8 @@ def fingerprint(rows_digest: bytes, chosen: np.ndarray, transform_digest: str) -
 
 @dataclass
 class Datasets:
+    """The data of a run, read and checked, with the notes and warnings to show the user."""
+
     train: TaskStream
     validation: TaskStream | None
     tokenizer: Any
@@ -138,34 +146,43 @@ def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str,
     require_answer_key(data, train_rows.roles + val_rows.roles)
     train, val = select(train_rows, len(val_rows) if has_val_files else 0, notes)
     if has_val_files and len(val):
-        asked, trained = texts_at(val_rows.questions, val), train_rows.questions
-        shared = texts_at(trained, train[occur_in(trained, asked)[train]])  # hashing the smaller set is quicker
-        seen = val[occur_in(asked, shared)]
-        if len(seen):
-            warnings.append(
-                f"{len(seen)} of {len(val)} validation prompts also occur in training (first: "
-                f"{val_rows.raw_row(int(seen[0])).where}), so validation will look better than it is. Remove them from "
-                "data.train_files, or unset data.val_files to have rows held out."
-            )
+        warnings += _overlap_warnings(train_rows, train, val_rows, val)
     training = TaskStream(train_rows, train, training=True)
     validation = TaskStream(val_rows, val, training=False) if len(val) else None
-    if data.prompts.routing or any("agent_name" in table.columns for table in train_rows.tables):
-        warnings += casting_warnings(map(builder.cast, training.some_rows()), data.prompts.routing)
+    if data.routing or any("agent_name" in table.columns for table in train_rows.tables):
+        warnings += routing_warnings(map(builder.route, training.sample_rows()), data.routing)
     training.check("training", notes)
-    tools = data.prompts.routing and data.prompts.routing.tools
-    if (tools := tools or builder.cast(training.raw_row(0)).tools) and builder.template.ignores(tools):
-        warnings.append(
-            "The chat template ignores `tools=`, so the model is not told of its tools. Describe them in the prompt, "
-            "or give a template that does in actor_rollout_ref.model.custom_chat_template."
-        )
-    names = {
-        name for variables in [data.prompts.apply_chat_template_kwargs, *train_rows.variable_sets] for name in variables
-    }
-    if unused := sorted(filter(builder.template.ignores_variable, names)):
-        cause = "the chat template has no such variable" if builder.template.is_used else "prompts are plain text"
-        warnings.append(f"'{unused[0]}' in chat_template_kwargs has no effect, since {cause}. Check it, or remove it.")
+    warnings += _template_warnings(training)
     if validation:
         validation.check("validation", notes)
     for rows in (train_rows, val_rows):
         rows.forget_questions()
     return Datasets(training, validation, builder.tokenizer, notes, warnings, context.revisions)
+
+
+def _overlap_warnings(train_rows: Rows, train: np.ndarray, val_rows: Rows, val: np.ndarray) -> Iterator[str]:
+    """Warn of validation prompts that also occur in training. `train` and `val` are the numbers of the rows in use."""
+    val_texts, train_texts = texts_at(val_rows.questions, val), train_rows.questions
+    # Going through the shared texts avoids a hash table of all training texts, which may be millions.
+    shared = texts_at(train_texts, train[occur_in(train_texts, val_texts)[train]])
+    if len(seen := val[occur_in(val_texts, shared)]):
+        yield (
+            f"{len(seen)} of {len(val)} validation prompts also occur in training (first: "
+            f"{val_rows.raw_row(int(seen[0])).where}), so validation will look better than it is. Remove them from "
+            "data.train_files, or unset data.val_files to have rows held out."
+        )
+
+
+def _template_warnings(training: TaskStream) -> Iterator[str]:
+    """Warn of tools and variables that the chat template is given but does not use."""
+    builder, settings = training.rows.builder, training.rows.settings
+    tools = (settings.routing and settings.routing.tools) or builder.route(training.raw_row(0)).tools
+    if tools and builder.template.ignores(tools):
+        yield (
+            "The chat template ignores `tools=`, so the model is not told of its tools. Describe them in the prompt, "
+            "or give a template that does in actor_rollout_ref.model.custom_chat_template."
+        )
+    names = set(settings.apply_chat_template_kwargs).union(*training.rows.variable_sets)
+    if unused := sorted(filter(builder.template.ignores_variable, names)):
+        cause = "the chat template has no such variable" if builder.template.is_used else "prompts are plain text"
+        yield f"'{unused[0]}' in chat_template_kwargs has no effect, since {cause}. Check it, or remove it."

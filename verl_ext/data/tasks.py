@@ -1,4 +1,4 @@
-"""From a row to a task: transform, template, tokenise, check the length."""
+"""Turns a row into a task: applies the transform and the templates, tokenises, and checks the length."""
 
 import inspect
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.task import Task
-from verl_ext.data.casting import Part, cast
+from verl_ext.data.casting import RowRoute, route_row
 from verl_ext.data.cells import decoded
 from verl_ext.data.chat_template import ChatTemplate
 from verl_ext.data.messages import conversation_in
@@ -26,17 +26,21 @@ OVERLONG_FIX = (
 
 @dataclass(frozen=True)
 class RawRow:
-    """All that is needed to build one draw, so that loader processes need no copy of the data."""
+    """One draw's row with all that is needed to build its task, so that loader processes need no copy of the data."""
 
     draw: int
     epoch: int
     index: int
+    """The row's number across all sources."""
     where: str
+    """Its file and line, for messages."""
     values: dict[str, Any]
     roles: ColumnRoles
 
 
 class TaskBuilder:
+    """Builds tasks from rows. The driver has one, and so has each loader process."""
+
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
         self.settings, self.tokenizer, self.code = settings, tokenizer, settings.transform_code
         self._transform = self.code.load() if self.code else None
@@ -44,6 +48,7 @@ class TaskBuilder:
         self.template = ChatTemplate(settings, tokenizer)
 
     def transform(self, values: dict[str, Any], epoch: int, row: int, where: str) -> dict[str, Any]:
+        """Call the user's `data.transform`, if there is one, with random generators seeded by epoch and row."""
         if self._transform is None:
             return values
         try:
@@ -55,32 +60,36 @@ class TaskBuilder:
             raise UserError(f"{where}: the transform {self.code} returned {type(result).__name__}. Return the row.")
         return result
 
-    def cast(self, raw: RawRow) -> Part:
+    def route(self, raw: RawRow) -> RowRoute:
         values = self.transform(raw.values, raw.epoch, raw.index, raw.where)
-        with _located(raw):
-            return cast(raw.roles.extra_info(values), self.settings.routing)
+        with _naming_the_row(raw):
+            return route_row(raw.roles.extra_info(values), self.settings.routing)
 
     def variables(self, raw: RawRow) -> dict[str, Any]:
-        with _located(raw):
+        """Return the variables that the row gives the chat template."""
+        with _naming_the_row(raw):
             return row_variables(self.transform(raw.values, raw.epoch, raw.index, raw.where))
 
     def build_uncut(self, raw: RawRow) -> Task:
-        """The prompt, however long it is. One that is far over the limit has no tokens."""
+        """Build the task without applying the length limit. A prompt far over the limit gets no token ids."""
         values, roles = self.transform(raw.values, raw.epoch, raw.index, raw.where), raw.roles
-        with _located(raw):
+        with _naming_the_row(raw):
             messages, truth, extra = roles.messages(values), roles.ground_truth(values), roles.extra_info(values)
-            part = cast(extra, self.settings.routing)
+            route = route_row(extra, self.settings.routing)
             variables = self.settings.apply_chat_template_kwargs | row_variables(values)
-            text, ids = self.template.encode(messages, part.tools, variables, self.settings.max_prompt_length)
+            text, ids = self.template.encode(messages, route.tools, variables, self.settings.max_prompt_length)
         source = roles.data_source(values.get(roles.source or ""))
         is_chat = isinstance(conversation_in(decoded(values.get(roles.fields.get("prompt", "")))), list | dict)
-        task = Task(raw.draw, raw.index, ids, text, source, truth, extra, messages, part.tools, values, part.is_played)
+        task = Task(
+            raw.draw, raw.index, ids, text, source, truth, extra, messages, route.tools, values, route.uses_agent
+        )
         return replace(task, plain_prompt=None if is_chat else messages[-1]["content"], template_variables=variables)
 
     def is_overlong(self, task: Task) -> bool:
         return task.token_ids is None or len(task.token_ids) > self.settings.max_prompt_length
 
     def build(self, raw: RawRow) -> Task:
+        """Build the task, and refuse, drop or cut an overlong prompt as the settings say."""
         task, limit = self.build_uncut(raw), self.settings.max_prompt_length
         if not self.is_overlong(task):
             return task
@@ -99,11 +108,13 @@ class TaskBuilder:
 
 
 def length_of(task: Task) -> str:
+    """Describe a prompt's length for a message: in tokens, or in characters if it was too long to tokenise."""
     return f"{len(task.token_ids)} tokens" if task.token_ids else f"{len(task.text):,} characters"
 
 
 @contextmanager
-def _located(raw: RawRow) -> Iterator[None]:
+def _naming_the_row(raw: RawRow) -> Iterator[None]:
+    """Add the row's file and line to a `BadRow` error."""
     try:
         yield
     except BadRow as error:

@@ -1,4 +1,4 @@
-"""`data.prompt_template`: its placeholders, and the text that a cell puts into one."""
+"""Fills `data.prompt_template`: finds its placeholders, and writes cells as text."""
 
 import pprint
 import re
@@ -15,15 +15,18 @@ PLACEHOLDER = re.compile(
 
 
 def placeholders(template: str | None) -> list[str]:
+    """Return the names in a template, with repeats. Without a template there is only `prompt`."""
     return [match["name"] for match in PLACEHOLDER.finditer(template or "{prompt}") if match["name"]]
 
 
 def labels(template: str | None) -> dict[str, str]:
-    """The first label of each placeholder that asks for them, as `{choices|A}` does."""
+    """For each placeholder that labels its items, as `{choices|A}` does, return the first label."""
     return {match["name"]: match["label"] for match in PLACEHOLDER.finditer(template or "") if match["label"]}
 
 
 def fill(template: str, cell: Callable[[str], Any]) -> str:
+    """Replace each placeholder by the text of `cell(name)`."""
+
     def replacement(match: re.Match[str]) -> str:
         return render(cell(match["name"]), match["label"]) if match["name"] else match["literal"] or match[0]
 
@@ -31,9 +34,10 @@ def fill(template: str, cell: Callable[[str], Any]) -> str:
 
 
 def render(value: Any, label: str | None = None) -> str:
-    """Texts in a list or an object get a line each, since Python's notation would double LaTeX's backslashes.
+    """Write a cell as text. Each item of a list or an object gets a line, labelled from `label` on if given.
 
-    Keys are sorted: the fingerprint ignores their order, so the prompt must too.
+    Python's notation is the last resort, since it doubles LaTeX's backslashes. Keys are sorted, because the fingerprint
+    ignores their order and so the prompt must too.
     """
     value = decoded(unpacked(value) if label else value)
     if isinstance(value, dict):

@@ -18,12 +18,12 @@ _SWITCH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no
 
 
 def gives_variables(column: str) -> bool:
-    """A data frame may have flattened the object into columns such as `chat_template_kwargs.enable_thinking`."""
+    """Say whether a column holds variables, perhaps flattened as in `chat_template_kwargs.enable_thinking`."""
     return fold(column).partition(".")[0] == KWARGS or fold(column) == THINKING
 
 
 def row_variables(row: dict[str, Any]) -> dict[str, Any]:
-    """A null leaves the run's value, since parquet gives each row the keys of all the others as nulls."""
+    """Return the variables that a row sets. A null sets nothing, since parquet pads absent keys with nulls."""
     single: dict[str, Any] = {}
     named: dict[str, Any] = {}
     for column, value in row.items():
@@ -49,7 +49,7 @@ def _is_nan(value: Any) -> bool:
 
 
 def _typed(value: Any) -> Any:
-    """A CSV file has only text."""
+    """Parse a number or a boolean that is saved as text, as every value in a CSV file is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value.lower() if value.lower() in ("true", "false") else value)

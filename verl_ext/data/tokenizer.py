@@ -1,4 +1,4 @@
-"""The policy's tokenizer and stop tokens."""
+"""Loads the policy's tokenizer, and finds its stop tokens."""
 
 from contextlib import suppress
 from typing import Any
@@ -28,7 +28,7 @@ def load_tokenizer(model: ModelSettings) -> Any:
 
 
 def tokenizer_path(model: ModelSettings) -> str:
-    """An adapter that was saved with a tokenizer was trained with that one's chat template and stop token."""
+    """Return where the tokenizer is. An adapter's own comes first: it was trained with that template and stop token."""
     if model.lora_adapter_path:
         with suppress(OSError, ValueError):
             find_file(model.lora_adapter_path, "tokenizer_config.json")
@@ -37,7 +37,7 @@ def tokenizer_path(model: ModelSettings) -> str:
 
 
 def stop_token_ids(model: ModelSettings, tokenizer: Any) -> tuple[int, ...]:
-    """Every id that ends an answer. Chat models often list their end of turn in only one of these places."""
+    """Return every token id that ends an answer. Chat models often list their end of turn in only one config."""
     from transformers import GenerationConfig, PretrainedConfig
 
     config = from_pretrained(PretrainedConfig.get_config_dict, model.path)[0] | model.override_config

@@ -1,4 +1,4 @@
-"""Where a row may have its ground truth, and how a flat file's answer becomes one."""
+"""Finds a row's ground truth, and turns a flat file's answer into one."""
 
 import re
 from collections.abc import Collection
@@ -14,7 +14,7 @@ ANSWER_NAMES = [
     ("solution", "target", "label", "output", "expected"),
 ]
 HOLDERS = ("reward_model", "extra_info")
-"""The columns whose fields may be a truth."""
+"""The columns that hold objects, one of whose fields may be the ground truth."""
 _PLACES = [
     ANSWER_NAMES[0],
     [f"reward_model.{name}" for name in ANSWER_NAMES[1]],
@@ -24,7 +24,7 @@ _PLACES = [
     ANSWER_NAMES[2],
 ]
 TIER_OF_PLACE = {place: tier for tier, places in enumerate(_PLACES) for place in places}
-"""By `column` or `column.field`, in the order in which a row is searched."""
+"""For each `column` or `column.field` that may hold the truth, its rank in the search. The lowest rank wins."""
 
 NUMBER = r"[-+−]?[$€£]?-?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+|/\d+|%)?"
 # The end of a worked solution in the manner of GSM8K. Arrow reads this pattern too, so it must suit RE2.
@@ -33,11 +33,12 @@ INDENTED = re.compile(rf"\n*(\t|  )(?!\s*{NUMBER}\s*$)")
 
 
 def is_missing(value: Any) -> bool:
-    """An empty list, 0 and false are answers."""
+    """Say whether a value is null or blank text. An empty list, 0 and false are real answers."""
     return is_null(value) or (isinstance(value, str | bytes) and not as_text(value).strip())
 
 
 def flat_truth(value: Any) -> Any:
+    """Return a flat file's answer as text. Of a worked solution that ends in `#### 42`, only the number counts."""
     if value is None or isinstance(value, bool | list | dict):
         return value
     text = as_text(value)
@@ -52,7 +53,7 @@ def has_final_mark(text: str) -> bool:
 
 
 def field_of(named: Any, field: str) -> Any:
-    """In any letter case. A dot leads into a nested object, unless a key has it."""
+    """Look up a field in any letter case. A dot leads into a nested object, unless a key itself has that dot."""
     if not isinstance(named, dict):
         return None
     key = field if field in named else next((key for key in named if fold(str(key)) == fold(field)), None)
@@ -63,7 +64,7 @@ def field_of(named: Any, field: str) -> Any:
 
 
 def search_truth(row: dict[str, Any], excluded: Collection[str | None]) -> tuple[str, Any] | None:
-    """The place and the value of the answer that the row has under one of the usual names."""
+    """Search a row for an answer under one of the usual names, and return its place and its value."""
     values: dict[str, Any] = {}
     for column, value in row.items():
         if fold(str(column)) in HOLDERS and isinstance(named := unpacked(value), dict):

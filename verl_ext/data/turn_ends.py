@@ -1,27 +1,29 @@
-"""How much of what a chat template writes after the assistant's text the model has sampled already.
+"""Joins a sampled turn to the text that the chat template writes after it, without doubling the end of turn.
 
-A turn keeps the token or string that stopped it. Where that is the template's end of turn, it must not come again.
+A sampled turn keeps the token or string that stopped it. If that is the template's end of turn, such as `<|im_end|>`,
+the template's text must be appended without it.
 """
 
 from typing import Any, NamedTuple
 
 _TAIL = 48
-"""Sampled tokens within which the end of a turn is looked for."""
+"""How many of a turn's last tokens are searched for the end of turn."""
 
 
 class Overlap(NamedTuple):
-    """Where a sampled turn and the template's text after it meet."""
+    """The text that both ends a sampled turn and begins what the template writes next."""
 
     sampled: str = ""
-    """The end of the turn's text, from where the template's begins."""
+    """The shared text, as the model wrote it."""
     covered: int = 0
-    """Characters of the template's text that this stands for."""
+    """How many characters of the template's text it replaces."""
 
 
 class TurnEnds:
-    """`closing` is what the template writes after a last turn, and `before_user` what it writes if the user goes on."""
+    """Knows how one chat template ends the assistant's turn, and finds how much of that the model has sampled."""
 
     def __init__(self, tokenizer: Any, closing: str, before_user: str) -> None:
+        """`closing` is the template's text after a last turn, and `before_user` its text up to a next user message."""
         self._tokenizer, self.before_user = tokenizer, before_user
         self._added = {str(token) for token in tokenizer.added_tokens_decoder.values()}
         first_tokens = [token for token in self._added if closing.lstrip().startswith(token)]
@@ -29,10 +31,13 @@ class TurnEnds:
         ends = [closing.strip(), *closing.split()[:1], *sorted(first_tokens, key=len, reverse=True)]
         is_space = closing.isspace() and before_user.startswith(closing)
         self.end = closing if is_space else next((end for end in ends if before_user.lstrip().startswith(end)), "")
-        """The end of a turn, without the space around it, unless space is all of it."""
+        """The end-of-turn marker, without the space around it, unless it consists of space alone."""
 
     def overlap(self, tokens: list[int], has_stopped: bool, following: str) -> Overlap:
-        """`has_stopped` is false for a turn that a limit cut off."""
+        """Find the overlap of a turn's tokens with the template's `following` text.
+
+        `has_stopped` is true if a stop token or string ended the turn, and false if a length limit cut it off.
+        """
         tail, last = self._decode(tokens[-_TAIL:]), self._decode(tokens[-1:])
         head = following[: len(self.before_user) + 2 * len(tail)]
         if has_stopped and (overlap := self._exact(tail, head)):
@@ -46,11 +51,14 @@ class TurnEnds:
         if found and (overshoots or (found.strip() and not rest.strip())):
             shared = max(size for size in range(len(rest) + 1) if head.startswith(rest[:size], after))
             return Overlap(found + rest, after + shared)
-        if has_stopped and last in self._added and tokens[-1] in self._encode(self.end):  # it skipped the others
+        if (
+            has_stopped and last in self._added and tokens[-1] in self._encode(self.end)
+        ):  # it sampled only one of the marker's tokens
             return Overlap(last, start + self.end.rfind(last) + len(last))
         return Overlap()
 
     def _exact(self, tail: str, head: str) -> Overlap | None:
+        """Return the longest overlap in which the turn's `tail` ends exactly as the template's `head` begins."""
         indent = len(head) - len(head.lstrip())  # the model may leave that out
         for covered in range(min(len(head), indent + len(tail)), 0, -1):
             for text in (head[:covered], head[indent:covered]):
@@ -59,7 +67,7 @@ class TurnEnds:
         return None
 
     def _is_whole(self, head: str, covered: int) -> bool:
-        """A stop string such as `<` or a newline may begin the end of a turn by chance."""
+        """Say whether an overlap is real. A stop string such as `<` or a newline may match the template by chance."""
         text = head[:covered]
         if self.end and self.end in text:
             return True

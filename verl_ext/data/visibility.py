@@ -1,4 +1,4 @@
-"""What the model must see and would not, and what it would see and must not."""
+"""Points out columns that the model should see but would not, and answers that it would see but should not."""
 
 import re
 from collections.abc import Iterator
@@ -15,18 +15,22 @@ PART_OF_TASK = re.compile(
     r"|(context|passage|paragraph|document|article|table|fact|input|instruction)s?"
     r"|ctx|story|background|evidence|premise|hypothesis|body|text|question|problem|query|history|code|starter_code|schema"
 )
-TELLING = {name for tier in ANSWER_NAMES for name in tier} | {"answers", "answer_key", "answerkey", "solutions"}
-TELLING |= {"reward_model", "gold", "gold_answer", "reference", "reference_answer", "rationale", "explanation"}
+REVEALING = {name for tier in ANSWER_NAMES for name in tier} | {"answers", "answer_key", "answerkey", "solutions"}
+REVEALING |= {"reward_model", "gold", "gold_answer", "reference", "reference_answer", "rationale", "explanation"}
 
 
 def may_be_needed(roles: ColumnRoles, columns: list[str]) -> list[str]:
-    """The columns that are not shown, though their names say that they belong to the task."""
+    """Return the columns that the model does not see, although their names suggest that they are part of the task."""
     unused = [column for column in columns if column not in (*roles.shown, roles.answer)]
-    return [c for c in unused if SYSTEM.fullmatch(fold(c)) or PART_OF_TASK.fullmatch(fold(c)) or is_media_name(c)]
+    return [
+        name
+        for name in unused
+        if SYSTEM.fullmatch(fold(name)) or PART_OF_TASK.fullmatch(fold(name)) or is_media_name(name)
+    ]
 
 
 def unseen_notes(roles: ColumnRoles, samples: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
-    """`samples` has, for each column that may be needed, some rows in which it is filled."""
+    """Yield notes on needed columns whose text the prompt lacks. `samples` has some filled rows for each column."""
     unseen = []
     for column, rows in samples.items():
         if all(_is_in_prompt(roles, row, column) for row in rows):
@@ -50,7 +54,7 @@ def unseen_notes(roles: ColumnRoles, samples: dict[str, list[dict[str, Any]]]) -
 
 
 def leak_warnings(roles: ColumnRoles, row: dict[str, Any]) -> Iterator[str]:
-    """Only warnings, since a task may want the truth shown, as a target to reach."""
+    """Warn if the prompt shows the answer. It is no error, since a task may show it as a target to reach."""
     uses = {f"{{{name}}} in data.prompt_template": (name, c) for name, c in roles.fields.items() if name != "prompt"}
     for use, (name, column) in uses.items():
         fix = f"Remove it, or write {{{{{name}}}}} for the literal text."
@@ -58,7 +62,7 @@ def leak_warnings(roles: ColumnRoles, row: dict[str, Any]) -> Iterator[str]:
         names = {fold(str(key)) for key in [column, *(value if isinstance(value, dict) else ())]}
         if column == roles.answer:
             yield f"{use} shows the model the answer (column '{column}'). Is that meant? If not: {fix}"
-        elif names & TELLING and not names >= {"label", "text"}:
+        elif names & REVEALING and not names >= {"label", "text"}:
             yield f"{use} shows the model column '{column}', which may give the answer away. If it does: {fix}"
     for key, shown in {"data.prompt_key": roles.fields.get("prompt"), "data.system_key": roles.system}.items():
         if shown and shown == roles.answer:
@@ -66,7 +70,7 @@ def leak_warnings(roles: ColumnRoles, row: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_in_prompt(roles: ColumnRoles, row: dict[str, Any], column: str) -> bool:
-    """Whether the prompt was made from this cell. A text of a few characters occurs there by chance."""
+    """Say whether the prompt already holds a cell's text. Very short texts do not count, as they occur by chance."""
     prompt = "\n".join(message["content"] for message in roles.messages(row))
     texts = [text for text in _texts(unpacked(row[column])) if text]
     return not texts or (all(text in prompt for text in texts) and max(map(len, texts)) > 3)

@@ -1,4 +1,4 @@
-"""Scoring a model as validation does, with one rollout worker in this process."""
+"""Scores a model as validation does, with one rollout worker in this process."""
 
 import json
 import logging
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 def evaluate(
     config: Config, objects: Mapping[str, Any] | None = None, save: Path | None = None
 ) -> dict[str, SourceSummary]:
-    """The config's model may also be a checkpoint or a run."""
+    """Score the config's model, which may be a checkpoint or a run folder. `save` names a file for the answers."""
     if save and (save.exists() or not os.access(save.absolute().parent, os.W_OK)):
         raise UserError(f"{save} exists, or its folder cannot be written. Name a new file for the answers.")
     with opened(config, objects, starts_workers=False) as (given, _), tempfile.TemporaryDirectory() as scratch:
@@ -65,7 +65,7 @@ def evaluate(
 
 
 def _loadable(model: Model, scratch: Path) -> str:
-    """A folder or hub name with whole weights."""
+    """Return a folder or hub name with full weights. A checkpoint or an adapter is first exported to `scratch`."""
     from verl_ext.checkpoint.export import export, has_adapter, merge_adapter
 
     path, whole = model.path or "", scratch / "model"
@@ -80,10 +80,11 @@ def _loadable(model: Model, scratch: Path) -> str:
 async def _answer(
     rollout: RolloutSettings, validation: TrainerSettings, loader: "Loader", stream: "TaskStream"
 ) -> tuple[list[Answer], list[Group]]:
+    """Generate and score the answers to every task of the stream."""
     from verl_ext.rollout.worker import RolloutWorker
     from verl_ext.run.validation import Validator
 
-    async def play(task: Task, transcribe: bool) -> Group:
+    async def run_group(task: Task, transcribe: bool) -> Group:
         group = await worker.play(task, Attempt(ticket=task.draw, validation=True, transcribe=transcribe))
         assert isinstance(group, Group), "Nothing aborts a draw here."
         done.append(task.draw)
@@ -97,7 +98,7 @@ async def _answer(
         for note in await worker.load(replace(rollout, engine=rollout.engine.replace(awaits_weights=False))):
             logger.info("%s", note)
         validator = Validator(
-            validation, len(stream), lambda draw: loader.task(stream, draw), play, lambda _: nullcontext()
+            validation, len(stream), lambda draw: loader.task(stream, draw), run_group, lambda _: nullcontext()
         )
         return await validator.answer(0)
     finally:

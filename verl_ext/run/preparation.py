@@ -1,4 +1,4 @@
-"""All that is read and checked before a worker starts. Nothing here changes the disk, so a dry run ends here."""
+"""Reads and checks everything before a worker starts. It leaves the run folder unchanged, so a dry run ends here."""
 
 import pickle
 import secrets
@@ -45,13 +45,16 @@ from verl_ext.system.concurrency import run_to_end
 from verl_ext.system.conditions import machine_conditions
 
 TRIED_TASKS = 64
-"""Among which to look for one that the agent plays."""
+"""How many of the first tasks are searched for one that goes to the agent, and for the teachers' keys."""
 _DATA = "data.train_files"
 _DATE = "data.chat_template_date"
 
 
 class Preparation:
-    """With `Run`, this is the one place that holds the whole plan, and hands each component its part."""
+    """The inputs of a run: its plan, data and model, and the checkpoint to resume from.
+
+    Only this class and its subclass `Run` hold the whole plan. They give each component its own settings.
+    """
 
     def __init__(self, config: Config, gpus_per_node: int, objects: Mapping[str, Any] | None = None) -> None:
         plan = make_plan(config, gpus_per_node, objects)
@@ -60,8 +63,9 @@ class Preparation:
         self.notes: list[str] = []
         self.warnings: dict[str, str] = {}
         self.start: Checkpoint | None = None
+        """The checkpoint from which the run resumes, if any."""
         self.refusal: UserError | None = None
-        """Why the run may not use its folder."""
+        """Why the run may not use its folder, if so. It is kept and raised later, so that a dry run can show it."""
 
     @property
     def inexact(self) -> str | None:
@@ -69,6 +73,7 @@ class Preparation:
         return why_inexact(self.start, self.identity.conditions) or unrepeatable(self.plan)
 
     def read_inputs(self, trains: bool = True, earlier: Identity | None = None) -> None:
+        """Pin the hub revisions, read the data and check the models. `earlier` describes the run being resumed."""
         revisions = pinned_revisions(model_names(result_settings(self.plan)), earlier)
         self.plan = plan = replace(self.plan, revisions=revisions)
         self.notes += [
@@ -104,7 +109,7 @@ class Preparation:
 
     def _check_other_models(self) -> None:
         plan, data = self.plan, self.data
-        frozen = [(own, "teacher", "distillation.teacher_models") for own in plan.learner.teachers]
+        frozen = [(teacher, "teacher", "distillation.teacher_models") for teacher in plan.learner.teachers]
         if reference := plan.learner.reference_model:
             frozen.append((reference, "reference", "actor_rollout_ref.ref.model.path"))
         self.sizes = Sizes(
@@ -127,20 +132,20 @@ class Preparation:
 
     def _check_context(self, model: ModelSettings) -> None:
         if problem := context_problem(model):
-            if not self.plan.config.trainer.dry_run:  # which may size a run with a stand-in for the model
+            if not self.plan.config.trainer.dry_run:  # a dry run may estimate memory with a stand-in for the model
                 raise UserError(problem)
             self.warnings["context"] = problem
 
     def has_data_of(self, start: Checkpoint | None) -> bool:
-        """A checkpoint of format 1 has its digest in another form, and no curriculum."""
+        """Say whether the checkpoint has this run's data fingerprint, so that its drop counts still fit the rows."""
         return not start or start.identity.settings.get(_DATA) == self.identity.settings[_DATA]
 
     def find_start(self) -> None:
-        """Read the inputs as the run in the folder read them, and decide whether this one goes on with it."""
+        """Read the inputs as the run in the folder read them, and decide whether this run resumes that one."""
         given, resume = self.plan.given, Resume(self.plan.trainer, self.warn)
         self._start_at(resume.find_start(), given, resume)
         if self.refusal and self.plan.trainer.overwrite and resume.is_requeued:
-            self.notes, self.refusal = [], None  # other settings make it another run, and not a requeue
+            self.notes, self.refusal = [], None  # with other settings this is a new run, not a requeued job
             self._start_at(resume.named_start(), given, resume)
         plan, step = self.plan, self.start.progress.step if self.start else 0
         batch, rows = plan.buffer.data.train_batch_size, len(self.data.train)
@@ -161,6 +166,7 @@ class Preparation:
             self.warn("memory", problem)
 
     def first_tasks(self, count: int) -> list[Task]:
+        """Return the first `count` training tasks that are not dropped as overlong."""
         tasks = map(self.data.train.task, range(len(self.data.train)))
         return list(islice((task for task in tasks if task.token_ids), count))
 
@@ -168,6 +174,7 @@ class Preparation:
         self.warnings[key] = message
 
     def _start_at(self, start: Checkpoint | None, given: Config, resume: Resume) -> None:
+        """Prepare to start from a checkpoint, or from scratch, and set `refusal` if that is not allowed."""
         earlier, self.start = resume.earlier(start), start
         self.plan = make_plan(
             _settled(given, earlier), self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent
@@ -202,22 +209,23 @@ class Preparation:
             self.refusal = refusal
 
     def _try_user_code(self) -> None:
+        """Call the reward, or the agent, on one task, so that a fault in the user's code shows before workers start."""
         plan = self.plan
         self.algorithm = make_algorithm(plan.algorithm)
         self.trial = Trial(plan.reward, plan.algorithm, plan.rollout.training.size)
         if self.record:
             return
-        if not plan.is_local:  # an object that cannot travel is refused now
+        if not plan.is_local:  # refuse now an object that cannot be sent to the workers
             pickle.dumps((plan.reward, plan.algorithm, plan.agent))
         tasks = self.first_tasks(TRIED_TASKS if plan.agent else 1)
-        if plan.agent and (played := next((task for task in tasks if task.is_played), None)):
-            run_to_end(self.trial.try_agent(plan.agent, self.data.tokenizer, played))
+        if plan.agent and (agent_task := next((task for task in tasks if task.is_played), None)):
+            run_to_end(self.trial.try_agent(plan.agent, self.data.tokenizer, agent_task))
         else:
             run_to_end(self.trial.try_answer(tasks[0]))
         self.warnings |= self.trial.warnings
 
     def _identify(self, inputs: RunInputs, earlier: Identity | None) -> Identity:
-        """The machines of a joined cluster are known only once its workers run."""
+        """Describe the run for its checkpoints. A joined cluster's machines are added later, once its workers run."""
         plan, reads, known = self.plan, self.trial.reads | inputs.reads(), earlier.files if earlier else {}
         files = {f"{role}.files": known.get(f"{role}.files", {}) | found.files for role, found in reads.items()}
         packages = {name: version for found in reads.values() for name, version in found.packages.items()}
@@ -234,6 +242,7 @@ class Preparation:
 
 
 def _check_sources(reward: RewardSettings, sources: set[str]) -> None:
+    """Refuse a data source that no reward scores."""
     for source in sorted(sources):
         if not (parts := [part for part in reward.parts if part.scores(source)]):
             raise UserError(f"No reward scores the data source '{source}'. Add it to the data_sources of one.")
@@ -242,7 +251,7 @@ def _check_sources(reward: RewardSettings, sources: set[str]) -> None:
 
 
 def _settled(config: Config, earlier: Identity | None) -> Config:
-    """An unset seed or date is chosen once, when the run begins."""
+    """Fill in an unset seed and template date. They are chosen when a run begins, and a resume keeps them."""
     seed, day = config.trainer.seed, config.data.chat_template_date
     if seed is None:
         drawn = earlier.seed if earlier else secrets.randbits(31)

@@ -28,16 +28,16 @@ class Curriculum(Section):
     enable: bool = False
     """Draw prompts less often while the filter keeps dropping their groups."""
     decay: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """Each drop in a row multiplies a prompt's chance by this. A kept group restores it."""
+    """Each consecutive drop multiplies a prompt's chance by this. A kept group restores it."""
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.03
-    """The least chance, so that every prompt comes back now and then."""
+    """The minimum chance, so that every prompt comes back now and then."""
 
 
 class Data(Section):
     """`data`: the files, how their rows become prompts, and the batch and length limits."""
 
     train_files: Names = []
-    """Paths, folders, globs or fsspec URLs of parquet, Arrow, JSONL, JSON, CSV, TSV or Excel files."""
+    """[Data files](data.md#files) as paths, folders, globs or fsspec URLs, or `hub://OWNER/NAME/SUBSET/SPLIT`."""
     val_files: Names = []
     """The same, for validation. Without any, `val_split` of the training rows is held out."""
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.05
@@ -51,7 +51,7 @@ class Data(Section):
     max_response_length: PositiveInt = 20480
     """Tokens, the stop token included."""
     prompt_key: str | None = None
-    """Column of the prompt. Null: guessed, where only one reading makes sense."""
+    """Column of the prompt. Null: guessed from the usual names, if only one fits."""
     answer_key: str | None = None
     """Ground-truth `column` or `column.field`. Files in verl's schema may lack it. Null: guessed likewise."""
     allow_values: list[Literal["dates", "errors", "rounded", "separators", "totals"]] = []
@@ -84,9 +84,9 @@ class Data(Section):
     seed: Auto[NonNegativeInt] = UNSET
     """Seed of the row order and of subsets. Null: `trainer.seed`."""
     train_max_samples: Annotated[int, Field(ge=-1)] = -1
-    """Use only so many training rows; -1 uses all."""
+    """Use at most this many training rows; -1 uses all."""
     val_max_samples: Annotated[int, Field(ge=-1)] = -1
-    """Use only so many validation rows; -1 uses all."""
+    """Use at most this many validation rows; -1 uses all."""
     dataloader_num_workers: NonNegativeInt = 0
     """Processes that tokenise and prefetch prompts; 0 does it in the driver."""
     transform: Transform = Transform()

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, read without the metadata of the library that wrote them."""
+"""Reads parquet and Arrow files, without the metadata of the library that wrote them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,18 +13,19 @@ from verl_ext.data.table import BATCH_ROWS, MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, 
 
 def read_parquet(name: str, file: Any) -> Table:
     parquet = pq.ParquetFile(file, pre_buffer=False)
-    # Reading it whole would double the peak.
+    # Reading it at once would double the peak memory.
     return checked_table(name, parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS, use_threads=False))
 
 
 def read_arrow(name: str, file: Any) -> Table:
-    """Arrow has a format for files and one for streams. The datasets library saves the latter."""
+    """Read either of Arrow's formats, for files and for streams. The datasets library saves the latter."""
     content = file.read()
     whole = (pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream)(content).read_all()
     return checked_table(name, whole.schema, whole.to_batches())
 
 
 def checked_table(name: str, schema: pa.Schema, source: Iterable[pa.RecordBatch]) -> Table:
+    """Make a table of Arrow batches, and refuse rows that are too large or nested too deeply."""
     if any(_depth(field.type) > MAX_DEPTH for field in schema):
         raise UserError(f"{name}: {TOO_DEEP}")
     batches: list[pa.RecordBatch] = []

@@ -1,4 +1,4 @@
-"""CSV and TSV, as people save them. What cannot be read for certain is refused with its line."""
+"""Reads CSV and TSV files as people save them. Whatever is ambiguous is refused, with its line."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ def read_csv(name: str, text: str, headings: Collection[str], notes: list[str]) 
     delimiter, skip = _find_header(name, text, headings)
     doubts: list[str] = []
     table = tabulate(name, _records(name, text, delimiter, doubts), skip, notes, delimiter)
-    # Many programs write tabs with no quoting at all. Among commas, quotes are the rule, and text holds commas too.
+    # Many programs write TSV without quoting, so there a stray quote is likely. In CSV it is only worth a note.
     if doubts and delimiter == "\t":
         raise UserError(f"{doubts[0]} If they are one row, save the file as CSV or JSONL.")
     notes += doubts[:1]
@@ -24,6 +24,7 @@ def read_csv(name: str, text: str, headings: Collection[str], notes: list[str]) 
 
 
 def _records(name: str, text: str, delimiter: str, doubts: list[str]) -> Iterator[Record]:
+    """Yield the rows that are not blank. `doubts` gets a message for each quote that may have swallowed rows."""
     parsed, typed = tee(io.StringIO(text))
     reader = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
@@ -47,12 +48,13 @@ def _records(name: str, text: str, delimiter: str, doubts: list[str]) -> Iterato
 
 
 def _as_typed(cell: str, source: str) -> str:
-    """Space around a value is padding, unless it is within quotes. The csv module does not say which cells had them."""
+    """Strip a cell, unless it is quoted in the `source` line. The csv module does not say which cells were quoted."""
     text = cell.lstrip("\ufeff")
     return text if text == text.strip() or '"{}"'.format(cell.replace('"', '""')) in source else text.strip()
 
 
 def _look_like_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Say whether each line of one quoted cell would be a plausible row, which suggests a stray quote."""
     rows = [line.split(delimiter) for line in lines if line.strip()]
     is_prose = delimiter != "\t" and any(cell.startswith(" ") for row in rows for cell in row[1:])
     is_indented = not all(row[0].strip(' "') for row in rows)
@@ -60,7 +62,7 @@ def _look_like_rows(lines: list[str], delimiter: str, width: int) -> bool:
 
 
 def _find_header(name: str, text: str, headings: Collection[str]) -> tuple[str, int]:
-    """The delimiter and the number of rows above the header: the reading that shows the most known headings."""
+    """Return the delimiter and the number of rows above the header that together show the most known headings."""
     best, best_rank = (",", 0), NO_RANK
     for delimiter in "\t,;|" if ".tsv" in name.lower() else ",;\t|":
         with suppress(UserError):  # quotes make no sense under a wrong delimiter

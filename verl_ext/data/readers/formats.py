@@ -1,4 +1,4 @@
-"""Which reader a file's name calls for."""
+"""Chooses the reader for a file by its name, and undoes its compression."""
 
 import zipfile
 from collections.abc import Collection
@@ -27,7 +27,7 @@ KNOWN = ".parquet, .arrow, .jsonl, .json, .csv, .tsv or .xlsx"
 
 
 def format_of(path: str) -> tuple[str | None, str | None]:
-    """The format and the compression."""
+    """Return the format and the compression that a file's name shows, each None if it shows none."""
     plain = PurePosixPath(path.partition("?")[0].lower())
     compression = "zstd" if plain.suffix in (".zst", ".zstd") else infer_compression(plain.name)
     suffix = PurePosixPath(plain.stem).suffix if compression else plain.suffix
@@ -35,6 +35,7 @@ def format_of(path: str) -> tuple[str | None, str | None]:
 
 
 def read_file(system: Any, path: str, name: str, headings: Collection[str], notes: list[str]) -> Table:
+    """Read one file of an fsspec file system. `name` is what messages call it."""
     kind, compression = format_of(path)
     if kind is None:
         system.info(path)  # a wrong path is the likelier cause

@@ -1,4 +1,4 @@
-"""The cells of a workbook that hold an error or a formula without a result. calamine reads both as empty."""
+"""Finds the cells of a workbook that hold an error, or a formula without a result. calamine reads both as empty."""
 
 import io
 import re
@@ -8,18 +8,18 @@ from xml.etree.ElementTree import Element, fromstring, iterparse
 
 from verl_ext.data.table import SuspectCell
 
-Found = dict[tuple[int, int], SuspectCell]
-"""By row, from 1, and column, from 0."""
+SuspectCells = dict[tuple[int, int], SuspectCell]
+"""Suspect cells by their row, counted from 1, and their column, counted from 0."""
 
 
-def failed_formulas(content: bytes, sheet: str) -> Found:
+def failed_formulas(content: bytes, sheet: str) -> SuspectCells:
     if not content.startswith(b"PK"):  # the binary .xls format, for which no reader of formulas is installed
         return {}
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         return _in_ods(archive, sheet) if "content.xml" in archive.namelist() else _in_xlsx(archive, sheet)
 
 
-def _in_xlsx(archive: zipfile.ZipFile, sheet: str) -> Found:
+def _in_xlsx(archive: zipfile.ZipFile, sheet: str) -> SuspectCells:
     def part(name: str) -> bytes:
         return archive.read(next(path for path in archive.namelist() if f"/{path}".lower().endswith(name.lower())))
 
@@ -29,8 +29,8 @@ def _in_xlsx(archive: zipfile.ZipFile, sheet: str) -> Found:
     xml = part("/" + target.lstrip("./"))
     if not re.search(rb"""[<:]f[\s>/]|t=["']e["']""", xml):
         return {}
-    found: Found = {}
-    zeros: Found = {}
+    found: SuspectCells = {}
+    zeros: SuspectCells = {}
     has_results = False
     for place, cell in _xlsx_cells(xml):
         formula, value = cell.findtext("{*}f"), cell.findtext("{*}v")
@@ -61,15 +61,16 @@ def _xlsx_cells(xml: bytes) -> Iterator[tuple[tuple[int, int], Element]]:
 
 
 def _column_of(reference: str) -> int:
+    """Return the column of a cell reference such as `AB7`, counted from 0."""
     letters = reference.upper().rstrip("0123456789")
     return sum((ord(letter) - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters))) - 1
 
 
-def _in_ods(archive: zipfile.ZipFile, sheet: str) -> Found:
+def _in_ods(archive: zipfile.ZipFile, sheet: str) -> SuspectCells:
     xml = archive.read("content.xml")
     if b":formula=" not in xml:
         return {}
-    found: Found = {}
+    found: SuspectCells = {}
     number = 1
     for _, element in iterparse(io.BytesIO(xml)):
         if _name(element.tag) == "table-row":
@@ -100,5 +101,5 @@ def _name(qualified: str) -> str:
 
 
 def _attribute(element: Element, name: str) -> str | None:
-    """In any namespace, since those differ between the versions of a format."""
+    """Return an XML attribute in any namespace, since namespaces differ between the versions of a format."""
     return next((value for key, value in element.items() if _name(key) == name), None)

@@ -1,4 +1,4 @@
-"""Rows of text cells, from a CSV file or a spreadsheet: finds their header and makes a table of them."""
+"""Makes a table from the text cells of a CSV file or a spreadsheet, and finds their header."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
@@ -10,7 +10,7 @@ from verl_ext.data.cells import fold
 from verl_ext.data.table import Table
 
 HEADER_WITHIN = 30
-"""Rows that are searched for the header."""
+"""How many of the first rows are searched for the header."""
 
 Record = tuple[int, list[str]]
 """A row that is not blank, with the number of the line on which it starts."""
@@ -19,18 +19,21 @@ NO_RANK: Rank = (0, False, 0, 0)
 
 
 def header_candidates(records: Iterable[Record], headings: Collection[str]) -> Iterator[tuple[Rank, int]]:
-    """The rank and index of each row that could be the header. A rank starts with the count of known headings."""
+    """Yield the rank and index of each row that could be the header. More known headings give a higher rank."""
     widest = 0
     for index, (_, cells) in enumerate(islice(records, HEADER_WITHIN)):
         known, filled = len({fold(cell) for cell in cells} & {*headings}), sum(bool(cell.strip()) for cell in cells)
-        # A title is narrower than its table. Anything else with one known word in it is data.
+        # A header is wider than the titles above it. Any other row with just one known word is data.
         if known > 1 or filled > widest:
             yield (known, filled > 1, -index, filled), index
         widest = max(widest, filled)
 
 
 def tabulate(name: str, records: Iterator[Record], skip: int, notes: list[str], delimiter: str | None) -> Table:
-    """Every cell stays a string, so that `007` and `1/2` are kept as typed. A spreadsheet has no delimiter."""
+    """Make a table whose header comes after `skip` records. `delimiter` is None for a spreadsheet.
+
+    Every cell stays a string, so that `007` and `1/2` are kept as typed.
+    """
     unit = "line" if delimiter else "row"
     titles = [_filled(cells) for _, cells in islice(records, skip)]
     header_line, header = next(records, (0, []))

@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks: the one sheet that holds the rows, with each cell as text."""
+"""Reads Excel and OpenDocument workbooks: the one sheet that holds the rows, with each cell as text."""
 
 import datetime
 import io
@@ -10,7 +10,7 @@ from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import as_text
-from verl_ext.data.readers.formulas import Found, failed_formulas
+from verl_ext.data.readers.formulas import SuspectCells, failed_formulas
 from verl_ext.data.readers.grid import NO_RANK, Record, header_candidates, tabulate
 from verl_ext.data.table import SuspectCell, Table
 
@@ -50,9 +50,9 @@ def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[s
     return replace(table, suspect_cells=suspect_cells)
 
 
-def _converted(grid: list[list[Any]]) -> Found:
-    """Dates and times, and numbers with more digits than a spreadsheet keeps. A round one such as 1E+20 lost none."""
-    found: Found = {}
+def _converted(grid: list[list[Any]]) -> SuspectCells:
+    """Find dates, times, and numbers with more digits than a spreadsheet keeps. A round one such as 1E+20 is fine."""
+    found: SuspectCells = {}
     for number, row in enumerate(grid, 1):
         for column, cell in enumerate(row):
             if isinstance(cell, datetime.date | datetime.time | datetime.timedelta):

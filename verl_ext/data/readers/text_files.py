@@ -1,4 +1,4 @@
-"""From bytes to text, for the formats that people write in an editor."""
+"""Decodes the formats that people write in an editor."""
 
 import codecs
 
@@ -9,6 +9,7 @@ MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def decode(name: str, content: bytes) -> str:
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte-order mark, and make all line endings newlines."""
     encoding = next((encoding for mark, encoding in MARKS.items() if content.startswith(mark)), "utf-8-sig")
     try:
         text = content.decode(encoding)

@@ -1,4 +1,4 @@
-"""Which columns of a workbook or CSV file are looked at, and for what."""
+"""Runs the spreadsheet checks on the columns of a workbook or CSV file that the run uses."""
 
 from verl_ext.data.cells import fold
 from verl_ext.data.roles import ColumnRoles
@@ -9,7 +9,7 @@ from verl_ext.data.truths import TIER_OF_PLACE
 
 
 def reviewed(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> Table:
-    """The table without its rows of totals. Values that a spreadsheet has spoilt are refused."""
+    """Return the table without its rows of totals. Refuse values that a spreadsheet program has corrupted."""
     if not table.is_grid:
         return table
     columns, allowed = table.arrow.column_names, roles.settings.allow_values

@@ -1,4 +1,4 @@
-"""Rows of totals and subtotals: skipped where the figures show that they are, and refused where that is in doubt."""
+"""Finds rows of totals and subtotals. They are skipped if their figures add up, and refused if that is in doubt."""
 
 import re
 from collections.abc import Collection
@@ -23,27 +23,31 @@ _END = r"(?: ?\([^()]{1,30}\))?[ :：=]*"
 _TOTAL = rf"(?i:{_WORD}){_END}"
 _STATISTIC = rf"(?i:(?:grand )?(?:average|avg|mean|count)){_END}"
 _PHRASE = rf"(?i:[^?\n]{{1,40}} (?:{_WORD}|result|ergebnis)|(?:{_WORD}):? (?:[^?\n\d]{{1,30}}|\d+(?: \pL+)?)){_END}"
-"""`Algebra Total` is a subtotal's label, but `Find the total` is a question."""
+"""An ambiguous label: `Algebra Total` marks a subtotal, but `Find the total` is a question."""
 _FIGURE = rf"[-−$€£( ]*\d[\d.,' \xa0]*(?:E\+\d+|[%$€£) ]*| \pL+)|{ERROR}"
 _AGGREGATE = re.compile(r"=\s*(?:SUM|SUBTOTAL|AVERAGE|COUNTA?)\(", re.IGNORECASE)
 
 
 class Label(NamedTuple):
+    """A cell whose text may mark its row as a total."""
+
     column: str
     is_plain: bool
-    """It is a word for a total, and the row has no question besides."""
+    """True if the text is just a word for a total, and the row has no question."""
     is_phrase: bool
+    """True if the text has other words too, as `Algebra Total` has."""
 
 
 def without_totals(
     table: Table, shown: list[str], answers: list[str], allowed: Collection[str], notes: dict[str, str]
 ) -> Table:
+    """Return the table without its rows of totals. `shown` and `answers` are the columns that the run uses."""
     if "totals" in allowed or not (labels := _labels(table, shown, answers)):
         return table
     figures, totals = _Figures(table, answers), list[int]()
     for index, label in sorted(labels.items()):
         text = table.arrow[label.column][index].as_py().strip()
-        adds_up = figures.add_up(index, totals, only_sums=label.is_phrase, least_rows=1 if label.is_plain else 2)
+        adds_up = figures.add_up(index, totals, only_sums=label.is_phrase, min_rows=1 if label.is_plain else 2)
         if adds_up and (label.is_plain or _names_a_group(table, label.column, index, text)):
             totals.append(index)
         elif adds_up or label.is_plain:
@@ -61,7 +65,7 @@ def without_totals(
 
 
 def _labels(table: Table, shown: list[str], answers: list[str]) -> dict[int, Label]:
-    """By index, the rows that have a label such as a total has, and no words in the other columns that are used."""
+    """Find the rows that have a label like a total's, and no words in the other columns that the run uses."""
     labels: dict[int, Label] = {}
     for column in table.columns:
         indices = np.flatnonzero(full_matches(table.arrow[column], f"{_TOTAL}|{_STATISTIC}|{_PHRASE}"))
@@ -85,20 +89,22 @@ def _labels(table: Table, shown: list[str], answers: list[str]) -> dict[int, Lab
 
 
 def _names_a_group(table: Table, column: str, index: int, label: str) -> bool:
-    """A spreadsheet's own subtotals repeat the value above them, as in `Algebra Total`."""
+    """Say whether a label repeats the value above it, as a spreadsheet's own subtotal `Algebra Total` does."""
     return label.rpartition(" ")[0] == table.arrow[column][index - 1].as_py().strip() != ""
 
 
 class _Figures:
-    """The numbers of each column, read with a decimal point and with a decimal comma."""
+    """Tests whether a row adds up the rows above it. Numbers are tried with a decimal point and a decimal comma."""
 
     def __init__(self, table: Table, answers: list[str]) -> None:
         self._table, self._answers, self._running_sums = table, answers, cache(self._sum_column)
         formulas = (place for place, cell in table.suspect_cells.items() if _AGGREGATE.match(cell.text))
         self._lines_with_sums = {line for line, _ in formulas}
 
-    def add_up(self, index: int, totals: list[int], only_sums: bool, least_rows: int) -> bool:
-        """Whether a figure of the row is the sum, count or mean of all rows above, or of those since the last total."""
+    def add_up(self, index: int, totals: list[int], only_sums: bool, min_rows: int) -> bool:
+        """Say whether a figure in the row is the sum, count or mean of all rows above, or those since the last
+        total.
+        """
         if self._table.line(index) in self._lines_with_sums and not only_sums:
             return True
         texts = {name: self._table.arrow[name][index].as_py() for name in self._table.columns}
@@ -111,12 +117,12 @@ class _Figures:
             decimals = len(texts[column].partition(point)[2].strip(" %$€£"))
             rounding = 0.5 * 10.0**-decimals if decimals else 1e-6
             figures = [total] if only_sums else [total, count, total / max(count, 1)]
-            if count >= least_rows and any(abs(figure - numbers[index]) <= rounding for figure in figures):
+            if count >= min_rows and any(abs(figure - numbers[index]) <= rounding for figure in figures):
                 return True
         return False
 
     def _sum_column(self, column: str, point: str) -> tuple[np.ndarray, np.ndarray]:
-        """Its numbers, with NaN for other cells, and the sum of those above each row."""
+        """Return a column's numbers, with NaN for other cells, and for each row the sum of the numbers above it."""
         grouping = "," if point == "." else "."
         texts = pc.replace_substring_regex(self._table.arrow[column], rf"[\s\xa0'%$€£{grouping}]", "")
         texts = pc.replace_substring(texts, point, ".")

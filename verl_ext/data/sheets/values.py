@@ -14,7 +14,7 @@ ERROR = (
     r"#[¡¿]?\p{Lu}[\p{Lu}/0._ ]{1,14}[!?]|#(?:N/[ABD]|NV|Н/Д|GETTING_DATA|NAME)"
     r"|(?:Err|Fehler|Erreur) ?: ?[57]\d\d|#{3,}"
 )
-"""In the languages of Excel, LibreOffice and Google Sheets. #### is a value for which its column was too narrow."""
+"""Error values of Excel, LibreOffice and Google Sheets in several languages. #### means a column was too narrow."""
 
 _MONTH = (
     "(?i:jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec|mrz|mär|mai|okt|dez|janv|févr|mars|avr|juin|juil|août|déc"
@@ -28,7 +28,7 @@ _FULL_DATE = (
 _SPELLED_DATE = rf"(?:\d\d?\w* )?{_MONTH}\w*\.?(?: \d+\w*,?){{0,2}}"
 _NUMBER = r"-?[\d.,]+(?:[/:]\d+)?%?"
 _PADDED = re.compile(r"(?:^|:)0\d|^PT|day")
-"""3:4 comes back as 3:04. A ratio such as 3:10 comes back as it was typed."""
+"""Shows that a spreadsheet has rewritten a time: 3:4 becomes 3:04, while a ratio such as 3:10 stays as typed."""
 
 _ASKS_FOR_DATE = re.compile(
     r"\bwhen (?:is|was|are|were|did|does|do|will)\b|\b(?:what|which) (?:day|month)\b|\bdates?\b|birthday", re.IGNORECASE
@@ -44,7 +44,7 @@ _DATE_COLUMN = 0.8
 
 _SCIENTIFIC = r"-?\d(?:[.,]\d+)?E\+0*(?:1[1-9]|[2-9]\d|[1-3]\d\d)"
 _SHOWN_DIGITS = 6
-"""Excel shows so many of a whole number with 12 digits or more."""
+"""How many digits Excel shows of a whole number that has 12 or more."""
 
 _DECIMAL_COMMA = r"-?(?:\d+,\d\d?|0,\d+)"
 _DECIMAL_POINT = r"-?(?:\d*\.\d\d?|0\.\d+|\d+\.\d{4,})"
@@ -61,7 +61,7 @@ _PROBLEMS = {
 
 
 def check_values(table: Table, columns: list[str], shown: list[str], allowed: Collection[str]) -> Table:
-    """`columns` are those that are used, and `shown` those of them that make the question."""
+    """Refuse corrupted values in `columns`, unless their kind is `allowed`. `shown` are the question's columns."""
     for column in columns:
         if "errors" in allowed:
             table = _with_errors_as_text(table, column)
@@ -89,17 +89,18 @@ def check_values(table: Table, columns: list[str], shown: list[str], allowed: Co
 
 
 def allowing(kind: str, allowed: Collection[str]) -> str:
+    """Spell the override that also allows this kind of value."""
     return f"'data.allow_values=[{','.join([*allowed, kind])}]'"
 
 
 def _cells(table: Table, column: str, pattern: str) -> Iterator[tuple[int, str]]:
-    """The line and text of each cell that is written so."""
+    """Yield the line and the text of each cell that matches the pattern as a whole."""
     for index in np.flatnonzero(full_matches(table.arrow[column], pattern)).tolist():
         yield table.line(index), table.arrow[column][index].as_py().strip()
 
 
 def _share(table: Table, column: str, pattern: str, among: np.ndarray | bool = True) -> float:
-    """Of the filled cells."""
+    """Return the share of a column's filled cells that match the pattern, `among` the given rows."""
     cells = table.arrow[column]
     return (full_matches(cells, pattern) & among).sum() / max((~full_matches(cells, "") & among).sum(), 1)
 
@@ -118,7 +119,11 @@ def _with_errors_as_text(table: Table, column: str) -> Table:
 
 
 def _dates(table: Table, column: str, shown: list[str]) -> Iterator[tuple[int, str]]:
-    """A date is meant if its question asks for one, or if the column is one of dates and the question allows it."""
+    """Yield the dates and times that were probably typed as something else, such as a fraction.
+
+    A date counts as intended if its question asks for one, or if the column is mostly dates and the question is not
+    about fractions.
+    """
     cells, any_date = table.arrow[column], f"{_SHORT_DATE}|{_CLOCK}|{_FULL_DATE}"
     if not (is_date := full_matches(cells, any_date)).any():
         return
@@ -146,6 +151,7 @@ def _dates(table: Table, column: str, shown: list[str]) -> Iterator[tuple[int, s
 
 
 def _rounded(table: Table, column: str) -> Iterator[tuple[int, str]]:
+    """Yield the numbers that a spreadsheet has probably rounded, such as `1.23457E+15`."""
     yield from table.suspects(column, "rounded").items()
     if not (found := list(_cells(table, column, _SCIENTIFIC))):
         return
@@ -159,7 +165,7 @@ def _rounded(table: Table, column: str) -> Iterator[tuple[int, str]]:
 
 
 def _thousands_points(table: Table, column: str) -> Iterator[tuple[int, str]]:
-    """Beside `2,5`, the cell `1.250` is more than a thousand."""
+    """Yield numbers such as `1.250` in a column with decimal commas, where the point separates thousands."""
     found = list(_cells(table, column, _THOUSANDS_POINTS))
     if found and _share(table, column, _DECIMAL_COMMA) and not _share(table, column, _DECIMAL_POINT):
         yield from found

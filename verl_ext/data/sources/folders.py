@@ -1,4 +1,4 @@
-"""The data files of a folder, if it is certain that they are the shards of one set."""
+"""Lists the data files of a folder, if it is certain that they are the shards of one data set."""
 
 import json
 import posixpath
@@ -15,6 +15,7 @@ SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test|val(?:id|idation)?|dev|eval)(
 
 
 def shards(system: Any, folder: str, name: str) -> list[str]:
+    """Return the paths of the shards, in order. Refuse a folder that mixes splits, formats or subfolders."""
     folder, name = folder.rstrip("/"), name.rstrip("/")
 
     def listed(file: str, key: str) -> Any:
@@ -40,8 +41,8 @@ def shards(system: Any, folder: str, name: str) -> list[str]:
         "formats": _extension,
         "splits": _split,
     }
-    for trait, of in traits.items():
-        if other := next((file for file in files if of(file) != of(files[0])), None):
+    for trait, trait_of in traits.items():
+        if other := next((file for file in files if trait_of(file) != trait_of(files[0])), None):
             example = next((file for file in files if _split(file) == ["train"]), files[0])
             pattern = re.sub(r"\d[^/.]*(?=\.[^/]*$)", "*", example, count=1)
             raise UserError(
