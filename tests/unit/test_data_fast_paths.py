@@ -15,6 +15,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.data import checks
 from verl_ext.data.columns import find_roles
 from verl_ext.data.digest import table_digest
+from verl_ext.data.distinct import Shape, row_codes
 from verl_ext.data.messages import as_messages
 from verl_ext.data.questions import SEPARATOR, question_texts
 from verl_ext.data.readers.json_files import read_any_layout, read_json
@@ -164,3 +165,24 @@ def test_checking_one_row_of_each_shape_finds_what_checking_all_would(monkeypatc
                 [texts] = question_texts(table, find_roles(settings[None], "a", table.columns, str), False)
                 assert texts.to_pylist() == expected, seed
     assert 20 < accepted < 130
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        pa.array(["a", None, "a"]).dictionary_encode(),
+        pa.array(["a", None, "a"], pa.string_view()),
+        pa.array(['"a"', None, '"a"'], pa.json_()),
+        pa.array([[("k", 1)], None, [("k", 1)]], pa.map_(pa.string(), pa.int8())),
+        pa.array([[1], None, [1]], pa.list_(pa.int8(), 1)),
+        pa.array([[], None, []], pa.list_(pa.string())),
+        pa.array([1.5, None, 1.5], pa.float16()),
+        pa.array([1, None, 1], pa.timestamp("s")),
+        pa.array([1, None, 1], pa.decimal128(3)),
+    ],
+    ids=lambda cells: str(cells.type)[:12],
+)
+def test_a_null_is_told_from_a_value_of_any_arrow_type(cells):
+    for shape in Shape(), None:
+        codes = row_codes([pa.StructArray.from_arrays([cells], ["field"])], shape)
+        assert codes[0] != codes[1] != codes[2]

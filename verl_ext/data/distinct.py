@@ -37,6 +37,7 @@ def row_codes(columns: list[pa.Array], shape: Shape | None = None) -> np.ndarray
 
 
 def _codes(cells: pa.Array, shape: Shape | None, field: str | None) -> np.ndarray:
+    cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
     kind = cells.type
     if cells.null_count == len(cells):
         return np.zeros(len(cells), np.int64)

@@ -77,6 +77,8 @@ def json_table(name: str, batches: Iterable[JsonBatch], unit: str) -> JsonTable:
     """Join batches into a table. Its columns are in the order in which their keys first occur."""
     parts = list(batches)
     columns = dict.fromkeys(column for part in parts for column in part.columns)
+    if not columns:  # empty objects count as no rows
+        parts = []
     cells = {column: [part.columns.get(column) or _absent(len(part.lines)) for part in parts] for column in columns}
     documents = pa.table({"json": pa.chunked_array([part.documents for part in parts], pa.large_binary())})
     return JsonTable(name, documents, list(chain.from_iterable(part.lines for part in parts)), unit, cells=cells)
