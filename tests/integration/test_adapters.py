@@ -41,8 +41,8 @@ def test_a_run_goes_on_from_an_adapter_named_in_either_place(lab, tmp_path, opti
     by_peft = PeftModel.from_pretrained(plain_model(lab.model), adapter).merge_and_unload()
     torch.testing.assert_close(plain_model(merged).state_dict(), by_peft.state_dict())
     first_answers = [
-        (own / "validation/0.jsonl").read_text()
-        for own in (run, lab.run(*STEADY, f"model.path={merged}"), lab.run(*STEADY))
+        (folder / "validation/0.jsonl").read_text()
+        for folder in (run, lab.run(*STEADY, f"model.path={merged}"), lab.run(*STEADY))
     ]
     assert first_answers[0] == first_answers[1] != first_answers[2]
 

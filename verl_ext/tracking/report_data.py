@@ -1,11 +1,11 @@
 """Collecting the report's data from run folders, cut down to a size that a browser opens at once."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.migrations.run_files import without_quoted_arguments
 from verl_ext.core.redaction import redacted
 from verl_ext.tracking import history
 from verl_ext.tracking.history import Row, is_finite
@@ -16,7 +16,6 @@ from verl_ext.tracking.report_values import evenly_spaced, short_number
 MAX_POINTS = 10_000
 TEXT_BUDGET = 3_000_000
 """How many characters of training answers the report holds over all runs, and as many of validation answers."""
-_CHANGED_ARGUMENTS = re.compile(r"^(Changed on resume.*?(_kwargs[\w.]*|reward\.functions)): .*", re.DOTALL)
 
 
 def describe_runs(run_dirs: list[Path]) -> Row:
@@ -53,8 +52,8 @@ def _describe(run_dir: Path, budget: int) -> Row:
 
 
 def _warning(row: Row) -> Row:
-    """Return a warning without secrets. Earlier releases quoted the whole value of a changed setting."""
-    message = _CHANGED_ARGUMENTS.sub(r"\1", redacted(str(row.get("message", ""))))
+    """Return a warning without secrets."""
+    message = without_quoted_arguments(redacted(str(row.get("message", ""))))
     return {"step": row.get("step"), "message": message}
 
 

@@ -69,21 +69,19 @@ class Broadcaster:
 
         This is a collective, so every rank calls it. If an engine is lost, sending goes on for the others.
         """
-        for rendezvous in peers:
-            with self._dropping_if_lost(rendezvous):
-                self._pairs[rendezvous] = self._pairs.get(rendezvous) or open_pair_group(
-                    rendezvous, LEARNER, self._device
-                )
-                self._pairs[rendezvous].begin(max(self._layout.sizes))
+        for peer in peers:
+            with self._dropping_if_lost(peer):
+                self._pairs[peer] = self._pairs.get(peer) or open_pair_group(peer, LEARNER, self._device)
+                self._pairs[peer].begin(max(self._layout.sizes))
         in_flight: dict[Route, Wait] = {}
         for number, bucket in enumerate(shards):
             flat = self._gather(number, bucket)
             self._wait_for(in_flight)
-            for rendezvous in filter(self._pairs.__contains__, peers):
-                with self._dropping_if_lost(rendezvous):
-                    in_flight[rendezvous] = self._pairs[rendezvous].send(flat)
+            for peer in filter(self._pairs.__contains__, peers):
+                with self._dropping_if_lost(peer):
+                    in_flight[peer] = self._pairs[peer].send(flat)
         self._wait_for(in_flight)
-        self._wait_for({rendezvous: self._pairs[rendezvous].end for rendezvous in peers if rendezvous in self._pairs})
+        self._wait_for({peer: self._pairs[peer].end for peer in peers if peer in self._pairs})
 
     def close(self) -> None:
         while self._pairs:
@@ -101,17 +99,17 @@ class Broadcaster:
 
     def _wait_for(self, in_flight: dict[Route, Wait]) -> None:
         while in_flight:
-            rendezvous, wait = in_flight.popitem()
-            with self._dropping_if_lost(rendezvous):
+            peer, wait = in_flight.popitem()
+            with self._dropping_if_lost(peer):
                 wait()
 
     @contextmanager
-    def _dropping_if_lost(self, rendezvous: Route) -> Iterator[None]:
+    def _dropping_if_lost(self, peer: Route) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:  # the engine's end fails too, and the driver then replaces the engine
             logger.warning("Weights did not reach an engine: %s", str(error).partition("\n")[0])
-            if pair := self._pairs.pop(rendezvous, None):
+            if pair := self._pairs.pop(peer, None):
                 pair.close()
 
 
@@ -131,11 +129,9 @@ class Listener:
 
     def buckets(self, notice: Transmission) -> Iterator[Bucket]:
         """Yield each bucket as it arrives, while the next is being received. A failure raises `WorkerLost`."""
-        rendezvous, layout = notice.rendezvous, notice.layout
+        peer, layout = notice.rendezvous, notice.layout
         try:
-            pair = self._pairs[rendezvous] = self._pairs.get(rendezvous) or open_pair_group(
-                rendezvous, ENGINE, self._device
-            )
+            pair = self._pairs[peer] = self._pairs.get(peer) or open_pair_group(peer, ENGINE, self._device)
             pair.begin(max(layout.sizes))
             incoming = pair.receive(layout.sizes[0])
             for number, next_size in enumerate([*layout.sizes[1:], None]):

@@ -119,15 +119,15 @@ class BroadcastChannel(WeightChannel):
             # This asks each receiver for its device, which finds a dead one before a rank starts to wait for it.
             lookups = {receiver: asyncio.create_task(self._assign_rank(receiver)) for receiver in receivers}
             await asyncio.wait(lookups.values())
-            peers = {
+            assigned = {
                 receiver: self._assignments[receiver] for receiver in receivers if not lookups[receiver].exception()
             }
             loads = {
-                receiver: asyncio.create_task(self._receive(version, receiver, rendezvous))
-                for receiver, (_, rendezvous) in peers.items()
+                receiver: asyncio.create_task(self._receive(version, receiver, peer))
+                for receiver, (_, peer) in assigned.items()
             }
             await together(
-                rank.broadcast(version, [rendezvous for sender, rendezvous in peers.values() if sender == number])
+                rank.broadcast(version, [peer for sender, peer in assigned.values() if sender == number])
                 for number, rank in enumerate(self._ranks)
             )
             return lookups | loads
