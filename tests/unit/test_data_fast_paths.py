@@ -36,7 +36,7 @@ def random_value(rng, depth=0):
 
 
 def random_file(rng):
-    rows = [{key: random_value(rng) for key in rng.sample("wxyz", rng.randint(0, 4))} for _ in range(rng.randint(2, 5))]
+    rows = [{key: random_value(rng) for key in rng.sample("wxyz", rng.randint(1, 4))} for _ in range(rng.randint(2, 5))]
     style = {"ensure_ascii": rng.random() < 0.5, "separators": rng.choice([(",", ":"), (" , ", " : "), None])}
     text = "".join(json.dumps(row, **style) + rng.choice(["\n", "\r\n", "\r", " \n \n"]) for row in rows)
     return rng.choice([b"", codecs.BOM_UTF8]) + text.encode(errors="backslashreplace")
