@@ -12,7 +12,7 @@ import pytest
 
 from tests.agents import dumped
 from verl_ext.core.errors import UserError
-from verl_ext.system.janitor import alive, end
+from verl_ext.processes.tree import is_alive, kill_and_wait
 
 EPISODES = 20
 SETTINGS = (
@@ -164,7 +164,7 @@ def test_child_processes_end_with_their_episode(play, lab, tmp_path, ending):
         with suppress(psutil.NoSuchProcess):
             children.append(psutil.Process(pid))
     for _ in range(100):  # the workers are still up, so only the episodes' ends can have ended them
-        lab.loop.run_until_complete(asyncio.sleep(0.1 * any(map(alive, children))))
-    left = list(filter(alive, children))
-    end(left)
+        lab.loop.run_until_complete(asyncio.sleep(0.1 * any(map(is_alive, children))))
+    left = list(filter(is_alive, children))
+    kill_and_wait(left)
     assert not left

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from tests.plans import tiny_plan
+from verl_ext.processes import preloader
+from verl_ext.processes.tree import is_alive
 from verl_ext.runtime.ray import preloading
-from verl_ext.system import fork_server
-from verl_ext.system.janitor import alive
 
 SCRIPT = """
 import json, os, sys
@@ -37,11 +37,11 @@ def start(python, folder):
 
 
 def server():
-    [found] = [own for own in psutil.Process().children() if alive(own) and own.cmdline()[2:4] == SERVING]
+    [found] = [own for own in psutil.Process().children() if is_alive(own) and own.cmdline()[2:4] == SERVING]
     return found
 
 
-SERVING = [fork_server.__file__, "serve"]
+SERVING = ["-m", preloader.__name__]
 
 
 def test_a_fork_has_the_libraries_and_its_callers_surroundings_and_ends_with_the_block(preloaded, tmp_path):
@@ -50,7 +50,7 @@ def test_a_fork_has_the_libraries_and_its_callers_surroundings_and_ends_with_the
         assert seen == [True, ["a b"], str(tmp_path), "é", "typed"]
         assert fork.parent() == server() and caller.poll() is None
     with caller:
-        assert caller.wait(10) == 0 and not alive(fork)
+        assert caller.wait(10) == 0 and not is_alive(fork)
 
 
 def test_without_its_server_a_script_starts_plainly(preloaded, tmp_path):

@@ -16,9 +16,9 @@ from tests.unit.test_data import plan_for
 from tests.unit.test_reward_scoring import PROMPT, spec_for
 from verl_ext.core.errors import RunError, UserError
 from verl_ext.data.stream import open_data
+from verl_ext.processes.tree import is_alive
 from verl_ext.rewards import scorer
 from verl_ext.rewards.request import RewardRequest
-from verl_ext.system.janitor import alive
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -153,7 +153,7 @@ asyncio.run(try_reward(make_plan(config, 0).reward, Task(0, 0, [], "", "", "alwa
         finally:
             parent.kill()
     assert children
-    await asyncio.wait_for(until(lambda: not any(map(alive, children))), 60)
+    await asyncio.wait_for(until(lambda: not any(map(is_alive, children))), 60)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from verl_ext.data.curriculum import Streaks
 from verl_ext.data.stream import TaskStream
 from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.tokenizer import load_tokenizer
-from verl_ext.system.pool import Outcome, ProcessPool
+from verl_ext.processes.pool import Outcome, ProcessPool
 
 AHEAD = 16
 """Draws prefetched for each process."""

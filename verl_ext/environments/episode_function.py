@@ -49,7 +49,7 @@ class _Turns:
         self._error: BaseException | None = None
 
     async def during(self, play: Play) -> Conclusion:
-        playing = asyncio.create_task(self._session.ask(play, _WHO, has_deadline=False))
+        playing = asyncio.create_task(self._session.call(play, _WHO, has_deadline=False))
         playing.add_done_callback(lambda _: self._changed.set())
         try:
             while not playing.done() and not self._error:
@@ -86,7 +86,7 @@ class _Turns:
             with bounded_waits if deadline_s else nullcontext():
                 await asyncio.wait_for(self._changed.wait(), deadline_s)
         except TimeoutError:
-            raise self._session.overdue(_WHO) from None
+            raise self._session.timeout_failure(_WHO) from None
         finally:
             self._session.seconds += time.monotonic() - began if is_own_time else 0
 

@@ -45,7 +45,7 @@ class ToolLoop:
             for (call_id, call), result in zip(exchange.calls, own, strict=True):
                 messages.append(self.result_message(call_id, call, result.text))
                 conversation.mistakes |= {call_id: result.mistake} if result.mistake else {}
-        conclusion = await session.ask(Conclude(), "get_reward()") if session.is_open else Conclusion()
+        conclusion = await session.call(Conclude(), "get_reward()") if session.is_open else Conclusion()
         facts = {"tool_rewards": [own.reward for own in results], "tool_metrics": [own.metrics for own in results]}
         return replace(conclusion, facts=conclusion.facts | facts)
 
@@ -61,7 +61,7 @@ class ToolLoop:
             return task.messages
         await session.open()
         async with self._running:
-            text = await session.ask(Reset(task.row), "reset()")
+            text = await session.call(Reset(task.row), "reset()")
         messages = copy.deepcopy(task.messages)
         if text:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
@@ -111,7 +111,7 @@ class ToolLoop:
         while True:
             try:
                 async with self._running:
-                    result = await session.ask(use, f"The tool '{use.name}'")
+                    result = await session.call(use, f"The tool '{use.name}'")
                 return replace(result, text=without_known_secrets(result.text)) if result.mistake else result
             except Failure as failure:
                 if not failure.may_pass or not session.is_intact or self._kinds[use.name] == "method":

@@ -15,11 +15,11 @@ from verl_ext.core.episode import Episode, Reward
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import pause_before
 from verl_ext.core.task import Task
+from verl_ext.processes.pool import MAX_TIMEOUTS, ProcessPool
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scoring import RewardTraits, Scoring
 from verl_ext.system.activity import bounded_waits
 from verl_ext.system.concurrency import together
-from verl_ext.system.pool import MAX_TIMEOUTS, ProcessPool
 from verl_ext.system.timeline import span
 from verl_ext.user_code import Reads
 

@@ -1,12 +1,9 @@
 """The user's side of an episode. It runs in a copy of the process that loaded the user's code, or on a thread."""
 
-import asyncio
 import inspect
 import json
 import logging
 import os
-import signal
-import socket
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -24,73 +21,28 @@ from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
 from verl_ext.environments.hosting.chat import Chat
 from verl_ext.environments.hosting.loading import Code, ForkableCode
-from verl_ext.environments.hosting.requests import Begin, Conclude, Conclusion, Play, Reset, Result, Use
-from verl_ext.system.forks import Job
-from verl_ext.system.line import Line
+from verl_ext.environments.hosting.requests import Conclude, Conclusion, Play, Reset, Result, Use
+from verl_ext.processes.connection import Connection
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tools import RELEASING, Toolbox, accepted, releases
 
 logger = logging.getLogger(__name__)
-INTERRUPT = signal.SIGURG
-"""Ends a call that is in the way of releasing the episode. Nothing else uses it, and by default it does nothing."""
 
 
-def load_for_processes(toolbox: Toolbox, function: UserCode | None) -> tuple[Job, Reads]:
+def preload(toolbox: Toolbox, function: UserCode | None) -> tuple[ForkableCode, Reads]:
+    """Load the user's code in the fork server, and report which files it read."""
     for name in ("no_proxy", "NO_PROXY"):  # a proxy could not reach the policy's endpoint
         exempt = os.environ.get(name) or os.environ.get(name.swapcase())
         os.environ[name] = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
-    return partial(_serve_as_process, ForkableCode(toolbox, function)), reads_by([function, *toolbox.codes])
+    return ForkableCode(toolbox, function), reads_by([function, *toolbox.codes])
 
 
-def _serve_as_process(loaded: ForkableCode, connection: socket.socket, setup_seed: int) -> None:
-    code, output = loaded.in_fork()
-    signal.signal(INTERRUPT, signal.default_int_handler)
-    with Generators(derive_seed(setup_seed, "process")):  # for tasks and threads that the user's code starts
-        serve(code, connection, lambda: signal.signal(INTERRUPT, signal.SIG_IGN), output.flush)
-
-
-def serve(
-    code: Code,
-    connection: socket.socket,
-    before_release: Callable[[], object] = bool,
-    flush: Callable[[], object] = bool,
-) -> None:
-    """Answer requests until the rollout worker hangs up, and then release the environment.
-
-    `flush` writes out the user's files. It is called before each answer, since the process may be killed after any.
-    """
-
-    async def answered(work: Awaitable[Any]) -> tuple[Any, dict[str, str]]:
-        """With this process's secrets, since only it knows a key that the user's code loaded from `.env`."""
-        try:
-            result = await work
-        except KeyboardInterrupt:
-            result = Failure("The call was interrupted.", may_pass=True)
-        flush()
-        return result, known_secrets()
-
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
-    line = Line(*loop.run_until_complete(asyncio.open_connection(sock=connection)))
-    episode = _Episode(code, line)
-    try:
-        # The loop runs only during this wait, so a plain function is free to set alarms or run a loop of its own.
-        while request := loop.run_until_complete(line.next_request()):
-            line.answer(request, answered(episode.begin(request.content)), loop)
-        before_release()
-    except KeyboardInterrupt:
-        before_release()
-    flush()
-    while tasks := asyncio.all_tasks(loop):
-        for task in tasks:
-            task.cancel()
-        with suppress(KeyboardInterrupt):  # each task that awaits the interrupted one raises it again
-            loop.run_until_complete(asyncio.wait(tasks))
-    if isinstance(error := loop.run_until_complete(episode.release()), _Raised):
-        logger.warning("Releasing the environment failed:\n%s", describe(error.error))
-    flush()
-    line.close()
-    loop.run_until_complete(asyncio.sleep(0))  # which closes the socket
-    loop.close()
+def load_in_fork(seed: int, setup_seed: int, preloaded: ForkableCode) -> "tuple[EpisodeHandler, None]":
+    """Make the handler in an episode's fork."""
+    code = preloaded.in_fork()
+    # This seeds the tasks and threads that the user's code starts, and holds for the rest of the fork's life.
+    Generators(derive_seed(setup_seed, "process")).__enter__()
+    return EpisodeHandler(code, seed, setup_seed), None
 
 
 @dataclass(frozen=True)
@@ -121,18 +73,25 @@ def _started(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
     return result()
 
 
-class _Episode:
-    def __init__(self, code: Code, line: Line) -> None:
-        self._code, self._line = code, line
-        self._seed = self._setup_seed = 0
+class EpisodeHandler:
+    """Runs the user's tools, environment or episode function for one episode, as the rollout worker asks."""
+
+    def __init__(self, code: Code, seed: int, setup_seed: int) -> None:
+        self._code, self._seed, self._setup_seed = code, seed, setup_seed
         self._environment: Any = None
         self._extra_fields: dict[str, Any] = {}
 
-    def begin(self, request: Begin | Reset | Use | Conclude | Play) -> Awaitable[Any]:
+    def begin(self, request: Reset | Use | Conclude | Play, owner: Connection) -> Awaitable[Any]:
+        return _with_secrets(self._begin(request, owner))
+
+    def close(self) -> Awaitable[None]:
+        """Release the environment."""
+        methods = {name: getattr(self._environment, name, None) for name in RELEASING}
+        releasing = (method for name, method in methods.items() if method and releases(name, method))
+        return _warn_if_raised(_started(next(releasing, lambda: None), derive_seed(self._seed, "release")))
+
+    def _begin(self, request: Reset | Use | Conclude | Play, owner: Connection) -> Awaitable[Any]:
         match request:
-            case Begin():
-                self._seed, self._setup_seed = request.seed, request.setup_seed
-                return asyncio.sleep(0)
             case Reset():
                 return _finished(_started(partial(self._reset, request.row), self._setup_seed), _opening, "reset()")
             case Use():
@@ -142,15 +101,10 @@ class _Episode:
                 work = _started(getattr(self._environment, "get_reward", lambda: None), derive_seed(self._seed, "end"))
                 return _finished(work, self._conclusion, "get_reward()")
             case Play():
-                chat = Chat(list(request.task.messages), self._line.ask, request.base_url, request.api_key)
+                chat = Chat(list(request.task.messages), owner.request, request.base_url, request.api_key)
                 assert self._code.function
                 work = _started(partial(self._code.function, request.task, chat), self._setup_seed)
                 return _finished(work, partial(self._conclusion, chat=chat), "The episode function")
-
-    def release(self) -> Awaitable[Any]:
-        methods = {name: getattr(self._environment, name, None) for name in RELEASING}
-        releasing = (method for name, method in methods.items() if method and releases(name, method))
-        return _started(next(releasing, lambda: None), derive_seed(self._seed, "release"))
 
     def _reset(self, row: dict[str, Any]) -> Any:
         assert self._code.environment
@@ -189,6 +143,20 @@ class _Episode:
         if extras and not isinstance(score, Mapping):
             extras["acc"] = extras["score"]  # as for a reward that returns a bare number
         return Conclusion(extras, facts, plain(chat.messages) if chat else None)
+
+
+async def _with_secrets(work: Awaitable[Any]) -> tuple[Any, dict[str, str]]:
+    """Add this process's secrets to a reply, because only it knows a key that the user's code loaded from `.env`."""
+    try:
+        result = await work
+    except KeyboardInterrupt:
+        result = Failure("The call was interrupted.", may_pass=True)
+    return result, known_secrets()
+
+
+async def _warn_if_raised(releasing: Awaitable[Any]) -> None:
+    if isinstance(output := await releasing, _Raised):
+        logger.warning("Releasing the environment failed:\n%s", describe(output.error))
 
 
 async def _finished(

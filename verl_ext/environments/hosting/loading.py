@@ -24,7 +24,7 @@ from typing import Any
 from verl_ext.compat.verl.names import FUNCTION_TOOL_REGISTRY
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators
-from verl_ext.system.open_files import OutputFiles, descriptors, detach_from_parent, instances, opened_since
+from verl_ext.processes.open_files import OutputFiles, find_instances, open_descriptors, opened_since
 from verl_ext.user_code import UserCode, UserFile
 from verl_ext.user_code.files import PACKAGE, forget_modules
 from verl_ext.user_code.tools import Tool, Toolbox
@@ -59,7 +59,7 @@ class ForkableCode:
     """It is made in the process that forks. Each fork then calls `in_fork`."""
 
     def __init__(self, toolbox: Toolbox, function: UserCode | None) -> None:
-        self._packed, self._modules, self._before = pickle.dumps((toolbox, function)), set(sys.modules), descriptors()
+        self._packed, self._modules, before = pickle.dumps((toolbox, function)), set(sys.modules), open_descriptors()
         files = [function, *toolbox.codes]
         self._packages = {file.path.removeprefix(PACKAGE) for file in files if isinstance(file, UserFile)}
         self._logs: set[str] = set()
@@ -73,23 +73,21 @@ class ForkableCode:
                 "again. Opening that inside the call would be quicker."
             )
         _refuse_what_no_fork_can_use(self._output)
-        self._inherited = opened_since(self._before)
-        for connection in instances(sqlite3.Connection) if self._inherited else ():
+        for connection in find_instances(sqlite3.Connection) if opened_since(before) else ():
             with suppress(sqlite3.Error):  # it is closed, or another thread's
                 connection.commit()  # or each fork would finish the same transaction
                 connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT_MS}")
 
-    def in_fork(self) -> tuple[Code, OutputFiles]:
-        detach_from_parent(self._inherited)
+    def in_fork(self) -> Code:
         if self._imports_again:
             self._load()
-        return self._code, self._output
+        return self._code
 
     def _load(self) -> bool:
         """Return whether it left something that a fork cannot share."""
         forget_modules(self._modules, self._packages)
         FUNCTION_TOOL_REGISTRY.clear()
-        before, threads, self._output = descriptors(), set(threading.enumerate()), OutputFiles()
+        before, threads, self._output = open_descriptors(), set(threading.enumerate()), OutputFiles()
         with _appending_to(self._logs):
             self._code = Code.load(*pickle.loads(self._packed))
         if opened_since(before):

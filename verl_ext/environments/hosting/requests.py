@@ -7,14 +7,6 @@ from verl_ext.environments.hosting.chat import AgentTask, Message
 
 
 @dataclass(frozen=True)
-class Begin:
-    """The first request. The answer says only that the process has the user's code ready."""
-
-    seed: int
-    setup_seed: int
-
-
-@dataclass(frozen=True)
 class Reset:
     """Make the environment. The answer is the text that it adds to the prompt, or None."""
 

@@ -3,24 +3,16 @@
 That process imports while the driver does, and checks its inputs. Each actor would otherwise spend seconds on the same.
 """
 
-import os
 import shlex
-import socket
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from verl_ext.config.settings import ClusterSettings
 from verl_ext.kernels import process_variables
-from verl_ext.system import fork_server, janitor
+from verl_ext.processes.preloader import preloaded_python
 from verl_ext.system.machine import local_threads
-from verl_ext.system.signals import signals_blocked
 from verl_ext.system.variables import QUIET_LIBRARIES
 
 # Not Ray, which reads an actor's own environment as it is imported.
@@ -42,19 +34,5 @@ def preloading(settings: ClusterSettings, ray_options: dict[str, Any]) -> Iterat
         return
     contended = settings.overlaps or settings.learners > 1 or settings.replicas > 1
     variables = worker_variables(settings, local_threads(), False, contended) | {"CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryDirectory(prefix="verl-ext-") as folder:  # which only this user can enter
-        address = str(Path(folder) / "forks")
-        with socket.create_server(address, family=socket.AF_UNIX) as listener, signals_blocked():  # type: ignore[arg-type]
-            server = subprocess.Popen(
-                [sys.executable, "-P", fork_server.__file__, "serve", str(listener.fileno()), *_LIBRARIES],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
-                env=os.environ | variables,
-                start_new_session=True,
-            )
-        with server:
-            try:
-                yield shlex.join([sys.executable, "-P", fork_server.__file__, "run", address])
-            finally:
-                janitor.end(janitor.with_descendants([psutil.Process(server.pid)]))
+    with preloaded_python(_LIBRARIES, variables) as command:
+        yield shlex.join(command)

@@ -1,19 +1,15 @@
-"""Closing TransferQueue's sockets to whoever is not part of the run. They have no login, and they can unpickle.
+"""Closing TransferQueue's sockets to anyone outside the run. They have no login, and they unpickle what they get.
 
-ZeroMQ's CURVE lets a client in only if it knows the server's public key, which never travels over the socket. So that
-key is the password. Ray hands it to the run's own processes.
+ZeroMQ's CURVE encryption lets a client in only if it knows the server's public key, which never travels over the
+socket. So that key serves as a password, and Ray hands it to the run's own processes.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import zmq
-from transfer_queue import controller
-from transfer_queue.storage import simple_storage
-from transfer_queue.storage.managers import base
-from transfer_queue.utils import zmq_utils
 
-_create_open_socket = zmq_utils.create_zmq_socket
+from verl_ext.runtime.ray.internals import on_each_queue_socket
 
 
 class QueueKeys(NamedTuple):
@@ -25,21 +21,18 @@ class QueueKeys(NamedTuple):
 
 @functools.cache
 def queue_keys() -> QueueKeys:
-    """The same for all the queues that this process starts, since it can hold only one pair."""
+    """Return this process's key pair. All queues that it starts share it, since `require_keys` is process-wide."""
     return QueueKeys(*zmq.curve_keypair())
 
 
 def require_keys(keys: QueueKeys) -> None:
-    """For every socket that TransferQueue makes in this process from now on. It has no option for that."""
+    """Make every socket that TransferQueue creates in this process from now on use the keys."""
 
-    def create_socket(ctx: zmq.Context, socket_type: int, *more: Any, **named: Any) -> zmq.Socket:
-        socket = _create_open_socket(ctx, socket_type, *more, **named)
+    def configure(socket: zmq.Socket) -> None:
         socket.curve_publickey, socket.curve_secretkey = keys
-        if socket_type == zmq.ROUTER:
+        if socket.type == zmq.ROUTER:
             socket.curve_server = True
         else:
             socket.curve_serverkey = keys.public
-        return socket
 
-    for module in (controller, simple_storage, base, zmq_utils):
-        module.create_zmq_socket = create_socket
+    on_each_queue_socket(configure)

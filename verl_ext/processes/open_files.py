@@ -1,4 +1,4 @@
-"""Files that users' code keeps open, in processes that are forked or killed."""
+"""Keeping the files that users' code holds open intact, in processes that are forked or killed."""
 
 import bz2
 import fcntl
@@ -18,8 +18,8 @@ _REOPENING_FLAGS = os.O_ACCMODE | os.O_APPEND
 _COMPRESSING = gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile
 
 
-def descriptors() -> dict[int, os.stat_result]:
-    """All that this process has open."""
+def open_descriptors() -> dict[int, os.stat_result]:
+    """Return the status of each file descriptor that this process has open."""
     found = {}
     for entry in Path("/dev/fd").iterdir():
         with suppress(OSError):  # the listing's own descriptor is closed by now
@@ -28,41 +28,46 @@ def descriptors() -> dict[int, os.stat_result]:
 
 
 def opened_since(before: dict[int, os.stat_result]) -> dict[int, os.stat_result]:
+    """Return the open descriptors that are new since `before`, or now stand for another file."""
     return {
         number: status
-        for number, status in descriptors().items()
+        for number, status in open_descriptors().items()
         if number not in before or not os.path.samestat(status, before[number])
     }
 
 
-def instances(kind: type) -> list[Any]:
-    """Of a class, in this process. Unlike `isinstance`, this wakes no lazy proxy. Frozen objects are not found."""
+def find_instances(kind: type) -> list[Any]:
+    """Return all objects of a class in this process, except those that `gc.freeze` has hidden.
+
+    It compares types, because `isinstance` would make lazy proxy objects load what they stand for.
+    """
     everything = gc.get_objects()
     kinds = {candidate for candidate in set(map(type, everything)) if issubclass(candidate, kind)}
     return [candidate for candidate in everything if type(candidate) in kinds]
 
 
 class OutputFiles:
-    """The files that are opened for writing from now on, such as a log. Several processes may write to each."""
+    """Tracks the files that this process opens for writing from now on, such as a log that a reward keeps."""
 
     def __init__(self) -> None:
-        self._before, self._known = descriptors(), set[tuple[int, int]]()
+        self._before, self._known = open_descriptors(), set[tuple[int, int]]()
         self._files: WeakSet[Any] = WeakSet()
 
     @property
     def compressed(self) -> list[str]:
+        """The names of those that are compressed as they are written."""
         files = [file for file in self._files if isinstance(file, _COMPRESSING) and not file.closed]
         return [getattr(file, "name", "a file") for file in files]
 
     def flush(self) -> None:
-        """A process that is killed would lose what its buffers hold, and a fork would write that a second time."""
+        """Write out their buffers, which a kill would lose and a fork would write a second time."""
         opened = {
             (number, status.st_ino)
             for number, status in opened_since(self._before).items()
             if stat.S_ISREG(status.st_mode)
         }
         if numbers := {number for number, _ in opened - self._known}:
-            for file in instances(io.IOBase):
+            for file in find_instances(io.IOBase):
                 with suppress(AttributeError, OSError, ValueError):  # it is closed, or lives in memory
                     self._files.update([file] if file.fileno() in numbers and file.writable() else [])
         self._known = opened
@@ -71,7 +76,10 @@ class OutputFiles:
                 file.flush()
 
     def make_appending(self) -> list[str]:
-        """Without this, each process would write over the others' lines. Return the paths of the files."""
+        """Put the logs among them in append mode, so that processes do not overwrite each other's lines.
+
+        A log is a file that is write-only or still empty. Returns their paths.
+        """
         self.flush()
         raw = [file for file in self._files if isinstance(file, io.FileIO) and not file.closed]
         logs = [file for file in raw if not file.readable() or not os.fstat(file.fileno()).st_size]
@@ -81,9 +89,10 @@ class OutputFiles:
 
 
 def detach_from_parent(inherited: dict[int, os.stat_result]) -> None:
-    """In a fork, take a position of its own in each file, and give up the parent's network connections.
+    """Stop a new fork from sharing file positions and network connections with its parent and the other forks.
 
-    A library's pool finds such a connection closed, and opens another.
+    Each file is opened again at the same position. Each connection is replaced by a closed one, so that a client
+    library's connection pool opens another.
     """
     for number, status in inherited.items():
         with suppress(OSError):
@@ -101,6 +110,6 @@ def detach_from_parent(inherited: dict[int, os.stat_result]) -> None:
 
 
 def _is_connected_to_network(number: int) -> bool:
-    """Raises `OSError` for a socket that listens."""
+    """Return whether the socket has a peer on the network. Raises `OSError` for a listening socket."""
     with socket.socket(fileno=os.dup(number)) as connection:
         return connection.family != socket.AF_UNIX and bool(connection.getpeername())

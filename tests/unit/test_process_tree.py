@@ -4,7 +4,7 @@ import sys
 
 import psutil
 
-from verl_ext.system import janitor
+from verl_ext.processes.tree import kill_and_wait
 
 # Giving back its memory makes its death take a while.
 HEAVY = """
@@ -19,5 +19,5 @@ input()
 def test_ended_processes_are_gone_and_their_parent_still_learns_how():
     with subprocess.Popen([sys.executable, "-c", HEAVY], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        janitor.end([psutil.Process(child.pid)])
+        kill_and_wait([psutil.Process(child.pid)])
         assert child.poll() == -signal.SIGKILL

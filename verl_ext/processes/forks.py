@@ -1,0 +1,65 @@
+"""The loop of a process that forks a copy of itself for each connection, and cleans up after those copies."""
+
+import gc
+import logging
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import psutil
+
+from verl_ext.processes.tree import kill_trees
+
+logger = logging.getLogger(__name__)
+_REAP_INTERVAL_S = 0.1
+_NO_CHILDREN_STATUS = 99
+"""The exit status of a fork that leaves no process behind. It spares the server a search through all processes."""
+
+
+def fork_for_each(channel: socket.socket, next_connection: Callable[[], socket.socket]) -> socket.socket:
+    """Fork for each connection that `next_connection` reads from `channel`. Only the forks return, each with its own.
+
+    The server stays here until `next_connection` raises. If it adopts orphans, it kills those that a fork leaves.
+    """
+    gc.freeze()  # Otherwise the collector in each fork would write to, and so copy, every page that it shares.
+    expected_children = {child.pid for child in psutil.Process().children(recursive=True)}
+    channel.settimeout(_REAP_INTERVAL_S)
+    while True:
+        _reap(expected_children)
+        try:
+            connection = next_connection()
+        except TimeoutError:
+            continue
+        try:
+            pid = os.fork()
+        except OSError as error:
+            logger.error("Cannot fork a process: %s", error)
+        else:
+            if pid == 0:
+                channel.close()
+                return connection
+            expected_children.add(pid)
+        connection.close()
+
+
+def exit_fork() -> NoReturn:
+    """End a fork at once, without the exit handlers that it inherited from the server."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        os._exit(_NO_CHILDREN_STATUS)
+    os._exit(0)
+
+
+def _reap(expected_children: set[int]) -> None:
+    """Collect the forks that have ended. Any unexpected child is an orphan of one of them, and is killed."""
+    may_have_orphans = False
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            expected_children.discard(pid)
+            may_have_orphans |= os.waitstatus_to_exitcode(status) != _NO_CHILDREN_STATUS
+    if may_have_orphans:
+        kill_trees(child for child in psutil.Process().children() if child.pid not in expected_children)
