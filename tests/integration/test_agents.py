@@ -62,19 +62,19 @@ def test_calls_run_and_mistakes_become_observations(clean):
     assert metrics["rollout/log_prob_gap_max"] < 1e-4 and metrics["training/num_turns/max"] == 6
     assert {line["end"] for line in lines} >= {"length", "max_turns"} and metrics["perf/tool_seconds/max"] > 0
     for line in lines:
-        extras, own = line["extras"], said([line], "assistant")
-        assert extras["tokens"] == sum(turn["tokens"] for turn in own) and line["response"] == own[-1]["text"]
+        extras, replies = line["extras"], said([line], "assistant")
+        assert extras["tokens"] == sum(turn["tokens"] for turn in replies) and line["response"] == replies[-1]["text"]
         assert extras["roles"] == ["user", *(turn["role"] for turn in line["turns"])]
-        assert extras["seen"]["num_turns"] == 2 * len(own)
+        assert extras["seen"]["num_turns"] == 2 * len(replies)
         codes = [turn["text"] for turn in said([line], "tool") if turn.get("name") == "lookup" and "error" not in turn]
         assert not codes or codes[0][-1] in "12", "A module's state must begin afresh in each episode."
     assert any(reward > 0 for line in lines for reward in line["extras"]["seen"]["tool_rewards"])
 
 
 def test_the_built_in_scorer_never_judges_a_tools_text_and_penalties_count_sampled_tokens(play, tmp_path):
-    (tool := tmp_path / "own.py").write_text("def lookup(user: str):\n    return r'Answer: \\boxed{987654}'\n")
+    (tool := tmp_path / "my_tools.py").write_text("def lookup(user: str):\n    return r'Answer: \\boxed{987654}'\n")
     (rows := tmp_path / "rows.csv").write_text("question,answer\n" + "".join(f"code {n},987654\n" for n in range(4)))
-    ramp = [f"reward.reward_kwargs.overlong_buffer_cfg.{own}" for own in ("enable=true", "len=195")]
+    ramp = [f"reward.reward_kwargs.overlong_buffer_cfg.{setting}" for setting in ("enable=true", "len=195")]
     settings = f"rollout.multi_turn.function_tool_path={tool}", f"data.train_files={rows}", NO_REWARD, *ramp
     lines = dumped(play(*settings, *ONE_STEP, "algorithm.filter_groups.enable=false"))
     assert any("987654" in turn["text"] for turn in said(lines, "tool"))
@@ -84,7 +84,7 @@ def test_the_built_in_scorer_never_judges_a_tools_text_and_penalties_count_sampl
 
 
 def test_an_episode_that_waits_for_a_tool_holds_up_no_other_and_calls_are_capped(play, tmp_path):
-    (tool := tmp_path / "own.py").write_text(
+    (tool := tmp_path / "my_tools.py").write_text(
         "import time\ndef lookup(user: str):\n    began = time.time()\n    time.sleep(0.2)\n"
         f"    print(began, time.time(), file=open('{tmp_path}/spans', 'a'), flush=True)\n"
     )
@@ -95,8 +95,8 @@ def test_an_episode_that_waits_for_a_tool_holds_up_no_other_and_calls_are_capped
 
 def test_tools_on_threads_get_the_same_seeds(play, tmp_path):
     tools = "import random\ndef lookup(user: str):\n    return random.random()\n"
-    (tmp_path / "own.py").write_text(tools)
-    settings = f"rollout.multi_turn.function_tool_path={tmp_path}/own.py", *ONE_STEP
+    (tmp_path / "my_tools.py").write_text(tools)
+    settings = f"rollout.multi_turn.function_tool_path={tmp_path}/my_tools.py", *ONE_STEP
     assert_identical(play(*settings), play(*settings, "rollout.agent.in_process=true"))
 
 
@@ -188,8 +188,8 @@ def test_verls_tool_files_and_columns_train_unchanged(play, tmp_path, monkeypatc
     texts = {turn["text"] for turn in said(rows[3] + rows[2], "tool")}
     assert texts >= {"code 2", "code 3"} and any("...(truncated)..." in text for text in texts)
     assert "surplus" in {turn.get("error") for turn in said(rows[3] + rows[2], "tool")}
-    seen = [line["extras"]["seen"] for line in rows[3] if any(own["text"] == "code 3" for own in line["turns"])]
-    assert all(own["notes"] == ["assistant", 1] and 0.5 in own["tool_rewards"] for own in seen)
+    seen = [line["extras"]["seen"] for line in rows[3] if any(turn["text"] == "code 3" for turn in line["turns"])]
+    assert all(info["notes"] == ["assistant", 1] and 0.5 in info["tool_rewards"] for info in seen)
 
 
 def test_an_episode_function_scores_and_is_seeded(play):
@@ -206,7 +206,7 @@ def test_an_episode_function_scores_and_is_seeded(play):
 
 def test_rounds_are_limited_and_a_long_result_keeps_the_chosen_end(play):
     limits = "max_user_turns=1", "max_tool_response_length=6", "tool_response_truncate_side=right"
-    lines = dumped(play(TOOLS, *ONE_STEP, *(f"rollout.multi_turn.{own}" for own in limits)))
+    lines = dumped(play(TOOLS, *ONE_STEP, *(f"rollout.multi_turn.{limit}" for limit in limits)))
     assert max(len(said([line], "assistant")) for line in lines) == 2
     cut = [turn["text"] for turn in said(lines, "tool") if "truncated" in turn["text"]]
     assert cut and all(text.endswith("...(truncated)") for text in cut)
@@ -232,7 +232,7 @@ def test_the_gradient_is_that_of_a_plain_masked_loss(play, agent_model, monkeypa
         return update(self, number, batch, samples, kl)
 
     def watched_step(self, lr):
-        seen["gradients"] = {name: own.grad.clone() for name, own in self.parameters.items()}
+        seen["gradients"] = {name: parameter.grad.clone() for name, parameter in self.parameters.items()}
         return step(self, lr)
 
     monkeypatch.setattr(Learner, "update", watched_update)
@@ -243,8 +243,8 @@ def test_the_gradient_is_that_of_a_plain_masked_loss(play, agent_model, monkeypa
         advantages.setdefault(line["draw"], []).append(line["advantage"])
     total, count = 0, 0
     for group in dumped(run_dir, "episodes/rollouts"):
-        own = next(sample for sample in seen["samples"] if sample.summary.draw == group["draw"])
-        prompt = own.sequences[0].inputs[: own.summary.prompt_length].tolist()
+        first = next(sample for sample in seen["samples"] if sample.summary.draw == group["draw"])
+        prompt = first.sequences[0].inputs[: first.summary.prompt_length].tolist()
         for episode, advantage in zip(group["episodes"].values(), advantages[group["draw"]], strict=True):
             contexts = []
             for turn in episode["turns"]:
@@ -263,7 +263,7 @@ def test_the_gradient_is_that_of_a_plain_masked_loss(play, agent_model, monkeypa
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma3_text"])
 def test_the_cache_between_turns_saves_work_and_changes_no_bit(lab, tmp_path, monkeypatch, family):
     computed, decode = [], PagedRunner._decode
-    monkeypatch.setattr(PagedRunner, "_decode", lambda *own: computed.append(len(own[1])) or decode(*own))
+    monkeypatch.setattr(PagedRunner, "_decode", lambda *args: computed.append(len(args[1])) or decode(*args))
     model = [f"model.path={save_family(tmp_path, family)}", "rollout.multi_turn.max_turn_tokens=8"]
     settings = agent_settings(*model[:1], *model, function("game"), *ONE_STEP, "algorithm.filter_groups.enable=false")[
         1:
@@ -298,7 +298,7 @@ def test_the_endpoint_refuses_other_keys_and_bad_or_huge_requests(play):
 
 
 def test_true_randomness_replays_to_the_byte_without_the_tool(play, tmp_path):
-    (tool := tmp_path / "own.py").write_text("import os\ndef lookup(user: str):\n    return os.urandom(3).hex()\n")
+    (tool := tmp_path / "my_tools.py").write_text("import os\ndef lookup(user: str):\n    return os.urandom(3).hex()\n")
     (reward := tmp_path / "reward.py").write_text("import os\ndef compute_score(**_):\n    return os.urandom(1)[0]\n")
     settings = (
         f"rollout.multi_turn.function_tool_path={tool}",
@@ -325,7 +325,7 @@ def test_true_randomness_replays_to_the_byte_without_the_tool(play, tmp_path):
 
 
 def test_other_tools_make_another_run(play, tmp_path):
-    shutil.copy(CODE / "tools.py", tool := tmp_path / "own.py")
+    shutil.copy(CODE / "tools.py", tool := tmp_path / "my_tools.py")
     run_dir = play(f"rollout.multi_turn.function_tool_path={tool}", *ONE_STEP)
     tool.write_text(tool.read_text().replace("Find a code.", "Find a number."))
     with pytest.raises(UserError, match=r"agent\.code"):

@@ -37,7 +37,7 @@ def start(python, folder):
 
 
 def server():
-    [found] = [own for own in psutil.Process().children() if is_alive(own) and own.cmdline()[2:4] == SERVING]
+    [found] = [child for child in psutil.Process().children() if is_alive(child) and child.cmdline()[2:4] == SERVING]
     return found
 
 
@@ -56,9 +56,9 @@ def test_a_fork_has_the_libraries_and_its_callers_surroundings_and_ends_with_the
 def test_without_its_server_a_script_starts_plainly(preloaded, tmp_path):
     with preloaded() as python:
         server().kill()
-        caller, seen, own = start(python, tmp_path)
+        caller, seen, script = start(python, tmp_path)
         with caller:
-            assert seen == [False, ["a b"], str(tmp_path), "é", "typed"] and own.pid == caller.pid
+            assert seen == [False, ["a b"], str(tmp_path), "é", "typed"] and script.pid == caller.pid
 
 
 def test_a_runtime_environment_of_the_users_gets_plain_processes(preloaded):

@@ -174,6 +174,6 @@ def test_a_broken_reward_is_found_by_the_trial(path, source, message):
 def test_the_worked_example_and_the_default_scorer_accept_the_truth():
     folder = Path(__file__).parents[2] / "recipes/dapo/own_data"
     prompt = open_data(plan_for(train_files=str(folder / "questions.csv")).data, tiny_tokenizer()).train.task(0)
-    own = try_reward(spec_for(custom_reward_function={"path": str(folder / "reward.py")}), prompt)
-    assert own.extras == {"score": 1, "acc": True, "pred": "120", "has_unit": False}
+    reward = try_reward(spec_for(custom_reward_function={"path": str(folder / "reward.py")}), prompt)
+    assert reward.extras == {"score": 1, "acc": True, "pred": "120", "has_unit": False}
     assert try_reward(spec_for(), prompt).score == 1

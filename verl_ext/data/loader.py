@@ -15,44 +15,44 @@ from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.tokenizer import load_tokenizer
 from verl_ext.processes.pool import Outcome, ProcessPool
 
-AHEAD = 16
-"""Draws prefetched for each process."""
+PREFETCH_DRAWS = 16
+"""How many draws are prefetched for each process."""
 
 
 class Loader:
+    """Turns draws into tasks for the driver. With `data.dataloader_num_workers`, a pool prefetches the coming ones."""
+
     def __init__(self, settings: DataSettings) -> None:
         self._settings, self._thread = settings, ThreadPoolExecutor(1, "loader")
-        build = partial(_Building, settings.prompts)
-        self.pool = ProcessPool(
-            build, settings.dataloader_num_workers, settings.timeout_s, "loader", "trainer.stall_timeout_s"
-        )
-        self._ahead: defaultdict[TaskStream, dict[int, asyncio.Task[Outcome]]] = defaultdict(dict)
+        build = partial(_TaskHandler, settings.prompts)
+        self.pool = ProcessPool(build, settings.dataloader_num_workers, settings.timeout_s, "loader", "trainer.stall_timeout_s")
+        self._prefetched: defaultdict[TaskStream, dict[int, asyncio.Task[Outcome]]] = defaultdict(dict)
         self._streaks: dict[TaskStream, Streaks | None] = {}
 
     async def start(self) -> None:
         await self.pool.start()
 
     async def close(self) -> None:
-        for call in (call for calls in self._ahead.values() for call in calls.values()):
+        for call in (call for calls in self._prefetched.values() for call in calls.values()):
             call.cancel()
         self._thread.shutdown(wait=False, cancel_futures=True)
         await self.pool.close()
 
     async def task(self, stream: TaskStream, draw: int, streaks: Streaks | None = None) -> Task:
-        """An error in a prefetched row waits until that row is drawn."""
+        """Return the task of a draw. An error in a prefetched row is raised only once that row is drawn."""
         if not self._settings.dataloader_num_workers:
             return await asyncio.wrap_future(self._thread.submit(stream.task, draw, streaks))
-        if streaks is not self._streaks.get(stream):  # which may give the coming draws other rows
+        if streaks is not self._streaks.get(stream):  # The coming draws may now get other rows.
             self._streaks[stream] = streaks
-            for call in self._ahead.pop(stream, {}).values():
+            for call in self._prefetched.pop(stream, {}).values():
                 call.cancel()
-        ahead, reach = self._ahead[stream], AHEAD * self._settings.dataloader_num_workers
-        for passed in [other for other in ahead if abs(other - draw) > reach]:
-            ahead.pop(passed).cancel()
-        for coming in range(draw, min(draw + reach, stream.end or draw + reach)):
-            if coming not in ahead:
-                ahead[coming] = asyncio.create_task(self.pool.call(stream.raw_row(coming, streaks)))
-        outcome = await ahead.pop(draw)
+        prefetched, window = self._prefetched[stream], PREFETCH_DRAWS * self._settings.dataloader_num_workers
+        for passed in [other for other in prefetched if abs(other - draw) > window]:
+            prefetched.pop(passed).cancel()
+        for coming in range(draw, min(draw + window, stream.end or draw + window)):
+            if coming not in prefetched:
+                prefetched[coming] = asyncio.create_task(self.pool.call(stream.raw_row(coming, streaks)))
+        outcome = await prefetched.pop(draw)
         if isinstance(outcome.result, Task):
             return outcome.result
         problem = outcome.death or f"gave no prompt in {self._settings.timeout_s:g} s (trainer.stall_timeout_s)"
@@ -61,7 +61,9 @@ class Loader:
         )
 
 
-class _Building:
+class _TaskHandler:
+    """Builds tasks in a process of the pool."""
+
     capacity = 1
 
     def __init__(self, settings: DataSettings) -> None:

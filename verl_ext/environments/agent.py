@@ -1,4 +1,4 @@
-"""An episode of several turns: played again after a failure that may pass, and then scored."""
+"""The environment for episodes of several turns. It runs one, repeats it after a retryable failure, and scores it."""
 
 import asyncio
 import logging
@@ -26,29 +26,37 @@ logger = logging.getLogger(__name__)
 
 
 class Script(Protocol):
-    """Decides what the model is asked next."""
+    """Leads an episode by deciding what the model is asked next. It is a `ToolLoop` or an `EpisodeFunction`."""
 
     async def run(self, task: Task, conversation: Conversation, session: Session) -> Conclusion: ...
 
 
 class Agent:
+    """The `Environment` of a run with tools, an environment class or an episode function."""
+
     def __init__(
-        self, dialect: Dialect, script: Script, hosts: Hosts, reward: RewardSettings, scorer: Scorer, other: Environment
+        self,
+        dialect: Dialect,
+        script: Script,
+        processes: Hosts,
+        reward: RewardSettings,
+        scorer: Scorer,
+        single_turn: Environment,
     ) -> None:
-        """`other` gets the rows that ask for a single turn."""
-        self._dialect, self._script, self._hosts, self._other = dialect, script, hosts, other
+        """`single_turn` gets the rows that ask for a single turn."""
+        self._dialect, self._script, self._processes, self._single_turn = dialect, script, processes, single_turn
         self._reward, self._scorer, self._has_warned = reward, scorer, False
 
     async def play(self, task: Task, policy: Policy) -> None:
         if not task.is_played:
-            return await self._other.play(task, policy)
-        retries, seconds, most_retries = 0, 0.0, self._dialect.settings.max_retries
-        for attempt in range(most_retries + 1):
+            return await self._single_turn.play(task, policy)
+        retries, seconds, max_retries = 0, 0.0, self._dialect.settings.max_retries
+        for attempt in range(max_retries + 1):
             conversation = Conversation(self._dialect, task, policy)
-            with closing(Session(self._hosts, policy.seed, policy.setup_seed)) as session:
+            with closing(Session(self._processes, policy.seed, policy.setup_seed)) as session:
                 outcome = await self._outcome(task, conversation, session)
                 retries, seconds = retries + session.retries.total(), seconds + session.seconds
-                if not (isinstance(outcome, Failure) and outcome.may_pass and attempt < most_retries):
+                if not (isinstance(outcome, Failure) and outcome.may_pass and attempt < max_retries):
                     return await self._conclude(task, policy, conversation, outcome, retries + attempt, seconds)
             self._warn_once(outcome)
             await asyncio.sleep(pause_before(attempt + 1, outcome.retry_after_s))
@@ -62,12 +70,13 @@ class Agent:
         retries: int,
         seconds: float,
     ) -> None:
+        """Give the episode its reward: a failure, the score from the user's own code, or that of the scorer."""
         episode, has_failed = policy.episode, isinstance(outcome, Failure)
         extras = None if isinstance(outcome, Failure) else outcome.extras
         scores_itself = bool(extras) and bool(self._dialect.settings.episode_function or not self._reward.is_given)
         exchanges = conversation.conclude(retries, seconds, has_failed, is_judged=not (has_failed or scores_itself))
         if isinstance(outcome, Failure) or not exchanges:
-            _fail(task, episode, outcome if isinstance(outcome, Failure) else self._silence(conversation))
+            _fail(task, episode, outcome if isinstance(outcome, Failure) else self._no_turn_failure(conversation))
         elif extras and scores_itself:
             episode.reward = shaped(extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled))
         else:
@@ -81,7 +90,8 @@ class Agent:
         except BadRow as error:
             return Failure(f"The conversation cannot be rendered: {error}", may_pass=False, by_chance=False)
 
-    def _silence(self, conversation: Conversation) -> Failure:
+    def _no_turn_failure(self, conversation: Conversation) -> Failure:
+        """Explain an episode in which the model sampled nothing."""
         too_long = "The first prompt leaves no room for an answer. Raise data.max_prompt_length."
         unasked = "The episode function returned without asking the model. Await chat.generate()."
         return Failure(too_long if conversation.limit else unasked, may_pass=False, by_chance=False)
@@ -90,18 +100,19 @@ class Agent:
         if not self._has_warned:
             self._has_warned, lines = True, failure.message.splitlines()
             text = safe_message(" ".join(dict.fromkeys([lines[0], lines[-1]])))
-            logger.warning("%s The episode is played again; perf/agent_retries counts such cases.", text)
+            logger.warning("%s The episode is run again; perf/agent_retries counts such cases.", text)
 
 
 def agent_request(
     task: Task, policy: Policy, dialect: Dialect, last: Exchange, conclusion: Conclusion
 ) -> RewardRequest:
-    episode, own = policy.episode, conclusion.messages
+    """Return what the reward gets for an agent's episode, whose `last` turn counts as the answer."""
+    episode, chat_messages = policy.episode, conclusion.messages
     turns = episode.activity.turns if episode.activity else 0
     facts: dict[str, Any] = {"tool_rewards": [], "tool_metrics": [], "turn_scores": [], "num_turns": turns}
     task = replace(task, extra_info=task.extra_info | facts | conclusion.facts)
     request = reward_request(task, episode, policy.seed, dialect.tokenizer, last.observed_text)
-    messages = own if own and last.number is not None else last.messages
+    messages = chat_messages if chat_messages and last.number is not None else last.messages
     return replace(request, conversation=messages, environment_extras=conclusion.extras)
 
 

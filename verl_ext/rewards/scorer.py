@@ -23,7 +23,7 @@ from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import span
 from verl_ext.user_code import Reads
 
-if TYPE_CHECKING:  # it needs torch
+if TYPE_CHECKING:  # Importing it would load torch.
     from verl_ext.rewards.model_worker import RewardModelWorker
 
 logger = logging.getLogger(__name__)
@@ -31,11 +31,16 @@ _REPORTED_PAUSE_S = 10
 
 
 class Scorer:
+    """Gives episodes their rewards. It calls the reward in a pool of processes, and retries after an outage.
+
+    A reward model, if there is one, is asked first. With `reward.num_workers=0` there is no pool and no deadline.
+    """
+
     def __init__(self, settings: RewardSettings, models: "Sequence[RewardModelWorker]" = ()) -> None:
         self._settings, self._models, self.takes_groups = settings, models, False
         handler = partial(Scoring, settings)
         self.pool = ProcessPool(handler, settings.processes, settings.timeout_s, "scoring", "reward.timeout_s")
-        self._places = asyncio.Semaphore(settings.concurrency) if settings.concurrency else nullcontext()
+        self._call_slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else nullcontext()
         self._quiet_until = 0.0
 
     async def start(self) -> None:
@@ -46,6 +51,7 @@ class Scorer:
         self.takes_groups = (await self.traits()).takes_groups
 
     async def traits(self) -> RewardTraits:
+        """Ask the process that has loaded the reward whether it takes whole groups, and which files it has read."""
         if not self._settings.processes:
             return await self._scoring.begin("traits")
         return (await self.pool.call("traits")).result or RewardTraits(self.takes_groups, Reads())
@@ -61,6 +67,7 @@ class Scorer:
             episode.reward = await self.score(request)
 
     async def complete(self, siblings: Iterable[Episode]) -> None:
+        """Score the episodes of a finished group that `submit` has left waiting for their siblings."""
         if waiting := [episode for episode in siblings if episode.unscored]:
             rewards = await self._score_group([episode.unscored for episode in waiting])
             for episode, reward in zip(waiting, rewards, strict=True):
@@ -70,14 +77,20 @@ class Scorer:
         return (await self.score_all([request]))[0]
 
     async def score_all(self, requests: list[RewardRequest]) -> list[Reward]:
-        """A reward's failure is in the result. Only a pool that cannot run at all raises."""
+        """Score answers to one prompt in one call. A reward that fails gives results with `error` set.
+
+        This raises only if the pool cannot run at all.
+        """
         with span("reward"):
             if self._models:
-                model = self._models[requests[0].task.draw % len(self._models)]  # siblings end together: a batch
+                # Siblings go to the same model, because they end at about the same time and can share a batch.
+                model = self._models[requests[0].task.draw % len(self._models)]
                 scores = await together(model.score(one.messages, one.task.template_variables) for one in requests)
-                requests = [replace(own, model_score=score) for own, score in zip(requests, scores, strict=True)]
+                requests = [
+                    replace(request, model_score=score) for request, score in zip(requests, scores, strict=True)
+                ]
             for attempt in itertools.count(1):
-                async with self._places:
+                async with self._call_slots:
                     rewards, retries = await self._attempt(requests)
                 if attempt > retries:
                     break
@@ -86,7 +99,10 @@ class Scorer:
         return rewards
 
     async def _score_group(self, requests: list[RewardRequest]) -> list[Reward]:
-        """One answer can break the call for all. Then each is tried alone, and those that pass are scored together."""
+        """Score a group in one call, without letting one answer make the call fail for all.
+
+        If it fails, each answer is tried alone, and those that pass are then scored together.
+        """
         rewards = await self.score_all(requests)
         if len(requests) == 1 or not all(reward.error and not reward.outage for reward in rewards):
             return rewards
@@ -98,11 +114,11 @@ class Scorer:
         return [again.get(number, reward) for number, reward in enumerate(alone)]
 
     async def _attempt(self, requests: list[RewardRequest]) -> tuple[list[Reward], int]:
-        """With the number of retries that this kind of outcome deserves."""
+        """Call the reward once. Return the rewards, and how many retries that kind of outcome is allowed."""
         if not self._settings.processes:
             return (rewards := await self._scoring.begin(requests)), self._retries_after(rewards)
         outcome, task = await self.pool.call(requests), requests[0].task
-        if outcome.timed_out or outcome.death:  # the pool has retried it
+        if outcome.timed_out or outcome.death:  # The pool has already retried it.
             cause = f"The scoring process {outcome.death}," if outcome.death else "Scoring timed out"
             failed = Reward(error=f"{cause} on {task.where}.", by_chance=True, timeouts=outcome.timeouts)
             return [failed] * len(requests), 0
@@ -110,7 +126,7 @@ class Scorer:
         return rewards, self._retries_after(rewards)
 
     def _retries_after(self, rewards: list[Reward]) -> int:
-        """A timeout that the reward itself raises gets one more attempt, as a missed deadline does."""
+        """Allow all retries after an outage, and one after a timeout that the reward raised, as after a deadline."""
         if any(reward.outage for reward in rewards):
             return self._settings.max_retries
         return min(self._settings.max_retries, int(any(reward.by_chance for reward in rewards)))
@@ -134,7 +150,7 @@ async def try_reward(settings: RewardSettings, task: Task, group_size: int = 1) 
 
 
 async def score_once(settings: RewardSettings, request: RewardRequest, group_size: int) -> tuple[Reward, Reads]:
-    """With the files that the reward read to load, and for this answer."""
+    """Score one answer in a scorer of its own. Also return the files that the reward read, to load and to score."""
     task, response, request = request.task, request.response, replace(request, is_trial=True)
     scorer = Scorer(settings.replace(processes=min(settings.processes, 1)))
     try:

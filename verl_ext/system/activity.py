@@ -1,15 +1,18 @@
-"""Telling a process that is slow from one that waits: downloading, compiling and writing all show here."""
+"""Telling a slow worker from a stalled one. A download, a compilation or a long write all count as activity."""
 
 import time
 from contextlib import suppress
 
 import psutil
 
-_BUSY_SHARE, _BUSY_BYTES = 0.25, 1 << 20  # well above what an idle worker's heartbeats take
+_BUSY_CPU_SHARE, _BUSY_BYTES = 0.25, 1 << 20  # Both are well above what an idle worker's heartbeats take.
 
 
 class BoundedWaits:
-    """Counts this process's waits that have a deadline of their own, as for a tool. They are no stall, however long."""
+    """Counts the waits under way in this process that have their own deadline, such as for a tool or a reward.
+
+    Put `with bounded_waits:` around such a wait. While the count is above 0, the worker is not taken for stalled.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -25,20 +28,22 @@ bounded_waits = BoundedWaits()
 
 
 class Activity:
-    """Of this process and its descendants."""
+    """Watches the CPU time and the I/O of this process and its descendants."""
 
     def __init__(self) -> None:
-        self._looked, self._seen = time.monotonic(), dict[int, tuple[float, int]]()
+        self._checked_at, self._usage = time.monotonic(), dict[int, tuple[float, int]]()
 
     def since_last_look(self) -> bool:
-        before, self._seen, now = self._seen, _usage(), time.monotonic()
-        elapsed, self._looked = now - self._looked, now
-        seconds = sum(own - before.get(pid, (0, 0))[0] for pid, (own, _) in self._seen.items())
-        moved = sum(own - before.get(pid, (0, 0))[1] for pid, (_, own) in self._seen.items())
-        return seconds > _BUSY_SHARE * elapsed or moved > _BUSY_BYTES
+        """Return whether they have been busy computing, reading or writing since the previous call."""
+        before, self._usage, now = self._usage, _usage_by_pid(), time.monotonic()
+        elapsed, self._checked_at = now - self._checked_at, now
+        cpu_seconds = sum(seconds - before.get(pid, (0, 0))[0] for pid, (seconds, _) in self._usage.items())
+        io_bytes = sum(count - before.get(pid, (0, 0))[1] for pid, (_, count) in self._usage.items())
+        return cpu_seconds > _BUSY_CPU_SHARE * elapsed or io_bytes > _BUSY_BYTES
 
 
-def _usage() -> dict[int, tuple[float, int]]:
+def _usage_by_pid() -> dict[int, tuple[float, int]]:
+    """Return each process's CPU seconds so far, and the bytes that it has read and written."""
     usage = {}
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.Error):

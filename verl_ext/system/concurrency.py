@@ -1,4 +1,4 @@
-"""Running coroutines together, and from code that may or may not be inside an event loop."""
+"""Small asyncio helpers: running coroutines concurrently, and running one from synchronous code."""
 
 import asyncio
 from collections.abc import Awaitable, Coroutine, Iterable
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """A task group that returns the results in order, or raises the first failure by itself."""
+    """Like `asyncio.gather`, but the first failure cancels the rest. It is raised bare, not in an exception group."""
 
     async def awaited(one: Awaitable[T]) -> T:
         return await one
@@ -23,7 +23,10 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
-    """Return or raise what ends first. The rest is cancelled but not awaited: it may wait for a dead worker."""
+    """Return the result, or raise the error, of the coroutine that ends first.
+
+    The others are cancelled but not awaited, because they may be waiting for a dead worker.
+    """
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -34,7 +37,7 @@ async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """As `asyncio.run`, but also where a notebook's own loop occupies this thread."""
+    """Like `asyncio.run`, but it also works if this thread already runs a loop, as in a notebook."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""The processor and the libraries of this process. With others, the same computation may round differently."""
+"""Describing the hardware and library versions of this process, since a change in them can change rounding."""
 
 import hashlib
 import os
@@ -17,6 +17,7 @@ _INSTRUCTION_LIMITS = "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU
 
 
 def machine_conditions(device: str) -> dict[str, str]:
+    """Return a description of the processor, any GPUs, our code and each library, for a resume to compare."""
     conditions = {"processor": _processor(), "verl-ext": _source_digest()}
     for library in LIBRARIES:
         with suppress(PackageNotFoundError):
@@ -25,7 +26,7 @@ def machine_conditions(device: str) -> dict[str, str]:
 
 
 def _processor() -> str:
-    """Virtual machines give many processors one name, so the instructions count too."""
+    """Name the processor and its vector instructions, because virtual machines give many processors one name."""
     fields: dict[str, str] = {}
     with suppress(OSError):
         first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
@@ -38,7 +39,7 @@ def _processor() -> str:
 
 @cache
 def _source_digest() -> str:
-    """A checkout changes without its version number."""
+    """Hash our source files, because a checkout can change while its version number stays the same."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return f"code {_short_digest(b''.join(file.read_bytes() for file in files))}"
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or the entries of a folder, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -14,18 +15,19 @@ def sync(path: Path) -> None:
 
 
 def append_durably(path: Path, content: bytes) -> None:
+    """Append all of the content, or none of it."""
     size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("ab") as file:
             file.write(content)
         sync(path)
     except OSError:
-        os.truncate(path, size)  # a full disk may have taken a part
+        os.truncate(path, size)  # A full disk may have accepted a part of it.
         raise
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Whoever reads the file, also after a crash, finds the old text or the new."""
+    """Replace the file so that a reader, even after a crash, finds either the old text or the new."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
     try:
         draft.write_text(text, encoding="utf-8")

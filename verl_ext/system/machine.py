@@ -1,4 +1,4 @@
-"""What this machine has. Nothing here initialises CUDA."""
+"""Counting the cores and GPUs of this machine, without initialising CUDA."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ import psutil
 
 
 def core_count() -> int:
+    """Return the number of physical cores that this process may use, within its affinity and its cgroup's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -19,18 +20,22 @@ def core_count() -> int:
 
 
 def local_threads() -> int:
-    """On the user's own machine, OMP_NUM_THREADS is their wish. On a cluster's nodes it is Ray's guess."""
-    wish = os.environ.get("OMP_NUM_THREADS", "")
-    return max(int(wish), 1) if wish.isdecimal() else core_count()
+    """Return how many threads to compute on: OMP_NUM_THREADS if it is set, else one for each core.
+
+    Use this only on the user's own machine. On a cluster's nodes, it is Ray that sets the variable.
+    """
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(requested), 1) if requested.isdecimal() else core_count()
 
 
 def gpu_count() -> int:
+    """Return the number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     present, visible = len(ask_gpus("name")), os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, sum(name not in ("", "-1") for name in visible.split(",")))
 
 
 def ask_gpus(fields: str) -> list[str]:
-    """A line of nvidia-smi's for each GPU. Asking torch would take a share of one for this process."""
+    """Return nvidia-smi's line with these fields for each GPU. Asking torch would take GPU memory for this process."""
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()

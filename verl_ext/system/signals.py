@@ -10,35 +10,38 @@ from types import FrameType
 
 from verl_ext.core.errors import Interrupted
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_ECHO_S = 1.0
-"""A repeat within this time is the same signal, passed on by a wrapper such as `timeout` or `uv run`."""
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_DUPLICATE_WITHIN_S = 1.0
+"""A signal that repeats within this time counts once. Wrappers such as `timeout` and `uv run` pass on a copy."""
 
 
 class _Stop(KeyboardInterrupt):
-    """Libraries let it through, where they would wrap or swallow an error.
+    """What a stop signal raises. It is a `KeyboardInterrupt`, because libraries do not wrap or swallow those.
 
-    If its base class passes through an `exec`, as in an import, Python ends by SIGINT even after it was handled.
+    It is a subclass because a plain one that passes through an `exec`, as in an import, makes Python end by SIGINT
+    even after it was handled.
     """
 
 
 class Signals:
-    """What this process has received. Without a `listener`, a signal raises in the main thread as Ctrl-C does."""
+    """The driver's handler for stop signals. It tells its `listener`, or raises in the main thread as Ctrl-C does."""
 
     def __init__(self) -> None:
         self.first: int | None = None
+        """The number of the first signal that arrived."""
         self.listener: Callable[[int, bool], object] | None = None
-        """Gets the signal, and whether it was sent again to insist."""
+        """Called with the signal, and with whether it is a repeat, by which the user asks to stop at once."""
         self._first_seen: dict[int, float] = {}
-        self._insisted = False
+        self._told_of_repeat = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        insists = time.monotonic() - self._first_seen.setdefault(number, time.monotonic()) >= _ECHO_S
+        is_repeat = time.monotonic() - self._first_seen.setdefault(number, time.monotonic()) >= _DUPLICATE_WITHIN_S
         is_first, self.first = self.first is None, self.first or number
-        if self.listener and not self._insisted:  # after that, its event loop is stuck in someone's code
-            self._insisted = insists
-            self.listener(number, insists)
-        elif is_first or insists:
+        # If the listener was told of a repeat and the run still goes on, its event loop is stuck, so raise instead.
+        if self.listener and not self._told_of_repeat:
+            self._told_of_repeat = is_repeat
+            self.listener(number, is_repeat)
+        elif is_first or is_repeat:
             raise _Stop
 
 
@@ -51,8 +54,8 @@ def stopping_on_signals() -> Iterator[Signals]:
     outer = signal.getsignal(signal.SIGTERM)
     signals = outer if isinstance(outer, Signals) else Signals()
     # `nohup` ignores SIGHUP, and a program that calls us may have its own use for the others.
-    free = [number for number in STOPPING if signal.getsignal(number) == signal.SIG_DFL]
-    before = {number: signal.signal(number, signals) for number in {signal.SIGINT, signal.SIGTERM, *free}}
+    unclaimed = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    before = {number: signal.signal(number, signals) for number in {signal.SIGINT, signal.SIGTERM, *unclaimed}}
     try:
         yield signals
     except BaseException as error:
@@ -65,17 +68,21 @@ def stopping_on_signals() -> Iterator[Signals]:
 
 
 def _stems_from_interrupt(error: BaseException | None) -> bool:
-    """An interrupt inside a C extension or a class definition comes out as some other error."""
+    """Search the error's context, since an interrupt in a C extension or a class body comes out as another error."""
     return error is not None and (isinstance(error, KeyboardInterrupt) or _stems_from_interrupt(error.__context__))
 
 
 def block_signals() -> set[int | signal.Signals]:
-    """Block them in this thread. Its threads and processes inherit that, whatever handlers they then install."""
-    return signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    """Block the stop signals in this thread, and return the former mask.
+
+    Threads and processes that it starts inherit the block, whatever handlers they then install.
+    """
+    return signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
+    """Block the stop signals for the length of the block, so that a process started in it never gets them."""
     before = block_signals()
     try:
         yield
@@ -84,12 +91,15 @@ def signals_blocked() -> Iterator[None]:
 
 
 def disregard_signals() -> None:
-    """For a process that runs users' code. Unlike a block, this leaves the processes that it starts stoppable."""
+    """Give the stop signals a handler that does nothing, in a process that runs users' code.
+
+    Unlike a block or `SIG_IGN`, this is not inherited, so that code can still stop the processes that it starts.
+    """
 
     def handle_all(handler: Callable[..., None] | signal.Handlers) -> None:
-        for number in STOPPING:
+        for number in STOP_SIGNALS:
             signal.signal(number, handler)
 
     handle_all(lambda *_: None)
     os.register_at_fork(after_in_child=lambda: handle_all(signal.SIG_DFL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

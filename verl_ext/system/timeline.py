@@ -1,4 +1,4 @@
-"""Timed spans of this process, for the timing metrics and for `trainer.profile_steps`."""
+"""Timing blocks of code, for the timing metrics and for the traces of `trainer.profile_steps`."""
 
 import itertools
 import os
@@ -13,6 +13,7 @@ _ids = itertools.count()
 
 
 def keep_spans(wanted: bool) -> None:
+    """Turn the recording of spans for `trace_events` on or off, and forget those recorded so far."""
     global _spans
     _spans = deque(maxlen=100_000 if wanted else 0)
 

@@ -1,4 +1,4 @@
-"""Environment variables, for the length of a block."""
+"""Setting environment variables for the length of a `with` block."""
 
 import os
 import tempfile
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-# TransferQueue's failures reach us as exceptions, and it warns on every call if it has more threads than cores.
+# These silence the libraries' logs and telemetry. TransferQueue's failures still reach us as exceptions, and it gets
+# one thread because it warns on every call if it has more threads than there are cores.
 QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
@@ -14,13 +15,14 @@ QUIET_LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",
     "TQ_LOGGING_LEVEL": "CRITICAL",
     "TQ_NUM_THREADS": "1",
-    "USE_HUB_KERNELS": "NO",  # or transformers would download and run code that no checkpoint records
+    "USE_HUB_KERNELS": "NO",  # Otherwise transformers would download and run code that no checkpoint records
 }
-_LONGEST_TEMPORARY_FOLDER = 32  # bytes; Ray adds up to 69
+_LONGEST_TEMPORARY_FOLDER = 32  # In bytes. Ray appends up to 69 more for a socket's path.
 
 
 @contextmanager
 def variables_set(variables: dict[str, str]) -> Iterator[None]:
+    """Set the variables, and restore their former values after the block."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -33,15 +35,16 @@ def variables_set(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def short_temporary_folder() -> Iterator[None]:
-    """Ray and vLLM put sockets in the temporary folder, and a socket's path has 107 bytes at most.
+    """Point TMPDIR and RAY_TMPDIR to a short symbolic link, if the folder that they name has a long path.
 
-    A long folder is reached through a short link, so their files stay where the user wants them.
+    Ray and vLLM put sockets there, and a socket's path may have 107 bytes at most. With a link, their files still go
+    where the user wants them.
     """
     with ExitStack() as stack:
         for name in ("TMPDIR", "RAY_TMPDIR"):
             if len(os.fsencode(folder := os.environ.get(name, ""))) > _LONGEST_TEMPORARY_FOLDER:
-                place = next(place for place in ("/tmp", "/var/tmp", "/dev/shm") if os.access(place, os.W_OK))
-                link = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place))) / "t"
+                parent = next(parent for parent in ("/tmp", "/var/tmp", "/dev/shm") if os.access(parent, os.W_OK))
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent))) / "t"
                 Path(folder).mkdir(parents=True, exist_ok=True)
                 link.symlink_to(Path(folder).absolute())
                 stack.enter_context(variables_set({name: str(link)}))

@@ -1,1 +1,1 @@
-"""Running users' tools, environments and episode functions where they can be killed: a process for each episode."""
+"""Running users' tools, environments and episode functions in a process for each episode, so that it can be killed."""

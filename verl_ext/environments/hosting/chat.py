@@ -1,4 +1,4 @@
-"""What an episode function is given."""
+"""The `task` and `chat` objects that a user's episode function is called with."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,11 +19,11 @@ class AgentTask:
     row: dict[str, Any]
     ground_truth: Any
     seed: int
-    """For setting the problem up, below 2**32. Its siblings have the same, so that their rewards can be compared."""
+    """A seed below 2**32 for setting the problem up. Siblings share it, so that their rewards can be compared."""
     messages: list[Message] = field(default_factory=list)
     """The prompt."""
     episode_seed: int = 0
-    """This episode's own, below 2**32."""
+    """A seed below 2**32 that differs between siblings."""
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,22 @@ class Reply:
 
 @dataclass(frozen=True)
 class Question:
+    """A request to sample the assistant's next turn after `messages`."""
+
     messages: list[Message]
     tools: list[Any] | None = None
-    """None for the task's."""
+    """The tool schemas to show the model. None stands for those of the task."""
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Answer:
+class TurnResult:
+    """What the rollout worker sends back for a turn that `chat.generate` asked for."""
+
     reply: Reply = field(default_factory=Reply)
     messages: list[Message] | None = None
-    """The conversation with the reply, if there is one."""
+    """The conversation with the reply appended, or None if a limit left no room for one."""
 
 
 class Chat:
@@ -76,16 +80,20 @@ class Chat:
     """
 
     def __init__(
-        self, messages: list[Message], ask: Callable[[Question], Awaitable[Answer | str]], base_url: str, api_key: str
+        self,
+        messages: list[Message],
+        ask: Callable[[Question], Awaitable[TurnResult | str]],
+        base_url: str,
+        api_key: str,
     ) -> None:
         self.messages = messages
-        """It may be edited. Changing what the model has already seen starts a new segment."""
+        """The conversation, which may be edited. Changing what the model has already seen starts a new segment."""
         self.base_url, self.api_key = base_url, api_key
-        """For any OpenAI client."""
-        self._ask, self._turn = ask, asyncio.Lock()
+        """With these, any OpenAI client can call the policy."""
+        self._ask, self._lock = ask, asyncio.Lock()
 
     def add(self, role: str, content: str, **fields: Any) -> None:
-        """The model sees it, and is not trained on it."""
+        """Append a message. The model sees it, and is not trained on it."""
         if not isinstance(content, str):
             raise TypeError(f"A message's content is text, not {type(content).__name__}.")
         self.messages.append({"role": role, "content": content, **fields})
@@ -94,7 +102,7 @@ class Chat:
         self, max_tokens: int | None = None, stop: str | Sequence[str] = (), tools: list[Any] | None = None
     ) -> Reply:
         """Sample the assistant's next turn, and add it to `messages`. `tools` are schemas for the chat template."""
-        async with self._turn:
+        async with self._lock:
             stops = (stop,) if isinstance(stop, str) else tuple(stop)
             answer = await self._ask(Question(list(self.messages), tools, max_tokens, stops))
             if isinstance(answer, str):

@@ -1,4 +1,4 @@
-"""The user's side of an episode. It runs in a copy of the process that loaded the user's code, or on a thread."""
+"""Calling the user's code for one episode. This runs in a fork of the process that loaded it, or on a thread."""
 
 import inspect
 import json
@@ -20,8 +20,8 @@ from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
 from verl_ext.environments.hosting.chat import Chat
-from verl_ext.environments.hosting.loading import Code, ForkableCode
-from verl_ext.environments.hosting.requests import Conclude, Conclusion, Play, Reset, Result, Use
+from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
+from verl_ext.environments.hosting.requests import CallTool, Conclude, Conclusion, Reset, RunFunction, ToolResult
 from verl_ext.processes.connection import Connection
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tools import RELEASING, Toolbox, accepted, releases
@@ -47,6 +47,8 @@ def load_in_fork(seed: int, setup_seed: int, preloaded: ForkableCode) -> "tuple[
 
 @dataclass(frozen=True)
 class _Raised:
+    """Stands in for the result of a user's function that raised."""
+
     error: BaseException
 
     def failure(self, who: str) -> Failure:
@@ -55,8 +57,11 @@ class _Raised:
         return Failure(message, may_pass, by_chance=may_pass, outage=is_outage(error), retry_after_s=retry_after(error))
 
 
-def _started(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
-    """Call it now. What is returned gives its result, after awaiting it if it is async, or a `_Raised`."""
+def _call_seeded(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
+    """Call the function now, with the global generators seeded. Return an awaitable of its result, or of a `_Raised`.
+
+    A plain function thus runs outside the event loop, and an async one on it.
+    """
     generators = Generators(seed)
     try:
         with generators:
@@ -76,35 +81,39 @@ def _started(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
 class EpisodeHandler:
     """Runs the user's tools, environment or episode function for one episode, as the rollout worker asks."""
 
-    def __init__(self, code: Code, seed: int, setup_seed: int) -> None:
+    def __init__(self, code: AgentCode, seed: int, setup_seed: int) -> None:
         self._code, self._seed, self._setup_seed = code, seed, setup_seed
         self._environment: Any = None
         self._extra_fields: dict[str, Any] = {}
 
-    def begin(self, request: Reset | Use | Conclude | Play, owner: Connection) -> Awaitable[Any]:
+    def begin(self, request: Reset | CallTool | Conclude | RunFunction, owner: Connection) -> Awaitable[Any]:
         return _with_secrets(self._begin(request, owner))
 
     def close(self) -> Awaitable[None]:
         """Release the environment."""
         methods = {name: getattr(self._environment, name, None) for name in RELEASING}
         releasing = (method for name, method in methods.items() if method and releases(name, method))
-        return _warn_if_raised(_started(next(releasing, lambda: None), derive_seed(self._seed, "release")))
+        return _warn_if_raised(_call_seeded(next(releasing, lambda: None), derive_seed(self._seed, "release")))
 
-    def _begin(self, request: Reset | Use | Conclude | Play, owner: Connection) -> Awaitable[Any]:
+    def _begin(self, request: Reset | CallTool | Conclude | RunFunction, owner: Connection) -> Awaitable[Any]:
         match request:
             case Reset():
-                return _finished(_started(partial(self._reset, request.row), self._setup_seed), _opening, "reset()")
-            case Use():
-                work = _started(partial(self._use, request), request.seed)
-                return _finished(work, _result, f"The tool '{request.name}'", partial(_error_result, request.name))
+                return _as_reply(
+                    _call_seeded(partial(self._reset, request.row), self._setup_seed), _prompt_addition, "reset()"
+                )
+            case CallTool():
+                work = _call_seeded(partial(self._call_tool, request), request.seed)
+                return _as_reply(work, _tool_result, f"The tool '{request.name}'", partial(_error_result, request.name))
             case Conclude():
-                work = _started(getattr(self._environment, "get_reward", lambda: None), derive_seed(self._seed, "end"))
-                return _finished(work, self._conclusion, "get_reward()")
-            case Play():
+                work = _call_seeded(
+                    getattr(self._environment, "get_reward", lambda: None), derive_seed(self._seed, "end")
+                )
+                return _as_reply(work, self._conclusion, "get_reward()")
+            case RunFunction():
                 chat = Chat(list(request.task.messages), owner.request, request.base_url, request.api_key)
                 assert self._code.function
-                work = _started(partial(self._code.function, request.task, chat), self._setup_seed)
-                return _finished(work, partial(self._conclusion, chat=chat), "The episode function")
+                work = _call_seeded(partial(self._code.function, request.task, chat), self._setup_seed)
+                return _as_reply(work, partial(self._conclusion, chat=chat), "The episode function")
 
     def _reset(self, row: dict[str, Any]) -> Any:
         assert self._code.environment
@@ -114,23 +123,23 @@ class EpisodeHandler:
         seed = {"seed": self._setup_seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}
         return reset(**seed | accepted(reset, row))
 
-    def _use(self, use: Use) -> Any:
-        tool = self._code.tools.get(use.name)
+    def _call_tool(self, call: CallTool) -> Any:
+        tool = self._code.tools.get(call.name)
         if tool and tool.instance:
-            return self._use_instance(tool.instance, use)
-        function: Any = tool.function if tool else getattr(self._environment, use.name)
+            return self._call_verl_tool(tool.instance, call)
+        function: Any = tool.function if tool else getattr(self._environment, call.name)
         try:
-            inspect.signature(function).bind(**use.arguments)
+            inspect.signature(function).bind(**call.arguments)
         except TypeError as error:
-            return Result(f"Error: wrong arguments for '{use.name}': {error}", mistake="wrong_arguments")
-        return function(**use.arguments)
+            return ToolResult(f"Error: wrong arguments for '{call.name}': {error}", mistake="wrong_arguments")
+        return function(**call.arguments)
 
-    async def _use_instance(self, tool: Any, use: Use) -> Any:
-        own = (use.tools_kwargs.get(use.name) or {}).get("create_kwargs") or {}
-        data = AgentData(use.messages, f"{self._seed:032x}", use.tools_kwargs, self._extra_fields)
-        instance_id, _ = await Generators(self._setup_seed).awaiting(tool.create(create_kwargs=own))
+    async def _call_verl_tool(self, tool: Any, call: CallTool) -> Any:
+        create_kwargs = (call.tools_kwargs.get(call.name) or {}).get("create_kwargs") or {}
+        data = AgentData(call.messages, f"{self._seed:032x}", call.tools_kwargs, self._extra_fields)
+        instance_id, _ = await Generators(self._setup_seed).awaiting(tool.create(create_kwargs=create_kwargs))
         try:
-            return await tool.execute(instance_id, use.arguments, agent_data=data)
+            return await tool.execute(instance_id, call.arguments, agent_data=data)
         finally:
             await tool.release(instance_id)
 
@@ -138,7 +147,9 @@ class EpisodeHandler:
         facts = plain(self._extra_fields)
         if self._environment is not None:
             state = getattr(self._environment, "__dict__", {})
-            facts["environment"] = {name: plain(own) for name, own in state.items() if name[0] != "_" and _is_json(own)}
+            facts["environment"] = {
+                name: plain(value) for name, value in state.items() if name[0] != "_" and _is_json(value)
+            }
         extras = None if score is None else as_extras(score)
         if extras and not isinstance(score, Mapping):
             extras["acc"] = extras["score"]  # as for a reward that returns a bare number
@@ -159,28 +170,34 @@ async def _warn_if_raised(releasing: Awaitable[Any]) -> None:
         logger.warning("Releasing the environment failed:\n%s", describe(output.error))
 
 
-async def _finished(
-    work: Awaitable[Any], read: Callable[[Any], Any], who: str, tell: Callable[[BaseException], Result] | None = None
+async def _as_reply(
+    work: Awaitable[Any],
+    convert: Callable[[Any], Any],
+    who: str,
+    for_model: Callable[[BaseException], ToolResult] | None = None,
 ) -> Any:
-    """`tell` turns an error that no retry would cure into something for the model to read."""
+    """Await a user's function, and turn its output into a reply with `convert`, or its error into a `Failure`.
+
+    If `for_model` is given, it turns an error that no retry would cure into a result for the model to read.
+    """
     if isinstance(output := await work, _Raised):
-        if isinstance(output.error, BdbQuit):  # whoever leaves the debugger wants the run to end
+        if isinstance(output.error, BdbQuit):  # Someone who quits the debugger wants the run to end.
             return UserError("The debugger was quit.")
-        return tell(output.error) if tell and not is_transient(output.error) else output.failure(who)
+        return for_model(output.error) if for_model and not is_transient(output.error) else output.failure(who)
     try:
-        return read(output)
+        return convert(output)
     except Exception as error:
         return Failure(f"{who} failed: {error}", may_pass=False, by_chance=False)
 
 
-def _opening(text: Any) -> str | None:
+def _prompt_addition(text: Any) -> str | None:
     if not isinstance(text, str | None):
         raise ValueError(f"It returned {text!r:.200}. Return text for the prompt, or None.")
     return text and encodable(text)
 
 
-def _result(output: Any) -> Result:
-    if isinstance(output, Result):
+def _tool_result(output: Any) -> ToolResult:
+    if isinstance(output, ToolResult):
         return output
     response: Any
     response, reward, metrics = (*output, None, None)[:3] if _has_reward(output) else (output, None, None)
@@ -189,11 +206,11 @@ def _result(output: Any) -> Result:
             raise ValueError("It returned an image or a video. Only text is supported.")
         response = response.text or ""
     text = json.dumps(plain(response), ensure_ascii=False) if isinstance(response, Mapping) else str(response)
-    return Result(encodable(text), as_extras(reward or 0)["score"], plain(metrics or {}))
+    return ToolResult(encodable(text), as_extras(reward or 0)["score"], plain(metrics or {}))
 
 
 def _has_reward(output: Any) -> bool:
-    """Whether it is verl's (response, reward, metrics), or the beginning of that."""
+    """Return whether a tool's output is verl's tuple (response, reward, metrics), or the beginning of one."""
     if not isinstance(output, tuple) or not 1 <= len(output) <= 3:
         return False
     response, reward, metrics = (*output, None, None)[:3]
@@ -201,9 +218,9 @@ def _has_reward(output: Any) -> bool:
     return is_response and isinstance(reward, Real | None) and isinstance(metrics, Mapping | None)
 
 
-def _error_result(name: str, error: BaseException) -> Result:
+def _error_result(name: str, error: BaseException) -> ToolResult:
     text = str(error)
-    return Result(encodable(f"Error executing tool '{name}': {text or type(error).__name__}"), mistake="tool_error")
+    return ToolResult(encodable(f"Error executing tool '{name}': {text or type(error).__name__}"), mistake="tool_error")
 
 
 def _is_json(value: Any) -> bool:

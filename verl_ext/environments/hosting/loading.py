@@ -1,7 +1,7 @@
-"""Loading the user's code so that each episode's fork can use it as a process that had imported it could.
+"""Loading the user's code once, so that it works in each episode's fork as if it had been imported there.
 
-A fork gets a position of its own in every open file, and appends to logs. Threads, sockets and pipes cannot be
-copied, so code that keeps one from its import is imported again in each fork.
+Open files survive a fork (see `processes/open_files.py`), but threads, sockets and pipes do not. So code that keeps
+one of those from its import is imported again in each fork.
 """
 
 import builtins
@@ -31,11 +31,11 @@ from verl_ext.user_code.tools import Tool, Toolbox
 
 logger = logging.getLogger(__name__)
 _SQLITE_WAIT_MS = 24 * 3600 * 1000
-"""Episodes take turns at writing to a database. The deadline of the call bounds that wait."""
+"""How long an episode waits for another's write to a database. In practice the call's deadline ends it first."""
 
 
 @dataclass(frozen=True)
-class Code:
+class AgentCode:
     """The user's tools, environment and episode function, ready to be called."""
 
     tools: dict[str, Tool]
@@ -43,7 +43,7 @@ class Code:
     function: Callable[..., Any] | None
 
     @classmethod
-    def load(cls, toolbox: Toolbox, function: UserCode | None) -> "Code":
+    def load(cls, toolbox: Toolbox, function: UserCode | None) -> "AgentCode":
         with Generators(0):  # for what a user's file draws while it loads
             tools = {tool.name: tool for tool in toolbox.load()}
             environment = toolbox.environment.load() if toolbox.environment else None
@@ -56,16 +56,18 @@ class Code:
 
 
 class ForkableCode:
-    """It is made in the process that forks. Each fork then calls `in_fork`."""
+    """The user's code, loaded in the fork server. Each fork gets a usable copy from `in_fork`."""
 
     def __init__(self, toolbox: Toolbox, function: UserCode | None) -> None:
-        self._packed, self._modules, before = pickle.dumps((toolbox, function)), set(sys.modules), open_descriptors()
+        self._pickled, self._modules, before = pickle.dumps((toolbox, function)), set(sys.modules), open_descriptors()
         files = [function, *toolbox.codes]
         self._packages = {file.path.removeprefix(PACKAGE) for file in files if isinstance(file, UserFile)}
         self._logs: set[str] = set()
         self._imports_again = False
-        if self._load():  # a library may have left it, as one that downloads does; a second import tells
-            with suppress(UserError):  # it cannot be imported twice, as when it listens on a fixed port
+        # A leftover thread or socket may belong to a library that set itself up once, as for a download. Only one that
+        # a second import leaves as well belongs to the user's code.
+        if self._load():
+            with suppress(UserError):  # Some code cannot be imported twice, as when it listens on a fixed port.
                 self._imports_again = self._load()
         if self._imports_again:
             logger.warning(
@@ -74,40 +76,45 @@ class ForkableCode:
             )
         _refuse_what_no_fork_can_use(self._output)
         for connection in find_instances(sqlite3.Connection) if opened_since(before) else ():
-            with suppress(sqlite3.Error):  # it is closed, or another thread's
-                connection.commit()  # or each fork would finish the same transaction
+            with suppress(sqlite3.Error):  # It is closed, or belongs to another thread.
+                connection.commit()  # Otherwise each fork would finish the same transaction
                 connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT_MS}")
 
-    def in_fork(self) -> Code:
+    def in_fork(self) -> AgentCode:
         if self._imports_again:
             self._load()
         return self._code
 
     def _load(self) -> bool:
-        """Return whether it left something that a fork cannot share."""
+        """Import the code afresh. Return whether that left something, such as a thread, that a fork cannot share."""
         forget_modules(self._modules, self._packages)
         FUNCTION_TOOL_REGISTRY.clear()
         before, threads, self._output = open_descriptors(), set(threading.enumerate()), OutputFiles()
         with _appending_to(self._logs):
-            self._code = Code.load(*pickle.loads(self._packed))
+            self._code = AgentCode.load(*pickle.loads(self._pickled))
         if opened_since(before):
-            gc.collect()  # which closes what nothing refers to
+            gc.collect()  # This closes the files that nothing refers to any more.
         left = opened_since(before)
         self._logs.update(self._output.make_appending())
         return bool(set(threading.enumerate()) - threads) or not all(map(_can_be_detached, left.values()))
 
 
-def load_for_threads(toolbox: Toolbox, function: UserCode | None) -> Code:
-    """Episodes then run on threads of their own, one call at a time. SQLite would refuse any but the importing one."""
+def load_for_threads(toolbox: Toolbox, function: UserCode | None) -> AgentCode:
+    """Load the code into this process, for `agent.in_process`.
+
+    Each episode then runs on a thread of its own, one call at a time. So SQLite connections that the import opens are
+    told to accept other threads.
+    """
     connect = sqlite3.connect
-    sqlite3.connect = lambda *given, **named: connect(*given, **named | {"check_same_thread": False})
+    sqlite3.connect = lambda *args, **kwargs: connect(*args, **kwargs | {"check_same_thread": False})
     try:
-        return Code.load(toolbox, function)
+        return AgentCode.load(toolbox, function)
     finally:
         sqlite3.connect = connect
 
 
 def _can_be_detached(status: os.stat_result) -> bool:
+    """Return whether a fork can use this open file without disturbing the other forks."""
     is_plain = stat.S_ISDIR(status.st_mode) or stat.S_ISCHR(status.st_mode)
     return is_plain or (stat.S_ISREG(status.st_mode) and sys.platform == "linux")
 
@@ -127,16 +134,16 @@ def _refuse_what_no_fork_can_use(output: OutputFiles) -> None:
 
 @contextmanager
 def _appending_to(logs: set[str]) -> Iterator[None]:
-    """A second import must not empty the logs that the first one began."""
-    stock = io.open
+    """Make `open` append to these files, so that a second import does not empty the logs that the first began."""
+    original_open = io.open
 
-    @functools.wraps(stock)
-    def appending(file: Any, mode: str = "r", *more: Any, **named: Any) -> Any:
+    @functools.wraps(original_open)
+    def appending(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_log = "w" in mode and not isinstance(file, int) and os.path.realpath(file) in logs
-        return stock(file, mode.replace("w", "a") if is_log else mode, *more, **named)
+        return original_open(file, mode.replace("w", "a") if is_log else mode, *args, **kwargs)
 
-    builtins.open = io.open = appending if logs else stock
+    builtins.open = io.open = appending if logs else original_open
     try:
         yield
     finally:
-        builtins.open = io.open = stock
+        builtins.open = io.open = original_open

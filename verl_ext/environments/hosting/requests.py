@@ -1,4 +1,4 @@
-"""What a rollout worker asks of an episode's process, and what it gets back."""
+"""The requests that a rollout worker sends to an episode's process, and their replies."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,40 +8,42 @@ from verl_ext.environments.hosting.chat import AgentTask, Message
 
 @dataclass(frozen=True)
 class Reset:
-    """Make the environment. The answer is the text that it adds to the prompt, or None."""
+    """Create the environment and reset it. The reply is the text that it adds to the prompt, or None."""
 
     row: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Use:
-    """Call a tool. The answer is a `Result`."""
+class CallTool:
+    """Call a tool. The reply is a `ToolResult`."""
 
     name: str
     arguments: dict[str, Any]
     seed: int
     messages: list[Message]
-    """For verl's classes only."""
+    """The conversation so far. Only verl's tool classes get it, and `tools_kwargs`."""
     tools_kwargs: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Result:
+class ToolResult:
+    """What a tool call gave: the text that the model reads, and a reward and metrics for the reward function."""
+
     text: str
     reward: float = 0.0
     metrics: dict[str, Any] = field(default_factory=dict)
     mistake: str | None = None
-    """Its kind, if the text tells the model of one."""
+    """If the text is an error message, its kind, such as `wrong_arguments`."""
 
 
 @dataclass(frozen=True)
 class Conclude:
-    """The episode is over. The answer is a `Conclusion`."""
+    """End the episode, and ask the environment for its score. The reply is a `Conclusion`."""
 
 
 @dataclass(frozen=True)
-class Play:
-    """Run the episode function. The answer is a `Conclusion`."""
+class RunFunction:
+    """Run the episode function. The reply is a `Conclusion`."""
 
     task: AgentTask
     base_url: str
@@ -50,8 +52,11 @@ class Play:
 
 @dataclass(frozen=True)
 class Conclusion:
+    """What the user's code has to say about a finished episode."""
+
     extras: dict[str, Any] | None = None
-    """With the score, if the user's code gave one."""
+    """The score and any further values, if the user's code gave a score."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """For the reward's `extra_info`."""
+    """Entries to add to the reward's `extra_info`."""
     messages: list[Message] | None = None
+    """The final `chat.messages` of an episode function."""

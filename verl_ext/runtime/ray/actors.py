@@ -1,4 +1,4 @@
-"""Roles as Ray actors behind typed handles, with Ray's errors turned into ours."""
+"""Running a role, such as a learner, as a Ray actor behind a typed handle. Ray's errors are turned into ours."""
 
 import asyncio
 import concurrent.futures
@@ -16,32 +16,39 @@ from verl_ext.runtime.base import Worker
 
 Role = TypeVar("Role")
 _COLOURS = re.compile(r"\x1b\[\d+m")
-_unanswered: set[concurrent.futures.Future[Any]] = set()
+_pending_calls: set[concurrent.futures.Future[Any]] = set()
 
 
 async def answer(reference: Any) -> Any:
-    """Await a Ray call through this, never directly, so that `all_answered` knows of it."""
+    """Return the result of a Ray call. Await every call through this, so that `wait_for_pending_calls` sees it."""
     future = reference.future()
-    _unanswered.add(future)
-    future.add_done_callback(_unanswered.discard)
+    _pending_calls.add(future)
+    future.add_done_callback(_pending_calls.discard)
     return await asyncio.shield(asyncio.wrap_future(future))
 
 
-async def all_answered() -> None:
-    """An answer that arrives while Ray shuts down ends the whole process, even if nobody awaits it any more."""
-    await asyncio.to_thread(concurrent.futures.wait, list(_unanswered), 10)
+async def wait_for_pending_calls() -> None:
+    """Wait up to 10 s for the calls under way, even those that nobody awaits any more.
+
+    A result that arrives while Ray shuts down would crash this process.
+    """
+    await asyncio.to_thread(concurrent.futures.wait, list(_pending_calls), 10)
 
 
 def spawn(name: str, title: str, build: Callable[[], Role], options: dict[str, Any]) -> Worker[Role]:
-    """`build` runs in the actor, which Ray's logs and `ps` show under `title`."""
+    """Start an actor, in which `build` makes the role. Our messages call it `name`; Ray's logs and `ps`, `title`."""
     titled: Any = ray.remote(type(title, (_Actor,), {}))
     actor = titled.options(max_concurrency=1_000_000, **options).remote(build)
     return Worker(name, cast(Role, _Proxy(name, actor)), partial(ray.kill, actor))
 
 
 class _Actor:
+    """Holds a role in an actor's process, and passes calls on to it."""
+
     def __init__(self, build: Callable[[], Any]) -> None:
-        gc.disable()  # modules are no garbage, and searching them takes a fifth of the import and pauses every step
+        # Keep the garbage collector away from the modules. Searching them takes a fifth of the time of the imports, and
+        # would then pause every step.
+        gc.disable()
         self._role = build()
         gc.freeze()
         gc.enable()

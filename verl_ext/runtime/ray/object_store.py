@@ -11,11 +11,14 @@ from verl_ext.weights.parcels import Bucket
 
 
 class ObjectStoreParcel:
+    """One learner rank's shards of a weight version, put in the object store bucket by bucket."""
+
     def __init__(self, buckets: Iterable[Bucket]) -> None:
-        self._references = [ray.put({name: _to_array(own) for name, own in bucket.items()}) for bucket in buckets]
+        self._references = [ray.put({name: _to_array(tensor) for name, tensor in bucket.items()}) for bucket in buckets]
 
     def buckets(self) -> Iterator[Bucket]:
-        """Each is fetched while the one before is used. `ray.get` would wrongly warn of blocking the event loop."""
+        """Yield the buckets in order. Each is fetched while the one before it is in use."""
+        # Futures, because `ray.get` would wrongly warn that it blocks the event loop.
         fetches = (reference.future() for reference in self._references)
         coming = next(fetches, None)
         while fetch := coming:

@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Node:
+    """A node of the cluster, with the GPUs and cores that the run has on it."""
+
     id: str
     address: str
     gpus: list[str]
@@ -37,7 +39,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Place:
-    """What one worker gets of a node."""
+    """The part of a node that one worker gets. `gpu_index` says which of the visible GPUs a learner uses."""
 
     node: Node
     threads: int
@@ -50,17 +52,25 @@ def _this_node(gpus: list[str], cores: int) -> Node:
 
 
 class NodeAgent:
+    """An actor that holds a node's GPUs for the run, and reports on the node."""
+
     def describe(self) -> Node:
         return _this_node(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), core_count())
 
-    def sees(self, path: Path, patience_s: float) -> bool:
-        deadline = time.monotonic() + patience_s  # a network file system may lag
+    def sees(self, path: Path, timeout_s: float) -> bool:
+        """Return whether the path exists on this node. It waits, because a network file system may lag."""
+        deadline = time.monotonic() + timeout_s
         while not path.exists() and time.monotonic() < deadline:
             time.sleep(0.5)
         return path.exists()
 
 
 class Placement:
+    """Reserves the run's nodes, and decides where each learner, rollout worker and reward model runs.
+
+    `nodes` lists those of the learners first, then any of the rollout pool, then any of the reward model's pool.
+    """
+
     def __init__(self, settings: ClusterSettings, python: str | None = None) -> None:
         self._settings, self._python = settings, python
         self.nodes: list[Node] = []
@@ -68,16 +78,17 @@ class Placement:
         self._group: Any = None
 
     async def reserve(self) -> None:
+        """Wait until the cluster has granted the nodes and GPUs, and check that each node sees the run folder."""
         needed = self._settings.gpus_by_node
         if needed == [0] and not self._settings.joins:
             self.nodes = [_this_node([], local_threads())]
             return
         bundles: list[dict[str, float]] = [{"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1} for gpus in needed]
         self._group = placement_group(bundles, "PACK" if any(needed) else "STRICT_SPREAD")
-        ready, patience = asyncio.ensure_future(answer(self._group.ready())), self._settings.timeout_s
-        if not (await asyncio.wait([ready], timeout=min(patience, 10)))[0]:
-            logger.info("Waiting up to %g s for the cluster. %s", patience, _needed_and_available(needed))
-            if not (await asyncio.wait([ready], timeout=max(patience - 10, 0)))[0]:
+        ready, timeout_s = asyncio.ensure_future(answer(self._group.ready())), self._settings.timeout_s
+        if not (await asyncio.wait([ready], timeout=min(timeout_s, 10)))[0]:
+            logger.info("Waiting up to %g s for the cluster. %s", timeout_s, _needed_and_available(needed))
+            if not (await asyncio.wait([ready], timeout=max(timeout_s - 10, 0)))[0]:
                 ready.cancel()
                 raise UserError(
                     f"The cluster cannot hold the run. {_needed_and_available(needed)} Lower trainer.nnodes or "
@@ -89,7 +100,7 @@ class Placement:
                 ray.remote(NodeAgent).options(num_cpus=1, num_gpus=gpus, scheduling_strategy=strategy).remote()
             )
         self.nodes = await asyncio.gather(*(answer(agent.describe.remote()) for agent in self.agents))
-        await self._check_shared()
+        await self._check_run_folder_is_shared()
         roles = {"Learners": self.learner_places(), "Rollout workers": self.rollout_places()}
         for role, places in (
             roles | {"Reward models": self.reward_places()} if self._settings.reward_nodes else roles
@@ -98,28 +109,38 @@ class Placement:
             logger.info("%s run on node %s.", role, ", ".join(names))
 
     def learner_places(self) -> list[Place]:
+        """Return a place for each rank. Neighbouring ranks share a node."""
         nodes = self.nodes[: self._settings.learner_nodes]
-        each = -(-self._settings.learners // len(nodes))
-        homes = [nodes[rank // each] for rank in range(self._settings.learners)]
-        return [Place(node, max(node.cores // each, 1), node.gpus, rank % each) for rank, node in enumerate(homes)]
+        per_node = -(-self._settings.learners // len(nodes))
+        rank_nodes = [nodes[rank // per_node] for rank in range(self._settings.learners)]
+        return [
+            Place(node, max(node.cores // per_node, 1), node.gpus, rank % per_node)
+            for rank, node in enumerate(rank_nodes)
+        ]
 
     def rollout_places(self) -> list[Place]:
+        """Return a place for each replica, going round the rollout pool's nodes, or else those of the learners."""
         nodes = self.nodes[: len(self.nodes) - self._settings.reward_nodes]
         nodes = nodes[self._settings.learner_nodes :] or nodes
-        width, places = self._settings.gpus_per_replica, []
+        replica_gpus, places = self._settings.gpus_per_replica, []
         load = Counter(replica % len(nodes) for replica in range(self._settings.replicas))
         for replica in range(self._settings.replicas):
-            turn, index = divmod(replica, len(nodes))
+            slot, index = divmod(replica, len(nodes))
             node = nodes[index]
-            places.append(Place(node, max(node.cores // load[index], 1), node.gpus[turn * width : (turn + 1) * width]))
+            gpus = node.gpus[slot * replica_gpus : (slot + 1) * replica_gpus]
+            places.append(Place(node, max(node.cores // load[index], 1), gpus))
         return places
 
     def reward_places(self) -> list[Place]:
+        """Return a place for each GPU of the reward model's pool, or one for each node if it has no GPUs."""
         nodes = self.nodes[len(self.nodes) - self._settings.reward_nodes :]
         by_node = [(node, [[gpu] for gpu in node.gpus] or [[]]) for node in nodes]
-        return [Place(node, max(node.cores // len(each), 1), gpus) for node, each in by_node for gpus in each]
+        return [
+            Place(node, max(node.cores // len(gpu_lists), 1), gpus) for node, gpu_lists in by_node for gpus in gpu_lists
+        ]
 
     def actor_options(self, place: Place, trains: bool = False) -> dict[str, Any]:
+        """Return the options that make Ray start an actor in that place."""
         settings = self._settings
         contended = settings.overlaps or place.threads < place.node.cores
         variables = {
@@ -137,7 +158,7 @@ class Placement:
         if self._group:
             remove_placement_group(self._group)
 
-    async def _check_shared(self) -> None:
+    async def _check_run_folder_is_shared(self) -> None:
         marker = self._settings.run_dir / f".visible-{secrets.token_hex(8)}"
         with writing_to(self._settings.run_dir):
             marker.touch()
@@ -145,9 +166,9 @@ class Placement:
             seen = await asyncio.gather(*(answer(agent.sees.remote(marker, 10)) for agent in self.agents))
         finally:
             marker.unlink()
-        if blind := [node.address for node, sees in zip(self.nodes, seen, strict=True) if not sees]:
+        if without_folder := [node.address for node, sees in zip(self.nodes, seen, strict=True) if not sees]:
             raise UserError(
-                f"The run folder {self._settings.run_dir} cannot be seen from the node(s) {', '.join(blind)}. "
+                f"The run folder {self._settings.run_dir} cannot be seen from the node(s) {', '.join(without_folder)}. "
                 "Set trainer.default_local_dir to a folder on a file system that every node shares."
             )
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from verl_ext.config.settings import ClusterSettings
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.runtime.base import Watched, Worker
-from verl_ext.runtime.ray.actors import all_answered, spawn
+from verl_ext.runtime.ray.actors import spawn, wait_for_pending_calls
 from verl_ext.runtime.ray.object_store import ObjectStoreParcel
 from verl_ext.runtime.ray.placement import Place, Placement
 from verl_ext.runtime.ray.queue import QueueProcess
@@ -22,8 +22,10 @@ if TYPE_CHECKING:
 
 
 class RayRuntime:
+    """The `Runtime` that starts each worker as a Ray actor, and keeps episodes in TransferQueue."""
+
     def __init__(self, settings: ClusterSettings, python: str | None = None) -> None:
-        """`python` is the command that starts an actor's process, if not the plain one."""
+        """`python` is the command that starts an actor's process, or None for Ray's default."""
         self._settings, self._placement = settings, Placement(settings, python)
         self.replica_count, self.host = settings.replicas, ""
         self.learners: list[Worker[LearnerWorker]] = []
@@ -60,14 +62,14 @@ class RayRuntime:
 
     async def store_opener(self) -> Callable[[], EpisodeStore]:
         addresses = await together(process.call.addresses() for process in self._queue)
-        controller, *units = (address for own in addresses for address in own)
+        controller, *units = (address for of_process in addresses for address in of_process)
         return partial(QueueStore, QueueAddress(controller, {unit.id: unit for unit in units}, queue_keys()))
 
     async def close(self, store: EpisodeStore | None) -> None:
         for worker in [*self.learners, *self.services]:
             worker.kill()
         self._placement.release()
-        await all_answered()
+        await wait_for_pending_calls()
         if isinstance(store, QueueStore):
             store.close()
 
