@@ -66,6 +66,15 @@ def test_requests_of_any_size_go_both_ways_until_the_helper_dies():
     asyncio.run(scenario())
 
 
+def test_a_helper_that_is_closed_cleans_up_and_is_gone(tmp_path):
+    async def scenario():
+        helper = await HelperProcess.spawn(partial(load, tmp_path / "closed"), "test")
+        await helper.close(grace_s=60)
+        assert (tmp_path / "closed").exists() and not psutil.pid_exists(helper.process.pid)
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize("interrupt", [True, False])
 def test_a_busy_fork_cleans_up_if_it_is_interrupted_and_is_killed_otherwise(tmp_path, interrupt):
     async def scenario():
