@@ -25,7 +25,9 @@ class Loader:
     def __init__(self, settings: DataSettings) -> None:
         self._settings, self._thread = settings, ThreadPoolExecutor(1, "loader")
         build = partial(_TaskHandler, settings.prompts)
-        self.pool = ProcessPool(build, settings.dataloader_num_workers, settings.timeout_s, "loader", "trainer.stall_timeout_s")
+        self.pool = ProcessPool(
+            build, settings.dataloader_num_workers, settings.timeout_s, "loader", "trainer.stall_timeout_s"
+        )
         self._prefetched: defaultdict[TaskStream, dict[int, asyncio.Task[Outcome]]] = defaultdict(dict)
         self._streaks: dict[TaskStream, Streaks | None] = {}
 

@@ -34,14 +34,18 @@ class Hosts:
         self._settings = settings
         self.timeout_s = None if settings.in_process else settings.timeout_s
         # On threads, episode functions would wait for each other's hold on the global random generators.
-        self._slots = asyncio.Semaphore(1 if settings.in_process and settings.episode_function else settings.max_processes)
+        self._slots = asyncio.Semaphore(
+            1 if settings.in_process and settings.episode_function else settings.max_processes
+        )
         self._server = ForkServer(partial(host.preload, settings.toolbox, settings.episode_function), "tool")
         self._closing: set[asyncio.Task[None]] = set()
 
     async def start(self) -> Reads:
         """Load the user's code, and return the files and packages that it read as it loaded."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        needed = 4 * self._settings.max_processes + 1024  # a socket to each process, and its connections to the endpoint
+        needed = (
+            4 * self._settings.max_processes + 1024
+        )  # a socket to each process, and its connections to the endpoint
         if 0 <= soft < needed:
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
         if self._settings.in_process:
