@@ -72,7 +72,7 @@ class Trial:
         samples = []
         for index, request in enumerate(self.requests):
             answer = answers[request.id]
-            own = segment(request.prompt, answer.tokens, log_probs=answer.log_probs)
+            own = segment(request.prompt.tokens, answer.tokens, log_probs=answer.log_probs)
             samples.append(sample(request.id, int(request.id.split("/")[0]), index % 2, own))
         return samples
 
@@ -90,7 +90,10 @@ class Trial:
     @torch.no_grad()
     def gap(self, model, answers):
         return max(
-            (plain_log_probs(model, own.prompt, answers[own.id].tokens) - torch.tensor(answers[own.id].log_probs))
+            (
+                plain_log_probs(model, own.prompt.tokens, answers[own.id].tokens)
+                - torch.tensor(answers[own.id].log_probs)
+            )
             .abs()
             .max()
             .item()
@@ -100,7 +103,7 @@ class Trial:
     def plain_gradient(self, model, answers, samples):
         tokens = sum(own.length for own in samples)
         for request, own in zip(self.requests, samples, strict=True):
-            log_probs = plain_log_probs(model, request.prompt, answers[request.id].tokens)
+            log_probs = plain_log_probs(model, request.prompt.tokens, answers[request.id].tokens)
             (-(own["advantages"] * log_probs).sum() / tokens).backward()
         return {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
 

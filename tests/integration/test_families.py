@@ -74,7 +74,7 @@ def check_plain_paths(trial, base):
     if network.packed:
         network.use_tree(False)
     network.chunked = False
-    trial.requests = [replace(request, prompt=[*request.prompt, 260, 261, 5]) for request in trial.requests[1:3]]
+    trial.requests = [replace(request, prompt=[*request.prompt.tokens, 260, 261, 5]) for request in trial.requests[1:3]]
     answers = trial.generate()
     assert trial.gap(base, answers) < LOG_PROBS
     assert trial.train(trial.samples(answers))[0]["rollout/log_prob_gap_max"] < LOG_PROBS
@@ -110,7 +110,7 @@ def test_thirty_two_answers_take_as_many_passes_as_one_and_no_token_twice(folder
     trial.requests = requests(prompts=4, siblings=8)
     answers = trial.generate()
     trial.train(trial.samples(answers))
-    rows = [tuple(request.prompt + answers[request.id].tokens[:-1]) for request in trial.requests]
+    rows = [tuple(request.prompt.tokens + answers[request.id].tokens[:-1]) for request in trial.requests]
     assert len(sizes["engine"]) == 8
     assert sum(sizes["learner"]) == len({row[: end + 1] for row in rows for end in range(len(row))})
 

@@ -12,7 +12,7 @@ from tests.families import save_family
 from tests.family_trial import relative_difference
 from tests.plans import tiny_plan
 from tests.ranks import rank_processes
-from tests.samples import sample, segment
+from tests.samples import masked_samples, sample, segment
 from verl_ext.core.seeding import Generators
 from verl_ext.kernels.cpu.kernels import CpuKernels
 from verl_ext.learner.learner import Learner
@@ -57,7 +57,7 @@ def update(learner, samples):
     return learner.update(1, batch, own_part, 0.1).metrics
 
 
-def metrics_and_gradients(build):
+def metrics_and_gradients(build, batch=uneven_batch):
     learner, seen = build(), {}
 
     def record(role, model, *_):
@@ -67,8 +67,23 @@ def metrics_and_gradients(build):
     for role, model in (("policy", learner.policy), ("critic", learner.critic)):
         if model:
             model._optimizer.register_step_pre_hook(functools.partial(record, role, model))
-    metrics = update(learner, uneven_batch())
+    metrics = update(learner, batch())
     return metrics, {name: own.numpy() for name, own in seen.items()}, learner.ranks.sequence_count, learner.notes
+
+
+def test_split_sequences_take_their_own_rows_of_the_sampling_masks(on_four_ranks, folder_of):
+    path, settings = folder_of("llama"), (*SETTINGS, "actor.use_kl_loss=true")
+    alone = tiny_plan(path, *settings).learner
+    with Generators(0):
+        expected, gradients, *_ = metrics_and_gradients(lambda: Learner(alone, Ranks(alone.mesh), 10), masked_samples)
+    for size in (2, 4):
+        (metrics, found, used, _), *_ = on_four_ranks(
+            path, [*settings, split_by(size)], metrics_and_gradients, masked_samples
+        )
+        assert used == size
+        for name in ("rollout/log_prob_gap_mean", "rollout/sampling_mask_size_mean", "actor/entropy"):
+            assert metrics[name] == pytest.approx(expected[name], rel=1e-5)
+        torch.testing.assert_close(found, gradients, atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

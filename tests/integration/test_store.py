@@ -1,7 +1,30 @@
 import numpy as np
 import pytest
 
+from verl_ext.core.columns import Ragged
 from verl_ext.core.errors import WorkerLost
+from verl_ext.runtime.local import MemoryStore
+
+
+def test_columns_of_any_name_and_shape_come_back_whole(ray_lab):
+    def episode(lengths):
+        routes = Ragged.of([np.full((length, 3, 2), 300 + length, np.uint16) for length in lengths])
+        return {"routes": routes, "pairs": np.float32([lengths, lengths]).T}
+
+    async def scenario(store):
+        for episodes in ({"a": episode([2, 0, 1]), "b": episode([0]), "c": episode([1, 2])}, {"d": episode([0, 0])}):
+            await store.put(episodes)
+            for found, sent in zip(await store.get(list(episodes)), episodes.values(), strict=True):
+                assert found.keys() == sent.keys()
+                np.testing.assert_array_equal(found["pairs"], sent["pairs"], strict=True)
+                np.testing.assert_array_equal(found["routes"].values, sent["routes"].values, strict=True)
+                np.testing.assert_array_equal(found["routes"].lengths, sent["routes"].lengths, strict=True)
+            assert [list(found) for found in await store.get(list(episodes)[:1], ["routes"])] == [["routes"]]
+            await store.clear(list(episodes))
+
+    ray_lab.run("trainer.total_training_steps=1")
+    for store in (MemoryStore(), ray_lab.workers.store):
+        ray_lab.loop.run_until_complete(scenario(store))
 
 
 def test_jagged_columns_come_back_in_the_order_asked_for_and_clearing_is_repeatable(ray_lab):

@@ -9,6 +9,7 @@ import torch
 from tests.plans import tiny_plan
 from tests.tiny import tiny_model
 from verl_ext.core.errors import RunError
+from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.torch import invariant_layers
 from verl_ext.engines.torch.drafting import Drafter
@@ -49,7 +50,7 @@ def largest_gap(model, batch, ended):
     gaps = []
     for request in batch:
         answer = ended[request.id]
-        logits = model(torch.tensor([request.prompt + answer.tokens])).logits[0, len(request.prompt) - 1 : -1]
+        logits = model(torch.tensor([request.prompt.tokens + answer.tokens])).logits[0, len(request.prompt) - 1 : -1]
         expected = (logits / 0.7).log_softmax(-1)[range(len(answer.tokens)), answer.tokens]
         gaps.append((expected - torch.tensor(answer.log_probs)).abs().max())
     return max(gaps)
@@ -206,6 +207,23 @@ def test_a_guess_must_be_likelier_in_a_fuller_pass_and_text_that_never_repeats_g
     assert noisy.draft(noise, rows=2, most=4) == []
 
 
+@pytest.mark.parametrize(("second", "computed"), [("cat", 1), ("dog", 5), (None, 5)])
+def test_equal_ids_share_the_cache_only_if_their_digests_are_equal(model_folder, second, computed):
+    """The two text tokens before the item are always shared. The last token is always run, for its logits."""
+    engine, sampling, rows = TorchModel(tiny_plan(model_folder()).engine), Sampling(max_tokens=1), []
+    prompts = [
+        ModelInput([5, 6], Item((9, 9, 9), digest) if digest else [9, 9, 9], [7, 8]) for digest in ("cat", second)
+    ]
+    complete(engine, [Request(id="first", prompt=prompts[0], sampling=sampling, seed=0)])
+    attention = engine.batcher.runner._attention
+    prepare, attention.prepare = (
+        attention.prepare,
+        lambda slots, tiles: (rows.append(len(slots)), prepare(slots, tiles)),
+    )
+    complete(engine, [Request(id="second", prompt=prompts[1], sampling=sampling, seed=0)])
+    assert rows == [computed]
+
+
 def test_every_stop_id_ends_an_answer_and_stays_in_it(model_folder):
     sampling = Sampling(max_tokens=25, stop_ids=(0, 3))
     answers = complete(TorchModel(tiny_plan(model_folder()).engine), requests(3, 10, sampling)).values()
@@ -221,9 +239,9 @@ def test_every_stop_id_ends_an_answer_and_stays_in_it(model_folder):
 def test_tokens_follow_the_truncated_distribution(options, expected):
     logits, uniforms = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), [(i + 0.5) / 630 for i in range(630)]
     choices = choose_tokens(logits, [0] * 630, uniforms, Sampling(max_tokens=1, **options))
-    counts = Counter(token for token, _ in choices)
+    counts = Counter(token for token, *_ in choices)
     assert [counts[token] / 630 for token in range(4)] == pytest.approx(expected)
-    assert all(torch.tensor(log_prob).exp() == pytest.approx(expected[token]) for token, log_prob in set(choices))
+    assert all(torch.tensor(log_prob).exp() == pytest.approx(expected[token]) for token, log_prob, _ in set(choices))
 
 
 def test_choosing_by_blocks_picks_the_token_that_a_running_sum_would():
@@ -234,9 +252,9 @@ def test_choosing_by_blocks_picks_the_token_that_a_running_sum_would():
     expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), uniforms, right=True)
     rows, sampling = [row for row in range(3) for _ in range(200)], Sampling(max_tokens=1)
     choices = choose_tokens(logits, rows, uniforms.flatten().tolist(), sampling)
-    assert [token for token, _ in choices] == expected.flatten().tolist()
+    assert [token for token, *_ in choices] == expected.flatten().tolist()
     extremes = choose_tokens(logits, [0, 1], [0.0, 1 - 2**-53], sampling)
-    assert [token for token, _ in extremes] == [300, 699]
+    assert [token for token, *_ in extremes] == [300, 699]
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

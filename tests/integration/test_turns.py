@@ -43,7 +43,7 @@ class Talk:
         return asyncio.run(self.conversation.ask(Question(messages), **options))
 
     def context(self, exchange):
-        return self.tokenizer.decode(exchange.turn.context()[0])
+        return self.tokenizer.decode(exchange.turn.context()[0].tokens)
 
 
 @pytest.mark.parametrize("reads_calls", [True, False])

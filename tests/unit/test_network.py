@@ -43,7 +43,7 @@ def outputs_and_gradients(network):
     """The gradients are those of two passes, added up."""
     network.zero_grad()
     for temperature, entropy_share in ((1.0, 0), (0.7, 0.3)):
-        chosen, entropy = network(rows(), temperature)
+        chosen, entropy, *_ = network(rows(), temperature)
         weights = torch.linspace(-1, 1, len(chosen))
         ((chosen * weights).mean() + (entropy_share and entropy_share * (entropy * weights.flip(0)).mean())).backward()
     return [chosen, entropy, *(parameter.grad.clone() for parameter in network.parameters())]

@@ -3,21 +3,24 @@
 import asyncio
 import inspect
 import ipaddress
+import math
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import psutil
 import pytest
 import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
-from vllm import AsyncEngineArgs, envs
+from vllm import AsyncEngineArgs, SamplingParams, envs
 from vllm.config import ParallelConfig
 from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
+from vllm.logprobs import FlatLogprobs
+from vllm.outputs import CompletionOutput, SamplingMask
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.worker.gpu_worker import Worker
@@ -27,14 +30,27 @@ from verl_ext.config.checks import check_plan
 from verl_ext.config.loading import load_config
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
+from verl_ext.core.columns import SAMPLING_MASK
+from verl_ext.core.episode import Segment
 from verl_ext.core.errors import RunError, UserError, WorkerLost
+from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.engines.base import Request, Sampling
+from verl_ext.engines.torch.token_choice import choose_tokens
 from verl_ext.engines.vllm.engine import VllmEngine
 from verl_ext.engines.vllm.naming import Translator
-from verl_ext.engines.vllm.options import OWNER_VARIABLE, engine_arguments, environment
+from verl_ext.engines.vllm.options import (
+    OWNER_VARIABLE,
+    engine_arguments,
+    environment,
+    may_return_masks,
+    sampling_arguments,
+)
+from verl_ext.engines.vllm.outputs import Answer
+from verl_ext.engines.vllm.statistics import EngineStatistics
 from verl_ext.engines.vllm.weights import describe_ipc_update, plain_ipc_handle, send_shared
 from verl_ext.engines.vllm.worker import WeightReceiver, restore_ipc_update
 from verl_ext.models.adapters import adapted_layers
+from verl_ext.rollout.policy import PausableEngine
 
 PROMPT = [4 + index % 40 for index in range(70)]  # long enough to leave whole blocks in the prefix cache
 TEMPERATURE = 0.7
@@ -150,6 +166,46 @@ class TestTiedModel:
         logits = logits_of(model, PROMPT, answer)
         expected = logits[range(12), answer.tokens] - logits.topk(3).values.logsumexp(-1)
         assert answer.log_probs == pytest.approx(expected.tolist(), abs=1e-3)
+
+    @pytest.mark.parametrize("streams", [False, True])
+    @pytest.mark.parametrize("options", [{"top_k": 3}, {"top_k": 512, "top_p": 0.6}, {"top_k": 512, "min_p": 0.3}])
+    def test_sampling_masks_are_recovered_from_the_top_log_probs(self, running, model, options, streams):
+        engine, run = running
+        asked = request(records_mask=True, max_tokens=20, **options)
+        answer = run(engine.generate(replace(asked, is_complete=(lambda ids: len(ids) == 9) if streams else None)))
+        masks, logits = answer.columns[SAMPLING_MASK], logits_of(model, PROMPT, answer)
+        assert len(masks) == len(answer.tokens) == (9 if streams else 20)
+        for index, (token, log_prob) in enumerate(zip(answer.tokens, answer.log_probs, strict=True)):
+            kept = masks[index : index + 1].values.tolist()
+            assert (
+                kept
+                == choose_tokens(logits[index, None], [0], [0.5], replace(asked.sampling, temperature=1))[
+                    0
+                ].mask.tolist()
+            )
+            assert log_prob == pytest.approx((logits[index, token] - logits[index, kept].logsumexp(0)).item(), abs=1e-3)
+
+    def test_a_long_answer_with_masks_comes_in_pieces(self, running, monkeypatch):
+        engine, run = running
+        monkeypatch.setattr("verl_ext.engines.vllm.options._TOP_LOG_PROBS_PER_REQUEST", 5 * VOCAB_SIZE)
+        asked, answer = request(records_mask=True, top_k=40), Segment()
+        assert len(run(engine.generate(asked)).tokens) == 5
+        assert run(PausableEngine(engine).sample(answer, asked)) == "length"
+        assert len(answer.tokens) == len(answer.columns[SAMPLING_MASK]) == 12
+
+    def test_prompts_with_other_items_share_no_cache(self, running, monkeypatch):
+        engine, run = running
+        cached, add_request = [], engine._llm.add_request
+
+        async def watched(*arguments, **named):
+            stream = await add_request(*arguments, **named)
+            put, stream.put = stream.put, lambda output: (cached.append(output.num_cached_tokens), put(output))
+            return stream
+
+        monkeypatch.setattr(engine._llm, "add_request", watched)
+        for digest in ("cat", "cat", "dog"):
+            run(engine.generate(request(prompt=ModelInput(Item((9, 9), digest), PROMPT))))
+        assert cached == [0, 64, 0]
 
     def test_an_aborted_answer_can_be_continued(self, running, model):
         engine, run = running
@@ -342,14 +398,14 @@ def test_cuda_graphs_and_sleep_can_be_turned_off(model_folder):
 def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch, model_folder):
     llm = create_autospec(AsyncLLM, instance=True)  # refuses a call that the real method would
     llm.errored, llm.collective_rpc.return_value = False, []
-    llm.logger_manager = llm.output_processor = llm.engine_core = SimpleNamespace(decoder=MsgpackDecoder())
     llm.model_config = llm.vllm_config = type("Settings", (), {"enable_sleep_mode": True, "world_size_across_dp": 0})
     llm.vllm_config.speculative_config = None
+    llm.model_config.return_sampling_mask, llm.model_config.get_vocab_size = False, lambda: VOCAB_SIZE
     assert hasattr(ParallelConfig, "world_size_across_dp")
     llm.vllm_config.parallel_config = llm.vllm_config
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
     plan = plan_for(model_folder(), gpus=2, tensor_model_parallel_size=2)
-    engine = VllmEngine(plan, llm, Translator(plan))
+    engine = VllmEngine(plan, llm, Translator(plan), EngineStatistics())
     asyncio.run(engine.sleep())
     asyncio.run(engine.load_weights(buckets_of(tiny_model().named_parameters())))
     assert [(name, keywords) for name, _, keywords in llm.method_calls if name != "collective_rpc"] == [
@@ -374,3 +430,31 @@ def test_ipc_handles_reach_vllms_engine_without_pickle():
     worker = create_autospec(Worker, instance=True)
     WeightReceiver.load_ipc_bucket(worker, update)
     worker.update_weights.assert_called_once_with(restored)
+
+
+def output_of(ids, log_probs, mask=None):
+    """One sampled token, which is the first of `ids`."""
+    (table := FlatLogprobs()).append_fast(ids, log_probs, [1] * len(ids), [None] * len(ids))
+    return CompletionOutput(0, "", ids[:1], None, table, sampling_mask=mask and SamplingMask([mask]))
+
+
+def test_vllms_own_masks_are_asked_for_in_terms_that_it_accepts_and_are_read(model_folder):
+    """The runner that makes them needs a GPU, so this covers our side alone."""
+    assert AsyncEngineArgs(model=model_folder(), return_sampling_mask=True).return_sampling_mask
+    assert may_return_masks(plan_for(model_folder(), top_p=0.9)) and not may_return_masks(plan_for(model_folder()))
+    assert not may_return_masks(plan_for(model_folder(), top_p=0.9, val_kwargs={"temperature": 1}))
+    for options, top_k in (
+        ({"temperature": 0}, 1),
+        ({"top_p": 0.7}, VOCAB_SIZE),
+        ({"top_k": 9, "records_mask": True}, 9),
+    ):
+        params = SamplingParams(**sampling_arguments(request(**options), VOCAB_SIZE, returns_masks=True))
+        assert params.temperature > 0 and (params.top_k, params.logprobs, params.max_tokens) == (top_k, 0, 12)
+    (answer := Answer(True, VOCAB_SIZE)).add(output_of([7], [-0.5], mask=[4, 7]))
+    completion = answer.completion("stop")
+    assert completion.log_probs == [-0.5] and completion.columns[SAMPLING_MASK].values.tolist() == [4, 7]
+
+
+def test_ties_beyond_the_listed_log_probs_are_reported_and_leave_no_gap(caplog):
+    (answer := Answer(True, VOCAB_SIZE)).add(output_of([7, 4, 5], [math.log(0.1)] * 3))
+    assert answer.completion("stop").log_probs == pytest.approx([math.log(1 / 3)]) and "tied" in caplog.text

@@ -52,6 +52,12 @@ def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
     assert gap(plain_model(exported), answer) < 1e-3 < 0.01 < gap(plain_model(tmp_path), answer)
 
 
+def test_truncated_sampling_leaves_no_gap(lab):
+    run_dir = lab.run(*TRAINING, "rollout.top_p=0.5", "rollout.top_k=40")
+    assert_it_followed(run_dir, 2)
+    assert all(1 < row["rollout/sampling_mask_size_mean"] < 40 for row in metrics_of(run_dir)[1:])
+
+
 def test_vllm_takes_qwen3_5_as_published_in_bfloat16(lab, tmp_path):
     """Its CPU kernel needs the published heads' size. Without bfloat16 instructions, only the loader is tried."""
     text = QWEN3_5 | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}

@@ -48,9 +48,19 @@ class Algorithm(Protocol):
         """Those whose targets' log-probs `policy_loss` gets."""
 
     def policy_loss(
-        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats
+        self,
+        samples: list[Sample],
+        log_probs: Tensor,
+        entropy: Tensor,
+        full_log_probs: Tensor | None = None,
+        *,
+        aggregation: Aggregation,
+        stats: Stats,
     ) -> Tensor:
-        """Of one micro-batch, weighted so that the micro-batches of all ranks add up to the mini-batch's."""
+        """Return one micro-batch's loss, weighted so that those of all ranks add up to the mini-batch's.
+
+        If `log_probs` are normalised over sampling masks, `full_log_probs` are those over the whole vocabulary.
+        """
 
     def value_loss(
         self, samples: list[Sample], values: Tensor, *, aggregation: Aggregation, stats: Stats

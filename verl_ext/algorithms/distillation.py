@@ -3,7 +3,6 @@
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,21 +42,29 @@ class Distillation(PolicyGradient):
 
     def sequences(self, sample: Sample) -> list[TokenSequence]:
         """After each sampled token, the teacher's likeliest ones are targets at the same position."""
-        if not (count := self._distillation.top_k):
+        if not self._distillation.top_k:
             return sample.sequences
         others = sample["teacher_tokens"].split([len(own.targets) for own in sample.sequences])
         return [
-            TokenSequence(own.inputs, own.predictors.repeat(count + 1), np.column_stack([own.targets, more]).ravel())
-            for own, more in zip(sample.sequences, others, strict=True)
+            sequence.with_more_targets(more.numpy()) for sequence, more in zip(sample.sequences, others, strict=True)
         ]
 
     def policy_loss(
-        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats
+        self,
+        samples: list[Sample],
+        log_probs: Tensor,
+        entropy: Tensor,
+        full_log_probs: Tensor | None = None,
+        *,
+        aggregation: Aggregation,
+        stats: Stats,
     ) -> Tensor:
         options, width = self._distillation.distillation_loss, self._distillation.top_k + 1
         log_probs, entropy = log_probs.view(-1, width), entropy.view(-1, width)
-        inputs, importance = self._loss_inputs(samples, log_probs[:, 0], entropy[:, 0], stats)
-        per_token = self._divergence(samples, inputs, log_probs[:, 1:], stats)
+        full = log_probs if full_log_probs is None else full_log_probs.view_as(log_probs)
+        full_at_sampled = None if full_log_probs is None else full[:, 0]
+        inputs, importance = self._loss_inputs(samples, log_probs[:, 0], entropy[:, 0], full_at_sampled, stats)
+        per_token = self._divergence(samples, inputs, full[:, 1:], stats)
         if limit := options.loss_max_clamp:
             per_token = per_token.clamp(-limit, limit)
         stats.add("distillation/abs_loss", per_token[inputs.mask].abs())
@@ -76,9 +83,9 @@ class Distillation(PolicyGradient):
 
     def _divergence(self, samples: list[Sample], inputs: LossInputs, at_top: Tensor, stats: Stats) -> Tensor:
         teacher = joined(samples, "teacher_log_probs", at_top.device)
-        stats.add("distillation/kl", (inputs.log_probs - teacher)[inputs.mask])
+        stats.add("distillation/kl", (inputs.full_log_probs - teacher)[inputs.mask])
         if not self._distillation.top_k:
-            return kl_estimate(inputs.log_probs, teacher, self._distillation.distillation_loss.loss_mode)
+            return kl_estimate(inputs.full_log_probs, teacher, self._distillation.distillation_loss.loss_mode)
         top = joined(samples, "teacher_top_log_probs", at_top.device)
         stats.add("distillation/student_mass", at_top.exp().sum(1)[inputs.mask])
         stats.add("distillation/teacher_mass", top.exp().sum(1)[inputs.mask])

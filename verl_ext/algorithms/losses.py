@@ -3,18 +3,24 @@
 Inputs are flat: the response tokens of several answers, one after another.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from verl_ext.config.schema import Actor
+from verl_ext.core.columns import Columns, Ragged, concatenate
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossInputs:
+    """What a policy loss is given. Each tensor has one row for each sampled token of a micro-batch."""
+
     log_probs: Tensor
+    """With truncated sampling, these and `old_log_probs` are normalised over each token's sampling mask."""
+    full_log_probs: Tensor = None  # type: ignore[assignment]
+    """The same tokens' log-probs over the whole vocabulary. Without sampling masks, they are `log_probs`."""
     old_log_probs: Tensor
     advantages: Tensor
     mask: Tensor
@@ -26,13 +32,27 @@ class LossInputs:
     clip_dual: float
     entropy: Tensor | None = None
     ref_log_probs: Tensor | None = None
-    """None if the run has no reference."""
+    """None if the run has no reference. `log_probs - ref_log_probs` is the log-ratio over the whole vocabulary."""
     teacher_log_probs: Tensor | None = None
-    """None without distillation."""
+    """None without distillation. As with the reference, its difference from `log_probs` ignores sampling masks."""
     chosen: Tensor | bool = False
     """The tokens that `clip_cov` or `kl_cov` treats apart."""
     options: Actor = Actor()  # noqa: RUF009
     """The `actor` section of the config, for the losses that have settings of their own."""
+    columns: Sequence[Columns] = ()
+    """For each answer, what the engine recorded. `column` reads it."""
+
+    def __post_init__(self) -> None:
+        if self.full_log_probs is None:
+            object.__setattr__(self, "full_log_probs", self.log_probs)
+
+    def column(self, name: str) -> Tensor:
+        """Return a column that the engine recorded. A ragged one comes as a nested tensor with the jagged layout."""
+        column, device = concatenate([answer[name] for answer in self.columns]), self.log_probs.device
+        if isinstance(column, Ragged):
+            values, offsets = (torch.from_numpy(part).to(device) for part in (column.values, column.offsets))
+            return torch.nested.nested_tensor_from_jagged(values, offsets)
+        return torch.from_numpy(column).to(device)
 
     @property
     def ratio(self) -> Tensor:

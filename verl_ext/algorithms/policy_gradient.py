@@ -103,16 +103,24 @@ class PolicyGradient:
         return sample.sequences
 
     def policy_loss(
-        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, *, aggregation: Aggregation, stats: Stats
+        self,
+        samples: list[Sample],
+        log_probs: Tensor,
+        entropy: Tensor,
+        full_log_probs: Tensor | None = None,
+        *,
+        aggregation: Aggregation,
+        stats: Stats,
     ) -> Tensor:
-        inputs, importance = self._loss_inputs(samples, log_probs, entropy, stats)
+        inputs, importance = self._loss_inputs(samples, log_probs, entropy, full_log_probs, stats)
         return self._task_loss(samples, inputs, importance, aggregation, stats)
 
     def _loss_inputs(
-        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, stats: Stats
+        self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, full_log_probs: Tensor | None, stats: Stats
     ) -> tuple[LossInputs, Tensor]:
         """With each token's importance weight."""
-        keep_as_old(samples, log_probs, entropy)  # where no separate pass ran, these weights are still the old ones
+        # Where no separate pass ran, these weights are still the old ones.
+        keep_as_old(samples, log_probs, entropy, full_log_probs)
         settings, device, bypass = self._settings, log_probs.device, self._correction.bypass_mode
         lengths = [sample.length for sample in samples]
         rollout, mask = joined(samples, "rollout_log_probs", device), joined(samples, "mask", device)
@@ -124,8 +132,14 @@ class PolicyGradient:
         if bypass and self._correction.rejects:
             mask = mask & self._accepted(log_ratios, stats)
         present = samples[0].keys() & {"ref_log_probs", "teacher_log_probs", "chosen"}
+        optional = {name: joined(samples, name, device) for name in present}
+        if full_log_probs is not None:
+            # Other models are compared over the whole vocabulary. The shift lets a loss subtract them from `log_probs`.
+            optional |= {name: optional[name] + (log_probs - full_log_probs) for name in present - {"chosen"}}
         inputs = LossInputs(
             log_probs=log_probs,
+            full_log_probs=log_probs if full_log_probs is None else full_log_probs,
+            columns=[sample.columns for sample in samples],
             old_log_probs=old,
             advantages=joined(samples, "advantages", device).to(log_probs.dtype),
             mask=mask,
@@ -135,7 +149,7 @@ class PolicyGradient:
             clip_dual=settings.actor.clip_ratio_c,
             entropy=entropy,
             options=settings.actor,
-            **{name: joined(samples, name, device) for name in present},
+            **optional,
         )
         return inputs, importance
 
@@ -160,7 +174,7 @@ class PolicyGradient:
             loss = loss - settings.actor.entropy_coeff * weighted_sum(inputs.entropy, weights)
         if settings.actor.use_kl_loss:
             reference = joined(samples, "ref_log_probs", device)
-            kl = weighted_sum(kl_estimate(log_probs, reference, settings.actor.kl_loss_type), weights)
+            kl = weighted_sum(kl_estimate(inputs.full_log_probs, reference, settings.actor.kl_loss_type), weights)
             stats.add("sum/actor/kl_loss", kl)
             loss = loss + settings.actor.kl_loss_coef * kl
         return loss
@@ -193,7 +207,8 @@ class PolicyGradient:
         rewards = torch.zeros(sample.length, dtype=torch.float64)
         rewards[-1] = sample.summary.reward.score
         if self._settings.use_kl_in_reward:
-            kl = kl_estimate(sample["old_log_probs"], sample["ref_log_probs"], self._settings.kl_penalty).double()
+            old = sample.get("old_full_log_probs", sample["old_log_probs"])
+            kl = kl_estimate(old, sample["ref_log_probs"], self._settings.kl_penalty).double()
             rewards -= kl_coefficient * kl
             stats.add("actor/reward_kl_penalty", kl.mean())
         return rewards

@@ -1,48 +1,73 @@
 """An episode on a learner rank."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from verl_ext.core.episode import Columns
+from verl_ext.core.columns import Columns
 from verl_ext.core.summaries import Summary
 from verl_ext.kernels.prefix_tree import TokenSequence
 
 
 class Sample(dict[str, Tensor]):
-    """Its columns have one number for each token that the policy sampled, so no sum or discount can meet another.
+    """One episode as tensors by name, each with a row for each token that the policy sampled.
 
-    It begins with `rollout_log_probs`. The learner adds old_log_probs, entropy, ref_log_probs, values and the
-    teacher's columns where they are needed, and the algorithm adds mask, rewards, advantages and returns.
+    Prompts and tool results have no rows, so no sum or discount can include them by mistake. A sample begins with the
+    store's flat columns, such as `rollout_log_probs`. The learner adds `old_log_probs`, `entropy`, `ref_log_probs`,
+    `values` and the teacher's scores as needed, and the algorithm adds `mask`, `rewards`, `advantages` and `returns`.
     """
 
-    def __init__(self, summary: Summary, columns: Columns, pack: int = 0) -> None:
-        super().__init__({name: torch.from_numpy(columns[name]) for name in columns.keys() - {"tokens", "trained"}})
+    def __init__(self, summary: Summary, stored: Columns, pack: int = 0) -> None:
+        self.summary = summary
+        self.columns = {name: column for name, column in stored.items() if name not in ("tokens", "trained")}
+        """The sampled tokens' columns as they came from the store, the ragged ones included."""
+        super().__init__(
+            {name: torch.from_numpy(column) for name, column in self.columns.items() if isinstance(column, np.ndarray)}
+        )
         self.pack = pack
         """Samples of different packs never share a micro-batch."""
-        self.summary, ends = summary, np.cumsum(summary.segment_lengths)[:-1]
-        segments = zip(np.split(columns["tokens"], ends), np.split(columns["trained"], ends), strict=True)
-        self.sequences = [TokenSequence.of(tokens, trained) for tokens, trained in segments if trained.any()]
+        self.sequences = self._split_into_segments(stored["tokens"], stored["trained"])
 
     @property
     def length(self) -> int:
         return self.summary.response_length
 
+    def computed_columns(self) -> Columns:
+        """Return the tensors that were added since the sample was read, in the form that the store takes."""
+        return {name: tensor.numpy() for name, tensor in self.items() if name not in self.columns}
+
+    def _split_into_segments(self, all_tokens: Any, all_trained: Any) -> list[TokenSequence]:
+        ends, sequences, start = np.cumsum(self.summary.segment_lengths)[:-1], [], 0
+        segments = zip_longest(np.split(all_tokens, ends), np.split(all_trained, ends), self.summary.segment_items)
+        for tokens, trained, items in segments:
+            if count := int(trained.sum()):
+                columns = {name: column[start : start + count] for name, column in self.columns.items()}
+                sequences.append(TokenSequence.of(tokens, trained, columns, items or ()))
+                start += count
+        return sequences
+
 
 def joined(samples: Iterable[Sample], column: str, device: torch.device | None = None) -> Tensor:
+    """Concatenate one tensor of each sample."""
     return torch.cat([sample[column] for sample in samples]).to(device)
 
 
-def fill(samples: list[Sample], column: str, values: Tensor) -> None:
-    """Deal a flat tensor out to the samples that lack the column."""
-    for sample, part in zip(samples, values.detach().cpu().split([sample.length for sample in samples]), strict=True):
-        sample.setdefault(column, part)
+def fill(samples: list[Sample], column: str, values: Tensor | None) -> None:
+    """Split a micro-batch's tensor among its samples. A sample that already has the column keeps its values."""
+    if values is not None:
+        parts = values.detach().cpu().split([sample.length for sample in samples])
+        for sample, part in zip(samples, parts, strict=True):
+            sample.setdefault(column, part)
 
 
-def keep_as_old(samples: list[Sample], log_probs: Tensor, entropy: Tensor, squared_mass: Tensor | None = None) -> None:
+def keep_as_old(
+    samples: list[Sample], log_probs: Tensor, entropy: Tensor | None, full_log_probs: Tensor | None = None
+) -> None:
+    """Store a pass's results as the old policy's, for the samples that have none yet."""
     fill(samples, "old_log_probs", log_probs)
     fill(samples, "entropy", entropy)
-    if squared_mass is not None:
-        fill(samples, "squared_mass", squared_mass)
+    fill(samples, "old_full_log_probs", full_log_probs)

@@ -6,15 +6,15 @@ from functools import cache
 
 from verl_ext.compat.verl.keys import AGENT, ARR, CORRECTION, MULTI_TURN, OVERLONG, expand
 from verl_ext.config.keys import Flat, settings_of
-from verl_ext.config.rules import truncates_sampling, uses_engine_log_probs
+from verl_ext.config.rules import uses_engine_log_probs
 from verl_ext.config.schema import Config
 from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES
+from verl_ext.core.sampling import DEFAULT_MASK_TOP_K
 
 
 def config_notes(config: Config) -> Iterator[str]:
     algorithm, actor = config.algorithm, config.actor
-    if truncates_sampling(config):
-        yield "With top_p, top_k or min_p, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
+    yield from _sampling_mask_notes(config)
     if config.trainer.record_episodes and config.trainer.schedule == "free":
         yield "Under trainer.schedule=free, timing decides what is sampled, so the record cannot be replayed."
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
@@ -78,6 +78,19 @@ def config_notes(config: Config) -> Iterator[str]:
     for active, why, pattern in unless:
         if not active:
             yield from idle(config, why, pattern)
+
+
+def _sampling_mask_notes(config: Config) -> Iterator[str]:
+    rollout = config.rollout
+    if rollout.records_masks and rollout.top_k <= 0:
+        yield (
+            f"Training samples with top_k={DEFAULT_MASK_TOP_K} as well, which bounds the sampling masks that top_p and "
+            f"min_p need. Set {ARR}.rollout.top_k to choose another bound."
+        )
+    elif rollout.truncates and not rollout.records_masks:
+        yield "Without sampling masks, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
+    elif not rollout.truncates and not rollout.replay_sampling_mask:
+        yield f"Without effect while sampling is not truncated: {ARR}.rollout.replay_sampling_mask."
 
 
 def idle(config: Config, why: str, *patterns: str) -> Iterator[str]:

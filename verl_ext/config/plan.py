@@ -12,7 +12,6 @@ from verl_ext.config.keys import flatten
 from verl_ext.config.resolved import resolve_config
 from verl_ext.config.secrets import storable
 from verl_ext.core.redaction import known_secrets
-from verl_ext.core.sampling import Sampling
 
 
 def make_plan(
@@ -46,13 +45,13 @@ class Plan(Inputs):
 
     @cached_property
     def rollout(self) -> settings.RolloutSettings:
-        config = self.config
+        config, rollout, limit = self.config, self.config.rollout, self.config.data.max_response_length
         return settings.RolloutSettings(
             engine=self.engine,
             agent=self.agent,
             reward=self.reward,
-            training=self._group(config.rollout),
-            validation=self._group(config.rollout.val_kwargs),
+            training=settings.GroupSettings(size=rollout.n, sampling=rollout.training_sampling(limit)),
+            validation=settings.GroupSettings(size=rollout.val_kwargs.n, sampling=rollout.validation_sampling(limit)),
             trainer=config.trainer,
             greedy_baseline=config.algorithm.adv_estimator == "remax",
             teacher_key=config.distillation.teacher_key if len(config.distillation.teachers) > 1 else None,
@@ -186,13 +185,3 @@ class Plan(Inputs):
                 reward_timeout_s=config.reward.timeout_s,
             ),
         )
-
-    def _group(self, section: schema.Rollout | schema.ValSampling) -> settings.GroupSettings:
-        sampling = Sampling(
-            max_tokens=self.config.data.max_response_length,
-            temperature=section.temperature,
-            top_p=section.top_p,
-            top_k=section.top_k,
-            min_p=section.min_p,
-        )
-        return settings.GroupSettings(size=section.n, sampling=sampling)

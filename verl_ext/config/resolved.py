@@ -94,7 +94,7 @@ class Resolved:
     def tolerance(self) -> Tolerance | None:
         """None if the engine and the learner describe different distributions by design."""
         rollout = self.config.rollout
-        if rollout.top_p < 1 or rollout.top_k > 0 or rollout.min_p or rollout.quantization:
+        if (rollout.truncates and not rollout.records_masks) or rollout.quantization:
             return None
         return Tolerance.of(self.config.rollout.dtype, self.config.actor.fsdp_config.dtype)
 

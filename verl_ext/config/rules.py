@@ -67,10 +67,10 @@ def _objective(config: Config) -> Iterator[str]:
         yield f"{ARR}.ref.update_freq does not go with LoRA, whose reference is the frozen base model."
     if correction.loss_type == "reinforce" and not (correction.bypass_mode and loss == "vanilla"):
         yield f"{CORRECTION}.loss_type=reinforce needs bypass_mode=true, and no other policy_loss.loss_mode."
-    if truncates_sampling(config) and uses_engine_log_probs(config):
+    if config.rollout.truncates and not config.rollout.records_masks and uses_engine_log_probs(config):
         yield (
-            f"{ARR}.rollout.top_p, top_k and min_p renormalise the engine's log-probs but not the learner's, so their "
-            f"ratio means nothing. Leave them unset, or set {CORRECTION}.rollout_is=null "
+            f"With {ARR}.rollout.replay_sampling_mask=false, top_p, top_k and min_p renormalise the engine's log-probs "
+            f"but not the learner's, so their ratio means nothing. Set it to true, or set {CORRECTION}.rollout_is=null "
             "and use no rejection or bypass_mode."
         )
 
@@ -197,10 +197,6 @@ def _running(config: Config) -> Iterator[str]:
         yield f"trainer.runtime=local has one learner and one engine. Unset {', '.join(several)}, or use ray."
     if trainer.device == "cuda" and trainer.n_gpus_per_node == 0:
         yield "trainer.device=cuda does not go with trainer.n_gpus_per_node=0."
-
-
-def truncates_sampling(config: Config) -> bool:
-    return config.rollout.top_p < 1 or config.rollout.top_k > 0 or config.rollout.min_p > 0
 
 
 def uses_engine_log_probs(config: Config) -> bool:

@@ -1,77 +1,95 @@
 """One attempt of the policy at a task, and the store through which it reaches the learners."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
 
-Columns = dict[str, np.ndarray]
+from verl_ext.core.columns import Columns, join_columns
+from verl_ext.core.model_input import Item, ModelInput
 
 
 @dataclass
 class Segment:
-    """Tokens that the model read as one sequence. They are only ever appended to.
+    """Tokens that the model read as one sequence, with what was recorded about those that it sampled.
+
+    A segment is only ever appended to.
 
     >>> segment = Segment()
     >>> segment.add_observed([5, 6])
-    >>> segment.add_sampled([7], log_probs=[-0.5], version=3)
-    >>> segment.trained
-    [False, False, True]
+    >>> segment.add_sampled([7], log_probs=[-0.5], version=3, columns={"rank": np.array([2])})
+    >>> segment.trained, sorted(segment.columns)
+    ([False, False, True], ['rank', 'rollout_log_probs'])
     """
 
-    tokens: list[int] = field(default_factory=list)
+    input: ModelInput = field(default_factory=ModelInput)
     trained: list[bool] = field(default_factory=list)
-    """For each token, whether the policy sampled it. The others are attended to and nothing else."""
-    log_probs: list[float] = field(default_factory=list)
-    """For each trained token."""
+    """For each token, whether the policy sampled it. The others are context only, and enter no loss."""
     versions: list[int] = field(default_factory=list)
-    """For each trained token, the version of the weights that sampled it."""
+    """For each sampled token, the version of the weights that sampled it."""
+    columns: Columns = field(default_factory=dict)
+    """The engine's log-probs and its other named columns, each with one row for each sampled token."""
 
-    def add_observed(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        self.trained += [False] * len(tokens)
+    @property
+    def tokens(self) -> list[int]:
+        return self.input.tokens
 
-    def add_sampled(self, tokens: list[int], log_probs: list[float], version: int) -> None:
-        self.tokens += tokens
-        self.trained += [True] * len(tokens)
-        self.log_probs += log_probs
-        self.versions += [version] * len(tokens)
+    def add_observed(self, *chunks: Sequence[int] | Item) -> None:
+        """Append what the model read but did not write, such as a prompt or a tool's result."""
+        self.input = self.input.followed_by(*chunks)
+        self.trained += [False] * (len(self.input) - len(self.trained))
+
+    def add_sampled(
+        self, tokens: list[int], log_probs: list[float], version: int, columns: Columns | None = None
+    ) -> None:
+        """Append tokens that the policy sampled, with the columns that the engine recorded for them."""
+        if not tokens:
+            return
+        columns = {"rollout_log_probs": np.array(log_probs, np.float32)} | (columns or {})
+        for name, column in columns.items():
+            if len(column) != len(tokens):
+                raise ValueError(f"The column '{name}' has {len(column)} rows for {len(tokens)} sampled tokens.")
+        self.extend(Segment(ModelInput(tokens), [True] * len(tokens), [version] * len(tokens), columns))
 
     def extend(self, other: "Segment") -> None:
-        self.tokens += other.tokens
+        self.input = self.input.followed_by(*other.input.chunks())
         self.trained += other.trained
-        self.log_probs += other.log_probs
         self.versions += other.versions
+        self.columns = join_columns([self.columns, other.columns])
 
 
 @dataclass(eq=False)
 class Turn:
-    """One stretch of sampling, and what the policy read just before it.
+    """One call of the policy: the new input that it read, and the answer that it sampled.
 
-    >>> first = Turn([5], seed=0, answer=Segment([7], [True], [-1.0], [0]))
-    >>> Turn([6], seed=1, parent=first).context()
-    ([5, 7, 6], (range(1, 2),))
+    >>> first = Turn(ModelInput([5]), seed=0)
+    >>> first.answer.add_sampled([7], log_probs=[-1.0], version=0)
+    >>> Turn(ModelInput([6]), seed=1, parent=first).context()
+    (ModelInput([5, 7, 6]), (range(1, 2),))
     """
 
-    observed: list[int]
+    observed: ModelInput
     seed: int
     parent: "Turn | None" = None
-    """The turn whose tokens come before `observed`."""
+    """The turn whose input and answer come before `observed`."""
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     answer: Segment = field(default_factory=Segment)
     finish_reason: str = "stop"
 
-    def context(self) -> tuple[list[int], tuple[range, ...]]:
-        """All that comes before the answer, and the positions in it that earlier turns sampled."""
-        earlier, tokens, sampled = [self], list[int](), []
-        while parent := earlier[-1].parent:
-            earlier.append(parent)
-        for turn in reversed(earlier[1:]):
-            tokens += turn.observed + turn.answer.tokens
-            sampled.append(range(len(tokens) - len(turn.answer.tokens), len(tokens)))
-        return tokens + self.observed, tuple(sampled)
+    def context(self) -> tuple[ModelInput, tuple[range, ...]]:
+        """Return all that comes before the answer, and the positions in it that earlier turns sampled."""
+        chain = [self]
+        while parent := chain[-1].parent:
+            chain.append(parent)
+        chunks, sampled, length = list[list[int] | Item](), [], 0
+        for turn in reversed(chain[1:]):
+            chunks += [*turn.observed.chunks(), turn.answer.tokens]
+            length += len(turn.observed) + len(turn.answer.tokens)
+            sampled.append(range(length - len(turn.answer.tokens), length))
+        return ModelInput(*chunks, *self.observed.chunks()), tuple(sampled)
 
 
 @dataclass(frozen=True)
@@ -120,7 +138,7 @@ class Activity:
 class Episode:
     """All that happened in one attempt. A new segment starts only where the context was rewritten.
 
-    >>> Episode([Segment([5, 7, 6, 8], [False, True, False, True], [-1.0, -2.0], [0, 0])]).sampled
+    >>> Episode([Segment(ModelInput([5, 7, 6, 8]), trained=[False, True, False, True])]).sampled
     [7, 8]
     """
 
@@ -141,11 +159,11 @@ class Episode:
     def add(self, turn: Turn) -> int:
         """Append a finished turn to the segment that it goes on from, or to a new one. Return that one's number."""
         context, _ = turn.context()
-        fitting = (n for n, segment in enumerate(self.segments) if context[: len(segment.tokens)] == segment.tokens)
+        fitting = (n for n, segment in enumerate(self.segments) if context.starts_with(segment.input))
         if (number := next(fitting, len(self.segments))) == len(self.segments):
             self.segments.append(Segment())
         segment = self.segments[number]
-        segment.add_observed(context[len(segment.tokens) :])
+        segment.add_observed(*context.chunks(len(segment.input)))
         segment.extend(turn.answer)
         self.turns.append(turn)
         return number
@@ -159,11 +177,10 @@ class Episode:
         return [version for segment in self.segments for version in segment.versions]
 
     def columns(self) -> Columns:
-        """What a learner needs of it, with the segments one after another."""
-        return {
+        """Return what goes into the store: the tokens and the sampled tokens' columns, segment after segment."""
+        return join_columns(segment.columns for segment in self.segments) | {
             "tokens": np.concatenate([np.array(segment.tokens, np.int32) for segment in self.segments]),
             "trained": np.concatenate([np.array(segment.trained, bool) for segment in self.segments]),
-            "rollout_log_probs": np.concatenate([np.array(segment.log_probs, np.float32) for segment in self.segments]),
         }
 
 
@@ -173,7 +190,8 @@ class EpisodeStore(Protocol):
     async def put(self, episodes: dict[str, Columns]) -> None:
         """Columns are added to those that a key has."""
 
-    async def get(self, keys: list[str], columns: list[str]) -> list[Columns]: ...
+    async def get(self, keys: list[str], columns: list[str] | None = None) -> list[dict[str, Any]]:
+        """Return the named columns of each key, or all of its columns if none are named."""
 
     async def clear(self, keys: list[str]) -> None:
         """Keys that are gone or were never written are passed over."""

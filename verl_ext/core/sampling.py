@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+DEFAULT_MASK_TOP_K = 512
+"""The `top_k` that bounds the sampling masks of a run that sets only `top_p` or `min_p`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -13,10 +16,12 @@ class Sampling:
     min_p: float = 0.0
     stop_ids: tuple[int, ...] = ()
     """The only tokens that end an answer; the one that did stays in it."""
+    records_mask: bool = False
+    """Whether the engine records the tokens that truncation kept. This needs a `top_k`, which bounds the record."""
 
     @property
     def is_truncated(self) -> bool:
-        """Whether it leaves tokens out, so that the engine's log-probs are not the learner's."""
+        """Whether some tokens of the vocabulary are left out before one is drawn."""
         return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_ext.core.episode import Activity, Reward
+from verl_ext.core.model_input import ItemSpan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,8 @@ class Summary:
     response_length: int
     """Tokens that the policy sampled."""
     segment_lengths: tuple[int, ...]
+    segment_items: tuple[tuple[ItemSpan, ...], ...] = ()
+    """For each segment, where its images or other items lie. It is empty for an episode that is all text."""
     truncated: bool = False
     token_checksum: int = 0
     versions: tuple[int, int] = (0, 0)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_ext.core.model_input import ModelInput
+
 
 @dataclass(frozen=True)
 class Task:
@@ -36,6 +38,11 @@ class Task:
     """In a replay, what came from outside the policy when this draw was first played."""
     template_variables: dict[str, Any] = field(default_factory=dict)
     """For the chat template: the row's `chat_template_kwargs` over the run's."""
+
+    @property
+    def model_input(self) -> ModelInput:
+        """The prompt as the model reads it. It is empty if the prompt was dropped."""
+        return ModelInput(self.token_ids or [])
 
     @property
     def where(self) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from verl_ext.core.cache_usage import CacheUsage
+from verl_ext.core.columns import Columns
+from verl_ext.core.model_input import ModelInput
 from verl_ext.core.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -19,7 +21,8 @@ IsComplete = Callable[[list[int]], bool]
 @dataclass(frozen=True, kw_only=True)
 class Request:
     id: str
-    prompt: list[int]
+    prompt: ModelInput
+    """A list of token ids may be given in its place, for a prompt that is all text."""
     sampling: Sampling
     seed: int
     priority: int = 0
@@ -31,6 +34,10 @@ class Request:
     is_complete: IsComplete | None = None
     """Asked of the answer so far after each token, as for stop strings. True ends it with the reason `stop`."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.prompt, list):
+            object.__setattr__(self, "prompt", ModelInput(self.prompt))
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -38,6 +45,9 @@ class Completion:
     log_probs: list[float]
     """Under the distribution that was sampled: after temperature, top-k and top-p."""
     finish_reason: FinishReason
+    """After `abort`, the answer is unfinished, and the caller may go on with it in a new request."""
+    columns: Columns = field(default_factory=dict)
+    """Whatever else the engine recorded, by name, with one row for each token. It reaches the loss unchanged."""
 
 
 class Engine(Protocol):

@@ -24,7 +24,7 @@ class Environment(Protocol):
 
     class Brevity:
         async def play(self, task, policy):
-            await policy.sample(turn := Turn(task.token_ids, policy.seed))
+            await policy.sample(turn := Turn(task.model_input, policy.seed))
             policy.episode.add(turn)
             policy.episode.reward = Reward(score=-len(turn.answer.tokens))
     """

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_ext.core.episode import Activity, Turn
+from verl_ext.core.model_input import ModelInput
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.data.cells import without_nulls
@@ -150,18 +151,20 @@ class Conversation:
         parent = max(known, key=lambda own: (len(own.gists), own.turn.seed), default=None)
         sequel, variables = None, task.template_variables
         if parent:
-            news, room = messages[len(parent.gists) :], self._room(Turn([], seed=0, parent=parent.turn))
+            news, room = messages[len(parent.gists) :], self._room(Turn(ModelInput(), seed=0, parent=parent.turn))
             sequel = self._dialect.sequel(parent.turn, parent.messages[-1], news, variables, room)
+        observed: ModelInput | None
         if sequel:
-            text, tokens = sequel
+            text, observed = sequel[0], _as_input(sequel[1])
         elif messages == task.messages and tools == task.tools:
-            parent, text, tokens = None, task.text, task.token_ids or []
+            parent, text, observed = None, task.text, task.model_input
         else:
             parent, room = None, self._settings.prompts.max_prompt_length + self._settings.prompts.max_response_length
             text, tokens = self._dialect.template.encode(messages, tools, variables, room)
-        if tokens is None:
+            observed = _as_input(tokens)
+        if observed is None:
             return None, gists
-        turn = Turn(tokens, seed=0, parent=parent.turn if parent else None, stop=question.stop + self._dialect.stop)
+        turn = Turn(observed, seed=0, parent=parent.turn if parent else None, stop=question.stop + self._dialect.stop)
         return Exchange(turn, parent, messages, tools, text, self._numbered if in_order else None), gists
 
     def _room(self, turn: Turn) -> int:
@@ -217,7 +220,7 @@ class Conversation:
 
     def _shown(self, exchange: Exchange, segment: int) -> list[dict[str, Any]]:
         """Its lines in the dumps. The tokens that it read are counted with the last message before it."""
-        is_prompt = not exchange.parent and exchange.turn.observed == self._task.token_ids
+        is_prompt = not exchange.parent and exchange.turn.observed == self._task.model_input
         lines = []
         for message in [] if is_prompt else exchange.news:
             marks = {"name": message.get("name"), "error": self.mistakes.get(message.get("tool_call_id", ""))}
@@ -230,6 +233,10 @@ class Conversation:
         own = {"role": "assistant", "text": text, "trained": True, "tokens": len(tokens)}
         calls = [{"name": call.name, "arguments": call.arguments} for call in exchange.reply.tool_calls]
         return [line | {"segment": segment} for line in [*lines, own | ({"calls": calls} if calls else {})]]
+
+
+def _as_input(tokens: list[int] | None) -> ModelInput | None:
+    return None if tokens is None else ModelInput(tokens)
 
 
 def _ending_with_last_asked(exchanges: list[Exchange]) -> list[Exchange]:

@@ -73,7 +73,7 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
         raise UserError(f"The chat template leaves out messages of the role '{news['role']}'. {_TEMPLATE_FIX}")
     conversation.conclude(0, 0.0)
     text = "".join(
-        f"{dialect.decode(turn.observed)}⟦{dialect.decode(turn.answer.tokens)}⟧" for turn in policy.episode.turns
+        f"{dialect.decode(turn.observed.tokens)}⟦{dialect.decode(turn.answer.tokens)}⟧" for turn in policy.episode.turns
     )
     facts = {"tool_rewards": [0.0], "tool_metrics": [{}]} if settings.tools else {}
     request = agent_request(task, policy, dialect, last, Conclusion(facts=facts))

@@ -9,6 +9,7 @@ from typing import Any
 from verl_ext.checkpoint.names import FORMAT_VERSION
 from verl_ext.core.episode import Activity, Episode, Reward, Turn
 from verl_ext.core.errors import RunError
+from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.task import Task
 from verl_ext.environments.base import Policy
@@ -25,7 +26,7 @@ def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
     turns = [
         {
             "parent": episode.turns.index(turn.parent) if turn.parent else None,
-            "observed": None if turn.observed == task.token_ids else turn.observed,
+            "observed": None if turn.observed == task.model_input else _input_record(turn.observed),
             "seed": turn.seed,
             "max_tokens": turn.max_tokens,
             "stop": turn.stop,
@@ -38,8 +39,19 @@ def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
     return {"turns": turns} | without_known_secrets({"reward": asdict(episode.reward), "activity": activity} | ending)
 
 
+def _input_record(observed: ModelInput) -> list[Any]:
+    """Return a list in which a text token is a number, and an item is an object."""
+    return [entry for chunk in observed.chunks() for entry in ([asdict(chunk)] if isinstance(chunk, Item) else chunk)]
+
+
+def _recorded_input(entries: list[Any]) -> ModelInput:
+    return ModelInput(
+        *(Item(tuple(entry["tokens"]), entry["digest"]) if isinstance(entry, dict) else [entry] for entry in entries)
+    )
+
+
 def _checksum(task: Task) -> int:
-    return zlib.crc32(repr(task.token_ids).encode())
+    return zlib.crc32(repr(task.token_ids and task.model_input.keys).encode())
 
 
 class Replay:
@@ -51,7 +63,7 @@ class Replay:
         episode = policy.episode
         for number, own in enumerate(record["turns"]):
             turn = Turn(
-                observed=own["observed"] or task.token_ids or [],
+                observed=_recorded_input(own["observed"]) if own["observed"] else task.model_input,
                 seed=own["seed"],
                 parent=None if own["parent"] is None else episode.turns[own["parent"]],
                 max_tokens=own["max_tokens"],

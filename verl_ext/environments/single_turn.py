@@ -15,7 +15,7 @@ class SingleTurn:
         self._tokenizer, self._scorer = tokenizer, scorer
 
     async def play(self, task: Task, policy: Policy) -> None:
-        episode, turn = policy.episode, Turn(task.token_ids or [], policy.seed)
+        episode, turn = policy.episode, Turn(task.model_input, policy.seed)
         await policy.sample(turn)
         episode.add(turn)
         episode.end, episode.text = (

@@ -39,7 +39,7 @@ class FlexAttention:
         nodes = query.shape[2]
         parts = [_padded(part, padded_size(nodes)) for part in (query, key, value)]
         attend: Callable[..., Any] = compiled() if self._device.type == "cuda" else _attend
-        with torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES):
+        with torch.compiler.config.patch(recompile_limit=_MOST_SHAPES):  # type: ignore[attr-defined]
             output, log_sum = attend(*parts, self._masks[window], scoring.scale, scoring.softcap)
         output = output[:, :, :nodes]
         if scoring.sinks is not None:  # a sink only takes its share of the softmax away

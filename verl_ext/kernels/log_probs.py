@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verl_ext.core.columns import Ragged
 from verl_ext.kernels.base import Kernels
+from verl_ext.kernels.sampling_mask import rows_within
 
 Reading = Callable[[Tensor], Tensor]
 """From rows of log-probs over the vocabulary to a number, or a few, for each row."""
@@ -43,11 +45,14 @@ class Head:
         log_probs, entropy = _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, owners, targets, self)
         return log_probs, entropy.index_select(0, _beside(hidden, owners))
 
-    def read(self, hidden: Tensor, positions: np.ndarray, reading: Reading) -> Tensor:
-        """What `reading` makes of each position's log-probs. It has no gradient."""
-        rows, weight = hidden.index_select(0, _beside(hidden, positions)), self.layer.weight
-        spans = _spans(rows, len(weight), self.kernels.chunk_logits)
-        return torch.cat([reading(self.log_softmax(rows[span], weight, self.layer.bias)[0]) for span in spans])
+    def read(self, hidden: Tensor, positions: np.ndarray, reading: Reading, masks: Ragged | None) -> Tensor:
+        """Apply `reading` to each position's log-probs, within its mask if there is one. This gives no gradient."""
+        rows, weight, results = hidden.index_select(0, _beside(hidden, positions)), self.layer.weight, []
+        for span in _spans(rows, len(weight), self.kernels.chunk_logits):
+            log_probs, _ = self.log_softmax(rows[span], weight, self.layer.bias)
+            results.append(reading(log_probs if masks is None else rows_within(log_probs, masks[span])))
+            del log_probs  # so that two chunks never exist at once
+        return torch.cat(results)
 
     def log_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the log-probs, in the products' memory where possible, and the slope of a soft cap."""

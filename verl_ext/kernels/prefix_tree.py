@@ -5,21 +5,46 @@ from typing import NamedTuple
 
 import numpy as np
 
+from verl_ext.core.columns import Columns, Ragged
+from verl_ext.core.model_input import ItemSpan, position_keys
 from verl_ext.kernels.scoring import Window
 
 
 class TokenSequence(NamedTuple):
-    """A segment as a model takes it: up to its last trained token, which predicts nothing and is not fed in."""
+    """A segment as the learner's model takes it. The last sampled token predicts nothing, so it is not an input."""
 
     inputs: np.ndarray
     predictors: np.ndarray
-    """For each trained token, the position whose output predicts it."""
+    """For each target, the position whose output predicts it."""
     targets: np.ndarray
+    """The tokens whose log-probs are wanted. These are normally the sampled ones."""
+    columns: Columns
+    """What the engine recorded, with one row for each target."""
+    items: tuple[ItemSpan, ...]
 
     @classmethod
-    def of(cls, tokens: np.ndarray, trained: np.ndarray) -> "TokenSequence":
+    def of(
+        cls, tokens: np.ndarray, trained: np.ndarray, columns: Columns | None = None, items: tuple[ItemSpan, ...] = ()
+    ) -> "TokenSequence":
         positions = np.flatnonzero(trained)
-        return cls(tokens[: positions[-1]].astype(np.int64), positions - 1, tokens[positions])
+        return cls(tokens[: positions[-1]].astype(np.int64), positions - 1, tokens[positions], columns or {}, items)
+
+    @property
+    def keys(self) -> np.ndarray:
+        """One number for each input, which is equal only where the model reads the same thing."""
+        return position_keys(self.inputs, self.items)
+
+    def with_more_targets(self, more: np.ndarray) -> "TokenSequence":
+        """Put a row of `more` after each target, at the same position. In ragged columns, the new rows are empty."""
+        count = more.shape[1]
+        columns: Columns = {
+            name: Ragged(column.values, np.pad(column.lengths[:, None], ((0, 0), (0, count))).ravel())
+            if isinstance(column, Ragged)
+            else column.repeat(count + 1, 0)
+            for name, column in self.columns.items()
+        }
+        targets = np.column_stack([self.targets, more]).ravel()
+        return self._replace(predictors=self.predictors.repeat(count + 1), targets=targets, columns=columns)
 
     def within(self, vocabulary: int) -> "TokenSequence":
         """The policy may sample a row that only pads its head, and that a second model lacks."""
@@ -54,7 +79,7 @@ class PrefixTree:
         subtree_end = np.empty(sum(map(len, inputs)), dtype=np.int64)
         predictors = {}
         path = np.empty(0, dtype=np.int64)
-        for index, shared in depth_first(inputs):
+        for index, shared in depth_first(sequences):
             added = len(inputs[index]) - shared
             if added:
                 self.branches.append(Branch(size, size + added, path[:shared]))
@@ -96,12 +121,13 @@ class PrefixTree:
             yield self.block(start, min(start + size, len(self.tokens)), window)
 
 
-def depth_first(inputs: list[np.ndarray]) -> list[tuple[int, int]]:
+def depth_first(sequences: Sequence[TokenSequence]) -> list[tuple[int, int]]:
     """Order sequences so that prefixes are adjacent; pair each index with what it shares with the one before."""
+    keys = [sequence.keys for sequence in sequences]
     order, previous = [], np.empty(0, dtype=np.int64)
-    for index in sorted(range(len(inputs)), key=lambda index: inputs[index].astype(">u4").tobytes()):
-        common = min(len(previous), len(inputs[index]))
-        differing = np.flatnonzero(previous[:common] != inputs[index][:common])
+    for index in sorted(range(len(keys)), key=lambda index: keys[index].astype(">u8").tobytes()):
+        common = min(len(previous), len(keys[index]))
+        differing = np.flatnonzero(previous[:common] != keys[index][:common])
         order.append((index, int(differing[0]) if len(differing) else common))
-        previous = inputs[index]
+        previous = keys[index]
     return order

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from verl_ext.core.columns import Column
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.prefix_tree import PrefixTree, TokenSequence
 from verl_ext.kernels.scoring import Scoring
@@ -22,6 +23,9 @@ class PaddedLayout:
         self.inputs: dict[str, Any] = {"input_ids": _tensor(rows, device)}
         self.predictors = np.concatenate([row * width + own.predictors for row, own in enumerate(sequences)])
         self.targets = _tensor(np.concatenate([sequence.targets for sequence in sequences]), device)
+
+    def local_rows(self, column: Column) -> Column:
+        return column
 
     def complete(self, values: Tensor) -> Tensor:
         return values
@@ -47,6 +51,12 @@ class TreeLayout:
     @property
     def inputs(self) -> dict[str, Any]:
         return {"input_ids": self._nodes[0], "position_ids": self._nodes[1], "attend": self._attend}
+
+    def local_rows(self, column: Column) -> Column:
+        """From a column with a row for each target of the micro-batch, select the rows of this rank's `targets`."""
+        if not self._split:
+            return column
+        return column[self._places] if len(self._places) else column[:1]
 
     def complete(self, values: Tensor) -> Tensor:
         """From a number for each of `predictors` to one for each trained token of the micro-batch."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from verl_ext.algorithms import make_algorithm
+from verl_ext.algorithms.losses import Aggregation
 from verl_ext.algorithms.sample import Sample, fill, keep_as_old
 from verl_ext.algorithms.stats import Stats
 from verl_ext.config.settings import LearnerSettings
@@ -20,6 +21,7 @@ from verl_ext.learner import building
 from verl_ext.learner.balance import Dealer, Pack
 from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.metrics import observe_gap, optimizer_metrics, require_small_gap, step_metrics
+from verl_ext.learner.network import Scores
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sharded_model import ShardedModel, local
 from verl_ext.learner.stop_tokens import StopTokens
@@ -198,17 +200,25 @@ class Learner:
                 consult_teachers(self.teachers, distillation, batch, samples, self.policy.network.outputs_a_token)
         if self.critic:
             with span("values", metrics):
-                self.critic.run(samples, lambda part, values: fill(part, "values", values))
+                self.critic.run(samples, lambda part, scores: fill(part, "values", scores.main))
 
     def _score_old(self, samples: list[Sample], metrics: dict[str, float]) -> None:
+        def keep(part: list[Sample], scores: Scores) -> None:
+            keep_as_old(part, scores.main, scores.entropy, scores.full_log_probs)
+            fill(part, "squared_mass", scores.reduced)
+
         with span("old_log_prob", metrics):
-            self.policy.run(samples, keep_as_old, reading=_squared_mass if self.algorithm.needs_squared_mass else None)
+            reading = _squared_mass if self.algorithm.needs_squared_mass else None
+            self.policy.run(samples, keep, reading=reading, replays_masks=True)
 
     def _score_reference(self, samples: list[Sample], metrics: dict[str, float]) -> None:
         stops = self._reference_stops
 
-        def keep(part: list[Sample], log_probs: Tensor, _: Tensor, *of_ending: Tensor) -> None:
-            fill(part, "ref_log_probs", stops.of_sampled(part, log_probs, *of_ending) if stops else log_probs)
+        def keep(part: list[Sample], scores: Scores) -> None:
+            log_probs = scores.main
+            if stops and scores.reduced is not None:
+                log_probs = stops.of_sampled(part, log_probs, scores.reduced)
+            fill(part, "ref_log_probs", log_probs)
 
         with span("ref", metrics), nullcontext() if self.reference else self.policy.with_first_adapters():
             (self.reference or self.policy).run(samples, keep, reading=stops.of_ending if stops else None)
@@ -221,11 +231,11 @@ class Learner:
         self._expert_load.forget()
         for mini_batch in mini_batches:
             aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
-            loss = partial(self.algorithm.policy_loss, aggregation=aggregation, stats=stats)
+            loss = partial(self._policy_loss, aggregation=aggregation, stats=stats)
             learning = list(filter(self.algorithm.has_gradient, mini_batch))
             anything_to_learn = any(self.ranks.gather_data(bool(learning)))  # if not, the pass is for the metrics alone
             passing = learning if anything_to_learn else mini_batch
-            self.policy.run(passing, loss, backward=anything_to_learn, sequences=self.algorithm.sequences)
+            self.policy.run(passing, loss, anything_to_learn, sequences=self.algorithm.sequences, replays_masks=True)
             if not norms:
                 self._observe_gap(step, samples, stats)
             with span("optimizer"):
@@ -235,6 +245,15 @@ class Learner:
         if peak := peak_flops(self.ranks.device):
             metrics["perf/mfu/actor"] = speed / peak
         return metrics | self._expert_load.metrics(self.ranks.gather)
+
+    def _policy_loss(self, samples: list[Sample], scores: Scores, aggregation: Aggregation, stats: Stats) -> Tensor:
+        assert scores.entropy is not None
+        return self.algorithm.policy_loss(
+            samples, scores.main, scores.entropy, scores.full_log_probs, aggregation=aggregation, stats=stats
+        )
+
+    def _value_loss(self, samples: list[Sample], scores: Scores, aggregation: Aggregation, stats: Stats) -> Tensor:
+        return self.algorithm.value_loss(samples, scores.main, aggregation=aggregation, stats=stats)
 
     def _observe_gap(self, step: int, samples: list[Sample], stats: Stats) -> None:
         observe_gap(samples, stats)
@@ -247,7 +266,7 @@ class Learner:
         lr, norms = learning_rate(self.settings.critic.optim, step, self._total_steps), []
         for mini_batch in mini_batches:
             aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
-            critic.run(mini_batch, partial(self.algorithm.value_loss, aggregation=aggregation, stats=stats), True)
+            critic.run(mini_batch, partial(self._value_loss, aggregation=aggregation, stats=stats), True)
             norms.append(critic.step(lr))
         return optimizer_metrics("critic", lr, norms)
 

@@ -2,8 +2,11 @@
 
 import math
 
+import torch
+
 from verl_ext.algorithms.sample import Sample
 from verl_ext.algorithms.stats import Gather, Stats
+from verl_ext.core.columns import SAMPLING_MASK, Ragged
 from verl_ext.core.errors import RunError
 
 
@@ -24,6 +27,8 @@ def step_metrics(samples: list[Sample], stats: Stats, updates: int, gather: Gath
     if (weights := stats["importance"]).count:
         metrics["rollout_corr/rollout_is_mean"], metrics["rollout_corr/rollout_is_max"] = weights.mean, weights.max
         metrics["rollout_corr/rollout_is_eff_sample_size"] = weights.total * weights.mean / max(weights.squares, 1e-30)
+    if (sizes := stats["mask_size"]).count:
+        metrics["rollout/sampling_mask_size_mean"], metrics["rollout/sampling_mask_size_max"] = sizes.mean, sizes.max
     gap, probability_gap = stats["gap"], stats["probability_gap"]
     return metrics | {
         "rollout/log_prob_gap_max": gap.max,
@@ -40,8 +45,13 @@ def _observe(sample: Sample, stats: Stats) -> None:
         stats.add(column, sample[column][sample["mask"]])
     if "values" in sample:
         stats.add("residuals", (sample["returns"] - sample["values"])[sample["mask"]])
-    # An answer that needed no pass gives an unbiased estimate: the surprise at its own tokens.
-    stats.add("actor/entropy", sample["entropy"] if "entropy" in sample else -sample["rollout_log_probs"])
+    masks = sample.columns.get(SAMPLING_MASK)
+    if isinstance(masks, Ragged):
+        stats.add("mask_size", torch.from_numpy(masks.lengths))
+    if "entropy" in sample:
+        stats.add("actor/entropy", sample["entropy"])
+    elif masks is None:  # for an answer that needed no pass, minus its log-probs is an unbiased estimate
+        stats.add("actor/entropy", -sample["rollout_log_probs"])
 
 
 def observe_gap(samples: list[Sample], stats: Stats) -> None:

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from verl_ext.core.columns import SAMPLING_MASK, Ragged, concatenate
 from verl_ext.kernels import kernels_for, scoring
 from verl_ext.kernels.log_probs import Head, LogitTransform, Reading
 from verl_ext.kernels.prefix_tree import TokenSequence
+from verl_ext.kernels.sampling_mask import log_probs_within, rows_within
+from verl_ext.learner.internals import attention_implementation
 from verl_ext.learner.layouts import PaddedLayout, TreeLayout
 from verl_ext.learner.sequence_split import SequenceSplit
 from verl_ext.learner.upcasting import computing_in_float32
@@ -19,6 +22,7 @@ from verl_ext.models.architecture import MISFITS, Architecture, agree, misfit
 from verl_ext.models.layers import decoder_of, mixers_of
 from verl_ext.models.shape import shape_of
 
+Layout = TreeLayout | PaddedLayout
 Verdict = Callable[[str | None], str | None]
 """From what speaks against a path on this rank to what does on any."""
 
@@ -26,6 +30,19 @@ _PROBE = [
     TokenSequence.of(np.array(tokens), np.arange(len(tokens)) >= len(tokens) - 3)
     for tokens in ([5, 6, 7, 8, 9, 4], [5, 6, 4, 7, 9])
 ]
+
+
+class Scores(NamedTuple):
+    """What a network gives for a micro-batch. Each tensor has one row for each target token."""
+
+    main: Tensor
+    """The target's log-prob, within its sampling mask if masks are replayed. A critic gives its value here."""
+    entropy: Tensor | None = None
+    """The entropy over the whole vocabulary."""
+    reduced: Tensor | None = None
+    """What the caller's reducer made of the position's log-probs."""
+    full_log_probs: Tensor | None = None
+    """The target's log-prob over the whole vocabulary. It is given only if masks are replayed."""
 
 
 class Network(nn.Module):
@@ -41,7 +58,7 @@ class Network(nn.Module):
         self.packed = self.chunked = False
         self.split: SequenceSplit | None = None
         self.notes: list[str] = []
-        self._layout: TreeLayout | PaddedLayout | None = None
+        self._layout: Layout | None = None
         """Of the latest pass. Recurrent layers look it up, also when the backward pass runs them again."""
         for mixer in mixers_of(model).values():
             mixer.forward = partial(self._through_mixer, mixer.forward)
@@ -51,16 +68,28 @@ class Network(nn.Module):
         return 1 if self.value_head else len(self.model.get_output_embeddings().weight)
 
     def forward(
-        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, reading: Reading | None = None
-    ) -> tuple[Tensor, ...]:
-        """With a `reading`, its result is a third output."""
+        self,
+        sequences: Sequence[TokenSequence],
+        temperature: float = 1.0,
+        reading: Reading | None = None,
+        replays_masks: bool = False,
+    ) -> Scores:
+        """With `replays_masks`, log-probs are normalised over the sequences' sampling masks, if they have any."""
         sequences = [sequence.within(self.shape.vocabulary) for sequence in sequences]
         layout = self._layout = (
             TreeLayout(sequences, self.kernels, self.device, self.split)
             if self.packed
             else PaddedLayout(sequences, self.device)
         )
-        return tuple(map(layout.complete, self._outputs(layout, temperature, reading)))
+        if self.value_head is not None:
+            hidden = self._hidden_states(layout).index_select(0, self._indices(layout.predictors))
+            return Scores(layout.complete(self.value_head(hidden)[:, 0].float()))
+        masks: Any = None
+        if replays_masks and any(SAMPLING_MASK in sequence.columns for sequence in sequences):
+            masks = layout.local_rows(concatenate([sequence.columns[SAMPLING_MASK] for sequence in sequences]))
+        score = self._score_in_chunks if self.chunked else self._score_with_full_logits
+        scores = score(layout, temperature, reading, masks)
+        return Scores._make(None if part is None else layout.complete(part) for part in scores)
 
     def choose_path(self, pack: bool, on_any_rank: Verdict = lambda own: own) -> None:
         """Turn on each fast path that matches the plain one on a probe, and note those that do not."""
@@ -80,25 +109,44 @@ class Network(nn.Module):
     def use_tree(self, packed: bool) -> None:
         decoder = decoder_of(self.model)
         if packed:
-            self._stock_attention = decoder.config._attn_implementation
+            self._stock_attention = attention_implementation(decoder.config)
         decoder.set_attn_implementation(scoring.NAME if packed else self._stock_attention)
         self.packed = packed
 
-    def _outputs(
-        self, layout: TreeLayout | PaddedLayout, temperature: float, reading: Reading | None
-    ) -> tuple[Tensor, ...]:
-        positions = torch.from_numpy(layout.predictors).to(self.device)
-        if self.value_head is None and not self.chunked:
-            logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1).index_select(0, positions)
-            log_probs = (LogitTransform()(logits) / temperature).log_softmax(-1)
-            outputs = log_probs.gather(1, layout.targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
-            return (*outputs, reading(log_probs)) if reading else outputs
-        hidden = decoder_of(self.model)(**layout.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
-        if self.value_head is not None:
-            return (self.value_head(hidden.index_select(0, positions))[:, 0].float(),)
+    def _score_with_full_logits(
+        self, layout: Layout, temperature: float, reading: Reading | None, masks: Ragged | None
+    ) -> Scores:
+        logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
+        rows = (LogitTransform()(logits.index_select(0, self._indices(layout.predictors))) / temperature).log_softmax(
+            -1
+        )
+        log_probs, entropy = rows.gather(1, layout.targets[:, None])[:, 0], -(rows.exp() * rows).sum(-1)
+        if masks is None:
+            return Scores(log_probs, entropy, reading(rows) if reading else None)
+        kept = rows[self._indices(masks.row_numbers), self._indices(masks.values)]
+        reduced = reading(rows_within(rows, masks)) if reading else None
+        return Scores(log_probs_within(log_probs, kept, masks), entropy, reduced, log_probs)
+
+    def _score_in_chunks(
+        self, layout: Layout, temperature: float, reading: Reading | None, masks: Ragged | None
+    ) -> Scores:
+        hidden, positions = self._hidden_states(layout), layout.predictors
         head = Head(self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels)
-        outputs = head(hidden, layout.predictors, layout.targets)
-        return (*outputs, head.read(hidden, layout.predictors, reading)) if reading else outputs
+        if masks is None:
+            scores = Scores(*head(hidden, positions, layout.targets))
+        else:
+            # The kept tokens are further targets at the sampled token's position, so they share its logits.
+            count, targets = len(positions), torch.cat([layout.targets, self._indices(masks.values)])
+            picked, entropy = head(hidden, np.append(positions, positions.repeat(masks.lengths)), targets)
+            sampled = picked[:count]
+            scores = Scores(log_probs_within(sampled, picked[count:], masks), entropy[:count], full_log_probs=sampled)
+        return scores._replace(reduced=head.read(hidden, positions, reading, masks)) if reading else scores
+
+    def _hidden_states(self, layout: Layout) -> Tensor:
+        return decoder_of(self.model)(**layout.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+
+    def _indices(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device, torch.int64)
 
     def _through_mixer(self, stock: Callable[..., Tensor], hidden_states: Tensor, *more: Any, **named: Any) -> Tensor:
         if isinstance(self._layout, TreeLayout):

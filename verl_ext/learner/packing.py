@@ -18,7 +18,7 @@ def cutter(
     """
     lengths = [[len(sequence.inputs) for sequence in episode] for episode in episodes]
     if packed:
-        order = [(i, 0 if recurrent else shared) for i, shared in depth_first([own[0].inputs for own in episodes])]
+        order = [(i, 0 if recurrent else shared) for i, shared in depth_first([episode[0] for episode in episodes])]
     else:
         order = [(index, 0) for index in sorted(range(len(episodes)), key=lambda index: max(lengths[index]))]
 
@@ -45,5 +45,5 @@ def tokens_and_flops(sequences: Sequence[TokenSequence], packed: bool, shape: Mo
     lengths = np.array([len(sequence.inputs) for sequence in sequences])
     if not packed:
         lengths = np.full_like(lengths, lengths.max())
-    shared = np.array([own for _, own in depth_first([each.inputs for each in sequences])] if packed else [0])
+    shared = np.array([own for _, own in depth_first(sequences)] if packed else [0])
     return int(lengths.sum() - shared.sum()), float(shape.flops(lengths).sum() - shape.flops(shared).sum())

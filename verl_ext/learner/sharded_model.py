@@ -19,12 +19,13 @@ from verl_ext.kernels.base import Pass, run_in_order
 from verl_ext.kernels.log_probs import Reading
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.learner.balance import lock_step_flops
-from verl_ext.learner.network import Network
+from verl_ext.learner.network import Network, Scores
 from verl_ext.learner.packing import cutter, tokens_and_flops
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.usage import Work
 from verl_ext.system.timeline import span
 
+UseScores = Callable[[list[Sample], Scores], Tensor | None]
 _FILLER = [TokenSequence.of(np.array([0, 0]), np.array([False, True]))]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -62,12 +63,13 @@ class ShardedModel:
     def run(
         self,
         samples: list[Sample],
-        use: Callable[..., Tensor | None],
+        use: UseScores,
         backward: bool = False,
         reading: Reading | None = None,
         sequences: Callable[[Sample], list[TokenSequence]] = attrgetter("sequences"),
+        replays_masks: bool = False,
     ) -> None:
-        """Call `use(micro_batch, *outputs)` for each micro-batch; with `backward`, it returns the loss."""
+        """Call `use(micro_batch, scores)` for each micro-batch; with `backward`, it returns the loss."""
         network, ranks = self.network, self._ranks
         parts, run = self._micro_batches(samples)
         sizes = [tokens_and_flops(_sequences(part), network.packed, network.shape) for part in parts]
@@ -77,7 +79,8 @@ class ShardedModel:
         by_rank = ranks.gather_data(sizes)
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(map(len, by_rank)) - len(parts))
-        run([partial(self._pass, part, use, backward, reading, sequences) for part in parts])
+        forward = partial(network, temperature=self._temperature, reading=reading, replays_masks=replays_masks)
+        run([partial(self._pass, part, use, backward, forward, sequences) for part in parts])
         self._reshard()
         costs = [[flops * (3 if backward else 1) for _, flops in own] for own in by_rank]
         longest = max((tokens for own in by_rank for tokens, _ in own), default=0)
@@ -110,16 +113,16 @@ class ShardedModel:
     def _pass(
         self,
         batch: list[Sample],
-        use: Callable[..., Tensor | None],
+        use: UseScores,
         backward: bool,
-        reading: Reading | None,
+        forward: Callable[[list[TokenSequence]], Scores],
         sequences: Callable[[Sample], list[TokenSequence]],
     ) -> None:
         inputs = [own for sample in batch for own in sequences(sample)] or _FILLER
         with torch.set_grad_enabled(backward), span("forward"):
-            outputs = self.network(inputs, self._temperature, reading)
+            scores = forward(inputs)
             with self.network.kernels.in_order("the outputs"):
-                loss = use(batch, *outputs) if batch else outputs[0].sum() * 0
+                loss = use(batch, scores) if batch else scores.main.sum() * 0
         if backward and loss is not None:
             with span("backward"):
                 (loss * self._ranks.count).backward()  # FSDP averages over ranks what we want summed

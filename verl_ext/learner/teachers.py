@@ -9,6 +9,7 @@ from verl_ext.algorithms.distillation import teacher_number
 from verl_ext.algorithms.sample import Sample, fill
 from verl_ext.config.schema import Distillation
 from verl_ext.core.summaries import Summary
+from verl_ext.learner.network import Scores
 from verl_ext.learner.sharded_model import ShardedModel
 from verl_ext.learner.stop_tokens import StopTokens
 
@@ -30,7 +31,8 @@ class Teacher:
             ending = [stops.of_ending(log_probs)[:, None]] if stops else []
             return torch.cat([values, tokens.to(values.dtype), *ending], 1)  # float32 holds every id below 2**24
 
-        def keep(part: list[Sample], log_probs: Tensor, _: Tensor, more: Tensor | None = None) -> None:
+        def keep(part: list[Sample], scores: Scores) -> None:
+            log_probs, more = scores.main, scores.reduced
             if more is not None and stops:
                 log_probs = stops.of_sampled(part, log_probs, more[:, -1])
             if more is not None and top_k:

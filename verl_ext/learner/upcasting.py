@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from verl_ext.learner.internals import tensor_tables
+
 
 @contextmanager
 def computing_in_float32(network: nn.Module) -> Iterator[None]:
@@ -19,7 +21,7 @@ def computing_in_float32(network: nn.Module) -> Iterator[None]:
     replaced: dict[nn.Module, list[tuple[dict[str, Any], str, Any]]] = {}
 
     def widen(unit: nn.Module, _: Any) -> None:
-        tables = [table for part in units[unit] for table in (part._parameters, part._buffers)]
+        tables = [table for part in units[unit] for table in tensor_tables(part)]
         replaced[unit] = [(table, name, value) for table in tables for name, value in table.items() if _is_half(value)]
         for table, name, value in replaced[unit]:
             table[name] = value.float()

@@ -33,8 +33,6 @@ from verl_ext.weights.parcels import Pack, Parcel
 from verl_ext.weights.sender import Sender
 
 T = TypeVar("T")
-_SAMPLED = ["tokens", "trained", "rollout_log_probs"]
-_SCORED = ["old_log_probs", "entropy", "ref_log_probs"]
 
 
 class LearnerWorker:
@@ -100,17 +98,16 @@ class LearnerWorker:
         await self._compute(persistence.restore, self._learner, folder, with_reference)
 
     async def final_rewards(self, group: list[Summary], kl_coefficient: float) -> dict[str, float]:
-        samples = await self._read_own_part(group, _SAMPLED)
+        samples = await self._read_own_part(group)
         rewards = await self._compute(self._learner.final_rewards, samples, kl_coefficient)
         if self._rank % self._ranks.sequence_count == 0:
-            await self._store.put({s.summary.key: {name: s[name].numpy() for name in self._scored} for s in samples})
+            await self._store.put({sample.summary.key: sample.computed_columns() for sample in samples})
         return rewards
 
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
         learner = self._learner
         self._before_update = learner.updates, await self._compute(persistence.random_state_of, learner)
-        columns = _SAMPLED + (self._scored if self._settings.algorithm.filters_after_kl else [])
-        samples = await self._read_own_part(batch, columns, step)
+        samples = await self._read_own_part(batch, step)
         update = await self._compute(learner.update, step, batch, samples, kl_coefficient)
         self._before_update = None
         return update
@@ -120,7 +117,7 @@ class LearnerWorker:
         return self._before_update is not None and self._before_update[0] == self._learner.updates
 
     async def log_prob_gap(self, batch: list[Summary]) -> tuple[float, float]:
-        return await self._compute(self._learner.log_prob_gap, await self._read_own_part(batch, _SAMPLED))
+        return await self._compute(self._learner.log_prob_gap, await self._read_own_part(batch))
 
     async def perturb(self) -> None:
         await self._compute(self._learner.perturb)
@@ -193,11 +190,6 @@ class LearnerWorker:
         return trace_events(name, since)
 
     @property
-    def _scored(self) -> list[str]:
-        """The columns that are computed before the filter, if it needs KL."""
-        return [*_SCORED, "squared_mass"] if self._learner.algorithm.needs_squared_mass else _SCORED
-
-    @property
     def _learner(self) -> Learner:
         assert self._loaded, "The models have not been loaded."
         return self._loaded
@@ -209,9 +201,9 @@ class LearnerWorker:
         finally:
             self._ended += 1
 
-    async def _read_own_part(self, batch: list[Summary], columns: list[str], step: int = 0) -> list[Sample]:
+    async def _read_own_part(self, batch: list[Summary], step: int = 0) -> list[Sample]:
         own = self._learner.own_part(batch, step)
-        stored = await self._store.get([episode.key for episode, _ in own], columns)
+        stored = await self._store.get([episode.key for episode, _ in own])
         return [Sample(episode, values, pack) for (episode, pack), values in zip(own, stored, strict=True)]
 
 

@@ -44,6 +44,7 @@ def _summary(key: str, task: Task, episode: Episode) -> Summary:
     reward = episode.reward
     tokens, versions = [token for segment in episode.segments for token in segment.tokens], episode.versions
     prompt_length = episode.segments[0].trained.index(True) if versions else 0
+    items = tuple(segment.input.items for segment in episode.segments)
     return Summary(
         key=key,
         draw=task.draw,
@@ -51,6 +52,7 @@ def _summary(key: str, task: Task, episode: Episode) -> Summary:
         prompt_length=prompt_length,
         response_length=len(versions),
         segment_lengths=tuple(len(segment.tokens) for segment in episode.segments),
+        segment_items=items if any(items) else (),
         truncated=episode.end == "length",
         token_checksum=_checksum(tokens[prompt_length:]),
         versions=(min(versions, default=0), max(versions, default=0)),

@@ -43,7 +43,7 @@ class PausableEngine:
             piece = replace(
                 request,
                 id=f"{request.id}/{self.version}/{done}",
-                prompt=request.prompt + answer.tokens,
+                prompt=request.prompt.followed_by(answer.tokens),
                 sampling=replace(request.sampling, max_tokens=limit - done),
                 seed=derive_seed(request.seed, "from", done),
                 is_complete=partial(_after, list(answer.tokens), is_complete) if done and is_complete else is_complete,
@@ -61,8 +61,9 @@ class PausableEngine:
         finally:
             await self._stop({request.id: task})
             del self._generating[request.id]
-            segment.add_sampled(task.result().tokens, task.result().log_probs, version)
-        return task.result().finish_reason
+            completion = task.result()
+            segment.add_sampled(completion.tokens, completion.log_probs, version, completion.columns)
+        return completion.finish_reason
 
     async def _stop(self, tasks: dict[str, asyncio.Task[Completion]]) -> None:
         while running := {name: task for name, task in tasks.items() if not task.done()}:

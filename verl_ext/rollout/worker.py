@@ -99,7 +99,7 @@ class RolloutWorker:
         }
         greedy = []
         if policies and settings.greedy_baseline and not attempt.validation:
-            cold = replace(sampler, sampling=replace(sampling, temperature=0))
+            cold = replace(sampler, sampling=replace(sampling, temperature=0, records_mask=False))
             greedy.append(
                 RecordingPolicy(cold, f"{attempt.ticket}/greedy", derive_seed(settings.engine.seed, task.draw))
             )

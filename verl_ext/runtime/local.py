@@ -5,7 +5,8 @@ import gc
 from collections.abc import Callable
 from contextlib import suppress
 
-from verl_ext.core.episode import Columns, EpisodeStore
+from verl_ext.core.columns import Columns
+from verl_ext.core.episode import EpisodeStore
 from verl_ext.learner.worker import LearnerWorker
 from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rollout.worker import RolloutWorker
@@ -21,8 +22,9 @@ class MemoryStore:
     async def put(self, episodes: dict[str, Columns]) -> None:
         self._episodes |= {key: self._episodes.get(key, {}) | columns for key, columns in episodes.items()}
 
-    async def get(self, keys: list[str], columns: list[str]) -> list[Columns]:
-        return [{column: self._episodes[key][column] for column in columns} for key in keys]
+    async def get(self, keys: list[str], columns: list[str] | None = None) -> list[Columns]:
+        episodes = [self._episodes[key] for key in keys]
+        return [{name: episode[name] for name in columns or episode} for episode in episodes]
 
     async def clear(self, keys: list[str]) -> None:
         for key in keys:

@@ -1,5 +1,6 @@
 """The keys under `actor_rollout_ref.rollout`."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -11,6 +12,7 @@ from pydantic import (
 )
 
 from verl_ext.config.schema.base import UNSET, Auto, Fraction, Names, Precision, Section, TopK, TopP
+from verl_ext.core.sampling import DEFAULT_MASK_TOP_K, Sampling
 
 
 class ValSampling(Section):
@@ -96,6 +98,8 @@ class Rollout(Section):
     """Keep so many tokens; -1 or 0 keeps all."""
     min_p: Fraction = 0.0
     """Keep the tokens that are at least this share as likely as the likeliest."""
+    replay_sampling_mask: bool = True
+    """With those three, normalise the learner's log-probs over the kept tokens too. `top_k` is then 512 if unset."""
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
     stop: Names = []
@@ -148,9 +152,30 @@ class Rollout(Section):
         return int(self.kv_cache_gib * 2**30)
 
     @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
+
+    @property
+    def records_masks(self) -> bool:
+        return self.truncates and self.replay_sampling_mask
+
+    def training_sampling(self, max_tokens: int) -> Sampling:
+        sampling = _sampling(self, max_tokens)
+        if not self.records_masks:
+            return sampling
+        return replace(sampling, records_mask=True, top_k=self.top_k if self.top_k > 0 else DEFAULT_MASK_TOP_K)
+
+    def validation_sampling(self, max_tokens: int) -> Sampling:
+        return _sampling(self.val_kwargs, max_tokens)
+
+    @property
     def has_tools(self) -> bool:
         return bool(self.multi_turn.function_tool_path or self.multi_turn.tool_config_path or self.agent.environment)
 
     @property
     def has_agent(self) -> bool:
         return self.has_tools or bool(self.agent.function)
+
+
+def _sampling(section: Rollout | ValSampling, max_tokens: int) -> Sampling:
+    return Sampling(max_tokens=max_tokens, **section.model_dump(include={"temperature", "top_p", "top_k", "min_p"}))

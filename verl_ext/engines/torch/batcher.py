@@ -101,7 +101,7 @@ class Batcher:
     def _extend(self, sequence: Sequence, position: int) -> None:
         kind = sequence.kind(position, self.runner.recurrent)
         reusable = sequence.is_observed(position) or sequence.request.goes_on
-        self.cache.extend(sequence.path, sequence.tokens[position], kind, reusable)
+        self.cache.extend(sequence.path, sequence.key(position), kind, reusable)
 
     def _draft(self) -> None:
         if not self.drafter or self.cache.available < 16 * len(self._running):
@@ -133,9 +133,11 @@ class Batcher:
     def _accept(self, sequence: Sequence, choices: list[Choice]) -> FinishReason | None:
         """Take the choices up to the first that was not guessed, and drop what was computed past it."""
         guesses = [sequence.tokens.pop() for _ in range(sequence.drafted)][::-1]
-        for (token, log_prob), guess in zip_longest(choices, guesses):
+        for (token, log_prob, mask), guess in zip_longest(choices, guesses):
             sequence.tokens.append(token)
             sequence.log_probs.append(log_prob)
+            if mask is not None:
+                sequence.masks.append(mask)
             self.tokens_generated += 1
             if self.drafter:
                 self.drafter.learn_sampled(sequence.tokens)
@@ -154,4 +156,4 @@ class Batcher:
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> Completion:
         self.cache.release(sequence.path)
-        return Completion(sequence.answer, sequence.log_probs, reason)
+        return sequence.completion(reason)

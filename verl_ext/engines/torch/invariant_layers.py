@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from verl_ext.engines.torch import internals
 from verl_ext.engines.torch.invariant_operations import opaque
 from verl_ext.models.adapters import Adapter
 from verl_ext.models.layers import experts_of
@@ -25,8 +26,8 @@ class PrepackedProduct:
     """
 
     def __init__(self, weight: Tensor) -> None:
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64)
-        self._kernel = torch.ops.mkldnn._linear_pointwise
+        pack, self._kernel = internals.onednn_linear()
+        self._packed = pack(weight.contiguous(), 64)
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self._activated(rows, "leaky_relu", 1.0)
@@ -75,7 +76,7 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
 
         together = every_form(rows)
         return all(torch.equal(every_form(rows[1 : 1 + size]), together[1 : 1 + size]) for size in (1, 2, 5, 17, 70))
-    except (RuntimeError, AttributeError):  # this build or processor has no such kernel
+    except RuntimeError:  # this processor has no such kernel for this dtype
         return False
 
 
@@ -149,7 +150,7 @@ def _through_experts(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top
         outputs = getattr(layer, name).experts[expert](rows)
         return outputs + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else outputs
 
-    first, activate = ("gate_up_proj", layer._apply_gate) if layer.has_gate else ("up_proj", layer.act_fn)
+    first, activate = ("gate_up_proj", internals.gate_of(layer)) if layer.has_gate else ("up_proj", layer.act_fn)
     total, choices = torch.zeros_like(hidden_states, dtype=torch.float32), top_k_index.flatten()
     for expert, own in enumerate(choices.argsort(stable=True).split(choices.bincount().tolist())):
         if len(own):

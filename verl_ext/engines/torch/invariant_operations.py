@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
-from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -111,6 +110,12 @@ _FORMS: dict[str, Callable[..., Tensor | None]] = {
 """Each gives None for a call that it has no invariant form for."""
 
 
+def _has_floats(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_has_floats, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
 class InvariantOperations(TorchFunctionMode):
     """Within it, each operation is known to be invariant, takes its invariant form, or is named in `unknown`."""
 
@@ -130,8 +135,7 @@ class InvariantOperations(TorchFunctionMode):
             result = None
         if result is None:
             result = function(*args, **kwargs)
-            parts = tree_leaves([args, kwargs, result])
-            if any(isinstance(part, Tensor) and part.is_floating_point() for part in parts):  # whole numbers are exact
+            if _has_floats([args, kwargs, result]):  # whole numbers are exact
                 self.unknown.add(name.strip("_"))
         return result
 

@@ -45,11 +45,12 @@ def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: T
     cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))
     sin[..., : sin.shape[-1] // 2].neg_()
     shared_window = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
+    has_head_norms = hasattr(decoder.layers[0].self_attn, "q_norm")
     for layer in decoder.layers:
         own, mlp = layer.self_attn, layer.mlp
         shape, rows = (len(hidden), -1, own.head_dim), _normalise(hidden, layer.input_layernorm)
         queries, keys, values = (part.of_rows(rows).view(shape) for part in (own.q_proj, own.k_proj, own.v_proj))
-        if "q_norm" in own._modules:
+        if has_head_norms:
             queries, keys = _normalise(queries, own.q_norm), _normalise(keys, own.k_norm)
         window = getattr(own, "sliding_window", shared_window)
         scoring = Scoring(own.scaling, Window(window) if window else None)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Completion, Request, Sampling
 from verl_ext.engines.torch.batcher import Batcher, Runner
 from verl_ext.engines.torch.invariant_layers import (
@@ -168,7 +169,9 @@ class TorchModel:
     def _complete(self, prompts: list[list[int]]) -> list[Completion]:
         for index, prompt in enumerate(prompts):
             self.batcher.add(
-                Request(id=str(index), prompt=prompt, sampling=Sampling(max_tokens=2, temperature=0), seed=0)
+                Request(
+                    id=str(index), prompt=ModelInput(prompt), sampling=Sampling(max_tokens=2, temperature=0), seed=0
+                )
             )
         ended: dict[str, Completion] = {}
         while self.batcher.busy:

@@ -33,10 +33,13 @@ class PrefixCache:
     def available(self) -> int:
         return self.capacity - self._touched + len(self._free) + len(self._idle)
 
-    def extend(self, path: list[Node], token: int, kind: Hashable, reusable: bool) -> None:
-        """Add a token to `path`, sharing the node of an equal one of the same kind. A slot must be available."""
+    def extend(self, path: list[Node], content: int, kind: Hashable, reusable: bool) -> None:
+        """Add a position to `path`. It shares an existing node of the same content and kind. A slot must be available.
+
+        `content` is the position's key in its `ModelInput`, so placeholders of different images share nothing.
+        """
         parent = path[-1] if path else self._root
-        key = (token, kind) if self._share else object()
+        key = (content, kind) if self._share else object()
         node = parent.children.get(key)
         if node is None:
             node = parent.children[key] = Node(parent, key, self._take_slot())

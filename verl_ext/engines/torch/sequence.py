@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from verl_ext.engines.base import FinishReason, Request
+from verl_ext.core.columns import SAMPLING_MASK, Columns, Ragged
+from verl_ext.engines.base import Completion, FinishReason, Request
 from verl_ext.engines.torch.prefix_cache import Node
 
 
 class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens, self._prompt_keys = list(request.prompt.tokens), request.prompt.keys
         self.log_probs: list[float] = []
+        self.masks: list[np.ndarray] = []
+        """For each sampled token, the ids that truncation kept, if the request asks for them."""
         self._random, self._uniforms = random.Random(request.seed), list[float]()
         self.path: list[Node] = []
         self.slots = np.empty(len(self.tokens) + request.sampling.max_tokens, dtype=np.int64)
@@ -45,8 +48,16 @@ class Sequence:
             self._uniforms.append(self._random.random())
         return self._uniforms[len(self.log_probs) : len(self.log_probs) + self.drafted + 1]
 
+    def completion(self, reason: FinishReason) -> Completion:
+        columns: Columns = {SAMPLING_MASK: Ragged.of(self.masks)} if self.masks else {}
+        return Completion(self.answer, self.log_probs, reason, columns)
+
+    def key(self, position: int) -> int:
+        """Return what the prefix cache compares at this position. For text, that is the token id."""
+        return self._prompt_keys[position] if position < len(self._prompt_keys) else self.tokens[position]
+
     def is_observed(self, position: int) -> bool:
-        return position < len(self.request.prompt) and position not in self._sampled
+        return position < len(self._prompt_keys) and position not in self._sampled
 
     def observed_run(self, start: int) -> range:
         """The positions from this one up to the next that was sampled."""
@@ -62,5 +73,5 @@ class Sequence:
         """
         observed = self.is_observed(position)
         if by_runs and observed and (position == 0 or not self.is_observed(position - 1)):
-            return tuple(self.tokens[position : self.observed_run(position).stop])
+            return tuple(self._prompt_keys[position : self.observed_run(position).stop])
         return observed

@@ -1,7 +1,9 @@
 """Choosing the next token from logits with a uniform number, which makes the choice a sample's own."""
 
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +12,15 @@ from verl_ext.core.errors import RunError
 from verl_ext.engines.base import Sampling
 
 _BLOCK = 128
-Choice = tuple[int, float]
+
+
+class Choice(NamedTuple):
+    """A sampled token, with its log-prob under the distribution that it was drawn from."""
+
+    token: int
+    log_prob: float
+    mask: np.ndarray | None
+    """The ids that truncation kept, in rising order. None unless the sampling asks for them."""
 
 
 def choose_tokens(logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling) -> list[Choice]:
@@ -20,7 +30,13 @@ def choose_tokens(logits: Tensor, rows: list[int], uniforms: list[float], sampli
     chosen = log_probs[rows, tokens]
     if not chosen.isfinite().all():
         raise RunError("The model's logits are not finite. Lower actor_rollout_ref.actor.optim.lr, or use float32.")
-    return list(zip(tokens.tolist(), chosen.tolist(), strict=True))
+    masks = _kept_ids(log_probs) if sampling.records_mask else [None] * len(log_probs)
+    return list(map(Choice, tokens.tolist(), chosen.tolist(), (masks[row] for row in rows)))
+
+
+def _kept_ids(log_probs: Tensor) -> list[np.ndarray]:
+    rows, ids = (log_probs > -torch.inf).nonzero().T.cpu().numpy()
+    return np.split(ids.astype(np.int32), rows.searchsorted(np.arange(1, len(log_probs))))
 
 
 def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -31,12 +47,22 @@ def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     if sampling.min_p:  # before the others, as in vLLM
         logits = logits.masked_fill(logits < logits.amax(-1, keepdim=True) + math.log(sampling.min_p), -torch.inf)
     if 0 < sampling.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+        logits = logits.masked_fill(_outside_top_k(logits, sampling.top_k, sampling.records_mask), -torch.inf)
     if sampling.top_p < 1:
         ordered, order = logits.softmax(-1).sort(descending=True, stable=True)
         beyond = ordered.double().cumsum(-1) - ordered >= sampling.top_p
         logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
     return logits.log_softmax(-1)
+
+
+def _outside_top_k(logits: Tensor, top_k: int, breaks_ties: bool) -> Tensor:
+    """Tokens that tie with the k-th are all kept, unless the set must be bounded: then the lowest ids are."""
+    kth = logits.topk(top_k).values[:, -1:]
+    outside = logits < kth
+    if breaks_ties:
+        tied, room = logits == kth, top_k - (logits > kth).sum(-1, keepdim=True)
+        outside |= tied & (tied.cumsum(-1, dtype=torch.int32) > room)
+    return outside
 
 
 def _invert_cdf(log_probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:

@@ -14,9 +14,18 @@ from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import WorkerLost
 from verl_ext.core.hub import from_pretrained
 from verl_ext.engines.base import Completion, Request
+from verl_ext.engines.vllm import internals
 from verl_ext.engines.vllm.naming import Translator
-from verl_ext.engines.vllm.options import engine_arguments, engine_notes, environment, sampling_arguments
-from verl_ext.engines.vllm.tally import Tally
+from verl_ext.engines.vllm.options import (
+    engine_arguments,
+    engine_notes,
+    environment,
+    may_return_masks,
+    prompt_argument,
+    sampling_arguments,
+)
+from verl_ext.engines.vllm.outputs import Answer
+from verl_ext.engines.vllm.statistics import EngineStatistics
 from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
 from verl_ext.system import janitor
 
@@ -25,7 +34,7 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
 
-def launch(settings: EngineSettings, threads: int) -> AsyncLLM:
+def launch(settings: EngineSettings, threads: int, statistics: EngineStatistics) -> AsyncLLM:
     before = dict(os.environ)
     os.environ.update(environment(settings, threads))
     try:
@@ -36,12 +45,15 @@ def launch(settings: EngineSettings, threads: int) -> AsyncLLM:
 
         if settings.device == "cpu":
             import_model_class(settings.model.path)
-        config = AsyncEngineArgs(**engine_arguments(settings)).create_engine_config()
+        arguments = engine_arguments(settings)
+        config = AsyncEngineArgs(**arguments).create_engine_config()
+        if may_return_masks(settings) and config.use_v2_model_runner:
+            config = AsyncEngineArgs(**arguments | {"return_sampling_mask": True}).create_engine_config()
         parallel = config.parallel_config
         # Inside an actor vLLM picks these up, but its processes have no business with Ray.
         parallel.placement_group = parallel.ray_runtime_env = None
         executor = ParallelExecutor if parallel.world_size > 1 else SingleExecutor
-        return AsyncLLM(config, executor, log_stats=True, log_requests=False)
+        return AsyncLLM(config, executor, log_stats=False, log_requests=False, stat_loggers=[lambda *_: statistics])
     finally:
         # vLLM goes on reading its own variables. The others must not reach this process's later children.
         for name in [name for name in os.environ if not name.startswith("VLLM_")]:
@@ -53,7 +65,7 @@ def launch(settings: EngineSettings, threads: int) -> AsyncLLM:
 
 def shut_down(llm: AsyncLLM) -> None:
     """vLLM kills processes that are slow to end, but does not wait for them to give back their memory."""
-    cores, running = llm.engine_core.resources.engine_manager.processes, []
+    cores, running = internals.core_processes(llm), []
     for core in cores:
         with suppress(psutil.NoSuchProcess):
             running += [psutil.Process(core.pid)] if core.is_alive() else []
@@ -76,11 +88,13 @@ def import_model_class(path: str) -> None:
 
 
 class VllmEngine:
-    def __init__(self, settings: EngineSettings, llm: AsyncLLM, translator: Translator) -> None:
-        self._tally = Tally(llm)
-        self.usage = self._tally.usage
+    def __init__(
+        self, settings: EngineSettings, llm: AsyncLLM, translator: Translator, statistics: EngineStatistics
+    ) -> None:
+        self._statistics, self.usage = statistics, statistics.usage
+        self._vocabulary, self._returns_masks = llm.model_config.get_vocab_size(), llm.model_config.return_sampling_mask
         self._translator = translator
-        self.notes = engine_notes(settings)
+        self.notes = engine_notes(settings, self._returns_masks)
         self.invariance_problem: str | None = None
         self._settings = settings
         self._llm = llm
@@ -92,31 +106,32 @@ class VllmEngine:
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> VllmEngine:
         translator = await asyncio.to_thread(Translator, settings)
-        return cls(settings, await asyncio.to_thread(launch, settings, threads), translator)
+        statistics = EngineStatistics()
+        return cls(settings, await asyncio.to_thread(launch, settings, threads, statistics), translator, statistics)
 
     @property
     def tokens_generated(self) -> int:
-        return self._tally.tokens
+        return self._statistics.tokens
 
     async def generate(self, request: Request) -> Completion:
         if request.sampling.max_tokens <= 0:
             return Completion([], [], "length")
-        tokens: list[int] = []
-        log_probs: list[float] = []
+        answer = Answer(request.sampling.records_mask, self._vocabulary)
         try:
-            stream = await self._submit(request)
+            stream, max_tokens = await self._submit(request)
             while True:
-                answer, known = (await stream.get()).outputs[0], len(tokens)
-                tokens += answer.token_ids
-                log_probs += answer.logprobs.logprobs if answer.token_ids else []
-                for length in range(known + 1, len(tokens) + 1) if request.is_complete else ():
-                    if request.is_complete and request.is_complete(tokens[:length]):
+                output, known = (await stream.get()).outputs[0], len(answer.tokens)
+                answer.add(output)
+                for length in range(known + 1, len(answer.tokens) + 1) if request.is_complete else ():
+                    if request.is_complete and request.is_complete(answer.tokens[:length]):
                         await self._llm.abort(request.id)
-                        return Completion(tokens[:length], log_probs[:length], "stop")
-                if answer.finish_reason in ("stop", "length", "abort"):
-                    return Completion(tokens, log_probs, answer.finish_reason)
-                if answer.finish_reason:
-                    raise RuntimeError(f"vLLM ended request {request.id} with the reason {answer.finish_reason!r}")
+                        return answer.completion("stop", length)
+                if output.finish_reason == "length" and max_tokens < request.sampling.max_tokens:
+                    return answer.completion("abort")  # the caller goes on with it; see `sampling_arguments`
+                if output.finish_reason in ("stop", "length", "abort"):
+                    return answer.completion(output.finish_reason)
+                if output.finish_reason:
+                    raise RuntimeError(f"vLLM ended request {request.id} with the reason {output.finish_reason!r}")
         except asyncio.CancelledError:
             await self._llm.abort(request.id)
             raise
@@ -130,23 +145,24 @@ class VllmEngine:
 
         return WorkerLost("vLLM's engine core died.") if isinstance(error, EngineDeadError) else error
 
-    async def _submit(self, request: Request) -> Any:
+    async def _submit(self, request: Request) -> tuple[Any, int]:
+        """Return the stream of the request's outputs, and the number of tokens at which vLLM will end it."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         if self._asleep:
             raise RuntimeError("vLLM is asleep: load weights before generating")
         # Having no tokenizer, vLLM does not check this, and a bad id would kill its core.
-        rows = self._llm.model_config.get_vocab_size()
-        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= rows:
-            raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {rows - 1}")
+        if not (tokens := request.prompt.tokens) or min(tokens) < 0 or max(tokens) >= self._vocabulary:
+            raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {self._vocabulary - 1}")
+        arguments = sampling_arguments(request, self._vocabulary, self._returns_masks)
         # Taking each token as it comes costs several times the processor time.
         kind = RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY
         self._submitting[request.id] = False
         try:
             stream = await self._llm.add_request(
                 request.id,
-                {"type": "token", "prompt_token_ids": request.prompt},
-                SamplingParams(**sampling_arguments(request), output_kind=kind),
+                prompt_argument(request.prompt),
+                SamplingParams(**arguments, output_kind=kind),
                 lora_request=self._adapter,
                 priority=request.priority,
             )
@@ -155,7 +171,7 @@ class VllmEngine:
         self._running.add(request.id)
         if aborted:
             await self._llm.abort(request.id)
-        return stream
+        return stream, arguments["max_tokens"]
 
     async def abort(self, request_ids: list[str]) -> None:
         await asyncio.sleep(0)  # lets calls of `generate` that are scheduled but not begun make themselves known
@@ -204,7 +220,7 @@ class VllmEngine:
     async def close(self) -> None:
         if not self._llm.errored:
             await self.abort([*self._submitting, *self._running])
-        if handler := self._llm.output_handler:  # or it would report the core's end as a crash
+        if handler := internals.output_task(self._llm):  # or it would report the core's end as a crash
             handler.cancel()
         await asyncio.to_thread(shut_down, self._llm)
 

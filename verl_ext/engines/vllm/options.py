@@ -1,11 +1,13 @@
 """Our settings in vLLM's words: engine arguments, environment and sampling options."""
 
+import hashlib
 import os
 from typing import Any
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import split_revision
+from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Request
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.layers import is_wrapper, mixers_of
@@ -13,6 +15,9 @@ from verl_ext.models.published import empty_model
 
 OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
+_GREEDY_BY_TOP_K = {"temperature": 1.0, "top_k": 1}
+_ROOM_FOR_TIES = 16  # vLLM keeps every token that ties with the k-th
+_TOP_LOG_PROBS_PER_REQUEST = 1 << 16  # about 8 MB
 
 
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
@@ -27,6 +32,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # not the sampling defaults that the model ships
         "logprobs_mode": "processed_logprobs",
+        "max_logprobs": -1,  # no limit, since sampling masks may be read from them
         "scheduling_policy": "priority",
         "max_model_len": model.max_length,
         "max_num_seqs": settings.max_num_seqs,
@@ -118,9 +124,25 @@ def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in preferences.items()} | required
 
 
-def sampling_arguments(request: Request) -> dict[str, Any]:
+def may_return_masks(settings: EngineSettings) -> bool:
+    """Whether to use vLLM's own sampling masks, if its runner has them.
+
+    vLLM then returns a mask for every request, so not if validation would get the whole vocabulary for each token.
+    """
+    validation = settings.validation_sampling(max_tokens=1)
+    return settings.records_masks and (validation.is_truncated or not validation.temperature)
+
+
+def prompt_argument(prompt: ModelInput) -> dict[str, Any]:
+    """vLLM's prefix cache sees only the ids, so a salt keeps prompts with different items apart."""
+    salt = {"cache_salt": hashlib.sha256(repr(prompt.items).encode()).hexdigest()} if prompt.items else {}
+    return {"type": "token", "prompt_token_ids": prompt.tokens} | salt
+
+
+def sampling_arguments(request: Request, vocabulary: int, returns_masks: bool) -> dict[str, Any]:
+    """Return the arguments of `SamplingParams`. `returns_masks` says whether vLLM's own sampling masks are on."""
     sampling = request.sampling
-    return {
+    arguments: dict[str, Any] = {
         "n": 1,
         "seed": request.seed % 2**63,
         "max_tokens": sampling.max_tokens,
@@ -138,9 +160,27 @@ def sampling_arguments(request: Request) -> dict[str, Any]:
         "flat_logprobs": True,
         "detokenize": False,
     }
+    if returns_masks:  # vLLM then refuses any request that is greedy or has no top_k, so say the same in other words
+        arguments |= {"top_k": arguments["top_k"] or vocabulary} if sampling.temperature else _GREEDY_BY_TOP_K
+    elif sampling.records_mask:
+        # vLLM keeps all of a request's top log-probs as Python objects until it ends, so a long answer comes in pieces.
+        count = min(sampling.top_k + sampling.top_k // 4 + _ROOM_FOR_TIES, vocabulary)
+        max_tokens = min(sampling.max_tokens, max(_TOP_LOG_PROBS_PER_REQUEST // count, 1))
+        arguments |= {"logprobs": count, "max_tokens": max_tokens}
+    return arguments
 
 
-def engine_notes(settings: EngineSettings) -> list[str]:
+def engine_notes(settings: EngineSettings, returns_masks: bool) -> list[str]:
+    notes = _device_notes(settings)
+    if not returns_masks and settings.records_masks:
+        reason = "this vLLM runner returns none" if may_return_masks(settings) else "validation does not truncate"
+        notes.append(
+            f"Sampling masks are read from vLLM's top log-probs, since {reason}. That is slower for a large top_k."
+        )
+    return notes
+
+
+def _device_notes(settings: EngineSettings) -> list[str]:
     if settings.device == "cuda":
         return ["vLLM runs in its batch-invariant mode, which is slower."] if settings.deterministic else []
     notes = [

@@ -12,13 +12,15 @@ from tensordict import TensorDict
 from torch import Tensor
 from transfer_queue import TransferQueueClient
 
-from verl_ext.core.episode import Columns
+from verl_ext.core.columns import Columns, Ragged
 from verl_ext.core.errors import WorkerLost
 from verl_ext.runtime.ray.queue_access import QueueKeys, require_keys
 from verl_ext.system.timeline import span
 
 warnings.filterwarnings("ignore", "The PyTorch API of nested tensors is in prototype stage")
 _PARTITION = "episodes"
+_LENGTHS = "/lengths"
+"""A ragged column takes two of the queue's fields. The one with the lengths of its rows has this suffix."""
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,17 @@ class QueueStore:
             if self._failure:
                 raise WorkerLost(f"TransferQueue refused a write: {self._failure}")
 
-    async def get(self, keys: list[str], columns: list[str]) -> list[Columns]:
+    async def get(self, keys: list[str], columns: list[str] | None = None) -> list[Columns]:
         if not keys:
             return []
         with span("queue get"):
             meta = await self._client.async_kv_retrieve_meta(keys, _PARTITION, create=False)
             if meta.size != len(keys):
                 raise WorkerLost(f"TransferQueue has lost {len(keys) - meta.size} of {len(keys)} episodes.")
-            data = await self._client.async_get_data(meta.select_fields(columns))
-            rows = zip(*(_rows(data[column]) for column in columns), strict=True)
-            return [dict(zip(columns, row, strict=True)) for row in rows]
+            names = [name for name in meta.field_names if not columns or name.removesuffix(_LENGTHS) in columns]
+            data = await self._client.async_get_data(meta.select_fields(names))
+            rows = zip(*(_rows(data[name]) for name in names), strict=True)
+            return [_as_columns(dict(zip(names, row, strict=True))) for row in rows]
 
     async def clear(self, keys: list[str]) -> None:
         if keys:
@@ -75,11 +78,28 @@ class QueueStore:
         self._client.close()
 
     async def _write(self, episodes: dict[str, Columns]) -> None:
-        rows = list(episodes.values())
+        rows = list(map(_as_fields, episodes.values()))
         with span("queue put"):
             fields = TensorDict({name: _jagged([row[name] for row in rows]) for name in rows[0]}, len(rows))
             meta = await self._client.async_kv_retrieve_meta(list(episodes), _PARTITION, create=True)
             await self._client.async_put(fields, meta)
+
+
+def _as_fields(columns: Columns) -> dict[str, np.ndarray]:
+    fields: dict[str, np.ndarray] = {}
+    for name, column in columns.items():
+        fields |= (
+            {name: column.values, name + _LENGTHS: column.lengths} if isinstance(column, Ragged) else {name: column}
+        )
+    return fields
+
+
+def _as_columns(fields: dict[str, np.ndarray]) -> Columns:
+    return {
+        name: Ragged(values, fields[name + _LENGTHS]) if name + _LENGTHS in fields else values
+        for name, values in fields.items()
+        if not name.endswith(_LENGTHS)
+    }
 
 
 def _jagged(rows: list[np.ndarray]) -> Tensor:

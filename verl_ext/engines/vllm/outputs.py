@@ -1,0 +1,66 @@
+"""Reading tokens, log-probs and sampling masks from vLLM's outputs.
+
+vLLM returns sampling masks itself only with its Model Runner V2, which needs a GPU. Elsewhere, they are recovered from
+its top log-probs: those are taken after truncation, so exactly the kept tokens have a finite one.
+"""
+
+import functools
+import logging
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from verl_ext.core.columns import SAMPLING_MASK, Columns, Ragged
+from verl_ext.engines.base import Completion, FinishReason
+
+logger = logging.getLogger(__name__)
+
+
+class Answer:
+    """Collects one request's outputs."""
+
+    def __init__(self, records_mask: bool, vocabulary: int) -> None:
+        self._records_mask, self._vocabulary = records_mask, vocabulary
+        self.tokens: list[int] = []
+        self._log_probs: list[float] = []
+        self._masks: list[np.ndarray] = []
+
+    def add(self, output: Any) -> None:
+        """Take in a `CompletionOutput` whose log-probs are flat. At each position, the sampled token's comes first."""
+        if not output.token_ids:
+            return
+        table = output.logprobs
+        self.tokens += output.token_ids
+        if self._records_mask and output.sampling_mask is None:
+            for start, stop in pairwise([*table.start_indices, len(table.logprobs)]):
+                self._add_from_top(
+                    np.array(table.token_ids[start:stop], np.int32), np.array(table.logprobs[start:stop])
+                )
+            return
+        self._log_probs += [table.logprobs[start] for start in table.start_indices]
+        if self._records_mask:
+            self._masks += [np.array(ids, np.int32) for ids in output.sampling_mask.token_ids]
+
+    def completion(self, reason: FinishReason, length: int | None = None) -> Completion:
+        """Return the answer so far, or its first `length` tokens."""
+        columns: Columns = {SAMPLING_MASK: Ragged.of(self._masks[:length])} if self._masks else {}
+        return Completion(self.tokens[:length], self._log_probs[:length], reason, columns)
+
+    def _add_from_top(self, ids: np.ndarray, log_probs: np.ndarray) -> None:
+        kept = np.isfinite(log_probs)
+        mask, places = np.unique(ids[kept], return_index=True)
+        log_prob = log_probs[0]
+        if kept.all() and len(mask) < self._vocabulary:  # there may be more, so make the log-prob fit this mask
+            log_prob -= np.logaddexp.reduce(log_probs[places])
+            _warn_of_ties()
+        self._log_probs.append(float(log_prob))
+        self._masks.append(mask)
+
+
+@functools.cache
+def _warn_of_ties() -> None:
+    logger.warning(
+        "So many tokens tied for the last place of top_k that vLLM did not list them all. At such positions, the "
+        "engine's and the learner's log-probs are both normalised over the listed tokens, which leaves the others out."
+    )

@@ -1,0 +1,33 @@
+"""Sampling-mask replay: normalising the learner's log-probs over the tokens that the engine sampled from.
+
+A mask lists the token ids that top-p, top-k and min-p kept at one position (DeepSeek-V3.2, section 3.1).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verl_ext.core.columns import Ragged
+
+
+def log_probs_within(sampled: Tensor, kept: Tensor, masks: Ragged) -> Tensor:
+    """Return each sampled token's log-prob among the tokens of its mask.
+
+    `sampled` and `kept` are log-probs over the whole vocabulary: one for each mask, and one for each id in the masks.
+    """
+    rows = _on_device(masks.row_numbers, kept)
+    largest = sampled.detach().scatter_reduce(0, rows, kept.detach(), "amax")
+    mass = torch.zeros_like(sampled).index_add(0, rows, (kept - largest[rows]).exp())
+    # A token that had no rival gets exactly zero and no gradient, where the subtraction would leave rounding errors.
+    no_choice = _on_device(masks.lengths <= 1, kept)
+    return (sampled - largest - mass.masked_fill(no_choice, 1).log()).masked_fill(no_choice, 0)
+
+
+def rows_within(log_probs: Tensor, masks: Ragged) -> Tensor:
+    """Renormalise rows of log-probs over their masks. The other tokens get minus infinity."""
+    kept = _on_device(masks.row_numbers, log_probs), _on_device(masks.values.astype(np.int64), log_probs)
+    return torch.full_like(log_probs, -torch.inf).index_put_(kept, log_probs[kept]).log_softmax(-1)
+
+
+def _on_device(values: np.ndarray, beside: Tensor) -> Tensor:
+    return torch.from_numpy(values).to(beside.device)

@@ -1,0 +1,17 @@
+"""The private names of torch and transformers that the learner uses."""
+
+from typing import Any
+
+from torch import nn
+
+from verl_ext.core.internals import private
+
+
+def attention_implementation(config: Any) -> str:
+    """Return the name that `set_attn_implementation` takes. transformers has no public way to read it."""
+    return private(config, "_attn_implementation", "transformers")
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the dicts of a module's parameters and buffers. Unlike `setattr`, they accept any tensor."""
+    return private(module, "_parameters", "torch"), private(module, "_buffers", "torch")
