@@ -51,10 +51,10 @@ def uneven_batch():
 
 def update(learner, samples):
     batch, by_key = [own.summary for own in samples], {own.summary.key: own for own in samples}
-    own_part = [by_key[episode.key] for episode, _ in learner.own_part(batch, 1)]
-    for own, (_, pack) in zip(own_part, learner.own_part(batch, 1), strict=True):
-        own.pack = pack
-    return learner.update(1, batch, own_part, 0.1).metrics
+    local_samples = [by_key[episode.key] for episode, _ in learner.local_episodes(batch, 1)]
+    for own, (_, pack) in zip(local_samples, learner.local_episodes(batch, 1), strict=True):
+        own.micro_batch = pack
+    return learner.update(1, batch, local_samples, 0.1).metrics
 
 
 def metrics_and_gradients(build, batch=uneven_batch):

@@ -9,4 +9,8 @@ from verl_ext.config.settings import AlgorithmSettings
 
 
 def make_algorithm(settings: AlgorithmSettings, around_user_code: AbstractContextManager | None = None) -> Algorithm:
+    """Build the algorithm that the settings name.
+
+    A loss or an estimator of the user's runs inside `around_user_code`.
+    """
     return (Distillation if settings.distillation else PolicyGradient)(settings, around_user_code or nullcontext())

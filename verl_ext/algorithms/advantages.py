@@ -20,6 +20,8 @@ from verl_ext.core.summaries import Summary
 
 @dataclass(frozen=True)
 class Step:
+    """What an advantage estimator is given: this rank's samples, and a way to reach those of the other ranks."""
+
     samples: list[Sample]
     """This rank's part of the batch, with token rewards and masks."""
     batch: list[Summary]
@@ -27,9 +29,12 @@ class Step:
     settings: AlgorithmSettings
 
     def groups(self, value_of: Callable[[Sample], object]) -> list[dict[str, object]]:
-        """For each group of the whole batch, a value of each of its episodes, by key."""
-        own = {sample.summary.key: value_of(sample) for sample in self.samples}
-        values = {key: value for part in self.gather(own) for key, value in part.items()}
+        """Evaluate `value_of` on every rank.
+
+        Return one dict for each group of the whole batch, from episode key to value.
+        """
+        local_values = {sample.summary.key: value_of(sample) for sample in self.samples}
+        values = {key: value for part in self.gather(local_values) for key, value in part.items()}
         groups: defaultdict[int, dict[str, object]] = defaultdict(dict)
         for episode in self.batch:
             groups[episode.draw][episode.key] = values[episode.key]
@@ -38,22 +43,25 @@ class Step:
 
 Estimator = Callable[[Step], None]
 GROUP_ARGUMENTS = "lengths", "extras"
-_WITH_PENALTY = {"overlong_reward", "overlong", "seq_reward", "seq_final_reward"}
+_KEYS_THAT_INCLUDE_PENALTY = {"overlong_reward", "overlong", "seq_reward", "seq_final_reward"}
 
 
 def by_group(advantages_of: Callable[..., Tensor], arguments: Collection[str] = ()) -> Estimator:
-    """From a function that maps a group's rewards to one advantage an episode. It also gets the named arguments."""
+    """Make an estimator from a function that maps a group's rewards to one advantage for each episode.
+
+    `arguments` names what else the function takes: `lengths`, `extras` or `results`.
+    """
 
     def estimate(step: Step) -> None:
         by_key, summaries = dict[str, float](), {episode.key: episode for episode in step.batch}
         for group in step.groups(lambda sample: sample["rewards"].sum().item()):
-            offered = {
+            available = {
                 "lengths": torch.tensor([summaries[key].response_length for key in group]),
                 "extras": [dict(summaries[key].reward.extras) for key in group],
                 "results": [summaries[key].reward for key in group],
             }
             rewards = torch.tensor(list(group.values()), dtype=torch.float64)
-            values = torch.as_tensor(advantages_of(rewards, **{name: offered[name] for name in arguments}))
+            values = torch.as_tensor(advantages_of(rewards, **{name: available[name] for name in arguments}))
             if values.shape != (len(group),) or not values.isfinite().all():
                 raise UserError(
                     f"algorithm.adv_estimator must return one finite number an answer, but returned {values}."
@@ -66,17 +74,19 @@ def by_group(advantages_of: Callable[..., Tensor], arguments: Collection[str] = 
 
 
 def centred(rewards: Tensor) -> Tensor:
-    """An answer without siblings keeps its reward; a flat group gets exactly zero."""
+    """Subtract the group's mean. An answer without siblings keeps its reward, and equal rewards give exactly zero."""
     if len(rewards) == 1:
         return rewards
     return rewards - rewards.mean() if varies(rewards.tolist()) else torch.zeros_like(rewards)
 
 
 def standardised(rewards: Tensor) -> Tensor:
+    """Subtract the group's mean, and divide by its standard deviation."""
     return centred(rewards) / ((rewards.std() if len(rewards) > 1 else 1.0) + 1e-6)
 
 
 def leave_one_out(rewards: Tensor) -> Tensor:
+    """Subtract the mean of the other answers in the group (RLOO)."""
     return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
@@ -107,25 +117,27 @@ def gae(step: Step) -> None:
 
 
 def remax(step: Step) -> None:
-    """The baseline is the greedy answer's score (Li et al., 2023)."""
+    """ReMax, whose baseline is the score of the greedy answer (Li et al., 2023)."""
     for sample in step.samples:
         sample["returns"] = discounted_sums(sample["rewards"], 1)
         sample["advantages"] = sample["returns"] - sample.summary.baseline
 
 
 def gpg(step: Step) -> None:
-    """Centred rewards, scaled up for the share of answers that earned nothing (Chu et al., 2025)."""
-    earning = sum(sum(map(bool, group.values())) for group in step.groups(lambda own: own["rewards"].sum().item()))
-    by_group(lambda rewards: centred(rewards) * len(step.batch) / max(earning, 1))(step)
+    """GPG: centred rewards, divided by the share of answers whose reward is not zero (Chu et al., 2025)."""
+    nonzero_rewards = sum(
+        sum(map(bool, group.values())) for group in step.groups(lambda sample: sample["rewards"].sum().item())
+    )
+    by_group(lambda rewards: centred(rewards) * len(step.batch) / max(nonzero_rewards, 1))(step)
 
 
 def gdpo(step: Step) -> None:
-    """Each part of the reward is normalised in its group, and only then are they added (Liu et al., 2026).
+    """GDPO: each part of the reward is normalised within the group before they are added (Liu et al., 2026).
 
-    The overlong penalty is one more part, whose weight is its factor.
+    The overlong penalty is one more part, and its factor is its weight.
     """
     normalised, weights = standardised if step.settings.norm_adv_by_std_in_grpo else centred, step.settings.gdpo_weights
-    factor = 0 if weights.keys() & _WITH_PENALTY else step.settings.overlong_factor
+    factor = 0 if weights.keys() & _KEYS_THAT_INCLUDE_PENALTY else step.settings.overlong_factor
 
     def combined(rewards: Tensor, results: list[Reward]) -> Tensor:
         parts = [weight * normalised(_gdpo_part(name, weight, results)) for name, weight in weights.items()]
@@ -138,18 +150,24 @@ def gdpo(step: Step) -> None:
 
 
 def _gdpo_part(name: str, weight: float, results: list[Reward]) -> Tensor:
-    """A failed episode gets the worst value, which under a negative weight is the highest."""
+    """Return one part of each episode's reward.
+
+    A failed episode gets the worst value: under a negative weight, the highest.
+    """
     scored = {number: reward_part(name, result) for number, result in enumerate(results) if not result.error}
     worst = (max if weight < 0 else min)([0.0, *scored.values()])
     return torch.tensor([scored.get(number, worst) for number in range(len(results))], dtype=torch.float64)
 
 
 def reward_part(name: str, reward: Reward) -> float:
+    """Return the part of a reward that one of `gdpo_reward_keys` names."""
     return metric_value(name, reward, "algorithm.gdpo_reward_keys")
 
 
 def optimal_token_baseline(step: Step) -> None:
-    """At each position, siblings' returns weighted by the size of their gradients so far (Li et al., 2026)."""
+    """The baseline at each position is the siblings' mean return, weighted by their gradients' size so far (Li et al.,
+    2026).
+    """
     sums: dict[int, Tensor] = {}
     for sample in step.samples:
         sample["returns"] = discounted_sums(sample["rewards"], 1)
@@ -158,24 +176,26 @@ def optimal_token_baseline(step: Step) -> None:
         _add_from_start(sums, sample.summary.draw, torch.stack([weights * sample["returns"], weights, weights**0], 1))
     totals: dict[int, Tensor] = {}
     for part in step.gather(sums):
-        for draw, own in part.items():
-            _add_from_start(totals, draw, own)
+        for draw, rank_sums in part.items():
+            _add_from_start(totals, draw, rank_sums)
     for sample in step.samples:
         weighted, weights, answers = totals[sample.summary.draw][: sample.length].T
         sample["advantages"] = sample["returns"] - (weighted / (weights + 1e-8)).masked_fill(answers < 2, 0)
 
 
 def _add_from_start(sums: dict[int, Tensor], draw: int, rows: Tensor) -> None:
+    """Add rows to a draw's sums, aligning them at the first token."""
     sums[draw] = pad_sequence([sums.get(draw, rows[:0]), rows], batch_first=True).sum(0)
 
 
 def discounted_sums(values: Tensor, discount: float) -> Tensor:
+    """Return, for each position, the discounted sum of the values from there to the end."""
     sums = accumulate(reversed(values.tolist()), lambda later, value: value + discount * later)
     return values.new_tensor(list(sums)).flip(0)
 
 
 def whiten(step: Step) -> None:
-    """Normalise by the moments of all the step's tokens, which may lie on other ranks."""
+    """Normalise the advantages by their mean and variance over all the step's tokens, on all ranks."""
     stats = Stats()
     for sample in step.samples:
         stats.add("raw", sample["advantages"][sample["mask"]])

@@ -13,7 +13,7 @@ from verl_ext.kernels.prefix_tree import TokenSequence
 
 
 class Algorithm(Protocol):
-    """Which models are needed, which groups are kept, and what is learned from them.
+    """Decides which models are needed, which groups are kept, and what is learned from them.
 
     The driver has one to judge groups, and each learner rank has one for the rest. A rank calls it like this:
 
@@ -25,27 +25,35 @@ class Algorithm(Protocol):
     needs_reference: bool
     needs_critic: bool
     needs_squared_mass: bool
-    """Whether the old policy's pass must also sum each position's squared probabilities."""
+    """True if the old policy's pass must also sum the squared probabilities at each position."""
     old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
-    """When it needs the log-probs of the weights that the step begins with."""
+    """The earliest point at which the algorithm needs the log-probs of the weights that the step begins with."""
 
-    def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict: ...
+    def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
+        """Decide whether a group is trained on. `final_rewards` are given if the filter reads rewards after KL."""
 
     def final_reward(self, sample: Sample, kl_coefficient: float) -> float:
-        """The reward after KL, from a sample with the old policy's and the reference's log-probs."""
+        """Return the reward after the KL penalty.
+
+        The sample must have the old policy's and the reference's log-probs.
+        """
 
     def prepare(
         self, samples: list[Sample], batch: list[Summary], kl_coefficient: float, gather: Gather, stats: Stats
     ) -> None:
-        """Add what the losses need. `samples` is this rank's part of the batch, and may hold a part of a group."""
+        """Add masks, rewards and advantages to the samples.
 
-    def has_gradient(self, sample: Sample) -> bool: ...
+        They are this rank's part of `batch`, and may split a group.
+        """
+
+    def has_gradient(self, sample: Sample) -> bool:
+        """Return False if this sample's loss is certain to have no gradient, so that its pass can be skipped."""
 
     def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation:
-        """Begin an update. What it needs of the whole mini-batch is worked out here."""
+        """Begin an optimizer update: count what the loss must know of the whole mini-batch, over all ranks."""
 
     def sequences(self, sample: Sample) -> list[TokenSequence]:
-        """Those whose targets' log-probs `policy_loss` gets."""
+        """Return the sequences to run for a sample. `policy_loss` gets the log-probs of their targets."""
 
     def policy_loss(
         self,
@@ -62,9 +70,8 @@ class Algorithm(Protocol):
         If `log_probs` are normalised over sampling masks, `full_log_probs` are those over the whole vocabulary.
         """
 
-    def value_loss(
-        self, samples: list[Sample], values: Tensor, *, aggregation: Aggregation, stats: Stats
-    ) -> Tensor: ...
+    def value_loss(self, samples: list[Sample], values: Tensor, *, aggregation: Aggregation, stats: Stats) -> Tensor:
+        """Return the critic's loss on one micro-batch, weighted as `policy_loss` is."""
 
     def conclude(self, metrics: dict[str, float], kl_coefficient: float, episodes: int) -> float:
-        """Add its own figures to the step's metrics, and return the KL coefficient for the next step."""
+        """Add the algorithm's metrics to the step's, and return the KL coefficient for the next step."""

@@ -9,12 +9,16 @@ from verl_ext.config.settings import Rejection
 
 
 def importance_weights(log_ratio: Tensor, level: str, low: float | None, high: float) -> Tensor:
-    """Truncate at `high`; with a `low` as well, zero what lies outside the range instead."""
+    """Return each token's importance weight, truncated at `high`.
+
+    With a `low` too, weights outside the range become zero.
+    """
     weights = (log_ratio if level == "token" else log_ratio.sum().expand_as(log_ratio)).clamp(-20, 20).exp()
     return weights.clamp(max=high) if low is None else weights * ((weights >= low) & (weights <= high))
 
 
 def accepted_tokens(log_ratio: Tensor, rules: list[Rejection], veto: float | None) -> Tensor:
+    """Return which tokens pass every rejection rule. None do if any token's ratio is below `veto`."""
     bounded = log_ratio.clamp(-20, 20)
     estimates = {"k1": -bounded, "k2": bounded**2 / 2, "k3": bounded.exp() - 1 - bounded}
     accepted = torch.ones_like(log_ratio, dtype=torch.bool)

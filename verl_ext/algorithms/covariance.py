@@ -1,6 +1,6 @@
-"""The tokens that `clip_cov` and `kl_cov` treat apart.
+"""Choosing the tokens that the losses `clip_cov` and `kl_cov` treat specially.
 
-verl chooses within each micro-batch, by the live log-probs. Here the choice is made for the whole mini-batch, by the
+verl chooses within each micro-batch, by the current log-probs. Here the choice is made for the whole mini-batch, by the
 old policy's, so that packing and the rank count do not change the gradient.
 """
 
@@ -14,7 +14,7 @@ from verl_ext.core.seeding import derive_seed
 
 
 def choose_tokens(samples: list[Sample], column: str, loss: str, options: PolicyLoss, gather: Gather) -> None:
-    """Give each sample the column `chosen`. `column` holds the log-probs."""
+    """Give each sample a mask `chosen`, by the covariance of its advantages with the log-probs in `column`."""
     stats = Stats()
     for sample in samples:
         stats.add("advantages", sample["advantages"][sample["mask"]])
@@ -24,22 +24,25 @@ def choose_tokens(samples: list[Sample], column: str, loss: str, options: Policy
     count, candidates = max(int(share * stats["advantages"].count), 1), []
     for sample in samples:
         covariance = (sample["advantages"] - stats["advantages"].mean) * (sample[column] - stats["log_probs"].mean)
-        claims = _lots(sample, covariance, options) if loss == "clip_cov" else covariance
-        values, places = claims.masked_fill(~sample["mask"], -torch.inf).sort(descending=True, stable=True)
-        best = zip(values[:count].tolist(), places[:count].tolist(), strict=True)
-        candidates += [(-value, _name(sample), place) for value, place in best if value > -torch.inf]
+        priorities = _random_priorities(sample, covariance, options) if loss == "clip_cov" else covariance
+        values, positions = priorities.masked_fill(~sample["mask"], -torch.inf).sort(descending=True, stable=True)
+        best = zip(values[:count].tolist(), positions[:count].tolist(), strict=True)
+        candidates += [(-value, _identity(sample), position) for value, position in best if value > -torch.inf]
         sample["chosen"] = torch.zeros_like(sample["mask"])
-    by_name = {_name(sample): sample for sample in samples}
-    for _, name, place in sorted(own for part in gather(sorted(candidates)[:count]) for own in part)[:count]:
+    by_name = {_identity(sample): sample for sample in samples}
+    for _, name, position in sorted(candidate for part in gather(sorted(candidates)[:count]) for candidate in part)[
+        :count
+    ]:
         if name in by_name:
-            by_name[name]["chosen"][place] = True
+            by_name[name]["chosen"][position] = True
 
 
-def _lots(sample: Sample, covariance: Tensor, options: PolicyLoss) -> Tensor:
-    generator = torch.Generator().manual_seed(derive_seed(*_name(sample), sample.summary.token_checksum))
-    lots = torch.rand(sample.length, generator=generator, dtype=torch.float64)
-    return lots.masked_fill((covariance <= options.clip_cov_lb) | (covariance >= options.clip_cov_ub), -torch.inf)
+def _random_priorities(sample: Sample, covariance: Tensor, options: PolicyLoss) -> Tensor:
+    """`clip_cov` chooses at random among the tokens whose covariance lies within its bounds."""
+    generator = torch.Generator().manual_seed(derive_seed(*_identity(sample), sample.summary.token_checksum))
+    priorities = torch.rand(sample.length, generator=generator, dtype=torch.float64)
+    return priorities.masked_fill((covariance <= options.clip_cov_lb) | (covariance >= options.clip_cov_ub), -torch.inf)
 
 
-def _name(sample: Sample) -> tuple[int, int]:
+def _identity(sample: Sample) -> tuple[int, int]:
     return sample.summary.draw, sample.summary.sibling

@@ -20,6 +20,8 @@ from verl_ext.kernels.prefix_tree import TokenSequence
 
 
 class Distillation(PolicyGradient):
+    """The policy-gradient algorithm plus a divergence from a teacher, which may also be the only loss."""
+
     def __init__(self, settings: AlgorithmSettings, around_user_code: AbstractContextManager) -> None:
         super().__init__(settings, around_user_code)
         assert settings.distillation
@@ -41,10 +43,10 @@ class Distillation(PolicyGradient):
         return bool(sample["mask"].any())
 
     def sequences(self, sample: Sample) -> list[TokenSequence]:
-        """After each sampled token, the teacher's likeliest ones are targets at the same position."""
+        """With a top-k loss, the teacher's likeliest tokens become further targets at each sampled token's position."""
         if not self._distillation.top_k:
             return sample.sequences
-        others = sample["teacher_tokens"].split([len(own.targets) for own in sample.sequences])
+        others = sample["teacher_tokens"].split([len(sequence.targets) for sequence in sample.sequences])
         return [
             sequence.with_more_targets(more.numpy()) for sequence, more in zip(sample.sequences, others, strict=True)
         ]
@@ -69,19 +71,23 @@ class Distillation(PolicyGradient):
             per_token = per_token.clamp(-limit, limit)
         stats.add("distillation/abs_loss", per_token[inputs.mask].abs())
         if options.use_policy_gradient:
-            pushed = replace(
+            as_advantages = replace(
                 inputs,
                 advantages=-per_token.detach(),
                 clip_low=options.clip_ratio_low,
                 clip_high=options.clip_ratio_high,
             )
-            per_token = vanilla(pushed)[0] * importance
+            per_token = vanilla(as_advantages)[0] * importance
         loss = weighted_sum(per_token, token_weights(samples, aggregation, log_probs.device) * inputs.mask)
         stats.add("sum/distillation/loss", loss)
         weight = 1.0 if self._distillation.stands_alone else options.distillation_loss_coef
         return self._task_loss(samples, inputs, importance, aggregation, stats) + weight * loss
 
     def _divergence(self, samples: list[Sample], inputs: LossInputs, at_top: Tensor, stats: Stats) -> Tensor:
+        """Return each token's divergence from the teacher.
+
+        `at_top` are the policy's log-probs of the teacher's top tokens.
+        """
         teacher = joined(samples, "teacher_log_probs", at_top.device)
         stats.add("distillation/kl", (inputs.full_log_probs - teacher)[inputs.mask])
         if not self._distillation.top_k:
@@ -95,6 +101,7 @@ class Distillation(PolicyGradient):
 
 
 def teacher_number(settings: schema.Distillation, key: str) -> int:
+    """Return the index of the teacher with this key. A single teacher serves every key."""
     if len(settings.teacher_keys) == 1:
         return 0
     if key not in settings.teacher_keys:

@@ -1,4 +1,4 @@
-"""Whether a group is trained on and, if not, why."""
+"""The filter of dynamic sampling, which decides whether a group is trained on."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -14,6 +14,8 @@ TOLERANCE = 1e-6
 
 
 class Verdict(StrEnum):
+    """What became of a group. Each value is the name of the metric under `sampling/` that counts it."""
+
     KEPT = "groups_kept"
     ALL_WRONG = "groups_all_wrong"
     ALL_RIGHT = "groups_all_right"
@@ -23,26 +25,37 @@ class Verdict(StrEnum):
 
 
 def metric_value(metric: str, reward: Reward, key: str = "algorithm.filter_groups.metric") -> float:
-    """A metric that has a value for each token or part of an answer counts by its sum."""
+    """Return one episode's value of a metric.
+
+    A list counts by its sum. `key` is the setting to blame if there is none.
+    """
     if metric in ("seq_reward", "seq_final_reward"):
         return reward.score
     value = reward.extras.get(metric)
     parts: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(part, Real) for part in parts):
-        offered = [name for name, extra in reward.extras.items() if isinstance(extra, Real)]
+        available = [name for name, extra in reward.extras.items() if isinstance(extra, Real)]
         raise UserError(
             f"{key} is '{metric}', but the reward gives no number of that name. "
-            f"Return one, or choose from: {', '.join([*offered, 'seq_reward', 'seq_final_reward'])}."
+            f"Return one, or choose from: {', '.join([*available, 'seq_reward', 'seq_final_reward'])}."
         )
     return float(sum(parts))
 
 
 def varies(values: Sequence[float]) -> bool:
-    """The filter and the advantages must agree on this."""
+    """Return whether the values differ by more than rounding.
+
+    The filter and the advantages both use it, so they agree.
+    """
     return max(values) - min(values) > TOLERANCE
 
 
 class GroupFilter:
+    """Keeps the groups whose metric varies, or those that the user's rule accepts.
+
+    Without settings, it keeps all that were scored.
+    """
+
     def __init__(self, settings: FilterSettings | None) -> None:
         self._settings, self._rule = settings, settings.rule.load() if settings and settings.rule else None
 
@@ -63,7 +76,7 @@ class GroupFilter:
 
 
 def uniform_outcome(rewards: Sequence[Reward]) -> Verdict | None:
-    """Whether the episodes are all wrong, all right, or equal in between. None if they differ."""
+    """Return whether the episodes are all wrong, all right or all equal in between, or None if they differ."""
     outcomes = list(map(_outcome, rewards))
     return None if varies(outcomes) else _kind_of(outcomes)
 

@@ -6,6 +6,7 @@ from verl_ext.config.schema import KlControl
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Tensor:
+    """Return each token's estimate of KL. An estimator whose name ends in `+` keeps its value, but takes k2's gradient."""
     gap = log_probs - ref_log_probs
     squared = gap**2 / 2
     match estimator.removesuffix("+"):
@@ -22,6 +23,7 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Ten
 
 
 def next_kl_coefficient(coefficient: float, control: KlControl, mean_kl: float, sequences: int) -> float:
+    """Move the coefficient so that KL approaches its target, if the controller is adaptive."""
     if control.type == "fixed":
         return coefficient
     error = min(max(mean_kl / control.target_kl - 1, -0.2), 0.2)

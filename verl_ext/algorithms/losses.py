@@ -26,7 +26,7 @@ class LossInputs:
     mask: Tensor
     """False for tokens that are left out of the loss."""
     lengths: list[int]
-    """Tokens of each answer."""
+    """The number of tokens of each answer."""
     clip_low: float
     clip_high: float
     clip_dual: float
@@ -36,7 +36,7 @@ class LossInputs:
     teacher_log_probs: Tensor | None = None
     """None without distillation. As with the reference, its difference from `log_probs` ignores sampling masks."""
     chosen: Tensor | bool = False
-    """The tokens that `clip_cov` or `kl_cov` treats apart."""
+    """The tokens that `clip_cov` or `kl_cov` treats specially."""
     options: Actor = Actor()  # noqa: RUF009
     """The `actor` section of the config, for the losses that have settings of their own."""
     columns: Sequence[Columns] = ()
@@ -62,16 +62,17 @@ class LossInputs:
         return ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
 
     def answer_means(self, values: Tensor) -> Tensor:
-        """For each token, the mean over its answer's tokens in the loss."""
+        """Give each token the mean of `values` over the unmasked tokens of its answer."""
         pairs = zip((values * self.mask).split(self.lengths), self.mask.split(self.lengths), strict=True)
-        return torch.cat([(own.sum() / mask.sum().clamp(min=1)).expand_as(own) for own, mask in pairs])
+        return torch.cat([(answer.sum() / mask.sum().clamp(min=1)).expand_as(answer) for answer, mask in pairs])
 
 
-# A loss returns one value a token, alone or with per-token figures whose means are logged.
+# A loss returns one value for each token. It may also return per-token metrics, whose means are logged.
 PolicyLoss = Callable[[LossInputs], Tensor | tuple[Tensor, dict[str, Tensor]]]
 
 
 def _pessimistic(inputs: LossInputs, ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """Return PPO's clipped loss, and where the clip decided it."""
     free, clipped = -inputs.advantages * ratio, -inputs.advantages * inputs.clip(ratio)
     return torch.maximum(free, clipped), clipped > free
 
@@ -85,7 +86,7 @@ def vanilla(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 
 
 def gspo(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-    """One ratio an answer, the geometric mean of its tokens' (Zheng et al., 2025)."""
+    """GSPO: each answer has one ratio, the geometric mean of its tokens' ratios (Zheng et al., 2025)."""
     means = inputs.answer_means((inputs.log_probs - inputs.old_log_probs).detach())
     ratio = (means + inputs.log_probs - inputs.log_probs.detach()).clamp(max=10).exp()
     loss, clipped = _pessimistic(inputs, ratio)
@@ -93,7 +94,7 @@ def gspo(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 
 
 def cispo(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-    """The clipped ratio only weighs the policy gradient, so no token loses its own (MiniMax, 2025)."""
+    """CISPO: the clipped ratio only weights the policy gradient, so a clipped token still has one (MiniMax, 2025)."""
     ratio = inputs.ratio.detach()
     return -inputs.clip(ratio) * inputs.advantages * inputs.log_probs, {"pg_clipfrac": inputs.clip(ratio) != ratio}
 
@@ -107,32 +108,31 @@ def geo_mean(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     log_ratio, sign = inputs.log_probs - inputs.old_log_probs, inputs.advantages.sign()
     bounded = log_ratio.clamp(-inputs.clip_low, inputs.clip_high)
     ratio = inputs.answer_means(sign * torch.minimum(sign * log_ratio, sign * bounded)).exp()
-    figures = {
+    metrics = {
         "pg_clipfrac": (bounded != log_ratio) & (sign > 0),
         "pg_clipfrac_lower": (bounded != log_ratio) & (sign < 0),
     }
-    return -inputs.answer_means(inputs.advantages) * ratio, figures
+    return -inputs.answer_means(inputs.advantages) * ratio, metrics
 
 
 def sapo(inputs: LossInputs) -> Tensor:
-    """A smooth gate in place of the clip (Gao et al., 2025)."""
+    """SAPO: a smooth gate replaces the clip (Gao et al., 2025)."""
     steepness = torch.where(inputs.advantages > 0, inputs.options.tau_pos, inputs.options.tau_neg)
     return -inputs.advantages * torch.sigmoid(steepness * (inputs.ratio - 1)) * 4 / steepness
 
 
 def clip_cov(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-    """The chosen tokens, which would lower the entropy most, are left out (Cui et al., 2025)."""
+    """Clip-Cov: the chosen tokens, which would lower the entropy most, are left out (Cui et al., 2025)."""
     loss, clipped = _pessimistic(inputs, inputs.ratio)
     left_out = ~clipped & inputs.chosen
     return loss.masked_fill(left_out, 0), {"pg_clipfrac": left_out}
 
 
 def kl_cov(inputs: LossInputs) -> Tensor:
-    """Such tokens are held near the old policy instead, and none is clipped."""
+    """KL-Cov: no token is clipped, and a penalty holds the chosen ones near the old policy (Cui et al., 2025)."""
     gap = (inputs.log_probs - inputs.old_log_probs).abs()
-    penalty = (
-        inputs.options.policy_loss.ppo_kl_coef * gap * (gap > 1e-4)
-    )  # or mere rounding would give the gradient its sign
+    # A gap that is only rounding is ignored, because its sign would decide the gradient's.
+    penalty = inputs.options.policy_loss.ppo_kl_coef * gap * (gap > 1e-4)
     return -inputs.advantages * inputs.ratio + penalty * inputs.chosen
 
 
@@ -142,7 +142,7 @@ POLICY_LOSSES: dict[str, PolicyLoss] = {
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
-    """Return the loss and where the clip decided it."""
+    """Return the critic's clipped loss, and where the clip decided it."""
     free = (values - returns) ** 2
     clipped = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
     return torch.maximum(free, clipped) / 2, clipped > free
@@ -150,7 +150,10 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 @dataclass(frozen=True)
 class Aggregation:
-    """Counts cover the whole mini-batch on all ranks, so that splitting it cannot change the gradient."""
+    """How per-token losses are weighted into one number.
+
+    Its counts cover the whole mini-batch on all ranks, so the way in which that is split cannot change the gradient.
+    """
 
     mode: str
     tokens: int
@@ -158,7 +161,7 @@ class Aggregation:
     scale_factor: float
 
     def weight(self, sequence_tokens: int) -> float:
-        """The weight of each token of an answer that has so many in the loss."""
+        """Return the weight of each token of an answer that has `sequence_tokens` unmasked tokens."""
         divisor = {
             "token-mean": self.tokens,
             "token-sum": 1,

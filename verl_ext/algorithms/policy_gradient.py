@@ -1,4 +1,4 @@
-"""The policy-gradient family: DAPO, GRPO, PPO and their kin differ only in the estimator and the loss."""
+"""The policy-gradient family: DAPO, GRPO, PPO and their variants differ only in the estimator and the loss."""
 
 import functools
 import inspect
@@ -26,6 +26,10 @@ from verl_ext.user_code import UserCode
 
 
 class PolicyGradient:
+    """The `Algorithm` made of a group filter, an advantage estimator and a policy loss, with optional KL and off-policy
+    correction.
+    """
+
     old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
 
     def __init__(self, settings: AlgorithmSettings, around_user_code: AbstractContextManager) -> None:
@@ -46,17 +50,22 @@ class PolicyGradient:
         if isinstance(estimator, str):
             self._estimator = advantages.ESTIMATORS[estimator]
         else:
-            _, *named = inspect.signature(own := guarded(estimator)).parameters
-            self._estimator = advantages.by_group(own, [name for name in named if name in advantages.GROUP_ARGUMENTS])
+            _, *named = inspect.signature(user_estimator := guarded(estimator)).parameters
+            self._estimator = advantages.by_group(
+                user_estimator, [name for name in named if name in advantages.GROUP_ARGUMENTS]
+            )
         self._loss = losses.POLICY_LOSSES[loss] if isinstance(loss, str) else guarded(loss)
         self.needs_reference = bool(
             settings.actor.use_kl_loss or settings.use_kl_in_reward or settings.has_separate_reference
         )
         self.needs_critic = estimator == "gae"
         self.old_log_probs = "never" if self._correction.bypass_mode else "for_the_loss"
-        self.needs_squared_mass, self._chooses = estimator == "optimal_token_baseline", loss in ("clip_cov", "kl_cov")
+        self.needs_squared_mass, self._uses_covariance = (
+            estimator == "optimal_token_baseline",
+            loss in ("clip_cov", "kl_cov"),
+        )
         is_corrected = self._correction.normalises or self._rejects_before_training
-        if settings.use_kl_in_reward or is_corrected or self.needs_squared_mass or self._chooses:
+        if settings.use_kl_in_reward or is_corrected or self.needs_squared_mass or self._uses_covariance:
             self.old_log_probs = "before_preparing"
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
@@ -90,11 +99,16 @@ class PolicyGradient:
         return bool(sample["mask"].any()) and (not by_advantage or bool(sample["advantages"].any()))
 
     def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation:
-        if self._chooses:
+        if self._uses_covariance:
             choose_tokens(
                 mini_batch, "old_log_probs", str(self._settings.loss), self._settings.actor.policy_loss, gather
             )
-        counts = [count for own in gather([int(s["mask"].sum()) for s in mini_batch]) for count in own if count]
+        counts = [
+            count
+            for rank_counts in gather([int(sample["mask"].sum()) for sample in mini_batch])
+            for count in rank_counts
+            if count
+        ]
         return Aggregation(
             self._settings.actor.loss_agg_mode, sum(counts), len(counts), self._settings.actor.loss_scale_factor
         )
@@ -118,7 +132,7 @@ class PolicyGradient:
     def _loss_inputs(
         self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, full_log_probs: Tensor | None, stats: Stats
     ) -> tuple[LossInputs, Tensor]:
-        """With each token's importance weight."""
+        """Return the inputs of the loss, and each token's importance weight."""
         # Where no separate pass ran, these weights are still the old ones.
         keep_as_old(samples, log_probs, entropy, full_log_probs)
         settings, device, bypass = self._settings, log_probs.device, self._correction.bypass_mode
@@ -156,19 +170,22 @@ class PolicyGradient:
     def _task_loss(
         self, samples: list[Sample], inputs: LossInputs, importance: Tensor, aggregation: Aggregation, stats: Stats
     ) -> Tensor:
+        """Return the policy loss with its entropy and KL terms."""
         settings, log_probs, mask, device = self._settings, inputs.log_probs, inputs.mask, inputs.mask.device
         result = self._loss(inputs)
-        per_token, figures = result if isinstance(result, tuple) else (result, {})
+        per_token, metrics = result if isinstance(result, tuple) else (result, {})
         if getattr(per_token, "shape", None) != log_probs.shape:
-            raise UserError("policy_loss.loss_mode must return a tensor of one loss a token, shaped like log_probs.")
-        for name, values in {**figures, "ppo_kl": inputs.old_log_probs - log_probs}.items():
+            raise UserError(
+                "policy_loss.loss_mode must return a tensor with one loss for each token, shaped like log_probs."
+            )
+        for name, values in {**metrics, "ppo_kl": inputs.old_log_probs - log_probs}.items():
             stats.add(f"actor/{name}", values[mask])
-        own_weights = weights = token_weights(samples, aggregation, device) * mask
+        policy_weights = weights = token_weights(samples, aggregation, device) * mask
         if settings.loss in SEQUENCE_MEAN_LOSSES:
-            own_weights = token_weights(samples, replace(aggregation, mode="seq-mean-token-mean"), device) * mask
+            policy_weights = token_weights(samples, replace(aggregation, mode="seq-mean-token-mean"), device) * mask
         if settings.loss == "geo_mean":
             importance = inputs.answer_means((importance + 1e-10).log()).exp()
-        loss = weighted_sum(per_token * importance, own_weights)
+        loss = weighted_sum(per_token * importance, policy_weights)
         stats.add("sum/actor/pg_loss", loss)
         if settings.actor.entropy_coeff and inputs.entropy is not None:
             loss = loss - settings.actor.entropy_coeff * weighted_sum(inputs.entropy, weights)
@@ -204,6 +221,7 @@ class PolicyGradient:
         return self._correction.rejects and not self._correction.bypass_mode
 
     def _token_rewards(self, sample: Sample, kl_coefficient: float, stats: Stats) -> Tensor:
+        """The score goes to the last token, and the KL penalty, if any, to each."""
         rewards = torch.zeros(sample.length, dtype=torch.float64)
         rewards[-1] = sample.summary.reward.score
         if self._settings.use_kl_in_reward:
@@ -216,8 +234,8 @@ class PolicyGradient:
     def _accepted(self, log_ratios: list[Tensor], stats: Stats) -> Tensor:
         accepted = torch.cat(
             [
-                accepted_tokens(one, self._correction.rules, self._correction.rollout_token_veto_threshold)
-                for one in log_ratios
+                accepted_tokens(log_ratio, self._correction.rules, self._correction.rollout_token_veto_threshold)
+                for log_ratio in log_ratios
             ]
         )
         stats.add("rollout_corr/rollout_rs_masked_fraction", ~accepted)
@@ -237,8 +255,10 @@ class PolicyGradient:
 
 
 def token_weights(samples: list[Sample], aggregation: Aggregation, device: torch.device) -> Tensor:
-    return torch.cat([s["mask"] * aggregation.weight(int(s["mask"].sum())) for s in samples]).to(device)
+    """Return the weight of each token in the mini-batch's loss. A masked token has weight 0."""
+    return torch.cat([sample["mask"] * aggregation.weight(int(sample["mask"].sum())) for sample in samples]).to(device)
 
 
 def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    """A token of weight 0 adds nothing, even if its value is not finite."""
     return (values.masked_fill(weights == 0, 0) * weights).sum()

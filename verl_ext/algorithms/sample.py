@@ -21,15 +21,15 @@ class Sample(dict[str, Tensor]):
     `values` and the teacher's scores as needed, and the algorithm adds `mask`, `rewards`, `advantages` and `returns`.
     """
 
-    def __init__(self, summary: Summary, stored: Columns, pack: int = 0) -> None:
+    def __init__(self, summary: Summary, stored: Columns, micro_batch: int = 0) -> None:
         self.summary = summary
         self.columns = {name: column for name, column in stored.items() if name not in ("tokens", "trained")}
         """The sampled tokens' columns as they came from the store, the ragged ones included."""
         super().__init__(
             {name: torch.from_numpy(column) for name, column in self.columns.items() if isinstance(column, np.ndarray)}
         )
-        self.pack = pack
-        """Samples of different packs never share a micro-batch."""
+        self.micro_batch = micro_batch
+        """The micro-batch that the balancer assigned. The rank may split one further, but never joins two."""
         self.sequences = self._split_into_segments(stored["tokens"], stored["trained"])
 
     @property

@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 
 Gather = Callable[[Any], list[Any]]
-"""From this rank's value to every rank's."""
+"""A collective that takes this rank's value and returns every rank's."""
 
 
 @dataclass(frozen=True)
 class Moments:
+    """The count, sum, sum of squares and extremes of some numbers. Adding two gives those of their union."""
+
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
@@ -32,6 +34,8 @@ class Moments:
 
 
 class Stats(dict[str, Moments]):
+    """Moments by name. A name that has no values yet gives empty ones."""
+
     def __missing__(self, name: str) -> Moments:
         return Moments()
 
@@ -42,6 +46,7 @@ class Stats(dict[str, Moments]):
             self[name] += Moments(array.size, *map(float, figures))
 
     def pooled(self, gather: Gather) -> "Stats":
+        """Return the statistics of all ranks together. Every rank must call it."""
         pooled = Stats()
         for stats in gather(self):
             for name, moments in stats.items():

@@ -7,28 +7,37 @@ started, so neither it nor the order in which they finish can show in the result
 import math
 from collections.abc import Iterator
 
-_PRIOR_RATE = 1 / 3
+_PRIOR_KEEP_RATE = 1 / 3
 _SIGMAS = 4
-# Spare draws, as a share of those expected: they shorten the wait, but where slots are scarce they are waste.
+# Extra draws shorten the wait for a full batch, but waste work when the engines have few free slots.
+# These are their limits, as a share of the draws that a batch is expected to need.
 _SPARE_IF_AMPLE, _SPARE_IF_SCARCE = 0.25, 0.04
-# A group's slots free up one by one, long before its slowest answer ends, so more groups run than would fit whole.
-_GROUPS_A_PLACE = 8
+# A group's slots free up long before its slowest answer ends, so we start this many times the groups that would fit.
+_OVERSUBSCRIPTION = 8
 
 
 class Admission:
+    """Decides which draws to start and which of them make the batch.
+
+    It only counts, and so needs no model to be tested.
+    """
+
     def __init__(
         self, *, cursor: int, quota: int, cap: int | None, end: int | None, places: float, filtering: bool
     ) -> None:
-        """`end` is the first draw past the last epoch; `places` is how many whole groups the engines hold at once."""
+        """`quota` is the groups of a batch, and `cap` the most draws to examine for one.
+
+        `end` is the first draw past the last epoch, and `places` is how many whole groups the engines hold at once.
+        """
         self._quota, self._cap, self._end = quota, cap or math.inf, math.inf if end is None else end
-        self._places, self._filtering = places, filtering
+        self._group_capacity, self._filtering = places, filtering
         self._start = self.cursor = self._next = cursor
         self.kept = 0
         self.running: set[int] = set()
         self._finished: dict[int, bool] = {}
-        self._passed, self._seen = _PRIOR_RATE * 3, 3.0
+        self._passed, self._seen = _PRIOR_KEEP_RATE * 3, 3.0
         self._results = 0
-        """Since the batch began."""
+        """The number of draws that have finished since this batch began."""
 
     @property
     def full(self) -> bool:
@@ -40,20 +49,22 @@ class Admission:
 
     @property
     def decided(self) -> bool:
+        """True once the batch is full, the cap is reached or the data has run out."""
         return self.full or self.at_cap or self.cursor >= self._end
 
     def launch(self, batches_ahead: int = 0) -> range:
-        """Return the draws to start now, for this batch and so many more."""
+        """Return the draws to start now, for this batch and for `batches_ahead` later ones."""
         batches = 1 + batches_ahead
         needed = self._quota * batches - self.kept - sum(self._finished.values())
         limit = min(self._start + self._cap * batches, self._end) - self._next
-        count = int(min(self._wanted(needed) - len(self.running), limit)) if needed > 0 else 0
+        count = int(min(self._target_running(needed) - len(self.running), limit)) if needed > 0 else 0
         draws = range(self._next, self._next + max(count, 0))
         self._next = draws.stop
         self.running.update(draws)
         return draws
 
     def record(self, draw: int, passed: bool) -> None:
+        """Note that a draw has finished, and whether its group passed the filter."""
         self.running.remove(draw)
         self._finished[draw] = passed
         self._passed += passed
@@ -61,7 +72,7 @@ class Admission:
         self._results += 1
 
     def redo(self, draw: int) -> None:
-        """Take a finished draw as running again."""
+        """Mark a finished draw as running again."""
         del self._finished[draw]
         self.running.add(draw)
 
@@ -73,7 +84,7 @@ class Admission:
             yield self.cursor - 1
 
     def surplus(self) -> set[int]:
-        """Give up the running draws that can no longer be in this batch, and return them."""
+        """Return the running draws that can no longer be in this batch, and stop tracking them."""
         passing = sorted(draw for draw, passed in self._finished.items() if passed)
         needed = self._quota - self.kept
         if not self.decided and len(passing) < needed:
@@ -84,24 +95,26 @@ class Admission:
         return surplus
 
     def next_batch(self, carry_over: bool) -> None:
-        """Start at the cursor. Without `carry_over`, the draws past it will be launched again."""
+        """Begin the next batch at the cursor. Without `carry_over`, the draws past it will be launched again."""
         self._start, self.kept = self.cursor, 0
-        weight = min(0.5, self._quota / self._seen)  # the policy is changing
+        weight = min(0.5, self._quota / self._seen)  # older results count for less, since the policy is changing
         self._passed, self._seen, self._results = self._passed * weight, self._seen * weight, 0
         if not carry_over:
             self._next = self.cursor
             self._finished.clear()
             self.running.clear()
 
-    def _wanted(self, needed: int) -> int:
-        most = math.ceil(self._places * _GROUPS_A_PLACE)
+    def _target_running(self, needed: int) -> int:
+        """Return how many draws should be running so that `needed` more are likely to pass the filter."""
+        limit = math.ceil(self._group_capacity * _OVERSUBSCRIPTION)
         if not self._filtering:
-            return min(needed, most)
-        if self._results < self._places:  # the rate is still that of other weights, so nothing queues on its word
-            most = min(most, max(math.ceil(self._places), needed))
+            return min(needed, limit)
+        # Until this batch has results, the keep rate is that of older weights, so do not fill the queue on its basis.
+        if self._results < self._group_capacity:
+            limit = min(limit, max(math.ceil(self._group_capacity), needed))
         rate = max(self._passed / self._seen, 0.02)
         expected, whole_batch = needed / rate, self._quota / rate
         spread = math.sqrt(expected * (1 - rate) / rate * (1 + expected / self._seen))
-        ample = self._places >= 3 * self._quota
+        ample = self._group_capacity >= 3 * self._quota
         spare = min(_SIGMAS * spread, whole_batch * (_SPARE_IF_AMPLE if ample else _SPARE_IF_SCARCE))
-        return min(max(round(expected + spare), needed), most)
+        return min(max(round(expected + spare), needed), limit)

@@ -1,4 +1,4 @@
-"""A step's groups, and the tally of every draw that was examined to find them."""
+"""A step's kept groups, and the statistics of all the draws that were examined to find them."""
 
 import hashlib
 import math
@@ -7,7 +7,7 @@ from dataclasses import replace
 from numbers import Real
 
 from verl_ext.algorithms.group_filter import Verdict, uniform_outcome
-from verl_ext.buffer.agent_tally import AgentTally
+from verl_ext.buffer.agent_metrics import AgentMetrics
 from verl_ext.config.settings import BufferSettings
 from verl_ext.core.summaries import Group, Summary
 from verl_ext.data.curriculum import Streaks
@@ -15,7 +15,10 @@ from verl_ext.rewards.failures import FailureScore, chance_failure
 
 
 class Batch:
-    """Groups arrive in draw order, so every sum and digest here is reproducible."""
+    """Collects one step's groups and their metrics.
+
+    Groups are added in draw order, so every sum and digest is reproducible.
+    """
 
     def __init__(self, settings: BufferSettings) -> None:
         self._settings = settings
@@ -26,16 +29,16 @@ class Batch:
         self.first_failure: str | None = None
         self.first_left_out: str | None = None
         self.inexact: str | None = None
-        """The first thing that happened which another run might not meet."""
+        """The first event, such as a timeout, that another run with the same settings might not have."""
         self.records: list[str] = []
         self.outcomes: list[tuple[int, Verdict]] = []
-        """Of each examined draw, with its row."""
+        """The row number and the verdict of each examined draw."""
         self.streaks: Streaks | None = None
-        """The curriculum's, after this batch."""
+        """The curriculum's state after this batch."""
         self._sources: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._examined: list[tuple[str, Summary]] = []
         """Every episode that is not left out, with its data source."""
-        self._agent = AgentTally()
+        self._agent = AgentMetrics()
         self._digests = {stage: hashlib.sha256() for stage in ("prompts", "tokens", "rewards")}
 
     @property
@@ -48,9 +51,11 @@ class Batch:
 
     @property
     def digests(self) -> dict[str, str]:
+        """Hashes of the prompts, tokens and rewards, which show at which stage two runs began to differ."""
         return {stage: digest.hexdigest()[:32] for stage, digest in self._digests.items()}
 
     def add(self, group: Group, verdict: Verdict) -> None:
+        """Count an examined group, and keep it for training if the verdict says so."""
         self.counts.update({"prompts_examined": 1, verdict: 1, "tokens": group.tokens, "answers": len(group.episodes)})
         self._digests["prompts"].update(repr((group.draw, group.row_index, group.prompt_checksum)).encode())
         self._digests["tokens"].update(repr([episode.token_checksum for episode in group.episodes]).encode())
@@ -71,7 +76,7 @@ class Batch:
                 self.counts[outcome] += 1
 
     def score_failed_groups(self) -> None:
-        """In a group that failed as a whole, no sibling sets the score. The worst of the step's episodes does."""
+        """Score the groups in which every episode failed. With no sibling to go by, they get the step's worst score."""
         unscored = {episode.draw for _, episode in self._examined}
         unscored -= {episode.draw for _, episode in self._examined if not episode.reward.error}
         if not unscored:
@@ -79,8 +84,8 @@ class Batch:
         failure_score = FailureScore(episode.reward for _, episode in self._examined)
 
         def scored(episode: Summary) -> Summary:
-            is_open = episode.draw in unscored and not episode.reward.left_out
-            return replace(episode, reward=failure_score.given_to(episode.reward)) if is_open else episode
+            needs_score = episode.draw in unscored and not episode.reward.left_out
+            return replace(episode, reward=failure_score.given_to(episode.reward)) if needs_score else episode
 
         self._examined = [(source, scored(episode)) for source, episode in self._examined]
         self.groups, self.dumped = (
@@ -89,6 +94,7 @@ class Batch:
         )
 
     def describe(self) -> str:
+        """Say how many groups were kept, and why the others were not."""
         counts = self.counts
         others = {"equal but in between": Verdict.FLAT, "not scored": Verdict.FAILED, "too long": Verdict.DROPPED}
         return (
@@ -115,8 +121,8 @@ class Batch:
             / len(episodes),
             "perf/total_num_tokens": sum(sum(episode.segment_lengths) for episode in episodes),
         }
-        for source, tally in self._sources.items() if settings.tallies_sources else ():
-            metrics |= {f"source/{source}/{name}": int(count) for name, count in tally.items()}
+        for source, source_counts in self._sources.items() if settings.tallies_sources else ():
+            metrics |= {f"source/{source}/{name}": int(count) for name, count in source_counts.items()}
         if self.streaks:
             metrics["sampling/resting_rows"] = self.streaks.resting
         columns: dict[str, list[float]] = {
@@ -151,17 +157,17 @@ class Batch:
             self._examined.append((group.data_source, episode))
 
     def _means(self) -> dict[str, float]:
-        """Over all the examined episodes. A failed one counts with the score that it was given."""
+        """Average over all examined episodes. A failed one counts with the score that it was given."""
         columns: defaultdict[str, list[float]] = defaultdict(list)
         for source, episode in self._examined:
             reward = episode.reward
-            figures = {"sampling/truncated_share": float(episode.truncated), "sampling/score_mean": reward.score}
+            values_by_name = {"sampling/truncated_share": float(episode.truncated), "sampling/score_mean": reward.score}
             if self._settings.tallies_sources:
-                figures[f"source/{source}/score_mean"] = reward.score
-                figures[f"source/{source}/response_length_mean"] = episode.response_length
-            figures |= {
+                values_by_name[f"source/{source}/score_mean"] = reward.score
+                values_by_name[f"source/{source}/response_length_mean"] = episode.response_length
+            values_by_name |= {
                 f"reward/{name}/mean": float(value) for name, value in reward.extras.items() if isinstance(value, Real)
             }
-            for name, value in figures.items():
+            for name, value in values_by_name.items():
                 columns[name].append(value)
         return {name: sum(values) / len(values) for name, values in columns.items()}

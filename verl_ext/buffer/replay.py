@@ -14,20 +14,24 @@ from verl_ext.core.errors import RewardFailures, SamplingExhausted, WorkerLost
 from verl_ext.core.summaries import Group
 
 logger = logging.getLogger(__name__)
-_CLEAR_AT = 2048
+_CLEAR_AT = 2048  # unneeded keys are cleared in bulk, once there are this many
 Judge = Callable[[Group, list[float] | None], Verdict]
 
 
 class Source(Protocol):
+    """Where the buffer gets its groups: the rollout workers, the learners and the store, as the driver sees them."""
+
     async def produce(self, draw: int, transcribe: bool) -> Group:
         """Generate, score and store a group. If cancelled, it leaves no key behind."""
 
-    async def final_rewards(self, group: Group) -> list[float]: ...
+    async def final_rewards(self, group: Group) -> list[float]:
+        """Return each counted episode's reward after the KL penalty, which the learners compute."""
 
-    async def clear(self, keys: list[str]) -> None: ...
+    async def clear(self, keys: list[str]) -> None:
+        """Delete these keys from the store."""
 
     def take_waste(self) -> dict[str, int]:
-        """Return and reset `tokens_wasted` by cancelled draws and `draws_redone` after a worker's death."""
+        """Return and reset two counts: `tokens_wasted` by cancelled draws, and `draws_redone` after a worker's death."""
 
 
 @dataclass
@@ -38,6 +42,11 @@ class _Draw:
 
 
 class ReplayBuffer:
+    """Collects batches for the trainer. It keeps draws running, has each group judged, and admits them in draw order.
+
+    Errors are held back until the cursor reaches their draw, so that how far the workers ran ahead cannot affect a run.
+    """
+
     def __init__(self, settings: BufferSettings, source: Source, judge: Judge, cursor: int, end: int | None) -> None:
         self._settings, self._source, self._judge = settings, source, judge
         self._carry_over, self._first_draw = settings.trainer.is_free, cursor
@@ -50,52 +59,56 @@ class ReplayBuffer:
             filtering=settings.algorithm.filter_groups.enable,
         )
         self._draws: dict[int, _Draw] = {}
-        self._unneeded: list[str] = []
+        self._unneeded_keys: list[str] = []
         self._oldest_version = 0
         self._changed = asyncio.Event()
         self.batch = Batch(settings)
-        """The one being collected."""
+        """The batch that is being collected."""
 
     def describe(self) -> str:
         return f"{self.batch.describe()}; waiting for draws {sorted(self._admission.running)[:8]}"
 
     def reconsider(self) -> None:
-        """Say that `batches_ahead` has changed."""
+        """Wake `collect`, because its `batches_ahead` now gives another answer."""
         self._changed.set()
 
     async def collect(self, oldest_version: int = 0, batches_ahead: Callable[[], int] = lambda: 0) -> Batch | None:
-        """Return the next batch, or None when the last epoch ends first. The caller clears the batch's keys."""
+        """Return the next batch, or None if the last epoch ends first. The caller clears the batch's keys.
+
+        Groups sampled by weights older than `oldest_version` are generated again. `batches_ahead` says how many later
+        batches may already be started.
+        """
         self.batch = batch = Batch(self._settings)
         self._oldest_version, admission = oldest_version, self._admission
         self._first_draw = admission.cursor
         for draw, entry in list(self._draws.items()):
-            if entry.outcome and self._too_stale(entry):
+            if entry.outcome and self._discard_if_stale(entry):
                 admission.redo(draw)
                 self._start(draw)
         try:
             while True:
-                await self._decide(batches_ahead)
-                done = admission.full or (admission.at_cap and self._settles_for_less())
+                await self._fill_batch(batches_ahead)
+                done = admission.full or (admission.at_cap and self._accepts_short_batch())
                 ran_out = not admission.full and not admission.at_cap
                 if not self._carry_over or ran_out:
-                    await self._abandon()
+                    await self._cancel_all()
                 admission.next_batch(self._carry_over)
                 if ran_out:
-                    self._unneeded += batch.keys
+                    self._unneeded_keys += batch.keys
                 if done or ran_out:
                     await self._clear()
                     batch.score_failed_groups()
                     batch.counts.update(self._source.take_waste())
                     return batch if done else None
         except BaseException:
-            self._unneeded += batch.keys  # `close` clears them
+            self._unneeded_keys += batch.keys  # `close` clears them
             raise
 
     async def close(self) -> None:
-        await self._abandon()
+        await self._cancel_all()
         await self._clear()
 
-    async def _decide(self, batches_ahead: Callable[[], int]) -> None:
+    async def _fill_batch(self, batches_ahead: Callable[[], int]) -> None:
         admission = self._admission
         while True:
             self._changed.clear()
@@ -108,7 +121,7 @@ class ReplayBuffer:
                     self._draws[draw].task.cancel()
             for draw in admission.launch(batches_ahead()):
                 self._start(draw)
-            if len(self._unneeded) >= _CLEAR_AT:
+            if len(self._unneeded_keys) >= _CLEAR_AT:
                 await self._clear()
             await self._changed.wait()
             for entry in self._draws.values():
@@ -120,31 +133,33 @@ class ReplayBuffer:
 
     async def _produce(self, draw: int) -> None:
         entry, dumped = self._draws[draw], self._settings.trainer.dumped_groups
-        # Work that carries over may yet open a later batch.
+        # Only a batch's first draws are dumped, but a draw that carries over may be among the first of a later batch.
         transcribe = draw - self._first_draw < dumped or (self._carry_over and dumped > 0)
         try:
-            while entry.group is None or self._too_stale(entry):
+            while entry.group is None or self._discard_if_stale(entry):
                 entry.group = await self._source.produce(draw, transcribe)
             scored = self._settings.algorithm.filters_after_kl and bool(entry.group.counted)
             entry.outcome = self._judge(entry.group, await self._source.final_rewards(entry.group) if scored else None)
         except Exception as error:
-            entry.outcome = error  # it counts only if the cursor gets here
+            entry.outcome = error  # it is raised only if the cursor reaches this draw
         if draw in self._admission.running:
             self._admission.record(draw, entry.outcome is Verdict.KEPT)
         self._changed.set()
 
-    def _too_stale(self, entry: _Draw) -> bool:
-        """If so, discard the group."""
+    def _discard_if_stale(self, entry: _Draw) -> bool:
+        """Discard the group if weights older than the oldest allowed sampled any of it, and return whether that
+        happened.
+        """
         if not entry.group or all(episode.versions[0] >= self._oldest_version for episode in entry.group.counted):
             return False
         self.batch.counts["draws_redone"] += 1
-        self._waste(entry)
+        self._discard(entry)
         return True
 
-    def _waste(self, entry: _Draw) -> None:
+    def _discard(self, entry: _Draw) -> None:
         if entry.group:
             self.batch.counts["tokens_wasted"] += entry.group.tokens
-            self._unneeded += entry.group.keys
+            self._unneeded_keys += entry.group.keys
             entry.group = None
 
     def _examine(self, entry: _Draw) -> None:
@@ -153,7 +168,7 @@ class ReplayBuffer:
         assert entry.group is not None and entry.outcome is not None
         self.batch.add(entry.group, entry.outcome)
         if entry.outcome is not Verdict.KEPT:
-            self._unneeded += entry.group.keys
+            self._unneeded_keys += entry.group.keys
         if self.batch.counts["prompts_examined"] >= self._settings.data.train_batch_size:
             self._check_failures()
 
@@ -170,8 +185,11 @@ class ReplayBuffer:
                 f"code take any text, or raise its timeout_s. The first failure:\n{self.batch.first_failure}"
             )
 
-    def _settles_for_less(self) -> bool:
-        """Follow `on_exhausted`: true to train on a short batch, false to skip on."""
+    def _accepts_short_batch(self) -> bool:
+        """Apply `on_exhausted` at the cap.
+
+        Return True to train on the groups so far, or False to skip them and go on.
+        """
         batch, rule = self.batch, self._settings.algorithm.filter_groups
         problem = f"Sampling reached its cap of {self._settings.draw_cap} prompts a step, with {batch.describe()}."
         if rule.on_exhausted == "train_partial" and batch.groups:
@@ -185,7 +203,7 @@ class ReplayBuffer:
             )
         logger.warning("%s Skipping them.", problem)
         batch.counts.update({"skips": 1, Verdict.KEPT: -len(batch.groups)})
-        self._unneeded += batch.keys
+        self._unneeded_keys += batch.keys
         batch.groups = []
         return False
 
@@ -198,18 +216,18 @@ class ReplayBuffer:
             f"Try {first}, a larger actor_rollout_ref.rollout.n or a higher algorithm.filter_groups.max_num_gen_batches"
         )
 
-    async def _abandon(self) -> None:
+    async def _cancel_all(self) -> None:
         entries = list(self._draws.values())
         for entry in entries:
-            if not entry.task.cancelling():  # a second cancellation would cut its cleaning up short
+            if not entry.task.cancelling():  # a second cancellation would interrupt its clean-up
                 entry.task.cancel()
         if entries:
             await asyncio.wait([entry.task for entry in entries])
         self._draws.clear()
         for entry in entries:
-            self._waste(entry)
+            self._discard(entry)
 
     async def _clear(self) -> None:
-        keys = list(self._unneeded)
+        keys = list(self._unneeded_keys)
         await self._source.clear(keys)
-        del self._unneeded[: len(keys)]
+        del self._unneeded_keys[: len(keys)]

@@ -10,6 +10,7 @@ from verl_ext.core.errors import UserError
 
 
 def correction_settings(correction: RolloutCorrection) -> Correction:
+    """Parse and check the section's thresholds and rejection rules."""
     level = None if correction.rollout_is == "auto" else correction.rollout_is
     if correction.bypass_mode and correction.loss_type == "ppo_clip":
         level = None  # PPO's own ratio is then the importance weight

@@ -13,6 +13,7 @@ from verl_ext.core.sampling import DEFAULT_MASK_TOP_K
 
 
 def config_notes(config: Config) -> Iterator[str]:
+    """Yield a note for each setting that has no effect here, or an effect that may surprise."""
     algorithm, actor = config.algorithm, config.actor
     yield from _sampling_mask_notes(config)
     if config.trainer.record_episodes and config.trainer.schedule == "free":
@@ -20,22 +21,23 @@ def config_notes(config: Config) -> Iterator[str]:
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
     if overlong.enable and not overlong.penalty_factor:
         yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."
-    loss, teaching = actor.policy_loss.loss_mode, config.distillation.distillation_loss
+    loss, distillation_loss = actor.policy_loss.loss_mode, config.distillation.distillation_loss
     if loss in SEQUENCE_MEAN_LOSSES and actor.loss_agg_mode != "seq-mean-token-mean":
         yield f"As in verl, {loss} is averaged as seq-mean-token-mean. loss_agg_mode applies to the other terms."
-    unless = (
+    # Each entry: whether some keys have an effect, the reason to give if they do not, and a pattern for those keys.
+    conditions = (
         (algorithm.adv_estimator == "gdpo", "without gdpo", "algorithm.gdpo_*"),
         (loss == "sapo", "without sapo", f"{ARR}.actor.tau_*"),
         (loss == "clip_cov", "without clip_cov", f"{ARR}.actor.policy_loss.clip_cov_*"),
         (loss == "kl_cov", "without kl_cov", f"{ARR}.actor.policy_loss.{{kl_cov_ratio,ppo_kl_coef}}"),
         (config.distillation.enabled, "while distillation is off", "distillation.*"),
         (
-            teaching.loss_mode == "forward_kl_topk",
+            distillation_loss.loss_mode == "forward_kl_topk",
             "without forward_kl_topk",
             "distillation.*.{topk,log_prob_min_clamp}",
         ),
-        (teaching.use_policy_gradient, "without use_policy_gradient", "distillation.*.clip_ratio_*"),
-        (teaching.use_task_rewards, "without use_task_rewards", "distillation.*.distillation_loss_coef"),
+        (distillation_loss.use_policy_gradient, "without use_policy_gradient", "distillation.*.clip_ratio_*"),
+        (distillation_loss.use_task_rewards, "without use_task_rewards", "distillation.*.distillation_loss_coef"),
         (config.data.curriculum.enable, "while the curriculum is off", "data.curriculum.*"),
         (
             algorithm.filter_groups.enable,
@@ -75,7 +77,7 @@ def config_notes(config: Config) -> Iterator[str]:
         (not config.rollout.agent.function, "for an episode function", f"{AGENT}.max_concurrency"),
         (not config.rollout.agent.in_process, "while tools run in the rollout worker", f"{AGENT}.timeout_s"),
     )
-    for active, why, pattern in unless:
+    for active, why, pattern in conditions:
         if not active:
             yield from idle(config, why, pattern)
 
@@ -94,7 +96,10 @@ def _sampling_mask_notes(config: Config) -> Iterator[str]:
 
 
 def idle(config: Config, why: str, *patterns: str) -> Iterator[str]:
-    """A note on the keys that were changed in vain. A zero is not one: it says "off" a second time."""
+    """Yield a note on the keys that match `patterns` and were changed to no effect.
+
+    A zero only says "off" again, and is skipped.
+    """
     defaults, globs = _defaults(), expand(*patterns)
     changed = [key for key, value in settings_of(config).items() if value and value != defaults[key]]
     if keys := [key for key in changed if any(fnmatchcase(key, glob) for glob in globs)]:

@@ -74,7 +74,7 @@ class Resolved:
 
     @property
     def sequence_ranks(self) -> int:
-        """The largest size that the learners allow, up to the one asked for."""
+        """The sequence-parallel size: the largest that divides the number of learners, up to the one asked for."""
         asked = self.config.actor.ulysses_sequence_parallel_size if self.config.model.use_remove_padding else 1
         return max(size for size in range(1, asked + 1) if self.config.trainer.num_learners % size == 0)
 
@@ -84,7 +84,7 @@ class Resolved:
 
     @property
     def weight_transfer(self) -> Literal["object_store", "broadcast"]:
-        if self.is_local:  # which hands them over within its process
+        if self.is_local:  # the weights are handed over within the process
             return "object_store"
         if (asked := self.config.trainer.weight_transfer) != "auto":
             return asked
@@ -92,7 +92,7 @@ class Resolved:
 
     @property
     def tolerance(self) -> Tolerance | None:
-        """None if the engine and the learner describe different distributions by design."""
+        """How far the engine's log-probs may be from the learner's. It is None if they differ by design."""
         rollout = self.config.rollout
         if (rollout.truncates and not rollout.records_masks) or rollout.quantization:
             return None
@@ -106,7 +106,7 @@ class Resolved:
 
     @property
     def gpus_by_node(self) -> list[int]:
-        """The learners' nodes, then the rollout pool's, then the reward model's."""
+        """The GPUs of each node: first the learners' nodes, then the rollout pool's, then the reward model's."""
         pools = (
             (self.config.trainer.nnodes, None),
             (self.config.rollout.nnodes, self.config.rollout.n_gpus_per_node),
@@ -116,12 +116,12 @@ class Resolved:
 
     @property
     def reward_nodes(self) -> int:
-        """Of the reward model's own pool; 0 if each rollout worker has a copy."""
+        """The nodes of the reward model's own pool, or 0 if each rollout worker has a copy of the model."""
         model = self.config.reward.reward_model
         return max(model.nnodes, 1) if model.enable and model.enable_resource_pool else 0
 
     def total_steps(self, train_rows: int) -> int | None:
-        """The number of steps, where it can be known beforehand."""
+        """Return the number of steps, or None if it cannot be known beforehand."""
         limits = [self.config.trainer.total_training_steps]
         if self.config.trainer.total_epochs and not self.config.algorithm.filter_groups.enable:
             limits.append(self.config.trainer.total_epochs * train_rows // self.config.data.train_batch_size)
@@ -205,6 +205,7 @@ def _correction_level(config: Config) -> dict[str, Any]:
 
 
 def joins_cluster(config: Config) -> bool:
+    """Return whether the run uses an existing Ray cluster, and not a private one."""
     address = config.ray_kwargs.ray_init.get("address") or os.environ.get("RAY_ADDRESS") or "local"
     return config.trainer.runtime == "ray" and address != "local"
 

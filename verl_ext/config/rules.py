@@ -15,6 +15,7 @@ LOSSES = "vanilla", "gspo", "cispo", "gpg", "geo_mean", "sapo", "clip_cov", "kl_
 
 
 def config_problems(config: Config) -> list[str]:
+    """Return one message, with its fix, for each combination of settings that cannot work."""
     rules = _inputs, _objective, _teachers, _sampling, _rewards, _agents, _running
     return [problem for rule in rules for problem in rule(config)]
 
@@ -76,13 +77,17 @@ def _objective(config: Config) -> Iterator[str]:
 
 
 def _teachers(config: Config) -> Iterator[str]:
-    own, loss, teachers = config.distillation, config.distillation.distillation_loss, config.distillation.teachers
-    if not own.enabled:
+    distillation, loss, teachers = (
+        config.distillation,
+        config.distillation.distillation_loss,
+        config.distillation.teachers,
+    )
+    if not distillation.enabled:
         return
     if not teachers or not all(teacher.model_path for teacher in teachers):
         yield "distillation.enabled needs a teacher: set distillation.teacher_models.teacher_model.model_path."
     if len(teachers) > 1 and len({teacher.key for teacher in teachers} - {None}) < len(teachers):
-        yield f"Each of several teachers needs a `key` of its own, which is matched against '{own.teacher_key}'."
+        yield f"Each of several teachers needs a `key` of its own, which is matched against '{distillation.teacher_key}'."
     if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
         yield (
             f"The gradient of distillation.distillation_loss.loss_mode={loss.loss_mode} does not depend on the "
@@ -90,7 +95,9 @@ def _teachers(config: Config) -> Iterator[str]:
         )
     if loss.loss_mode == "forward_kl_topk" and not loss.topk:
         yield "forward_kl_topk needs distillation.distillation_loss.topk."
-    if own.stands_alone and (config.algorithm.adv_estimator in ("gae", "remax") or config.algorithm.use_kl_in_reward):
+    if distillation.stands_alone and (
+        config.algorithm.adv_estimator in ("gae", "remax") or config.algorithm.use_kl_in_reward
+    ):
         yield "Without use_task_rewards, gae, remax and KL in the reward would be computed in vain. Use grpo."
 
 
@@ -135,8 +142,8 @@ def _rewards(config: Config) -> Iterator[str]:
     if reward.reward_model.enable and not reward.reward_model.model_path:
         yield "reward.reward_model.enable needs reward.reward_model.model_path."
     functions = {f"functions.{name}": function for name, function in reward.functions.items()}
-    for key, own in (functions | {"custom_reward_function": reward.custom_reward_function}).items():
-        if not own.path and (own.name != "compute_score" or own.reward_kwargs):
+    for key, function in (functions | {"custom_reward_function": reward.custom_reward_function}).items():
+        if not function.path and (function.name != "compute_score" or function.reward_kwargs):
             yield f"reward.{key}.name and reward_kwargs need reward.{key}.path."
     for name, used in {
         "custom": reward.custom_reward_function.path,

@@ -1,4 +1,4 @@
-"""One attempt of the policy at a task, and the store through which it reaches the learners."""
+"""An episode, which is one attempt of the policy at a task, and the store through which it reaches the learners."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -94,49 +94,49 @@ class Turn:
 
 @dataclass(frozen=True)
 class Reward:
-    """What an episode earned, or why that is unknown.
+    """The score that an episode earned, or the error that kept it from being scored.
 
     >>> Reward(score=0.5, extras={"score": 1.0, "acc": True}).error is None
     True
     """
 
     score: float = 0.0
-    """The weighted total, after overlong shaping."""
+    """The weighted total of all reward functions, after overlong shaping."""
     extras: dict[str, Any] = field(default_factory=dict)
-    """Plain JSON values; `score` is the one before shaping."""
+    """What the reward functions returned, as plain JSON values. Its `score` is the one before shaping."""
     error: str | None = None
     by_chance: bool = False
-    """Whether a deadline or an outage caused the error, so that another run might not meet it."""
+    """True if a deadline or an outage caused the error, so that another run might not have it."""
     timeouts: int = 0
     left_out: bool = False
-    """Whether, because of the error, the episode counts neither in the loss nor in its group's baseline."""
+    """True if the error keeps the episode out of both the loss and its group's baseline."""
     outage: bool = False
-    """Whether the error was a service's, and so cannot be the answer's doing."""
+    """True if a service was down, so that the answer cannot have caused the error."""
     retry_after_s: float = 0.0
-    """The pause that this service asked for."""
+    """How long that service asked us to wait before trying again."""
     at_limit: bool = False
-    """Whether the error followed a turn that was refused at a limit. Untrained models often cause that."""
+    """True if the error came after a turn was refused at a limit. Untrained models often cause that."""
     penalty: float = 0.0
     """The part of the score that overlong shaping contributed."""
 
 
 @dataclass(frozen=True)
 class Activity:
-    """What an agent did in an episode, for the metrics."""
+    """Counts of what an agent did in one episode, for the metrics."""
 
     turns: int = 0
-    """As verl counts them: the prompt, each generation and each round of replies to one."""
+    """The turns as verl counts them: the prompt, each generation, and each round of replies to one."""
     calls: int = 0
     failures: dict[str, int] = field(default_factory=dict)
-    """Of calls, by kind."""
+    """The number of failed tool calls of each kind."""
     retries: int = 0
     seconds: float = 0.0
-    """Spent waiting for tools, or for the episode function."""
+    """The time spent waiting for tools, or for the episode function."""
 
 
 @dataclass
 class Episode:
-    """All that happened in one attempt. A new segment starts only where the context was rewritten.
+    """Everything that happened in one attempt at a task. A new segment starts only where the context was rewritten.
 
     >>> Episode([Segment(ModelInput([5, 7, 6, 8]), trained=[False, True, False, True])]).sampled
     [7, 8]
@@ -147,17 +147,17 @@ class Episode:
     """Why it ended: `stop` by itself, `length` or `max_turns` at a limit, or `failed` in the user's code."""
     reward: Reward = field(default_factory=Reward)
     unscored: Any = None
-    """What the reward is to be asked, while that waits for the siblings."""
+    """The pending reward request, if a reward needs the whole group and must wait for the siblings."""
     text: str = ""
-    """What it said last, for people to read."""
+    """The model's last answer, decoded."""
     turns: list[Turn] = field(default_factory=list)
     activity: Activity | None = None
-    """None for a single answer to a prompt."""
+    """The agent's counts. It is None for a single answer to a prompt."""
     shown: dict[str, Any] = field(default_factory=dict)
-    """What else goes into its line in the dumps."""
+    """Further fields for the episode's line in the dumps."""
 
     def add(self, turn: Turn) -> int:
-        """Append a finished turn to the segment that it goes on from, or to a new one. Return that one's number."""
+        """Append a finished turn to the segment that it continues, or to a new one. Return that segment's index."""
         context, _ = turn.context()
         fitting = (n for n, segment in enumerate(self.segments) if context.starts_with(segment.input))
         if (number := next(fitting, len(self.segments))) == len(self.segments):
@@ -170,6 +170,7 @@ class Episode:
 
     @property
     def sampled(self) -> list[int]:
+        """The tokens that the policy sampled, over all segments."""
         return [token for segment in self.segments for token in compress(segment.tokens, segment.trained)]
 
     @property
@@ -185,15 +186,16 @@ class Episode:
 
 
 class EpisodeStore(Protocol):
-    """Holds episodes' columns by key, from the rollout worker that made them until the learners are done."""
+    """Holds each episode's columns under a key, from the end of its rollout until the learners are done with it."""
 
     async def put(self, episodes: dict[str, Columns]) -> None:
-        """Columns are added to those that a key has."""
+        """Store columns under their keys. They are added to any that a key already has."""
 
     async def get(self, keys: list[str], columns: list[str] | None = None) -> list[dict[str, Any]]:
         """Return the named columns of each key, or all of its columns if none are named."""
 
     async def clear(self, keys: list[str]) -> None:
-        """Keys that are gone or were never written are passed over."""
+        """Delete these keys. Those that are gone, or were never written, are ignored."""
 
-    async def live_keys(self) -> int: ...
+    async def live_keys(self) -> int:
+        """Return how many keys the store holds."""

@@ -4,7 +4,7 @@ from verl_ext.core.text import safe_message
 
 
 class RunError(Exception):
-    """A failure whose message says everything, so it is shown without a traceback.
+    """A failure whose message explains it fully, so it is shown without a traceback.
 
     >>> RunError("The learner died.").exit_status
     1
@@ -27,7 +27,7 @@ class UserError(RunError):
 
 
 class SamplingExhausted(RunError):
-    """A step reached the sampling cap with its batch unfilled. The finished steps are saved.
+    """A step reached the sampling cap before its batch was full. The finished steps are saved.
 
     >>> SamplingExhausted("All groups were wrong.").exit_status
     3
@@ -41,11 +41,14 @@ class RewardFailures(RunError):
 
 
 class WorkerLost(RunError):
-    """A worker that holds state died or stalled; the job can go on from its last checkpoint."""
+    """A worker that holds state died or stalled. The job can resume from its last checkpoint."""
 
 
 class WorkerFailed(WorkerLost):
-    """A worker raised. That is often the echo of another's death, so it is treated as a loss unless all are alive."""
+    """A worker raised an error.
+
+    Another worker's death often causes that, so it counts as a lost worker unless all are alive.
+    """
 
 
 class Interrupted(RunError):

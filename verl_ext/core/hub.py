@@ -1,4 +1,4 @@
-"""Models on the hub. `name@revision` stands for one state of a repository, wherever a model's path may."""
+"""Models on the Hugging Face hub. Wherever a model's path is accepted, `name@revision` names one of its commits."""
 
 import re
 from pathlib import Path
@@ -8,11 +8,13 @@ _WITH_REVISION = re.compile(r"(?P<name>[\w.-]+(/[\w.-]+)?)@(?P<revision>.+)")
 
 
 def split_revision(path: str) -> tuple[str, str | None]:
+    """Split `name@revision`. A path that exists on disk has no revision."""
     found = None if Path(path).exists() else _WITH_REVISION.fullmatch(path)
     return (found["name"], found["revision"]) if found else (path, None)
 
 
 def with_revision(name: str, revision: str | None) -> str:
+    """Pin a hub name to a revision. A local folder is returned as it is."""
     return f"{split_revision(name)[0]}@{revision}" if revision and not Path(name).exists() else name
 
 
@@ -23,7 +25,7 @@ def from_pretrained(load: Any, path: str, **options: Any) -> Any:
 
 
 def find_file(path: str, name: str) -> Path:
-    """One file of a folder or a hub model. Raises `OSError` or `ValueError` if there is none."""
+    """Return the local path of one file of a folder or a hub model. Raise `OSError` or `ValueError` if it has none."""
     from huggingface_hub import hf_hub_download
 
     if (folder := Path(path).expanduser()).exists():
@@ -32,7 +34,7 @@ def find_file(path: str, name: str) -> Path:
 
 
 def current_revision(path: str) -> str | None:
-    """The commit that a hub name means now. None for a folder, or for a name that loading will find fault with."""
+    """Return the commit that a hub name points to now, or None for a folder or a name that cannot be found."""
     for name in () if Path(path).expanduser().exists() else ("config.json", "adapter_config.json"):
         try:
             return find_file(path, name).parent.name  # the cache has a folder for each commit

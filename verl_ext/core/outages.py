@@ -9,10 +9,10 @@ from dataclasses import astuple, dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-LONGEST_PAUSE_S = 300.0
-_OUT_OF_SOMETHING = {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
+MAX_PAUSE_S = 300.0
+_RESOURCE_ERRORS = {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
 _UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT}
-# By name, since the classes of requests, httpx, urllib3 and aiohttp do not derive from Python's ConnectionError.
+# These are matched by name, since the classes of requests, httpx, urllib3 and aiohttp do not derive from Python's ConnectionError.
 _CONNECTION_ERRORS = {
     *("ConnectionError", "ConnectError", "ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError"),
     *("ConnectTimeout", "ConnectTimeoutError", "ConnectionTimeoutError"),
@@ -21,43 +21,46 @@ _CONNECTION_ERRORS = {
 
 @dataclass
 class Failure(Exception):
-    """An episode could not be played to its end."""
+    """The reason why an episode could not be run to its end."""
 
     message: str
     may_pass: bool
-    """Whether playing the episode again could help."""
+    """True if running the episode again could help."""
     by_chance: bool = True
-    """Whether another run might not meet it."""
+    """True if another run with the same settings might not have this failure."""
     outage: bool = False
-    """Whether a service was down. Every other failure counts against the model."""
+    """True if a service was down. Every other failure counts against the model."""
     retry_after_s: float = 0.0
     at_limit: bool = False
-    """Whether it followed a turn that was refused at one of the episode's limits."""
+    """True if it came after a turn was refused at one of the episode's limits."""
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Failure, astuple(self)
 
 
 def is_outage(error: BaseException) -> bool:
-    """A failed connection, or HTTP 408, 429 or 5xx. A slow reply is none: a long answer can cause that."""
+    """Return whether this is a failed connection, or HTTP 408, 429 or 5xx.
+
+    A slow reply is not, since a long answer can cause one.
+    """
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_outage, error.exceptions))
     return any(_is_failed_connection(cause) or _has_outage_status(cause) for cause in _causes(error))
 
 
 def is_transient(error: BaseException) -> bool:
-    """An outage, a timeout, or a lack of memory or disk: another attempt may succeed."""
+    """Return whether another attempt may succeed, as after an outage, a timeout, or a lack of memory or disk."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_transient, error.exceptions))
     return is_outage(error) or any(
         isinstance(cause, TimeoutError | MemoryError)
-        or (isinstance(cause, OSError) and cause.errno in _OUT_OF_SOMETHING)
+        or (isinstance(cause, OSError) and cause.errno in _RESOURCE_ERRORS)
         for cause in _causes(error)
     )
 
 
 def retry_after(error: BaseException) -> float:
-    """The seconds that the server asked for in its `Retry-After` header, or 0."""
+    """Return the seconds that the server asked for in its `Retry-After` header, or 0."""
     for cause in _causes(error):
         for holder in (cause, getattr(cause, "response", None)):
             with suppress(AttributeError, KeyError, TypeError, ValueError):
@@ -68,12 +71,12 @@ def retry_after(error: BaseException) -> float:
 
 
 def pause_before(attempt: int, retry_after_s: float = 0.0) -> float:
-    """In seconds, for attempt 1 and later ones."""
-    return min(max(min(0.25 * 2**attempt, 30.0), retry_after_s), LONGEST_PAUSE_S)
+    """Return the seconds to wait before a retry. They double with each attempt, counted from 1."""
+    return min(max(min(0.25 * 2**attempt, 30.0), retry_after_s), MAX_PAUSE_S)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """HTTP clients wrap the system's errors in their own."""
+    """Yield the error and its chain of causes, since HTTP clients wrap the system's errors in their own."""
     seen = list[BaseException]()
     while error is not None and error not in seen:
         seen.append(error)

@@ -8,12 +8,14 @@ from urllib.parse import unquote
 
 HIDDEN = "(hidden)"
 SHORTEST_SECRET = 6
-"""A shorter value would also be found in unrelated text."""
+"""Shorter values are not redacted, because they would also match unrelated text."""
 VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)", re.IGNORECASE)
 _SURELY_SECRET_VARIABLE = re.compile(r"(API_?KEY|SECRET(_KEY)?|PASSWORD|PASSWD)$", re.IGNORECASE)
 _ORDINARY_VALUE = re.compile(r"[a-z_]{1,19}|\d{1,9}|<.*>|[/~].*")
-"""As in PROMPT_KEY=question, MAX_TOKEN_LEN=131072, EOS_TOKEN=<|im_end|> and KEY_FILE=/keys/a."""
+"""Values that are no secret despite their variable's name, as in PROMPT_KEY=question, MAX_TOKEN_LEN=131072,
+EOS_TOKEN=<|im_end|> and KEY_FILE=/keys/a.
+"""
 _SECRET_IN_URL = re.compile(
     r"(?<=://)(?P<login>[^/\s]+)(?=@)|(?P<name>[?&][\w.-]*?(key|token|secret|password|signature|sig|credential)=)"
     r"(?P<value>[^&\s'\"]+)",
@@ -23,12 +25,12 @@ _known: dict[str, str] = {}
 
 
 def remember(secrets: Mapping[str, str]) -> None:
-    """From now on, this process writes each of these values as the text that it is mapped to."""
+    """Register secrets. From now on, this process replaces each with the text that it is mapped to."""
     _known.update({secret: text for secret, text in secrets.items() if len(secret) >= SHORTEST_SECRET})
 
 
 def known_secrets() -> dict[str, str]:
-    """Those that were remembered, and the values of variables such as `JUDGE_API_KEY`, which users' code reads."""
+    """Map each secret to its replacement: those registered, and the values of variables such as `JUDGE_API_KEY`."""
     return {value: variable_reference(name) for name, value in os.environ.items() if _is_secret(name, value)} | _known
 
 
@@ -39,17 +41,23 @@ def _is_secret(variable: str, value: str) -> bool:
 
 
 def variable_reference(name: str) -> str:
+    """Return the OmegaConf interpolation that reads this environment variable."""
     return f"${{oc.env:{name}}}"
 
 
 def secrets_in_urls(text: str) -> list[str]:
-    """Logins, and parameters such as a signature. Libraries also print a password alone, or with its escapes undone."""
+    """Return the logins and secret parameters of the URLs in a text.
+
+    Each password is also returned alone and unescaped, since libraries print it in those forms too.
+    """
     found = [match["login"] or match["value"] for match in _urls(text)]
     found += [secret.partition(":")[2] for secret in found]
     return [spelling for secret in found if secret for spelling in (secret, unquote(secret))]
 
 
 def without_url_secrets(text: str) -> str:
+    """Hide the logins and secret parameters of the URLs in a text, unless they are references to variables."""
+
     def hidden(match: re.Match[str]) -> str:
         is_reference = VARIABLE_REFERENCE.fullmatch(re.sub(r"^[^:$]*:", "", match["login"] or match["value"]))
         return match[0] if is_reference else (match["name"] or "") + HIDDEN
@@ -58,7 +66,7 @@ def without_url_secrets(text: str) -> str:
 
 
 def without_known_secrets(value: Any) -> Any:
-    """For text, or JSON values that hold it. It suits a model's text too, whose own URLs stay as they are."""
+    """Replace the known secrets in a text, or in a JSON value. Other URLs stay, so this suits a model's text too."""
     secrets = sorted(known_secrets().items(), key=lambda item: -len(item[0]))
 
     def cleaned(part: Any) -> Any:
@@ -74,6 +82,7 @@ def without_known_secrets(value: Any) -> Any:
 
 
 def redacted(message: str) -> str:
+    """Return a message without known secrets, and without those in its URLs."""
     return without_known_secrets(without_url_secrets(message))
 
 

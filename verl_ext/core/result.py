@@ -18,8 +18,8 @@ class RunResult:
     metrics: dict[str, Any] = field(default_factory=dict)
     """The last line of `metrics.jsonl`."""
     model_dir: Path | None = None
-    """The final model, for `from_pretrained`."""
+    """The folder of the final model, which `from_pretrained` can load."""
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """Every line of `metrics.jsonl`."""
     best_checkpoint: Path | None = None
-    """By `trainer.keep_best_metric`."""
+    """The checkpoint that did best by `trainer.keep_best_metric`."""

@@ -1,4 +1,4 @@
-"""How tokens are drawn, and when two computations of their log-probs count as the same."""
+"""How tokens are sampled, and how far the engine's log-probs may differ from the learner's."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,16 @@ DEFAULT_MASK_TOP_K = 512
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """The sampling parameters of one request to an engine."""
+
     max_tokens: int
     temperature: float = 1.0
-    """0 is greedy."""
+    """The divisor of the logits. 0 means greedy decoding."""
     top_p: float = 1.0
     top_k: int = -1
     min_p: float = 0.0
     stop_ids: tuple[int, ...] = ()
-    """The only tokens that end an answer; the one that did stays in it."""
+    """The only tokens that end an answer. The one that ended it stays in the answer."""
     records_mask: bool = False
     """Whether the engine records the tokens that truncation kept. This needs a `top_k`, which bounds the record."""
 
@@ -27,12 +29,16 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The difference between log-probs that rounding explains. In bfloat16 single tokens stray, so the mean tells."""
+    """The difference between two computations of a log-prob that rounding can explain.
+
+    In bfloat16 single tokens can be far off, so the mean difference is tested there, and otherwise the largest.
+    """
 
     statistic: str
+    """Either `max` or `mean`."""
     limit: float
     broken_mean: float
-    """A mean difference that only wrong weights or a wrong computation explain."""
+    """A mean difference so large that the weights or the computation must be wrong."""
 
     @classmethod
     def of(cls, *dtypes: object) -> "Tolerance":

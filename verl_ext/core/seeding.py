@@ -1,4 +1,4 @@
-"""Every seed is derived here from the identity of what it seeds, never from order or time."""
+"""Seeds. Each is derived from the identity of what it seeds, and never from order or time."""
 
 import hashlib
 import json
@@ -21,9 +21,10 @@ def derive_seed(*identity: int | str) -> int:
 
 
 class Generators:
-    """A state of Python's, NumPy's and torch's global generators that holds only within its `with` blocks.
+    """A private state of Python's, NumPy's and torch's global random generators, which is in place within `with`.
 
-    So users' code draws the same numbers whatever else runs in its process, and disturbs none of that.
+    Users' code thus draws the same numbers whatever else runs in its process, and does not disturb other code's
+    numbers.
     """
 
     def __init__(self, seed: int) -> None:
@@ -36,7 +37,8 @@ class Generators:
         torch = sys.modules.get("torch")
         if not self.state:
             random.seed(self._seed)
-            np.random.seed([self._seed & 0xFFFFFFFF, self._seed >> 32, 1])  # Python's key would give Python's stream
+            # Both use the same algorithm, so without the extra word NumPy would repeat Python's numbers.
+            np.random.seed([self._seed & 0xFFFFFFFF, self._seed >> 32, 1])
         if torch and "torch" not in self.state:
             torch.default_generator.manual_seed(self._seed)
         _set_global_state(self.state)
@@ -48,7 +50,7 @@ class Generators:
 
     @types.coroutine
     def awaiting(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
-        """Await with these generators in place, but not while other tasks run."""
+        """Await with this state in place, and swap it out whenever other tasks get to run."""
         steps = awaitable.__await__()
         resume: Callable[[Any], Any] = steps.send
         received = None

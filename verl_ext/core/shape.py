@@ -1,4 +1,4 @@
-"""A model's sizes, and the work that a pass through it takes."""
+"""A model's sizes, and the FLOPs of a pass through it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,40 +9,45 @@ import numpy as np
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionShape:
+    """The sizes of one attention layer."""
+
     heads: int
     key_heads: int
     width: int
-    """Of one head."""
+    """The size of one head."""
     window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
-    """What the estimates of memory and of work need to know of a model."""
+    """The sizes of a model that the estimates of memory and FLOPs need."""
 
     parameters: int
     multiplied: int
-    """The parameters that one token is multiplied with: no embedding, and only the experts that it is routed to."""
+    """The parameters that one token is multiplied with.
+
+    This leaves out the embedding and the experts that it is not routed to.
+    """
     largest_block: int
-    """Parameters, which a rank gathers all at once."""
+    """The parameters of the largest decoder block, which FSDP gathers all at once."""
     outside_blocks: int
     layers: int
     hidden: int
     intermediate: int
-    """Of the feed-forward parts that one token passes in a layer, together."""
+    """The total width of the feed-forward parts that one token passes through in a layer."""
     vocabulary: int
     attention: tuple[AttentionShape, ...]
-    """One for each layer that has it."""
+    """One entry for each layer that has attention."""
     linear_widths: int = 0
-    """Inputs and outputs of the linear layers, added up, which LoRA's rank multiplies."""
+    """The sum of all linear layers' input and output sizes. Times the rank, it gives LoRA's parameters."""
 
     @property
     def cached_numbers(self) -> int:
-        """The keys and values of one token."""
+        """How many numbers one token takes in the KV cache."""
         return sum(2 * layer.key_heads * layer.width for layer in self.attention)
 
     def flops(self, lengths: np.ndarray) -> np.ndarray:
-        """Of a forward pass over a sequence of each length."""
+        """Return the FLOPs of a forward pass over a sequence of each given length."""
         lengths = lengths.astype(np.float64)
         total = 2 * self.multiplied * lengths
         for window, width in self._widths_by_window.items():
@@ -60,9 +65,12 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of the models that a run loads. A critic, and the policy's own reference, count as large as the policy."""
+    """The sizes of the models that a run loads.
+
+    A critic, and a reference that copies the policy, are taken to be as large as the policy.
+    """
 
     policy: ModelShape
     reward_model_parameters: int = 0
     frozen_parameters: int = 0
-    """Of the teachers, and of a reference that is another model."""
+    """The parameters of the teachers, and of a reference that is a different model."""

@@ -9,29 +9,29 @@ from verl_ext.core.model_input import ItemSpan
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """What the driver knows of one episode."""
+    """What the driver knows of one episode: its key in the store, its reward and its lengths."""
 
     key: str
     draw: int
     sibling: int = 0
     reward: Reward
-    """With the extras that are numbers."""
+    """The reward, with only its numeric extras and its prediction."""
     prompt_length: int
     response_length: int
-    """Tokens that the policy sampled."""
+    """The number of tokens that the policy sampled."""
     segment_lengths: tuple[int, ...]
     segment_items: tuple[tuple[ItemSpan, ...], ...] = ()
     """For each segment, where its images or other items lie. It is empty for an episode that is all text."""
     truncated: bool = False
     token_checksum: int = 0
     versions: tuple[int, int] = (0, 0)
-    """The oldest and the newest weights that wrote it."""
+    """The oldest and the newest version of the weights that sampled it."""
     end: str = "stop"
     activity: Activity | None = None
     baseline: float = 0.0
     """The score of the greedy answer to its prompt, if one was asked for."""
     teacher: str = ""
-    """The key of its row's teacher, if there are several."""
+    """The key of the teacher for its row, if there are several teachers."""
 
     @property
     def turns(self) -> int:
@@ -40,7 +40,7 @@ class Summary:
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """The episodes of one draw; none if its prompt was dropped."""
+    """The episodes of one draw. It has none if the prompt was dropped."""
 
     draw: int
     row_index: int
@@ -48,9 +48,9 @@ class Group:
     prompt_checksum: int = 0
     episodes: tuple[Summary, ...] = ()
     transcripts: list[dict[str, Any]] = field(default_factory=list)
-    """Each episode's line in the dumps, if that was asked for."""
+    """Each episode's line in the dumps, if the driver asked for them."""
     record: str | None = None
-    """All that came from outside the policy, if the run keeps that."""
+    """The group's line in the episode record, if `trainer.record_episodes` is on."""
 
     @property
     def counted(self) -> list[Summary]:
@@ -68,19 +68,24 @@ class Group:
 
 @dataclass(frozen=True)
 class Aborted:
-    """What comes back in place of a group that was given up."""
+    """What a rollout worker returns in place of a group that the driver cancelled."""
 
     tokens: int
+    """The number of tokens that had been sampled in vain."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    """How a rollout worker is to play one draw."""
+    """The driver's instructions for one rollout of a draw.
+
+    A draw is attempted again after a cancellation or a crash.
+    """
 
     ticket: int
-    """Each attempt at a draw has its own, so a late write can never pass for another attempt's."""
+    """A number that no other attempt has. Store keys include it, so a late write cannot replace newer data."""
     validation: bool = False
     transcribe: bool = False
+    """Whether to return the episodes' text for the dumps."""
 
     def keys(self, group_size: int) -> list[str]:
         return [f"{self.ticket}/{sibling}" for sibling in range(group_size)]
@@ -92,7 +97,8 @@ class Update:
 
     metrics: dict[str, float]
     advantages: dict[str, float]
-    """By key, each averaged over its tokens."""
+    """Each episode's mean advantage, by its key."""
     kl_coefficient: float
-    """For the next step."""
+    """The coefficient of KL in the reward for the next step."""
     fingerprint: str
+    """A hash of the policy's weights after the step."""

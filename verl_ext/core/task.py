@@ -16,28 +16,28 @@ class Task:
 
     draw: int
     row_index: int
-    """From 0 among all the rows of the files, before any split or subset."""
+    """The row's number among all the rows of the files, from 0, before any split or subset."""
     token_ids: list[int] | None
-    """None when the prompt was dropped as overlong; the draw keeps its number."""
+    """The prompt's tokens. It is None if the prompt was dropped as overlong; the draw then keeps its number."""
     text: str
-    """What the model sees, after templating."""
+    """The prompt's text, after the chat template."""
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """The conversation before templating. If the assistant's turn ends it, the model goes on with that turn."""
+    """The conversation before templating. If it ends with an assistant's turn, the model continues that turn."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas that the chat template was given."""
     row: dict[str, Any] = field(default_factory=dict)
-    """All its columns, after the transform."""
+    """All of the row's columns, after the transform."""
     is_played: bool = False
-    """By an agent, and not as a single answer."""
+    """True if an agent runs this task, and False if it takes a single answer."""
     plain_prompt: str | None = None
     """The prompt, if the row has it as text and not as messages."""
     record: str | None = None
-    """In a replay, what came from outside the policy when this draw was first played."""
+    """In a replay, this draw's line in the episode record."""
     template_variables: dict[str, Any] = field(default_factory=dict)
-    """For the chat template: the row's `chat_template_kwargs` over the run's."""
+    """The chat template's variables: the run's, overridden by the row's `chat_template_kwargs`."""
 
     @property
     def model_input(self) -> ModelInput:
@@ -46,8 +46,10 @@ class Task:
 
     @property
     def where(self) -> str:
+        """A description of the task for error messages."""
         return f"row {self.row_index} (draw {self.draw}, source {self.data_source}, truth {self.ground_truth!r:.80})"
 
     def column(self, name: str) -> str:
+        """Return a column of the row, or a field of its `extra_info`, as text. A missing one is empty."""
         value = self.data_source if name == "data_source" else self.row.get(name, self.extra_info.get(name))
         return "" if value is None else str(value)

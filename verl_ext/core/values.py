@@ -1,4 +1,4 @@
-"""Whatever users' code returns, as plain JSON values."""
+"""Converting what users' code returns to plain JSON values."""
 
 import math
 import numbers
@@ -8,6 +8,7 @@ from typing import Any
 
 
 def as_extras(output: Any) -> dict[str, Any]:
+    """Convert a reward function's result to a dict with a float `score`. Raise `ValueError` if it has no finite one."""
     extras = plain(output if isinstance(output, Mapping) else {"score": output})
     if not isinstance(extras.get("score"), int | float) or not isinstance(extras.get("acc", 0), int | float):
         raise ValueError(
@@ -17,6 +18,7 @@ def as_extras(output: Any) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
+    """Convert any value to JSON types. NaN and infinities become None, and unknown objects become text."""
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy and torch
     if value is None or isinstance(value, bool):
         return value

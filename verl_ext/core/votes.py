@@ -1,11 +1,11 @@
-"""Which predictions vote together in maj@k. The driver runs this on a model's text, so all work here is bounded."""
+"""Which predictions count as the same vote in maj@k. The driver runs this on a model's text, so all work is bounded."""
 
 import re
 from fractions import Fraction
 
 INVALID = "[INVALID]"
-"""verl's `pred` for a response without an answer."""
-_LONGEST_NUMBER = 200
+"""The `pred` that verl gives a response without an answer."""
+_MAX_NUMBER_LENGTH = 200
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<decimal>(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?)"
@@ -16,9 +16,9 @@ _NUMBER = re.compile(
 
 
 def exact_number(text: str) -> Fraction | None:
-    """The value of a text that is one decimal, fraction or percentage, and nothing else."""
+    """Return the value of a text that is exactly one decimal, fraction or percentage, or else None."""
     text = re.sub(r"^(\\[dt]?frac\{)-", r"-\1", text)
-    if len(text) > _LONGEST_NUMBER or not (found := _NUMBER.fullmatch(text)):
+    if len(text) > _MAX_NUMBER_LENGTH or not (found := _NUMBER.fullmatch(text)):
         return None
     if found["decimal"]:
         value = Fraction(found["decimal"].replace(",", ""))
@@ -31,7 +31,7 @@ def exact_number(text: str) -> Fraction | None:
 
 
 def vote_key(pred: object) -> str | None:
-    """A text that equal predictions share, or None for no prediction.
+    """Return a text that equal predictions share, or None if there is no prediction.
 
     >>> {vote_key(half) for half in (0.5, "0.50", "1/2", "$50%$")}
     {'0.5'}

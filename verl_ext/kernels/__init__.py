@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from verl_ext.kernels.cpu.environment import cpu_variables
 
-if TYPE_CHECKING:  # the environment is needed before torch is imported
+if TYPE_CHECKING:  # `process_variables` must be usable before torch is imported
     from verl_ext.kernels.base import Kernels
 
 
 def kernels_for(device: str) -> "Kernels":
-    """Each network gets its own, since they remember what they have tuned."""
+    """Return new kernels for this device. Each network needs its own, since they remember what they have tuned."""
     from verl_ext.kernels.base import Kernels
     from verl_ext.kernels.cpu.kernels import CpuKernels
 
@@ -17,9 +17,9 @@ def kernels_for(device: str) -> "Kernels":
 
 
 def process_variables(device: str, deterministic: bool, trains: bool, contended: bool) -> dict[str, str]:
-    """What a process that computes must have in its environment before it imports torch."""
+    """Return the environment variables that a worker process must have before it imports torch."""
     if device == "cpu":
         return cpu_variables(deterministic, trains, contended)
     variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}
-    # Micro-batches of ever new sizes would fragment the memory. vLLM's sleep mode refuses this setting.
+    # Micro-batches of varying sizes would fragment the memory. Only learners get this, since vLLM's sleep refuses it.
     return variables | ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if trains else {})

@@ -1,4 +1,4 @@
-"""What the learner asks of a device, and the plain answers, which are those for GPUs."""
+"""The device-specific operations of the learner, in their default form, which GPUs use."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,41 +12,54 @@ from verl_ext.kernels.tree_attention import TreeAttention
 
 Pass = Callable[[], None]
 Cut = Callable[[int], tuple[list[list[int]], int]]
-"""From a budget of tokens to micro-batches of indices, and the tokens that they come to."""
+"""A function that takes a token budget, and returns micro-batches as lists of indices, with their total tokens."""
 
 
 class Kernels:
+    """The operations that the learner leaves to its device.
+
+    `CpuKernels` overrides them with versions tuned for CPUs.
+    """
+
     chunk_logits = 1 << 27
-    """Logits that exist at once."""
+    """The most logits that exist at once."""
     block_logits = 1 << 27
-    """Logits that one softmax takes."""
+    """The most logits that one call of softmax takes."""
 
     def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
+        """Return the attention function for a micro-batch that is packed as this tree."""
         from verl_ext.kernels.flex_attention import FlexAttention
 
         return FlexAttention(tree, device)
 
     def loading(self) -> AbstractContextManager[None]:
-        """For the time in which a model is loaded and probed."""
+        """Return a context in which to load and probe a model."""
         return nullcontext()
 
     def tune(self, network: nn.Module, head: nn.Module | None, still_agrees: Callable[[], bool]) -> None:
-        """Put quicker layers into an unsharded float32 network, where they give the same results."""
+        """Put faster layers into an unsharded float32 network, if `still_agrees` finds that they give the same results."""
 
     def plan_passes(
         self, cut: Cut, budget: int, logits_of: Callable[[list[int]], int] | None
     ) -> tuple[list[list[int]], Callable[[list[Pass]], None]]:
-        """Return the micro-batches, and what runs their passes. `logits_of` is None unless they are packed."""
+        """Return the micro-batches, and the function that runs their passes.
+
+        `logits_of` counts a micro-batch's logits. It is None if passes must not run concurrently.
+        """
         return cut(budget)[0], run_in_order
 
     def in_order(self, what: object) -> AbstractContextManager[None]:
-        """For a part of a pass that must come after the same part of the pass before."""
+        """Return a context that passes enter in their order, even if they run concurrently.
+
+        `what` names the section.
+        """
         return nullcontext()
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(inputs, weight, bias)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right` to `total`, in place."""
         if total.dtype == right.dtype:
             total.addmm_(left, right)
         else:
@@ -54,12 +67,12 @@ class Kernels:
 
     @contextmanager
     def summing_gradient(self, weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield a tensor to add the weight's gradient to, and what autograd is then to be given."""
+        """Yield a tensor in which to add up the weight's gradient, and the value to return to autograd afterwards."""
         total = torch.zeros_like(weight, dtype=dtype)
         yield total, total
 
     def release_memory(self) -> None:
-        """An engine on the same device is about to want it."""
+        """Free cached memory, because an engine on the same device is about to need it."""
         torch.cuda.empty_cache()
 
 

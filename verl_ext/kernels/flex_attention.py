@@ -18,18 +18,23 @@ from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.kernels.scoring import Scoring, Window
 from verl_ext.kernels.tree_attention import BLOCK
 
-_FEWEST_NODES = 1024
+_MIN_NODES = 1024
 # 11 sizes reach a million tokens. Each comes with and without gradients, for each layout of heads in up to four models.
-_MOST_SHAPES = 256
+_MAX_COMPILED_SHAPES = 256
 # For very wide heads, such as Gemma 4's, torch's own tiles take more shared memory than a GPU has.
 _SMALL_TILES: Any = {f"BLOCK_{name}": 16 for name in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_stages": 1}
 
 
 def padded_size(nodes: int) -> int:
-    return max(_FEWEST_NODES, 1 << (nodes - 1).bit_length())
+    return max(_MIN_NODES, 1 << (nodes - 1).bit_length())
 
 
 class FlexAttention:
+    """Attention within one prefix tree, through torch's `flex_attention`.
+
+    It builds one block mask for each window size.
+    """
+
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree, self._device, self._masks = tree, device, dict[Window | None, BlockMask]()
 
@@ -39,16 +44,19 @@ class FlexAttention:
         nodes = query.shape[2]
         parts = [_padded(part, padded_size(nodes)) for part in (query, key, value)]
         attend: Callable[..., Any] = compiled() if self._device.type == "cuda" else _attend
-        with torch.compiler.config.patch(recompile_limit=_MOST_SHAPES):  # type: ignore[attr-defined]
+        with torch.compiler.config.patch(recompile_limit=_MAX_COMPILED_SHAPES):  # type: ignore[attr-defined]
             output, log_sum = attend(*parts, self._masks[window], scoring.scale, scoring.softcap)
         output = output[:, :, :nodes]
-        if scoring.sinks is not None:  # a sink only takes its share of the softmax away
+        if scoring.sinks is not None:  # a sink has no value, so it only scales the output down
             output = output * torch.sigmoid(log_sum[:, :, :nodes] - scoring.sinks[:, None])[..., None].to(output.dtype)
         return output.transpose(1, 2)
 
 
 def _padded(part: Tensor, size: int) -> Tensor:
-    """Always in one layout, and with a gradient even where LoRA needs none: each difference would be compiled."""
+    """Pad the nodes.
+
+    The result always has one memory layout and needs a gradient, since any variation would be compiled anew.
+    """
     padded = F.pad(part.transpose(1, 2), (0, 0, 0, 0, 0, size - part.shape[2])).contiguous()
     return padded.requires_grad_(torch.is_grad_enabled() and padded.is_cuda) if padded.is_leaf else padded
 
@@ -56,7 +64,7 @@ def _padded(part: Tensor, size: int) -> Tensor:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Takes tensors as [1, nodes, heads, width]."""
+    """The function that is compiled. Its tensors are [1, nodes, heads, width]."""
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert softcap
@@ -79,12 +87,18 @@ def _attend(
 
 @functools.cache
 def compiled() -> Callable[..., Any]:
-    """With `fullgraph`, torch raises where it would otherwise go on uncompiled, with a whole matrix of scores."""
+    """Compile `_attend`.
+
+    Without `fullgraph`, torch could fall back to eager mode, which builds the whole score matrix.
+    """
     return torch.compile(_attend, dynamic=False, fullgraph=True)
 
 
 def block_mask(tree: PrefixTree, window: Window | None, device: torch.device) -> BlockMask:
-    """From the extremes within each block. A node of padding sees only itself."""
+    """Find the blocks in which some or all nodes see each other, from each block's extremes.
+
+    A padding node sees only itself.
+    """
     nodes, size = len(tree.tokens), padded_size(len(tree.tokens))
     ends = np.append(tree.subtree_end, np.arange(nodes, size) + 1)
     positions = np.pad(tree.positions, (0, size - nodes))

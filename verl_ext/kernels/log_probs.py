@@ -13,13 +13,13 @@ from verl_ext.core.columns import Ragged
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.sampling_mask import rows_within
 
-Reading = Callable[[Tensor], Tensor]
-"""From rows of log-probs over the vocabulary to a number, or a few, for each row."""
+RowReducer = Callable[[Tensor], Tensor]
+"""A function that reduces each row of log-probs over the vocabulary to one number, or to a few."""
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What some architectures do to the output head's product."""
+    """The scaling and soft cap that some architectures apply to the output layer's result."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -33,6 +33,8 @@ class LogitTransform:
 
 @dataclass(frozen=True)
 class Head:
+    """A model's output layer and softmax, applied to a chunk of positions at a time."""
+
     layer: Any
     transform: LogitTransform
     temperature: float
@@ -40,22 +42,22 @@ class Head:
 
     def __call__(self, hidden: Tensor, positions: np.ndarray, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return each target's log-prob and its position's entropy. Targets at one position share its logits."""
-        distinct, owners = np.unique(positions, return_inverse=True)  # on the host, which a GPU then never holds up
-        rows = hidden.index_select(0, _beside(hidden, distinct))
-        log_probs, entropy = _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, owners, targets, self)
-        return log_probs, entropy.index_select(0, _beside(hidden, owners))
+        distinct, row_of_target = np.unique(positions, return_inverse=True)  # on the host, to avoid a GPU sync
+        rows = hidden.index_select(0, _on_device_of(hidden, distinct))
+        log_probs, entropy = _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, row_of_target, targets, self)
+        return log_probs, entropy.index_select(0, _on_device_of(hidden, row_of_target))
 
-    def read(self, hidden: Tensor, positions: np.ndarray, reading: Reading, masks: Ragged | None) -> Tensor:
-        """Apply `reading` to each position's log-probs, within its mask if there is one. This gives no gradient."""
-        rows, weight, results = hidden.index_select(0, _beside(hidden, positions)), self.layer.weight, []
+    def reduce_rows(self, hidden: Tensor, positions: np.ndarray, reducer: RowReducer, masks: Ragged | None) -> Tensor:
+        """Apply `reducer` to each position's log-probs, within its mask if there is one. This gives no gradient."""
+        rows, weight, results = hidden.index_select(0, _on_device_of(hidden, positions)), self.layer.weight, []
         for span in _spans(rows, len(weight), self.kernels.chunk_logits):
             log_probs, _ = self.log_softmax(rows[span], weight, self.layer.bias)
-            results.append(reading(log_probs if masks is None else rows_within(log_probs, masks[span])))
+            results.append(reducer(log_probs if masks is None else rows_within(log_probs, masks[span])))
             del log_probs  # so that two chunks never exist at once
         return torch.cat(results)
 
     def log_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Return the log-probs, in the products' memory where possible, and the slope of a soft cap."""
+        """Return the log-probs, which reuse the logits' memory, and the derivative of the soft cap if there is one."""
         logits, cap = self.transform(self.kernels.linear(hidden, weight, bias)), self.transform.softcap
         slope = 1 - (logits / cap) ** 2 if cap else None
         for block in _spans(logits, logits.shape[1], self.kernels.block_logits):
@@ -64,30 +66,35 @@ class Head:
         return logits, slope
 
 
-def _spans(rows: Tensor, vocabulary: int, most_logits: int) -> list[slice]:
-    """The last is a full one, since the backward pass need not compute that chunk again."""
-    size = max(1, most_logits // vocabulary)
+def _spans(rows: Tensor, vocabulary: int, max_logits: int) -> list[slice]:
+    """Cut the rows into chunks.
+
+    The short one comes first, because the backward pass reuses the last without recomputing it.
+    """
+    size = max(1, max_logits // vocabulary)
     return [slice(max(stop - size, 0), stop) for stop in range(len(rows), 0, -size)][::-1]
 
 
-def _beside(tensor: Tensor, indices: np.ndarray) -> Tensor:
+def _on_device_of(tensor: Tensor, indices: np.ndarray) -> Tensor:
     return torch.from_numpy(indices).to(tensor.device)
 
 
-def _members(owners: np.ndarray, span: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """The targets that belong to a range of positions, and their rows within it."""
-    members = np.flatnonzero((owners >= span.start) & (owners < span.stop))
-    return _beside(hidden, members), _beside(hidden, owners[members] - span.start)
+def _members(row_of_target: np.ndarray, span: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the targets that belong to a range of rows, and their row numbers within that range."""
+    members = np.flatnonzero((row_of_target >= span.start) & (row_of_target < span.stop))
+    return _on_device_of(hidden, members), _on_device_of(hidden, row_of_target[members] - span.start)
 
 
 class _ChunkedHead(torch.autograd.Function):
+    """Target log-probs and entropies with a hand-written gradient, which recomputes each chunk's logits in turn."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        owners: np.ndarray,
+        row_of_target: np.ndarray,
         targets: Tensor,
         head: Head,
     ) -> tuple[Tensor, Tensor]:
@@ -96,38 +103,37 @@ class _ChunkedHead(torch.autograd.Function):
         for span in _spans(hidden, len(weight), head.kernels.chunk_logits):
             ctx.last = log_probs = None  # first, so that two chunks never exist at once
             ctx.last = log_probs, _ = head.log_softmax(hidden[span], weight, bias)
-            members, rows = _members(owners, span, hidden)
+            members, rows = _members(row_of_target, span, hidden)
             picked[members] = log_probs[rows, targets[members]]
             for block in _spans(log_probs, len(weight), head.kernels.block_logits):
                 entropy[span][block] = -log_probs[block].exp().mul_(log_probs[block]).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        ctx.head, ctx.weight, ctx.owners = head, weight, owners
+        ctx.head, ctx.weight, ctx.row_of_target = head, weight, row_of_target
         ctx.set_materialize_grads(False)
         return picked, entropy
 
     @staticmethod
     def backward(ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        head, kernels, owners = ctx.head, ctx.head.kernels, ctx.owners
+        head, kernels, row_of_target = ctx.head, ctx.head.kernels, ctx.row_of_target
         scale = head.transform.scale / head.temperature
         grad_picked = entropy.new_zeros(len(targets)) if grad_picked is None else grad_picked * scale
-        row_totals = torch.zeros_like(entropy).index_add_(0, _beside(hidden, owners), grad_picked)
+        row_totals = torch.zeros_like(entropy).index_add_(0, _on_device_of(hidden, row_of_target), grad_picked)
         grad_hidden = torch.empty_like(hidden)
         total = grad_weight = None
         grad_bias = entropy.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-        with ExitStack() as until_the_end:
+        with ExitStack() as stack:
             for span in reversed(_spans(hidden, len(weight), head.kernels.chunk_logits)):
                 grad, slope = ctx.last or head.log_softmax(hidden[span], weight, bias)
                 ctx.last = None
-                for block in _spans(
-                    grad, len(weight), head.kernels.block_logits
-                ):  # the log-probs turn into the logits' gradient
-                    pull = row_totals[span][block, None]
+                # `grad` holds the log-probs, and is turned into the logits' gradient in place.
+                for block in _spans(grad, len(weight), head.kernels.block_logits):
+                    row_weights = row_totals[span][block, None]
                     if grad_entropy is not None:
                         surprise = grad[block] + entropy[span][block, None]
-                        pull = pull + grad_entropy[span][block, None] * scale * surprise
-                    grad[block].exp_().mul_(-pull)
-                members, rows = _members(owners, span, hidden)
+                        row_weights = row_weights + grad_entropy[span][block, None] * scale * surprise
+                    grad[block].exp_().mul_(-row_weights)
+                members, rows = _members(row_of_target, span, hidden)
                 grad.index_put_((rows, targets[members]), grad_picked[members], True)
                 if slope is not None:
                     grad *= slope
@@ -135,7 +141,7 @@ class _ChunkedHead(torch.autograd.Function):
                 if ctx.needs_input_grad[1]:
                     if total is None:
                         summing = kernels.summing_gradient(ctx.weight, entropy.dtype)
-                        total, grad_weight = until_the_end.enter_context(summing)
+                        total, grad_weight = stack.enter_context(summing)
                     kernels.add_product(total, grad.T, hidden[span])
                 if grad_bias is not None:
                     grad_bias += grad.sum(0)

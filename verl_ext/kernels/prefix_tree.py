@@ -1,4 +1,4 @@
-"""Sequences as a tree, in which a prefix that they share stands once."""
+"""Packing sequences as a tree, in which a prefix that they share is computed only once."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -26,6 +26,7 @@ class TokenSequence(NamedTuple):
     def of(
         cls, tokens: np.ndarray, trained: np.ndarray, columns: Columns | None = None, items: tuple[ItemSpan, ...] = ()
     ) -> "TokenSequence":
+        """Build one from a segment's tokens and its mask of the sampled ones."""
         positions = np.flatnonzero(trained)
         return cls(tokens[: positions[-1]].astype(np.int64), positions - 1, tokens[positions], columns or {}, items)
 
@@ -47,7 +48,10 @@ class TokenSequence(NamedTuple):
         return self._replace(predictors=self.predictors.repeat(count + 1), targets=targets, columns=columns)
 
     def within(self, vocabulary: int) -> "TokenSequence":
-        """The policy may sample a row that only pads its head, and that a second model lacks."""
+        """Clip the ids to a smaller vocabulary.
+
+        The policy may sample a padding row of its head, which another model lacks.
+        """
         if max(self.inputs.max(), self.targets.max()) < vocabulary:
             return self
         return self._replace(inputs=self.inputs.clip(max=vocabulary - 1), targets=self.targets.clip(max=vocabulary - 1))
@@ -62,7 +66,7 @@ class Branch(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Neighbouring nodes, the nodes that any of them sees, and which sees which."""
+    """A run of query nodes, the key nodes that any of them sees, and the mask between the two."""
 
     queries: slice
     keys: np.ndarray
@@ -70,7 +74,10 @@ class Block(NamedTuple):
 
 
 class PrefixTree:
-    """Nodes in depth-first order: node `k` is `q` or an ancestor of it when `k <= q < subtree_end[k]`."""
+    """A micro-batch's sequences merged into a tree, with one node for each distinct prefix.
+
+    The nodes are in depth-first order, so node `k` is `q` or an ancestor of it when `k <= q < subtree_end[k]`.
+    """
 
     def __init__(self, sequences: Sequence[TokenSequence]) -> None:
         inputs = [sequence.inputs for sequence in sequences]
@@ -95,7 +102,7 @@ class PrefixTree:
         """For each trained token, in the sequences' order, the node whose output predicts it."""
 
     def pad(self, multiple: int) -> None:
-        """Add a branch that no other sees, so that the number of nodes is a multiple."""
+        """Add an unconnected branch, so that the number of nodes is a multiple of `multiple`."""
         size = len(self.tokens)
         if added := -size % multiple:
             self.branches.append(Branch(size, size + added, np.empty(0, dtype=np.int64)))
@@ -104,10 +111,11 @@ class PrefixTree:
             self.subtree_end = np.append(self.subtree_end, np.full(added, size + added))
 
     def narrowing(self, window: Window | None) -> Window | None:
-        """The window, unless it hides nothing here."""
+        """Return the window, or None if no sequence is long enough for it to hide anything."""
         return window if window and self.positions.max() >= window.size else None
 
     def block(self, start: int, stop: int, window: Window | None = None) -> Block:
+        """Return what the nodes from `start` to `stop` attend to."""
         # In depth-first order, whatever a block sees before it is an ancestor of its first node.
         keys, nodes = np.flatnonzero(self.subtree_end[:stop] > start), np.arange(start, stop)[:, None]
         earliest = window.earliest(self.positions[nodes]) if window else np.zeros_like(nodes)
@@ -122,7 +130,10 @@ class PrefixTree:
 
 
 def depth_first(sequences: Sequence[TokenSequence]) -> list[tuple[int, int]]:
-    """Order sequences so that prefixes are adjacent; pair each index with what it shares with the one before."""
+    """Sort the sequences so that shared prefixes are adjacent.
+
+    Return each index with the length that it shares with the one before.
+    """
     keys = [sequence.keys for sequence in sequences]
     order, previous = [], np.empty(0, dtype=np.int64)
     for index in sorted(range(len(keys)), key=lambda index: keys[index].astype(">u8").tobytes()):

@@ -1,4 +1,4 @@
-"""What a model asks of an attention layer, in the form that our kernels take."""
+"""The options of a model's attention layers, and the hook through which transformers hands attention to our kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +15,25 @@ Positions = TypeVar("Positions", int, np.ndarray)
 
 @dataclass(frozen=True)
 class Window:
-    """A token sees the last `size` tokens or, if `chunked`, only those in its own chunk of that size."""
+    """A sliding window: a token sees the last `size` tokens.
+
+    If `chunked`, it sees only those in its own chunk of that size.
+    """
 
     size: int
     chunked: bool = False
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Window":
-        """It stands in for a mask, of which Gemma 4 takes the rows that it needs: here, all of them."""
+        """Models get a window in place of their mask, and Gemma 4 slices that.
+
+        Only a slice of everything is supported.
+        """
         if any(part.start or part.stop is not None for part in index):
             raise ValueError("it uses a part of its mask")
         return self
 
     def earliest(self, positions: Positions) -> Positions:
-        """The first position that each of these sees."""
+        """Return the first position that each of these positions sees."""
         if self.chunked:
             return positions - positions % self.size
         return (positions - self.size + 1) * (positions >= self.size)
@@ -35,6 +41,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Scoring:
+    """The options of one attention layer: its scale, window, soft cap and sinks."""
+
     scale: float
     window: Window | None = None
     softcap: float | None = None
@@ -46,7 +54,7 @@ class Scoring:
         return not self.softcap and self.sinks is None
 
     def weights(self, scores: Tensor, mask: Tensor) -> Tensor:
-        """From scaled scores as [..., heads, queries, keys], and a mask of 0 and -inf."""
+        """Return the attention weights, from scaled scores as [..., heads, queries, keys] and a mask of 0 and -inf."""
         scores = (torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores) + mask
         if self.sinks is None:
             return scores.softmax(-1)
@@ -54,7 +62,7 @@ class Scoring:
         return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        """With a whole matrix of scores. Tensors are [batch, heads, tokens, width]."""
+        """Compute attention with a dense mask. The tensors are [batch, heads, tokens, width]."""
         if self.is_plain_softmax:
             return F.scaled_dot_product_attention(query, key, value, mask, scale=self.scale, enable_gqa=True)
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
@@ -62,18 +70,22 @@ class Scoring:
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn a boolean mask into one that is added to the scores: 0 where visible, and -inf elsewhere."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Scoring], Tensor]
-"""From a layer, and queries, keys and values as [1, heads, tokens, width], to [1, tokens, heads, width]."""
+"""An attention function.
+
+It takes a layer, and queries, keys and values as [1, heads, tokens, width], and returns [1, tokens, heads, width].
+"""
 
 NAME = "verl_ext"
-"""With this as its attention implementation, a model takes an `Attend` as the argument `attend`."""
+"""The name of our attention implementation. A model that is set to it takes an `Attend` as its argument `attend`."""
 
 
 def _window(config: Any, use_vmap: bool = False, local_size: int | None = None, **_: Any) -> Window | None:
-    """Stands in for the mask, which the model then hands to the layers that it is for."""
+    """Replace transformers' mask builder. The model passes the result to its layers where it would pass the mask."""
     if use_vmap:
         raise ValueError("its mask is more than a causal window")
     return Window(local_size, local_size == getattr(config, "attention_chunk_size", None)) if local_size else None
@@ -83,10 +95,10 @@ def _attention(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
     extras = [
-        name for name, own in options.items() if isinstance(own, Tensor) and name not in ("s_aux", "position_ids")
+        name for name, option in options.items() if isinstance(option, Tensor) and name not in ("s_aux", "position_ids")
     ]
     if extras or isinstance(attention_mask, Tensor):
-        raise ValueError(f"its attention also depends on {extras[0] if extras else 'a mask of its own'}")
+        raise ValueError(f"its attention also depends on {extras[0] if extras else 'a mask of its option'}")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     scoring = Scoring(scale, attention_mask, options.get("softcap"), options.get("s_aux"))
     if (value_width := value.shape[-1]) == query.shape[-1]:

@@ -1,4 +1,4 @@
-"""Attention within a prefix tree, without a mask or a score matrix over the whole pack."""
+"""Attention within a prefix tree, with neither a mask nor a score matrix over the whole micro-batch."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,13 @@ from verl_ext.kernels.prefix_tree import Block, PrefixTree
 from verl_ext.kernels.scoring import Scoring, Window, additive_mask
 
 TreeAttention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
-"""From queries, keys and values as [1, heads, nodes, width] to [1, nodes, heads, width]."""
+"""A function from queries, keys and values as [1, heads, nodes, width] to outputs as [1, nodes, heads, width]."""
 
 BLOCK = 128
 
 
 class PlainAttention:
-    """A block of nodes at a time, through autograd. The backward pass computes each block's scores again."""
+    """The reference implementation: one block of nodes at a time, through autograd, with activation checkpointing."""
 
     def __init__(self, tree: PrefixTree) -> None:
         self._tree, self._blocks = tree, dict[Window | None, list[Block]]()

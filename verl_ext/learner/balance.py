@@ -1,7 +1,8 @@
-"""Dealing a mini-batch to the data-parallel ranks, so that they wait for each other little.
+"""Assigning a mini-batch's episodes to the data-parallel ranks, so that they wait for each other as little as possible.
 
-Ranks pass through the model in lock step, so a round of passes lasts as long as its dearest. Episodes are packed into
-a whole number of rounds, and packs of like cost share a round. Siblings in one pack pay once for their prompt.
+The ranks run their passes in lock step, so a round of passes lasts as long as its most expensive one. Episodes are
+packed into a whole number of rounds, and micro-batches of similar cost share a round. Siblings in one micro-batch
+compute their prompt only once.
 """
 
 import heapq
@@ -15,25 +16,29 @@ import numpy as np
 from verl_ext.core.shape import ModelShape
 from verl_ext.core.summaries import Summary
 
-_GRAINS = 1, 1 / 4, 1 / 16, 0
-"""Siblings are first tied into bundles of up to this share of a pack's mean cost. The best result is taken."""
-_TOKENS_A_ROUND_COSTS = 256  # for gathering the weights once more
+_BUNDLE_SHARES = 1, 1 / 4, 1 / 16, 0
+"""Siblings are first bundled, up to one of these shares of a micro-batch's mean cost.
+
+Each is tried, and the best wins.
+"""
+_ROUND_OVERHEAD_TOKENS = 256  # each round gathers the weights again, which costs about as much as this many tokens
 
 
 @dataclass
-class Pack:
-    """Episodes that go through the model together."""
+class MicroBatch:
+    """Episodes that go through the model together, with their estimated cost."""
 
     episodes: list[Summary] = field(default_factory=list)
     tokens: int = 0
     flops: float = 0
     prompts: dict[int, tuple[int, float]] = field(default_factory=dict)
-    """By draw, the tokens and the flops that another sibling would share."""
+    """By draw, the tokens and FLOPs of the prompt, which a further sibling would not add again."""
 
-    def tokens_with(self, other: "Pack") -> int:
+    def tokens_with(self, other: "MicroBatch") -> int:
+        """Return the tokens that the two would have together, counting shared prompts once."""
         return self.tokens + other.tokens - sum(self.prompts[draw][0] for draw in other.prompts if draw in self.prompts)
 
-    def take(self, other: "Pack") -> None:
+    def absorb(self, other: "MicroBatch") -> None:
         self.tokens = self.tokens_with(other)
         self.flops += other.flops - sum(self.prompts[draw][1] for draw in other.prompts if draw in self.prompts)
         self.episodes += other.episodes
@@ -42,70 +47,76 @@ class Pack:
 
 @dataclass(frozen=True)
 class Dealer:
-    """`Dealer(shape, ranks=8, budget=16384).deal(episodes)[rank]` are a rank's packs, the dearest first."""
+    """Balances episodes over the ranks. It needs only their summaries, so each rank can work out the same result."""
 
     shape: ModelShape
     ranks: int
     budget: int
-    """Tokens of a pack. A longer episode goes alone."""
-    most_episodes: int | None = None
+    """The most tokens of a micro-batch. A longer episode gets one to itself."""
+    max_episodes: int | None = None
     shares_prompts: bool = True
 
-    def deal(self, episodes: Sequence[Summary]) -> list[list[Pack]]:
+    def deal(self, episodes: Sequence[Summary]) -> list[list[MicroBatch]]:
+        """Return each rank's micro-batches, the most expensive first."""
         singles = [self._single(episode) for episode in episodes]
-        whole = list(self._bundles(singles, math.inf))
-        tokens, flops = sum(min(own.tokens, self.budget) for own in whole), sum(own.flops for own in whole)
-        packs = max(tokens / self.budget, len(singles) / (self.most_episodes or math.inf))
-        fewest = math.ceil(packs / self.ranks)
+        groups = list(self._bundles(singles, math.inf))
+        tokens, flops = sum(min(group.tokens, self.budget) for group in groups), sum(group.flops for group in groups)
+        needed = max(tokens / self.budget, len(singles) / (self.max_episodes or math.inf))
+        min_rounds = math.ceil(needed / self.ranks)
         candidates = (
-            self._fill(list(self._bundles(singles, grain * flops / (rounds * self.ranks))), rounds)
-            for rounds in (fewest, fewest + 1)
-            for grain in _GRAINS
+            self._fill(list(self._bundles(singles, share * flops / (rounds * self.ranks))), rounds)
+            for rounds in (min_rounds, min_rounds + 1)
+            for share in _BUNDLE_SHARES
         )
         best = min(candidates, key=self._duration)
         return [best[rank :: self.ranks] for rank in range(self.ranks)]
 
-    def _single(self, episode: Summary) -> Pack:
+    def _single(self, episode: Summary) -> MicroBatch:
         shared = episode.prompt_length if self.shares_prompts else 0
-        *own, prompt = self.shape.flops(np.array([*episode.segment_lengths, shared])).tolist()
-        return Pack([episode], sum(episode.segment_lengths), sum(own), {episode.draw: (shared, prompt)})
+        *segments, prompt = self.shape.flops(np.array([*episode.segment_lengths, shared])).tolist()
+        return MicroBatch([episode], sum(episode.segment_lengths), sum(segments), {episode.draw: (shared, prompt)})
 
-    def _bundles(self, singles: list[Pack], most_flops: float) -> Iterator[Pack]:
+    def _bundles(self, singles: list[MicroBatch], max_flops: float) -> Iterator[MicroBatch]:
+        """Join siblings into bundles that fit a micro-batch and cost at most `max_flops`."""
         for _, siblings in groupby(singles, lambda single: single.episodes[0].draw):
-            bundle = Pack()
+            bundle = MicroBatch()
             for single in siblings:
-                if bundle.episodes and not (bundle.flops + single.flops <= most_flops and self._fits(bundle, single)):
+                if bundle.episodes and not (bundle.flops + single.flops <= max_flops and self._fits(bundle, single)):
                     yield bundle
-                    bundle = Pack()
-                bundle.take(single)
+                    bundle = MicroBatch()
+                bundle.absorb(single)
             yield bundle
 
-    def _fits(self, pack: Pack, more: Pack) -> bool:
-        few_enough = len(pack.episodes) + len(more.episodes) <= (self.most_episodes or math.inf)
-        return not pack.episodes or (few_enough and pack.tokens_with(more) <= self.budget)
+    def _fits(self, batch: MicroBatch, more: MicroBatch) -> bool:
+        few_enough = len(batch.episodes) + len(more.episodes) <= (self.max_episodes or math.inf)
+        return not batch.episodes or (few_enough and batch.tokens_with(more) <= self.budget)
 
-    def _fill(self, bundles: list[Pack], rounds: int) -> list[Pack]:
-        """The dearest bundle first, each into the cheapest pack with room. If none has any, a round is added."""
-        packs = [Pack() for _ in range(rounds * self.ranks)]
-        cheapest = [(0.0, index) for index in range(len(packs))]
-        for bundle in sorted(bundles, key=lambda own: -own.flops):
+    def _fill(self, bundles: list[MicroBatch], rounds: int) -> list[MicroBatch]:
+        """Put each bundle, the most expensive first, into the cheapest micro-batch with room.
+
+        If none has any, add a round.
+        """
+        batches = [MicroBatch() for _ in range(rounds * self.ranks)]
+        cheapest = [(0.0, index) for index in range(len(batches))]
+        for bundle in sorted(bundles, key=lambda bundle: -bundle.flops):
             full = []
-            while cheapest and not self._fits(packs[cheapest[0][1]], bundle):
+            while cheapest and not self._fits(batches[cheapest[0][1]], bundle):
                 full.append(heapq.heappop(cheapest))
             if not cheapest:
-                cheapest = [(0.0, len(packs) + index) for index in range(self.ranks)]
-                packs += [Pack() for _ in range(self.ranks)]
+                cheapest = [(0.0, len(batches) + index) for index in range(self.ranks)]
+                batches += [MicroBatch() for _ in range(self.ranks)]
             _, index = heapq.heappop(cheapest)
-            packs[index].take(bundle)
-            for entry in [*full, (packs[index].flops, index)]:
+            batches[index].absorb(bundle)
+            for entry in [*full, (batches[index].flops, index)]:
                 heapq.heappush(cheapest, entry)
-        return sorted((pack for pack in packs if pack.episodes), key=lambda pack: -pack.flops)
+        return sorted((batch for batch in batches if batch.episodes), key=lambda batch: -batch.flops)
 
-    def _duration(self, packs: list[Pack]) -> float:
-        overhead = 2 * self.shape.multiplied * min(_TOKENS_A_ROUND_COSTS, self.budget / 16)
-        return sum(pack.flops + overhead for pack in packs[:: self.ranks])
+    def _duration(self, batches: list[MicroBatch]) -> float:
+        """Estimate the time of all rounds, in FLOPs. `batches` are sorted, so each round's first is its slowest."""
+        overhead = 2 * self.shape.multiplied * min(_ROUND_OVERHEAD_TOKENS, self.budget / 16)
+        return sum(batch.flops + overhead for batch in batches[:: self.ranks])
 
 
 def lock_step_flops(by_rank: Sequence[Sequence[float]]) -> float:
-    """What the ranks could have computed in the time that their passes take."""
+    """Return the FLOPs that the ranks could have computed in the time that their passes take, waiting included."""
     return len(by_rank) * sum(map(max, zip_longest(*by_rank, fillvalue=0.0)))

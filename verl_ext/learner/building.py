@@ -21,6 +21,7 @@ from verl_ext.models.rotary import rotary_notes
 
 
 def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
+    """Load the policy, with LoRA adapters if the settings ask for them."""
     model, values = load_in_parts(settings.model)
     untied = model.get_output_embeddings().weight is not model.get_input_embeddings().weight
     if settings.rollout.name == "vllm" and untied and model.config.tie_word_embeddings:
@@ -29,35 +30,38 @@ def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
             "Set actor_rollout_ref.model.override_config.tie_word_embeddings=false."
         )
     notes = add_adapters(model, settings.model, settings.trainer.seed) if settings.model.lora_rank else []
-    network = _place(model, values, settings, ranks)
+    network = _shard(model, values, settings, ranks)
     network.notes += notes + rotary_notes(model)
     return network
 
 
-def build_frozen(own: ModelSettings, settings: LearnerSettings, ranks: Ranks, moves: bool = False) -> Network:
-    """A reference or a teacher."""
-    model, values = load_in_parts(own)
-    return _place(model.requires_grad_(False), values, settings, ranks, moves=moves)
+def build_frozen(
+    model_settings: ModelSettings, settings: LearnerSettings, ranks: Ranks, is_updated: bool = False
+) -> Network:
+    """Load a reference or a teacher. `is_updated` keeps full precision, for a reference that follows the policy."""
+    model, values = load_in_parts(model_settings)
+    return _shard(model.requires_grad_(False), values, settings, ranks, is_updated=is_updated)
 
 
 def build_critic(settings: LearnerSettings, ranks: Ranks) -> Network:
+    """Load a decoder, and put a new value head on it."""
     model, values = load_in_parts(settings.critic_model, needs_head=False)
     with Generators(derive_seed(settings.trainer.seed, "value head")):
         head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
-        nn.init.normal_(head.weight, std=0.01 / head.in_features**0.5)  # first values near 0, whatever the backbone
+        nn.init.normal_(head.weight, std=0.01 / head.in_features**0.5)  # so that the first values are near 0
         nn.init.zeros_(head.bias)
-    return _place(decoder_of(model), values, settings, ranks, head)
+    return _shard(decoder_of(model), values, settings, ranks, head)
 
 
-def _place(
+def _shard(
     model: Any,
     values: Values,
     settings: LearnerSettings,
     ranks: Ranks,
     value_head: nn.Module | None = None,
-    moves: bool = False,
+    is_updated: bool = False,
 ) -> Network:
-    """Widen and shard one block at a time; the rest stays memory-mapped, so no rank holds the whole model."""
+    """Cast and shard one block at a time. The others stay memory-mapped meanwhile, so no rank holds the whole model."""
     dtype, master = ranks.dtype, getattr(torch, settings.mesh.model_dtype)
     network = Network(model, ranks.device, dtype, value_head)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -66,9 +70,9 @@ def _place(
         with network.kernels.loading():
             for parameter in module.parameters():
                 if type(parameter.data) is torch.Tensor:  # not sharded yet
-                    stays = parameter.dtype == dtype and not parameter.requires_grad and not moves
-                    # A copy is no longer tied to the file.
-                    parameter.data = values(parameter).to(dtype if stays else master, copy=True)
+                    keeps_dtype = parameter.dtype == dtype and not parameter.requires_grad and not is_updated
+                    # Copy it, so that it no longer depends on the memory-mapped file.
+                    parameter.data = values(parameter).to(dtype if keeps_dtype else master, copy=True)
         if settings.model.enable_gradient_checkpointing and module is not network:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             module.forward = functools.partial(

@@ -1,4 +1,4 @@
-"""One learner rank. Every method is a collective: all ranks call it, each with its own part of the batch."""
+"""One learner rank. Every method is a collective: all ranks call it, each with its part of the batch."""
 
 import random
 import time
@@ -18,36 +18,38 @@ from verl_ext.config.settings import LearnerSettings
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.summaries import Summary, Update
 from verl_ext.learner import building
-from verl_ext.learner.balance import Dealer, Pack
+from verl_ext.learner.balance import Dealer, MicroBatch
 from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.metrics import observe_gap, optimizer_metrics, require_small_gap, step_metrics
 from verl_ext.learner.network import Scores
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.sharded_model import ShardedModel, local
 from verl_ext.learner.stop_tokens import StopTokens
-from verl_ext.learner.teachers import Teacher, consult_teachers
+from verl_ext.learner.teachers import Teacher, score_with_teachers
 from verl_ext.learner.usage import ExpertLoad, Work, peak_flops
 from verl_ext.system.timeline import span
 
 
 class Learner:
+    """Holds this rank's shards of the policy and of any reference, critic and teachers, and trains on a batch."""
+
     def __init__(self, settings: LearnerSettings, ranks: Ranks, total_steps: int | None) -> None:
         self.settings, self.ranks, self._total_steps = settings, ranks, total_steps
         self.generators = Generators(
             derive_seed(settings.trainer.seed, "learner", ranks.rank // settings.mesh.sequence_ranks)
         )
-        """For the user's loss and estimator."""
+        """The random state in which the user's loss and estimator run."""
         self.algorithm = make_algorithm(settings.algorithm, self.generators)
         sharded = partial(ShardedModel, settings=settings, temperature=settings.rollout.temperature, ranks=ranks)
         self.policy = sharded(building.build_policy(settings, ranks), optimizer=settings.optim)
         self.reference = self.critic = None
         if self.algorithm.needs_reference and (settings.reference_model or not settings.model.lora_rank):
-            own, moves = settings.reference_model or settings.model, bool(settings.ref.update_freq)
-            self.reference = sharded(building.build_frozen(own, settings, ranks, moves))
+            reference, is_updated = settings.reference_model or settings.model, bool(settings.ref.update_freq)
+            self.reference = sharded(building.build_frozen(reference, settings, ranks, is_updated))
         elif self.algorithm.needs_reference:
             self.policy.keep_first_adapters()
-        other = settings.reference_model
-        self._reference_stops = StopTokens.if_different(settings, other) if other else None
+        separate_reference = settings.reference_model
+        self._reference_stops = StopTokens.if_different(settings, separate_reference) if separate_reference else None
         self.teachers = [
             Teacher(
                 sharded(building.build_frozen(teacher, settings, ranks), temperature=1.0),
@@ -74,31 +76,43 @@ class Learner:
 
     @property
     def updates(self) -> int:
+        """How often any model's weights have been changed."""
         return sum(model.updates for model in self.models)
 
-    def own_part(self, batch: list[Summary], step: int = 0) -> list[tuple[Summary, int]]:
-        """This rank's episodes of each mini-batch, with the number of each one's pack."""
+    def local_episodes(self, batch: list[Summary], step: int = 0) -> list[tuple[Summary, int]]:
+        """Return this rank's episodes, each with the number of the micro-batch that the balancer put it in."""
         settings, ranks, network = self.settings, self.ranks, self.policy.network
         if ranks.data_count == 1:
             return [(episode, 0) for episode in batch]
         budget = settings.ppo_max_token_len_per_gpu * ranks.sequence_count
-        shares = network.packed and not network.architecture.recurrent
-        dealer = Dealer(network.shape, ranks.data_count, budget, settings.ppo_micro_batch_size_per_gpu, shares)
-        packs: list[Pack] = []
+        shares_prompts = network.packed and not network.architecture.recurrent
+        balancer = Dealer(
+            network.shape, ranks.data_count, budget, settings.ppo_micro_batch_size_per_gpu, shares_prompts
+        )
+        micro_batches: list[MicroBatch] = []
         for draws in self._mini_batches(batch, (step, 0)):
-            packs += dealer.deal([episode for episode in batch if episode.draw in draws])[ranks.data_rank]
-        stay = network.packed and not (settings.shuffle and settings.ppo_epochs > 1)
-        numbers = {own.key: number if stay else 0 for number, pack in enumerate(packs) for own in pack.episodes}
+            micro_batches += balancer.deal([episode for episode in batch if episode.draw in draws])[ranks.data_rank]
+        # Shuffled later epochs have other mini-batches, so the rank must then cut its own micro-batches.
+        keeps_assignment = network.packed and not (settings.shuffle and settings.ppo_epochs > 1)
+        numbers = {
+            episode.key: number if keeps_assignment else 0
+            for number, micro_batch in enumerate(micro_batches)
+            for episode in micro_batch.episodes
+        }
         return [(episode, numbers[episode.key]) for episode in batch if episode.key in numbers]
 
     def final_rewards(self, samples: list[Sample], kl_coefficient: float) -> dict[str, float]:
-        """Each episode's reward after KL, for the filter. The samples keep their log-probs."""
+        """Return each episode's reward after the KL penalty, for the filter.
+
+        The samples keep the log-probs that this computes.
+        """
         with self.on_device():
             self._score_old(samples, {})
             self._score_reference(samples, {})
         return {sample.summary.key: self.algorithm.final_reward(sample, kl_coefficient) for sample in samples}
 
     def update(self, step: int, batch: list[Summary], samples: list[Sample], kl_coefficient: float) -> Update:
+        """Train one step. `batch` describes the episodes of all ranks, and `samples` are this rank's."""
         settings, stats, metrics = self.settings, Stats(), dict[str, float]()
         order = [draws for epoch in range(settings.ppo_epochs) for draws in self._mini_batches(batch, (step, epoch))]
         mini_batches = [[sample for sample in samples if sample.summary.draw in draws] for draws in order]
@@ -121,12 +135,12 @@ class Learner:
             fingerprint = self.policy.fingerprint()
         metrics |= self._usage()
         metrics |= step_metrics(samples, stats, len(order), self.ranks.gather_data)
-        own = {sample.summary.key: sample["advantages"].mean().item() for sample in samples}
-        advantages = {key: value for part in self.ranks.gather_data(own) for key, value in part.items()}
+        local_advantages = {sample.summary.key: sample["advantages"].mean().item() for sample in samples}
+        advantages = {key: value for part in self.ranks.gather_data(local_advantages) for key, value in part.items()}
         return Update(metrics, advantages, self.algorithm.conclude(metrics, kl_coefficient, len(batch)), fingerprint)
 
     def log_prob_gap(self, samples: list[Sample]) -> tuple[float, float]:
-        """The largest and the mean difference between the engine's log-probs and ours."""
+        """Return the largest and the mean difference between the engine's log-probs and the learner's."""
         with self.on_device():
             self._score_old(samples, {})
         observe_gap(samples, stats := Stats())
@@ -134,7 +148,7 @@ class Learner:
         return gap.max, gap.mean
 
     def perturb(self) -> None:
-        """Change every trained tensor, so that a check of weight transfer notices any that goes stale."""
+        """Add noise to every trained tensor, so that a check of weight transfer notices any that is not sent."""
         generator = torch.Generator().manual_seed(self.ranks.rank % self.ranks.shard_count)
         for values in map(local, self.policy.parameters.values()):
             if values.numel():
@@ -143,12 +157,13 @@ class Learner:
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
+        """Bring offloaded weights and optimizer state to the device for the block."""
         self._offload(False)
         yield
         self._offload(True)
 
     def _split_sequences(self) -> list[str]:
-        """Return notes for the user."""
+        """Turn sequence parallelism on if it is asked for and possible. Return notes for the user."""
         if (size := self.settings.mesh.sequence_ranks) == 1:
             return []
         if not all(model.network.packed for model in self.models):
@@ -177,27 +192,34 @@ class Learner:
             self.policy.network.kernels.release_memory()
 
     def _mini_batches(self, batch: list[Summary], pass_identity: tuple[int, int] | None = None) -> list[set[int]]:
-        draws, size = (
-            [draw for draw, _ in groupby(episode.draw for episode in batch)],
-            self.settings.ppo_mini_batch_size,
-        )
+        """Return the draws of each mini-batch. `pass_identity`, which is the step and the epoch, seeds the shuffle."""
+        draws = [draw for draw, _ in groupby(episode.draw for episode in batch)]
+        size = self.settings.ppo_mini_batch_size
         if pass_identity and self.settings.shuffle:
             random.Random(derive_seed(self.settings.trainer.seed, "mini-batches", *pass_identity)).shuffle(draws)
         return [set(draws[start : start + size]) for start in range(0, len(draws), size)]
 
-    def _score(self, batch: list[Summary], samples: list[Sample], first: set[int], metrics: dict[str, float]) -> None:
-        """Run the models that the algorithm needs. The first update's own pass is the old policy's for its draws."""
+    def _score(
+        self, batch: list[Summary], samples: list[Sample], first_draws: set[int], metrics: dict[str, float]
+    ) -> None:
+        """Run the forward-only passes that the algorithm needs.
+
+        The draws of the first mini-batch need no pass for their old log-probs, since the update's own pass gives the
+        same.
+        """
         algorithm = self.algorithm
-        if not self.settings.algorithm.filters_after_kl:  # else both passes ran before the filter
-            if algorithm.old_log_probs == "before_preparing" or not first:
+        if not self.settings.algorithm.filters_after_kl:  # otherwise both passes ran before the filter
+            if algorithm.old_log_probs == "before_preparing" or not first_draws:
                 self._score_old(samples, metrics)
-            elif algorithm.old_log_probs == "for_the_loss" and any(episode.draw not in first for episode in batch):
-                self._score_old([sample for sample in samples if sample.summary.draw not in first], metrics)
+            elif algorithm.old_log_probs == "for_the_loss" and any(
+                episode.draw not in first_draws for episode in batch
+            ):
+                self._score_old([sample for sample in samples if sample.summary.draw not in first_draws], metrics)
             if algorithm.needs_reference:
                 self._score_reference(samples, metrics)
         if distillation := self.settings.algorithm.distillation:
             with span("teacher", metrics):
-                consult_teachers(self.teachers, distillation, batch, samples, self.policy.network.outputs_a_token)
+                score_with_teachers(self.teachers, distillation, batch, samples, self.policy.network.outputs_per_token)
         if self.critic:
             with span("values", metrics):
                 self.critic.run(samples, lambda part, scores: fill(part, "values", scores.main))
@@ -208,8 +230,8 @@ class Learner:
             fill(part, "squared_mass", scores.reduced)
 
         with span("old_log_prob", metrics):
-            reading = _squared_mass if self.algorithm.needs_squared_mass else None
-            self.policy.run(samples, keep, reading=reading, replays_masks=True)
+            reducer = _squared_mass if self.algorithm.needs_squared_mass else None
+            self.policy.run(samples, keep, reducer=reducer, replays_masks=True)
 
     def _score_reference(self, samples: list[Sample], metrics: dict[str, float]) -> None:
         stops = self._reference_stops
@@ -217,25 +239,26 @@ class Learner:
         def keep(part: list[Sample], scores: Scores) -> None:
             log_probs = scores.main
             if stops and scores.reduced is not None:
-                log_probs = stops.of_sampled(part, log_probs, scores.reduced)
+                log_probs = stops.correct_sampled(part, log_probs, scores.reduced)
             fill(part, "ref_log_probs", log_probs)
 
         with span("ref", metrics), nullcontext() if self.reference else self.policy.with_first_adapters():
-            (self.reference or self.policy).run(samples, keep, reading=stops.of_ending if stops else None)
+            (self.reference or self.policy).run(samples, keep, reducer=stops.ending_log_probs if stops else None)
 
     def _train_policy(
         self, step: int, samples: list[Sample], mini_batches: list[list[Sample]], stats: Stats
     ) -> dict[str, float]:
         lr, norms = learning_rate(self.settings.optim, step, self._total_steps), list[float]()
         began, flops_before = time.perf_counter(), self.policy.work.flops
-        self._expert_load.forget()
+        self._expert_load.reset()
         for mini_batch in mini_batches:
             aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
             loss = partial(self._policy_loss, aggregation=aggregation, stats=stats)
-            learning = list(filter(self.algorithm.has_gradient, mini_batch))
-            anything_to_learn = any(self.ranks.gather_data(bool(learning)))  # if not, the pass is for the metrics alone
-            passing = learning if anything_to_learn else mini_batch
-            self.policy.run(passing, loss, anything_to_learn, sequences=self.algorithm.sequences, replays_masks=True)
+            with_gradient = list(filter(self.algorithm.has_gradient, mini_batch))
+            # If no rank has anything to learn, a forward pass still runs, for the metrics.
+            anything_to_learn = any(self.ranks.gather_data(bool(with_gradient)))
+            to_run = with_gradient if anything_to_learn else mini_batch
+            self.policy.run(to_run, loss, anything_to_learn, sequences=self.algorithm.sequences, replays_masks=True)
             if not norms:
                 self._observe_gap(step, samples, stats)
             with span("optimizer"):

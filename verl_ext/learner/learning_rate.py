@@ -6,7 +6,7 @@ from verl_ext.config.schema import Optim
 
 
 def learning_rate(settings: Optim, step: int, total_steps: int | None) -> float:
-    """Steps count from 1. The warm-up starts above zero, so the first step is not wasted."""
+    """Return the rate for a step, counted from 1. The warm-up starts above zero, so the first step is not wasted."""
     total = total_steps or 0
     warmup = max(settings.lr_warmup_steps, 0) or int(settings.lr_warmup_steps_ratio * total)
     if step <= warmup:

@@ -11,7 +11,11 @@ from verl_ext.core.errors import RunError
 
 
 def step_metrics(samples: list[Sample], stats: Stats, updates: int, gather: Gather) -> dict[str, float]:
-    """In `stats`, a name under `sum/` adds up within an update; any other with a slash is a mean."""
+    """Combine all ranks' statistics into a step's metrics.
+
+    A name in `stats` that begins with `sum/` is summed within each update, and averaged over the updates. Any other
+    name with a slash is a mean. Names without one are inputs to the metrics below.
+    """
     for sample in samples:
         _observe(sample, stats)
     stats, metrics = stats.pooled(gather), {}
@@ -55,7 +59,7 @@ def _observe(sample: Sample, stats: Stats) -> None:
 
 
 def observe_gap(samples: list[Sample], stats: Stats) -> None:
-    """Compare the engine with the learner. Call it before an update has moved the weights."""
+    """Add the differences between the engine's log-probs and the old policy's to `stats`."""
     for sample in samples:
         if "old_log_probs" in sample:
             old, rollout = sample["old_log_probs"], sample["rollout_log_probs"]
@@ -67,7 +71,10 @@ def observe_gap(samples: list[Sample], stats: Stats) -> None:
 
 
 def require_small_gap(samples: list[Sample], step: int, limit: float, gather: Gather) -> None:
-    """Only answers by the learner's present weights count: older ones differ by right."""
+    """Stop the run if the engine disagrees with the learner.
+
+    Answers by older weights are expected to, and are skipped.
+    """
     observe_gap([sample for sample in samples if sample.summary.versions[0] == step - 1], stats := Stats())
     gap = stats.pooled(gather)["gap"]
     if gap.count and gap.mean > limit:
@@ -81,7 +88,7 @@ def require_small_gap(samples: list[Sample], step: int, limit: float, gather: Ga
 
 
 def optimizer_metrics(role: str, lr: float, norms: list[float]) -> dict[str, float]:
-    """Of a step's updates. One whose gradient was not finite has been skipped."""
+    """Summarise a step's gradient norms. An update whose norm is not finite was skipped."""
     skipped = sum(not math.isfinite(norm) for norm in norms)
     return {
         f"{role}/lr": lr,

@@ -1,4 +1,4 @@
-"""A transformers model as the learner calls it: sequences in, one number a trained token out."""
+"""A transformers model as the learner calls it: it takes sequences, and gives scores for each of their targets."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from verl_ext.core.columns import SAMPLING_MASK, Ragged, concatenate
 from verl_ext.kernels import kernels_for, scoring
-from verl_ext.kernels.log_probs import Head, LogitTransform, Reading
+from verl_ext.kernels.log_probs import Head, LogitTransform, RowReducer
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.kernels.sampling_mask import log_probs_within, rows_within
 from verl_ext.learner.internals import attention_implementation
@@ -23,8 +23,8 @@ from verl_ext.models.layers import decoder_of, mixers_of
 from verl_ext.models.shape import shape_of
 
 Layout = TreeLayout | PaddedLayout
-Verdict = Callable[[str | None], str | None]
-"""From what speaks against a path on this rank to what does on any."""
+Consensus = Callable[[str | None], str | None]
+"""A collective that takes this rank's reason to reject a fast path, or None, and returns that of any rank."""
 
 _PROBE = [
     TokenSequence.of(np.array(tokens), np.arange(len(tokens)) >= len(tokens) - 3)
@@ -46,7 +46,11 @@ class Scores(NamedTuple):
 
 
 class Network(nn.Module):
-    """Gives log-probs and entropies or, with a `value_head`, values. It starts on the plain path."""
+    """Wraps a model to give log-probs and entropies or, with a `value_head`, values.
+
+    It starts on the plain path, with padded rows and full logits. `choose_path` turns on the prefix tree (`packed`) and
+    chunked logits (`chunked`).
+    """
 
     def __init__(
         self, model: Any, device: torch.device, dtype: torch.dtype, value_head: nn.Module | None = None
@@ -59,19 +63,19 @@ class Network(nn.Module):
         self.split: SequenceSplit | None = None
         self.notes: list[str] = []
         self._layout: Layout | None = None
-        """Of the latest pass. Recurrent layers look it up, also when the backward pass runs them again."""
+        """The layout of the latest pass. Recurrent layers read it, also when the backward pass recomputes them."""
         for mixer in mixers_of(model).values():
             mixer.forward = partial(self._through_mixer, mixer.forward)
 
     @property
-    def outputs_a_token(self) -> int:
+    def outputs_per_token(self) -> int:
         return 1 if self.value_head else len(self.model.get_output_embeddings().weight)
 
     def forward(
         self,
         sequences: Sequence[TokenSequence],
         temperature: float = 1.0,
-        reading: Reading | None = None,
+        reducer: RowReducer | None = None,
         replays_masks: bool = False,
     ) -> Scores:
         """With `replays_masks`, log-probs are normalised over the sequences' sampling masks, if they have any."""
@@ -88,33 +92,34 @@ class Network(nn.Module):
         if replays_masks and any(SAMPLING_MASK in sequence.columns for sequence in sequences):
             masks = layout.local_rows(concatenate([sequence.columns[SAMPLING_MASK] for sequence in sequences]))
         score = self._score_in_chunks if self.chunked else self._score_with_full_logits
-        scores = score(layout, temperature, reading, masks)
+        scores = score(layout, temperature, reducer, masks)
         return Scores._make(None if part is None else layout.complete(part) for part in scores)
 
-    def choose_path(self, pack: bool, on_any_rank: Verdict = lambda own: own) -> None:
+    def choose_path(self, pack: bool, on_any_rank: Consensus = lambda reason: reason) -> None:
         """Turn on each fast path that matches the plain one on a probe, and note those that do not."""
         with torch.no_grad(), self.kernels.loading():
             expected, self.chunked = self._probe(), True
             if on_any_rank(self._mismatch(expected)):
                 self.chunked = False
                 self.notes.append(
-                    "The learner computes this model's full logits, since it transforms them its own way."
+                    "The learner computes this model's full logits, since the model transforms them in an unknown way."
                 )
             if self.compute_dtype == torch.float32 and not isinstance(self, FSDPModule):
                 head = None if self.value_head else self.model.get_output_embeddings()
                 self.kernels.tune(self, head, lambda: not self._mismatch(expected))
-            if pack and (obstacle := self.architecture.obstacle or self._try_packing(expected, on_any_rank)):
-                self.notes.append(f"The learner takes the plain, padded path for this model, because {obstacle}.")
+            if pack and (reason := self.architecture.obstacle or self._try_packing(expected, on_any_rank)):
+                self.notes.append(f"The learner takes the plain, padded path for this model, because {reason}.")
 
     def use_tree(self, packed: bool) -> None:
+        """Switch between the prefix tree, which needs our attention implementation, and padded rows."""
         decoder = decoder_of(self.model)
         if packed:
-            self._stock_attention = attention_implementation(decoder.config)
-        decoder.set_attn_implementation(scoring.NAME if packed else self._stock_attention)
+            self._default_attention = attention_implementation(decoder.config)
+        decoder.set_attn_implementation(scoring.NAME if packed else self._default_attention)
         self.packed = packed
 
     def _score_with_full_logits(
-        self, layout: Layout, temperature: float, reading: Reading | None, masks: Ragged | None
+        self, layout: Layout, temperature: float, reducer: RowReducer | None, masks: Ragged | None
     ) -> Scores:
         logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
         rows = (LogitTransform()(logits.index_select(0, self._indices(layout.predictors))) / temperature).log_softmax(
@@ -122,13 +127,13 @@ class Network(nn.Module):
         )
         log_probs, entropy = rows.gather(1, layout.targets[:, None])[:, 0], -(rows.exp() * rows).sum(-1)
         if masks is None:
-            return Scores(log_probs, entropy, reading(rows) if reading else None)
+            return Scores(log_probs, entropy, reducer(rows) if reducer else None)
         kept = rows[self._indices(masks.row_numbers), self._indices(masks.values)]
-        reduced = reading(rows_within(rows, masks)) if reading else None
+        reduced = reducer(rows_within(rows, masks)) if reducer else None
         return Scores(log_probs_within(log_probs, kept, masks), entropy, reduced, log_probs)
 
     def _score_in_chunks(
-        self, layout: Layout, temperature: float, reading: Reading | None, masks: Ragged | None
+        self, layout: Layout, temperature: float, reducer: RowReducer | None, masks: Ragged | None
     ) -> Scores:
         hidden, positions = self._hidden_states(layout), layout.predictors
         head = Head(self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels)
@@ -140,7 +145,7 @@ class Network(nn.Module):
             picked, entropy = head(hidden, np.append(positions, positions.repeat(masks.lengths)), targets)
             sampled = picked[:count]
             scores = Scores(log_probs_within(sampled, picked[count:], masks), entropy[:count], full_log_probs=sampled)
-        return scores._replace(reduced=head.read(hidden, positions, reading, masks)) if reading else scores
+        return scores._replace(reduced=head.reduce_rows(hidden, positions, reducer, masks)) if reducer else scores
 
     def _hidden_states(self, layout: Layout) -> Tensor:
         return decoder_of(self.model)(**layout.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
@@ -148,27 +153,30 @@ class Network(nn.Module):
     def _indices(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, torch.int64)
 
-    def _through_mixer(self, stock: Callable[..., Tensor], hidden_states: Tensor, *more: Any, **named: Any) -> Tensor:
+    def _through_mixer(
+        self, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
         if isinstance(self._layout, TreeLayout):
-            return self._layout.through_mixer(stock, hidden_states)
-        return stock(hidden_states, *more, **named)
+            return self._layout.through_mixer(forward, hidden_states)
+        return forward(hidden_states, *args, **kwargs)
 
-    def _try_packing(self, expected: Tensor, on_any_rank: Verdict) -> str | None:
+    def _try_packing(self, expected: Tensor, on_any_rank: Consensus) -> str | None:
         self.use_tree(True)
-        if obstacle := on_any_rank(self._mismatch(expected)):
+        if reason := on_any_rank(self._mismatch(expected)):
             self.use_tree(False)
-        return obstacle
+        return reason
 
     def _probe(self) -> Tensor:
         with computing_in_float32(self):
             return self(_PROBE)[0]
 
     def _mismatch(self, expected: Tensor) -> str | None:
+        """Return how the current path fails to give the expected scores on the probe, or None if it gives them."""
         try:
             is_right = agree(self._probe(), expected)
             runs = self.compute_dtype == torch.float32 or bool(self(_PROBE)[0].isfinite().all())
             return None if is_right and runs else "packing changes its output"
         except MISFITS as error:
             if reset := getattr(self, "reset_iter_state", None):
-                reset()  # FSDP was left in mid-pass
+                reset()  # the error left FSDP in the middle of a pass
             return f"packing fails on it ({misfit(error)})"

@@ -10,11 +10,12 @@ from verl_ext.kernels.prefix_tree import TokenSequence, depth_first
 
 
 def cutter(
-    episodes: Sequence[Sequence[TokenSequence]], most_episodes: int | None, packed: bool, recurrent: bool = False
+    episodes: Sequence[Sequence[TokenSequence]], max_episodes: int | None, packed: bool, recurrent: bool = False
 ) -> Cut:
-    """Micro-batches fit the budget by their tree nodes, or by their padded tokens. A longer episode goes alone.
+    """Return a function that cuts these episodes into micro-batches for a given token budget.
 
-    Recurrent layers compute a shared prefix for each sequence again, so there it counts each time.
+    The budget counts tree nodes if `packed`, and otherwise padded tokens. A longer episode gets a micro-batch to
+    itself. Recurrent layers compute a shared prefix again for each sequence, so with those it counts each time.
     """
     lengths = [[len(sequence.inputs) for sequence in episode] for episode in episodes]
     if packed:
@@ -26,24 +27,24 @@ def cutter(
         batches: list[list[int]] = []
         sizes, rows = list[int](), 0
         for index, shared in order:
-            own = lengths[index]
-            joined = sizes[-1] + sum(own) - shared if packed and sizes else max(own) * (rows + len(own))
-            if not batches or joined > budget or len(batches[-1]) == most_episodes:
+            segments = lengths[index]
+            joined = sizes[-1] + sum(segments) - shared if packed and sizes else max(segments) * (rows + len(segments))
+            if not batches or joined > budget or len(batches[-1]) == max_episodes:
                 batches.append([index])
-                sizes.append(sum(own) if packed else max(own) * len(own))
-                rows = len(own)
+                sizes.append(sum(segments) if packed else max(segments) * len(segments))
+                rows = len(segments)
             else:
                 batches[-1].append(index)
-                sizes[-1], rows = joined, rows + len(own)
+                sizes[-1], rows = joined, rows + len(segments)
         return batches, sum(sizes)
 
     return cut
 
 
 def tokens_and_flops(sequences: Sequence[TokenSequence], packed: bool, shape: ModelShape) -> tuple[int, float]:
-    """Of a forward pass over a micro-batch."""
+    """Return the tokens and the FLOPs of a forward pass over a micro-batch."""
     lengths = np.array([len(sequence.inputs) for sequence in sequences])
     if not packed:
         lengths = np.full_like(lengths, lengths.max())
-    shared = np.array([own for _, own in depth_first(sequences)] if packed else [0])
+    shared = np.array([length for _, length in depth_first(sequences)] if packed else [0])
     return int(lengths.sum() - shared.sum()), float(shape.flops(lengths).sum() - shape.flops(shared).sum())

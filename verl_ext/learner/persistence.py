@@ -1,4 +1,4 @@
-"""A learner rank's part of a checkpoint."""
+"""Saving and restoring a learner rank's part of a checkpoint."""
 
 import json
 import random
@@ -16,7 +16,7 @@ from verl_ext.learner.learner import Learner
 
 
 class Snapshot:
-    """With `copied`, training may go on while it is written."""
+    """This rank's shards and random state, ready to be written. If they are `copied`, training may go on meanwhile."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Snapshot:
 
 
 def describe(learner: Learner) -> Description | None:
-    """Rank 0 writes it."""
+    """Return the model's config and tokenizer for the checkpoint on rank 0, which writes them, and None elsewhere."""
     if learner.ranks.rank:
         return None
     description = Description.of(learner.settings.model)
@@ -67,7 +67,7 @@ def describe(learner: Learner) -> Description | None:
 
 
 def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
-    """Load a verified checkpoint, written by any number of ranks."""
+    """Load a verified checkpoint, which any number of ranks may have written."""
     with learner.on_device():
         learner.policy.load_weights(ShardReader(folder / names.POLICY))
         learner.policy.load_optimizer(ShardReader(folder / names.POLICY_OPTIMIZER))
@@ -77,18 +77,22 @@ def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
         if learner.reference and with_reference:
             learner.reference.load_weights(ShardReader(folder / names.REFERENCE))
     first_of_group = learner.ranks.data_rank * learner.ranks.sequence_count
-    if (file := folder / names.random_state(first_of_group)).exists():  # a rank that is new keeps its seed
+    if (
+        file := folder / names.random_state(first_of_group)
+    ).exists():  # a rank that the saved run lacked keeps its seed
         _set_random_state(json.loads(file.read_text()), learner)
 
 
 def read_version(learner: Learner, folder: Path, number: int) -> dict[str, Shard]:
+    """Read this rank's shards of an earlier version of the weights, which a run with staleness saves too."""
     reader, shards = ShardReader(folder / names.version(number)), {}
     for name, shard in learner.policy.weights().items():
-        shards[name] = shard._replace(values=reader.read(name, learner.ranks.own_rows(shard.shape[0])))
+        shards[name] = shard._replace(values=reader.read(name, learner.ranks.local_rows(shard.shape[0])))
     return shards
 
 
 def random_state_of(learner: Learner) -> dict[str, Any]:
+    """Return the state of the learner's random generators, as JSON values."""
     with learner.generators:
         kind, words, *rest = np.random.get_state()
         state = {

@@ -1,4 +1,4 @@
-"""This learner's place among the others."""
+"""A learner's rank, its device mesh and its collectives."""
 
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,11 +13,14 @@ from verl_ext.learner.sequence_split import SequenceSplit
 from verl_ext.system.rendezvous import choose_interface, open_store
 
 T = TypeVar("T")
-_OBJECTION_PATIENCE = timedelta(seconds=120)
+_WAIT_AFTER_FAILED_PROBE = timedelta(seconds=120)
 
 
 class Ranks:
-    """One rank in float32 on CPU needs no process group; anything else calls `join`."""
+    """This process's place among the learners.
+
+    If `sharded` is false, it needs no process group; otherwise call `join`.
+    """
 
     def __init__(self, settings: MeshSettings, rank: int = 0, gpu: int = 0) -> None:
         self.rank, self.count, self.shard_count = rank, settings.ranks, settings.shards
@@ -34,12 +37,15 @@ class Ranks:
 
     @property
     def owns_shard(self) -> bool:
-        """Whether this rank is in the first replica, which speaks for all in saving and publishing."""
+        """True if this rank is in the first replica of the model, which alone saves and publishes weights."""
         return self.rank < self.shard_count
 
     @property
     def sequence_count(self) -> int:
-        """Neighbouring ranks that get the same episodes, and together are one data-parallel rank."""
+        """The size of a sequence-parallel group.
+
+        Its ranks get the same episodes, and count as one data-parallel rank.
+        """
         return self.split.size if self.split else 1
 
     @property
@@ -56,6 +62,7 @@ class Ranks:
         return self._store.port
 
     def join(self, host: str, port: int) -> None:
+        """Join the process group at rank 0's rendezvous, and build the mesh."""
         choose_interface(host)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -73,26 +80,29 @@ class Ranks:
 
     @property
     def shard_group(self) -> Any:
-        """The ranks that hold one copy of the model with this one; None if it has it alone."""
+        """The process group that holds one copy of the model with this rank, or None if this rank holds a whole copy."""
         return self.mesh.get_group("shard") if self.mesh is not None and self.shard_count > 1 else None
 
     def split_sequences(self, size: int) -> None:
         group, _ = dist.new_subgroups(size, timeout=self._timeout)
         self.split = SequenceSplit(group, size, self.rank % size)
 
-    def first_objection(self, own: str | None) -> str | None:
-        """Of any rank, on every rank. It takes no collective, since a rank may have failed in the middle of one."""
+    def first_objection(self, reason: str | None) -> str | None:
+        """Return the first reason that any rank gives to reject a fast path, on every rank.
+
+        This goes through the rendezvous store, because a rank may have failed in the middle of a collective.
+        """
         if self.count == 1 or not self._store:
-            return own
+            return reason
         self._votes += 1
         keys = [f"objection/{self._votes}/{rank}" for rank in range(self.count)]
-        self._store.set(keys[self.rank], own or "-")
+        self._store.set(keys[self.rank], reason or "-")
         try:
-            self._store.wait(keys, min(_OBJECTION_PATIENCE, self._timeout) if own else self._timeout)
+            self._store.wait(keys, min(_WAIT_AFTER_FAILED_PROBE, self._timeout) if reason else self._timeout)
         except dist.DistError:
             raise RunError(
                 f"The learner ranks did not all end their probe of the model. On rank {self.rank}, "
-                f"{own or 'it went well'}. Check that all nodes have the same packages and drivers."
+                f"{reason or 'it went well'}. Check that all nodes have the same packages and drivers."
             ) from None
         return next((vote.decode() for vote in self._store.multi_get(keys) if vote != b"-"), None)
 
@@ -101,18 +111,18 @@ class Ranks:
             dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
+        """Return every rank's value, in rank order, on every rank."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
 
     def gather_data(self, value: T) -> list[T]:
-        """For a value that follows from a rank's episodes: that of each data-parallel rank."""
+        """Return one value for each data-parallel rank. Use it for values that follow from a rank's episodes."""
         return self.gather(value)[:: self.sequence_count]
 
-    def own_rows(self, rows: int) -> range:
-        """This rank's part of a tensor's first dimension, as FSDP cuts it."""
+    def local_rows(self, rows: int) -> range:
+        """Return this rank's part of a tensor's first dimension, as FSDP cuts it."""
         size = -(-rows // self.shard_count)
         start = min(self.rank % self.shard_count * size, rows)
         return range(start, min(start + size, rows))

@@ -17,20 +17,26 @@ from verl_ext.kernels.scoring import Scoring
 
 @dataclass(frozen=True)
 class SequenceSplit:
-    """Every method is a collective within the group."""
+    """One rank's place in a sequence-parallel group.
+
+    All its methods but `local_slice` are collectives in that group.
+    """
 
     group: Any
     size: int
     index: int
 
-    def own(self, count: int) -> slice:
-        """This rank's part of a number that the size divides."""
+    def local_slice(self, count: int) -> slice:
+        """Return this rank's part of `count` items. The group's size must divide `count`."""
         return slice(self.index * count // self.size, (self.index + 1) * count // self.size)
 
     def attend(
         self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
-        """From this rank's tokens as [1, heads, tokens, width] to [1, tokens, heads, width]."""
+        """Compute attention for this rank's tokens.
+
+        The inputs are [1, heads, tokens, width], and the result is [1, tokens, heads, width].
+        """
         heads, key_heads = query.shape[1], key.shape[1]
         padding = -heads % self.size
         if key_heads % self.size:
@@ -39,17 +45,20 @@ class SequenceSplit:
         if padding:
             query, key, value = (F.pad(part, (0, 0, 0, 0, 0, padding)) for part in (query, key, value))
         if scoring.sinks is not None:
-            scoring = replace(scoring, sinks=F.pad(scoring.sinks, (0, padding))[self.own(heads + padding)])
+            scoring = replace(scoring, sinks=F.pad(scoring.sinks, (0, padding))[self.local_slice(heads + padding)])
         output = attention(*map(self._by_heads, (query, key, value)), scoring)
         output = _Exchange.apply(output[0].unflatten(0, (self.size, -1)), self.group)
         return output.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
 
-    def whole(self, hidden: Tensor) -> Tensor:
-        """From this rank's tokens as [1, tokens, width] to everyone's."""
+    def all_gather(self, hidden: Tensor) -> Tensor:
+        """Join the hidden states of all ranks' tokens. Both the input and the result are [1, tokens, width]."""
         return _Exchange.apply(hidden.expand(self.size, -1, -1), self.group).flatten(0, 1)[None]
 
-    def add_up(self, values: Tensor) -> Tensor:
-        """All ranks go on to compute the same loss from the sum, and each takes the gradient of its own term."""
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """Sum over the ranks.
+
+        Each then computes the same loss from the sum, and takes the gradient of its own term only.
+        """
         total = values.detach().clone()
         dist.all_reduce(total, group=self.group)
         return total + (values - values.detach())
@@ -60,7 +69,7 @@ class SequenceSplit:
 
 
 class _Exchange(torch.autograd.Function):
-    """Row r goes to rank r, and row r of the result comes from it. The gradient takes the same way back."""
+    """An all-to-all with a gradient: row r goes to rank r, and row r of the result comes from rank r."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, group: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""A network and its optimizer on one rank: passes in step with the other ranks, and this rank's shards."""
+"""A network and its optimizer on one rank."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from verl_ext.algorithms.sample import Sample
 from verl_ext.checkpoint.shards import Shard, ShardReader
 from verl_ext.config.schema import Actor, Optim
 from verl_ext.kernels.base import Pass, run_in_order
-from verl_ext.kernels.log_probs import Reading
+from verl_ext.kernels.log_probs import RowReducer
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.learner.balance import lock_step_flops
 from verl_ext.learner.network import Network, Scores
@@ -31,14 +31,20 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a tensor, detached."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 def _sequences(samples: list[Sample]) -> list[TokenSequence]:
-    return [own for sample in samples for own in sample.sequences]
+    return [sequence for sample in samples for sequence in sample.sequences]
 
 
 class ShardedModel:
+    """Runs a network's passes in step with the other ranks, updates it, and saves and loads this rank's shards.
+
+    A model without an `optimizer` is frozen.
+    """
+
     def __init__(
         self, network: Network, settings: Actor, temperature: float, ranks: Ranks, optimizer: Optim | None = None
     ) -> None:
@@ -47,9 +53,9 @@ class ShardedModel:
         self.passes = 0
         self.work = Work()
         self.updates = 0
-        """Steps of the optimizer that have begun to move the weights."""
+        """The number of optimizer steps that have begun to change the weights."""
         self._reshard()
-        # Names are the transformers model's own, without our wrapper's or peft's additions.
+        # Use the transformers model's names, without the parts that our wrapper and peft add.
         self.parameters = {
             name.removeprefix("model.").replace(".default.", "."): parameter
             for name, parameter in network.named_parameters()
@@ -65,49 +71,52 @@ class ShardedModel:
         samples: list[Sample],
         use: UseScores,
         backward: bool = False,
-        reading: Reading | None = None,
+        reducer: RowReducer | None = None,
         sequences: Callable[[Sample], list[TokenSequence]] = attrgetter("sequences"),
         replays_masks: bool = False,
     ) -> None:
-        """Call `use(micro_batch, scores)` for each micro-batch; with `backward`, it returns the loss."""
+        """Run the samples in micro-batches, and call `use(micro_batch, scores)` on each.
+
+        With `backward`, `use` returns the loss.
+        """
         network, ranks = self.network, self._ranks
         parts, run = self._micro_batches(samples)
         sizes = [tokens_and_flops(_sequences(part), network.packed, network.shape) for part in parts]
-        if ranks.data_count > 1:  # the dearest first, as on the other ranks
+        if ranks.data_count > 1:  # the most expensive first, as on the other ranks
             order = sorted(range(len(parts)), key=lambda index: -sizes[index][1])
             parts, sizes = [parts[index] for index in order], [sizes[index] for index in order]
         by_rank = ranks.gather_data(sizes)
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(map(len, by_rank)) - len(parts))
-        forward = partial(network, temperature=self._temperature, reading=reading, replays_masks=replays_masks)
+        forward = partial(network, temperature=self._temperature, reducer=reducer, replays_masks=replays_masks)
         run([partial(self._pass, part, use, backward, forward, sequences) for part in parts])
         self._reshard()
-        costs = [[flops * (3 if backward else 1) for _, flops in own] for own in by_rank]
-        longest = max((tokens for own in by_rank for tokens, _ in own), default=0)
+        costs = [[flops * (3 if backward else 1) for _, flops in passes] for passes in by_rank]
+        longest = max((tokens for passes in by_rank for tokens, _ in passes), default=0)
         self.work += Work(sum(map(sum, costs)), lock_step_flops(costs), -(-longest // ranks.sequence_count))
 
     def _micro_batches(self, samples: list[Sample]) -> tuple[list[list[Sample]], Callable[[list[Pass]], None]]:
-        """Return them, and what runs their passes."""
+        """Return the micro-batches, and the function that runs their passes."""
         network, parts, run = self.network, list[list[Sample]](), run_in_order
-        budget, recurrent = (
-            self._settings.ppo_max_token_len_per_gpu * self._ranks.sequence_count,
-            network.architecture.recurrent,
-        )
+        budget = self._settings.ppo_max_token_len_per_gpu * self._ranks.sequence_count
+        recurrent = network.architecture.recurrent
 
-        def logits_of(pack: list[Sample], part: list[int]) -> int:
-            return sum(pack[index].length for index in part) * network.outputs_a_token
+        def logits_of(assigned: list[Sample], part: list[int]) -> int:
+            return sum(assigned[index].length for index in part) * network.outputs_per_token
 
-        for number in dict.fromkeys(sample.pack for sample in samples):
-            pack = [sample for sample in samples if sample.pack == number]
+        for number in dict.fromkeys(sample.micro_batch for sample in samples):
+            assigned = [sample for sample in samples if sample.micro_batch == number]
             cut = cutter(
-                [sample.sequences for sample in pack],
+                [sample.sequences for sample in assigned],
                 self._settings.ppo_micro_batch_size_per_gpu,
                 network.packed,
                 recurrent,
             )
             may_overlap = network.packed and not recurrent
-            own, run = network.kernels.plan_passes(cut, budget, partial(logits_of, pack) if may_overlap else None)
-            parts += [[pack[index] for index in part] for part in own]
+            indices, run = network.kernels.plan_passes(
+                cut, budget, partial(logits_of, assigned) if may_overlap else None
+            )
+            parts += [[assigned[index] for index in part] for part in indices]
         return parts, run
 
     def _pass(
@@ -118,7 +127,7 @@ class ShardedModel:
         forward: Callable[[list[TokenSequence]], Scores],
         sequences: Callable[[Sample], list[TokenSequence]],
     ) -> None:
-        inputs = [own for sample in batch for own in sequences(sample)] or _FILLER
+        inputs = [sequence for sample in batch for sequence in sequences(sample)] or _FILLER
         with torch.set_grad_enabled(backward), span("forward"):
             scores = forward(inputs)
             with self.network.kernels.in_order("the outputs"):
@@ -129,7 +138,10 @@ class ShardedModel:
         self.passes += 1
 
     def step(self, lr: float) -> float:
-        """Clip, update and return the gradient's norm. A non-finite norm skips the update."""
+        """Clip the gradient, update the weights and return the gradient's norm.
+
+        A norm that is not finite skips the update.
+        """
         assert self._optim is not None
         parameters = list(self.parameters.values())
         for parameter in parameters:
@@ -154,7 +166,7 @@ class ShardedModel:
         return {name: self._shard(parameter) for name, parameter in self.parameters.items()}
 
     def buffers(self) -> dict[str, Shard]:
-        """Untrained tensors that belong in a saved model. Each rank has them whole."""
+        """Return the untrained tensors that belong in a saved model. Each rank has them whole."""
         saved = self.network.model.state_dict().keys()
         return {name: Shard(b, 0, tuple(b.shape)) for name, b in self.network.model.named_buffers() if name in saved}
 
@@ -179,26 +191,33 @@ class ShardedModel:
                 self._load(state[moment], reader, f"{name}/{moment}")
 
     def fingerprint(self, frozen_too: bool = False) -> str:
-        """A hash of each tensor's bits summed: quick enough for every step, and the same for any rank count."""
+        """Hash the sum of each tensor's bits.
+
+        That is fast enough for every step, and the same for any number of ranks.
+        """
         tensors = self.network.parameters() if frozen_too else self.parameters.values()
         sums = (
-            torch.stack([local(own).float().view(torch.int32).sum(dtype=torch.int32) for own in tensors]).cpu().numpy()
+            torch.stack([local(tensor).float().view(torch.int32).sum(dtype=torch.int32) for tensor in tensors])
+            .cpu()
+            .numpy()
         )
         total = np.sum(self._ranks.gather(sums)[: self._ranks.shard_count], axis=0, dtype=np.int32)
         return hashlib.sha256(total.tobytes()).hexdigest()[:32]
 
     def move(self, device: torch.device, weights: bool, optimizer: bool = False) -> None:
+        """Move the weights, the optimizer's state, both or neither to a device."""
         if weights:
             self.network.to(device)
         for state in self._optimizer.state.values() if optimizer else ():
             state.update({moment: state[moment].to(device) for moment in _MOMENTS})
 
     def keep_first_adapters(self) -> None:
-        """With LoRA, the reference is the policy as the run began: the base, and the adapter that it started from."""
+        """Keep a copy of the LoRA adapters as they are now. The base model with those serves as the reference."""
         self._first_adapters = [local(parameter).to("cpu", copy=True) for parameter in self.parameters.values()]
 
     @contextmanager
     def with_first_adapters(self) -> Iterator[None]:
+        """Swap the kept adapters in for the block, so that this model acts as the reference."""
         live = [local(parameter) for parameter in self.parameters.values()]
         trained = [values.clone() for values in live]
         for values, first in zip(live, self._first_adapters, strict=True):
@@ -214,9 +233,9 @@ class ShardedModel:
             self.network.reshard()
 
     def _shard(self, tensor: Tensor) -> Shard:
-        return Shard(local(tensor), self._ranks.own_rows(len(tensor)).start, tuple(tensor.shape))
+        return Shard(local(tensor), self._ranks.local_rows(len(tensor)).start, tuple(tensor.shape))
 
     def _load(self, tensor: Tensor, reader: ShardReader, name: str) -> None:
         reader.require(name, tuple(tensor.shape))
-        if rows := self._ranks.own_rows(len(tensor)):
+        if rows := self._ranks.local_rows(len(tensor)):
             local(tensor).copy_(reader.read(name, rows))

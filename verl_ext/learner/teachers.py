@@ -1,4 +1,4 @@
-"""Having each episode's teacher score it. Teachers are sharded over the learners, as a reference is."""
+"""Scoring episodes with their teachers. Teachers are sharded over the learners, as a reference is."""
 
 from dataclasses import dataclass
 
@@ -20,32 +20,43 @@ class Teacher:
 
     model: ShardedModel
     stop_tokens: StopTokens | None
-    """None if it ends its answers as the policy does."""
+    """The correction for its stop tokens, or None if it ends its answers as the policy does."""
 
-    def score(self, samples: list[Sample], top_k: int, rows: int) -> None:
-        """`rows` are those of the policy's head. Models with one tokenizer may pad it differently."""
+    def score(self, samples: list[Sample], top_k: int, policy_vocabulary: int) -> None:
+        """Give each sample the teacher's log-probs of the sampled tokens, and its `top_k` likeliest tokens if that is
+        above 0.
+
+        Those are chosen within `policy_vocabulary`, since models with one tokenizer may pad their output layers
+        differently.
+        """
         stops = self.stop_tokens
 
-        def read(log_probs: Tensor) -> Tensor:
-            values, tokens = (stops.merged(log_probs) if stops and top_k else log_probs)[:, :rows].topk(top_k)
-            ending = [stops.of_ending(log_probs)[:, None]] if stops else []
+        def reduce(log_probs: Tensor) -> Tensor:
+            values, tokens = (stops.merged(log_probs) if stops and top_k else log_probs)[:, :policy_vocabulary].topk(
+                top_k
+            )
+            ending = [stops.ending_log_probs(log_probs)[:, None]] if stops else []
             return torch.cat([values, tokens.to(values.dtype), *ending], 1)  # float32 holds every id below 2**24
 
         def keep(part: list[Sample], scores: Scores) -> None:
-            log_probs, more = scores.main, scores.reduced
-            if more is not None and stops:
-                log_probs = stops.of_sampled(part, log_probs, more[:, -1])
-            if more is not None and top_k:
-                fill(part, "teacher_top_log_probs", more[:, :top_k])
-                fill(part, "teacher_tokens", more[:, top_k : 2 * top_k].long())
+            log_probs, reduced = scores.main, scores.reduced
+            if reduced is not None and stops:
+                log_probs = stops.correct_sampled(part, log_probs, reduced[:, -1])
+            if reduced is not None and top_k:
+                fill(part, "teacher_top_log_probs", reduced[:, :top_k])
+                fill(part, "teacher_tokens", reduced[:, top_k : 2 * top_k].long())
             fill(part, "teacher_log_probs", log_probs)
 
-        self.model.run(samples, keep, reading=read if top_k or stops else None)
+        self.model.run(samples, keep, reducer=reduce if top_k or stops else None)
 
 
-def consult_teachers(
-    teachers: list[Teacher], settings: Distillation, batch: list[Summary], samples: list[Sample], rows: int
+def score_with_teachers(
+    teachers: list[Teacher], settings: Distillation, batch: list[Summary], samples: list[Sample], policy_vocabulary: int
 ) -> None:
-    for number in sorted({teacher_number(settings, episode.teacher) for episode in batch}):  # alike on every rank
+    """Have each teacher that the batch needs score its samples.
+
+    All ranks run the same teachers, even with no samples for one.
+    """
+    for number in sorted({teacher_number(settings, episode.teacher) for episode in batch}):  # the same on every rank
         assigned = [sample for sample in samples if teacher_number(settings, sample.summary.teacher) == number]
-        teachers[number].score(assigned, settings.top_k, rows)
+        teachers[number].score(assigned, settings.top_k, policy_vocabulary)

@@ -1,4 +1,4 @@
-"""Running a network in float32 for a moment, whatever its weights are stored and gathered in."""
+"""Running a network in float32 for a moment, whatever dtype its weights are stored and gathered in."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,14 +13,17 @@ from verl_ext.learner.internals import tensor_tables
 
 @contextmanager
 def computing_in_float32(network: nn.Module) -> Iterator[None]:
-    """A block's weights are widened only while it runs, so this takes little memory. It gives no gradients."""
+    """Within this context, forward passes run in float32 and give no gradients.
+
+    A block is upcast only while it runs, which takes little memory.
+    """
     blocks = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
     within_blocks = {part for block in blocks for part in block.modules()}
     units = {network: [part for part in network.modules() if part not in within_blocks]}
     units |= {block: list(block.modules()) for block in blocks}
     replaced: dict[nn.Module, list[tuple[dict[str, Any], str, Any]]] = {}
 
-    def widen(unit: nn.Module, _: Any) -> None:
+    def upcast(unit: nn.Module, _: Any) -> None:
         tables = [table for part in units[unit] for table in tensor_tables(part)]
         replaced[unit] = [(table, name, value) for table in tables for name, value in table.items() if _is_half(value)]
         for table, name, value in replaced[unit]:
@@ -31,8 +34,8 @@ def computing_in_float32(network: nn.Module) -> Iterator[None]:
             table[name] = value
 
     with ExitStack() as hooks:
-        for unit in units:  # within FSDP's own hooks, which gather the weights and free them again
-            hooks.enter_context(unit.register_forward_pre_hook(widen))
+        for unit in units:  # these run inside FSDP's hooks, which gather the weights and free them again
+            hooks.enter_context(unit.register_forward_pre_hook(upcast))
             hooks.enter_context(unit.register_forward_hook(restore, prepend=True, always_call=True))
         yield
 

@@ -17,17 +17,20 @@ _PEAKS |= {"A100": 312, "A800": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX 40
 
 
 def peak_flops(device: torch.device) -> float | None:
+    """Return the device's peak FLOP/s, or None if we do not know it."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), None)
 
 
 @dataclass
 class Work:
-    """Of all ranks together, by the cost model. Recomputed activations do not count."""
+    """The estimated work of all ranks together. Recomputed activations do not count."""
 
     flops: float = 0
     lock_step_flops: float = 0
+    """The FLOPs that the ranks could have computed in the same time, had none waited for another."""
     longest_pass: int = 0
+    """The most tokens that one rank had in one pass."""
 
     def __add__(self, other: "Work") -> "Work":
         longest = max(self.longest_pass, other.longest_pass)
@@ -42,21 +45,25 @@ class ExpertLoad:
         for number, layer in enumerate(self._layers):
             layer.register_forward_pre_hook(partial(self._count, number), with_kwargs=True)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._counts = {}
 
     def metrics(self, gather: Gather) -> dict[str, float]:
         if not self._layers:
             return {}
         by_rank = gather({number: counts.cpu() for number, counts in self._counts.items()})
-        layers = [torch.stack([own[number] for own in by_rank]).sum(0).double() for number in sorted(self._counts)]
+        layers = [
+            torch.stack([counts[number] for counts in by_rank]).sum(0).double() for number in sorted(self._counts)
+        ]
         return {
-            "actor/experts/max_load": max((own.max() / own.mean()).item() for own in layers),
+            "actor/experts/max_load": max((load.max() / load.mean()).item() for load in layers),
             "actor/experts/unused_share": (torch.cat(layers) == 0).double().mean().item(),
         }
 
     def _count(self, number: int, layer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        chosen = next(own for own in [*arguments, *named.values()] if not own.is_floating_point()).flatten().long()
+        chosen = (
+            next(tensor for tensor in [*arguments, *named.values()] if not tensor.is_floating_point()).flatten().long()
+        )
         counts = chosen.new_zeros(layer.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
-        with self._lock:  # passes may run side by side
+        with self._lock:  # passes may run concurrently
             self._counts[number] = self._counts.get(number, 0) + counts

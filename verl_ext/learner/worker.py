@@ -1,4 +1,4 @@
-"""A learner rank as the driver calls it. One thread computes, so that the event loop can answer meanwhile."""
+"""A learner rank as the driver calls it."""
 
 import asyncio
 import resource
@@ -36,6 +36,11 @@ T = TypeVar("T")
 
 
 class LearnerWorker:
+    """Wraps a `Learner` with the store, checkpoints and weight transfer.
+
+    All computing happens on one thread, so that the event loop can answer the driver's health checks meanwhile.
+    """
+
     _store: EpisodeStore
 
     def __init__(self, rank: int, gpu: int, threads: int, pack: Pack) -> None:
@@ -45,16 +50,19 @@ class LearnerWorker:
         self._loaded: Learner | None = None
         self._snapshots: list[persistence.Snapshot] = []
         self._before_update: tuple[int, dict[str, Any]] | None = None
-        """While an update is unfinished, how often the weights had moved before it, and the random state then."""
+        """While an update is unfinished, the learner's update count and random state from before it."""
         self._activity = Activity()
         self._run = ExitStack()
-        """Undoes what the current run has set up."""
+        """The clean-up of everything that the current run has set up."""
 
     async def connect(self, open_store: Callable[[], EpisodeStore]) -> None:
         self._store = await asyncio.to_thread(open_store)
 
     async def begin(self, settings: LearnerSettings, host: str, profiles: bool) -> int | None:
-        """Begin a run, in place of any earlier one. Rank 0 returns the port at which the ranks meet."""
+        """Begin a run, replacing any earlier one.
+
+        Rank 0 returns the port of the ranks' rendezvous, if they need one.
+        """
         await self.close()
         keep_spans(profiles)
         self._threads = settings.threads[self._rank] if settings.threads else self._available_threads
@@ -67,7 +75,7 @@ class LearnerWorker:
     async def load(
         self, weights: WeightSettings, total_steps: int | None, host: str, port: int | None
     ) -> tuple[list[str], str]:
-        """Return notes for the user, and the base model's fingerprint."""
+        """Join the other ranks and load the models. Return notes for the user, and the base model's fingerprint."""
         if port:
             await self._compute(self._ranks.join, host, port)
             self._run.callback(self._ranks.leave)
@@ -75,19 +83,19 @@ class LearnerWorker:
         ranks, parameters = self._ranks, learner.policy.parameters
         self._sender = await self._compute(Sender, weights, self._pack, parameters, ranks.shard_group, ranks.device)
         self._run.callback(self._sender.close)
-        self._publishes, self._meeting_place = ranks.owns_shard or weights.transfer == "broadcast", None
+        self._publishes, self._broadcast_rendezvous = ranks.owns_shard or weights.transfer == "broadcast", None
         if self._rank == 0 and weights.transfer == "broadcast":
-            self._meeting_place = rendezvous.open_store(host, timedelta(seconds=self._settings.mesh.timeout_s))
+            self._broadcast_rendezvous = rendezvous.open_store(host, timedelta(seconds=self._settings.mesh.timeout_s))
         self._description = await self._compute(persistence.describe, learner)
         learner.policy.network.kernels.release_memory()
-        kept = (
+        thread_note = (
             f"The learners keep the checkpoint's {self._threads} thread(s), where they could have "
             f"{self._available_threads}, to stay bit for bit. 'trainer.allow_changes=[threads]' gives that up."
         )
-        return learner.notes + [kept] * (self._threads != self._available_threads), learner.base_fingerprint
+        return learner.notes + [thread_note] * (self._threads != self._available_threads), learner.base_fingerprint
 
     async def conditions(self) -> tuple[dict[str, str], int]:
-        """Its machine and its thread count."""
+        """Describe this machine, and give the thread count, since both affect rounding."""
         return machine_conditions(self._settings.mesh.device), self._threads
 
     async def close(self) -> None:
@@ -98,7 +106,11 @@ class LearnerWorker:
         await self._compute(persistence.restore, self._learner, folder, with_reference)
 
     async def final_rewards(self, group: list[Summary], kl_coefficient: float) -> dict[str, float]:
-        samples = await self._read_own_part(group)
+        """Return the rewards after KL of this rank's part of a group.
+
+        The log-probs are stored, so that the update can reuse them.
+        """
+        samples = await self._read_local_samples(group)
         rewards = await self._compute(self._learner.final_rewards, samples, kl_coefficient)
         if self._rank % self._ranks.sequence_count == 0:
             await self._store.put({sample.summary.key: sample.computed_columns() for sample in samples})
@@ -107,23 +119,25 @@ class LearnerWorker:
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
         learner = self._learner
         self._before_update = learner.updates, await self._compute(persistence.random_state_of, learner)
-        samples = await self._read_own_part(batch, step)
+        samples = await self._read_local_samples(batch, step)
         update = await self._compute(learner.update, step, batch, samples, kl_coefficient)
         self._before_update = None
         return update
 
     async def is_as_before_update(self) -> bool:
-        """Whether an update that failed, here or on another rank, has left the last step's state whole."""
+        """Return whether an update failed before it changed any weights, so that the last step can still be saved."""
         return self._before_update is not None and self._before_update[0] == self._learner.updates
 
     async def log_prob_gap(self, batch: list[Summary]) -> tuple[float, float]:
-        return await self._compute(self._learner.log_prob_gap, await self._read_own_part(batch))
+        return await self._compute(self._learner.log_prob_gap, await self._read_local_samples(batch))
 
     async def perturb(self) -> None:
         await self._compute(self._learner.perturb)
 
     async def publish(self, version: int, checkpoint: Path | None) -> Parcel | None:
-        """Offer this rank's shards of the live weights, or of an earlier version in a checkpoint."""
+        """Offer this rank's shards of the current weights to the engines, or those of an earlier version in a
+        checkpoint.
+        """
 
         def offer() -> Parcel | None:
             with span("publish"):
@@ -134,7 +148,8 @@ class LearnerWorker:
         return await self._compute(offer) if self._publishes else None
 
     async def station(self) -> Station:
-        port = self._meeting_place.port if self._meeting_place else None
+        """Describe this rank as an endpoint of the weight broadcast."""
+        port = self._broadcast_rendezvous.port if self._broadcast_rendezvous else None
         return Station(device_identity(self._ranks.device), port, self._sender.layout)
 
     async def broadcast(self, version: int, routes: list[Route]) -> None:
@@ -146,12 +161,18 @@ class LearnerWorker:
         await self._compute(send)
 
     async def withdraw(self, oldest_needed: int) -> None:
+        """Free the published versions that are older than `oldest_needed`."""
         self._sender.withdraw(oldest_needed)
 
     async def snapshot(self, versions: list[int], copied: bool) -> None:
+        """Capture the state for a checkpoint, with these earlier versions of the weights.
+
+        `write_snapshot` writes it.
+        """
+
         def take() -> persistence.Snapshot:
             live = self._learner.policy.weights()
-            earlier = {own: self._sender.sent(own, live) for own in versions if self._ranks.owns_shard}
+            earlier = {version: self._sender.sent(version, live) for version in versions if self._ranks.owns_shard}
             state = self._before_update[1] if self._before_update else persistence.random_state_of(self._learner)
             return persistence.Snapshot(self._learner, earlier, copied, self._description, state)
 
@@ -166,7 +187,7 @@ class LearnerWorker:
         return await asyncio.to_thread(damaged_files, folder, checksums)
 
     async def write_export(self, checkpoint: Path, draft: Path) -> Written:
-        """This rank's share of the files."""
+        """Write this rank's share of the files of a Hugging Face export."""
 
         def write() -> Written:
             return write_share(policy_of(checkpoint, merge=False), draft, None, self._ranks.count, self._rank)
@@ -182,7 +203,7 @@ class LearnerWorker:
         return self._activity.since_last_look()
 
     async def progress(self) -> int | None:
-        """A count that rises while it works; None while it is idle."""
+        """Return a count that rises while the learner works, or None while it is idle."""
         passes = sum(model.passes for model in self._loaded.models) if self._loaded else 0
         return self._ended + passes if self._begun > self._ended else None
 
@@ -201,12 +222,16 @@ class LearnerWorker:
         finally:
             self._ended += 1
 
-    async def _read_own_part(self, batch: list[Summary], step: int = 0) -> list[Sample]:
-        own = self._learner.own_part(batch, step)
-        stored = await self._store.get([episode.key for episode, _ in own])
-        return [Sample(episode, values, pack) for (episode, pack), values in zip(own, stored, strict=True)]
+    async def _read_local_samples(self, batch: list[Summary], step: int = 0) -> list[Sample]:
+        assigned = self._learner.local_episodes(batch, step)
+        stored = await self._store.get([episode.key for episode, _ in assigned])
+        return [
+            Sample(episode, values, micro_batch)
+            for (episode, micro_batch), values in zip(assigned, stored, strict=True)
+        ]
 
 
 def make_deterministic(wanted: bool) -> None:
+    """Turn torch's deterministic algorithms on or off, without the cost of filling uninitialised memory."""
     torch.use_deterministic_algorithms(wanted)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""From a draw's episodes to what the driver gets of them."""
+"""Turning a draw's episodes into the small summaries that the driver gets."""
 
 import zlib
 from dataclasses import replace
@@ -21,6 +21,11 @@ def summarise(
     greedy: Reward | None = None,
     teacher_key: str | None = None,
 ) -> Group:
+    """Return the group for the driver. `episodes` are by their keys in the store.
+
+    `transcribe` adds their lines for the dumps, and `with_versions` puts each token's weight version in those. `greedy`
+    is the reward of ReMax's baseline answer, and `teacher_key` is the column that chooses a teacher.
+    """
     scores = [episode.reward.score for episode in episodes.values() if not episode.reward.error]
     summaries, transcripts = [], []
     baseline = 0.0 if not greedy else sum(scores) / max(len(scores), 1) if greedy.error else greedy.score
@@ -48,7 +53,7 @@ def _summary(key: str, task: Task, episode: Episode) -> Summary:
     return Summary(
         key=key,
         draw=task.draw,
-        reward=replace(reward, extras={name: own for name, own in reward.extras.items() if _is_small(name, own)}),
+        reward=replace(reward, extras={name: value for name, value in reward.extras.items() if _is_small(name, value)}),
         prompt_length=prompt_length,
         response_length=len(versions),
         segment_lengths=tuple(len(segment.tokens) for segment in episode.segments),
@@ -63,8 +68,8 @@ def _summary(key: str, task: Task, episode: Episode) -> Summary:
 
 def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
     reward = episode.reward
-    rare: dict[str, Any] = {"end": episode.end} if episode.activity else {}
-    rare |= {"left_out": reward.left_out} if episode.activity or reward.left_out else {}
+    optional: dict[str, Any] = {"end": episode.end} if episode.activity else {}
+    optional |= {"left_out": reward.left_out} if episode.activity or reward.left_out else {}
     return (
         {
             "draw": task.draw,
@@ -78,7 +83,7 @@ def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
             "extras": {"error": reward.error} if reward.error else reward.extras,
             "finish_reason": episode.end,
         }
-        | rare
+        | optional
         | episode.shown
     )
 
@@ -88,5 +93,6 @@ def _checksum(tokens: list[int]) -> int:
 
 
 def _is_small(name: str, value: Any) -> bool:
+    """Only numbers and predictions go to the driver, since other extras may be large."""
     parts = value if isinstance(value, list) else [value]
     return name in ("pred", "pred_key") or all(isinstance(part, Real) for part in parts)

@@ -1,4 +1,4 @@
-"""The policy as environments see it: an engine whose weights may change under an episode, and a record."""
+"""The policy as environments see it, on top of an engine whose weights may change in the middle of an episode."""
 
 import asyncio
 from collections.abc import Iterable
@@ -15,7 +15,10 @@ from verl_ext.weights.parcels import Bucket
 
 
 class PausableEngine:
-    """Takes running answers off the engine for a pause or new weights. They then go on from where they were."""
+    """Wraps an engine so that it can be paused or given new weights.
+
+    Running answers are aborted, and continued afterwards.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.version = engine, 0
@@ -35,7 +38,10 @@ class PausableEngine:
         self.running.set()
 
     async def sample(self, answer: Segment, request: Request) -> FinishReason:
-        """Sample into the empty segment. If cancelled, it keeps what it had."""
+        """Sample a whole answer into the empty segment, in as many requests as it takes.
+
+        If cancelled, the segment keeps what it has.
+        """
         limit, is_complete = request.sampling.max_tokens, request.is_complete
         while (done := len(answer.tokens)) < limit:
             while not self.running.is_set():
@@ -46,7 +52,9 @@ class PausableEngine:
                 prompt=request.prompt.followed_by(answer.tokens),
                 sampling=replace(request.sampling, max_tokens=limit - done),
                 seed=derive_seed(request.seed, "from", done),
-                is_complete=partial(_after, list(answer.tokens), is_complete) if done and is_complete else is_complete,
+                is_complete=partial(_is_complete_after, list(answer.tokens), is_complete)
+                if done and is_complete
+                else is_complete,
             )
             if (reason := await self._generate(answer, piece)) != "abort":
                 return reason
@@ -66,19 +74,20 @@ class PausableEngine:
         return completion.finish_reason
 
     async def _stop(self, tasks: dict[str, asyncio.Task[Completion]]) -> None:
+        """Abort these requests, and wait until each has returned what it had."""
         while running := {name: task for name, task in tasks.items() if not task.done()}:
             await asyncio.sleep(0)  # a task that has not begun is unknown to the engine
             await self.engine.abort(list(running))
             await asyncio.wait(running.values(), timeout=1)
 
 
-def _after(earlier: list[int], is_complete: IsComplete, tokens: list[int]) -> bool:
+def _is_complete_after(earlier: list[int], is_complete: IsComplete, tokens: list[int]) -> bool:
     return is_complete(earlier + tokens)
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """What the episodes of one draw share."""
+    """The engine and the sampling settings that all the episodes of one draw share."""
 
     engine: PausableEngine
     sampling: Sampling
@@ -87,10 +96,11 @@ class Sampler:
     priority: int
     setup_seed: int = 0
 
-    def stop_check(self, own: tuple[str, ...]) -> IsComplete | None:
-        if not (strings := self.stop + own):
+    def stop_check(self, turn_stops: tuple[str, ...]) -> IsComplete | None:
+        """Return a test of whether an answer has reached one of the run's or the turn's stop strings, if there are any."""
+        if not (strings := self.stop + turn_stops):
             return None
-        tail = max(len(string.encode()) for string in strings) + 2  # a token has at least a byte
+        tail = max(len(string.encode()) for string in strings) + 2  # enough tokens, since each has at least one byte
 
         def is_complete(tokens: list[int]) -> bool:
             text = self.tokenizer.decode(tokens[-tail:], skip_special_tokens=False)
@@ -100,6 +110,8 @@ class Sampler:
 
 
 class RecordingPolicy:
+    """The `Policy` of one episode. It turns each turn into a request to the engine, and counts the tokens sampled."""
+
     def __init__(self, sampler: Sampler, key: str, seed: int) -> None:
         self._sampler, self._key, self.episode, self.seed = sampler, key, Episode(), seed
         self.setup_seed = sampler.setup_seed
@@ -107,7 +119,7 @@ class RecordingPolicy:
 
     @property
     def tokens_sampled(self) -> int:
-        """With those of turns that were given up."""
+        """The number of tokens sampled so far, including those of turns that were cancelled."""
         return sum(len(turn.answer.tokens) for turn in self._turns)
 
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""A rollout worker as the driver calls it: it plays a task's group of episodes, and puts them in the store."""
+"""A rollout worker: it generates and scores a task's group of episodes, and puts them in the store."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,15 +36,17 @@ from verl_ext.weights.parcels import Bucket, Parcel, whole_buckets
 
 
 class RolloutWorker:
+    """Owns one engine, an environment and a scorer. The driver calls its methods, in an actor or in its own process."""
+
     _store: EpisodeStore
     _environment: Environment
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._steps_ended, self._changing = threads, 0, False
+        self._threads, self._work_done, self._switching_weights = threads, 0, False
         self._playing: dict[int, asyncio.Task[Any]] = {}
         self._activity = Activity()
         self._run = AsyncExitStack()
-        """Undoes what the current run has set up."""
+        """The clean-up of everything that the current run has set up."""
 
     async def connect(self, open_store: Callable[[], EpisodeStore]) -> None:
         self._store = await asyncio.to_thread(open_store)
@@ -52,12 +54,12 @@ class RolloutWorker:
     async def load(
         self, settings: RolloutSettings, profiles: bool = False, reward_pool: Sequence[RewardModelWorker] = ()
     ) -> list[str]:
-        """Start the engine and the scoring, in place of any earlier ones. Return the engine's notes."""
+        """Start the engine and the scoring, replacing any earlier ones. Return the engine's notes for the user."""
 
         async def start() -> None:
             self._engine = PausableEngine(await start_engine(settings.engine, self._threads))
             self._run.push_async_callback(self._engine.engine.close)
-            if self._reward_model and settings.reward.model:  # only now: vLLM has been measuring the GPU's memory
+            if self._reward_model and settings.reward.model:  # after vLLM has measured the free GPU memory
                 await self._reward_model.load(settings.reward.model)
 
         async def prepare_environment() -> None:
@@ -68,13 +70,13 @@ class RolloutWorker:
         await self.close()
         keep_spans(profiles)
         remember(settings.secrets)
-        has_own_model = settings.reward.model and not reward_pool and not settings.trainer.replay_episodes
-        self._settings, self._reward_model = settings, RewardModelWorker(self._threads) if has_own_model else None
+        hosts_reward_model = settings.reward.model and not reward_pool and not settings.trainer.replay_episodes
+        self._settings, self._reward_model = settings, RewardModelWorker(self._threads) if hosts_reward_model else None
         self._listener = Listener(torch.device(settings.engine.device))
         self._run.callback(self._listener.close)
         await together([prepare_environment(), start()])
-        own_ids = () if settings.engine.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
-        self._stop_ids = tuple(sorted({*own_ids, *settings.engine.stop_token_ids}))
+        model_stop_ids = () if settings.engine.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
+        self._stop_ids = tuple(sorted({*model_stop_ids, *settings.engine.stop_token_ids}))
         return self._engine.engine.notes
 
     async def close(self) -> None:
@@ -86,7 +88,7 @@ class RolloutWorker:
         await self._run.aclose()
 
     async def play(self, task: Task, attempt: Attempt) -> Group | Aborted:
-        """A validation's episodes are not stored, since nothing is learned from them."""
+        """Generate and score a task's group. Validation episodes are not stored, since nothing is learned from them."""
         settings, stream = self._settings, "validation" if attempt.validation else "sample"
         group = settings.validation if attempt.validation else settings.training
         sampling = replace(group.sampling, stop_ids=self._stop_ids)
@@ -99,12 +101,14 @@ class RolloutWorker:
         }
         greedy = []
         if policies and settings.greedy_baseline and not attempt.validation:
-            cold = replace(sampler, sampling=replace(sampling, temperature=0, records_mask=False))
+            greedy_sampler = replace(sampler, sampling=replace(sampling, temperature=0, records_mask=False))
             greedy.append(
-                RecordingPolicy(cold, f"{attempt.ticket}/greedy", derive_seed(settings.engine.seed, task.draw))
+                RecordingPolicy(
+                    greedy_sampler, f"{attempt.ticket}/greedy", derive_seed(settings.engine.seed, task.draw)
+                )
             )
-        everyone = [*policies.values(), *greedy]
-        playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, everyone))
+        all_policies = [*policies.values(), *greedy]
+        playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, all_policies))
         try:
             await asyncio.wait([playing])
         finally:
@@ -112,19 +116,23 @@ class RolloutWorker:
             playing.cancel()
         episodes = {key: policy.episode for key, policy in policies.items()}
         if playing.cancelled():
-            return Aborted(sum(policy.tokens_sampled for policy in everyone))
+            return Aborted(sum(policy.tokens_sampled for policy in all_policies))
         playing.result()
         if task.record and settings.trainer.replay_episodes:
             settle_recorded_failures(task.record, list(episodes.values()))
         else:
             settle_failures(list(episodes.values()), settings.reward, attempt.validation)
         if not attempt.validation:
-            await self._store.put({key: own.columns() for key, own in episodes.items() if not own.reward.left_out})
+            await self._store.put(
+                {key: episode.columns() for key, episode in episodes.items() if not episode.reward.left_out}
+            )
         with_versions = settings.trainer.is_free and not attempt.validation
         baseline = greedy[0].episode.reward if greedy else None
         summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
         record = (
-            record_of(task, {own.seed: own.episode for own in everyone}) if settings.trainer.record_episodes else None
+            record_of(task, {policy.seed: policy.episode for policy in all_policies})
+            if settings.trainer.record_episodes
+            else None
         )
         return replace(summary, record=record)
 
@@ -133,36 +141,37 @@ class RolloutWorker:
             playing.cancel()
 
     async def pause(self) -> None:
-        self._changing = True
+        """Stop generating until the next `load_weights`, and free what memory the settings allow."""
+        self._switching_weights = True
         await self._engine.pause()
         if self._settings.engine.free_cache_engine:
             await self._engine.engine.sleep()
         if self._reward_model:
             await self._reward_model.sleep()
-        self._changing = False
+        self._switching_weights = False
 
     async def load_weights(self, version: int, source: list[Parcel] | Transmission) -> None:
         def counted(buckets: Iterable[Bucket]) -> Iterator[Bucket]:
             for bucket in buckets:
-                self._steps_ended += 1
+                self._work_done += 1
                 yield bucket
 
-        self._changing = True
+        self._switching_weights = True
         buckets = self._listener.buckets(source) if isinstance(source, Transmission) else whole_buckets(source)
         try:
             await self._engine.load_weights(version, counted(buckets))
         except BaseException:
-            self._listener.close()  # or the learners would wait for it
+            self._listener.close()  # otherwise the learners would wait for this worker
             raise
         if self._reward_model:
             await self._reward_model.wake()
-        self._changing = False
+        self._switching_weights = False
 
     async def device(self) -> str | None:
         return device_identity(torch.device(self._settings.engine.device))
 
     async def conditions(self) -> tuple[dict[str, str], str | None]:
-        """Its machine, and why its engine is not batch-invariant there."""
+        """Describe this machine, and give the reason if the engine is not batch-invariant on it."""
         return machine_conditions(self._settings.engine.device), self._engine.engine.invariance_problem
 
     async def usage(self) -> CacheUsage:
@@ -172,9 +181,9 @@ class RolloutWorker:
         return self._activity.since_last_look()
 
     async def progress(self) -> int | None:
-        """A count that rises while it works; None while it has nothing to do but wait for the user's code."""
-        busy = self._changing or (self._playing and self._engine.running.is_set() and not bounded_waits.count)
-        return self._engine.engine.tokens_generated + self._steps_ended if busy else None
+        """Return a count that rises while the worker works, or None if it is idle or only waits for the user's code."""
+        busy = self._switching_weights or (self._playing and self._engine.running.is_set() and not bounded_waits.count)
+        return self._engine.engine.tokens_generated + self._work_done if busy else None
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
         return trace_events(name, since)
@@ -182,7 +191,7 @@ class RolloutWorker:
     async def _play_all(self, task: Task, policies: list[RecordingPolicy]) -> None:
         async def play(policy: RecordingPolicy) -> None:
             await self._environment.play(task, policy)
-            self._steps_ended += 1
+            self._work_done += 1
 
         await together(map(play, policies))
         await self._scorer.complete(policy.episode for policy in policies)

@@ -1,4 +1,4 @@
-"""Where a run's roles live."""
+"""The interface of a runtime, which decides where a run's workers live: in Ray actors, or in this process."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from verl_ext.core.episode import EpisodeStore
 
-if TYPE_CHECKING:  # under Ray, the driver never imports what the roles compute with
+if TYPE_CHECKING:  # under Ray, the driver must not import the workers' heavy libraries
     from verl_ext.learner.worker import LearnerWorker
     from verl_ext.rewards.model_worker import RewardModelWorker
     from verl_ext.rollout.worker import RolloutWorker
@@ -15,18 +15,25 @@ Role = TypeVar("Role", covariant=True)
 
 
 class Watched(Protocol):
+    """A worker that the driver can check for a stall."""
+
     async def progress(self) -> int | None:
-        """A count that rises while it works; None while it is idle."""
+        """Return a count that rises while the worker works, or None while it is idle."""
 
 
 class Active(Protocol):
+    """A worker that can tell whether its processes are busy, for phases in which it has no progress to count."""
+
     async def is_active(self) -> bool:
-        """Whether its processes have computed, read or written since the last call."""
+        """Return whether its processes have computed, read or written since the last call."""
 
 
 @dataclass(frozen=True, eq=False)
 class Worker(Generic[Role]):
-    """A role, wherever it runs: `await worker.call.update(...)`. If it is gone, a call raises `WorkerLost`."""
+    """A handle on a worker, wherever it runs: `await worker.call.update(...)`.
+
+    If it is gone, a call raises `WorkerLost`.
+    """
 
     name: str
     call: Role
@@ -34,7 +41,7 @@ class Worker(Generic[Role]):
 
 
 class Runtime(Protocol):
-    """Starts the roles somewhere, and the store through which they pass episodes. It cannot reach a result.
+    """Starts the workers and the episode store. Which runtime is used never changes the results of a run.
 
     await runtime.start()
     worker = runtime.start_rollout_worker(0)
@@ -43,20 +50,20 @@ class Runtime(Protocol):
 
     learners: "list[Worker[LearnerWorker]]"
     reward_models: "list[Worker[RewardModelWorker]]"
-    """Those in a pool of their own."""
+    """The reward models that have a resource pool of their own."""
     services: list[Worker[Watched]]
-    """Whatever else the run cannot go on without."""
+    """Other processes that the run depends on, such as the queue's."""
     replica_count: int
     host: str
-    """At which the learners meet."""
+    """The address of the learners' rendezvous."""
 
     async def start(self) -> None: ...
 
     def start_rollout_worker(self, index: int) -> "Worker[RolloutWorker]":
-        """It may be called again, to replace one."""
+        """Start the rollout worker with this index. Calling it again replaces a worker that was lost."""
 
     async def store_opener(self) -> Callable[[], EpisodeStore]:
-        """What any of the run's processes can call to reach the store."""
+        """Return a function that any of the run's processes can call to connect to the store."""
 
     async def close(self, store: EpisodeStore | None) -> None:
-        """End the learners and services. `store` is the driver's."""
+        """Stop the learners and the services. `store` is the driver's connection to the store."""

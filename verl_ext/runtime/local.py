@@ -16,6 +16,8 @@ from verl_ext.weights.parcels import CopiedParcel
 
 
 class MemoryStore:
+    """The `EpisodeStore` of the local runtime: a dict."""
+
     def __init__(self) -> None:
         self._episodes: dict[str, Columns] = {}
 
@@ -35,6 +37,8 @@ class MemoryStore:
 
 
 class LocalRuntime:
+    """The `Runtime` whose workers are plain objects in the driver's process."""
+
     replica_count, host = 1, "127.0.0.1"
 
     def __init__(self) -> None:
@@ -44,7 +48,7 @@ class LocalRuntime:
         self._store = MemoryStore()
 
     async def start(self) -> None:
-        """Everything is here already."""
+        """There is nothing to start."""
 
     def start_rollout_worker(self, index: int) -> Worker[RolloutWorker]:
         return Worker("The rollout worker", RolloutWorker(local_threads()))
@@ -53,6 +57,6 @@ class LocalRuntime:
         return lambda: self._store
 
     async def close(self, store: EpisodeStore | None) -> None:
-        with suppress(TimeoutError):  # in mid-update, after a signal that insisted
+        with suppress(TimeoutError):  # after a second stop signal, the learner may still be in an update
             await asyncio.wait_for(self.learners[0].call.close(), 5)
         gc.collect()  # the next run in this process needs the models' memory

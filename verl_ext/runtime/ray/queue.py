@@ -1,8 +1,8 @@
 """A process of TransferQueue: one storage unit and, in the first, the controller.
 
-Both serve their sockets from threads of their own. A process apiece would load torch twice, for 300 MB and seconds.
-`transfer_queue.init` would also give them cluster-wide names, so that two jobs shared them and the first to finish
-ended both, and would reserve a CPU for each.
+Both serve their sockets from threads of their own. Separate processes would each load torch, which takes 300 MB.
+`transfer_queue.init` would also give them cluster-wide names, so that two jobs would share them and the first to
+finish would end both. And it would reserve a CPU for each.
 """
 
 from typing import Any
@@ -15,6 +15,8 @@ from verl_ext.runtime.ray.queue_access import QueueKeys, require_keys
 
 
 class QueueProcess:
+    """The body of an actor that runs TransferQueue's servers."""
+
     def __init__(self, with_controller: bool, keys: QueueKeys) -> None:
         require_keys(keys)
         self._parts = [_plain_class(TransferQueueController)()] if with_controller else []
@@ -24,7 +26,7 @@ class QueueProcess:
         return [part.get_zmq_server_info() for part in self._parts]
 
     async def progress(self) -> None:
-        """It counts as idle, so only its death or its silence is a loss."""
+        """Always report being idle, so that the driver takes only death or silence for a failure."""
 
 
 def _plain_class(actor_class: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Episodes in TransferQueue: one key each, with jagged columns."""
+"""The episode store on TransferQueue. Each episode has one key, and each column is a jagged tensor."""
 
 import asyncio
 import os
@@ -25,12 +25,16 @@ _LENGTHS = "/lengths"
 
 @dataclass(frozen=True)
 class QueueAddress:
+    """What a process needs to connect to the queue: its controller, its storage units and the encryption keys."""
+
     controller: Any
     units: dict[str, Any]
     keys: QueueKeys = field(repr=False)
 
 
 class QueueStore:
+    """One process's connection to the queue, as an `EpisodeStore`."""
+
     def __init__(self, address: QueueAddress) -> None:
         require_keys(address.keys)
         self._client = TransferQueueClient(f"verl_ext_{os.getpid()}", address.controller, zmq_io_threads=1)
@@ -40,7 +44,10 @@ class QueueStore:
         self._failure: Exception | None = None
 
     async def put(self, episodes: dict[str, Columns]) -> None:
-        """Calls that arrive during a write go out together in the next, since a call costs more than its bytes."""
+        """Store episodes.
+
+        Those that arrive during a write are sent together in the next, since each call is expensive.
+        """
         self._unsent |= episodes
         async with self._sending:
             batch, self._unsent = self._unsent, {}
@@ -103,7 +110,9 @@ def _as_columns(fields: dict[str, np.ndarray]) -> Columns:
 
 
 def _jagged(rows: list[np.ndarray]) -> Tensor:
-    """TransferQueue takes a column apart three times, which torch does in Python for its newer layout."""
+    """Use the strided layout: TransferQueue splits a column three times, which for the jagged layout is slow Python
+    code.
+    """
     return torch.nested.as_nested_tensor(list(map(torch.from_numpy, rows)), layout=torch.strided)
 
 

@@ -1,14 +1,16 @@
-"""What the agent did in a step's episodes, kept or not."""
+"""The metrics of what the agent did in a step's episodes, whether or not the filter kept them."""
 
 from collections import Counter
 
 from verl_ext.core.summaries import Summary
 
-MISTAKES = "malformed", "cut_off", "in_thinking", "unknown_tool", "wrong_arguments", "surplus", "tool_error"
+CALL_FAILURES = "malformed", "cut_off", "in_thinking", "unknown_tool", "wrong_arguments", "surplus", "tool_error"
 ENDS = "stop", "length", "max_turns", "failed"
 
 
-class AgentTally:
+class AgentMetrics:
+    """Adds up tool calls, their failures and the ways in which episodes ended."""
+
     def __init__(self) -> None:
         self._sums: Counter[str] = Counter()
         self._ends: Counter[str] = Counter()
@@ -25,7 +27,7 @@ class AgentTally:
             return {}
         return {
             "agent/calls/mean": self._sums["calls"] / count,
-            **{f"agent/failures/{kind}": self._sums[kind] for kind in MISTAKES},
+            **{f"agent/failures/{kind}": self._sums[kind] for kind in CALL_FAILURES},
             **{f"agent/ends/{end}": self._ends[end] / count for end in ENDS},
             "perf/agent_retries": self._sums["retries"],
             "perf/tool_seconds/mean": sum(self._seconds) / count,
