@@ -76,7 +76,7 @@ def weights_of(model):
 def test_log_probs_match_transformers_before_and_after_new_weights(model_folder, family, config, lean):
     engine, batch = TorchModel(tiny_plan(model_folder(family, **config)).engine), requests(2)
     assert engine.notes == []
-    prepacked = isinstance(engine._model.get_output_embeddings().product, invariant_layers.PrepackedProduct)
+    prepacked = isinstance(engine._model.get_output_embeddings().matmul, invariant_layers.PrepackedProduct)
     assert engine.batcher.runner.lean == (lean and prepacked)
     assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < 1e-4
     other, generator = tiny_model(family, seed=1, **config), torch.Generator().manual_seed(0)
@@ -97,7 +97,7 @@ def test_a_sleeping_engine_holds_no_matrix_and_wakes_with_the_same_bits(model_fo
     expected = complete(engine, batch)
     engine.release_memory()
     assert all(value.ndim == 1 for value in engine._model.parameters())
-    assert not any(hasattr(layer, "product") for layer in engine._model.modules())
+    assert not any(hasattr(layer, "matmul") for layer in engine._model.modules())
     engine.load_weights(weights)
     assert complete(engine, batch) == expected
 
@@ -272,12 +272,12 @@ def test_grouped_heads_in_place_and_gathered_in_bfloat16_match_transformers(mode
         assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < tolerance
 
 
-def test_the_fallback_product_is_invariant_too():
+def test_the_fallback_matmul_is_invariant_too():
     generator = torch.Generator().manual_seed(0)
     weight, rows = torch.randn(100, 64, generator=generator), torch.randn(40, 64, generator=generator)
-    product = invariant_layers.tiled_product(weight)
-    torch.testing.assert_close(product(rows), rows @ weight.T)
-    assert all(torch.equal(product(rows[3 : 3 + size]), product(rows)[3 : 3 + size]) for size in (1, 2, 7, 20))
+    matmul = invariant_layers.tiled_matmul(weight)
+    torch.testing.assert_close(matmul(rows), rows @ weight.T)
+    assert all(torch.equal(matmul(rows[3 : 3 + size]), matmul(rows)[3 : 3 + size]) for size in (1, 2, 7, 20))
 
 
 def test_the_async_engine_aborts_and_reports_errors(model_folder):
@@ -300,7 +300,7 @@ def test_the_async_engine_aborts_and_reports_errors(model_folder):
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="shown on x86-64 only")
 @pytest.mark.parametrize("width", [576, 1536, 4864])
-def test_layers_of_real_widths_keep_the_prepacked_product_and_its_bits_for_a_lone_row(width):
+def test_layers_of_real_widths_keep_the_prepacked_matmul_and_its_bits_for_a_lone_row(width):
     torch.set_num_threads(2)
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -308,7 +308,7 @@ def test_layers_of_real_widths_keep_the_prepacked_product_and_its_bits_for_a_lon
     layer = invariant_layers.InvariantLinear(
         stock.weight.data, None, transposed=False, deterministic=True, keep_base=False
     )
-    assert isinstance(layer.product, invariant_layers.PrepackedProduct)
+    assert isinstance(layer.matmul, invariant_layers.PrepackedProduct)
     together = layer(rows)
     torch.set_num_threads(1)
     assert all(torch.equal(layer(rows[:count]), together[:count]) for count in (1, 2, 3, 64))

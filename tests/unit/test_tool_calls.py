@@ -1,7 +1,7 @@
 import pytest
 
 from verl_ext.core.errors import UserError
-from verl_ext.environments.calls import read_calls, write_call
+from verl_ext.environments.calls import parse_reply, write_call
 from verl_ext.environments.tool_loop import shortened
 from verl_ext.user_code import UserObject
 from verl_ext.user_code.tools import Toolbox
@@ -14,7 +14,7 @@ HARMONY = "<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>j
 
 
 def found(call_format, text, is_cut=False, is_thinking=False):
-    reading = read_calls(call_format, text, SCHEMAS, is_cut, is_thinking)
+    reading = parse_reply(call_format, text, SCHEMAS, is_cut, is_thinking)
     return [call.mistake or (call.name, call.arguments) for call in reading.calls], reading.calls_in_thinking
 
 
@@ -68,7 +68,7 @@ def test_gpt_oss_reads_calls_outside_the_analysis_channel():
     assert found("gpt-oss", ' to=functions.f<|channel|>commentary json<|message|>{"x": 1}<|call|>') == ([F], 0)
     assert found("gpt-oss", HARMONY + "{x<|call|>") == (["malformed"], 0)
     text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>42<|return|>"
-    assert read_calls("gpt-oss", text, {}, False, False).content == "42"
+    assert parse_reply("gpt-oss", text, {}, False, False).content == "42"
 
 
 def test_results_are_shortened_as_in_verl():

@@ -37,7 +37,6 @@ from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.torch.token_choice import choose_tokens
 from verl_ext.engines.vllm.engine import VllmEngine
-from verl_ext.engines.vllm.naming import Translator
 from verl_ext.engines.vllm.options import (
     OWNER_VARIABLE,
     engine_arguments,
@@ -47,6 +46,7 @@ from verl_ext.engines.vllm.options import (
 )
 from verl_ext.engines.vllm.outputs import Answer
 from verl_ext.engines.vllm.statistics import EngineStatistics
+from verl_ext.engines.vllm.weight_names import WeightTranslator
 from verl_ext.engines.vllm.weights import describe_ipc_update, plain_ipc_handle, send_shared
 from verl_ext.engines.vllm.worker import WeightReceiver, restore_ipc_update
 from verl_ext.models.adapters import adapted_layers
@@ -368,7 +368,7 @@ def test_with_lora_merge_vllm_gets_whole_weights_and_no_adapter_slot(model_folde
         rows, columns = (weight := model.get_submodule(name).weight.data).shape
         adapters |= {f"{name}.lora_A.weight": torch.ones(2, columns), f"{name}.lora_B.weight": torch.ones(rows, 2)}
         weight += merged.model.lora_alpha
-    [whole] = Translator(merged).whole_model([adapters])
+    [whole] = WeightTranslator(merged).whole_model([adapters])
     torch.testing.assert_close(whole, dict(model.named_parameters()))
 
 
@@ -405,7 +405,7 @@ def test_gpu_sleep_and_update_calls_fit_vllms_signatures(monkeypatch, model_fold
     llm.vllm_config.parallel_config = llm.vllm_config
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
     plan = plan_for(model_folder(), gpus=2, tensor_model_parallel_size=2)
-    engine = VllmEngine(plan, llm, Translator(plan), EngineStatistics())
+    engine = VllmEngine(plan, llm, WeightTranslator(plan), EngineStatistics())
     asyncio.run(engine.sleep())
     asyncio.run(engine.load_weights(buckets_of(tiny_model().named_parameters())))
     assert [(name, keywords) for name, _, keywords in llm.method_calls if name != "collective_rpc"] == [

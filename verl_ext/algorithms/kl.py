@@ -6,7 +6,7 @@ from verl_ext.config.schema import KlControl
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Tensor:
-    """Return each token's estimate of KL. An estimator whose name ends in `+` keeps its value, but takes k2's gradient."""
+    """Return each token's estimate of KL. A `+` after an estimator's name gives it k2's gradient."""
     gap = log_probs - ref_log_probs
     squared = gap**2 / 2
     match estimator.removesuffix("+"):

@@ -31,7 +31,7 @@ class Source(Protocol):
         """Delete these keys from the store."""
 
     def take_waste(self) -> dict[str, int]:
-        """Return and reset two counts: `tokens_wasted` by cancelled draws, and `draws_redone` after a worker's death."""
+        """Return and reset the counts `tokens_wasted` by cancelled draws and `draws_redone` after a worker's death."""
 
 
 @dataclass

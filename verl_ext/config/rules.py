@@ -87,7 +87,7 @@ def _teachers(config: Config) -> Iterator[str]:
     if not teachers or not all(teacher.model_path for teacher in teachers):
         yield "distillation.enabled needs a teacher: set distillation.teacher_models.teacher_model.model_path."
     if len(teachers) > 1 and len({teacher.key for teacher in teachers} - {None}) < len(teachers):
-        yield f"Each of several teachers needs a `key` of its own, which is matched against '{distillation.teacher_key}'."
+        yield f"Each of several teachers needs its own `key`, which is matched against '{distillation.teacher_key}'."
     if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
         yield (
             f"The gradient of distillation.distillation_loss.loss_mode={loss.loss_mode} does not depend on the "

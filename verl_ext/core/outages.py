@@ -12,7 +12,7 @@ from typing import Any
 MAX_PAUSE_S = 300.0
 _RESOURCE_ERRORS = {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
 _UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT}
-# These are matched by name, since the classes of requests, httpx, urllib3 and aiohttp do not derive from Python's ConnectionError.
+# These are matched by name, since requests, httpx, urllib3 and aiohttp do not derive them from ConnectionError.
 _CONNECTION_ERRORS = {
     *("ConnectionError", "ConnectError", "ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError"),
     *("ConnectTimeout", "ConnectTimeoutError", "ConnectionTimeoutError"),

@@ -5,6 +5,7 @@ from verl_ext.engines.base import Engine
 
 
 async def start_engine(settings: EngineSettings, threads: int) -> Engine:
+    """Start the engine that the settings name."""
     if settings.name == "vllm":
         from verl_ext.engines.vllm.engine import VllmEngine
 

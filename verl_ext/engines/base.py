@@ -1,4 +1,4 @@
-"""What a generation engine must do. Token ids go in; ids, log-probs and a finish reason come out."""
+"""The interface of a generation engine: it takes a `ModelInput`, and returns tokens, log-probs and named columns."""
 
 from __future__ import annotations
 
@@ -20,19 +20,27 @@ IsComplete = Callable[[list[int]], bool]
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """One answer for an engine to sample."""
+
     id: str
     prompt: ModelInput
     """A list of token ids may be given in its place, for a prompt that is all text."""
     sampling: Sampling
     seed: int
     priority: int = 0
-    """Lower goes first."""
+    """Requests with a lower number are served first."""
     sampled: tuple[range, ...] = ()
-    """The positions in the prompt that earlier turns sampled, so that what was cached then serves again."""
+    """The positions in the prompt that earlier turns sampled.
+
+    Knowing them lets the engine reuse what it cached then.
+    """
     goes_on: bool = False
-    """Whether another turn may follow, for which the answer is then kept in the cache while there is room."""
+    """True if another turn may follow. The answer then stays in the prefix cache while there is room."""
     is_complete: IsComplete | None = None
-    """Asked of the answer so far after each token, as for stop strings. True ends it with the reason `stop`."""
+    """A test of the answer so far, such as for stop strings.
+
+    It runs after each token, and True ends the answer with `stop`.
+    """
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, list):
@@ -41,9 +49,11 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
+    """An engine's answer to a `Request`."""
+
     tokens: list[int]
     log_probs: list[float]
-    """Under the distribution that was sampled: after temperature, top-k and top-p."""
+    """Each token's log-prob under the distribution that was sampled: after temperature, top-k, top-p and min-p."""
     finish_reason: FinishReason
     """After `abort`, the answer is unfinished, and the caller may go on with it in a new request."""
     columns: Columns = field(default_factory=dict)
@@ -51,17 +61,20 @@ class Completion:
 
 
 class Engine(Protocol):
+    """Samples answers for many requests at once, and takes new weights between them."""
+
     usage: CacheUsage
     notes: list[str]
-    """What the user should know about how this engine runs this model."""
+    """Notes for the user on how this engine runs this model."""
     invariance_problem: str | None
-    """Why its results depend on the batch, if it was asked for ones that do not."""
+    """The reason why its results depend on the batch, if the run asked for results that do not."""
 
     @property
     def tokens_generated(self) -> int:
-        """Rises while the engine works, which tells a slow engine from a stalled one."""
+        """The number of tokens sampled so far. By it, the driver tells a slow engine from a stalled one."""
 
-    async def generate(self, request: Request) -> Completion: ...
+    async def generate(self, request: Request) -> Completion:
+        """Sample one answer. Concurrent calls are batched together."""
 
     async def abort(self, request_ids: list[str]) -> None:
         """Make these calls of `generate` return what they have so far. Unknown ids are ignored."""
@@ -75,6 +88,6 @@ class Engine(Protocol):
         """
 
     async def sleep(self) -> None:
-        """Give memory back until the next `load_weights`. Only LoRA's base weights are sure to be kept."""
+        """Free memory until the next `load_weights`. Only the base weights under LoRA are certain to be kept."""
 
     async def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""How a task becomes an episode."""
+"""The interfaces by which a task becomes an episode."""
 
 from typing import Protocol
 
@@ -7,20 +7,20 @@ from verl_ext.core.task import Task
 
 
 class Policy(Protocol):
-    """The model under training, within one episode."""
+    """The model in training, as one episode sees it."""
 
     episode: Episode
     seed: int
-    """This episode's own; all its randomness is to be derived from it, but for the problem that it faces."""
+    """The seed from which all of this episode's randomness is derived, except for the set-up of its problem."""
     setup_seed: int
-    """For that problem. Its siblings have the same, so that their rewards can be compared."""
+    """The seed of that set-up. Siblings have the same, so that their rewards can be compared."""
 
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
-        """Fill in the turn's answer, and how that ended. `goes_on` says that another turn may follow it."""
+        """Fill in the turn's answer and finish reason. `goes_on` says that another turn may follow this one."""
 
 
 class Environment(Protocol):
-    """Plays a task against the policy, and leaves the turns and the reward in `policy.episode`.
+    """Runs one episode of a task with the policy, and leaves the turns and the reward in `policy.episode`.
 
     class Brevity:
         async def play(self, task, policy):

@@ -1,4 +1,4 @@
-"""Finding the tool calls in what a model wrote. Calls inside its thinking are not calls."""
+"""Parsing the tool calls in a model's reply, in each supported format. A call inside its thinking is not run."""
 
 import json
 import re
@@ -11,22 +11,27 @@ from verl_ext.rewards.answers.thinking import THINKING_TAG
 
 FORMATS = ("hermes", "qwen3_coder", "gpt-oss")
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_LANDMARK = re.compile(f"(?P<call>{_OPEN})|{THINKING_TAG.pattern}")
+_CALL_OR_THINKING_TAG = re.compile(f"(?P<call>{_OPEN})|{THINKING_TAG.pattern}")
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>(.*?)(?:</parameter>|(?=<parameter=|</function>)|\Z)", re.DOTALL)
 _HARMONY_END = re.compile(r"(<\|(?:end|call|return)\|>)")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
 
 Schemas = dict[str, dict[str, Any]]
-"""By a tool's name, the JSON schema of its arguments."""
+"""The JSON schema of each tool's arguments, by the tool's name."""
 
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call that the model wrote.
+
+    If it could not be parsed, `mistake` is set, and `problem` tells the model why.
+    """
+
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
     mistake: str | None = None
-    """`malformed` or `cut_off`."""
+    """Either `malformed` or `cut_off`."""
     problem: str = ""
 
 
@@ -34,31 +39,37 @@ CUT_OFF = Call(mistake="cut_off", problem="the call was cut off before its end")
 
 
 @dataclass
-class Reading:
+class ParsedReply:
+    """A reply, split into its text and its tool calls."""
+
     content: str = ""
-    """All but the calls that could be read."""
+    """The reply's text, without the calls that could be parsed."""
     calls: list[Call] = field(default_factory=list)
     calls_in_thinking: int = 0
 
 
-def read_calls(call_format: str, text: str, schemas: Schemas, is_cut: bool, is_thinking: bool) -> Reading:
-    """`is_cut` says that a limit ended the text, and `is_thinking` that the prompt opened the thinking."""
+def parse_reply(call_format: str, text: str, schemas: Schemas, is_cut: bool, is_thinking: bool) -> ParsedReply:
+    """Find the calls in a reply.
+
+    `is_cut` says that a limit ended the text, and `is_thinking` that the prompt opened a thinking block.
+    """
     if call_format == "gpt-oss":
         return _read_harmony(text, is_cut)
     read = _hermes_call if call_format == "hermes" else lambda body: _qwen_call(body, schemas)
-    reading = Reading()
+    parsed = ParsedReply()
     for kind, part in _parts(text, is_thinking):
         if kind == "call":
             call = _tagged_call(part, read, is_cut)
-            reading.calls.append(call)
-            reading.content += part if call.mistake else ""
+            parsed.calls.append(call)
+            parsed.content += part if call.mistake else ""
         else:
-            reading.calls_in_thinking += part.count(_OPEN) if kind == "thinking" else 0
-            reading.content += part
-    return reading
+            parsed.calls_in_thinking += part.count(_OPEN) if kind == "thinking" else 0
+            parsed.content += part
+    return parsed
 
 
 def write_call(call_format: str, name: str, arguments: dict[str, Any]) -> str:
+    """Return a call as a model would write it in this format."""
     if call_format == "gpt-oss":
         return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json.dumps(arguments)}<|call|>"
     if call_format == "hermes":
@@ -69,9 +80,12 @@ def write_call(call_format: str, name: str, arguments: dict[str, Any]) -> str:
 
 
 def _parts(text: str, is_thinking: bool) -> list[tuple[str, str]]:
-    """Cut it into `thinking`, `call` and `text`. A tag within a call's arguments is only text."""
+    """Split the text into parts of the kinds `thinking`, `call` and `text`.
+
+    A tag within a call's arguments is only text.
+    """
     parts, position = list[tuple[str, str]](), 0
-    while found := (THINKING_TAG if is_thinking else _LANDMARK).search(text, position):
+    while found := (THINKING_TAG if is_thinking else _CALL_OR_THINKING_TAG).search(text, position):
         if found.groupdict().get("call"):
             end = _end_of_call(text, found.end())
             parts += [("text", text[position : found.start()]), ("call", text[found.start() : end])]
@@ -137,6 +151,7 @@ def _qwen_call(body: str, schemas: Schemas) -> Call:
 
 
 def _typed(value: str, schema: dict[str, Any]) -> Any:
+    """Convert a parameter's text to the type that its schema names, where that is possible."""
     value, kind = value.removeprefix("\n").removesuffix("\n"), schema.get("type", "anyOf" not in schema and "string")
     if value == "null":
         return None
@@ -145,28 +160,29 @@ def _typed(value: str, schema: dict[str, Any]) -> Any:
     return value
 
 
-def _read_harmony(text: str, is_cut: bool) -> Reading:
-    reading = Reading()
+def _read_harmony(text: str, is_cut: bool) -> ParsedReply:
+    parsed = ParsedReply()
     for head, body, end in _harmony_messages(text):
         recipient = _RECIPIENT.search(head)
         if "<|channel|>analysis" in head:
-            reading.calls_in_thinking += bool(recipient) + body.count("to=functions.")
+            parsed.calls_in_thinking += bool(recipient) + body.count("to=functions.")
         elif not recipient:
-            reading.content += body
+            parsed.content += body
         elif is_cut and not end:
-            reading.calls.append(CUT_OFF)
+            parsed.calls.append(CUT_OFF)
         else:
             try:
                 arguments = _json(body)
             except ValueError as error:
-                reading.calls.append(_malformed(f"the arguments are not valid JSON: {error}"))
+                parsed.calls.append(_malformed(f"the arguments are not valid JSON: {error}"))
             else:
                 is_object = isinstance(arguments, dict)
-                reading.calls.append(Call(recipient[1], arguments) if is_object else _malformed("give a JSON object"))
-    return reading
+                parsed.calls.append(Call(recipient[1], arguments) if is_object else _malformed("give a JSON object"))
+    return parsed
 
 
 def _harmony_messages(text: str) -> Iterator[tuple[str, str, str]]:
+    """Yield the header, the body and the end token of each message in gpt-oss's format."""
     pieces = [*_HARMONY_END.split(text), ""]
     for message, end in zip(pieces[::2], pieces[1::2], strict=True):
         head, marker, body = message.partition("<|message|>")

@@ -13,7 +13,7 @@ from verl_ext.rewards.scorer import Scorer
 async def start_environment(
     settings: RolloutSettings, tokenizer: Any, scorer: Scorer, run: AsyncExitStack
 ) -> Environment:
-    """`run` gets what must be closed."""
+    """Start the environment, and register its clean-up with `run`."""
     if settings.trainer.replay_episodes:
         return Replay(tokenizer)
     run.push_async_callback(scorer.close)

@@ -1,4 +1,4 @@
-"""How one model's tokens and an agent's messages turn into each other."""
+"""Converting between one model's tokens and an agent's chat messages."""
 
 import re
 from dataclasses import replace
@@ -11,7 +11,7 @@ from verl_ext.data.cells import BadRow
 from verl_ext.data.chat_template import ChatTemplate, Message, Variables
 from verl_ext.data.tokenizer import stop_token_ids
 from verl_ext.data.turn_ends import Overlap
-from verl_ext.environments.calls import FORMATS, Reading, Schemas, read_calls, write_call
+from verl_ext.environments.calls import FORMATS, ParsedReply, Schemas, parse_reply, write_call
 from verl_ext.rewards.answers.thinking import opens_thinking
 
 _HARMONY_CALL = "<|call|>"
@@ -19,23 +19,28 @@ _PROBE = "Q7probe7Q"
 
 
 class Dialect:
-    """The policy's chat template, stop tokens and way of writing calls."""
+    """Renders messages with the policy's chat template, and parses its replies, knowing its stop tokens and its call
+    format.
+    """
 
     def __init__(self, settings: AgentSettings, tokenizer: Any) -> None:
         self.settings, self.tokenizer = settings, tokenizer
         self.template_formats = _call_formats_of(ChatTemplate(settings.prompts, tokenizer))
-        """Those in which the template's own calls can be read. None if it writes no calls."""
+        """The formats that can parse a call as the template writes it, or None if the template writes no calls."""
         is_default = settings.format == "hermes"
         self.call_format = self.template_formats[0] if self.template_formats and is_default else settings.format
-        """A model was trained to write calls as its template does, so the default gives way to that."""
+        """The format in use.
+
+        The template's replaces the default, since the model was trained to write calls in that way.
+        """
         self.template = ChatTemplate(settings.prompts, tokenizer, partial(write_call, self.call_format))
-        self.closers = stop_token_ids(settings.prompts.model, tokenizer)
+        self.end_token_ids = stop_token_ids(settings.prompts.model, tokenizer)
         """The model's own tokens that end a turn."""
         self.stop: tuple[str, ...] = ()
-        if self.call_format == "gpt-oss":  # whose first generation configs left the end of a call out
+        if self.call_format == "gpt-oss":  # its first generation configs lacked the token that ends a call
             tokens = tokenizer.encode(_HARMONY_CALL, add_special_tokens=False)
-            self.stop = () if tokens[0] in self.closers else (_HARMONY_CALL,)
-            self.closers += tuple(tokens) if len(tokens) == 1 else ()
+            self.stop = () if tokens[0] in self.end_token_ids else (_HARMONY_CALL,)
+            self.end_token_ids += tuple(tokens) if len(tokens) == 1 else ()
         specials = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
         longest_first = sorted(specials | set(tokenizer.all_special_tokens), key=lambda token: (-len(token), token))
         self._special = re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")
@@ -44,50 +49,60 @@ class Dialect:
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
     def text_of(self, turn: Turn) -> str:
-        """Without special tokens, and without the template's end of turn, which need not be one."""
+        """Decode a turn's answer, without special tokens and without the template's end of turn, which may be plain
+        text.
+        """
         text = self.tokenizer.decode(turn.answer.tokens, skip_special_tokens=True)
         return text.removesuffix(self._special.sub("", self._sampled_end(turn)))
 
-    def read(self, turn: Turn, after: str, prefill: str, tools: list[Any]) -> Reading:
-        """The content and the calls of a turn. `after` is the text that the model read just before it."""
+    def parse(self, turn: Turn, after: str, prefill: str, tools: list[Any]) -> ParsedReply:
+        """Return the content and the calls of a turn. `after` is the text that the model read just before it."""
         tokens, is_cut = turn.answer.tokens, turn.finish_reason == "length"
-        if self.call_format == "gpt-oss":  # whose ends tell a call from an answer
+        if self.call_format == "gpt-oss":  # its end tokens tell a call from an answer
             text = self.decode(tokens)
         elif end := self._sampled_end(turn):
             text = self.decode(tokens).removesuffix(end)
         else:
-            text = self.decode(tokens[:-1] if tokens[-1] in self.closers else tokens)
-        readings = [
-            read_calls(call_format, prefill + text, argument_schemas(tools), is_cut, opens_thinking(after))
+            text = self.decode(tokens[:-1] if tokens[-1] in self.end_token_ids else tokens)
+        candidates = [
+            parse_reply(call_format, prefill + text, argument_schemas(tools), is_cut, opens_thinking(after))
             for call_format in dict.fromkeys([self.call_format, self.settings.format])
         ]
-        reading = next((one for one in readings if any(not call.mistake for call in one.calls)), readings[0])
-        content = self._special.sub("", reading.content)
-        return replace(reading, content=content.strip() if reading.calls else content)
+        parsed = next(
+            (candidate for candidate in candidates if any(not call.mistake for call in candidate.calls)), candidates[0]
+        )
+        content = self._special.sub("", parsed.content)
+        return replace(parsed, content=content.strip() if parsed.calls else content)
 
     def defused(self, text: str) -> str:
-        """A tool's text must not be able to end a turn. A zero-width space keeps a special token's spelling text."""
+        """Escape special tokens in a tool's text with a zero-width space, so that the text cannot end a turn."""
         return self._special.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
 
-    def sequel(
-        self, turn: Turn, said: Message, messages: list[Message], variables: Variables, limit: int
+    def continuation(
+        self, turn: Turn, reply: Message, messages: list[Message], variables: Variables, limit: int
     ) -> tuple[str, list[int] | None] | None:
-        """What the model reads after its turn, with no tokens if far over the limit. None if it cannot be appended."""
-        text = self.template.following(said, messages, self.closers, variables)
+        """Return the text and the tokens that the model reads after its turn, or None if the messages cannot be
+        appended.
+
+        The tokens are None if the text is far over the limit.
+        """
+        text = self.template.following(reply, messages, self.end_token_ids, variables)
         if text is None:
             return None
         return text, self.template.encode_following(text, self._overlap(turn, text).covered, limit)
 
     def _sampled_end(self, turn: Turn) -> str:
+        """Return the part of the template's end of turn that the model wrote itself."""
         return self._overlap(turn, self.template.turn_ends.before_user).sampled
 
     def _overlap(self, turn: Turn, following: str) -> Overlap:
         tokens = turn.answer.tokens
-        has_stopped = turn.finish_reason == "stop" or tokens[-1] in self.closers
+        has_stopped = turn.finish_reason == "stop" or tokens[-1] in self.end_token_ids
         return self.template.turn_ends.overlap(tokens, has_stopped, following)
 
 
 def _call_formats_of(template: ChatTemplate) -> list[str] | None:
+    """Render a sample call with the template, and return the formats that can parse it."""
     call = {"id": "0" * 9, "type": "function", "function": {"name": "probe", "arguments": {"x": _PROBE}}}
     messages: list[Any] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     try:
@@ -97,10 +112,13 @@ def _call_formats_of(template: ChatTemplate) -> list[str] | None:
     if _PROBE not in text:
         return None
     return [
-        name for name in FORMATS if any(one.name == "probe" for one in read_calls(name, text, {}, False, False).calls)
+        name
+        for name in FORMATS
+        if any(call.name == "probe" for call in parse_reply(name, text, {}, False, False).calls)
     ]
 
 
 def argument_schemas(tools: list[Any]) -> Schemas:
+    """Return the schema of each tool's arguments, by the tool's name."""
     functions = [tool.get("function", tool) for tool in tools]
     return {function["name"]: function.get("parameters") or {} for function in functions}

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, served by the policy to episodes' own processes. A key belongs to one episode."""
+"""An OpenAI-compatible chat endpoint, through which an episode function's own client talks to the policy."""
 
 import asyncio
 import hashlib
@@ -18,11 +18,20 @@ from verl_ext.environments.conversation import Exchange
 from verl_ext.environments.hosting.chat import Question
 
 logger = logging.getLogger(__name__)
-MOST_BYTES = 16 * 2**20
-MOST_CHOICES = 128
+MAX_BYTES = 16 * 2**20
+MAX_CHOICES = 128
 MODEL = "policy"
-_FOLLOWED = {"messages", "tools", "max_tokens", "max_completion_tokens", "stop", "n", "stream", "stream_options"}
-_HARMLESS = {"model", "user", "metadata", "store"}
+_SUPPORTED_FIELDS = {
+    "messages",
+    "tools",
+    "max_tokens",
+    "max_completion_tokens",
+    "stop",
+    "n",
+    "stream",
+    "stream_options",
+}
+_HARMLESS_FIELDS = {"model", "user", "metadata", "store"}
 _RETRY_COUNT = "x-stainless-retry-count"
 """The header in which OpenAI's clients number their attempts."""
 Sample = Callable[[Question], Awaitable[Exchange | None]]
@@ -34,7 +43,7 @@ class _Completion:
 
     exchanges: asyncio.Future[list[Exchange | None]]
     connection: asyncio.BaseTransport | None
-    """Of the latest attempt."""
+    """The connection of the client's latest attempt."""
     is_delivered: bool = False
 
     @property
@@ -43,7 +52,10 @@ class _Completion:
 
 
 class _Completions:
-    """Of one episode. A retry gets the turns of the first attempt, so that none is trained that the agent never saw."""
+    """One episode's requests.
+
+    A retry gets the first attempt's turns, so that no turn is trained on that the agent never saw.
+    """
 
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
@@ -67,10 +79,12 @@ class _Completions:
 
 
 class Endpoint:
+    """The HTTP server, on loopback. Each running episode has its own API key, which routes its requests."""
+
     def __init__(self) -> None:
         self._episodes: dict[str, _Completions] = {}
         self._ignored: set[str] = set()
-        application = web.Application(client_max_size=MOST_BYTES, middlewares=[self._guard])
+        application = web.Application(client_max_size=MAX_BYTES, middlewares=[self._guard])
         application.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", _models)])
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
 
@@ -84,6 +98,7 @@ class Endpoint:
 
     @contextmanager
     def serving(self, sample: Sample) -> Iterator[str]:
+        """Yield a new API key, whose requests `sample` answers until the block ends."""
         self._episodes[key := secrets.token_urlsafe(32)] = _Completions(sample)
         try:
             yield key
@@ -99,15 +114,15 @@ class Endpoint:
         except BadRow as error:
             return _error(400, str(error))
         except web.HTTPRequestEntityTooLarge:
-            return _error(413, f"A request may have at most {MOST_BYTES:,} bytes.")
+            return _error(413, f"A request may have at most {MAX_BYTES:,} bytes.")
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
             return _error(404, "Only POST /v1/chat/completions and GET /v1/models are served.")
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         completions, body = self._episodes[_key(request)], await _body(request)
         stop, count = body.get("stop", []), body.get("n", 1)
-        if not (isinstance(count, int) and 1 <= count <= MOST_CHOICES):
-            raise BadRow(f"'n' must be from 1 to {MOST_CHOICES}.")
+        if not (isinstance(count, int) and 1 <= count <= MAX_CHOICES):
+            raise BadRow(f"'n' must be from 1 to {MAX_CHOICES}.")
         self._note_ignored(body)
         question = Question(
             body.get("messages", []),
@@ -131,7 +146,12 @@ class Endpoint:
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
     def _note_ignored(self, body: dict[str, Any]) -> None:
-        names = body.keys() - _FOLLOWED - _HARMLESS - ({"tool_choice"} if body.get("tool_choice") == "auto" else set())
+        names = (
+            body.keys()
+            - _SUPPORTED_FIELDS
+            - _HARMLESS_FIELDS
+            - ({"tool_choice"} if body.get("tool_choice") == "auto" else set())
+        )
         if new := sorted(names - self._ignored):
             self._ignored.update(new)
             logger.warning("The agent's requests set %.200r, without effect: the run decides how to sample.", new)
@@ -171,8 +191,12 @@ def _choice(number: int, exchange: Exchange | None) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}
     if calls:
         message["tool_calls"] = [
-            {"id": own.id, "type": "function", "function": {"name": own.name, "arguments": json.dumps(own.arguments)}}
-            for own in calls
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+            }
+            for call in calls
         ]
     return {
         "index": number,
@@ -182,6 +206,7 @@ def _choice(number: int, exchange: Exchange | None) -> dict[str, Any]:
 
 
 def _deltas(choice: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a finished choice as the chunks of a stream."""
     message = choice["message"]
     deltas = [{"role": "assistant", "content": message["content"]}]
     deltas += [{"tool_calls": [call | {"index": number}]} for number, call in enumerate(message.get("tool_calls", ()))]

@@ -1,4 +1,4 @@
-"""What a reward is told of a finished episode."""
+"""Building the request that a reward gets for a finished episode."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from verl_ext.rewards.request import RewardRequest
 
 
 def reward_request(task: Task, episode: Episode, seed: int, tokenizer: Any, before: str) -> RewardRequest:
-    """`before` is the text that the model read just before its last turn."""
+    """Describe the episode for its reward. `before` is the text that the model read just before its last turn."""
     sampled, last = episode.sampled, episode.turns[-1].answer.tokens
     raw = tokenizer.decode(sampled, skip_special_tokens=False)
     raw_last = raw if last == sampled else tokenizer.decode(last, skip_special_tokens=False)

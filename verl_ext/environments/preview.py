@@ -19,19 +19,24 @@ from verl_ext.environments.hosting.requests import Conclusion
 from verl_ext.rewards.request import RewardRequest
 
 _RESULT = "12345"
-_MOST_CHARACTERS = 2000
-"""Of the truth in the made-up answer: a code task's tests may run to megabytes."""
+_MAX_TRUTH_LENGTH = 2000
+"""The made-up answer quotes this many characters of the truth at most, since a code task's tests may run to megabytes.
+"""
 _TEMPLATE_FIX = "Give another in actor_rollout_ref.model.custom_chat_template."
 
 
 class Preview(NamedTuple):
+    """The made-up episode, the reward request that it would make, and a warning if the call format looks wrong."""
+
     text: str
-    """With the trained tokens between ⟦ and ⟧."""
+    """The episode's text, with the trained tokens between ⟦ and ⟧."""
     request: RewardRequest
     warning: str | None
 
 
-class _Scripted:
+class _ScriptedPolicy:
+    """A policy that answers with whatever its `text` is set to."""
+
     setup_seed = 0
 
     def __init__(self, dialect: Dialect) -> None:
@@ -40,37 +45,41 @@ class _Scripted:
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
         dialect = self._dialect
         tokens = dialect.tokenizer.encode(self.text, add_special_tokens=False)
-        tokens += [] if tokens[-1] in dialect.closers else self._ending()
+        tokens += [] if tokens[-1] in dialect.end_token_ids else self._ending()
         turn.answer.add_sampled(tokens, [0.0] * len(tokens), version=0)
 
     def _ending(self) -> list[int]:
-        """The template's text after a turn, as far as a model would write it before it is stopped."""
+        """Return the template's end of turn, as far as a model would write it before it is stopped."""
         dialect, settings = self._dialect, self._dialect.settings
         closing = dialect.tokenizer.encode(dialect.template.turn_ends.before_user, add_special_tokens=False)
         for count, token in enumerate(closing, 1):
             text = dialect.decode(closing[:count])
-            if token in dialect.closers + settings.stop_ids or any(stop in text for stop in settings.stop):
+            if token in dialect.end_token_ids + settings.stop_ids or any(stop in text for stop in settings.stop):
                 return closing[:count]
-        return list(dialect.closers[:1])
+        return list(dialect.end_token_ids[:1])
 
 
 async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Preview:
+    """Run two scripted turns through the real conversation logic.
+
+    Raise `UserError` if the template cannot join them.
+    """
     unlimited = settings.replace(max_assistant_turns=None, prompts=settings.prompts.replace(max_response_length=2**31))
     dialect = Dialect(unlimited, tokenizer)
-    conversation = Conversation(dialect, task, policy := _Scripted(dialect))
+    conversation = Conversation(dialect, task, policy := _ScriptedPolicy(dialect))
     name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))
     arguments = dict.fromkeys(schema.get("required") or (), "1")
     policy.text = write_call(dialect.call_format, name, arguments) if settings.tools else "Answer: 1"
     try:
         first = await conversation.ask(Question(task.messages))
         assert first
-        news = {"role": "tool", "name": name, "tool_call_id": "0" * 9} if settings.tools else {"role": "user"}
-        policy.text = f"Answer: {task.ground_truth!s:.{_MOST_CHARACTERS}}"
-        last = await conversation.ask(Question([*first.messages, news | {"content": _RESULT}]))
+        message = {"role": "tool", "name": name, "tool_call_id": "0" * 9} if settings.tools else {"role": "user"}
+        policy.text = f"Answer: {task.ground_truth!s:.{_MAX_TRUTH_LENGTH}}"
+        last = await conversation.ask(Question([*first.messages, message | {"content": _RESULT}]))
     except BadRow as error:
         raise UserError(f"An episode's second turn cannot be rendered: {error}") from None
     if not last or _RESULT not in last.observed_text:
-        raise UserError(f"The chat template leaves out messages of the role '{news['role']}'. {_TEMPLATE_FIX}")
+        raise UserError(f"The chat template leaves out messages of the role '{message['role']}'. {_TEMPLATE_FIX}")
     conversation.conclude(0, 0.0)
     text = "".join(
         f"{dialect.decode(turn.observed.tokens)}⟦{dialect.decode(turn.answer.tokens)}⟧" for turn in policy.episode.turns
@@ -81,7 +90,7 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
 
 
 def _format_warning(dialect: Dialect) -> str | None:
-    """A model was trained to write calls as its template does."""
+    """Warn if the chosen format cannot parse calls as the template writes them, and the model learned to."""
     fitting, chosen = dialect.template_formats, dialect.call_format
     if fitting is None or chosen in fitting:
         return None

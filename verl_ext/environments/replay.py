@@ -1,4 +1,4 @@
-"""Keeping all that came from outside the policy, and playing from that record in place of tools and rewards."""
+"""Episode records: saving all that came from outside the policy, and replaying that in place of tools and rewards."""
 
 import json
 import zlib
@@ -16,9 +16,13 @@ from verl_ext.environments.base import Policy
 
 
 def record_of(task: Task, episodes: dict[int, Episode]) -> str:
-    """One line of JSON, with the episodes by their seed. Sampled tokens serve only to find where a replay departs."""
-    own = {str(seed): _episode_record(task, episode) for seed, episode in episodes.items()}
-    line = {"draw": task.draw, "format": FORMAT_VERSION, "prompt": _checksum(task), "episodes": own}
+    """Return a group's line of JSON, with its episodes by their seeds.
+
+    A replay samples again, which also gives it the engine's columns. The recorded tokens serve only to detect a
+    difference.
+    """
+    by_seed = {str(seed): _episode_record(task, episode) for seed, episode in episodes.items()}
+    line = {"draw": task.draw, "format": FORMAT_VERSION, "prompt": _checksum(task), "episodes": by_seed}
     return json.dumps(line, separators=(",", ":"))
 
 
@@ -55,23 +59,27 @@ def _checksum(task: Task) -> int:
 
 
 class Replay:
+    """The `Environment` that repeats a recorded episode: the policy samples each turn again, and the rest comes from
+    the record.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     async def play(self, task: Task, policy: Policy) -> None:
         record, sibling = self._record(task, policy.seed)
         episode = policy.episode
-        for number, own in enumerate(record["turns"]):
+        for number, recorded in enumerate(record["turns"]):
             turn = Turn(
-                observed=_recorded_input(own["observed"]) if own["observed"] else task.model_input,
-                seed=own["seed"],
-                parent=None if own["parent"] is None else episode.turns[own["parent"]],
-                max_tokens=own["max_tokens"],
-                stop=tuple(own["stop"]),
+                observed=_recorded_input(recorded["observed"]) if recorded["observed"] else task.model_input,
+                seed=recorded["seed"],
+                parent=None if recorded["parent"] is None else episode.turns[recorded["parent"]],
+                max_tokens=recorded["max_tokens"],
+                stop=tuple(recorded["stop"]),
             )
             await policy.sample(turn, goes_on=number + 1 < len(record["turns"]))
-            if turn.answer.tokens != own["sampled"]:
-                raise self._departure(f"{task.where}, sample {sibling}, turn {number + 1}", turn, own["sampled"])
+            if turn.answer.tokens != recorded["sampled"]:
+                raise self._departure(f"{task.where}, sample {sibling}, turn {number + 1}", turn, recorded["sampled"])
             episode.add(turn)
         episode.end, episode.text, episode.shown = record["end"], record["text"], record["shown"]
         episode.reward, episode.activity = (
@@ -94,7 +102,9 @@ class Replay:
 
     def _departure(self, where: str, turn: Turn, recorded: list[int]) -> RunError:
         at = next(at for at, (one, other) in enumerate(zip_longest(turn.answer.tokens, recorded)) if one != other)
-        now, then = (self._tokenizer.decode(own[max(at - 8, 0) : at + 4]) for own in (turn.answer.tokens, recorded))
+        now, then = (
+            self._tokenizer.decode(tokens[max(at - 8, 0) : at + 4]) for tokens in (turn.answer.tokens, recorded)
+        )
         return _departs(
             f"{where}, token {at + 1}",
             f"the weights of step {turn.answer.versions[0]} wrote {now!r}, where the record has {then!r}. A replay "

@@ -11,6 +11,8 @@ from verl_ext.rewards.scorer import Scorer
 
 
 class SingleTurn:
+    """The `Environment` without an agent: it samples one answer to the prompt, and has it scored."""
+
     def __init__(self, tokenizer: Any, scorer: Scorer) -> None:
         self._tokenizer, self._scorer = tokenizer, scorer
 
@@ -18,10 +20,8 @@ class SingleTurn:
         episode, turn = policy.episode, Turn(task.model_input, policy.seed)
         await policy.sample(turn)
         episode.add(turn)
-        episode.end, episode.text = (
-            turn.finish_reason,
-            self._tokenizer.decode(episode.sampled, skip_special_tokens=True),
-        )
+        episode.end = turn.finish_reason
+        episode.text = self._tokenizer.decode(episode.sampled, skip_special_tokens=True)
         request = reward_request(task, episode, policy.seed, self._tokenizer, task.text)
         episode.shown = {"response": with_tags(episode.text, request.raw_response, "")}
         await self._scorer.submit(episode, request)

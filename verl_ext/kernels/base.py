@@ -37,7 +37,7 @@ class Kernels:
         return nullcontext()
 
     def tune(self, network: nn.Module, head: nn.Module | None, still_agrees: Callable[[], bool]) -> None:
-        """Put faster layers into an unsharded float32 network, if `still_agrees` finds that they give the same results."""
+        """Put faster layers into an unsharded float32 network, if `still_agrees` finds the results unchanged."""
 
     def plan_passes(
         self, cut: Cut, budget: int, logits_of: Callable[[list[int]], int] | None

@@ -18,7 +18,7 @@ from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.kernels.scoring import Scoring, Window
 from verl_ext.kernels.tree_attention import BLOCK
 
-_MIN_NODES = 1024
+_FEWEST_NODES = 1024
 # 11 sizes reach a million tokens. Each comes with and without gradients, for each layout of heads in up to four models.
 _MAX_COMPILED_SHAPES = 256
 # For very wide heads, such as Gemma 4's, torch's own tiles take more shared memory than a GPU has.
@@ -26,7 +26,7 @@ _SMALL_TILES: Any = {f"BLOCK_{name}": 16 for name in ("M", "N", "M1", "N1", "M2"
 
 
 def padded_size(nodes: int) -> int:
-    return max(_MIN_NODES, 1 << (nodes - 1).bit_length())
+    return max(_FEWEST_NODES, 1 << (nodes - 1).bit_length())
 
 
 class FlexAttention:

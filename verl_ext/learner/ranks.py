@@ -80,7 +80,7 @@ class Ranks:
 
     @property
     def shard_group(self) -> Any:
-        """The process group that holds one copy of the model with this rank, or None if this rank holds a whole copy."""
+        """The process group that holds one copy of the model with this rank, or None if nothing is sharded."""
         return self.mesh.get_group("shard") if self.mesh is not None and self.shard_count > 1 else None
 
     def split_sequences(self, size: int) -> None:

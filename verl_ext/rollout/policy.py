@@ -97,7 +97,7 @@ class Sampler:
     setup_seed: int = 0
 
     def stop_check(self, turn_stops: tuple[str, ...]) -> IsComplete | None:
-        """Return a test of whether an answer has reached one of the run's or the turn's stop strings, if there are any."""
+        """Return a test of whether an answer has reached a stop string of the run or the turn, if there are any."""
         if not (strings := self.stop + turn_stops):
             return None
         tail = max(len(string.encode()) for string in strings) + 2  # enough tokens, since each has at least one byte

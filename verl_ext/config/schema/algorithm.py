@@ -12,7 +12,7 @@ from verl_ext.config.schema.base import Fraction, KlEstimator, Section
 
 
 class KlControl(Section):
-    """`algorithm.kl_ctrl`: the coefficient of KL in the reward."""
+    """The coefficient of KL in the reward, and its controller."""
 
     type: Literal["fixed", "adaptive"] = "fixed"
     """The controller of the coefficient."""
@@ -25,7 +25,7 @@ class KlControl(Section):
 
 
 class FilterGroups(Section):
-    """`algorithm.filter_groups`: DAPO's dynamic sampling."""
+    """DAPO's dynamic sampling."""
 
     enable: bool = True
     """Drop groups whose metric does not vary, and sample more."""
@@ -38,11 +38,11 @@ class FilterGroups(Section):
     on_exhausted: Literal["stop", "skip", "train_partial"] = "stop"
     """What happens at the cap."""
     max_consecutive_skips: PositiveInt = 10
-    """Stop after so many skips in a row."""
+    """Stop after this many skips in a row."""
 
 
 class RolloutCorrection(Section):
-    """`algorithm.rollout_correction`: corrections for the gap between the sampling and the trained policy."""
+    """The correction for differences between the policy that sampled and the one that is trained."""
 
     rollout_is: Literal["auto", "token", "sequence"] | None = "auto"
     """Truncated importance weights. Auto: by token when `trainer.max_staleness` is above 0."""
@@ -63,7 +63,7 @@ class RolloutCorrection(Section):
 
 
 class Algorithm(Section):
-    """`algorithm`: advantages, KL in the reward, the group filter and off-policy correction."""
+    """How rewards become advantages, and which groups are trained on."""
 
     adv_estimator: str = "grpo"
     """`grpo`, `gae`, another of [these](algorithm.md#the-update), or your own as `file.py:function`."""

@@ -16,29 +16,29 @@ from verl_ext.core.sampling import DEFAULT_MASK_TOP_K, Sampling
 
 
 class ValSampling(Section):
-    """`actor_rollout_ref.rollout.val_kwargs`: how validation samples."""
+    """How validation samples its answers."""
 
     n: PositiveInt = 1
-    """Answers a validation prompt."""
+    """Answers for each validation prompt."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
     top_p: TopP = 1.0
     """Nucleus mass."""
     top_k: TopK = -1
-    """Keep so many tokens; -1 or 0 keeps all."""
+    """Keep this many tokens; -1 or 0 keeps all."""
     min_p: Fraction = 0.0
     """Keep the tokens that are at least this share as likely as the likeliest."""
 
 
 class EngineKwargs(Section):
-    """`actor_rollout_ref.rollout.engine_kwargs`: arguments that go to the engine unchecked."""
+    """Arguments that go to an engine as they are."""
 
     vllm: dict[str, Any] = {}
     """Further arguments of vLLM's engine."""
 
 
 class MultiTurn(Section):
-    """`actor_rollout_ref.rollout.multi_turn`: tools, and the limits on turns and calls."""
+    """The tools of an agent, and the limits on its turns."""
 
     function_tool_path: str | None = None
     """Python file, or `pkg://module`, whose public functions are tools; or only those under `@function_tool`."""
@@ -47,9 +47,9 @@ class MultiTurn(Section):
     format: Literal["hermes", "qwen3_coder", "gpt-oss"] = "hermes"
     """How the model writes a call."""
     max_assistant_turns: NonNegativeInt | None = None
-    """Generations an episode. Null or 0: no limit with tools, 256 for an episode function."""
+    """Generations in an episode. Null or 0: no limit with tools, 256 for an episode function."""
     max_user_turns: NonNegativeInt | None = None
-    """Rounds of tool results an episode. Null or 0: no limit."""
+    """Rounds of tool results in an episode. Null or 0: no limit."""
     max_turn_tokens: Annotated[
         list[PositiveInt], BeforeValidator(lambda value: [value] if isinstance(value, int) else value or [])
     ] = []
@@ -63,7 +63,7 @@ class MultiTurn(Section):
 
 
 class Agent(Section):
-    """`actor_rollout_ref.rollout.agent`: episode functions and environments, and how their code runs."""
+    """The user's code that runs an episode, and the limits on that code."""
 
     function: str | None = None
     """An episode function, `async def play(task, chat)`, as `file.py:name`."""
@@ -84,28 +84,31 @@ class Agent(Section):
 
 
 class Rollout(Section):
-    """`actor_rollout_ref.rollout`: sampling, and the engines that do it."""
+    """The inference engine, and how training samples its answers."""
 
     name: Literal["auto", "vllm", "torch"] = "auto"
     """The engine. Auto: vLLM on GPUs, else torch."""
     n: PositiveInt = 16
-    """Answers a prompt."""
+    """Answers for each prompt."""
     temperature: PositiveFloat = 1.0
     """Scales the logits, in sampling and in training."""
     top_p: TopP = 1.0
     """Nucleus mass."""
     top_k: TopK = -1
-    """Keep so many tokens; -1 or 0 keeps all."""
+    """Keep this many tokens; -1 or 0 keeps all."""
     min_p: Fraction = 0.0
     """Keep the tokens that are at least this share as likely as the likeliest."""
     replay_sampling_mask: bool = True
-    """With those three, normalise the learner's log-probs over the kept tokens too. `top_k` is then 512 if unset."""
+    """Have the learner [normalise over the kept tokens](algorithm.md#truncated-sampling) too.
+
+    An unset `top_k` is then 512.
+    """
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
     stop: Names = []
     """Strings that end an answer, or a turn. The string stays in it."""
     stop_token_ids: Annotated[list[NonNegativeInt], BeforeValidator(lambda value: value or [])] = []
-    """Tokens that do so, besides the model's own."""
+    """Tokens that end an answer or a turn, besides the model's own."""
     seed: Auto[NonNegativeInt] = UNSET
     """Seed of sampling alone. Null: `trainer.seed`."""
     val_kwargs: ValSampling = ValSampling()
@@ -153,6 +156,7 @@ class Rollout(Section):
 
     @property
     def truncates(self) -> bool:
+        """True if training's sampling leaves some tokens of the vocabulary out."""
         return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
 
     @property
@@ -160,6 +164,7 @@ class Rollout(Section):
         return self.truncates and self.replay_sampling_mask
 
     def training_sampling(self, max_tokens: int) -> Sampling:
+        """Return how training samples. With sampling masks, that always includes a `top_k`."""
         sampling = _sampling(self, max_tokens)
         if not self.records_masks:
             return sampling

@@ -1,4 +1,4 @@
-"""Continuous batching: each step admits what fits, extends every running sequence, and drops the finished."""
+"""Continuous batching: each step admits the requests that fit, extends the running ones, and drops the finished."""
 
 import bisect
 from collections import defaultdict
@@ -19,15 +19,22 @@ T = TypeVar("T")
 
 
 class Runner(Protocol):
+    """Runs the model for one step of the batcher."""
+
     recurrent: bool
     overhead_rows: int
-    """What a pass costs beside its rows, in rows; 0 if it takes no drafts."""
+    """The fixed cost of a forward pass, as a number of rows that would cost the same.
+
+    It is 0 if the runner takes no drafts.
+    """
 
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
-        """Return logits, and the row of them for each sequence's last token that is no guess, and for each guess."""
+        """Return logits, and for each sequence the numbers of its rows: one for its last real token, and one for each
+        drafted token.
+        """
 
-    def forget(self) -> None:
-        """Drop what was computed with the present weights."""
+    def reset(self) -> None:
+        """Drop everything that was computed with the current weights."""
 
     def release_memory(self) -> None: ...
 
@@ -37,11 +44,17 @@ def _priority(sequence: Sequence) -> int:
 
 
 def _by_sequence(items: list[T], sequences: Iterable[Sequence]) -> list[list[T]]:
+    """Split a list that has an entry for each sequence's next token, and for the token after each of its drafts."""
     rest = iter(items)
     return [list(islice(rest, sequence.drafted + 1)) for sequence in sequences]
 
 
 class Batcher:
+    """The torch engine's scheduler.
+
+    It queues requests by priority, gives them cache slots, and samples their tokens.
+    """
+
     def __init__(self, runner: Runner, cache: PrefixCache, max_sequences: int, max_new_tokens: int) -> None:
         self.cache, self.runner = cache, runner
         self._max_sequences, self._max_new_tokens = max_sequences, max_new_tokens
@@ -55,8 +68,9 @@ class Batcher:
         return bool(self._waiting or self._running)
 
     def forget(self) -> None:
+        """Drop all cached results, as new weights require."""
         self.cache.reset()
-        self.runner.forget()
+        self.runner.reset()
 
     def add(self, request: Request) -> None:
         if not 0 < len(request.prompt) <= self.cache.capacity - request.sampling.max_tokens:
@@ -64,6 +78,7 @@ class Batcher:
         bisect.insort(self._waiting, Sequence(request), key=_priority)
 
     def abort(self, request_ids: set[str]) -> dict[str, Completion]:
+        """End these requests, and return what each has so far."""
         ended: dict[str, Completion] = {}
         for queue in (self._waiting, self._running):
             ended |= {s.request.id: self._finish(s, "abort") for s in queue if s.request.id in request_ids}
@@ -71,6 +86,7 @@ class Batcher:
         return ended
 
     def step(self) -> dict[str, Completion]:
+        """Run one forward pass, and return the answers that it finished, by request id."""
         self._admit()
         self._draft()
         self.usage.observe(1 - self.cache.available / self.cache.capacity, 0)
@@ -104,6 +120,7 @@ class Batcher:
         self.cache.extend(sequence.path, sequence.key(position), kind, reusable)
 
     def _draft(self) -> None:
+        """Append guessed tokens to the running sequences, so that the next pass can check them."""
         if not self.drafter or self.cache.available < 16 * len(self._running):
             return
         rows = len({sequence.path[-1] for sequence in self._running})
@@ -117,21 +134,21 @@ class Batcher:
                 self._extend(sequence, len(sequence.tokens) - 1)
 
     def _sample(self) -> Iterator[tuple[Sequence, list[Choice]]]:
-        """Yield each running sequence, with what it draws at its end and after each guess."""
+        """Yield each running sequence, with the token that it samples at its end and after each drafted token."""
         logits, rows = self.runner(self._running)
-        alike: defaultdict[Sampling, dict[Sequence, list[int]]] = defaultdict(dict)
-        for sequence, own in zip(self._running, _by_sequence(rows, self._running), strict=True):
-            alike[sequence.request.sampling][sequence] = own
-        for sampling, members in alike.items():
-            own_logits, own_rows = logits, [row for own in members.values() for row in own]
-            if len(alike) > 1:
-                own_logits, own_rows = logits[own_rows], list(range(len(own_rows)))
+        by_sampling: defaultdict[Sampling, dict[Sequence, list[int]]] = defaultdict(dict)
+        for sequence, sequence_rows in zip(self._running, _by_sequence(rows, self._running), strict=True):
+            by_sampling[sequence.request.sampling][sequence] = sequence_rows
+        for sampling, members in by_sampling.items():
+            group_logits, group_rows = logits, [row for sequence_rows in members.values() for row in sequence_rows]
+            if len(by_sampling) > 1:
+                group_logits, group_rows = logits[group_rows], list(range(len(group_rows)))
             uniforms = [uniform for sequence in members for uniform in sequence.uniforms()]
-            choices = choose_tokens(own_logits, own_rows, uniforms, sampling)
+            choices = choose_tokens(group_logits, group_rows, uniforms, sampling)
             yield from zip(members, _by_sequence(choices, members), strict=True)
 
     def _accept(self, sequence: Sequence, choices: list[Choice]) -> FinishReason | None:
-        """Take the choices up to the first that was not guessed, and drop what was computed past it."""
+        """Accept the sampled tokens up to the first that differs from its draft, and drop the rest."""
         guesses = [sequence.tokens.pop() for _ in range(sequence.drafted)][::-1]
         for (token, log_prob, mask), guess in zip_longest(choices, guesses):
             sequence.tokens.append(token)
@@ -148,7 +165,7 @@ class Batcher:
         return reason
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Free its slots. Computing them again later gives the same bits."""
+        """Free a sequence's slots, and queue it again. Recomputing them later gives the same bits."""
         self.cache.release(sequence.path)
         self.usage.observe(1, 1)
         sequence.seen = 0

@@ -1,19 +1,20 @@
-"""Guessing a sequence's next tokens from earlier text, its siblings' included, so that one pass can check several.
+"""Speculative decoding by n-gram lookup: guess a sequence's next tokens from earlier text, and check them in one pass.
 
-A pass reads all the weights however few rows it has, so rows are cheap in the tail of a batch. A guess only chooses
-which logits are computed early: each token is still drawn with its own uniform number, and so is the same token.
+A pass reads all the weights however few rows it has, so extra rows are cheap when few sequences are left. A draft only
+chooses which logits are computed early. Each token is still drawn with its own random number, so the result is the
+same.
 """
 
 from collections import Counter
 from collections.abc import Hashable
 
-_CONTEXTS = 3, 2, 1
-_MOST_CONTEXTS = 200_000
-_LONGEST_DRAFT = 8
+_NGRAM_SIZES = 3, 2, 1
+_MAX_CONTEXTS = 200_000
+_MAX_DRAFT_TOKENS = 8
 
 
 class _Followers:
-    """The tokens that came after one context."""
+    """Counts of the tokens that came after one n-gram."""
 
     __slots__ = ("counts", "likeliest", "total")
 
@@ -28,45 +29,48 @@ class _Followers:
 
 
 class Drafter:
+    """Learns n-grams from all the text that the engine sees, and drafts tokens where they are likely to be accepted."""
+
     def __init__(self, overhead_rows: int) -> None:
-        """`overhead_rows` is what a pass costs beside its rows, in rows."""
+        """`overhead_rows` is the fixed cost of a forward pass, as a number of rows that would cost the same."""
         self._overhead_rows = overhead_rows
         self._followers: dict[tuple[int, ...], _Followers] = {}
         self._tries, self._hits = Counter[Hashable](), Counter[Hashable]()
-        """By kind of guess. They tell how far to trust one, so a text that never repeats gets no drafts."""
+        """How often each kind of guess was tried and was right. Text that never repeats thus gets no drafts."""
 
     def learn(self, tokens: list[int], start: int) -> None:
-        """Take in the tokens from this position on."""
-        if len(self._followers) > _MOST_CONTEXTS:
+        """Count the n-grams that end at `start` or later."""
+        if len(self._followers) > _MAX_CONTEXTS:
             self._followers.clear()
         for position in range(start, len(tokens)):
-            for size in _CONTEXTS:
+            for size in _NGRAM_SIZES:
                 context = tuple(tokens[max(position - size, 0) : position])
                 if context not in self._followers:
                     self._followers[context] = _Followers(tokens[position])
                 self._followers[context].add(tokens[position])
 
     def learn_sampled(self, tokens: list[int]) -> None:
-        """Take in the last token, and note whether it would have been guessed."""
-        if guess := self._guess(tokens[-_CONTEXTS[0] - 1 : -1]):
+        """Count the n-grams of the last token, and note whether it would have been guessed."""
+        if guess := self._guess(tokens[-_NGRAM_SIZES[0] - 1 : -1]):
             self._tries[guess[1]] += 1
             self._hits[guess[1]] += guess[0] == tokens[-1]
         self.learn(tokens, len(tokens) - 1)
 
-    def draft(self, tokens: list[int], rows: int, most: int) -> list[int]:
-        """The tokens that are worth a row each, in a pass that has so many rows already."""
-        worthwhile = rows / (rows + self._overhead_rows)  # a right guess saves a row and its share of the overhead
-        text, chance, drafted = tokens[-_CONTEXTS[0] :], 1.0, list[int]()
-        while len(drafted) < min(most, _LONGEST_DRAFT) and (guess := self._guess(text + drafted)):
+    def draft(self, tokens: list[int], rows: int, max_tokens: int) -> list[int]:
+        """Return the guesses that are likely enough to be worth a row each, in a pass that already has `rows` rows."""
+        # A guess costs one row. If it is right, it saves a later row and that row's share of the overhead.
+        min_chance = rows / (rows + self._overhead_rows)
+        text, chance, drafted = tokens[-_NGRAM_SIZES[0] :], 1.0, list[int]()
+        while len(drafted) < min(max_tokens, _MAX_DRAFT_TOKENS) and (guess := self._guess(text + drafted)):
             chance *= self._hits[guess[1]] / (self._tries[guess[1]] + 1)
-            if chance < worthwhile:
+            if chance < min_chance:
                 break
             drafted.append(guess[0])
         return drafted
 
     def _guess(self, tokens: list[int]) -> tuple[int, Hashable] | None:
-        """The likeliest follower of the longest known context, and the kind of evidence for it."""
-        for size in _CONTEXTS:
+        """Return the likeliest token after the longest known n-gram, and the kind of evidence for it."""
+        for size in _NGRAM_SIZES:
             if seen := self._followers.get(tuple(tokens[-size:])):
                 count = seen.counts[seen.likeliest]
                 return seen.likeliest, (size, min(count.bit_length(), 4), 4 * count // seen.total)

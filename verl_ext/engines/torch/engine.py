@@ -1,4 +1,4 @@
-"""The built-in engine: one thread owns the model, and an asyncio task feeds it between steps."""
+"""The built-in engine, which runs a transformers model in plain torch."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def _prepare_thread(threads: int) -> None:
 
 
 class TorchEngine:
+    """The `Engine` on torch. One thread owns the model, and an asyncio task hands it new requests between steps."""
+
     def __init__(self, model: TorchModel, thread: ThreadPoolExecutor) -> None:
         self._model, self._thread, self.notes = model, thread, model.notes
         self.invariance_problem = model.invariance_problem
@@ -89,7 +91,7 @@ class TorchEngine:
         for request in arrived:
             batcher.add(request)
         ended = batcher.abort(aborted) if aborted else {}
-        if ended or not batcher.busy:  # whoever aborts should not wait for a step
+        if ended or not batcher.busy:  # an abort should not have to wait for a forward pass
             return ended
         with span("engine step"):
             return batcher.step()

@@ -1,4 +1,4 @@
-"""Layers whose result for a row does not depend on the other rows or on the thread count."""
+"""Batch-invariant layers: their result for a row depends neither on the other rows nor on the thread count."""
 
 import functools
 from collections.abc import Callable
@@ -15,14 +15,15 @@ from verl_ext.models.adapters import Adapter
 from verl_ext.models.layers import experts_of
 
 _TILE_ROWS = 16
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 
 
 class PrepackedProduct:
-    """oneDNN's product with a weight in its own layout: invariant where probed, and the fastest for few rows.
+    """oneDNN's matmul with a prepacked weight. It is the fastest for few rows, and is used where a probe finds it
+    invariant.
 
-    A lone row is doubled, because with AVX-512 oneDNN sums a wide one in another order. And a plain product
-    goes through an activation that changes nothing, because without one torch 2.16 picks its kernel by the row count.
+    A single row is doubled, because with AVX-512 oneDNN sums a wide one in another order. A plain matmul goes through
+    an activation that changes nothing, because without one torch 2.16 picks its kernel by the row count.
     """
 
     def __init__(self, weight: Tensor) -> None:
@@ -36,6 +37,7 @@ class PrepackedProduct:
         return self._activated(rows, "swish")
 
     def combined(self, rows: Tensor, operation: Literal["add", "mul"], other: Tensor) -> Tensor:
+        """Add `other` to the result, or multiply by it, within the same kernel."""
         if len(rows) == 1:
             return self.combined(rows.repeat(2, 1), operation, other.repeat(2, 1))[:1]
         return self._kernel.binary(rows, other, self._packed, None, operation)
@@ -46,18 +48,18 @@ class PrepackedProduct:
         return self._kernel.default(rows, self._packed, None, activation, slope, "")
 
 
-def tiled_product(weight: Tensor) -> Product:
-    """Any BLAS picks the same kernel when every call has the same shape."""
+def tiled_matmul(weight: Tensor) -> Matmul:
+    """Return a matmul that runs in tiles of a fixed size. Any BLAS then picks the same kernel for every call."""
     weight = weight.clone()
 
-    def product(rows: Tensor) -> Tensor:
+    def matmul(rows: Tensor) -> Tensor:
         tiles = F.pad(rows, (0, 0, 0, -len(rows) % _TILE_ROWS)).split(_TILE_ROWS)
         return torch.cat([F.linear(tile, weight) for tile in tiles])[: len(rows)]
 
-    return product
+    return matmul
 
 
-def plain_product(weight: Tensor) -> Product:
+def plain_matmul(weight: Tensor) -> Matmul:
     return functools.partial(F.linear, weight=weight.clone())
 
 
@@ -68,11 +70,11 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
     rows = torch.rand(150, shape[1], generator=generator).to(dtype) - 0.5
     try:
-        product = PrepackedProduct(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
+        matmul = PrepackedProduct(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
 
         def every_form(rows: Tensor) -> Tensor:
-            plain, active = product(rows), product.with_silu(rows)
-            return torch.cat([plain, product.combined(rows, "mul", active), product.combined(rows, "add", active)], 1)
+            plain, active = matmul(rows), matmul.with_silu(rows)
+            return torch.cat([plain, matmul.combined(rows, "mul", active), matmul.combined(rows, "add", active)], 1)
 
         together = every_form(rows)
         return all(torch.equal(every_form(rows[1 : 1 + size]), together[1 : 1 + size]) for size in (1, 2, 5, 17, 70))
@@ -80,55 +82,60 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
         return False
 
 
-def product_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor], Product]:
-    """What prepares a matrix of this shape, as [outputs, inputs], for multiplying."""
+def matmul_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor], Matmul]:
+    """Choose the matmul for weights of this shape, as [outputs, inputs]. Return a function that builds it from a
+    weight.
+    """
     if weight.device.type == "cpu" and _prepacking_is_invariant(weight.shape, weight.dtype):
         return PrepackedProduct
-    return tiled_product if deterministic else plain_product
+    return tiled_matmul if deterministic else plain_matmul
 
 
-def with_adapter(base: Tensor, adapter: Adapter, prepare: Callable[[Tensor], Product]) -> Tensor:
-    """For one matrix as [outputs, inputs]. The adapter's own product must not round by the thread count either."""
+def with_adapter(base: Tensor, adapter: Adapter, prepare: Callable[[Tensor], Matmul]) -> Tensor:
+    """Return a matrix, as [outputs, inputs], with a LoRA adapter merged in by a batch-invariant matmul."""
     return base + prepare(adapter.down.T.to(base))(adapter.up.to(base)) * adapter.scale
 
 
 class InvariantLinear(nn.Module):
-    """Stands in for a linear layer. With `keep_base`, LoRA adapters can be merged into it again and again."""
+    """A batch-invariant replacement for a linear layer.
+
+    With `keep_base`, new LoRA adapters can be merged in repeatedly.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, transposed: bool, deterministic: bool, keep_base: bool):
         super().__init__()
         self._transposed, matrix = transposed, weight.T if transposed else weight
         self.bias, self._device, self._dtype = bias, weight.device, weight.dtype
         self._base = matrix if keep_base else None
-        self._prepare = product_for(matrix, deterministic)
+        self._prepare = matmul_for(matrix, deterministic)
         self.weight = weight.new_empty(0)  # some models look at it for its dtype or its device
         self.load(weight)
 
     def load(self, weight: Tensor) -> None:
-        self.product = self._prepare((weight.T if self._transposed else weight).to(self._device, self._dtype))
+        self.matmul = self._prepare((weight.T if self._transposed else weight).to(self._device, self._dtype))
 
     def merge(self, adapter: Adapter) -> None:
         assert self._base is not None
-        self.product = self._prepare(with_adapter(self._base, adapter, self._prepare))
+        self.matmul = self._prepare(with_adapter(self._base, adapter, self._prepare))
 
     @opaque
     def forward(self, inputs: Tensor) -> Tensor:
         return self.of_rows(inputs.reshape(-1, inputs.shape[-1]).contiguous()).view(*inputs.shape[:-1], -1)
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        return self.product(rows) if self.bias is None else self.product(rows).add_(self.bias)
+        return self.matmul(rows) if self.bias is None else self.matmul(rows).add_(self.bias)
 
     def release(self) -> None:
-        """Forget the weight until the next `load`."""
-        vars(self).pop("product", None)
+        """Free the weight until the next `load`."""
+        vars(self).pop("matmul", None)
 
 
 class InvariantStack(nn.Module):
-    """Stands in for a tensor that holds one matrix of each expert."""
+    """A batch-invariant replacement for a tensor that holds one matrix of each expert."""
 
     def __init__(self, stack: Tensor, transposed: bool, deterministic: bool, keep_base: bool) -> None:
         super().__init__()
-        self.experts = [InvariantLinear(own, None, transposed, deterministic, keep_base) for own in stack]
+        self.experts = [InvariantLinear(weight, None, transposed, deterministic, keep_base) for weight in stack]
 
     def load(self, stack: Tensor) -> None:
         for expert, weight in zip(self.experts, stack, strict=True):
@@ -143,8 +150,8 @@ class InvariantStack(nn.Module):
             expert.release()
 
 
-def _through_experts(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """A token's experts are added up in the order of their numbers, whoever else is routed to them."""
+def _experts_forward(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Add up each token's experts in the order of their numbers, whichever other tokens are routed to them."""
 
     def project(name: str, expert: int, rows: Tensor) -> Tensor:
         outputs = getattr(layer, name).experts[expert](rows)
@@ -152,26 +159,27 @@ def _through_experts(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
     first, activate = ("gate_up_proj", internals.gate_of(layer)) if layer.has_gate else ("up_proj", layer.act_fn)
     total, choices = torch.zeros_like(hidden_states, dtype=torch.float32), top_k_index.flatten()
-    for expert, own in enumerate(choices.argsort(stable=True).split(choices.bincount().tolist())):
-        if len(own):
-            tokens = own // top_k_index.shape[1]
+    for expert, routed in enumerate(choices.argsort(stable=True).split(choices.bincount().tolist())):
+        if len(routed):
+            tokens = routed // top_k_index.shape[1]
             outputs = project("down_proj", expert, activate(project(first, expert, hidden_states[tokens])))
-            total[tokens] += outputs * top_k_weights.flatten()[own, None]
+            total[tokens] += outputs * top_k_weights.flatten()[routed, None]
     return total.to(hidden_states.dtype)
 
 
 def make_invariant(model: Any, deterministic: bool, keep_base: bool) -> None:
+    """Replace the model's linear layers and experts, in place."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
-                stand_in = InvariantLinear(
+                replacement = InvariantLinear(
                     child.weight.data, child.bias, type(child) is Conv1D, deterministic, keep_base
                 )
-                setattr(parent, name, stand_in)
-    # On a GPU, transformers' grouped product is the quicker one.
+                setattr(parent, name, replacement)
+    # On a GPU, transformers' grouped matmul is faster, though not batch-invariant.
     for layer in experts_of(model).values() if deterministic or model.device.type == "cpu" else ():
         for name in ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj"):
             stack = getattr(layer, name).data
             delattr(layer, name)
             setattr(layer, name, InvariantStack(stack, layer.is_transposed, deterministic, keep_base))
-        layer.forward = functools.partial(_through_experts, layer)
+        layer.forward = functools.partial(_experts_forward, layer)

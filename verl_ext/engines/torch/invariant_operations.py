@@ -1,8 +1,8 @@
 """Making the operations between a model's layers batch-invariant, and finding those that cannot be.
 
-Torch's fused functions round a tensor's last elements differently from the rest, and its products and sums choose
-their order by the whole tensor's shape. The forms here are built from arithmetic, which is exact, and from exp, log,
-erf and tanh, which treat every element alike.
+Torch's fused functions round a tensor's last elements differently from the rest, and its matmuls and sums choose
+their order by the whole tensor's shape. The replacements here are built from arithmetic, which is exactly rounded, and
+from exp, log, erf and tanh, which treat every element alike.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# An operation's name stands here without underscores at its ends.
+# The operations that are batch-invariant as they are, named without leading or trailing underscores.
 _MOVES = """get set getitem setitem len bool int float index iter size dim numel stride item tolist numpy is_contiguous
 is_floating_point to type type_as long half bfloat16 double cpu detach clone contiguous copy view view_as reshape
 reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes t permute movedim expand expand_as broadcast_to repeat
@@ -26,14 +26,16 @@ full_like empty_like new_zeros new_ones new_full new_empty new_tensor tril triu 
 _EXACT = """add radd iadd sub rsub isub mul rmul imul div truediv rtruediv rdiv itruediv floordiv floor_divide mod
 remainder neg abs square sqrt rsqrt reciprocal floor clamp clip relu maximum minimum max min amax amin eq ne lt le
 gt ge and or invert logical_not all any diff nonzero bincount topk sort argsort argmax outer"""
-_ALIKE_FOR_EVERY_ELEMENT = "exp log log1p erf tanh sin cos"
+_ELEMENTWISE = "exp log log1p erf tanh sin cos"
 _ROW_BY_ROW = "softmax log_softmax layer_norm rms_norm"
-_INVARIANT = set(f"{_MOVES} {_EXACT} {_ALIKE_FOR_EVERY_ELEMENT} {_ROW_BY_ROW}".split())
+_INVARIANT = set(f"{_MOVES} {_EXACT} {_ELEMENTWISE} {_ROW_BY_ROW}".split())
 _OPAQUE: set[Callable[..., Any]] = set()
 
 
 def opaque(function: Function) -> Function:
-    """Mark a function of ours that answers for its own invariance. The operations within it are left alone."""
+    """Mark one of our functions as batch-invariant in itself, so that the operations inside it are not replaced or
+    checked.
+    """
     marked = wrap_torch_function(lambda *arguments, **_: arguments)(function)
     _OPAQUE.add(marked)
     return cast(Function, marked)
@@ -95,7 +97,7 @@ def _conv1d(x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: int 
     return sum(taps.unbind(-1), taps.new_zeros(()) if bias is None else bias[:, None]).to(x.dtype)
 
 
-_FORMS: dict[str, Callable[..., Tensor | None]] = {
+_REPLACEMENTS: dict[str, Callable[..., Tensor | None]] = {
     "sigmoid": _sigmoid,
     "silu": _silu,
     "gelu": _gelu,
@@ -107,7 +109,7 @@ _FORMS: dict[str, Callable[..., Tensor | None]] = {
     "bmm": _matmul,
     "conv1d": _conv1d,
 }
-"""Each gives None for a call that it has no invariant form for."""
+"""Invariant versions of operations, by name. Each returns None for arguments that it cannot handle."""
 
 
 def _has_floats(value: Any) -> bool:
@@ -117,11 +119,14 @@ def _has_floats(value: Any) -> bool:
 
 
 class InvariantOperations(TorchFunctionMode):
-    """Within it, each operation is known to be invariant, takes its invariant form, or is named in `unknown`."""
+    """A torch function mode that replaces operations by invariant versions.
 
-    def __init__(self, product_for: Callable[[Tensor], Callable[[Tensor], Callable[[Tensor], Tensor]]]) -> None:
+    It lists those that have none in `unknown`.
+    """
+
+    def __init__(self, matmul_for: Callable[[Tensor], Callable[[Tensor], Callable[[Tensor], Tensor]]]) -> None:
         super().__init__()
-        self._product_for, self._forms = product_for, _FORMS | {"linear": self._linear}
+        self._matmul_for, self._replacements = matmul_for, _REPLACEMENTS | {"linear": self._linear}
         self.unknown: set[str] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -129,9 +134,9 @@ class InvariantOperations(TorchFunctionMode):
         if function in _OPAQUE or name.strip("_") in _INVARIANT:
             return function(*args, **kwargs)
         try:
-            form = self._forms.get(name.strip("_") if name.startswith("__") else name)
-            result = form(*args, **kwargs) if form else None
-        except TypeError:  # an argument that the form does not have
+            replacement = self._replacements.get(name.strip("_") if name.startswith("__") else name)
+            result = replacement(*args, **kwargs) if replacement else None
+        except TypeError:  # an argument that the replacement does not take
             result = None
         if result is None:
             result = function(*args, **kwargs)
@@ -140,6 +145,6 @@ class InvariantOperations(TorchFunctionMode):
         return result
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """For a small matrix outside a linear layer, such as a router's."""
-        rows = self._product_for(weight)(weight)(x.reshape(-1, x.shape[-1]).contiguous())
+        """Multiply by a small matrix that is not in a linear layer, such as a router's."""
+        rows = self._matmul_for(weight)(weight)(x.reshape(-1, x.shape[-1]).contiguous())
         return (rows if bias is None else rows + bias).view(*x.shape[:-1], -1)

@@ -1,7 +1,7 @@
-"""The decoder of Llama and its close kin, in float32 on CPU, with fewer operations than the stock model.
+"""A hand-written decoder for Llama and similar models in float32 on CPU, with fewer operations than transformers' one.
 
-Each product streams its weights through the processor's caches, so whatever runs between two of them runs cold,
-and a small operation costs far more than its arithmetic.
+Each matmul streams its weights through the processor's caches and evicts everything else. A small operation between two
+of them therefore costs far more than its arithmetic.
 """
 
 from typing import Any
@@ -16,24 +16,27 @@ from verl_ext.kernels.scoring import Scoring, Window
 from verl_ext.models.layers import decoder_of
 
 OVERHEAD_ROWS = 20
-"""Reading the weights once takes about as long as multiplying so many rows with them."""
+"""Reading the weights once takes about as long as multiplying this many rows with them."""
 _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
 
 
 def suits(model: Any) -> bool:
+    """Return whether `decode` can run this model."""
     decoder = decoder_of(model)
     if type(decoder).__module__ not in _FAMILIES or decoder.config.hidden_act != "silu" or model.dtype != torch.float32:
         return False
     linears = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, InvariantLinear)}
     may_have_bias = "q_proj", "k_proj", "v_proj"
     return all(
-        isinstance(layer.product, PrepackedProduct) and (layer.bias is None or name.endswith(may_have_bias))
+        isinstance(layer.matmul, PrepackedProduct) and (layer.bias is None or name.endswith(may_have_bias))
         for name, layer in linears.items()
     )
 
 
 def padded(rows: int) -> int:
-    """oneDNN spends as long on compiling for a new number of rows as on a small pass, so few numbers are used."""
+    """Round a row count up to one of a few sizes, since oneDNN compiles a kernel for each, which takes as long as a
+    small pass.
+    """
     return rows + -rows % min(max(2, 1 << rows.bit_length() >> 4), 8)
 
 
@@ -47,18 +50,20 @@ def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: T
     shared_window = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
     has_head_norms = hasattr(decoder.layers[0].self_attn, "q_norm")
     for layer in decoder.layers:
-        own, mlp = layer.self_attn, layer.mlp
-        shape, rows = (len(hidden), -1, own.head_dim), _normalise(hidden, layer.input_layernorm)
-        queries, keys, values = (part.of_rows(rows).view(shape) for part in (own.q_proj, own.k_proj, own.v_proj))
+        self_attn, mlp = layer.self_attn, layer.mlp
+        shape, rows = (len(hidden), -1, self_attn.head_dim), _normalise(hidden, layer.input_layernorm)
+        queries, keys, values = (
+            part.of_rows(rows).view(shape) for part in (self_attn.q_proj, self_attn.k_proj, self_attn.v_proj)
+        )
         if has_head_norms:
-            queries, keys = _normalise(queries, own.q_norm), _normalise(keys, own.k_norm)
-        window = getattr(own, "sliding_window", shared_window)
-        scoring = Scoring(own.scaling, Window(window) if window else None)
-        mixed = attention.attend(own, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, scoring)
-        hidden = own.o_proj.product.combined(mixed.flatten(1), "add", hidden)
+            queries, keys = _normalise(queries, self_attn.q_norm), _normalise(keys, self_attn.k_norm)
+        window = getattr(self_attn, "sliding_window", shared_window)
+        scoring = Scoring(self_attn.scaling, Window(window) if window else None)
+        mixed = attention.attend(self_attn, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, scoring)
+        hidden = self_attn.o_proj.matmul.combined(mixed.flatten(1), "add", hidden)
         rows = _normalise(hidden, layer.post_attention_layernorm)
-        gated = mlp.up_proj.product.combined(rows, "mul", mlp.gate_proj.product.with_silu(rows))
-        hidden = mlp.down_proj.product.combined(gated, "add", hidden)
+        gated = mlp.up_proj.matmul.combined(rows, "mul", mlp.gate_proj.matmul.with_silu(rows))
+        hidden = mlp.down_proj.matmul.combined(gated, "add", hidden)
     return _normalise(hidden[:count], decoder.norm)
 
 

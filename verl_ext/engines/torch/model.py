@@ -1,4 +1,4 @@
-"""The torch engine's model: set up for the fastest path that is exact for it, and updated in place."""
+"""The torch engine's model: loading it, choosing the fastest path that is exact for it, and updating it in place."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from verl_ext.engines.torch.invariant_layers import (
     InvariantLinear,
     InvariantStack,
     make_invariant,
-    product_for,
+    matmul_for,
     with_adapter,
 )
 from verl_ext.engines.torch.prefix_cache import PrefixCache
@@ -34,22 +34,27 @@ _PROBE = [[5, 6, 7, 8, 9, 4, 6, 5], [5, 6, 7, 4], *([4 + index, 9] for index in 
 
 
 class TorchModel:
+    """The model and its `Batcher`.
+
+    It uses paged attention if a probe agrees with transformers, and otherwise runs one sequence at a time.
+    """
+
     batcher: Batcher
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings, self._kernels, self.notes = settings, kernels_for(settings.device), list[str]()
         self._device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
         self.invariance_problem: str | None = None
-        self._load(torch.float32)  # in which a fault of the paged path stands out from rounding
-        obstacle = Architecture.of(self._model).obstacle or self._try_paged(dtype)
-        if not obstacle and dtype != torch.float32:
+        self._load(torch.float32)  # probe in float32 first, where a fault stands out from rounding
+        reason = Architecture.of(self._model).obstacle or self._try_paged(dtype)
+        if not reason and dtype != torch.float32:
             self._load(dtype)
-            obstacle = self._try_paged(dtype)
-        if obstacle:
+            reason = self._try_paged(dtype)
+        if reason:
             self._load(dtype)
-            self.notes.append(f"The torch engine runs this model one sequence at a time, because {obstacle}.")
+            self.notes.append(f"The torch engine runs this model one sequence at a time, because {reason}.")
             if settings.deterministic:
-                torch.set_num_threads(1)  # the stock kernels round by the thread count
+                torch.set_num_threads(1)  # torch's own kernels round differently for each thread count
         self._kernels.release_memory()
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
@@ -60,7 +65,7 @@ class TorchModel:
         self.batcher.forget()
 
     def release_memory(self) -> None:
-        """Give up the cache, and the large weights that every `load_weights` brings anew."""
+        """Free the KV cache, and the large weights that the next `load_weights` will bring again."""
         self.batcher.forget()
         self.batcher.runner.release_memory()
         for layer in self._replaced:
@@ -72,7 +77,7 @@ class TorchModel:
 
     @threads(1)
     def _load(self, dtype: torch.dtype) -> None:
-        """The stock model, on the plain path."""
+        """Load the unmodified transformers model, and set the batcher to run it one sequence at a time."""
         settings, self._dtype = self._settings, dtype
         lora = settings.model if settings.model.lora_rank else None
         if hasattr(self, "batcher"):  # so that two copies are never in memory together
@@ -88,13 +93,15 @@ class TorchModel:
         self._aliases = {aliases[0]: aliases for aliases in names.values()}  # a tied head has two names
         self._reader = AdapterReader(self._model, lora.lora_scale, lora.target_parameters) if lora else None
         self._needed = adapted_tensors(self._model, lora) if lora else list(self._aliases)
-        numbers = max(shape_of(self._model).cached_numbers, self._model.get_input_embeddings().embedding_dim)
-        fitting = settings.kv_cache_bytes // (numbers * self._dtype.itemsize)
+        numbers_per_token = max(shape_of(self._model).cached_numbers, self._model.get_input_embeddings().embedding_dim)
+        fitting = settings.kv_cache_bytes // (numbers_per_token * self._dtype.itemsize)
         self._capacity = max(fitting, settings.model.max_length, 64)
         self._use(PlainRunner(self._model), settings.max_num_seqs)
 
-    def _holder(self, name: str) -> tuple[Any, str]:
-        """The layer that has the tensor, or the one that stands in for it; and the tensor's name there."""
+    def _layer_with(self, name: str) -> tuple[Any, str]:
+        """Return the layer that holds the named tensor, or the layer that replaced it, and the tensor's attribute
+        there.
+        """
         owner, _, attribute = name.rpartition(".")
         layer = self._model.get_submodule(owner)
         return (
@@ -103,7 +110,7 @@ class TorchModel:
 
     def _set_each(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
         for name, tensor in tensors:
-            for layer, attribute in map(self._holder, self._aliases[name]):
+            for layer, attribute in map(self._layer_with, self._aliases[name]):
                 if attribute == "weight":
                     self._replaced.add(layer)
                 if isinstance(layer, InvariantLinear | InvariantStack) and attribute == "weight":
@@ -116,28 +123,31 @@ class TorchModel:
 
     def _merge_each(self, reader: AdapterReader, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
         for name, adapter in reader.adapters(tensors):
-            layer, attribute = self._holder(name)
+            layer, attribute = self._layer_with(name)
             if isinstance(layer, InvariantLinear | InvariantStack):
                 layer.merge(adapter)
             else:
-                self._merge_into_stock(name, getattr(layer, attribute).data, adapter)
+                self._merge_into_plain_tensor(name, getattr(layer, attribute).data, adapter)
             yield name
 
-    def _merge_into_stock(self, name: str, weight: Tensor, adapter: Adapter) -> None:
+    def _merge_into_plain_tensor(self, name: str, weight: Tensor, adapter: Adapter) -> None:
         if name not in self._bases:
             self._bases[name] = weight.clone()
         base = self._bases[name]
         if base.ndim == 2 and not adapter.transposed:  # a router, whose bits must not depend on the thread count
-            weight.copy_(with_adapter(base, adapter, product_for(adapter.down.T)))
+            weight.copy_(with_adapter(base, adapter, matmul_for(adapter.down.T)))
         else:
             weight.copy_(base + adapter.change().to(base))
 
-    def _use(self, runner: Runner, slots: int) -> None:
+    def _use(self, runner: Runner, max_sequences: int) -> None:
         cache = PrefixCache(self._capacity, self._settings.enable_prefix_caching)
-        self.batcher = Batcher(runner, cache, slots, self._settings.max_num_batched_tokens)
+        self.batcher = Batcher(runner, cache, max_sequences, self._settings.max_num_batched_tokens)
 
     def _try_paged(self, final_dtype: torch.dtype) -> str | None:
-        """Switch to the paged path and probe it against the stock model; return what speaks against it."""
+        """Switch to paged attention, and compare it with the unmodified model.
+
+        Return the reason if it cannot be used.
+        """
         settings = self._settings
         with threads(1):
             [expected] = self._complete(_PROBE[:1])
@@ -149,8 +159,8 @@ class TorchModel:
             [alone], [together, *_] = self._complete(_PROBE[:1]), self._complete(_PROBE)
         except MISFITS as error:
             return f"paged attention fails on it ({misfit(error)})"
-        log_probs, stock_log_probs = torch.tensor(together.log_probs), torch.tensor(expected.log_probs)
-        if not (agree(log_probs, stock_log_probs) if self._dtype == torch.float32 else log_probs.isfinite().all()):
+        log_probs, expected_log_probs = torch.tensor(together.log_probs), torch.tensor(expected.log_probs)
+        if not (agree(log_probs, expected_log_probs) if self._dtype == torch.float32 else log_probs.isfinite().all()):
             return "paged attention gives it other log-probs"
         if runner.operations and runner.operations.unknown:
             unknown = min(runner.operations.unknown)

@@ -22,28 +22,33 @@ from verl_ext.kernels.scoring import Scoring, Window, additive_mask
 from verl_ext.kernels.threads import threads
 
 TILE = 32
-_QUERY_ROWS = 8  # keeps each thread's scratch space in the kernel aligned alike, which BLAS rounds by
-_GATHERED_TOKENS = {"cpu": 2048, "cuda": 1 << 18}  # on CPU, what stays in the processor's cache
+_QUERY_ROWS = 8  # aligns every thread's scratch space the same way, since alignment affects BLAS's rounding
+_GATHERED_TOKENS = {"cpu": 2048, "cuda": 1 << 18}  # keys gathered at once; on CPU, what fits its cache
 
 
 @dataclass(frozen=True)
 class Tile:
+    """Queries of one sequence that go through attention together: a block of prompt tokens, or one sampled token."""
+
     first_position: int
     rows: list[int]
     """For each query, its row in this forward pass, or -1 where there is none."""
     slots: np.ndarray
-    """The slots of its sequence's tokens."""
+    """The cache slot of each token of its sequence."""
 
     def earliest(self, window: Window | None) -> int:
         return window.earliest(self.first_position) if window else 0
 
     def keys(self, window: Window | None) -> range:
-        """The positions that it reads, in whole tiles."""
+        """Return the positions that it attends to, rounded out to whole tiles."""
         return range(self.earliest(window) // TILE * TILE, (self.first_position // TILE + 1) * TILE)
 
 
-class _Call:
-    """Tiles of one shape, as tensors."""
+class _GatheredCall:
+    """One call of the attention kernel for tiles of one shape.
+
+    Their keys and values are first copied out of the cache.
+    """
 
     def __init__(self, tiles: list[Tile], window: Window | None, device: torch.device, dtype: torch.dtype) -> None:
         spans = [tile.keys(window) for tile in tiles]
@@ -69,7 +74,7 @@ class _Call:
             stored.index_select(0, self.slots).view(self.count, -1, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
         )
         picked = queries.index_select(0, self.query_rows)
-        if self.size == 1 and scoring.is_plain_softmax:  # heads that share keys become rows of one product
+        if self.size == 1 and scoring.is_plain_softmax:  # heads that share keys become rows of one matmul
             sharing = heads // kv_heads
             picked = F.pad(picked.view(self.count, kv_heads, sharing, width), (0, 0, 0, -sharing % _QUERY_ROWS))
             output = F.scaled_dot_product_attention(picked, keys, values, self.mask, scale=scoring.scale)
@@ -80,12 +85,17 @@ class _Call:
 
 
 def _padded_length(length: int) -> int:
-    """A multiple of the widest vector, and one of eight sizes an octave, which keeps the sizes in a batch few."""
+    """Round up to a multiple of the widest vector, and to one of eight sizes per doubling, so that a batch has few
+    sizes.
+    """
     return length + -length % max(16, 1 << length.bit_length() >> 4)
 
 
 class _InPlaceCall:
-    """Tiles of one query, of any lengths. Gathering their keys would cost as much as the arithmetic."""
+    """Attention for single-query tiles of any length.
+
+    It reads the cache in place, since copying would cost as much as the arithmetic.
+    """
 
     def __init__(self, tiles: list[Tile], window: Window | None) -> None:
         tiles = sorted(tiles, key=lambda tile: tile.first_position - tile.earliest(window))
@@ -117,35 +127,37 @@ class _Pattern:
     """A sparse matrix with a row for each head of each query, which marks its keys in the cache."""
 
     def __init__(self, slots: list[np.ndarray], heads: int, kv_heads: int, table_rows: int) -> None:
-        own_head = np.arange(heads)[:, None] // (heads // kv_heads)
-        key_rows, masks, lengths = [], [], [_padded_length(len(own)) for own in slots]
-        for length, group in groupby(slots, lambda own: _padded_length(len(own))):
-            alike = list(group)
-            padded = np.empty((len(alike), 1, length), dtype=np.int64)
-            mask = np.zeros((len(alike), heads, length), dtype=np.float32)
-            for index, own in enumerate(alike):
-                padded[index, 0, : len(own)], padded[index, 0, len(own) :] = own, own[0]
-                mask[index, :, len(own) :] = -np.inf
-            key_rows.append(torch.from_numpy(padded * 2 * kv_heads + own_head).flatten())
+        kv_head = np.arange(heads)[:, None] // (heads // kv_heads)
+        key_rows, masks, lengths = [], [], [_padded_length(len(query_slots)) for query_slots in slots]
+        for length, group in groupby(slots, lambda query_slots: _padded_length(len(query_slots))):
+            same_length = list(group)
+            padded = np.empty((len(same_length), 1, length), dtype=np.int64)
+            mask = np.zeros((len(same_length), heads, length), dtype=np.float32)
+            for index, query_slots in enumerate(same_length):
+                padded[index, 0, : len(query_slots)], padded[index, 0, len(query_slots) :] = query_slots, query_slots[0]
+                mask[index, :, len(query_slots) :] = -np.inf
+            key_rows.append(torch.from_numpy(padded * 2 * kv_heads + kv_head).flatten())
             masks.append(torch.from_numpy(mask)[:, :, None])
         self.key_rows, self.mask = torch.cat(key_rows), torch.cat([mask.flatten() for mask in masks])
         self.offsets = torch.from_numpy(np.append(0, np.repeat(lengths, heads).cumsum()))
-        with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the layout is in beta
             self.matrix = torch.sparse_csr_tensor(
                 self.offsets,
                 self.key_rows,
                 torch.empty_like(self.mask),
                 (len(self.offsets) - 1, table_rows),
-                check_invariants=False,  # the keys go by position, not by slot
+                check_invariants=False,  # the keys are ordered by position, and not by slot
             )
         self.weights = self.matrix.values()
         parts = self.weights.split([mask.numel() for mask in masks])
         self.masks = masks
         self.blocks = [part.view_as(mask) for part, mask in zip(parts, masks, strict=True)]
-        """The weights again, as one dense matrix for each length."""
+        """Views of `weights`, as one dense matrix for each padded length."""
 
 
 class PagedAttention:
+    """Holds the KV cache of every layer, and computes attention over it. Call `prepare` before each forward pass."""
+
     def __init__(self, capacity: int, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
         self._capacity, self._device, self._dtype, self._deterministic = capacity, device, dtype, deterministic
         self._stored: dict[torch.nn.Module, Tensor] = {}
@@ -154,7 +166,7 @@ class PagedAttention:
     def prepare(self, slots: list[int], tiles: list[Tile]) -> None:
         """Describe the next forward pass: the slot that each row writes, and the tiles that cover the rows."""
         self._written, self._tiles = torch.tensor(slots, device=self._device), tiles
-        self._calls: dict[tuple[Window | None, bool], list[_Call | _InPlaceCall]] = {}
+        self._calls: dict[tuple[Window | None, bool], list[_GatheredCall | _InPlaceCall]] = {}
 
     def release_memory(self) -> None:
         self._stored.clear()
@@ -165,23 +177,26 @@ class PagedAttention:
         return self.attend(layer, queries.contiguous(), keys, values, scoring)[None]
 
     def attend(self, layer: torch.nn.Module, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Tensors are [rows, heads, width]. Rows past those that were prepared for are padding."""
+        """Write the keys and values to the cache, and attend.
+
+        Tensors are [rows, heads, width]; rows beyond the prepared ones are padding.
+        """
         fresh = torch.stack([keys, values], dim=1)[: len(self._written)]
         if layer not in self._stored:
             self._stored[layer] = fresh.new_empty(self._capacity, *fresh.shape[1:])
         stored = self._stored[layer].index_copy_(0, self._written, fresh)
-        # Soft caps and sinks take general products, which round by the number of tiles and of threads.
+        # Soft caps and sinks need general matmuls, whose rounding depends on the number of tiles and threads.
         alone = self._deterministic and not scoring.is_plain_softmax
         if (scoring.window, alone) not in self._calls:
             self._calls[scoring.window, alone] = self._plan(scoring.window, alone)
         calls, output = self._calls[scoring.window, alone], torch.zeros_like(queries)
-        with threads(1) if alone and any(isinstance(call, _Call) for call in calls) else nullcontext():
+        with threads(1) if alone and any(isinstance(call, _GatheredCall) for call in calls) else nullcontext():
             for call in calls:
                 output.index_copy_(0, call.output_rows, call.attend(queries, stored, scoring))
         return output
 
-    def _plan(self, window: Window | None, alone: bool) -> list[_Call | _InPlaceCall]:
-        calls: list[_Call | _InPlaceCall] = []
+    def _plan(self, window: Window | None, alone: bool) -> list[_GatheredCall | _InPlaceCall]:
+        calls: list[_GatheredCall | _InPlaceCall] = []
         tiles, by_shape = self._tiles, defaultdict(list)
         if self._device.type == "cpu" and self._dtype == torch.float32:
             if singles := [tile for tile in tiles if len(tile.rows) == 1]:
@@ -190,7 +205,7 @@ class PagedAttention:
         for tile in tiles:
             by_shape[len(tile.rows), len(tile.keys(window))].append(tile)
         for (_, length), alike in by_shape.items():
-            most = 1 if alone else max(1, _GATHERED_TOKENS[self._device.type] // length)
-            for start in range(0, len(alike), most):
-                calls.append(_Call(alike[start : start + most], window, self._device, self._dtype))
+            max_tiles = 1 if alone else max(1, _GATHERED_TOKENS[self._device.type] // length)
+            for start in range(0, len(alike), max_tiles):
+                calls.append(_GatheredCall(alike[start : start + max_tiles], window, self._device, self._dtype))
         return calls

@@ -7,6 +7,8 @@ from collections.abc import Hashable
 
 
 class Node:
+    """One cached position. `users` counts the running sequences whose path includes it."""
+
     __slots__ = ("children", "computed", "key", "parent", "reusable", "slot", "users")
 
     def __init__(self, parent: Node | None, key: Hashable, slot: int) -> None:
@@ -17,7 +19,10 @@ class Node:
 
 
 class PrefixCache:
-    """Unused nodes stay until their slots are needed if they are `reusable`, and otherwise go at once."""
+    """Hands out the KV cache's slots, and shares them between sequences with the same prefix.
+
+    A node that no sequence uses is freed at once, unless it is `reusable`: then it stays until its slot is needed.
+    """
 
     def __init__(self, capacity: int, share: bool = True) -> None:
         self.capacity, self._share = capacity, share
@@ -31,6 +36,7 @@ class PrefixCache:
 
     @property
     def available(self) -> int:
+        """The number of slots that are free or can be evicted."""
         return self.capacity - self._touched + len(self._free) + len(self._idle)
 
     def extend(self, path: list[Node], content: int, kind: Hashable, reusable: bool) -> None:
@@ -50,6 +56,7 @@ class PrefixCache:
         path.append(node)
 
     def release(self, path: list[Node], keep: int = 0) -> None:
+        """Shorten a path to its first `keep` nodes, giving up the others."""
         while len(path) > keep:  # leaves first, so eviction never takes a parent before its child
             node = path.pop()
             node.users -= 1

@@ -1,8 +1,8 @@
-"""Recurrent and convolutional layers in the paged engine, which run as transformers wrote them.
+"""Recurrent and convolutional layers in the paged engine. They run transformers' own code, on states that we keep.
 
-A sequence's tokens pass such a layer in pieces that follow from the sequence alone. A run of observed tokens, less its
-last, is one call of its own. Every other token is one step, which all sequences take together. The state after a piece
-belongs to the piece's last node in the prefix cache, so siblings share it.
+To be batch-invariant, a sequence goes through such a layer in pieces that depend on that sequence alone. A run of
+prompt tokens, without its last, is one piece, and gets a call to itself. Every other token is a single step, which all
+sequences take together. The state after a piece is kept under its last node in the prefix cache, so siblings share it.
 """
 
 from collections import OrderedDict
@@ -25,12 +25,17 @@ from verl_ext.kernels.threads import threads
 from verl_ext.models.layers import cache_argument, mixers_of
 
 LayerState = dict[tuple[str, int], Tensor]
-"""Of one sequence, by the method of transformers' cache that sets the tensor, and its number there."""
+"""One sequence's state in one layer.
+
+A key is the method of transformers' cache that sets the tensor, and its index there.
+"""
 State = dict[nn.Module, LayerState]
 
 
 @dataclass(frozen=True)
 class _Piece:
+    """Consecutive tokens of one sequence that go through a recurrent layer in one call."""
+
     nodes: list[Node]
     before: Node | None
     depth: int
@@ -42,25 +47,30 @@ class _Piece:
 
 
 class Recurrence:
-    def __init__(self, model: Any, most_kept: int, deterministic: bool) -> None:
-        self._most_kept, self._deterministic = most_kept, deterministic
-        self._states_a_layer = getattr(model.config.get_text_config(), "number_of_conv_states", 1)
+    """Takes over the `forward` of a model's recurrent layers, and keeps each sequence's state between passes."""
+
+    def __init__(self, model: Any, max_kept: int, deterministic: bool) -> None:
+        self._max_kept, self._deterministic = max_kept, deterministic
+        self._states_per_layer = getattr(model.config.get_text_config(), "number_of_conv_states", 1)
         self._state_bytes = 0
-        """Of one sequence, once one has run."""
+        """The size of one sequence's state. It is known after the first pass."""
         for mixer in mixers_of(model).values():
             mixer.forward = partial(self._forward, mixer, mixer.forward)
-        self.forget()
+        self.reset()
 
-    def fit_into(self, room: int) -> int:
-        """Return how many sequences may run at once. Each has a state before and after a pass, and one is kept."""
-        self._most_kept = max(1, min(self._most_kept, room // (3 * self._state_bytes)))
-        return self._most_kept
+    def fit_into(self, budget_bytes: int) -> int:
+        """Return how many sequences may run at once.
 
-    def forget(self) -> None:
+        Each needs three states: before a pass, after it, and one kept for reuse.
+        """
+        self._max_kept = max(1, min(self._max_kept, budget_bytes // (3 * self._state_bytes)))
+        return self._max_kept
+
+    def reset(self) -> None:
         self._latest: dict[Node, State] = {}
-        """At the last node of each sequence of the last pass."""
+        """The state at the last node of each sequence in the previous pass."""
         self._kept: OrderedDict[Node, State] = OrderedDict()
-        """For siblings that come later, and for an episode's next turn."""
+        """States that are kept for later siblings, and for an episode's next turn."""
         self._states: dict[Node, State] = {}
 
     def plan(self, sequences: list[Sequence]) -> list[int]:
@@ -79,16 +89,18 @@ class Recurrence:
         return starts
 
     def run(self, rows: dict[Node, int], forward: Callable[[], Tensor]) -> Tensor:
+        """Run the planned pass. `rows` gives each node's row in it."""
         self._rows = rows
         hidden = forward()
         for node in self._prompt_ends:
             self._keep(node, self._wanted[node])
         state = next(iter(self._latest.values()))
-        self._state_bytes = sum(tensor.nbytes for own in state.values() for tensor in own.values())
+        self._state_bytes = sum(tensor.nbytes for layer_state in state.values() for tensor in layer_state.values())
         self._states, self._wanted = {}, {}
         return hidden
 
     def _resume(self, sequence: Sequence) -> int:
+        """Find the sequence's latest known state, and return the position after it."""
         for position in reversed(range(len(sequence.path) - 1)):
             node = sequence.path[position]
             if state := self._latest.get(node) or self._kept.get(node):
@@ -107,12 +119,14 @@ class Recurrence:
             start = stop
 
     def _keep(self, node: Node, state: State) -> None:
-        """A copy, since a sequence's tensors are views of its whole batch's."""
-        self._kept[node] = {layer: {name: part.clone() for name, part in own.items()} for layer, own in state.items()}
-        if len(self._kept) > self._most_kept:
+        """Keep a copy of the state, since its tensors are views that would hold on to the whole batch's."""
+        self._kept[node] = {
+            layer: {name: part.clone() for name, part in layer_state.items()} for layer, layer_state in state.items()
+        }
+        if len(self._kept) > self._max_kept:
             self._kept.popitem(last=False)
 
-    def _forward(self, mixer: Any, stock: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    def _forward(self, mixer: Any, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         output = torch.empty_like(hidden_states)
         known = {node: state[mixer] for node, state in self._states.items()}
         last_use = {piece.before: piece.depth for piece in self._in_order()}
@@ -120,10 +134,12 @@ class Recurrence:
             pieces = list(group)
             steps = [piece for piece in pieces if piece.is_step]
             for batch in [*([piece] for piece in pieces if not piece.is_step), *filter(None, [steps])]:
-                rows = torch.tensor([[self._rows[node] for node in own.nodes] for own in batch], device=output.device)
+                rows = torch.tensor(
+                    [[self._rows[node] for node in piece.nodes] for piece in batch], device=output.device
+                )
                 before = [known[piece.before] for piece in batch if piece.before]
                 advance = self._advance if batch is steps else self._advance_alone
-                output[0, rows], after = advance(mixer, stock, hidden_states[0, rows], before)
+                output[0, rows], after = advance(mixer, forward, hidden_states[0, rows], before)
                 for piece, state in zip(batch, after, strict=True):
                     known[piece.nodes[-1]] = state
                     self._wanted.get(piece.nodes[-1], {})[mixer] = state
@@ -139,21 +155,23 @@ class Recurrence:
             return self._advance(*arguments)
 
     def _advance(
-        self, mixer: Any, stock: Callable[..., Tensor], inputs: Tensor, before: list[LayerState]
+        self, mixer: Any, forward: Callable[..., Tensor], inputs: Tensor, before: list[LayerState]
     ) -> tuple[Tensor, list[LayerState]]:
-        layer = LinearAttentionLayer(self._states_a_layer)
+        layer = LinearAttentionLayer(self._states_per_layer)
         for method, index in before[0] if before else ():
             getattr(layer, method)(torch.cat([state[method, index] for state in before]), index)
         limits = getattr(mixer, "time_step_limit", None)
         with _LimitedTimeSteps(limits) if limits else nullcontext():
-            outputs = stock(inputs, **{str(cache_argument(mixer)): Cache([layer] * (mixer.layer_idx + 1))})
+            outputs = forward(inputs, **{str(cache_argument(mixer)): Cache([layer] * (mixer.layer_idx + 1))})
         held = {"update_conv_state": layer.conv_states, "update_recurrent_state": layer.recurrent_states}
-        after = {(method, index): own for method in held for index, own in held[method].items() if own is not None}
-        return outputs, [{name: own[row : row + 1] for name, own in after.items()} for row in range(len(inputs))]
+        after = {
+            (method, index): tensor for method in held for index, tensor in held[method].items() if tensor is not None
+        }
+        return outputs, [{name: tensor[row : row + 1] for name, tensor in after.items()} for row in range(len(inputs))]
 
 
 class _LimitedTimeSteps(TorchFunctionMode):
-    """transformers bounds a state-space layer's time step over whole sequences, but not in a single step."""
+    """Clamp a state-space layer's time step. transformers does so for whole sequences, but not for a single step."""
 
     def __init__(self, limits: tuple[float, float]) -> None:
         super().__init__()

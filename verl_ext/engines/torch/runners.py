@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from verl_ext.engines.torch import lean_decoder
-from verl_ext.engines.torch.invariant_layers import product_for
+from verl_ext.engines.torch.invariant_layers import matmul_for
 from verl_ext.engines.torch.invariant_operations import InvariantOperations
 from verl_ext.engines.torch.paged_attention import TILE, PagedAttention, Tile
 from verl_ext.engines.torch.prefix_cache import Node
@@ -21,7 +21,7 @@ from verl_ext.models.layers import cache_argument, decoder_of
 
 
 class PagedRunner:
-    """Runs every token that is not yet cached, of all sequences, in one forward pass, and a shared one once."""
+    """Runs the uncached tokens of all sequences in one forward pass. A token that several of them share is run once."""
 
     def __init__(self, model: Any, capacity: int, slots: int, deterministic: bool) -> None:
         architecture, self._model, self._device = Architecture.of(model), model, model.device
@@ -33,16 +33,16 @@ class PagedRunner:
         )
         self.overhead_rows = lean_decoder.OVERHEAD_ROWS if self.lean else 0
         self.recurrence = Recurrence(model, slots, deterministic) if self.recurrent else None
-        self.operations = InvariantOperations(product_for) if deterministic else None
+        self.operations = InvariantOperations(matmul_for) if deterministic else None
 
     @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
         rows: dict[Node, int] = {}
         inputs: list[tuple[int, int]] = []
         tiles: list[Tile] = []
-        # The last token is run for its logits even if it is cached, and so is all that follows the last known state.
-        asked = [len(own.path) - 1 - own.drafted for own in sequences]
-        starts = self.recurrence.plan(sequences) if self.recurrence else asked
+        # The last token runs even if it is cached, for its logits. With recurrence, so does all after the last state.
+        first_needed = [len(sequence.path) - 1 - sequence.drafted for sequence in sequences]
+        starts = self.recurrence.plan(sequences) if self.recurrence else first_needed
         for sequence, start in zip(sequences, starts, strict=True):
             slots = sequence.slots[: len(sequence.path)]
             prompt_tiles: defaultdict[int, list[int]] = defaultdict(lambda: [-1] * TILE)
@@ -64,14 +64,18 @@ class PagedRunner:
         hidden = self.recurrence.run(rows, decode) if self.recurrence else decode()
         for node in rows:
             node.computed = True
-        read = [rows[node] for own, first in zip(sequences, asked, strict=True) for node in own.path[first:]]
+        read = [
+            rows[node]
+            for sequence, first in zip(sequences, first_needed, strict=True)
+            for node in sequence.path[first:]
+        ]
         wanted, owners = np.unique(read, return_inverse=True)
         picked = np.resize(wanted, lean_decoder.padded(len(wanted))) if self.lean else wanted
         return self._transform(self._model.get_output_embeddings()(hidden[picked])[: len(wanted)]), owners.tolist()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         if self.recurrence:
-            self.recurrence.forget()
+            self.recurrence.reset()
 
     def release_memory(self) -> None:
         self._attention.release_memory()
@@ -88,7 +92,7 @@ class PagedRunner:
 
 
 class PlainRunner:
-    """The model's own forward pass and cache, for architectures that the paged path cannot run exactly."""
+    """Uses the model's own forward pass and cache, for architectures that paged attention cannot run exactly."""
 
     recurrent, overhead_rows = False, 0
 
@@ -96,8 +100,8 @@ class PlainRunner:
         self._model, self._device = model, model.device
         self._cache = "cache" if cache_argument(model) == "cache" else "past_key_values"  # transformers renamed it
 
-    def forget(self) -> None:
-        """Each sequence holds its own cache."""
+    def reset(self) -> None:
+        """There is nothing to drop, since each sequence holds its own cache."""
 
     def release_memory(self) -> None:
         pass

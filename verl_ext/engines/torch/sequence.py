@@ -1,4 +1,4 @@
-"""A request while the engine works on it."""
+"""The state of a request while the torch engine works on it."""
 
 import random
 from collections.abc import Hashable
@@ -12,6 +12,8 @@ from verl_ext.engines.torch.prefix_cache import Node
 
 
 class Sequence:
+    """A request's tokens so far, its random numbers, and its path of nodes in the prefix cache."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens, self._prompt_keys = list(request.prompt.tokens), request.prompt.keys
@@ -22,10 +24,11 @@ class Sequence:
         self.path: list[Node] = []
         self.slots = np.empty(len(self.tokens) + request.sampling.max_tokens, dtype=np.int64)
         self.seen = 0
-        """Tokens that the runner has taken in."""
+        """The number of tokens whose cache slots the runner has looked up."""
         self.drafted = 0
-        """During a pass, how many of the last tokens are guesses."""
+        """During a pass, how many of the last tokens are drafts."""
         self.past: Any = None
+        """The model's own cache, which only `PlainRunner` uses."""
         self._sampled = {position for span in request.sampled for position in span}
 
     @property
@@ -43,7 +46,7 @@ class Sequence:
         return "length" if len(self.log_probs) == self.request.sampling.max_tokens else None
 
     def uniforms(self) -> list[float]:
-        """The numbers that choose the next token, and the one after each guess."""
+        """Return the random numbers that choose the next token, and the token after each draft."""
         while len(self._uniforms) <= len(self.log_probs) + self.drafted:
             self._uniforms.append(self._random.random())
         return self._uniforms[len(self.log_probs) : len(self.log_probs) + self.drafted + 1]
@@ -57,19 +60,24 @@ class Sequence:
         return self._prompt_keys[position] if position < len(self._prompt_keys) else self.tokens[position]
 
     def is_observed(self, position: int) -> bool:
+        """Return whether the token at this position was given to the model, and not sampled by it in this or an earlier
+        turn.
+        """
         return position < len(self._prompt_keys) and position not in self._sampled
 
     def observed_run(self, start: int) -> range:
-        """The positions from this one up to the next that was sampled."""
+        """Return the positions from `start` up to the next sampled token."""
         stop = start
         while self.is_observed(stop):
             stop += 1
         return range(start, stop)
 
     def kind(self, position: int, by_runs: bool) -> Hashable:
-        """What a position's bits depend on, beside the tokens up to it.
+        """Return what a position's exact result depends on, besides the tokens up to it. Only equal kinds share a cache
+        slot.
 
-        Observed and sampled tokens go through different kernels. A recurrent layer takes a run of observed ones whole.
+        Observed and sampled tokens go through different kernels. With `by_runs`, for recurrent models, a run of
+        observed tokens is computed as a whole, so its first position depends on all of it.
         """
         observed = self.is_observed(position)
         if by_runs and observed and (position == 0 or not self.is_observed(position - 1)):

@@ -1,4 +1,7 @@
-"""Choosing the next token from logits with a uniform number, which makes the choice a sample's own."""
+"""Sampling the next token from logits.
+
+Each request brings its own random numbers, so the batch cannot affect the choice.
+"""
 
 import math
 from typing import NamedTuple
@@ -24,7 +27,10 @@ class Choice(NamedTuple):
 
 
 def choose_tokens(logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling) -> list[Choice]:
-    """Return a token and its log-prob for each entry of `rows`. Several entries may name one row of `logits`."""
+    """Sample a token for each entry of `rows`, with the matching uniform number.
+
+    Several entries may name one row of `logits`.
+    """
     log_probs = _distribution(logits, sampling)
     tokens = _invert_cdf(log_probs, rows, uniforms) if sampling.temperature else log_probs.argmax(-1)[rows]
     chosen = log_probs[rows, tokens]
@@ -66,7 +72,10 @@ def _outside_top_k(logits: Tensor, top_k: int, breaks_ties: bool) -> Tensor:
 
 
 def _invert_cdf(log_probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
-    """First the block of the vocabulary and then the token in it, which spares a running sum over all of it."""
+    """Choose a block of the vocabulary, and then a token in it.
+
+    That avoids a cumulative sum over the whole vocabulary.
+    """
     probabilities = log_probs.exp()
     if spare := -probabilities.shape[1] % _BLOCK:
         probabilities = F.pad(probabilities, (0, spare))
@@ -77,7 +86,10 @@ def _invert_cdf(log_probs: Tensor, rows: list[int], uniforms: list[float]) -> Te
 
 
 def _choose(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the entry that each uniform number falls on, never one of weight 0, and how far into it, as a share."""
+    """Return the entry that each uniform number falls on, and how far into that entry, from 0 to 1.
+
+    An entry of weight 0 is never chosen.
+    """
     edges = F.pad(weights.double().cumsum(-1), (1, 0))  # in float32 the rare tokens would be lost
     targets = uniforms[:, None].clamp(max=1 - 2**-50) * edges[:, -1:]
     chosen = (torch.searchsorted(edges, targets, right=True) - 1).clamp_(0, weights.shape[1] - 1)

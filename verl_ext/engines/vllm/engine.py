@@ -1,4 +1,4 @@
-"""The engine protocol on vLLM's AsyncLLM. vLLM is imported late, once its environment is in place."""
+"""The `Engine` on vLLM's AsyncLLM. vLLM is imported late, after its environment variables are set."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from verl_ext.core.errors import WorkerLost
 from verl_ext.core.hub import from_pretrained
 from verl_ext.engines.base import Completion, Request
 from verl_ext.engines.vllm import internals
-from verl_ext.engines.vllm.naming import Translator
 from verl_ext.engines.vllm.options import (
     engine_arguments,
     engine_notes,
@@ -26,6 +25,7 @@ from verl_ext.engines.vllm.options import (
 )
 from verl_ext.engines.vllm.outputs import Answer
 from verl_ext.engines.vllm.statistics import EngineStatistics
+from verl_ext.engines.vllm.weight_names import WeightTranslator
 from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
 from verl_ext.system import janitor
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 
 def launch(settings: EngineSettings, threads: int, statistics: EngineStatistics) -> AsyncLLM:
+    """Start vLLM's processes with the environment that they need, and then restore this process's."""
     before = dict(os.environ)
     os.environ.update(environment(settings, threads))
     try:
@@ -50,7 +51,7 @@ def launch(settings: EngineSettings, threads: int, statistics: EngineStatistics)
         if may_return_masks(settings) and config.use_v2_model_runner:
             config = AsyncEngineArgs(**arguments | {"return_sampling_mask": True}).create_engine_config()
         parallel = config.parallel_config
-        # Inside an actor vLLM picks these up, but its processes have no business with Ray.
+        # Inside an actor, vLLM would pass these on, but its processes must not use Ray.
         parallel.placement_group = parallel.ray_runtime_env = None
         executor = ParallelExecutor if parallel.world_size > 1 else SingleExecutor
         return AsyncLLM(config, executor, log_stats=False, log_requests=False, stat_loggers=[lambda *_: statistics])
@@ -64,21 +65,21 @@ def launch(settings: EngineSettings, threads: int, statistics: EngineStatistics)
 
 
 def shut_down(llm: AsyncLLM) -> None:
-    """vLLM kills processes that are slow to end, but does not wait for them to give back their memory."""
+    """Stop vLLM, and wait until its processes have ended. vLLM itself does not wait for them to free their memory."""
     cores, running = internals.core_processes(llm), []
     for core in cores:
         with suppress(psutil.NoSuchProcess):
             running += [psutil.Process(core.pid)] if core.is_alive() else []
     family = janitor.with_descendants(running)
     llm.shutdown()
-    llm.shutdown = lambda *_, **__: None  # its finaliser would do it again, even as the interpreter ends
+    llm.shutdown = lambda *_, **__: None  # or its finaliser would shut down again, during interpreter exit
     janitor.end(family)
     for core in cores:
         core.join(1)
 
 
 def import_model_class(path: str) -> None:
-    """vLLM inspects an unfamiliar class in a fresh interpreter, to keep CUDA out of this one. That takes 15 s."""
+    """Register the model's class directly. Otherwise vLLM inspects it in a new interpreter, which takes 15 s."""
     from transformers import PreTrainedConfig
     from vllm import ModelRegistry
 
@@ -88,8 +89,10 @@ def import_model_class(path: str) -> None:
 
 
 class VllmEngine:
+    """The `Engine` on vLLM, whose engine core and workers are child processes of the rollout worker."""
+
     def __init__(
-        self, settings: EngineSettings, llm: AsyncLLM, translator: Translator, statistics: EngineStatistics
+        self, settings: EngineSettings, llm: AsyncLLM, translator: WeightTranslator, statistics: EngineStatistics
     ) -> None:
         self._statistics, self.usage = statistics, statistics.usage
         self._vocabulary, self._returns_masks = llm.model_config.get_vocab_size(), llm.model_config.return_sampling_mask
@@ -105,7 +108,7 @@ class VllmEngine:
 
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> VllmEngine:
-        translator = await asyncio.to_thread(Translator, settings)
+        translator = await asyncio.to_thread(WeightTranslator, settings)
         statistics = EngineStatistics()
         return cls(settings, await asyncio.to_thread(launch, settings, threads, statistics), translator, statistics)
 
@@ -136,11 +139,11 @@ class VllmEngine:
             await self._llm.abort(request.id)
             raise
         except Exception as error:
-            raise self._explained(error) from None
+            raise self._as_run_error(error) from None
         finally:
             self._running.discard(request.id)
 
-    def _explained(self, error: Exception) -> Exception:
+    def _as_run_error(self, error: Exception) -> Exception:
         from vllm.v1.engine.exceptions import EngineDeadError
 
         return WorkerLost("vLLM's engine core died.") if isinstance(error, EngineDeadError) else error
@@ -155,7 +158,7 @@ class VllmEngine:
         if not (tokens := request.prompt.tokens) or min(tokens) < 0 or max(tokens) >= self._vocabulary:
             raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {self._vocabulary - 1}")
         arguments = sampling_arguments(request, self._vocabulary, self._returns_masks)
-        # Taking each token as it comes costs several times the processor time.
+        # Streaming takes several times the processor time, so it is used only for stop strings.
         kind = RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY
         self._submitting[request.id] = False
         try:
@@ -174,7 +177,7 @@ class VllmEngine:
         return stream, arguments["max_tokens"]
 
     async def abort(self, request_ids: list[str]) -> None:
-        await asyncio.sleep(0)  # lets calls of `generate` that are scheduled but not begun make themselves known
+        await asyncio.sleep(0)  # lets calls of `generate` that are scheduled but not yet started register themselves
         self._submitting.update({name: True for name in request_ids if name in self._submitting})
         if running := [name for name in request_ids if name in self._running]:
             await self._llm.abort(running)
@@ -210,7 +213,7 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         if self._llm.model_config.enable_sleep_mode and not self._asleep:
-            # Level 1 parks the weights in host memory; level 2 drops them, those of a draft model too.
+            # Level 2 drops all weights. Base and draft weights are never sent again, so they need level 1, the host.
             model, drafts = self._settings.model, self._llm.vllm_config.speculative_config
             await self._while_alive(
                 self._llm.sleep(level=1 if drafts or (model.lora_rank and not model.merges_lora) else 2)
@@ -220,12 +223,15 @@ class VllmEngine:
     async def close(self) -> None:
         if not self._llm.errored:
             await self.abort([*self._submitting, *self._running])
-        if handler := internals.output_task(self._llm):  # or it would report the core's end as a crash
+        if handler := internals.output_task(self._llm):  # otherwise it would report the shutdown as a crash
             handler.cancel()
         await asyncio.to_thread(shut_down, self._llm)
 
     async def _while_alive(self, work: Coroutine[Any, Any, None]) -> None:
-        """When its core dies, vLLM fails the requests but leaves other calls waiting for ever."""
+        """Await a call, and raise if the engine core dies meanwhile.
+
+        vLLM fails requests then, but leaves other calls waiting.
+        """
         task = asyncio.create_task(work)
         try:
             while not task.done():
@@ -234,6 +240,6 @@ class VllmEngine:
                 await asyncio.wait([task], timeout=1)
             task.result()
         except Exception as error:
-            raise self._explained(error) from None
+            raise self._as_run_error(error) from None
         finally:
             task.cancel()

@@ -1,4 +1,4 @@
-"""Our settings in vLLM's words: engine arguments, environment and sampling options."""
+"""Translating our settings for vLLM: its engine arguments, environment variables and sampling parameters."""
 
 import hashlib
 import os
@@ -21,6 +21,7 @@ _TOP_LOG_PROBS_PER_REQUEST = 1 << 16  # about 8 MB
 
 
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
+    """Return the arguments of `AsyncEngineArgs`."""
     model, extra_arguments = settings.model, settings.engine_kwargs.vllm
     name, revision = split_revision(model.path)
     arguments: dict[str, Any] = {
@@ -53,7 +54,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if is_wrapper(config):
         arguments["language_model_only"] = True
     takes_adapters = model.lora_rank and not model.merges_lora
-    # The weights are about to be replaced. A draft model's never are, and vLLM would make those up too.
+    # Skip loading weights that are about to be replaced. Not with a draft model: it would get dummy weights too.
     if settings.awaits_weights and not takes_adapters and not extra_arguments.get("speculative_config"):
         arguments["load_format"] = "dummy"
     if takes_adapters:
@@ -77,7 +78,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         # After a partial prefill vLLM rewinds the request's generator, which a CPU generator cannot do.
         arguments |= {"enable_chunked_prefill": False, "long_prefill_token_threshold": 0}
         mixers = mixers_of(empty_model(config, model.trust_remote_code)).values()
-        if mixers:  # it caches a state only at a chunk's end
+        if mixers:  # vLLM caches a recurrent state only at the end of a prefill chunk
             arguments["enable_prefix_caching"] = False
         if settings.dtype != "bfloat16" and any(hasattr(mixer, "head_k_dim") for mixer in mixers):
             raise UserError(
@@ -90,7 +91,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
 
 
 def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
-    """What vLLM's processes must start with."""
+    """Return the environment variables that vLLM's processes must start with."""
     preferences = {
         "VLLM_LOGGING_LEVEL": "ERROR",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
@@ -113,7 +114,7 @@ def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
         required |= {
             "MKL_NUM_THREADS": required["OMP_NUM_THREADS"],
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # every replica would pin itself to the same cores
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # keeps the worker inside the core: one start less, no polling
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # keeps the worker inside the core: one process less, no polling
             "VLLM_USE_V2_MODEL_RUNNER": "0",  # the newer runner needs Triton's CPU backend
             "TORCH_COMPILE_DISABLE": "1",  # even in eager mode the sampler would call a C++ compiler
         }
@@ -125,16 +126,20 @@ def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
 
 
 def may_return_masks(settings: EngineSettings) -> bool:
-    """Whether to use vLLM's own sampling masks, if its runner has them.
+    """Return whether to use vLLM's own sampling masks, if its runner has them.
 
-    vLLM then returns a mask for every request, so not if validation would get the whole vocabulary for each token.
+    vLLM then returns masks for every request. Validation that samples without truncation would get the whole vocabulary
+    for each token, so that rules them out.
     """
     validation = settings.validation_sampling(max_tokens=1)
     return settings.records_masks and (validation.is_truncated or not validation.temperature)
 
 
 def prompt_argument(prompt: ModelInput) -> dict[str, Any]:
-    """vLLM's prefix cache sees only the ids, so a salt keeps prompts with different items apart."""
+    """Return the prompt in vLLM's form.
+
+    Its prefix cache sees only ids, so a salt keeps prompts with different items apart.
+    """
     salt = {"cache_salt": hashlib.sha256(repr(prompt.items).encode()).hexdigest()} if prompt.items else {}
     return {"type": "token", "prompt_token_ids": prompt.tokens} | salt
 
@@ -171,6 +176,7 @@ def sampling_arguments(request: Request, vocabulary: int, returns_masks: bool) -
 
 
 def engine_notes(settings: EngineSettings, returns_masks: bool) -> list[str]:
+    """Return notes for the user on how vLLM runs here."""
     notes = _device_notes(settings)
     if not returns_masks and settings.records_masks:
         reason = "this vLLM runner returns none" if may_return_masks(settings) else "validation does not truncate"

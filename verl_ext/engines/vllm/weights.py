@@ -27,6 +27,7 @@ ALIGNMENT = 64
 
 
 async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
+    """Send weights to CPU workers, each bucket through a file in memory."""
     await llm.collective_rpc("begin_shared_update")
     async for bucket in fetch(buckets):
         # A new file each time: the worker still reads the last one if a fused layer spans the two.
@@ -38,11 +39,12 @@ async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
 
 
 async def require_all_loaded(llm: AsyncLLM) -> None:
-    """vLLM itself would go on with whatever such a layer held."""
-    require_arrival({name for own in await llm.collective_rpc("unloaded_tensors") for name in own}, (), "vLLM")
+    """Raise if a layer received no weights. vLLM itself would go on with whatever that layer held."""
+    require_arrival({name for names in await llm.collective_rpc("unloaded_tensors") for name in names}, (), "vLLM")
 
 
 def write_bucket(file: BinaryIO, bucket: Bucket) -> list[tuple[str, str, list[int], int, int]]:
+    """Write the tensors to the file. Return the name, dtype, shape, start and end of each."""
     places = []
     for name, tensor in bucket.items():
         start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
@@ -53,7 +55,7 @@ def write_bucket(file: BinaryIO, bucket: Bucket) -> list[tuple[str, str, list[in
 
 
 async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
-    """Feed vLLM's IPC engine. Its own sender serves one GPU a process and needs pickle; this one serves all."""
+    """Send weights through vLLM's CUDA IPC engine. vLLM's own sender serves one GPU per process, and needs pickle."""
     await llm.start_weight_update()
     async for bucket in fetch(buckets):
         update, copies = await asyncio.to_thread(export_bucket, bucket, gpus)
@@ -66,7 +68,10 @@ async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
 
 
 def export_bucket(bucket: Bucket, gpus: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """Copy a bucket to every GPU, since each rank cuts its shard from whole tensors on its own."""
+    """Copy a bucket to every GPU, since each rank cuts its shard from whole tensors.
+
+    Return the handles and the copies.
+    """
     handles: list[dict[str, list[Any]]] = [{} for _ in bucket]
     copies = []
     for index in range(gpus):
@@ -79,6 +84,7 @@ def export_bucket(bucket: Bucket, gpus: int) -> tuple[dict[str, Any], list[torch
 
 
 def describe_ipc_update(bucket: Bucket, handles: list[dict[str, list[Any]]]) -> dict[str, Any]:
+    """Return the update in the form that vLLM's IPC engine takes."""
     return {
         "names": list(bucket),
         "dtype_names": [dtype_name(tensor) for tensor in bucket.values()],
@@ -88,7 +94,7 @@ def describe_ipc_update(bucket: Bucket, handles: list[dict[str, list[Any]]]) -> 
 
 
 def plain_ipc_handle(arguments: tuple[Any, ...]) -> list[Any]:
-    """The arguments of torch's `rebuild_cuda_tensor`, less those that only pickle could carry."""
+    """Return the arguments of torch's `rebuild_cuda_tensor`, without those that only pickle could carry."""
     _tensor_class, size, stride, offset, _storage_class, _dtype, *storage = arguments
     return [list(size), list(stride), offset, *storage]
 
@@ -115,7 +121,7 @@ async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], lora: ModelSett
 
 
 async def fetch(buckets: Iterable[Bucket]) -> AsyncIterator[Bucket]:
-    """Iterate off the event loop: the next bucket may have to cross the network."""
+    """Iterate over the buckets in a thread, since the next one may have to cross the network."""
     iterator = iter(buckets)
     while (bucket := await asyncio.to_thread(next, iterator, None)) is not None:
         if bucket:
@@ -124,7 +130,10 @@ async def fetch(buckets: Iterable[Bucket]) -> AsyncIterator[Bucket]:
 
 @contextmanager
 def memory_file() -> Iterator[tuple[BinaryIO, str]]:
-    """A nameless file and a path to it. Unlike one in /dev/shm, it has no size limit and cannot be left behind."""
+    """Yield an anonymous file and a path to it.
+
+    Unlike a file in /dev/shm, it has no size limit and cannot be left behind.
+    """
     with os.fdopen(os.memfd_create("weights"), "wb") as file:
         yield file, f"/proc/{os.getpid()}/fd/{file.fileno()}"
 

@@ -20,7 +20,7 @@ from verl_ext.engines.vllm.options import OWNER_VARIABLE
 
 
 class WeightReceiver:
-    """vLLM mixes this class into its worker, which is then `self`."""
+    """The methods that receive weights. vLLM mixes this class into its worker, so `self` is that worker."""
 
     def begin_shared_update(self: Any) -> None:
         # CPU layers keep only a packed form of their weights; this makes them loadable again.
@@ -49,13 +49,17 @@ class WeightReceiver:
                     kernel.fused_experts.process_weights_after_loading(layer)
 
     def unloaded_tensors(self: Any) -> list[str]:
-        """In the middle of an update, the parameters of the layers to which nothing has come."""
+        """During an update, return the parameters of the layers that have received nothing."""
         is_tied, names = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False), []
         for name, layer in self.get_model().named_modules():
             info = get_layerwise_info(layer)
-            waits = info.can_load() and info.load_numel_total and not info.load_numel
-            if waits and not is_deferred_attention_layer(layer) and not (is_tied and isinstance(layer, ParallelLMHead)):
-                names += [f"{name}.{own}" for own, _ in layer.named_parameters(recurse=False)]
+            got_nothing = info.can_load() and info.load_numel_total and not info.load_numel
+            if (
+                got_nothing
+                and not is_deferred_attention_layer(layer)
+                and not (is_tied and isinstance(layer, ParallelLMHead))
+            ):
+                names += [f"{name}.{parameter}" for parameter, _ in layer.named_parameters(recurse=False)]
         return names
 
     def load_ipc_bucket(self: Any, update: dict[str, Any]) -> None:
@@ -78,15 +82,18 @@ def restore_ipc_update(update: dict[str, Any]) -> dict[str, Any]:
 
 
 class SingleExecutor(UniProcExecutor):
-    """Being defined here, it makes the engine core import this module as it starts, and so watch its owner."""
+    """vLLM's executor, unchanged. Naming it here makes the engine core import this module, which starts `exit_with`."""
 
 
 class ParallelExecutor(MultiprocExecutor):
-    """Likewise, for tensor parallelism."""
+    """The same as `SingleExecutor`, for more than one GPU."""
 
 
 def exit_with(pid: int) -> None:
-    """The engine core would otherwise outlive a killed owner, and keep its GPU."""
+    """End this process when the given one ends.
+
+    The engine core would otherwise outlive a killed owner, and keep its GPU.
+    """
     with suppress(psutil.NoSuchProcess):
         owner = psutil.Process(pid)
         while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:

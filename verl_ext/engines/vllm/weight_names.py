@@ -1,4 +1,4 @@
-"""From what the learners send to what vLLM loads: the model under the names, and in the layout, of its files."""
+"""Converting the learners' tensors to what vLLM loads: the names and the layout of the model's published files."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -14,7 +14,11 @@ from verl_ext.weights.parcels import Bucket
 _BUCKET_BYTES = 512 << 20
 
 
-class Translator:
+class WeightTranslator:
+    """Renames and reshapes the learners' tensors for vLLM. With merged LoRA, it also adds the adapters to the base
+    weights.
+    """
+
     def __init__(self, settings: EngineSettings) -> None:
         self._model, self._device, trusted = settings.model, settings.device, settings.model.trust_remote_code
         empty = empty_model(load_model_config(self._model.path, trusted, self._model.override_config), trusted)
@@ -22,7 +26,7 @@ class Translator:
         drop_towers(empty)
 
     def whole_model(self, buckets: Iterable[Bucket]) -> Iterator[Bucket]:
-        """Raises, before it ends, if a tensor has not come."""
+        """Yield all of the model's tensors, in buckets. Raise before the end if the learners left one out."""
         published, model = self._published, self._model
         stored = stored_tensors(model.path) if model.lora_rank or published.buffers else {}
         tensors = (item for bucket in buckets for item in bucket.items())
