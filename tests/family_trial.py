@@ -51,7 +51,7 @@ def requests(prompts=2, siblings=3):
             sampling=Sampling(max_tokens=2 + 3 * (n % 3), temperature=TEMPERATURE),
             seed=10 * draw + n,
         )
-        for draw, prompt in enumerate(shared + rng.choices(range(4, 44), k=21 + 4 * own) for own in range(prompts))
+        for draw, prompt in enumerate(shared + rng.choices(range(4, 44), k=21 + 4 * n) for n in range(prompts))
         for n in range(siblings)
     ]
 
@@ -72,40 +72,40 @@ class Trial:
         samples = []
         for index, request in enumerate(self.requests):
             answer = answers[request.id]
-            own = segment(request.prompt.tokens, answer.tokens, log_probs=answer.log_probs)
-            samples.append(sample(request.id, int(request.id.split("/")[0]), index % 2, own))
+            answered = segment(request.prompt.tokens, answer.tokens, log_probs=answer.log_probs)
+            samples.append(sample(request.id, int(request.id.split("/")[0]), index % 2, answered))
         return samples
 
     def train(self, samples):
         """Return the metrics and the gradient. The engine gets the new weights."""
         policy, seen, self.step = self.learner.policy, {}, self.step + 1
         with policy._optimizer.register_step_pre_hook(
-            lambda *_: seen.update({name: own.grad.clone() for name, own in policy.parameters.items()})
+            lambda *_: seen.update({name: parameter.grad.clone() for name, parameter in policy.parameters.items()})
         ):
             metrics = update(self.learner, samples, self.step).metrics
         with torch.no_grad():
-            self.engine.load_weights([{name: own.data} for name, own in policy.parameters.items()])
+            self.engine.load_weights([{name: parameter.data} for name, parameter in policy.parameters.items()])
         return metrics, seen
 
     @torch.no_grad()
     def gap(self, model, answers):
         return max(
             (
-                plain_log_probs(model, own.prompt.tokens, answers[own.id].tokens)
-                - torch.tensor(answers[own.id].log_probs)
+                plain_log_probs(model, request.prompt.tokens, answers[request.id].tokens)
+                - torch.tensor(answers[request.id].log_probs)
             )
             .abs()
             .max()
             .item()
-            for own in self.requests
+            for request in self.requests
         )
 
     def plain_gradient(self, model, answers, samples):
-        tokens = sum(own.length for own in samples)
-        for request, own in zip(self.requests, samples, strict=True):
+        tokens = sum(trained.length for trained in samples)
+        for request, trained in zip(self.requests, samples, strict=True):
             log_probs = plain_log_probs(model, request.prompt.tokens, answers[request.id].tokens)
-            (-(own["advantages"] * log_probs).sum() / tokens).backward()
-        return {name: own.grad for name, own in model.named_parameters() if own.grad is not None}
+            (-(trained["advantages"] * log_probs).sum() / tokens).backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
     def exported(self, folder, **options):
         checkpoint = saved(self.learner, folder / "checkpoint")
@@ -116,7 +116,7 @@ class Trial:
     def table_row(self, name):
         network, runner = self.learner.policy.network, self.engine.batcher.runner
         layers = {
-            "windows": any(own.window for own in network.shape.attention),
+            "windows": any(layer.window for layer in network.shape.attention),
             "experts": experts_of(network.model),
             "recurrence": network.architecture.recurrent,
             "wrapper": "text_config" in json.loads(Path(self.path, "config.json").read_text()),
@@ -128,8 +128,8 @@ class Trial:
 
 def relative_difference(found, expected):
     """Of two gradients, as whole vectors."""
-    squares = sum((own - expected.get(name, 0)).square().sum() for name, own in found.items())
-    return (squares / sum(own.square().sum() for own in expected.values())).sqrt().item()
+    squares = sum((tensor - expected.get(name, 0)).square().sum() for name, tensor in found.items())
+    return (squares / sum(tensor.square().sum() for tensor in expected.values())).sqrt().item()
 
 
 def write_table(page):

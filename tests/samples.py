@@ -52,4 +52,4 @@ def sequence(prompt, answer):
 
 
 def update(learner, samples, step=1, kl_coefficient=0.1):
-    return learner.update(step, [own.summary for own in samples], samples, kl_coefficient)
+    return learner.update(step, [one.summary for one in samples], samples, kl_coefficient)

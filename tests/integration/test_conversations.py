@@ -51,7 +51,9 @@ def converse(model, template, replies, news):
         messages = asyncio.run(conversation.ask(Question(messages + added))).messages
     conversation.conclude(0, 0)
     whole = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False).removesuffix("\n")
-    return [tokenizer.decode(own.tokens) for own in policy.episode.segments], tokenizer.decode(tokenizer.encode(whole))
+    return [tokenizer.decode(segment.tokens) for segment in policy.episode.segments], tokenizer.decode(
+        tokenizer.encode(whole)
+    )
 
 
 def result(text):

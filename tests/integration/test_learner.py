@@ -64,11 +64,11 @@ def gradients(learner, samples=None):
 
 
 def textbook_backward(model, samples, entropy_weight=0.0):
-    for own in samples:
-        logits = torch.cat([model(torch.from_numpy(s.inputs)[None]).logits[0, s.predictors] for s in own.sequences])
+    for episode in samples:
+        logits = torch.cat([model(torch.from_numpy(s.inputs)[None]).logits[0, s.predictors] for s in episode.sequences])
         policy = torch.distributions.Categorical(logits=logits / 0.7)
-        targets = torch.from_numpy(np.concatenate([s.targets for s in own.sequences]))
-        loss = -own["advantages"] * policy.log_prob(targets) - entropy_weight * policy.entropy()
+        targets = torch.from_numpy(np.concatenate([s.targets for s in episode.sequences]))
+        loss = -episode["advantages"] * policy.log_prob(targets) - entropy_weight * policy.entropy()
         (loss.sum() / sum(other.length for other in samples)).backward()
 
 
@@ -76,14 +76,16 @@ def textbook_backward(model, samples, entropy_weight=0.0):
 def test_episodes_with_holes_and_several_segments_get_the_plain_masked_gradient(build, setting):
     rng, model = np.random.default_rng(0), tiny_model()
     turns = [[rng.integers(4, 44, rng.integers(1, 6)) for _ in range(5)] for _ in range(6)]
-    segments = [[segment([5, 6, 7], *own[:4]), segment(own[4], own[0])][: 1 + n % 2] for n, own in enumerate(turns)]
-    samples = [sample(n, n // 3, n % 3, *own) for n, own in enumerate(segments)]
+    segments = [
+        [segment([5, 6, 7], *parts[:4]), segment(parts[4], parts[0])][: 1 + n % 2] for n, parts in enumerate(turns)
+    ]
+    samples = [sample(n, n // 3, n % 3, *parts) for n, parts in enumerate(segments)]
     [actual] = gradients(build(setting, "actor.optim.clip_grad=1e9"), samples)
-    count = sum(sum(own.trained) for episode in segments for own in episode)
-    for episode, own in zip(segments, samples, strict=True):
+    count = sum(sum(part.trained) for episode in segments for part in episode)
+    for episode, prepared in zip(segments, samples, strict=True):
         for tokens, trained in (map(torch.tensor, (part.tokens, part.trained)) for part in episode):
             log_probs = (model(tokens[None]).logits[0, :-1] / 0.7).log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
-            (-own["advantages"][0] * (log_probs * trained[1:]).sum() / count).backward()
+            (-prepared["advantages"][0] * (log_probs * trained[1:]).sum() / count).backward()
     torch.testing.assert_close(actual, {name: p.grad for name, p in model.named_parameters()}, atol=1e-6, rtol=1e-3)
 
 
@@ -153,10 +155,10 @@ def test_a_flat_group_gets_no_pass_and_that_changes_neither_gradient_nor_loss(bu
     lazy, thorough, samples = build(), build(), batch()
     thorough.algorithm.has_gradient = lambda _: True
     torch.testing.assert_close(gradients(lazy, samples), gradients(thorough), atol=1e-6, rtol=1e-4)
-    assert ["entropy" in own for own in samples] == [bool(s["advantages"].any()) for s in samples] != [True] * 9
+    assert ["entropy" in episode for episode in samples] == [bool(s["advantages"].any()) for s in samples] != [True] * 9
     metrics = step(lazy, 2, samples := batch()).metrics
     assert metrics["actor/pg_loss"] == pytest.approx(step(thorough, 2).metrics["actor/pg_loss"], abs=1e-6)
-    entropies = torch.cat([own.get("entropy", -own["rollout_log_probs"]) for own in samples])
+    entropies = torch.cat([episode.get("entropy", -episode["rollout_log_probs"]) for episode in samples])
     assert metrics["actor/entropy"] == pytest.approx(entropies.mean().item())
 
 

@@ -26,8 +26,8 @@ def taught_by(path, *settings):
     return "distillation.enabled=true", f"distillation.teacher_models.teacher_model.model_path={path}", *settings
 
 
-def distributions(model, own, temperature):
-    [sequence] = own.sequences
+def distributions(model, episode, temperature):
+    [sequence] = episode.sequences
     logits = model(torch.from_numpy(sequence.inputs)[None]).logits[0, sequence.predictors]
     return (logits / temperature).log_softmax(-1), torch.from_numpy(sequence.targets).long()[:, None]
 
@@ -39,18 +39,20 @@ def test_distillation_has_the_plain_gradient(build, teacher, mode, path):  # noq
     options |= {"use_policy_gradient": mode == "k1", "use_task_rewards": mode != "k1", "distillation_loss_coef": 0.5}
     settings = taught_by(teacher, path, "actor.optim.clip_grad=1e9", *(f"{LOSS}.{k}={v}" for k, v in options.items()))
     [actual], model, frozen = gradients(build(*settings), samples := batch()), tiny_model(), load(teacher)
-    for own in samples:
-        (student, targets), (other, _) = distributions(model, own, 0.7), distributions(frozen, own, 1)
+    for episode in samples:
+        (student, targets), (other, _) = distributions(model, episode, 0.7), distributions(frozen, episode, 1)
         picked = student.gather(1, targets)[:, 0]
         gap, (top, tokens) = picked - other.gather(1, targets)[:, 0], other[:, :48].topk(5)
         forward = (top.clamp(min=-4).exp() * (top.clamp(min=-4) - student.gather(1, tokens).clamp(min=-4))).sum(1)
         losses = {
             "k1": gap.detach().clamp(-1.5, 1.5) * picked,
-            "k3": 0.5 * ((-gap).exp() + gap - 1).clamp(max=1.5) - own["advantages"] * picked,
-            "forward_kl_topk": 0.5 * forward.clamp(0, 1.5) - own["advantages"] * picked,
+            "k3": 0.5 * ((-gap).exp() + gap - 1).clamp(max=1.5) - episode["advantages"] * picked,
+            "forward_kl_topk": 0.5 * forward.clamp(0, 1.5) - episode["advantages"] * picked,
         }
         (losses[mode].sum() / sum(other.length for other in samples)).backward()
-    torch.testing.assert_close(actual, {name: own.grad for name, own in model.named_parameters()}, atol=2e-6, rtol=1e-3)
+    torch.testing.assert_close(
+        actual, {name: parameter.grad for name, parameter in model.named_parameters()}, atol=2e-6, rtol=1e-3
+    )
 
 
 def load(path):
@@ -59,8 +61,10 @@ def load(path):
 
 def test_the_optimal_token_baseline_gets_each_positions_squared_mass(build):  # noqa: F811
     step(build("algorithm.adv_estimator=optimal_token_baseline"), samples=(samples := batch()))
-    for own in samples:
-        torch.testing.assert_close(own["squared_mass"], distributions(tiny_model(), own, 0.7)[0].exp().square().sum(1))
+    for episode in samples:
+        torch.testing.assert_close(
+            episode["squared_mass"], distributions(tiny_model(), episode, 0.7)[0].exp().square().sum(1)
+        )
 
 
 @pytest.mark.parametrize("loss", ["kl_cov", "clip_cov", "geo_mean"])
@@ -94,8 +98,8 @@ def test_each_source_has_its_teacher_and_flat_groups_are_kept(lab, teacher, tmp_
     ]
     data = f"data.train_files={file}", "data.shuffle=false", "data.val_max_samples=0", "actor.optim.lr=0"
     settings = "distillation.enabled=true", *teachers, *data, "reward.custom_reward_function.path=null"
-    own, other = metrics_of(lab.run(*settings))
-    assert own["distillation/abs_loss"] < 1e-6 < 0.1 < other["distillation/abs_loss"]
+    first, other = metrics_of(lab.run(*settings))
+    assert first["distillation/abs_loss"] < 1e-6 < 0.1 < other["distillation/abs_loss"]
     assert other["sampling/groups_kept"] == 4 and other["actor/grad_norm"] > 0
     with pytest.raises(UserError, match="No teacher has the key 'b'"):
         lab.run(*settings, "distillation.teacher_models.b.key=c")
@@ -104,11 +108,11 @@ def test_each_source_has_its_teacher_and_flat_groups_are_kept(lab, teacher, tmp_
 
 
 def test_a_users_loss_sees_another_reference_the_teacher_and_the_entropy(lab, teacher, tmp_path):
-    (own := tmp_path / "own.py").write_text(
+    (file := tmp_path / "own.py").write_text(
         "def loss(x):\n    return -x.advantages * x.ratio, "
         "{'apart': (x.ref_log_probs - x.teacher_log_probs).abs(), 'seen': x.entropy}\n"
     )
-    settings = taught_by(teacher, f"ref.model.path={teacher}", f"actor.policy_loss.loss_mode={own}:loss")
+    settings = taught_by(teacher, f"ref.model.path={teacher}", f"actor.policy_loss.loss_mode={file}:loss")
     last = metrics_of(lab.run(*settings, "model.lora_rank=2"))[-1]
     assert last["actor/apart"] == 0 and last["actor/seen"] == pytest.approx(last["actor/entropy"])
 

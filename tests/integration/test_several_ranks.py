@@ -44,16 +44,16 @@ def uneven_batch():
     for draw, lengths in enumerate([(1, 30, 7), (2, 45, 3), (11, 1, 20)]):
         prompt = rng.choices(range(4, 44), k=19 + 14 * draw)
         for n, length in enumerate(lengths):
-            turns = [rng.choices(range(4, 44), k=own) for own in ([length, 5, 4] if length == 7 else [length])]
+            turns = [rng.choices(range(4, 44), k=size) for size in ([length, 5, 4] if length == 7 else [length])]
             samples.append(sample(f"{draw}/{n}", draw, n % 2, segment(prompt, *turns)))
     return samples
 
 
 def update(learner, samples):
-    batch, by_key = [own.summary for own in samples], {own.summary.key: own for own in samples}
+    batch, by_key = [episode.summary for episode in samples], {episode.summary.key: episode for episode in samples}
     local_samples = [by_key[episode.key] for episode, _ in learner.local_episodes(batch, 1)]
-    for own, (_, pack) in zip(local_samples, learner.local_episodes(batch, 1), strict=True):
-        own.micro_batch = pack
+    for episode, (_, pack) in zip(local_samples, learner.local_episodes(batch, 1), strict=True):
+        episode.micro_batch = pack
     return learner.update(1, batch, local_samples, 0.1).metrics
 
 
@@ -61,14 +61,21 @@ def metrics_and_gradients(build, batch=uneven_batch):
     learner, seen = build(), {}
 
     def record(role, model, *_):
-        for name, own in model.parameters.items():
-            seen[f"{role}.{name}"] = (own.grad.full_tensor() if isinstance(own.grad, DTensor) else own.grad).clone()
+        for name, parameter in model.parameters.items():
+            seen[f"{role}.{name}"] = (
+                parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+            ).clone()
 
     for role, model in (("policy", learner.policy), ("critic", learner.critic)):
         if model:
             model._optimizer.register_step_pre_hook(functools.partial(record, role, model))
     metrics = update(learner, batch())
-    return metrics, {name: own.numpy() for name, own in seen.items()}, learner.ranks.sequence_count, learner.notes
+    return (
+        metrics,
+        {name: gradient.numpy() for name, gradient in seen.items()},
+        learner.ranks.sequence_count,
+        learner.notes,
+    )
 
 
 def test_split_sequences_take_their_own_rows_of_the_sampling_masks(on_four_ranks, folder_of):
@@ -115,16 +122,17 @@ def test_split_sequences_give_the_loss_and_gradients_of_whole_ones(on_four_ranks
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=2e-4, abs=2e-5)
         for role in {name.partition(".")[0] for name in gradients}:
             pair = [
-                {n: torch.from_numpy(own[n]) for n in gradients if n.startswith(role)} for own in (found, gradients)
+                {n: torch.from_numpy(by_name[n]) for n in gradients if n.startswith(role)}
+                for by_name in (found, gradients)
             ]
             assert relative_difference(*pair) < 1e-4
-        assert all(np.array_equal(own[1][name], found[name]) for own in others for name in found)
+        assert all(np.array_equal(other[1][name], found[name]) for other in others for name in found)
 
 
 def kept_for_backward(build):
     """Bytes of the activations of one long episode, and the tokens of the longest pass."""
     learner, storages = build(), {}
-    weights = {own.numel() for own in learner.policy.parameters.values()}
+    weights = {parameter.numel() for parameter in learner.policy.parameters.values()}
 
     def keep(tensor):
         if tensor.numel() not in weights:

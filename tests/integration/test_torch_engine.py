@@ -2,6 +2,7 @@ import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -183,8 +184,10 @@ def test_drafts_save_passes_and_change_no_bit(model_folder, family, config, sett
     engine, passes = TorchModel(tiny_plan(model_folder(family, **config), *settings).engine), []
     engine._model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
     cold, greedy = Sampling(max_tokens=30, temperature=0.1, stop_ids=(3,)), Sampling(max_tokens=30, temperature=0)
-    batch = [replace(own, goes_on=True) for own in requests(1, 2, cold)]
-    batch.append(Request(id="greedy", prompt=[7, 8], sampling=greedy, seed=0, is_complete=lambda own: len(own) == 27))
+    batch = [replace(request, goes_on=True) for request in requests(1, 2, cold)]
+    batch.append(
+        Request(id="greedy", prompt=[7, 8], sampling=greedy, seed=0, is_complete=lambda tokens: len(tokens) == 27)
+    )
     engine.batcher.drafter = None
     expected, plain_passes = complete(engine, batch), len(passes)
     engine.batcher.drafter = Drafter(overhead_rows=20)
@@ -222,6 +225,15 @@ def test_equal_ids_share_the_cache_only_if_their_digests_are_equal(model_folder,
     )
     complete(engine, [Request(id="second", prompt=prompts[1], sampling=sampling, seed=0)])
     assert rows == [computed]
+
+
+def test_a_private_name_that_torch_has_dropped_is_an_error_and_no_slower_path(model_folder, monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    invariant_layers._prepacking_is_invariant.cache_clear()
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
+    with pytest.raises(RunError, match="_reorder_linear_weight, which torch"):
+        TorchModel(tiny_plan(model_folder()).engine)
 
 
 def test_every_stop_id_ends_an_answer_and_stays_in_it(model_folder):

@@ -39,7 +39,7 @@ def close(actual, expected):
 def prepare(samples, *settings, custom=None):
     settings = tiny_plan("none", "algorithm.gamma=0.9", "algorithm.lam=0.95", *settings).algorithm
     algorithm = make_algorithm(settings.replace(estimator=UserObject(custom)) if custom else settings)
-    algorithm.prepare(samples, [own.summary for own in samples], 0.1, lambda value: [value], Stats())
+    algorithm.prepare(samples, [episode.summary for episode in samples], 0.1, lambda value: [value], Stats())
     return algorithm
 
 
@@ -65,37 +65,40 @@ def loss_and_gradient(*settings, entropy=None):
 
 def with_holes(score=1.0, **columns):
     """Three sampled tokens in two segments, with a tool's result between them and one at the very end."""
-    own = sample(0, 0, score, segment([1, 2], [3], [4, 4, 4], [5]), segment([9], [6], [7, 7]))
-    own.update({name: torch.tensor(values, dtype=torch.float64) for name, values in columns.items()})
-    return own
+    episode = sample(0, 0, score, segment([1, 2], [3], [4, 4, 4], [5]), segment([9], [6], [7, 7]))
+    episode.update({name: torch.tensor(values, dtype=torch.float64) for name, values in columns.items()})
+    return episode
 
 
 def test_the_score_sits_on_the_last_sampled_token_and_only_sampled_tokens_pay_kl():
-    own = with_holes(old_log_probs=[-1, -2, -3], ref_log_probs=[-2, -2, -1])
-    prepare([own], "algorithm.use_kl_in_reward=true", "algorithm.adv_estimator=reinforce_plus_plus")
-    close(own["rewards"], [-0.1, 0, 1.2])
-    close(own["returns"], [-0.1 + 0.81 * 1.2, 0.9 * 1.2, 1.2])
+    episode = with_holes(old_log_probs=[-1, -2, -3], ref_log_probs=[-2, -2, -1])
+    prepare([episode], "algorithm.use_kl_in_reward=true", "algorithm.adv_estimator=reinforce_plus_plus")
+    close(episode["rewards"], [-0.1, 0, 1.2])
+    close(episode["returns"], [-0.1 + 0.81 * 1.2, 0.9 * 1.2, 1.2])
 
 
 def test_gae_steps_over_holes_without_discounting_them():
-    prepare([own := with_holes(values=[0.5, 0.2, 0.4])], "algorithm.adv_estimator=gae")
+    prepare([episode := with_holes(values=[0.5, 0.2, 0.4])], "algorithm.adv_estimator=gae")
     last, second = 1 - 0.4, 0.9 * 0.4 - 0.2 + 0.855 * 0.6
-    close(own["returns"], [0.9 * 0.2 + 0.855 * second, second + 0.2, last + 0.4])
+    close(episode["returns"], [0.9 * 0.2 + 0.855 * second, second + 0.2, last + 0.4])
 
 
 def test_sequence_weights_rejection_and_the_gap_count_sampled_tokens_of_all_segments():
     columns = {"old_log_probs": [-1.0, -0.8, -0.6], "rollout_log_probs": [-1.0, -1.0, -1.0]}
     correction, log_probs = "algorithm.rollout_correction", torch.tensor(columns["old_log_probs"]).double()
-    algorithm = prepare([own := with_holes(**columns)], f"{correction}.rollout_is=sequence")
-    aggregation = algorithm.aggregation([own], lambda value: [value])
-    loss = algorithm.policy_loss([own], log_probs, log_probs, aggregation=aggregation, stats=Stats())
+    algorithm = prepare([episode := with_holes(**columns)], f"{correction}.rollout_is=sequence")
+    aggregation = algorithm.aggregation([episode], lambda value: [value])
+    loss = algorithm.policy_loss([episode], log_probs, log_probs, aggregation=aggregation, stats=Stats())
     assert aggregation.tokens == 3 and loss.item() == pytest.approx(-math.exp(0.6), rel=1e-5)
     for bound, accepted in ((1.23, True), (1.21, False)):  # the mean ratio is exp(0.2) = 1.2214
-        prepare([own], f"{correction}.rollout_rs=seq_mean_k1", f"{correction}.rollout_rs_threshold={bound}")
-        assert own["mask"].tolist() == [accepted] * 3
-    observe_gap([own], stats := Stats())
+        prepare([episode], f"{correction}.rollout_rs=seq_mean_k1", f"{correction}.rollout_rs_threshold={bound}")
+        assert episode["mask"].tolist() == [accepted] * 3
+    observe_gap([episode], stats := Stats())
     assert (stats["gap"].count, stats["gap"].mean) == (3, pytest.approx(0.2))
-    assert (own.summary.prompt_length, own.summary.response_length) == (2, 3)  # what the overlong penalty counts
+    assert (episode.summary.prompt_length, episode.summary.response_length) == (
+        2,
+        3,
+    )  # what the overlong penalty counts
 
 
 def test_the_config_offers_exactly_what_exists():
@@ -201,7 +204,7 @@ def test_flat_groups_get_exactly_zero_and_a_lone_answer_keeps_its_reward():
 
 def test_a_users_estimator_is_called_for_each_group_and_checked():
     _, samples = prepared(custom=lambda rewards: rewards - rewards.max())
-    assert [own["advantages"][0] for own in samples] == [0, -2, 0, -2.5, -0.75, 0, -1, 0, 0]
+    assert [episode["advantages"][0] for episode in samples] == [0, -2, 0, -2.5, -0.75, 0, -1, 0, 0]
     with pytest.raises(UserError, match="one finite number an answer"):
         prepared(custom=lambda rewards: rewards.sum())
 
@@ -214,7 +217,9 @@ def test_the_adaptive_controller_moves_towards_its_target():
 
 def test_schedules():
     def rates(steps, total, *settings):
-        optimizer = tiny_plan("none", "actor.optim.lr=1", *(f"actor.optim.{own}" for own in settings)).learner.optim
+        optimizer = tiny_plan(
+            "none", "actor.optim.lr=1", *(f"actor.optim.{setting}" for setting in settings)
+        ).learner.optim
         return [learning_rate(optimizer, step, total) for step in steps]
 
     assert rates((1, 2, 3), None, "lr_warmup_steps=2") == [0.5, 1, 1]

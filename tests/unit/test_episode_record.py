@@ -4,18 +4,14 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 from tests.samples import sample
 from verl_ext.core.columns import Ragged
 from verl_ext.core.episode import Episode, Segment, Turn
-from verl_ext.core.errors import RunError
-from verl_ext.core.internals import private
 from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.environments.replay import _input_record, _recorded_input
 from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.learner.packing import cutter
-from verl_ext.models.architecture import MISFITS
 
 CAT, DOG = Item((9, 9, 9), "cat"), Item((9, 9, 9), "dog")
 
@@ -87,9 +83,3 @@ def test_an_item_is_never_cut_and_survives_an_episode_record():
         observed.chunks(2)
     assert _recorded_input(json.loads(json.dumps(_input_record(observed)))) == observed
     assert _input_record(ModelInput([5, 6])) == [5, 6]  # as earlier releases wrote it
-
-
-def test_a_missing_private_name_is_an_error_that_no_probe_swallows():
-    with pytest.raises(RunError, match=rf"needs `_gone` of torch, and torch {torch.__version__[:4]}") as raised:
-        private(torch.nn.Identity(), "_gone", "torch")
-    assert not isinstance(raised.value, MISFITS)

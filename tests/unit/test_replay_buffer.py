@@ -23,7 +23,9 @@ SCORES = {"k": (0, 1), "w": (0, 0), "r": (1, 1), "f": (0, 0), "d": ()}  # kept, 
 def group_of(scores, draw=0, key="", extras=None, error=None, **fields):
     sizes = {"prompt_length": 3, "response_length": 5, "segment_lengths": (8,)}
     rewards = [Reward(score, extras[j] if extras else {"acc": score}, error) for j, score in enumerate(scores)]
-    episodes = [Summary(key=f"{key}/{j}", draw=draw, reward=own, **sizes, **fields) for j, own in enumerate(rewards)]
+    episodes = [
+        Summary(key=f"{key}/{j}", draw=draw, reward=reward, **sizes, **fields) for j, reward in enumerate(rewards)
+    ]
     return Group(draw=draw, row_index=draw, data_source="", episodes=tuple(episodes))
 
 

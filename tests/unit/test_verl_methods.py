@@ -29,12 +29,12 @@ def answers():
     samples = []
     for number, (group, score, style, baseline) in enumerate(zip(*VERL["answers"].values(), strict=True)):
         tokens = {name: flat([rows[number]]) for name, rows in VERL["tokens"].items()}
-        own = sample(number, group, score, segment([5], [6] * len(tokens["old"])))
+        episode = sample(number, group, score, segment([5], [6] * len(tokens["old"])))
         reward = Reward(score, {"score": score, "style": style})
-        own.summary = replace(own.summary, sibling=number, reward=reward, baseline=baseline)
-        own |= {"old_log_probs": tokens["old"], "new": tokens["new"], "squared_mass": tokens["squared"]}
-        samples.append(own)
-        own["rollout_log_probs"] = tokens["old"] - tokens["weights"].log()
+        episode.summary = replace(episode.summary, sibling=number, reward=reward, baseline=baseline)
+        episode |= {"old_log_probs": tokens["old"], "new": tokens["new"], "squared_mass": tokens["squared"]}
+        samples.append(episode)
+        episode["rollout_log_probs"] = tokens["old"] - tokens["weights"].log()
     return samples
 
 
@@ -49,8 +49,8 @@ def test_advantages(name):
 def test_losses_and_their_gradients(name):
     options = [f"actor.policy_loss.{key}={value}" for key, value in (VERL["options"] | {"loss_mode": name}).items()]
     algorithm = prepare(samples := answers(), WEIGHTED, *options)
-    for own in samples:
-        own["advantages"] = torch.full_like(own["rewards"], own.summary.reward.score - 0.5)
+    for episode in samples:
+        episode["advantages"] = torch.full_like(episode["rewards"], episode.summary.reward.score - 0.5)
     aggregation, log_probs = algorithm.aggregation(samples, alone), joined(samples, "new").requires_grad_()
     if name.endswith("_cov"):  # by the live log-probs, as verl chooses
         choose_tokens(samples, "new", name, algorithm._settings.actor.policy_loss, alone)
@@ -83,7 +83,7 @@ def test_clip_cov_draws_its_share_from_the_range():
 
 def test_a_users_estimator_gets_the_lengths_and_extras_that_it_names():
     prepare(samples := answers(), custom=lambda rewards, lengths, extras: lengths + extras[0]["style"])
-    assert [own["advantages"][0] for own in samples] == [5, 3, 6, 2.25, 4.25, 4.25, 2]
+    assert [episode["advantages"][0] for episode in samples] == [5, 3, 6, 2.25, 4.25, 4.25, 2]
 
 
 def loaded(*settings):

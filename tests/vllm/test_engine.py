@@ -260,7 +260,7 @@ class TestTiedModel:
 
         async def crowd():
             return await asyncio.gather(
-                *(engine.generate(request(str(own[0]), prompt=own, max_tokens=300)) for own in prompts)
+                *(engine.generate(request(str(prompt[0]), prompt=prompt, max_tokens=300)) for prompt in prompts)
             )
 
         engine.usage.take()
@@ -361,7 +361,9 @@ def test_quantisation_and_expert_parallelism_reach_vllm(model_folder):
 
 
 def test_with_lora_merge_vllm_gets_whole_weights_and_no_adapter_slot(model_folder):
-    kept, merged = (plan_for(model_folder(), model={"lora_rank": 2, "lora": {"merge": own}}) for own in (False, True))
+    kept, merged = (
+        plan_for(model_folder(), model={"lora_rank": 2, "lora": {"merge": merge}}) for merge in (False, True)
+    )
     assert engine_arguments(kept)["enable_lora"] and "enable_lora" not in engine_arguments(merged)
     model, adapters = tiny_model(), {}
     for name in adapted_layers(model, merged.model):

@@ -31,7 +31,9 @@ def lab(ray_cluster, tmp_path_factory, model_folder):
 
 
 def newest_core():
-    cores = [own for own in psutil.Process().children(recursive=True) if alive(own) and "EngineCor" in own.name()]
+    cores = [
+        child for child in psutil.Process().children(recursive=True) if alive(child) and "EngineCor" in child.name()
+    ]
     return max(cores, key=psutil.Process.create_time)
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import nn
 
-from verl_ext.core.internals import private
+from verl_ext.core.private_api import private_attribute
 
 
 def attention_implementation(config: Any) -> str:
     """Return the name that `set_attn_implementation` takes. transformers has no public way to read it."""
-    return private(config, "_attn_implementation", "transformers")
+    return private_attribute(config, "_attn_implementation", "transformers")
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the dicts of a module's parameters and buffers. Unlike `setattr`, they accept any tensor."""
-    return private(module, "_parameters", "torch"), private(module, "_buffers", "torch")
+    return private_attribute(module, "_parameters", "torch"), private_attribute(module, "_buffers", "torch")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from verl_ext.checkpoint.migrations import settle_recorded_failures
+from verl_ext.checkpoint.migrations.records import settle_recorded_failures
 from verl_ext.config.settings import RolloutSettings
 from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.episode import EpisodeStore

@@ -10,7 +10,7 @@ from typing import Any
 from transfer_queue.controller import TransferQueueController
 from transfer_queue.storage.simple_storage import SimpleStorageUnit
 
-from verl_ext.core.internals import private
+from verl_ext.core.private_api import private_attribute
 from verl_ext.runtime.ray.queue_access import QueueKeys, require_keys
 
 
@@ -31,4 +31,4 @@ class QueueProcess:
 
 def _plain_class(actor_class: Any) -> Any:
     """Return the class under a `@ray.remote` decorator, so that it can run inside this process."""
-    return private(actor_class, "__ray_actor_class__", "ray")
+    return private_attribute(actor_class, "__ray_actor_class__", "ray")
