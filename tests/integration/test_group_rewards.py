@@ -16,7 +16,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.rewards import scorer
 
 ONE_STEP = "trainer.total_training_steps=1", "algorithm.filter_groups.enable=false", "data.val_max_samples=0"
-OWN = "reward.custom_reward_function"
+CUSTOM = "reward.custom_reward_function"
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_trls_functions_get_a_whole_group_and_may_not_apply(lab, written, proces
     files = f"[{written(rows[:2], 'chat.jsonl')},{written(rows[2:], 'plain.jsonl')}]"
     parts = [f"reward.functions.{name}={{path:{written(FOR_TRL)},name:{name}}}" for name in ("length", "odd")]
     lines = dumped(
-        lab.run(*ONE_STEP, *parts, f"{OWN}.path=null", f"data.train_files={files}", f"reward.num_workers={processes}")
+        lab.run(*ONE_STEP, *parts, f"{CUSTOM}.path=null", f"data.train_files={files}", f"reward.num_workers={processes}")
     )
     for line in lines:
         longest = max(len(other["response"]) for other in lines if other["draw"] == line["draw"])
@@ -57,13 +57,13 @@ def test_trls_functions_get_a_whole_group_and_may_not_apply(lab, written, proces
 
 def test_a_group_reward_sees_an_agents_turns(lab, agent_model, written):
     reward = written("def compute_score(completions, **_):\n    return list(map(len, completions))")
-    lines = dumped(lab.run(*agent_settings(agent_model, TOOLS, *ONE_STEP, f"{OWN}.path={reward}")))
+    lines = dumped(lab.run(*agent_settings(agent_model, TOOLS, *ONE_STEP, f"{CUSTOM}.path={reward}")))
     assert all(line["extras"]["score"] == len(line["turns"]) for line in lines)
 
 
 def test_takes_says_what_the_arguments_names_do_not(lab, written):
     reward = written("def compute_score(**given):\n    return [len(given['completions'])] * 4")
-    lines = dumped(lab.run(*ONE_STEP, f"{OWN}.path={reward}", f"{OWN}.takes=trl_group"))
+    lines = dumped(lab.run(*ONE_STEP, f"{CUSTOM}.path={reward}", f"{CUSTOM}.takes=trl_group"))
     assert {line["extras"]["score"] for line in lines} == {4}
 
 
@@ -79,13 +79,13 @@ def compute_score(data_sources, solution_strs, ground_truths, extra_infos, bonus
 
 
 def test_verls_batch_functions_and_scorers_run_without_verl(lab, written):
-    settings = *ONE_STEP, f"{OWN}.reward_kwargs.bonus=2", "reward.reward_manager.name=batch"
-    assert {line["extras"]["score"] for line in dumped(lab.run(*settings, f"{OWN}.path={written(FOR_VERL)}"))} >= {
+    settings = *ONE_STEP, f"{CUSTOM}.reward_kwargs.bonus=2", "reward.reward_manager.name=batch"
+    assert {line["extras"]["score"] for line in dumped(lab.run(*settings, f"{CUSTOM}.path={written(FOR_VERL)}"))} >= {
         2,
         2.25,
     }
     with pytest.raises(UserError, match="Without verl, only default_compute_score"):
-        lab.run(*settings, f"{OWN}.path={written('from verl.utils.reward_score import geo3k')}")
+        lab.run(*settings, f"{CUSTOM}.path={written('from verl.utils.reward_score import geo3k')}")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_verls_batch_functions_and_scorers_run_without_verl(lab, written):
 )
 def test_a_group_reward_that_does_not_fit_is_refused_at_once(lab, written, function, message):
     with pytest.raises(UserError, match=message):
-        lab.run(f"{OWN}.path={written(f'def compute_score{function}')}")
+        lab.run(f"{CUSTOM}.path={written(f'def compute_score{function}')}")
 
 
 def test_rewards_are_chosen_by_data_source(lab, written):
@@ -109,7 +109,7 @@ def test_rewards_are_chosen_by_data_source(lab, written):
         f"reward.functions.{name}={{path:{code},name:{name},data_sources:{sources}}}"
         for name, sources in (("one", "[a*]"), ("two", "[taco]"))
     ]
-    settings = *ONE_STEP, *parts, f"{OWN}.path=null", f"data.train_files={rows}"
+    settings = *ONE_STEP, *parts, f"{CUSTOM}.path=null", f"data.train_files={rows}"
     with pytest.raises(UserError, match="No reward scores the data source 'b'"):
         lab.run(*settings)
     lines = dumped(lab.run(*settings, "reward.functions.stock={data_sources:[b],weight:0}"))
@@ -129,7 +129,7 @@ class Judge(BaseHTTPRequestHandler):
         )
         with server.lock:
             server.calls, server.busy = server.calls + 1, server.busy + 1
-            status, server.most = server.status(server.calls, case), max(server.most, server.busy)
+            status, server.max_busy = server.status(server.calls, case), max(server.max_busy, server.busy)
         time.sleep(0.01)
         with server.lock:
             server.busy -= 1
@@ -148,14 +148,14 @@ class Judge(BaseHTTPRequestHandler):
 def test_a_judges_outages_are_retried_and_never_trained_on(lab, monkeypatch):
     monkeypatch.setattr(scorer, "pause_before", lambda *given: outages.pause_before(*given) / 100)
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        vars(server).update(calls=0, busy=0, most=0, lock=threading.Lock(), status=lambda *_: 200)
+        vars(server).update(calls=0, busy=0, max_busy=0, lock=threading.Lock(), status=lambda *_: 200)
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"{OWN}.reward_kwargs={{url:'http://127.0.0.1:{server.server_port}/v1',model:any}}"
-        settings = *ONE_STEP, f"{OWN}.path={ROOT}/recipes/judge/judge.py", address, "reward.max_concurrency=3"
+        address = f"{CUSTOM}.reward_kwargs={{url:'http://127.0.0.1:{server.server_port}/v1',model:any}}"
+        settings = *ONE_STEP, f"{CUSTOM}.path={ROOT}/recipes/judge/judge.py", address, "reward.max_concurrency=3"
         steady = lab.run(*settings)
         server.status = lambda call, _: {1: 429, 3: 503, 5: None}.get(call % 8, 200)
         assert_identical(steady, lab.run(*settings, "reward.max_retries=20"))
-        assert server.most == 3
+        assert server.max_busy == 3
         server.status = lambda _, case: 429 if sum(map(ord, case)) % 5 == 0 and "Answer: " not in case else 200
         lost, kept = lab.run(*settings), lab.run(*settings, "reward.on_failure=worst_score")
         server.shutdown()
@@ -167,11 +167,11 @@ def test_a_judges_outages_are_retried_and_never_trained_on(lab, monkeypatch):
 def test_a_judge_is_left_alone_for_as_long_as_it_asks(lab):
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         times = []
-        vars(server).update(calls=0, busy=0, most=0, lock=threading.Lock(), retry_after="2")
+        vars(server).update(calls=0, busy=0, max_busy=0, lock=threading.Lock(), retry_after="2")
         server.status = lambda call, _: times.append(time.monotonic()) or (429 if call == 1 else 200)
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"{OWN}.reward_kwargs={{url:'http://127.0.0.1:{server.server_port}/v1',model:any}}"
-        lab.run(*ONE_STEP, f"{OWN}.path={ROOT}/recipes/judge/judge.py", address)
+        address = f"{CUSTOM}.reward_kwargs={{url:'http://127.0.0.1:{server.server_port}/v1',model:any}}"
+        lab.run(*ONE_STEP, f"{CUSTOM}.path={ROOT}/recipes/judge/judge.py", address)
         server.shutdown()
     assert times[1] - times[0] >= 2
 
@@ -182,6 +182,6 @@ def test_thinking_tags_that_are_special_tokens_reach_the_reward_and_the_dumps(la
     tiny_model().save_pretrained(tmp_path / "model")
     counted = "raw_response.count('think>') - 9 * solution_str.count('think>')"
     reward = written(f"def compute_score(raw_response, solution_str):\n    return {counted}")
-    lines = dumped(lab.run(*ONE_STEP, f"model.path={tmp_path}/model", f"{OWN}.path={reward}"))
+    lines = dumped(lab.run(*ONE_STEP, f"model.path={tmp_path}/model", f"{CUSTOM}.path={reward}"))
     assert all(line["extras"]["score"] == line["response"].count("think>") for line in lines)
     assert any(line["extras"]["score"] for line in lines)

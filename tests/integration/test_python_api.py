@@ -50,11 +50,11 @@ def test_closures_and_lambdas_reach_rays_workers_and_give_the_local_bytes(settin
     def scaled(factor):
         return lambda solution_str: factor * digits(solution_str)
 
-    own = {"algorithm.adv_estimator": lambda rewards: rewards - rewards.median() + torch.rand(4) / 9}
+    estimator = {"algorithm.adv_estimator": lambda rewards: rewards - rewards.median() + torch.rand(4) / 9}
     objects = {"data": ROWS, "val_data": ROWS[:2], "reward": {"a": scaled(2), "b": functools.partial(digits, x=1)}}
     common = "algorithm.filter_groups.metric=seq_reward", "reward.functions.b.weight=0.5"
-    local = verl_ext.train(*settings("local", "local", *common), own, **objects)
-    on_ray = verl_ext.train(*settings("ray", "ray", *common, "reward.num_workers=1"), own, **objects)
+    local = verl_ext.train(*settings("local", "local", *common), estimator, **objects)
+    on_ray = verl_ext.train(*settings("ray", "ray", *common, "reward.num_workers=1"), estimator, **objects)
     assert_identical(local.run_dir, on_ray.run_dir)
     assert local.metrics["reward/score/mean"] == pytest.approx(
         local.metrics["reward/a/score/mean"] + local.metrics["reward/b/score/mean"] / 2

@@ -185,18 +185,18 @@ def loss(inputs):
 
 
 def test_a_learners_exception_leaves_the_last_finished_step_saved(lab, tmp_path):
-    (own := tmp_path / "own.py").write_text(FAILING_LOSS)
-    settings = *STATEFUL, f"actor.policy_loss.loss_mode={own}:loss", "actor.ppo_mini_batch_size=4"
+    (loss_file := tmp_path / "own.py").write_text(FAILING_LOSS)
+    settings = *STATEFUL, f"actor.policy_loss.loss_mode={loss_file}:loss", "actor.ppo_mini_batch_size=4"
 
     async def fail_after_two_steps(_, run_dir):
         while steps_done(run_dir) < 2:
             await asyncio.sleep(0)
-        own.with_suffix(".py.fail").touch()
+        loss_file.with_suffix(".py.fail").touch()
 
     with pytest.raises(Exception, match="in mid-update"):
         lab.run(*settings, run_dir=(run := lab.new_folder()), meanwhile=fail_after_two_steps, leaves_keys=True)
     assert list(names.checkpoints(run)) == [2]
-    own.with_suffix(".py.fail").unlink()
+    loss_file.with_suffix(".py.fail").unlink()
     assert_identical(lab.run(*settings), lab.run(*settings, run_dir=run))
 
 

@@ -65,7 +65,7 @@ def packaged(folder, main="", helper="X = 1", marker=True):
 @pytest.mark.parametrize("marker", [True, False], ids=["package", "plain folder"])
 def test_packages_travel_too_and_count_by_what_they_do(tmp_path, marker):
     variants = [{}, {"main": "    'Docs.'  # why\n\n", "helper": "X = (1)"}, {"helper": "X = 2"}]
-    one, same, other = (packaged(tmp_path / str(n), marker=marker, **own) for n, own in enumerate(variants))
+    one, same, other = (packaged(tmp_path / str(n), marker=marker, **variant) for n, variant in enumerate(variants))
     shutil.rmtree(tmp_path)
     assert [pickle.loads(pickle.dumps(code)).load()() for code in (one, other)] == [2, 4]
     assert one.digest == same.digest != other.digest and "pkg" not in sys.modules

@@ -22,15 +22,20 @@ from verl_ext.user_code.tools import Toolbox, ToolDescription
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs(Resolved):
-    """Users' files are read when the settings that hold them are first asked for."""
+    """Builds the settings of the model, the data, the reward and the agent from the resolved config.
+
+    Each is built when it is first asked for, and only then are the user's files read.
+    """
 
     objects: Mapping[str, Any] = field(default_factory=dict)
+    """What was passed from Python, by the `python://` name that stands for it in the config."""
     recorded_agent: dict[str, Any] | None = None
     """In a replay, the recorded run's `agent_description`."""
     revisions: Mapping[str, str] = field(default_factory=dict)
-    """By the name of a hub model, the commit that every process of the run loads."""
+    """The commit of each hub model that every process of the run loads, by the model's name."""
 
     def located(self, name: str) -> str:
+        """Return a model's path, or its hub name with the pinned revision."""
         return with_revision(locate_model(name), self.revisions.get(name))
 
     @cached_property
@@ -56,7 +61,9 @@ class Inputs(Resolved):
             transform_code=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
             transform_seed=self.config.trainer.seed,
             needs_answer=not has_other_reward or any(part.path is None for part in reward.functions.values()),
-            routing=None if tools is None else settings.AgentRouting(by_default=self._plays_by_default, tools=tools),
+            routing=None
+            if tools is None
+            else settings.AgentRouting(by_default=self._uses_agent_by_default, tools=tools),
             timeout_s=self.config.trainer.stall_timeout_s,
         )
 
@@ -77,7 +84,7 @@ class Inputs(Resolved):
             parts.append(settings.RewardPart(name="reward_model", function=weighted, model_path=self.reward_model.path))
         return settings.RewardSettings(
             **dict(reward),
-            parts=tuple(sorted(parts, key=lambda part: part.name)),  # the order of a sum shows in its last bit
+            parts=tuple(sorted(parts, key=lambda part: part.name)),  # a fixed order makes their sum repeatable
             is_given=self._reward_is_given,
             processes=math.ceil(reward.num_workers / workers),
             concurrency=reward.max_concurrency and max(reward.max_concurrency // workers, 1),
@@ -102,7 +109,7 @@ class Inputs(Resolved):
 
     @cached_property
     def agent_description(self) -> dict[str, Any]:
-        """What a run must know of its agent without calling it: the tools' schemas, and a digest of the code."""
+        """The tools' schemas and a digest of the agent's code. Both are None if the run has no agent."""
         if self.recorded_agent or not self.config.rollout.has_agent:
             return self.recorded_agent or {"tools": None, "code": None}
         schemas = [tool.schema for tool in self._tools]
@@ -128,6 +135,7 @@ class Inputs(Resolved):
 
     @property
     def may_score_itself(self) -> bool:
+        """True if there is an episode function or an environment, either of which may return the score."""
         return bool(self.config.rollout.agent.function or self.config.rollout.agent.environment)
 
     @cached_property
@@ -143,7 +151,7 @@ class Inputs(Resolved):
 
     @cached_property
     def _tools(self) -> list[ToolDescription]:
-        with Generators(0):  # for what a user's file draws while it loads
+        with Generators(0):  # seeds any random numbers that a user's file draws as it loads
             return self._toolbox.describe()
 
     @cached_property
@@ -152,12 +160,16 @@ class Inputs(Resolved):
         return self._named(function) if function else None
 
     @property
-    def _plays_by_default(self) -> bool:
-        """Whether the agent plays rows that do not say. verl's key for that knows nothing of our own two kinds."""
+    def _uses_agent_by_default(self) -> bool:
+        """True if rows without an `agent_name` go to the agent.
+
+        verl's `default_agent_loop` decides that for tools. An episode function or an environment always gets them.
+        """
         return self.may_score_itself or self.config.rollout.agent.default_agent_loop != "single_turn_agent"
 
     @property
     def replayed(self) -> Path | None:
+        """The run folder whose recorded episodes this run replays, if any."""
         run = self.config.trainer.replay_episodes
         return Path(run).expanduser().absolute() if run else None
 
@@ -170,6 +182,7 @@ class Inputs(Resolved):
         return self._named(value) if ":" in value else value
 
     def _named(self, reference: str) -> UserCode:
+        """Return the code that `file.py:function`, `pkg://module:function` or a `python://` name stands for."""
         path, _, name = (reference, "", "object") if reference.startswith(OBJECT) else reference.rpartition(":")
         if not path or not name.isidentifier():
             raise UserError(f"'{reference}' names no function. Write file.py:function or pkg://module:function.")

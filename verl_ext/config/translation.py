@@ -1,4 +1,8 @@
-"""Apply the table in `verl_keys.py`: every key is honoured, refused by name, or listed as without effect."""
+"""Translating the keys that a user wrote, which may be verl's, into those of the schema.
+
+Every key is honoured, refused by name, or listed as without effect. The tables are in `compat/verl/keys.py`, and the
+rules for keys whose meaning depends on others are here.
+"""
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping
@@ -21,15 +25,16 @@ _COMMON_NAMES = {"enable", "enabled", "name", "path", "type", "n", "dtype", "wei
 
 @dataclass
 class Draft:
-    """Settings on their way to the schema."""
+    """The settings during translation, before the schema has validated them. Each rule edits them in place."""
 
     values: Flat
     given: set[str]
+    """The keys that the user set, or that their other keys imply."""
     notes: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
 
     def read(self, key: str, kind: Any) -> Any:
-        """A value that a rule computes with before the schema has seen it; None if unset."""
+        """Return a key's value, validated as the type `kind` so that a rule can compute with it, or None if unset."""
         value = self.values.get(key)
         try:
             return None if value is None else TypeAdapter(kind).validate_python(value)
@@ -37,7 +42,7 @@ class Draft:
             raise UserError(f"{key}={value!r}: {error.errors()[0]['msg'].replace('Input ', 'it ', 1)}.") from None
 
     def imply(self, key: str, value: Any, cause: str) -> None:
-        """Overrule a default, but never the user."""
+        """Set a key because of the setting `cause`. If the user has set it to something else, that is an error."""
         if key in self.given and self.values.get(key) != value:
             raise UserError(f"{cause} means {key}={value}, which is also set to {self.values.get(key)}. Remove one.")
         self.values[key] = value
@@ -57,14 +62,14 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
     extra = {key: value for key, value in draft.values.items() if key not in FIELDS and key not in table.COMPUTED}
     vllm = draft.read(VLLM_ARGUMENTS, dict) or {}
     extra |= {key: vllm[name] for name in vllm if _match(key := f"{VLLM_ARGUMENTS}.{name}", table.ONLY)}
-    if problems := [problem for key, value in extra.items() if (problem := _judge(draft, key, value))]:
+    if problems := [problem for key, value in extra.items() if (problem := _check_extra_key(draft, key, value))]:
         raise UserError("\n".join(problems))
     for rule in (
         _trainer_mode,
         _rejection,
-        _overlong,
+        _reward_manager,
         _critic,
-        _switches,
+        _unused_models,
         _teachers,
         _resume_path,
         _sizes,
@@ -79,7 +84,7 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
 
 
 def renamed(key: str) -> str:
-    """Our spelling of a key, if verl has had another."""
+    """Return our spelling of a key. Most keys have only one, and are returned as they are."""
     for old, new in table.RENAMED.items():
         if key == old or key.startswith(f"{old}."):
             return new + key.removeprefix(old)
@@ -92,8 +97,8 @@ def _match(key: str, patterns: Iterable[str]) -> str | None:
     )
 
 
-def _judge(draft: Draft, key: str, value: Any) -> str | None:
-    """What is wrong with a key that the schema lacks, if anything."""
+def _check_extra_key(draft: Draft, key: str, value: Any) -> str | None:
+    """Look up a key that the schema lacks. Return an error message if it is refused, and otherwise add any note."""
     if pattern := _match(key, table.ONLY):
         allowed, reason = table.ONLY[pattern]
         if value is not None and value not in allowed:
@@ -111,16 +116,17 @@ def _judge(draft: Draft, key: str, value: Any) -> str | None:
     elif _match(key, table.WITHOUT_EFFECT):
         draft.without_effect.append(key)
     else:
-        return _unknown(key)
+        return _unknown_key_message(key)
     return None
 
 
-def _unknown(key: str) -> str:
+def _unknown_key_message(key: str) -> str:
+    """Return the message for an unknown key, with the key that was most likely meant."""
     if inside := [name for name in FIELDS if name.startswith(f"{key}.")]:
         return f"{key} is a section, not a setting. Set a key in it, such as {inside[0]}."
     others = [*table.RENAMED, *table.ONLY, *table.FOLLOWS, *table.ALWAYS, *table.WITHOUT_EFFECT, *table.COMPUTED]
     known = [*FIELDS, *(name for name in others if "*" not in name)]
-    # A key in the wrong section is as common as a slip of the finger.
+    # A key in the wrong section is as common as a typo.
     section, _, leaf = key.rpartition(".")
     misplaced = [name for name in known if name.endswith(f".{key}")]
     if leaf not in _COMMON_NAMES:
@@ -136,6 +142,7 @@ def _unknown(key: str) -> str:
 
 
 def _trainer_mode(draft: Draft) -> None:
+    """Express verl's synchronous and asynchronous trainers as a schedule and a maximum staleness."""
     mode = draft.read("trainer.v1.trainer_mode", str)
     cause = f"trainer.v1.trainer_mode={mode}"
     if mode not in (None, "sync", "colocate_async", "separate_async"):
@@ -158,7 +165,8 @@ def _trainer_mode(draft: Draft) -> None:
             raise UserError(f"{key}={updates}: times ppo_mini_batch_size, it must give data.train_batch_size={batch}.")
     if (strategy := draft.values.get("trainer.v1.sampler.max_off_policy_strategy")) not in (None, "drop", "wait"):
         raise UserError(f"trainer.v1.sampler.max_off_policy_strategy={strategy}: it should be 'drop' or 'wait'.")
-    # One number bounds both the lead and the age of an answer, so take the stricter. verl counts a fresh answer as 1.
+    # max_staleness bounds both how far generation runs ahead and how old an answer may be, so the stricter of verl's
+    # two limits applies. verl counts the age of a fresh answer as 1, and we as 0.
     lead = draft.read(f"trainer.v1.{mode}.num_warmup_batches", NonNegativeInt)
     threshold = draft.read("trainer.v1.sampler.max_off_policy_threshold", PositiveInt)
     bounds = [bound for bound in (lead, threshold and threshold - 1) if bound is not None]
@@ -173,7 +181,10 @@ def _trainer_mode(draft: Draft) -> None:
 
 
 def _rejection(draft: Draft) -> None:
-    """The removed forms bound exp(z). As k1 is -z, the bounds invert and swap."""
+    """Translate the rejection modes of older verl versions.
+
+    They put bounds on the ratio exp(z), and the k1 modes on exp(-z). So the bounds are inverted and swapped.
+    """
     removed = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
     form = draft.read(f"{CORRECTION}.rollout_rs", str)
     lower = draft.read(f"{CORRECTION}.rollout_rs_threshold_lower", PositiveFloat)
@@ -189,7 +200,8 @@ def _rejection(draft: Draft) -> None:
         draft.without_effect.append(f"{CORRECTION}.rollout_rs_threshold_lower")
 
 
-def _overlong(draft: Draft) -> None:
+def _reward_manager(draft: Draft) -> None:
+    """Apply what verl's choice of reward manager implies, and fill in the length of the overlong buffer."""
     manager = draft.values.get(MANAGER)
     if manager not in (None, "naive", "dapo", "batch", "gdpo"):
         raise UserError(f"{MANAGER}={manager} is not supported: use naive, dapo, batch or gdpo, with your own reward.")
@@ -209,8 +221,8 @@ def _critic(draft: Draft) -> None:
         raise UserError(f"critic.enable={enable} does not go with {estimator}: gae, and only gae, has a critic.")
 
 
-def _switches(draft: Draft) -> None:
-    """A run must not go on without a model that the user has named."""
+def _unused_models(draft: Draft) -> None:
+    """Refuse a reward model or a teacher that is named but not switched on, since it would be ignored in silence."""
     for model, switch in (
         ("reward.reward_model.model_path", "reward.reward_model.enable"),
         ("distillation.teacher_models.*.model_path", "distillation.enabled"),
@@ -234,6 +246,7 @@ def _resume_path(draft: Draft) -> None:
 
 
 def _teachers(draft: Draft) -> None:
+    """Under distillation, turn the filter off unless the user set it, and note the teachers' serving keys."""
     if not draft.read("distillation.enabled", bool):
         return
     is_chosen = any(key.startswith(("algorithm.filter_groups.", "data.curriculum.")) for key in draft.given)
@@ -241,11 +254,12 @@ def _teachers(draft: Draft) -> None:
         draft.values[key] = False
         draft.notes.append(f"Groups with equal rewards still teach, so under distillation {key} is false unless set.")
     for name, teacher in (draft.read("distillation.teacher_models", dict[str, dict]) or {}).items():
-        served = [own for own in ("inference", "num_replicas") if teacher.get(own)]
-        draft.without_effect += [f"distillation.teacher_models.{name}.{own}" for own in served]
+        serving_keys = [key for key in ("inference", "num_replicas") if teacher.get(key)]
+        draft.without_effect += [f"distillation.teacher_models.{name}.{key}" for key in serving_keys]
 
 
 def _sizes(draft: Draft) -> None:
+    """Translate verl's keys for micro-batch size, sequence parallelism and the engine's context length."""
     dynamic, sequences = f"{ARR}.actor.use_dynamic_bsz", f"{ARR}.actor.ppo_micro_batch_size_per_gpu"
     by_tokens = draft.read(dynamic, bool)
     if by_tokens and draft.values[sequences] is not None:
@@ -265,6 +279,7 @@ def _sizes(draft: Draft) -> None:
 
 
 def _adapter(draft: Draft) -> None:
+    """Take the LoRA settings from the adapter that the run starts from, if there is one."""
     for key, value in adapter_settings(*(draft.read(key, str) for key in ADAPTER_KEYS)).items():
         if key in draft.given and key not in ADAPTER_KEYS and draft.values[key] != value:
             draft.notes.append(f"{key}={draft.values[key]} gives way to the adapter's own {value}.")
@@ -272,6 +287,7 @@ def _adapter(draft: Draft) -> None:
 
 
 def _dumps(draft: Draft) -> None:
+    """verl's dump folders turn on dumping every answer, but into the run folder."""
     for key, folder in (("trainer.rollout_data_dir", "rollouts"), ("trainer.validation_data_dir", "validation")):
         if draft.values.get(key):
             if "trainer.dump_prompts" not in draft.given:
@@ -280,7 +296,7 @@ def _dumps(draft: Draft) -> None:
 
 
 def _python_executable(draft: Draft) -> None:
-    """`uv run` in a verl script names verl's own project environment."""
+    """Drop `py_executable=uv ...`, with which a verl script would start Ray's workers in verl's own environment."""
     arguments = draft.read("ray_kwargs.ray_init", dict) or {}
     environment = arguments.get("runtime_env")
     if isinstance(environment, dict) and str(environment.get("py_executable")).startswith("uv "):

@@ -11,7 +11,9 @@ from verl_ext.rewards.overlong import shaped
 
 
 class FailureScore:
-    """The lower of 0 and the worst among some scored episodes, for the score and for each extra that is a number.
+    """The reward for a failed episode, worked out from the rewards of others, usually its siblings.
+
+    Its score, and each of its numeric extras, is the lower of 0 and the worst among those that did not fail.
 
     >>> siblings = [Reward(1.0, {"score": 1.0, "acc": True})]
     >>> FailureScore(siblings).given_to(Reward(error="timed out")).extras
@@ -28,14 +30,14 @@ class FailureScore:
                 self._lower(name, value)
 
     def given_to(self, failed: Reward) -> Reward:
-        """It keeps its own overlong penalty, which it would otherwise escape."""
+        """Return the failed reward with this score. It keeps its overlong penalty, or failing would escape that."""
         shaping = {name: failed.extras[name] for name in ("overlong_reward", "overlong") if name in failed.extras}
         return replace(failed, score=min(self._score, self._unshaped + failed.penalty), extras=self._extras | shaping)
 
     def _lower(self, name: str, value: Any) -> None:
         if isinstance(value, Real):
             self._extras[name] = min(_total(self._extras.get(name, 0.0)), float(value))
-        elif isinstance(value, list) and all(isinstance(part, Real) for part in value):  # it counts by its sum
+        elif isinstance(value, list) and all(isinstance(part, Real) for part in value):  # lists are ranked by their sum
             self._extras[name] = min(self._extras.get(name, [0.0] * len(value)), value, key=_total)
 
 
@@ -53,7 +55,7 @@ def settle_failures(siblings: list[Episode], settings: RewardSettings, validatio
 
 
 def chance_failure(reward: Reward) -> str:
-    """Describe a failure that another run might not meet."""
+    """Describe a nondeterministic failure, one that another run with the same config might not have."""
     return "a tool or a judge was down" if reward.outage else "a tool or a reward ran out of time or memory, or died"
 
 

@@ -26,7 +26,7 @@ _FIX = "Set reward.reward_model.model_path to a trained sequence-classification 
 
 
 def check_reward_model(settings: RewardModelSettings) -> int:
-    """Without reading its weights. Return the number of its parameters."""
+    """Check the model without reading its weights, and return its number of parameters."""
     if has_local_tensors(settings.path):
         return _load(settings, device_map="meta")[0].num_parameters()
     config = load_model_config(settings.path, settings.trust_remote_code, {})
@@ -39,7 +39,7 @@ def check_reward_model(settings: RewardModelSettings) -> int:
 
 
 class RewardModel:
-    """Turns conversations into its inputs, cut on the left to its length, and scores them."""
+    """A loaded reward model with its tokenizer. `encode` prepares a conversation, and `scores` runs a batch of them."""
 
     def __init__(self, settings: RewardModelSettings) -> None:
         self._model, self._tokenizer = _load(settings)
@@ -59,7 +59,10 @@ class RewardModel:
             torch.cuda.empty_cache()
 
     def encode(self, messages: list[Message], variables: dict[str, Any] | None = None) -> Encoded:
-        """`variables` are those that the policy's chat template got."""
+        """Tokenise a conversation, cut on the left to the model's length.
+
+        `variables` are the keyword arguments that the policy's chat template got.
+        """
         messages = [message | {"content": message.get("content") or ""} for message in messages]
         chat = bool(self._tokenizer.chat_template)
         if chat:
@@ -77,14 +80,17 @@ class RewardModel:
         try:
             return self._renderer.render(_as_dialogue(messages), options)
         except BadRow as error:
-            cause = str(error).partition(". ")[0]  # its advice is about the policy's template
+            cause = str(error).partition(". ")[0]  # the rest is advice about the policy's template
             raise UserError(
-                f"The reward model cannot read a conversation: {cause}. Mend the template in its folder, or choose "
+                f"The reward model cannot read a conversation: {cause}. Fix the template in its folder, or choose "
                 "another in reward.reward_model.model_path."
             ) from None
 
     def _shortened_pair(self, first: str, second: str) -> list[str]:
-        """Truncation favours the text with more tokens, so that one stays the longer."""
+        """Cut a very long text before tokenising it.
+
+        The tokenizer's truncation depends on which text of a pair has more tokens, so the cut keeps that order.
+        """
         shorter, longer = sorted((first, second), key=len)
         if is_long(longer, self._limit):
             longer = self._windows.ending(longer, max(self._limit, len(self._windows.whole(shorter)) + 1))
@@ -92,12 +98,14 @@ class RewardModel:
 
     @torch.inference_mode()
     def scores(self, batch: list[Encoded]) -> list[float]:
-        if self._padding is None:  # the model scores a row at its last token that is not padding
-            last = {int(own["input_ids"][-1]) for own in batch}
+        """Return each conversation's score: the model's one logit, or the second of two minus the first."""
+        # The model scores a row at its last token that is not padding. Without a pad token, use one that ends no row.
+        if self._padding is None:
+            last = {int(row["input_ids"][-1]) for row in batch}
             self._config.pad_token_id = next(token for token in count() if token not in last)
         fill = {"input_ids": self._config.pad_token_id}
-        inputs = {name: pad_sequence([own[name] for own in batch], True, fill.get(name, 0)) for name in batch[0]}
-        logits = self._model(**{name: own.to(self._model.device) for name, own in inputs.items()}).logits.float()
+        inputs = {name: pad_sequence([row[name] for row in batch], True, fill.get(name, 0)) for name in batch[0]}
+        logits = self._model(**{name: ids.to(self._model.device) for name, ids in inputs.items()}).logits.float()
         return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
 
 
@@ -106,7 +114,7 @@ def _write_call(name: str, arguments: Any) -> str:
 
 
 def _as_dialogue(messages: list[Message]) -> list[Message]:
-    """For a template that knows only a user and an assistant who take turns: all that the policy read is the user's."""
+    """Merge all but the assistant's messages into user turns, for a template that needs the two to alternate."""
     turns = groupby(messages, lambda message: "assistant" if message["role"] == "assistant" else "user")
     return [
         {"role": role, "content": "\n\n".join(with_calls_as_text(message, _write_call)["content"] for message in turn)}

@@ -1,4 +1,4 @@
-"""Serving a reward model: one thread owns it, and scores together the answers that have come meanwhile."""
+"""Serving a reward model. One thread runs it, and answers that arrive while it is busy form the next batches."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ class _Answer(NamedTuple):
 
 
 class RewardModelWorker:
-    """It lives in a rollout worker, or as a role of its own in the reward model's pool."""
+    """Scores conversations with a reward model, either inside a rollout worker or as a worker in a separate pool."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._activity = threads, Activity()
@@ -31,9 +31,8 @@ class RewardModelWorker:
 
     async def load(self, settings: RewardModelSettings) -> None:
         self._settings = settings
-        self._thread = ThreadPoolExecutor(
-            1, "reward model", set_threads, (1 if settings.deterministic else self._threads,)
-        )
+        threads = 1 if settings.deterministic else self._threads
+        self._thread = ThreadPoolExecutor(1, "reward model", initializer=set_threads, initargs=(threads,))
         self._model = await self._on_thread(RewardModel, settings)
         await self.wake()
 
@@ -44,7 +43,7 @@ class RewardModelWorker:
         return await score
 
     async def sleep(self) -> None:
-        """Leave the GPU to the learner, if they share it. Answers that come meanwhile wait."""
+        """Move the model off a GPU that it shares with a learner. Answers wait until `wake`."""
         if self._settings.sleeps:
             self._awake.clear()
             await self._on_thread(self._model.move, "cpu")
@@ -57,36 +56,41 @@ class RewardModelWorker:
         return self._activity.since_last_look()
 
     async def progress(self) -> int | None:
+        """Return the count of forward passes, for the stall watchdog, or None while there is nothing to score."""
         return self.passes if self._serving and not self._serving.done() else None
 
     async def _serve(self) -> None:
         while self._waiting:
             waiting, self._waiting = self._waiting, []
             try:
-                await self._score_all([own for own in waiting if not own.score.done()])
+                await self._score_all([answer for answer in waiting if not answer.score.done()])
             except Exception as error:
-                for own in waiting:
-                    if not own.score.done():
-                        own.score.set_exception(error)
+                for answer in waiting:
+                    if not answer.score.done():
+                        answer.score.set_exception(error)
 
     async def _score_all(self, answers: list[_Answer]) -> None:
-        inputs = await self._on_thread(lambda: [self._model.encode(own.messages, own.variables) for own in answers])
+        inputs = await self._on_thread(
+            lambda: [self._model.encode(answer.messages, answer.variables) for answer in answers]
+        )
         for batch in self._batches(inputs):
             await self._awake.wait()
             scores = await self._on_thread(self._model.scores, [inputs[index] for index in batch])
             self.passes += 1
             for index, score in zip(batch, scores, strict=True):
-                if not answers[index].score.done():  # else its draw was given up
+                if not answers[index].score.done():  # it is done if its draw was aborted
                     answers[index].score.set_result(score)
 
     def _batches(self, inputs: list[Encoded]) -> Iterator[list[int]]:
-        """Of like lengths, so that there is little padding. An exact score has no neighbour to depend on."""
-        lengths, batch = [len(own["input_ids"]) for own in inputs], list[int]()
-        most = 1 if self._settings.deterministic else self._settings.max_num_seqs
+        """Yield the indices of each batch. Similar lengths go together, so that there is little padding.
+
+        In deterministic mode each input goes alone, since its neighbours could change the last bits of its score.
+        """
+        lengths, batch = [len(encoded["input_ids"]) for encoded in inputs], list[int]()
+        max_rows = 1 if self._settings.deterministic else self._settings.max_num_seqs
+        max_tokens = self._settings.max_num_batched_tokens
         for index in sorted(range(len(inputs)), key=lengths.__getitem__):
-            if batch and (
-                len(batch) == most or (len(batch) + 1) * lengths[index] > self._settings.max_num_batched_tokens
-            ):
+            if batch and (len(batch) == max_rows or (len(batch) + 1) * lengths[index] > max_tokens):
                 yield batch
                 batch = []
             batch.append(index)

@@ -7,7 +7,10 @@ from verl_ext.core.episode import Reward
 
 
 def shaped(score: float, extras: dict[str, Any], settings: RewardKwargs, length: int) -> Reward:
-    """`length` counts the tokens that the policy sampled. An episode with several contexts can exceed the limit."""
+    """Return the reward with its overlong penalty. `length` counts the tokens that the policy sampled.
+
+    An episode with several segments can exceed the length limit, so the penalty is capped at its factor.
+    """
     buffer = settings.overlong_buffer_cfg
     excess = min(length - (settings.max_resp_len - buffer.len), buffer.len) if buffer.enable else 0
     penalty = -buffer.penalty_factor * excess / buffer.len if excess > 0 else 0.0

@@ -9,27 +9,29 @@ from verl_ext.data.chat_template import Message, with_reply
 
 @dataclass(frozen=True, kw_only=True)
 class RewardRequest:
+    """One answer or episode to score, with all that a reward function may ask to know about it."""
+
     task: Task
     response: str
-    """The last turn, and so never a tool's text."""
+    """The text of the model's last turn. It never holds a tool's result."""
     seed: int
     raw_last_turn: str | None = None
-    """That turn with its special tokens, which may include `<think>`."""
+    """The last turn with its special tokens, which may include `<think>`."""
     before_last_turn: str | None = None
-    """The text that the model read just before it, which may have opened its thinking. None for the prompt."""
+    """The text just before the last turn, which may have opened a thinking block. None means the task's prompt."""
     raw_response: str = ""
     """All that the policy sampled, with its special tokens."""
     response_ids: list[int] = field(default_factory=list)
     finish_reason: str = "stop"
     step: int = 0
     conversation: list[Message] | None = None
-    """None for the task's messages and the response."""
+    """All the messages of an agent's episode. None means the task's messages, followed by the response."""
     model_score: float = 0.0
-    """What the reward model gave it."""
+    """The reward model's score, if there is one."""
     environment_extras: dict[str, Any] | None = None
-    """With the score that its environment adds."""
+    """What the episode's environment reported. Its `score` is added to the reward."""
     is_trial: bool = False
-    """Whether it is the made-up answer before a run. The files that the reward reads for it are noted."""
+    """True for the made-up answer that is scored before a run starts. The files read for it are recorded."""
 
     @property
     def messages(self) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Calls the parts of a reward on one answer, or on a group's, and combines what they return."""
+"""The reward runner: it calls each part of a reward on an answer or a group, and combines what they return."""
 
 import asyncio
 import copy
@@ -31,12 +31,13 @@ from verl_ext.user_code import Reads, UserFile, describe, reads_by
 from verl_ext.user_code.reads import recording_reads
 
 ASYNC_CALLS = 64
-"""Calls of an async reward that one process has in flight."""
+"""How many calls of an async reward one process may have in flight."""
 _NOT_APPLICABLE = object()
+"""The output of a part that does not score this answer, and so adds nothing."""
 
 
 @dataclass(frozen=True)
-class _Function:
+class _LoadedPart:
     part: RewardPart
     call: Callable[[list[RewardRequest]], Any]
     takes_group: bool = False
@@ -44,69 +45,74 @@ class _Function:
 
 @dataclass(frozen=True)
 class RewardTraits:
-    """What only the process that has loaded a reward knows of it."""
+    """The facts about a reward that are known only in the process that has loaded it."""
 
     takes_groups: bool
+    """True if any part is called with all the answers to a prompt at once."""
     reads: Reads
-    """Empty until it has scored a trial answer."""
+    """The files and packages that it uses. This is empty until it has scored a trial answer."""
 
 
 class Scoring:
+    """Loads the parts of a reward (users' functions, built-in scorers) and runs them in this process.
+
+    Each reward process has one. `Scorer` adds what lies outside it: deadlines, retries and the reward model.
+    """
+
     def __init__(self, settings: RewardSettings) -> None:
-        self._settings, self.capacity, self._has_tried = settings, 1, False
-        self._trial = f"trial of {[part.code and part.code.digest for part in settings.parts]}"
-        with Generators(0):  # for what a user's file draws while it loads
+        self._settings, self._has_run_trial = settings, False
+        self.capacity = 1
+        """How many calls may be in flight at once. It is above 1 if a part is async."""
+        self._recording_name = f"trial of {[part.code and part.code.digest for part in settings.parts]}"
+        with Generators(0):  # seeds any random numbers that a user's file draws as it loads
             self._functions = [self._load(part) for part in settings.parts]
 
-    def _load(self, part: RewardPart) -> _Function:
+    def _load(self, part: RewardPart) -> _LoadedPart:
         if part.model_path:
-            return _Function(part, lambda requests: requests[0].model_score)
+            return _LoadedPart(part, lambda requests: requests[0].model_score)
         if not part.code:
-            return _Function(part, lambda requests: _builtin(requests[0], self._settings.needs_truth))
-        with_verl: Callable[[], AbstractContextManager[None]] = nullcontext
+            return _LoadedPart(part, lambda requests: _builtin_score(requests[0], self._settings.needs_truth))
+        verl_stand_ins: Callable[[], AbstractContextManager[None]] = nullcontext
         if isinstance(part.code, UserFile) and any(name.startswith("verl.") for name in part.code.imported_names()):
-            with_verl = partial(reward_score_stand_ins, scorer_for)
-        with with_verl():
+            verl_stand_ins = partial(reward_score_stand_ins, scorer_for)
+        with verl_stand_ins():
             function = part.code.load()
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             self.capacity = ASYNC_CALLS
         signature = Signature(function, part)
 
         def call(requests: list[RewardRequest]) -> Any:
-            arguments = copy.deepcopy(
-                signature.arguments(requests) | part.function.reward_kwargs
-            )  # so that no call alters a later one
-            with with_verl():
+            # The function gets copies, so that changing an argument cannot affect a later call.
+            arguments = copy.deepcopy(signature.arguments(requests) | part.function.reward_kwargs)
+            with verl_stand_ins():
                 return function(**arguments)
 
-        return _Function(part, call, takes_group=signature.takes != "answer")
+        return _LoadedPart(part, call, takes_group=signature.takes != "answer")
 
     def prepare(self, requests: list[RewardRequest] | Literal["traits"]) -> None:
-        """Do the slow import that these need, before their deadline starts to run."""
-        with suppress(UserError):  # `begin` reports it
-            if (
-                requests != "traits"
-                and self._settings.uses_builtin
-                and scorer_for(requests[0].task.data_source) is forgiving
-            ):
+        """Import sympy if these requests need it. That is slow, so it happens before their deadline starts."""
+        if requests == "traits" or not self._settings.uses_builtin:
+            return
+        with suppress(UserError):  # the source has no scorer, which `begin` will report
+            if scorer_for(requests[0].task.data_source) is forgiving:
                 importlib.import_module("verl_ext.rewards.answers.equivalence")
 
     def begin(self, requests: list[RewardRequest] | Literal["traits"]) -> Awaitable[Any]:
-        """Call each part now on answers to one prompt. One that is async is awaited with the rest of the work.
+        """Start scoring some answers to one prompt. Plain functions run at once, and async ones when awaited.
 
-        The result is a reward for each. For "traits", it is the `RewardTraits`.
+        The awaitable gives a `Reward` for each request or, if `requests` is "traits", the `RewardTraits`.
         """
         if requests == "traits":
             takes_groups = any(function.takes_group for function in self._functions)
-            return asyncio.sleep(0, RewardTraits(takes_groups, self._reads() if self._has_tried else Reads()))
+            return asyncio.sleep(0, RewardTraits(takes_groups, self._reads() if self._has_run_trial else Reads()))
         recording = ExitStack()
         if requests[0].is_trial:
-            self._has_tried = True
-            recording.enter_context(recording_reads(self._trial))
+            self._has_run_trial = True
+            recording.enter_context(recording_reads(self._recording_name))
         started = {
             function.part.name: [
-                self._start(function, together)
-                for together in ([requests] if function.takes_group else [[request] for request in requests])
+                self._start(function, batch)
+                for batch in ([requests] if function.takes_group else [[request] for request in requests])
             ]
             for function in self._functions
             if function.part.scores(requests[0].task.data_source)
@@ -114,9 +120,10 @@ class Scoring:
         return self._finish(requests, started, recording)
 
     def _reads(self) -> Reads:
-        return reads_by((part.code for part in self._settings.parts), self._trial)
+        return reads_by((part.code for part in self._settings.parts), self._recording_name)
 
-    def _start(self, function: _Function, requests: list[RewardRequest]) -> Any:
+    def _start(self, function: _LoadedPart, requests: list[RewardRequest]) -> Any:
+        """Call one part with seeded generators. Return its output, an awaitable of that, or the error it raised."""
         seed = derive_seed(requests[0].seed, function.part.name) if len(self._functions) > 1 else requests[0].seed
         try:
             with Generators(seed):
@@ -131,17 +138,18 @@ class Scoring:
         self, requests: list[RewardRequest], started: dict[str, list[Any]], recording: ExitStack
     ) -> list[Reward]:
         with recording:
-            results = iter(await asyncio.gather(*(_result(output) for own in started.values() for output in own)))
+            results = iter(await asyncio.gather(*(_awaited(output) for calls in started.values() for output in calls)))
         outputs = {}
         for function in (function for function in self._functions if function.part.name in started):
-            own = [next(results) for _ in started[function.part.name]]
-            outputs[function.part.name] = _of_each(own[0], len(requests)) if function.takes_group else own
+            returned = [next(results) for _ in started[function.part.name]]
+            outputs[function.part.name] = _per_answer(returned[0], len(requests)) if function.takes_group else returned
         return [
-            self._combined(request, {name: own[number] for name, own in outputs.items()})
+            self._combined(request, {name: per_answer[number] for name, per_answer in outputs.items()})
             for number, request in enumerate(requests)
         ]
 
     def _combined(self, request: RewardRequest, outputs: dict[str, Any]) -> Reward:
+        """Turn each part's output for one answer into its reward: the weighted sum, or the first part's failure."""
         parts, values, explicit = self._settings.parts, {}, []
         if not outputs:
             return Reward(error=f"No reward lists the source of {request.task.where} in its data_sources.")
@@ -151,10 +159,10 @@ class Scoring:
                     raise output
                 values[part.name] = as_extras(output)
             except BaseException as error:
-                who = f"The reward {part.code or part.model_path or '(built in)'}"
+                culprit = f"The reward {part.code or part.model_path or '(built in)'}"
                 cause = str(error) if isinstance(error, UserError) else describe(error)
                 return Reward(
-                    error=f"{who} failed on {request.task.where}:\n{cause}",
+                    error=f"{culprit} failed on {request.task.where}:\n{cause}",
                     by_chance=is_transient(error),
                     outage=is_outage(error),
                     retry_after_s=retry_after(error),
@@ -164,16 +172,16 @@ class Scoring:
             elif not part.model_path or len(parts) == 1:
                 values[part.name]["acc"] = values[part.name]["score"]
         total = sum(part.function.weight * values[part.name]["score"] for part in parts if part.name in values)
-        extras = _merged(values, explicit, total) if len(parts) > 1 or not values else values[parts[0].name]
-        if own := request.environment_extras:
-            total, extras = total + own["score"], extras | {"score": extras["score"] + own["score"]}
-            extras |= {f"environment/{name}": value for name, value in own.items()}
+        extras = _merged_extras(values, explicit, total) if len(parts) > 1 or not values else values[parts[0].name]
+        if environment := request.environment_extras:
+            total, extras = total + environment["score"], extras | {"score": extras["score"] + environment["score"]}
+            extras |= {f"environment/{name}": value for name, value in environment.items()}
         extras = without_known_secrets(extras)  # only this process knows a key that the reward loaded from `.env`
         return shaped(total, extras, self._settings.reward_kwargs, len(request.response_ids))
 
 
-async def _result(output: Any) -> Any:
-    """Or the error that it ends in."""
+async def _awaited(output: Any) -> Any:
+    """Await a part's output if it is async. An error that it raises is returned in place of the result."""
     try:
         return await output if inspect.isawaitable(output) else output
     except BaseException as error:
@@ -182,27 +190,32 @@ async def _result(output: Any) -> Any:
         return error
 
 
-def _of_each(output: Any, count: int) -> list[Any]:
-    """A group's output, answer by answer. As in TRL, None or NaN means that the reward does not apply."""
+def _per_answer(output: Any, count: int) -> list[Any]:
+    """Split the output for a group into one for each answer. As in TRL, None or NaN means that it does not apply."""
     output = output.tolist() if hasattr(output, "tolist") else output
     if not isinstance(output, BaseException) and not (isinstance(output, list | tuple) and len(output) == count):
         output = UserError(f"It returned {output!r:.200}. Return a list with an entry for each of the {count} answers.")
     if isinstance(output, BaseException):
         return [output] * count
-    return [_NOT_APPLICABLE if own is None or (isinstance(own, float) and math.isnan(own)) else own for own in output]
+    return [
+        _NOT_APPLICABLE if item is None or (isinstance(item, float) and math.isnan(item)) else item for item in output
+    ]
 
 
-def _merged(values: dict[str, dict[str, Any]], explicit: list[str], total: float) -> dict[str, Any]:
-    extras = {f"{name}/{key}": value for name, own in values.items() for key, value in own.items()}
+def _merged_extras(values: dict[str, dict[str, Any]], explicit: list[str], total: float) -> dict[str, Any]:
+    """Return the extras of several parts, each under its part's name. `explicit` names those that returned a dict."""
+    extras = {f"{name}/{key}": value for name, part in values.items() for key, value in part.items()}
     extras |= {"score": float(total)} | ({} if values else {"acc": 0.0})
-    for key in ("acc", "pred", "pred_key"):  # one that a reward states wins over one implied by a bare number
+    # These also get their plain name, if just one part has them. A dict's entry wins over a bare number's `acc`.
+    for key in ("acc", "pred", "pred_key"):
         owners = [name for name in values if key in values[name]]
         if len(owners := [name for name in owners if name in explicit] or owners) == 1:
             extras[key] = values[owners[0]][key]
     return extras
 
 
-def _builtin(request: RewardRequest, needs_truth: bool) -> Any:
+def _builtin_score(request: RewardRequest, needs_truth: bool) -> Any:
+    """Score an answer with the built-in scorer of its data source."""
     truth = request.task.ground_truth
     if truth is None and not needs_truth:
         return 0.0

@@ -14,7 +14,7 @@ from verl_ext.user_code import Reads
 
 @dataclass
 class Trial:
-    """The calls, and what they have shown."""
+    """Calls the user's reward and loads their agent once on the driver, and keeps the results."""
 
     reward_settings: RewardSettings
     algorithm: AlgorithmSettings
@@ -22,16 +22,21 @@ class Trial:
     reward: Reward | None = None
     """What the reward gave a made-up answer, if it could be tried."""
     shown_episode: str | None = None
+    """The text of a made-up episode, with its trained tokens marked."""
     reads: dict[str, Reads] = field(default_factory=dict)
-    """Of the reward and of the agent."""
+    """The files and packages that the code used, under the keys `reward` and `agent`."""
     warnings: dict[str, str] = field(default_factory=dict)
 
     async def try_answer(self, task: Task) -> None:
+        """Score a made-up answer to the task. A failure is a `UserError`."""
         self.reward, self.reads["reward"] = await try_reward(self.reward_settings, task, self.group_size)
         self._require_extras(self.reward)
 
     async def try_agent(self, agent: AgentSettings, tokenizer: Any, task: Task) -> None:
-        """A reward may need what only a real episode has, so its failure here is only a warning."""
+        """Load the agent's code, and score a made-up episode.
+
+        A reward may need what only a real episode has, so its failure here is only a warning.
+        """
         from verl_ext.environments.hosting.sessions import Hosts
         from verl_ext.environments.preview import preview
 
@@ -53,6 +58,7 @@ class Trial:
             self._require_extras(reward)
 
     def _require_extras(self, reward: Reward) -> None:
+        """Refuse a reward that lacks an extra which the filter or GDPO reads."""
         if self.algorithm.filter:
             metric_value(self.algorithm.filter.metric, reward)
         for name in self.algorithm.gdpo_weights:

@@ -1,4 +1,7 @@
-"""verl's keys that the schema does not hold: other spellings here, and what becomes of the rest in `verl_keys.toml`."""
+"""The tables of verl's config keys that our schema does not hold. `config/translation.py` applies them.
+
+Keys with another spelling are listed here. Those that are refused or have no effect are in `keys.toml`.
+"""
 
 import re
 import tomllib
@@ -14,7 +17,7 @@ QUEUE = "transfer_queue.backend"
 
 
 def expand(*patterns: str) -> list[str]:
-    """`{a,b}` lists alternatives."""
+    """Expand braces as a shell does: `x.{a,b}` gives `x.a` and `x.b`."""
     keys = []
     for pattern in patterns:
         if match := re.search(r"\{([^{}]*)\}", pattern):
@@ -24,7 +27,7 @@ def expand(*patterns: str) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _each(table: dict[str, Any]) -> dict[str, Any]:
+def _with_expanded_keys(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for pattern, value in table.items() for key in expand(pattern)}
 
 
@@ -53,9 +56,9 @@ RENAMED = {
     "transfer_queue.storage_backend": f"{QUEUE}.storage_backend",
     "transfer_queue.num_data_storage_units": f"{QUEUE}.SimpleStorage.num_data_storage_units",
 }
-"""Other spellings of a key, or of everything under it."""
+"""Our name for each key, or whole section, that verl spells in another way."""
 
-RESPELLED_VALUES: dict[str, dict[Any, Any]] = _each(
+RESPELLED_VALUES: dict[str, dict[Any, Any]] = _with_expanded_keys(
     {
         "algorithm.filter_groups.metric": {"reward": "seq_reward", None: "seq_reward"},
         f"{ARR}.{{rollout,actor.fsdp_config,ref.fsdp_config}}.dtype": {"bf16": "bfloat16", "fp32": "float32"},
@@ -66,6 +69,7 @@ RESPELLED_VALUES: dict[str, dict[Any, Any]] = _each(
         f"{{{ARR}.actor,critic}}.optim.min_lr_ratio": {None: 0.0},
     }
 )
+"""For each key, the values that verl writes in another way, with ours."""
 
 FOLLOWS: dict[str, str] = {
     f"{ARR}.rollout.prompt_length": "data.max_prompt_length",
@@ -76,7 +80,7 @@ FOLLOWS: dict[str, str] = {
     f"critic.{name}": f"{ARR}.actor.{name}"
     for name in ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode", "shuffle")
 }
-"""Keys that cannot differ from another key."""
+"""Keys that are accepted only with the value of another key, which is given here."""
 
 _SHORTHAND = {
     "FSDP.": "{ARR.{actor,ref}.fsdp_config,critic.{fsdp,model.fsdp_config}}.",
@@ -97,11 +101,12 @@ ONLY, ALWAYS, HINTS = (
     {key: value for pattern, value in _TABLE[part].items() for key in _keys(pattern)}
     for part in ("only", "always", "hints")
 )
+"""The sections of `keys.toml` with these names, with their patterns expanded."""
 WITHOUT_EFFECT = [key for pattern in _TABLE["without_effect"] for key in _keys(pattern)]
-"""A key of the schema never counts as one."""
+"""Patterns of keys that are accepted and ignored. They do not apply to keys that the schema holds."""
 
 SEQUENCE_PARALLEL = expand(f"{{{ARR}.{{actor,ref}}{{,.fsdp_config}},critic{{,.fsdp}}}}.ulysses_sequence_parallel_size")
-"""The first is the schema's, and serves every model."""
+"""verl has this key for each model. The schema has only the first, which applies to all."""
 
 COMPUTED = [
     *SEQUENCE_PARALLEL[1:],
@@ -116,4 +121,4 @@ COMPUTED = [
         "trainer.v1.sampler.max_off_policy_{threshold,strategy}",
     ),
 ]
-"""Keys whose meaning depends on others; each has a rule in `translation.py`."""
+"""Keys whose meaning depends on others; each has a rule in `config/translation.py`."""
