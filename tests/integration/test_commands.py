@@ -105,8 +105,8 @@ def test_the_doctor_rehearses_the_run_and_leaves_only_its_report(lab, tmp_path):
 
 
 def test_the_doctors_report_has_the_error_that_ended_it(lab, tmp_path):
-    (own := tmp_path / "own.py").write_text("def loss(inputs):\n    return {}['the cause']\n")
-    settings = [f"model.path={lab.model}", f"actor.policy_loss.loss_mode={own}:loss", "data.max_prompt_length=64"]
+    (loss_file := tmp_path / "own.py").write_text("def loss(inputs):\n    return {}['the cause']\n")
+    settings = [f"model.path={lab.model}", f"actor.policy_loss.loss_mode={loss_file}:loss", "data.max_prompt_length=64"]
     with pytest.raises(KeyError):
         doctor(spell([*settings, "trainer.runtime=local", f"trainer.default_local_dir={tmp_path}"]), "dapo")
     assert re.search(r"(?s)ok    longest sequence \(80 .*KeyError: 'the cause'", (tmp_path / "doctor.md").read_text())

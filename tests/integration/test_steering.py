@@ -29,7 +29,7 @@ def rows_in(folder, rows):
 def test_sources_get_their_shares_go_through_all_their_rows_and_have_metrics(lab, tmp_path):
     sources = "a" * 3 + "b" * 30 + "c"
     data = rows_in(
-        tmp_path, [{"question": f"say {n}", "answer": 1, "data_source": own} for n, own in enumerate(sources)]
+        tmp_path, [{"question": f"say {n}", "answer": 1, "data_source": source} for n, source in enumerate(sources)]
     )
     settings = data, *MIXED, "data.train_batch_size=8", "rollout.n=2"
     run_dir = lab.run(*settings, "data.source_weights={a:3,b:1,c:0}")
@@ -48,7 +48,9 @@ def test_the_curriculum_halves_the_work_and_repeats_across_workers_and_a_resume(
     data = rows_in(tmp_path, [{"question": f"say {n}", "answer": 1 if n < 12 else 99} for n in range(40)])
     settings = data, *MIXED, "trainer.max_staleness=1", "trainer.total_training_steps=9", "rollout.n=2"
     steered = lab.run(*settings, "data.curriculum.enable=true")
-    examined = [[row["sampling/prompts_examined"] for row in metrics_of(own)] for own in (lab.run(*settings), steered)]
+    examined = [
+        [row["sampling/prompts_examined"] for row in metrics_of(run_dir)] for run_dir in (lab.run(*settings), steered)
+    ]
     assert examined[0][:2] == examined[1][:2] and 24 < sum(examined[1][3:]) <= sum(examined[0][3:]) / 2
     assert metrics_of(steered)[-1]["sampling/resting_rows"] == 28
     first = "data.curriculum.enable=true", "trainer.total_training_steps=5", "data.dataloader_num_workers=1"
@@ -63,9 +65,11 @@ def test_decay_and_floor_set_a_dropped_rows_chance():
 
 
 def test_a_transform_sees_the_epoch_and_new_data_says_where_it_goes_on(lab, tmp_path, caplog):
-    (own := tmp_path / "own.py").write_text("def transform(row, epoch):\n    return row | {'question': f'in {epoch}'}")
+    (script := tmp_path / "own.py").write_text(
+        "def transform(row, epoch):\n    return row | {'question': f'in {epoch}'}"
+    )
     rows = [{"question": "say", "answer": 1}] * 3
-    settings = *MIXED, f"data.transform.path={own}"
+    settings = *MIXED, f"data.transform.path={script}"
     run_dir = lab.run(*settings, rows_in(tmp_path, rows))
     assert all(f"in {line['draw'] // 3}" in line["prompt"] for line in dumped(run_dir))
     with caplog.at_level(logging.INFO, "verl_ext"):
@@ -74,7 +78,7 @@ def test_a_transform_sees_the_epoch_and_new_data_says_where_it_goes_on(lab, tmp_
 
 
 def test_a_run_stops_early_and_export_and_eval_take_its_best_step(lab, tmp_path, capsys):
-    (own := tmp_path / "own.py").write_text(
+    (script := tmp_path / "own.py").write_text(
         "def compute_score(step, response_ids):\n    return sum(response_ids) / 999 - abs(step - 2)"
     )
     best = (
@@ -83,7 +87,7 @@ def test_a_run_stops_early_and_export_and_eval_take_its_best_step(lab, tmp_path,
         "trainer.early_stop_patience=2",
     )
     settings = lab.settings(
-        tmp_path / "run", *best, f"reward.custom_reward_function.path={own}", "trainer.total_training_steps=9"
+        tmp_path / "run", *best, f"reward.custom_reward_function.path={script}", "trainer.total_training_steps=9"
     )
     for _ in range(2):  # the same command trains no further
         result = verl_ext.train(*settings)

@@ -127,9 +127,9 @@ def test_a_reward_that_mostly_raises_stops_the_run_with_its_traceback(lab):
 
 
 def test_an_ordinary_exception_in_a_worker_is_shown_with_its_traceback(ray_lab, tmp_path):
-    (own := tmp_path / "own.py").write_text("def advantage(rewards):\n    return {}['the cause']\n")
+    (script := tmp_path / "own.py").write_text("def advantage(rewards):\n    return {}['the cause']\n")
     with pytest.raises(WorkerLost, match=r"(?s)Learner rank 0 failed.*own.py.*KeyError: 'the cause'"):
-        ray_lab.run(f"algorithm.adv_estimator={own}:advantage", leaves_keys=True)
+        ray_lab.run(f"algorithm.adv_estimator={script}:advantage", leaves_keys=True)
 
 
 def test_copies_of_a_validation_question_are_pooled(lab, tmp_path):
@@ -149,7 +149,7 @@ def test_sequences_longer_than_the_models_context_are_refused(lab):
         lab.run("data.max_response_length=2000")
 
 
-OWN = """
+USER_FUNCTIONS = """
 def advantage(rewards):
     return (rewards == rewards.max()).double()
 
@@ -162,11 +162,11 @@ def keep(values):
 
 
 def test_a_users_own_estimator_loss_and_filter(lab, tmp_path):
-    (own := tmp_path / "own.py").write_text(OWN)
+    (script := tmp_path / "own.py").write_text(USER_FUNCTIONS)
     names = (
-        f"algorithm.adv_estimator={own}:advantage",
-        f"actor.policy_loss.loss_mode={own}:loss",
-        f"{FILTER}.function={own}:keep",
+        f"algorithm.adv_estimator={script}:advantage",
+        f"actor.policy_loss.loss_mode={script}:loss",
+        f"{FILTER}.function={script}:keep",
     )
     run = lab.run(*names)
     kept = [line for line in lines(run / "rollouts/2.jsonl") if line["kept"]]

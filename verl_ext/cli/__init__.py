@@ -1,0 +1,1 @@
+"""The commands, and the implementation of the Python API."""

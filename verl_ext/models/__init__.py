@@ -1,0 +1,1 @@
+"""Loading and checking transformers models, and what their architecture allows. Start at `loading.py`."""

@@ -1,0 +1,1 @@
+"""Preparing a run, and its loop with validation, saving and restarts. Start at `trainer.py`."""

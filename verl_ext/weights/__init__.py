@@ -1,0 +1,1 @@
+"""Getting each version of the weights from the learners to the engines. Start at `channel.py`."""
