@@ -31,8 +31,8 @@ from tests.tiny import tiny_tokenizer
 from verl_ext.cli.doctor import doctor
 from verl_ext.core.shape import ModelShape
 from verl_ext.kernels import kernels_for, process_variables
+from verl_ext.kernels.attention import AttentionOptions, Window
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.kernels.scoring import Scoring, Window
 from verl_ext.kernels.tree_attention import PlainAttention
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
@@ -84,7 +84,7 @@ class Checks:
             results, ours = [], kernels_for(self.device.type).attention(tree, self.device)
             for attend, dtype in ((ours, torch.bfloat16), (PlainAttention(tree), torch.float32)):
                 parts = [tensor.to(dtype, copy=True).requires_grad_() for tensor in rounded]
-                output = attend(*parts, Scoring(width**-0.5, **more))
+                output = attend(*parts, AttentionOptions(width**-0.5, **more))
                 results.append([output, *torch.autograd.grad(output, parts, direction.to(dtype))])
             worst = max(((fast - plain).norm() / plain.norm()).item() for fast, plain in zip(*results, strict=True))
             yield f"{name}: values and gradients within {worst:.2%} of plain attention in float32"

@@ -42,7 +42,9 @@ def ours(data: str, count: int) -> dict[str, Any]:
             answers = await asyncio.gather(*map(engine.generate, requests))
             seconds, pairs = time.perf_counter() - started, zip(requests, answers, strict=True)
             rates.append(sum(len(answer.tokens) for answer in answers) / seconds)
-            flop_rates.append(forward([joined([(r.prompt, False), (a.tokens, True)]) for r, a in pairs]) / seconds)
+            flop_rates.append(
+                forward([joined([(r.prompt.tokens, False), (a.tokens, True)]) for r, a in pairs]) / seconds
+            )
         await engine.close()
         return {"tokens_per_s": rates, "flop_per_s": flop_rates}
 

@@ -14,7 +14,7 @@ from verl_ext.config.plan import Plan
 from verl_ext.core.episode import Reward
 from verl_ext.core.shape import ModelShape, Sizes
 from verl_ext.core.summaries import Summary
-from verl_ext.learner.balance import Dealer, lock_step_flops
+from verl_ext.learner.balance import Balancer, lock_step_flops
 
 FLOPS = 0.45 * 989e12
 """The FLOPs per second of one busy GPU."""
@@ -53,9 +53,9 @@ def assigned(plan: Plan, shape: ModelShape, answers: np.ndarray) -> list[list[An
         for length in group
     ]
     split = plan.sequence_ranks
-    return Dealer(
+    return Balancer(
         shape, plan.config.trainer.num_learners // split, plan.config.actor.ppo_max_token_len_per_gpu * split
-    ).deal(episodes)
+    ).assign(episodes)
 
 
 def busy_share(plan: Plan, shape: ModelShape, median: int, trials: int = 6) -> dict[str, float]:

@@ -21,7 +21,7 @@ from benchmarks.held_out import HeldOut, IsRight
 from benchmarks.machine import has_vllm
 from benchmarks.varied_reward import compute_score
 from benchmarks.workloads import MODEL, SIBLINGS, TARGET_ACCURACY, WORKLOADS, token_ids
-from verl_ext.kernels.cpu import products
+from verl_ext.kernels.cpu import matmuls
 from verl_ext.rewards.builtin import addition
 
 # Sequences per micro-batch on a CPU, about 1,000 tokens. Larger ones were no faster, and took more memory.
@@ -138,12 +138,12 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(weight, inputs)
-        return products.linear(inputs, weight)
+        return matmuls.linear(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         (weight, inputs), rows = ctx.saved_tensors, grad.flatten(0, -2)
-        return products.matmul(rows.T, inputs.flatten(0, -2)), products.matmul(rows, weight).view(inputs.shape)
+        return matmuls.matmul(rows.T, inputs.flatten(0, -2)), matmuls.matmul(rows, weight).view(inputs.shape)
 
 
 def to_target(data: str, prompts: int, settings: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.varied_reward import FLAT
-from verl_ext.data.readers.files import read_tables
+from verl_ext.data.sources import SourceContext, open_sources
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K = "hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet"
@@ -42,7 +42,7 @@ WORKLOADS = {
 
 
 def read_rows(source: str, count: int | None = None) -> list[dict]:
-    [table] = read_tables([source], (), [])
+    [table] = open_sources([source], SourceContext())
     return [table.row(index) for index in range(min(len(table), count or len(table)))]
 
 

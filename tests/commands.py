@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from verl_ext.checkpoint.names import checkpoints
-from verl_ext.system.janitor import alive, end
+from verl_ext.processes.tree import is_alive, kill_and_wait
 from verl_ext.tracking.compare import compare_runs, is_reproducible_metric
 
 ROOT = Path(__file__).parents[1]
@@ -38,7 +38,7 @@ class Command:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        end(list(self.seen))
+        kill_and_wait(list(self.seen))
 
     @property
     def output(self):
@@ -50,7 +50,7 @@ class Command:
             for child in psutil.Process(self.process.pid).children(recursive=True):
                 self.seen.add(child)
                 with suppress(psutil.Error):
-                    found += [child] * (title in " ".join(child.cmdline()) and alive(child))
+                    found += [child] * (title in " ".join(child.cmdline()) and is_alive(child))
         return found
 
     def survey(self):
@@ -79,7 +79,7 @@ class Command:
 def assert_ended(processes):
     """A process takes a while to end, and Ray kills a frozen actor only after a grace period."""
     deadline = time.monotonic() + 30
-    while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
+    while (left := list(filter(is_alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.2)
     assert not left, [process.cmdline() for process in left]
 

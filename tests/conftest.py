@@ -59,11 +59,11 @@ def onednn_products(monkeypatch):
 
     if not torch.backends.mkldnn.is_available():
         pytest.skip("This build of torch has no oneDNN.")
-    monkeypatch.setattr("verl_ext.kernels.cpu.products.prefers_onednn", lambda: True)
+    monkeypatch.setattr("verl_ext.kernels.cpu.matmuls.prefers_onednn", lambda: True)
 
 
 @pytest.fixture(params=["blas", "onednn"])
 def each_product_library(request, monkeypatch):
-    monkeypatch.setattr("verl_ext.kernels.cpu.products.prefers_onednn", lambda: False)
+    monkeypatch.setattr("verl_ext.kernels.cpu.matmuls.prefers_onednn", lambda: False)
     if request.param == "onednn":
         request.getfixturevalue("onednn_products")

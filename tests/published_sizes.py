@@ -4,7 +4,7 @@ from transformers import AutoConfig
 
 from verl_ext.config.loading import load_config
 from verl_ext.config.plan import make_plan
-from verl_ext.models.published import empty_model
+from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.shape import shape_of
 
 _FIELDS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"

@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 
 from tests.samples import sequence
 from verl_ext.kernels import flex_attention
+from verl_ext.kernels.attention import AttentionOptions, Window
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.kernels.scoring import Scoring, Window
 
 CUDA = torch.device("cuda", 0)
 
@@ -45,7 +45,9 @@ def built(gpu, monkeypatch):
         return compile_fx.compile_fx(graph, inputs, inner_compile=compile_but_run_the_graph)
 
     driver = {"get_current_target": target, "get_current_device": 0, "get_active_torch_device": CUDA}
-    triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda own=own: own for name, own in driver.items()}))
+    triton.runtime.driver.set_active(
+        SimpleNamespace(**{name: lambda value=value: value for name, value in driver.items()})
+    )
     for owner in (CudaInterface, CudaInterface.Worker):
         monkeypatch.setattr(owner, "get_device_properties", lambda *_: gpu)
     monkeypatch.setattr(CudaInterface, "is_bf16_supported", torch.cuda.is_bf16_supported)
@@ -70,14 +72,14 @@ def built(gpu, monkeypatch):
         yield built
 
 
-def attend(nodes, heads, key_heads, width, learns=(True, True, True), dtype=torch.bfloat16, **scoring):
+def attend(nodes, heads, key_heads, width, learns=(True, True, True), dtype=torch.bfloat16, **options):
     tree = PrefixTree([sequence(np.arange(1), np.arange(nodes))])
     parts = [
-        torch.empty(1, nodes, count, width, device=CUDA, dtype=dtype, requires_grad=own).transpose(1, 2)
-        for count, own in zip((heads, key_heads, key_heads), learns, strict=True)
+        torch.empty(1, nodes, count, width, device=CUDA, dtype=dtype, requires_grad=is_trained).transpose(1, 2)
+        for count, is_trained in zip((heads, key_heads, key_heads), learns, strict=True)
     ]
     with torch.set_grad_enabled(any(learns)):
-        output = flex_attention.FlexAttention(tree, CUDA)(*parts, Scoring(width**-0.5, **scoring))
+        output = flex_attention.FlexAttention(tree, CUDA)(*parts, AttentionOptions(width**-0.5, **options))
     assert output.shape == (1, nodes, heads, width)
     if any(learns):
         [gradient] = torch.autograd.grad(output.sum(), parts[0])

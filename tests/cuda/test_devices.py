@@ -32,22 +32,25 @@ class FakeOnTheGpu(TorchDispatchMode):
 
     def move(self, parameters, buffers, device):
         """FSDP assigns to `.data`, which cannot turn a real tensor into a fake one."""
-        for tensor in (own for own in [*parameters, *buffers] if own.device.type != "cuda"):
+        for tensor in (each for each in [*parameters, *buffers] if each.device.type != "cuda"):
             moved = FakeTensor(self._fake, torch.empty_like(tensor, device="meta"), torch.device("cuda", 0))
             moved.requires_grad, moved._is_param = tensor.requires_grad, isinstance(tensor, nn.Parameter)
             torch.utils.swap_tensors(tensor, moved)
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         given = tree_leaves((arguments, keywords := keywords or {}))
-        if any(isinstance(own, torch.distributed.tensor.DTensor) for own in given):
+        if any(isinstance(tensor, torch.distributed.tensor.DTensor) for tensor in given):
             return NotImplemented
         if not any(
-            isinstance(own, FakeTensor) or (isinstance(own, torch.device) and own.type == "cuda") for own in given
+            isinstance(tensor, FakeTensor) or (isinstance(tensor, torch.device) and tensor.type == "cuda")
+            for tensor in given
         ):
             return operation(*arguments, **keywords)
         if operation in (aten._local_scalar_dense.default, aten.item.default, aten.is_nonzero.default):
             return torch.ones((), dtype=arguments[0].dtype).item()
-        if operation is aten.index.Tensor and any(own is not None and own.dtype == torch.bool for own in arguments[1]):
+        if operation is aten.index.Tensor and any(
+            tensor is not None and tensor.dtype == torch.bool for tensor in arguments[1]
+        ):
             operation, arguments = aten.clone.default, arguments[:1]  # a mask of ones selects everything
         if operation.overloadpacket in (aten.to, aten._to_copy) and not isinstance(source := arguments[0], FakeTensor):
             # torch would copy a small one for real.
@@ -78,13 +81,13 @@ def fake_gpu(gpu, monkeypatch):
 def test_the_torch_engine_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, monkeypatch, family):
     plan = tiny_plan(save_family(tmp_path, family), "trainer.device=cuda", "rollout.name=torch")
     monkeypatch.setattr(engine_model, "agree", lambda *_: True)
-    monkeypatch.setattr(engine_model, "MISFITS", ())
+    monkeypatch.setattr(engine_model, "PROBE_ERRORS", ())
     weights = dict(plain_model(tmp_path).named_parameters())
-    monkeypatch.setattr(nn.Module, "to", lambda own, to: fake_gpu.move(own.parameters(), own.buffers(), to) or own)
+    monkeypatch.setattr(nn.Module, "to", lambda part, to: fake_gpu.move(part.parameters(), part.buffers(), to) or part)
     with fake_gpu, torch.no_grad():
         engine = engine_model.TorchModel(plan.engine)
         engine.release_memory()
-        engine.load_weights([{name: own.data.cuda(0) for name, own in weights.items()}])
+        engine.load_weights([{name: tensor.data.cuda(0) for name, tensor in weights.items()}])
         answers = complete(engine, requests())
     assert not engine.notes and len(answers) == 6
 
@@ -113,4 +116,4 @@ def test_an_update_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, family, s
         learner = Learner(plan.learner, ranks, 10)
         metrics = update(learner, uneven_batch()).metrics
     assert learner.updates and learner.policy.network.packed and metrics["perf/mfu/actor"] > 0
-    assert {own.device.type for own in learner.policy.parameters.values()} == {"cuda"}
+    assert {tensor.device.type for tensor in learner.policy.parameters.values()} == {"cuda"}

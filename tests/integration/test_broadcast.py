@@ -16,7 +16,7 @@ from tests.task import STATEFUL, metrics_of, task_settings
 from verl_ext.core.errors import WorkerLost
 from verl_ext.system.rendezvous import open_store
 from verl_ext.weights.broadcast import Broadcaster, Layout, Listener, Transmission
-from verl_ext.weights.links import Route
+from verl_ext.weights.pair_groups import Rendezvous
 
 BROADCAST, OBJECT_STORE = "trainer.weight_transfer=broadcast", "trainer.weight_transfer=object_store"
 CPU = torch.device("cpu")
@@ -77,23 +77,23 @@ def test_a_pair_group_that_breaks_in_mid_send_disturbs_no_other(shares_device):
         [{name: tensor.shape for name, tensor in bucket.items()} for bucket in buckets], torch.bfloat16, 1
     )
     store = open_store("127.0.0.1", timedelta(seconds=60))
-    routes = [Route(name, "127.0.0.1", store.port, shares_device, 60) for name in ("breaks", "holds")]
+    peers = [Rendezvous(name, "127.0.0.1", store.port, shares_device, 60) for name in ("breaks", "holds")]
     sender, breaks, holds = Broadcaster(layout, None, CPU), Listener(CPU), Listener(CPU)
 
     def take_one_and_leave():
-        next(breaks.buckets(Transmission(routes[0], layout)))
+        next(breaks.buckets(Transmission(peers[0], layout)))
         breaks.close()
 
     with ThreadPoolExecutor(2) as engines:
         leaving = engines.submit(take_one_and_leave)
-        for receivers in (routes, routes[1:]):
-            arriving = engines.submit(list, holds.buckets(Transmission(routes[1], layout)))
+        for receivers in (peers, peers[1:]):
+            arriving = engines.submit(list, holds.buckets(Transmission(peers[1], layout)))
             sender.send(buckets, receivers)
             torch.testing.assert_close(arriving.result(), buckets, atol=0, rtol=0)
         leaving.result()
         sender.close()
         with pytest.raises(WorkerLost, match="broadcast from the learners failed"):
-            next(holds.buckets(Transmission(routes[1], layout)))
+            next(holds.buckets(Transmission(peers[1], layout)))
 
 
 def test_two_hosts_give_the_bytes_of_one(pair, tmp_path):

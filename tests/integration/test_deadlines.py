@@ -13,7 +13,7 @@ WRITING = "with open(sys.argv[1], 'wb', 0) as file:\n for _ in range(40): file.w
 
 class ThisProcess(Activity):
     async def is_active(self):
-        return self.since_last_look()
+        return self.was_busy()
 
 
 async def waited_for(code, *arguments):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from verl_ext.rewards.builtin import forgiving
+from verl_ext.rewards.builtin import default_scorer
 
 TIMES_AND_RATIOS = [
     (r"\boxed{2:30}", "02:30", "1:15"),
@@ -217,14 +217,16 @@ CASES = TIMES_AND_RATIOS + UNITS + LABELS + SCALES + WORDS_FOR_NUMBERS + QUALIFI
 
 def test_the_end_of_a_long_answer_counts():
     numbers = ", ".join(map(str, range(1000, 1500)))
-    assert not forgiving(rf"\boxed{{{numbers}, 1}}", f"{numbers}, 2", False)["acc"]
+    assert not default_scorer(rf"\boxed{{{numbers}, 1}}", f"{numbers}, 2", False)["acc"]
 
 
 def test_deep_brackets_are_wrong_and_no_error():
-    assert not forgiving(r"\boxed{" + r"\{" * 240 + "1" + r"\}" * 240 + "}", "2", False)["acc"]
+    assert not default_scorer(r"\boxed{" + r"\{" * 240 + "1" + r"\}" * 240 + "}", "2", False)["acc"]
 
 
 @pytest.mark.parametrize("cases", [CASES[start::8] for start in range(8)], ids=range(8))
 def test_judgement(cases):
-    assert not [(response, met) for response, met, _ in cases if met and not forgiving(response, met, False)["acc"]]
-    assert not [(response, no) for response, _, no in cases if no and forgiving(response, no, False)["acc"]]
+    assert not [
+        (response, met) for response, met, _ in cases if met and not default_scorer(response, met, False)["acc"]
+    ]
+    assert not [(response, no) for response, _, no in cases if no and default_scorer(response, no, False)["acc"]]

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tests.samples import sequence
+from verl_ext.kernels.attention import AttentionOptions, Window
 from verl_ext.kernels.flex_attention import FlexAttention, block_mask, padded_size
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.kernels.scoring import Scoring, Window
 from verl_ext.kernels.tree_attention import BLOCK, PlainAttention
 
 CPU = torch.device("cpu")
@@ -24,14 +24,18 @@ def forest(seed=0):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
-    "scoring",
-    [*(Scoring(0.3, window) for window in WINDOWS), Scoring(0.3, softcap=2.0), Scoring(0.3, sinks=torch.arange(4.0))],
+    "options",
+    [
+        *(AttentionOptions(0.3, window) for window in WINDOWS),
+        AttentionOptions(0.3, softcap=2.0),
+        AttentionOptions(0.3, sinks=torch.arange(4.0)),
+    ],
 )
-def test_it_matches_plain_attention(scoring):
+def test_it_matches_plain_attention(options):
     tree, generator = forest(), torch.Generator().manual_seed(0)
     parts = [torch.randn(1, heads, len(tree.tokens), 16, generator=generator) for heads in (4, 2, 2)]
     with torch.no_grad():
-        found, expected = (attend(*parts, scoring) for attend in (FlexAttention(tree, CPU), PlainAttention(tree)))
+        found, expected = (attend(*parts, options) for attend in (FlexAttention(tree, CPU), PlainAttention(tree)))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 

@@ -47,7 +47,9 @@ def test_trls_functions_get_a_whole_group_and_may_not_apply(lab, written, proces
     files = f"[{written(rows[:2], 'chat.jsonl')},{written(rows[2:], 'plain.jsonl')}]"
     parts = [f"reward.functions.{name}={{path:{written(FOR_TRL)},name:{name}}}" for name in ("length", "odd")]
     lines = dumped(
-        lab.run(*ONE_STEP, *parts, f"{CUSTOM}.path=null", f"data.train_files={files}", f"reward.num_workers={processes}")
+        lab.run(
+            *ONE_STEP, *parts, f"{CUSTOM}.path=null", f"data.train_files={files}", f"reward.num_workers={processes}"
+        )
     )
     for line in lines:
         longest = max(len(other["response"]) for other in lines if other["draw"] == line["draw"])

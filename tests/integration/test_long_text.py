@@ -16,9 +16,9 @@ from tests.tiny import tiny_tokenizer
 from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
 from verl_ext.data.long_text import WindowedTokenizer
+from verl_ext.environments.chat_renderer import ChatRenderer
 from verl_ext.environments.conversation import Conversation
-from verl_ext.environments.dialect import Dialect
-from verl_ext.environments.hosting.chat import Question
+from verl_ext.environments.hosting.chat import TurnRequest
 from verl_ext.rewards.model import RewardModel
 
 WORDS = ["the", "sum", "of", "12", "and", "345", "is", "what?", "café", "中文", "abab", "\n"]
@@ -102,12 +102,12 @@ def test_a_huge_row_is_refused_dropped_or_cut_by_its_ends(tmp_path, tokenised, t
 @pytest.mark.parametrize("is_rewritten", [False, True])
 def test_a_huge_message_ends_an_episode_by_length(agent_model, tokenised, is_rewritten):
     tokenizer = tiny_tokenizer(TEMPLATE)
-    dialect = Dialect(tiny_plan(agent_model, TOOLS).agent, tokenizer)
-    text, tokens = dialect.template.encode([QUESTION])
-    conversation = Conversation(dialect, Task(0, 0, tokens, text, "", "", {}, [QUESTION]), Scripted(tokenizer, ["a"]))
-    earlier = asyncio.run(conversation.ask(Question([QUESTION]))).messages
+    renderer = ChatRenderer(tiny_plan(agent_model, TOOLS).agent, tokenizer)
+    text, tokens = renderer.template.encode([QUESTION])
+    conversation = Conversation(renderer, Task(0, 0, tokens, text, "", "", {}, [QUESTION]), Scripted(tokenizer, ["a"]))
+    earlier = asyncio.run(conversation.ask(TurnRequest([QUESTION]))).messages
     messages = chat(prose(HUGE)) if is_rewritten else [*earlier, {"role": "tool", "content": prose(HUGE)}]
-    assert asyncio.run(conversation.ask(Question(messages))) is None and conversation.limit == "length"
+    assert asyncio.run(conversation.ask(TurnRequest(messages))) is None and conversation.limit == "length"
     assert 0 < sum(tokenised) < HUGE / 100
 
 

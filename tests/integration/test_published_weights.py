@@ -12,7 +12,7 @@ from tests.plans import spell, tiny_plan
 from tests.task import metrics_of
 from verl_ext.engines.torch.model import TorchModel
 from verl_ext.engines.torch.runners import PagedRunner
-from verl_ext.kernels import scoring
+from verl_ext.kernels import attention
 from verl_ext.kernels.base import Kernels
 from verl_ext.learner import building
 from verl_ext.learner.ranks import Ranks
@@ -66,7 +66,7 @@ def test_in_bfloat16_the_probes_pass_a_right_path_and_catch_a_slight_fault(shard
         return sharded().packed, isinstance(engine.batcher.runner, PagedRunner)
 
     assert takes_fast_paths() == (True, True)
-    right = scoring.Scoring
-    monkeypatch.setattr(scoring, "Scoring", lambda scale, *more: right(scale * 1.02, *more))
+    right = attention.AttentionOptions
+    monkeypatch.setattr(attention, "AttentionOptions", lambda scale, *more: right(scale * 1.02, *more))
     monkeypatch.setattr("verl_ext.engines.torch.lean_decoder.suits", lambda model: False)
     assert takes_fast_paths() == (False, False)

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from tests.plans import tiny_plan
 from tests.tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
-from tests.unit.test_reward_scoring import PROMPT
+from tests.unit.test_reward_runner import PROMPT
 from verl_ext.core.errors import UserError
 from verl_ext.rewards.model_worker import RewardModelWorker
 

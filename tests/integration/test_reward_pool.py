@@ -13,7 +13,7 @@ import pytest
 
 from tests.tiny import tiny_tokenizer
 from tests.unit.test_data import plan_for
-from tests.unit.test_reward_scoring import PROMPT, spec_for
+from tests.unit.test_reward_runner import PROMPT, spec_for
 from verl_ext.core.errors import RunError, UserError
 from verl_ext.data.stream import open_data
 from verl_ext.processes.tree import is_alive
@@ -100,7 +100,7 @@ async def test_calls_are_seeded_on_a_main_thread_that_ignores_sigint(path):
 async def test_a_hang_is_killed_retried_once_and_counted(path):
     async with running(path, timeout_s=1) as pool:
         results = await asyncio.gather(*(pool.score(request(text)) for text in ("hang once", "hang always", "")))
-        assert [(result.by_chance, result.timeouts) for result in results] == [(False, 1), (True, 2), (False, 0)]
+        assert [(result.nondeterministic, result.timeouts) for result in results] == [(False, 1), (True, 2), (False, 0)]
         assert (results[0].score, pool.pool.restarts) == (random.Random(0).random(), 3)
 
 
@@ -131,7 +131,7 @@ async def test_async_calls_overlap_keep_their_own_seeds_and_survive_a_neighbours
         generators = map(random.Random, range(8))
         assert [result.score for result in results] == [each.random() + each.random() for each in generators]
         hung, fine = await asyncio.gather(pool.score(request("hang")), pool.score(request()))
-        assert hung.by_chance and (fine.score, fine.timeouts) == (results[0].score, 0)
+        assert hung.nondeterministic and (fine.score, fine.timeouts) == (results[0].score, 0)
 
 
 @in_loop

@@ -16,6 +16,7 @@ from tests.samples import masked_samples, update
 from tests.task import metrics_of
 from tests.tiny import tiny_model
 from verl_ext.core.columns import SAMPLING_MASK, concatenate
+from verl_ext.core.errors import UserError
 from verl_ext.core.sampling import Sampling
 from verl_ext.engines.torch.drafting import Drafter
 from verl_ext.engines.torch.model import TorchModel
@@ -173,6 +174,22 @@ def test_without_replay_the_same_samples_show_a_gap_and_give_another_gradient(la
     assert dumped(runs[0]) == dumped(runs[1])
     assert on["rollout/log_prob_gap_max"] < 1e-4 and off["rollout/log_prob_gap_mean"] > 0.5
     assert on["actor/grad_norm"] != off["actor/grad_norm"] and "rollout/sampling_mask_size_mean" not in off
+
+
+def test_a_run_without_masks_resumes_and_replays_without_them_unless_they_are_asked_for(lab):
+    off = "rollout.replay_sampling_mask=false"
+    whole = lab.run(*TRUNCATED, off, "trainer.record_episodes=true")
+    assert_identical(whole, lab.run(*TRUNCATED, f"trainer.replay_episodes={whole}"))
+    begun = lab.run(*TRUNCATED, off, "trainer.total_training_steps=1")
+    with pytest.raises(UserError, match=r"allow_changes=\[actor_rollout_ref.rollout.replay_sampling_mask\]"):
+        lab.run(*TRUNCATED, "rollout.replay_sampling_mask=true", run_dir=begun)
+    assert_identical(whole, lab.run(*TRUNCATED, run_dir=begun))
+
+
+def test_truncation_that_begins_at_a_resume_gets_masks(lab):
+    begun = lab.run("trainer.total_training_steps=1")
+    lab.run("rollout.top_k=5", "trainer.allow_changes=[actor_rollout_ref.rollout.top_k]", run_dir=begun)
+    assert metrics_of(begun)[-1]["rollout/sampling_mask_size_max"] == 5
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.plans import tiny_plan
 from tests.task import metrics_of
 from verl_ext.cli import evaluate, runs
 from verl_ext.core.errors import UserError
-from verl_ext.data.curriculum import Streaks
+from verl_ext.data.curriculum import DropCounts
 
 NO_VALIDATION = "data.val_max_samples=0", "trainer.dump_prompts=-1"
 # The task's reward varies for answers below 11 alone.
@@ -59,9 +59,9 @@ def test_the_curriculum_halves_the_work_and_repeats_across_workers_and_a_resume(
 
 def test_decay_and_floor_set_a_dropped_rows_chance():
     keys = "data.curriculum={enable: true, decay: 0.5, floor: 0.2}"
-    streaks = Streaks.decode(tiny_plan("none", keys).data.curriculum, None, 4)
-    streaks = streaks.after((row, False) for row in range(4) for _ in range(row))
-    assert [streaks.chance(row) for row in range(4)] == [1, 0.5, 0.25, 0.2]
+    drop_counts = DropCounts.decode(tiny_plan("none", keys).data.curriculum, None, 4)
+    drop_counts = drop_counts.after((row, False) for row in range(4) for _ in range(row))
+    assert [drop_counts.chance(row) for row in range(4)] == [1, 0.5, 0.25, 0.2]
 
 
 def test_a_transform_sees_the_epoch_and_new_data_says_where_it_goes_on(lab, tmp_path, caplog):

@@ -13,9 +13,9 @@ from tests.tiny import tiny_tokenizer
 from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.calls import write_call
+from verl_ext.environments.chat_renderer import ChatRenderer
 from verl_ext.environments.conversation import Conversation
-from verl_ext.environments.dialect import Dialect
-from verl_ext.environments.hosting.chat import Question
+from verl_ext.environments.hosting.chat import TurnRequest
 from verl_ext.environments.preview import preview
 from verl_ext.rewards.model import RewardModel
 
@@ -34,13 +34,13 @@ class Talk:
         self.tokenizer = tiny_tokenizer(source)
         self.tokenizer.add_tokens(["<a>", "<b>", "z\n", "z?"])
         self.tokenizer.add_tokens(list('<>/_="{},'))
-        self.dialect = Dialect(tiny_plan(model, TOOLS, *settings).agent, self.tokenizer)
-        text, tokens = self.dialect.template.encode([QUESTION], None, variables)
+        self.renderer = ChatRenderer(tiny_plan(model, TOOLS, *settings).agent, self.tokenizer)
+        text, tokens = self.renderer.template.encode([QUESTION], None, variables)
         self.task = Task(0, 0, tokens, text, "", "", {}, [QUESTION], template_variables=variables or {})
-        self.conversation = Conversation(self.dialect, self.task, Scripted(self.tokenizer, replies))
+        self.conversation = Conversation(self.renderer, self.task, Scripted(self.tokenizer, replies))
 
     def ask(self, messages, **options):
-        return asyncio.run(self.conversation.ask(Question(messages), **options))
+        return asyncio.run(self.conversation.ask(TurnRequest(messages), **options))
 
     def context(self, exchange):
         return self.tokenizer.decode(exchange.turn.context()[0].tokens)
@@ -94,7 +94,7 @@ def test_other_stops_leave_one_whole_end(agent_model, end, sampled, between):
 def test_the_preview_ends_turns_as_the_run_does(agent_model, setting):
     talk = Talk(agent_model, template("<a>\n"), settings=[setting])
     assert talk.tokenizer.encode("<a>") == [45]
-    assert "<a>⟧\ntool:12345<a>\n" in asyncio.run(preview(talk.dialect.settings, talk.tokenizer, talk.task)).text
+    assert "<a>⟧\ntool:12345<a>\n" in asyncio.run(preview(talk.renderer.settings, talk.tokenizer, talk.task)).text
 
 
 def test_a_rows_variables_hold_in_every_turn_and_context(agent_model):

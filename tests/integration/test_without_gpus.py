@@ -47,16 +47,16 @@ def traced_peak(plan, config):
         with FakeTensorMode(allow_non_fake_inputs=True):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
             with patch.object(network.Network, "choose_path"):
-                policy = building._place(model, lambda own: own.data, settings, ranks)
+                policy = building._place(model, lambda tensor: tensor.data, settings, ranks)
             policy.use_tree(True)
             policy.chunked, policy.split = True, ranks.split
-            shards, tracker = [local(own) for own in policy.parameters()], TotalTracker()
+            shards, tracker = [local(tensor) for tensor in policy.parameters()], TotalTracker()
             tracker.track_external(*shards)
             with tracker:
                 for _ in range(2):
                     policy([sequence(np.arange(200), np.arange(tokens - 199))])[0].sum().backward()
-    return max(own["Total"] for own in tracker.get_tracker_snapshot("peak").values()) + 2 * sum(
-        own.nbytes for own in shards
+    return max(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values()) + 2 * sum(
+        tensor.nbytes for tensor in shards
     )
 
 
@@ -114,7 +114,7 @@ async def main(plan):
     from verl_ext.runtime.ray.placement import Placement
     await (placement := Placement(plan.cluster)).reserve()
     places = [*placement.learner_places()[-1:], *placement.rollout_places(), *placement.reward_places()]
-    workers = [spawn("", "Look", Look, placement.actor_options(own, trains=not n)) for n, own in enumerate(places)]
+    workers = [spawn("", "Look", Look, placement.actor_options(place, trains=not n)) for n, place in enumerate(places)]
     return await asyncio.gather(*(worker.call.gpus() for worker in workers))
 
 with ray_session({"num_gpus": 8, "num_cpus": 3}, joins=False):
@@ -128,7 +128,7 @@ def test_three_pools_divide_eight_gpus_that_ray_is_only_told_of(tmp_path):
     command = [sys.executable, "-c", LOOK, *spell([*pools, f"trainer.default_local_dir={tmp_path}"])]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=300).stdout
     gpus, allocators = zip(*json.loads(output.splitlines()[-1]), strict=True)
-    assert [own.count(",") + 1 for own in gpus] == [2, 2, 2, 1, 1] and sorted(",".join(gpus).split(",")) == list(
+    assert [ids.count(",") + 1 for ids in gpus] == [2, 2, 2, 1, 1] and sorted(",".join(gpus).split(",")) == list(
         "01234567"
     )
     assert allocators == ("expandable_segments:True", None, None, None, None)

@@ -333,8 +333,8 @@ def test_a_reward_model_counts_on_the_gpus_that_it_shares(monkeypatch):
     monkeypatch.setenv("PATH", "")
 
     def added(text):
-        own = plan(f"reward_model.enable=true reward_model.model.path=rm {text}", gpus=8)
-        judged, plain = (memory.estimate_memory(own, Sizes(SHAPE, size)) for size in (memory.GIB, 0))
+        resolved = plan(f"reward_model.enable=true reward_model.model.path=rm {text}", gpus=8)
+        judged, plain = (memory.estimate_memory(resolved, Sizes(SHAPE, size)) for size in (memory.GIB, 0))
         return [
             round((getattr(judged, peak) - getattr(plain, peak)) / memory.GIB)
             for peak in ("generating_peak", "training_peak")

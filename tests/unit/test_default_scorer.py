@@ -5,7 +5,7 @@ import time
 import pytest
 
 from verl_ext.core.votes import vote_key
-from verl_ext.rewards.builtin import forgiving
+from verl_ext.rewards.builtin import default_scorer
 
 THINKING = [
     ("<think>I guess the answer is 42.\nNo, wrong.</think>\nThere are 17 apples.", "17", "42"),
@@ -257,8 +257,8 @@ CASES = THINKING + TAGS + BOXES + STATEMENTS + HEDGES + NUMBERS + FORMULAS + TEX
 
 @pytest.mark.parametrize(("response", "met", "missed"), CASES, ids=lambda value: str(value)[:30])
 def test_judgement(response, met, missed):
-    assert met is None or forgiving(response, met, False)["score"] == 1
-    assert missed is None or forgiving(response, missed, False)["score"] == 0
+    assert met is None or default_scorer(response, met, False)["score"] == 1
+    assert missed is None or default_scorer(response, missed, False)["score"] == 0
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ def test_judgement(response, met, missed):
     [("So far 42, and then", 0), ("<answer>42", 0), (r"\boxed{42} Let me", 1), ("Answer: 42\nLet me", 1)],
 )
 def test_a_response_that_was_cut_off_counts_only_for_what_it_marked(response, score):
-    assert forgiving(response, "42", True)["score"] == score
+    assert default_scorer(response, "42", True)["score"] == score
 
 
 @pytest.mark.parametrize(
@@ -287,14 +287,14 @@ def test_a_response_that_was_cut_off_counts_only_for_what_it_marked(response, sc
     ],
 )
 def test_equal_answers_vote_together_whether_right_or_wrong(truth, camps):
-    results = [[forgiving(rf"\boxed{{{answer}}}", truth, False) for answer in camp] for camp in camps]
+    results = [[default_scorer(rf"\boxed{{{answer}}}", truth, False) for answer in camp] for camp in camps]
     keys = [{vote_key(result.get("pred_key", result["pred"])) for result in camp} for camp in results]
     assert all(len(camp) == 1 for camp in keys) and len(set().union(*keys)) == len(camps)
 
 
 def test_the_prediction_shows_the_answer_as_found():
-    assert forgiving(r"So \boxed{\frac{2}{4} \text{ cents}}.", "5", False)["pred"] == r"\frac{2}{4} cents"
-    assert forgiving("I give up.", "5", False) == {"score": 0, "acc": False, "pred": "[INVALID]"}
+    assert default_scorer(r"So \boxed{\frac{2}{4} \text{ cents}}.", "5", False)["pred"] == r"\frac{2}{4} cents"
+    assert default_scorer("I give up.", "5", False) == {"score": 0, "acc": False, "pred": "[INVALID]"}
 
 
 @pytest.mark.parametrize(
@@ -302,10 +302,10 @@ def test_the_prediction_shows_the_answer_as_found():
     [*" \n9(${*", "1, ", "1+", "99|", "_A", "\\[", "\\boxed{", "\\boxed{1}", "<think>", "<answer>", "answer is "],
 )
 def test_degenerate_text_is_judged_quickly(piece):
-    forgiving("1", "2", False)  # the imports
+    default_scorer("1", "2", False)  # the imports
     text, start = piece * (50_000 // len(piece)), time.process_time()
     for response in (text, f"Answer: {text}x", rf"\boxed{{{text}}}"):
-        assert not forgiving(response, "42", False)["acc"]
+        assert not default_scorer(response, "42", False)["acc"]
     assert time.process_time() - start < 3
 
 
@@ -314,5 +314,5 @@ def test_degenerate_text_is_judged_quickly(piece):
 )
 @pytest.mark.timeout(30)
 def test_huge_values_are_not_worked_out(answer):
-    assert not forgiving(rf"\boxed{{{answer}}}", "42.5", False)["acc"]
-    assert forgiving(rf"\boxed{{{answer}}}", answer, False)["acc"]
+    assert not default_scorer(rf"\boxed{{{answer}}}", "42.5", False)["acc"]
+    assert default_scorer(rf"\boxed{{{answer}}}", answer, False)["acc"]

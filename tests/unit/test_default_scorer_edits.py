@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from verl_ext.rewards.builtin import forgiving
+from verl_ext.rewards.builtin import default_scorer
 
 FRAMES = st.sampled_from(
     [
@@ -69,5 +69,5 @@ def edited_fields(draw):
 @given(FRAMES, edited_numbers() | edited_units() | edited_fields())
 def test_an_edit_of_the_meaning_loses_the_reward(frame, pair):
     truth, edited = pair
-    assert forgiving(frame.replace("@", truth), truth, False)["score"] == 1
-    assert forgiving(frame.replace("@", edited), truth, False)["score"] == 0
+    assert default_scorer(frame.replace("@", truth), truth, False)["score"] == 1
+    assert default_scorer(frame.replace("@", edited), truth, False)["score"] == 0

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from verl_ext.kernels.cpu import products
+from verl_ext.kernels.cpu import matmuls
 
 LAYOUTS = {
     "dense": lambda matrix: matrix,
@@ -19,14 +19,14 @@ def matrices(*shapes, dtype=torch.float32):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("rows", "inner", "columns"), [(37, 19, 50), (1, 19, 50), (37, 1, 50), (37, 19, 1), (3, 0, 5)])
 def test_matmuls_match_float64(each_product_library, monkeypatch, layout, rows, inner, columns):
-    monkeypatch.setattr(products, "ROWS_PER_ADD", 16)
+    monkeypatch.setattr(matmuls, "ROWS_PER_ADD", 16)
     left, right, total, bias = matrices((rows, inner), (inner, columns), (rows, columns), (columns,))
     left, right = LAYOUTS[layout](left), LAYOUTS[layout](right)
     exact = (left.double() @ right.double()).float()
     expected = [exact, exact[None] + bias, total + exact]
-    products.add_matmul(total, left, right)
+    matmuls.add_matmul(total, left, right)
     torch.testing.assert_close(
-        [products.matmul(left, right), products.linear(left[None], right.T, bias), total], expected
+        [matmuls.matmul(left, right), matmuls.linear(left[None], right.T, bias), total], expected
     )
 
 
@@ -37,14 +37,14 @@ def test_onednn_gives_the_same_bits_wherever_the_operands_lie(onednn_products, t
 
     torch.set_num_threads(threads)
     left, right = matrices((70, 5000), (5000, 90))
-    expected = products.matmul(left, right)
-    assert all(torch.equal(products.matmul(moved(left, at), moved(right, at)), expected) for at in (1, 4, 8, 16))
+    expected = matmuls.matmul(left, right)
+    assert all(torch.equal(matmuls.matmul(moved(left, at), moved(right, at)), expected) for at in (1, 4, 8, 16))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_precisions_use_torchs_matmul(onednn_products, dtype):
     left, right = matrices((5, 40), (40, 7), dtype=dtype)
-    assert torch.equal(products.matmul(left, right), left @ right)
+    assert torch.equal(matmuls.matmul(left, right), left @ right)
 
 
 @pytest.mark.parametrize(
@@ -55,4 +55,4 @@ def test_onednn_is_chosen_where_mkl_leaves_the_wide_vectors_unused(monkeypatch, 
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
-    assert products.prefers_onednn.__wrapped__() is expected
+    assert matmuls.prefers_onednn.__wrapped__() is expected

@@ -7,6 +7,7 @@ import pytest
 from tests.data_files import CLEAN, chat, loader, verl_row
 from tests.unit.test_data_fingerprint import reordered
 from verl_ext.checkpoint.migrations.format_1_data import format_1_fingerprint
+from verl_ext.checkpoint.migrations.settings import truncated_without_masks
 from verl_ext.checkpoint.migrations.tensor_names import NameMatcher
 
 
@@ -59,3 +60,17 @@ def test_a_tensor_is_found_with_or_without_the_name_of_its_language_model():
     assert stored.find("model.language_model.norm.weight") == "model.norm.weight"
     assert stored.find("model.language_model.embed.weight") == "model.language_model.embed.weight"
     assert stored.find("model.vision_tower.norm.weight") is None
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ({"top_p": 1.0, "top_k": -1}, False),
+        ({"top_p": 0.9, "top_k": -1}, True),
+        ({"top_p": 1.0, "top_k": -1, "min_p": 0.1}, True),
+        ({"top_p": 0.9, "replay_sampling_mask": True}, False),
+    ],
+)
+def test_a_truncated_run_from_before_sampling_masks_had_none(stored, expected):
+    settings = {f"actor_rollout_ref.rollout.{name}": value for name, value in stored.items()}
+    assert truncated_without_masks(settings) is expected

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from tests.samples import sequence
 from tests.tiny import tiny_model
+from verl_ext.kernels.attention import AttentionOptions
 from verl_ext.kernels.cpu.block_attention import BlockAttention
 from verl_ext.kernels.cpu.kernels import CpuKernels
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.kernels.scoring import Scoring
 from verl_ext.learner.network import Network
 from verl_ext.learner.packing import cutter
 
@@ -94,7 +94,7 @@ def test_long_branches_that_are_halved_get_plain_attentions_gradient(threads, le
     *parts, grad = (torch.randn(1, heads, len(nodes), 8, generator=generator) for heads in (3, 1, 1, 3))
     parts = [part.requires_grad_() for part in parts]
     plain = torch.nn.functional.scaled_dot_product_attention(*parts, visible, scale=0.3, enable_gqa=True)
-    packed = BlockAttention(tree)(*parts, Scoring(0.3)).transpose(1, 2)
+    packed = BlockAttention(tree)(*parts, AttentionOptions(0.3)).transpose(1, 2)
     found, expected = (torch.autograd.grad(output, parts, grad) for output in (packed, plain))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.tiny import tiny_tokenizer
-from tests.unit.test_reward_scoring import PROMPT, spec_for
+from tests.unit.test_reward_runner import PROMPT, spec_for
 from verl_ext.core.episode import Episode
 from verl_ext.environments.single_turn import SingleTurn
 from verl_ext.rewards.request import RewardRequest
+from verl_ext.rewards.runner import RewardRunner
 from verl_ext.rewards.scorer import Scorer, try_reward
-from verl_ext.rewards.scoring import Scoring
 
 TURN = "<|im_start|>user\nHow many?<|im_end|>\n<|im_start|>assistant\n"
 
@@ -22,7 +22,7 @@ def prompt_with(text, truth="42", source="mine"):
 
 
 async def result_of(request, **reward):
-    return (await Scoring(spec_for(**reward)).begin([request]))[0]
+    return (await RewardRunner(spec_for(**reward)).begin([request]))[0]
 
 
 def result(prompt, response, raw=None, **reward):

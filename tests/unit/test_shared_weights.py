@@ -9,8 +9,8 @@ from tests.plans import tiny_plan
 from verl_ext.core.seeding import Generators
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
-from verl_ext.weights.parcels import CopiedParcel
 from verl_ext.weights.sender import Sender
+from verl_ext.weights.shards import CopiedShards
 from verl_ext.weights.shared_memory import move_to_shared_memory
 
 
@@ -24,7 +24,7 @@ def lifetime():
 def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lifetime, settings):
     plan = tiny_plan(model_folder(), "data.train_batch_size=3", "actor.optim.lr=1e-2", NO_GAP_LIMIT, *settings)
     sharing, private = (Learner(plan.learner, Ranks(plan.learner.mesh), 10) for _ in range(2))
-    sender = Sender(plan.weights, CopiedParcel, sharing.policy.parameters, None, torch.device("cpu"))
+    sender = Sender(plan.weights, CopiedShards, sharing.policy.parameters, None, torch.device("cpu"))
     lifetime.callback(sender.close)
     shared = sender.offer(0, {})
     for number in (1, 2):
@@ -36,7 +36,7 @@ def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lif
 def test_buckets_are_bounded_and_tensors_aligned(lifetime):
     parameters = {name: torch.nn.Parameter(torch.randn(100_001)) for name in "abc"}
     sender = Sender(
-        tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedParcel, parameters, None, torch.device("cpu")
+        tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedShards, parameters, None, torch.device("cpu")
     )
     lifetime.callback(sender.close)
     buckets = sender.offer(0, {}).buckets()

@@ -7,6 +7,7 @@ from verl_ext.tracking.tracker import Tracker
 GAP = {"rollout/log_prob_gap_max": 0.85, "rollout/log_prob_gap_mean": 0.2}
 ROUNDING = {"rollout/log_prob_gap_max": 0.85, "rollout/log_prob_gap_mean": 0.02}
 BFLOAT16 = {"actor_rollout_ref.rollout.dtype": "bfloat16"}
+WITHOUT_MASKS = {"actor_rollout_ref.rollout.replay_sampling_mask": False}
 CROWDED = {"sampling/prompts_examined": 70, "sampling/groups_all_wrong": 2, "sampling/groups_all_right": 60}
 STUCK = {"actor/entropy": 0.02, "sampling/score_mean": 0.1}
 
@@ -51,8 +52,8 @@ def test_each_warning_fires_alone(tmp_path, key, steps, changes, advice):
         pytest.param([STUCK | {"sampling/score_mean": 0.4 + i / 50} for i in range(25)], {}, id="still learning"),
         pytest.param([STUCK | {"actor/entropy": 0.15, "sampling/groups_all_right": 2}] * 25, {}, id="still varied"),
         pytest.param([ROUNDING] * 5, BFLOAT16, id="bfloat16"),
-        pytest.param([GAP] * 5, {"actor_rollout_ref.rollout.top_p": 0.9}, id="top-p"),
-        pytest.param([GAP] * 5, {"actor_rollout_ref.rollout.top_k": 5}, id="top-k"),
+        pytest.param([GAP] * 5, {"actor_rollout_ref.rollout.top_p": 0.9} | WITHOUT_MASKS, id="top-p"),
+        pytest.param([GAP] * 5, {"actor_rollout_ref.rollout.top_k": 5} | WITHOUT_MASKS, id="top-k"),
         pytest.param([GAP | {"training/off_policy/trajectory_staleness/max": 1}] * 5, {}, id="stale"),
         pytest.param([dict.fromkeys(healthy_metrics(1))] * 25, {}, id="not finite"),
     ],

@@ -18,7 +18,7 @@ from verl_ext.config.plan import Plan
 from verl_ext.core.errors import UserError
 from verl_ext.engines.vllm.options import engine_arguments
 from verl_ext.models.layers import drop_towers
-from verl_ext.system.janitor import alive
+from verl_ext.processes.tree import is_alive
 
 VLLM = "rollout.name=vllm", "rollout.kv_cache_gib=1"
 TRAINING = "algorithm.filter_groups.metric=spread", "rollout.temperature=0.7", "actor.optim.lr=1e-3"
@@ -32,7 +32,7 @@ def lab(ray_cluster, tmp_path_factory, model_folder):
 
 def newest_core():
     cores = [
-        child for child in psutil.Process().children(recursive=True) if alive(child) and "EngineCor" in child.name()
+        child for child in psutil.Process().children(recursive=True) if is_alive(child) and "EngineCor" in child.name()
     ]
     return max(cores, key=psutil.Process.create_time)
 

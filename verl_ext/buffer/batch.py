@@ -10,8 +10,8 @@ from verl_ext.algorithms.group_filter import Verdict, uniform_outcome
 from verl_ext.buffer.agent_metrics import AgentMetrics
 from verl_ext.config.settings import BufferSettings
 from verl_ext.core.summaries import Group, Summary
-from verl_ext.data.curriculum import Streaks
-from verl_ext.rewards.failures import FailureScore, chance_failure
+from verl_ext.data.curriculum import DropCounts
+from verl_ext.rewards.failures import FailureScore, describe_nondeterministic_failure
 
 
 class Batch:
@@ -33,7 +33,7 @@ class Batch:
         self.records: list[str] = []
         self.outcomes: list[tuple[int, Verdict]] = []
         """The row number and the verdict of each examined draw."""
-        self.streaks: Streaks | None = None
+        self.drop_counts: DropCounts | None = None
         """The curriculum's state after this batch."""
         self._sources: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._examined: list[tuple[str, Summary]] = []
@@ -123,8 +123,8 @@ class Batch:
         }
         for source, source_counts in self._sources.items() if settings.tallies_sources else ():
             metrics |= {f"source/{source}/{name}": int(count) for name, count in source_counts.items()}
-        if self.streaks:
-            metrics["sampling/resting_rows"] = self.streaks.resting
+        if self.drop_counts:
+            metrics["sampling/resting_rows"] = self.drop_counts.resting
         columns: dict[str, list[float]] = {
             "critic/score": [episode.reward.score for episode in episodes],
             "response_length": [episode.response_length for episode in episodes],
@@ -146,7 +146,9 @@ class Batch:
     def _observe(self, group: Group, episode: Summary) -> None:
         reward = episode.reward
         self._agent.add(episode)
-        self.inexact = self.inexact or (f"{chance_failure(reward)} at draw {group.draw}" if reward.by_chance else None)
+        self.inexact = self.inexact or (
+            f"{describe_nondeterministic_failure(reward)} at draw {group.draw}" if reward.nondeterministic else None
+        )
         self.counts.update(timeouts=reward.timeouts)
         if reward.left_out:
             self.counts.update(left_out=1)

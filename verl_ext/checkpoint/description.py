@@ -19,8 +19,8 @@ from verl_ext.checkpoint.files import as_os_error
 from verl_ext.checkpoint.tensor_files import write_tensors
 from verl_ext.config.settings import ModelSettings
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids, tokenizer_path
+from verl_ext.models.checkpoint_layout import CheckpointLayout, empty_model
 from verl_ext.models.config import changed_fields, load_model_config
-from verl_ext.models.published import Published, empty_model
 from verl_ext.models.stored import stored_files, stored_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -50,9 +50,9 @@ class Description:
         """Read the description from the base model. Do so when the run begins, since that folder may change later."""
         path, trusted, tokenizer = settings.path, settings.trust_remote_code, tokenizer or load_tokenizer(settings)
         stored, config = stored_tensors(path), load_model_config(path, trusted, settings.override_config)
-        published = Published.of(empty_model(config, trusted), stored)
+        layout = CheckpointLayout.of(empty_model(config, trusted), stored)
         if "num_hidden_layers" in settings.override_config:  # leave out the layers that the override removes
-            stored = {name: tensor for name, tensor in stored.items() if published.others.get(name, True)}
+            stored = {name: tensor for name, tensor in stored.items() if layout.others.get(name, True)}
         tokenizer_files = _VOCABULARY + (_TEMPLATE if settings.custom_chat_template is None else [])
         has_remote_code = trusted and (hasattr(config, "auto_map") or "auto_map" in tokenizer.init_kwargs)
         files = _saved(tokenizer) | stored_files(path, [*_SERVING, "*.py"] if has_remote_code else _SERVING)
@@ -60,10 +60,8 @@ class Description:
         if changed_fields(path, trusted, settings.override_config):
             files |= _saved(config)
         dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in stored.items()}
-        untrained = {name: stored[name] for name in stored if name in published.others}
-        described = cls(files, dtypes, untrained).changing(
-            "config.json", architectures=[type(published.model).__name__]
-        )
+        untrained = {name: stored[name] for name in stored if name in layout.others}
+        described = cls(files, dtypes, untrained).changing("config.json", architectures=[type(layout.model).__name__])
         return described.stopping_at(stop_token_ids(settings, tokenizer), config)
 
     @classmethod

@@ -15,6 +15,9 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
 from verl_ext.system.durable import sync, write_atomically
 
+_DROP_COUNTS_KEY = "streaks"
+"""The key under which `state.json` holds `Progress.drop_counts`, in every format."""
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -56,6 +59,7 @@ def commit(partial: Path, progress: Progress, identity: Identity, versions: list
     """Add the state and the manifest to the temporary folder that the ranks wrote, and rename it to its final name."""
     state = asdict(progress) | asdict(identity) | {"versions": versions}
     del state["format"]
+    state[_DROP_COUNTS_KEY] = state.pop("drop_counts")
     (partial / names.STATE).write_text(json.dumps(state, indent=1, sort_keys=True))
     files = checksums | seal(partial, [partial / names.STATE])
     write_atomically(
@@ -79,6 +83,7 @@ def note_validation(folder: Path, progress: Progress) -> None:
 
 def _state(folder: Path) -> dict[str, Any]:
     state = dict(json.loads((folder / names.STATE).read_text()))
+    state["drop_counts"] = state.pop(_DROP_COUNTS_KEY, None)
     with suppress(OSError, ValueError, TypeError, KeyError):  # without it, a resume validates again
         validated = json.loads((folder / names.VALIDATED).read_text())
         state |= {"validated_step": validated["validated_step"], "best": dict(validated["best"])}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.run_folder import read_run_file
 from verl_ext.core.errors import UserError
 
 _DRAW = re.compile(rb'\{"draw":(\d+),')
@@ -30,6 +31,11 @@ class Record:
                 f"trainer.replay_episodes: {run_dir} has no record. Name the folder of a run that had "
                 "trainer.record_episodes=true."
             ) from None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings of the recorded run, or an empty dict if its `run.json` was not kept with the record."""
+        return dict(read_run_file(self._run_dir).get("settings", {}))
 
     def of_training(self, draw: int) -> str | None:
         return _line(self._training, draw)

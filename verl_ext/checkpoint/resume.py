@@ -13,9 +13,8 @@ import yaml
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, Identity, verify
-from verl_ext.checkpoint.migrations.run_files import upgrade_run_file
 from verl_ext.checkpoint.ownership import dumps_after, require_inputs_to_stay, require_room_for_a_run
-from verl_ext.checkpoint.run_folder import rewind
+from verl_ext.checkpoint.run_folder import read_run_file, rewind
 from verl_ext.config.settings import TrainerSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
@@ -50,7 +49,7 @@ class Resume:
     def is_requeued(self) -> bool:
         """True if the folder's run began at the same `trainer.resume_from_path`, and has saved since."""
         origin = self._settings.resume_from_path
-        return bool(origin and origin == self._run_file()["origin"] and names.checkpoints(self._run_dir))
+        return bool(origin and origin == read_run_file(self._run_dir)["origin"] and names.checkpoints(self._run_dir))
 
     def named_start(self) -> Checkpoint:
         """Return the checkpoint in `trainer.resume_from_path`."""
@@ -66,7 +65,7 @@ class Resume:
 
     def earlier(self, start: Checkpoint | None) -> Identity | None:
         """Return the identity of the run that this one continues, even if that ended before its first checkpoint."""
-        recorded = self._run_file()
+        recorded = read_run_file(self._run_dir)
         if start or self._settings.resume_mode == "disable" or "settings" not in recorded:
             return start.identity if start else None
         return Identity(
@@ -105,7 +104,7 @@ class Resume:
         continues = start is not None and self._is_in_run_dir(start)
         if start and continues:
             rewind(run_dir, start.progress.step, keep_aside=str(start.folder) != origin)
-            origin = origin or self._run_file()["origin"]
+            origin = origin or read_run_file(self._run_dir)["origin"]
         else:
             rewind(run_dir, None, keep_aside=False)
             for path in [run_dir / names.METRICS, run_dir / names.DIGESTS, *dumps_after(run_dir, None)]:
@@ -201,14 +200,6 @@ class Resume:
                 "actor_rollout_ref.ref.on_load_failure to previous_checkpoint or base."
             )
         return checkpoint
-
-    def _run_file(self) -> dict[str, Any]:
-        """Return the content of the folder's `run.json`. It has no `settings` if the file cannot be read."""
-        try:
-            content = dict(json.loads((self._run_dir / names.IDENTITY).read_text()))
-        except (OSError, ValueError, TypeError):
-            content = {}
-        return upgrade_run_file(self._run_dir, content)
 
     def _is_in_run_dir(self, start: Checkpoint) -> bool:
         return start.folder.parent.resolve() == self._run_dir.resolve()

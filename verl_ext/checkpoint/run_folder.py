@@ -1,13 +1,16 @@
-"""Locking a run folder, and taking it back to an earlier step."""
+"""Locking a run folder, reading its description, and taking it back to an earlier step."""
 
 import fcntl
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from verl_ext.checkpoint import manifest, names
+from verl_ext.checkpoint.migrations.run_files import upgrade_run_file
 from verl_ext.checkpoint.ownership import interrupted_writes, put_aside
 from verl_ext.core.errors import UserError
 from verl_ext.system.durable import write_atomically
@@ -48,6 +51,15 @@ def writing_to(run_dir: Path) -> Iterator[None]:
             f"Cannot write to {run_dir}: {error.strerror or error}. Free some space there, or choose another "
             "trainer.default_local_dir."
         ) from None
+
+
+def read_run_file(run_dir: Path) -> dict[str, Any]:
+    """Return the content of the folder's `run.json`. It has no `settings` if the file cannot be read."""
+    try:
+        content = dict(json.loads((run_dir / names.IDENTITY).read_text()))
+    except (OSError, ValueError, TypeError):
+        content = {}
+    return upgrade_run_file(run_dir, content)
 
 
 def rewind(run_dir: Path, start: int | None, keep_aside: bool) -> None:

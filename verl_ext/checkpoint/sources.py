@@ -16,9 +16,9 @@ from verl_ext.checkpoint.shards import ShardReader
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import from_pretrained, with_revision
 from verl_ext.models.adapters import AdapterReader
+from verl_ext.models.checkpoint_layout import CheckpointLayout, Named, empty_model
 from verl_ext.models.config import load_model_config
 from verl_ext.models.identity import weights_identity
-from verl_ext.models.published import Named, Published, empty_model
 from verl_ext.models.stored import stored_tensors
 
 _PEFT_PREFIX = "base_model.model."
@@ -84,14 +84,14 @@ def base_with_adapter(base: str, adapter: str, trust_remote_code: bool) -> Sourc
 
 
 def _full_weights(description: Description, model: Any, reader: ShardReader) -> Source:
-    published = Published.of(model, description.dtypes) if model else Published(reader.shapes)
-    published.untie(reader.shapes)
-    found = {name: reader.find(name) for name in [*published.parameters, *published.buffers]}
+    layout = CheckpointLayout.of(model, description.dtypes) if model else CheckpointLayout(reader.shapes)
+    layout.untie(reader.shapes)
+    found = {name: reader.find(name) for name in [*layout.parameters, *layout.buffers]}
     if missing := [name for name in found if not found[name]]:
         raise UserError(f"The checkpoint has no {missing[0]}, which its model needs. Export it where it was trained.")
     sizes = {name: math.prod(reader.shapes[stored]) for name, stored in found.items() if stored}
     return Source(
-        description, published.groups(found), sizes, lambda group: published.convert((n, reader.read(n)) for n in group)
+        description, layout.groups(found), sizes, lambda group: layout.convert((n, reader.read(n)) for n in group)
     )
 
 
@@ -99,20 +99,19 @@ def _merged(
     description: Description, model: Any, base: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> Source:
     stored = stored_tensors(base)  # the output head never has an adapter, so merging cannot break a weight tie
-    published = Published.of(model, stored) if model else Published(stored)
+    layout = CheckpointLayout.of(model, stored) if model else CheckpointLayout(stored)
     scale = config["lora_alpha"] / (config["r"] ** 0.5 if config.get("use_rslora") else config["r"])
-    pairs = AdapterReader(published.model, scale, config.get("target_parameters"))
-    adapters, wanted = dict(pairs.adapters(tensors.items())), [*published.parameters, *published.buffers]
+    pairs = AdapterReader(layout.model, scale, config.get("target_parameters"))
+    adapters, wanted = dict(pairs.adapters(tensors.items())), [*layout.parameters, *layout.buffers]
     if (unknown := sorted(adapters.keys() - set(wanted))) or 2 * len(adapters) != len(tensors):
         place = unknown[0] if unknown else "a tensor that belongs to no pair of lora_A and lora_B"
         raise UserError(f"The adapter does not fit the language model of {base}, at {place}. Name its own base.")
-    groups = published.groups(wanted)
+    groups = layout.groups(wanted)
     sizes = {
-        group[0]: sum(stored[name].numel() for name in published.stored_for(group) if name in stored)
-        for group in groups
+        group[0]: sum(stored[name].numel() for name in layout.stored_for(group) if name in stored) for group in groups
     }
-    description = replace(description, untrained={n: stored[n] for n in published.others if n in description.dtypes})
-    return Source(description, groups, sizes, lambda group: published.merged(stored, adapters, group))
+    description = replace(description, untrained={n: stored[n] for n in layout.others if n in description.dtypes})
+    return Source(description, groups, sizes, lambda group: layout.merged(stored, adapters, group))
 
 
 def _empty_model_in(folder: Path, description: Description) -> Any:

@@ -83,7 +83,7 @@ class Given:
 
     def rows(self, name: str, rows: Any) -> list[str]:
         """Return the config's file list for data that was given as paths or as an object."""
-        from verl_ext.data.readers.objects import read_object
+        from verl_ext.data.sources.objects import read_object
 
         paths = rows if isinstance(rows, list | tuple) else [rows]
         if paths and all(isinstance(path, str | os.PathLike) for path in paths):

@@ -22,7 +22,7 @@ from verl_ext.core.redaction import redacted
 from verl_ext.run.launch import opened
 from verl_ext.run.stop import StopRequest, run_until_stopped
 from verl_ext.runtime.base import Runtime
-from verl_ext.system.machine import ask_gpus
+from verl_ext.system.machine import query_gpus
 
 if TYPE_CHECKING:  # slow imports are put off until the config is known to be valid
     from verl_ext.run.assembly import Run
@@ -107,7 +107,7 @@ def _machine() -> list[str]:
     return [
         f"{platform.platform()}, Python {platform.python_version()}",
         ", ".join(sorted(versions)),
-        *ask_gpus("name,memory.total,driver_version"),
+        *query_gpus("name,memory.total,driver_version"),
     ]
 
 

@@ -36,6 +36,7 @@ MODEL_PATHS = (
     "critic.model.path",
     "reward.reward_model.model_path",
 )
+MASK_REPLAY = f"{ARR}.rollout.replay_sampling_mask"
 TEACHERS = "distillation.teacher_models"
 USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
 
@@ -46,6 +47,7 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
         "trainer.seed": plan.config.trainer.seed,
         f"{ARR}.rollout.name": plan.config.rollout.name,
         f"{ARR}.rollout.dtype": plan.config.rollout.dtype,
+        MASK_REPLAY: not plan.config.rollout.truncates_without_masks,
         f"{ARR}.actor.fsdp_config.dtype": plan.config.actor.fsdp_config.dtype,
         f"{ARR}.actor.ppo_mini_batch_size": plan.config.actor.ppo_mini_batch_size,
         f"{CORRECTION}.rollout_is": plan.config.algorithm.rollout_correction.rollout_is,
@@ -61,16 +63,9 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
         targets.sort()
     for function in settings["reward.functions"].values():
         del function["path"]
-        for name, default in (("data_sources", []), ("takes", "auto")):  # which earlier checkpoints lack
+        for name, default in (("data_sources", []), ("takes", "auto")):  # stored only when set
             if function[name] == default:
                 del function[name]
     teachers = plan.config.distillation.teachers
     settings[TEACHERS] = {teacher.key or "": teacher.model_path for teacher in teachers}
     return {key: value for key, value in settings.items() if not any(fnmatchcase(key, free) for free in FREE_TO_CHANGE)}
-
-
-def with_later_keys(recorded: dict[str, Any]) -> dict[str, Any]:
-    """A run that began before a key existed ran as its default does, and without an agent."""
-    defaults = settings_of(Config()) | {"agent.code": None}
-    del defaults["data.val_split"], defaults["data.chat_template_date"]  # neither has one value for all runs
-    return defaults | recorded

@@ -34,7 +34,8 @@ presets:
 
 common keys (docs/configuration.md has them all):
   actor_rollout_ref.model.path         hub name or folder
-  data.train_files, data.val_files     parquet, Arrow, JSON(L), CSV, TSV, Excel, or a folder
+  data.train_files, data.val_files     parquet, Arrow, JSON(L), CSV, TSV, Excel, a folder,
+                                       or hub://OWNER/NAME/SPLIT
   data.train_batch_size                prompts a step
   actor_rollout_ref.rollout.n          answers a prompt
   data.max_response_length             tokens an answer

@@ -8,7 +8,7 @@ import psutil
 
 from verl_ext.config.resolved import Resolved
 from verl_ext.core.shape import ModelShape, Sizes
-from verl_ext.system.machine import ask_gpus
+from verl_ext.system.machine import query_gpus
 
 GIB = 2**30
 BYTES = {"float32": 4, "bfloat16": 2}
@@ -138,7 +138,7 @@ def _overhead(plan: Resolved, shape: ModelShape) -> float:
 def _capacity(device: str) -> tuple[float, str]:
     if device == "cpu":
         return psutil.virtual_memory().total, "of host memory"
-    if sizes := [int(size) for size in ask_gpus("memory.total") if size.isdecimal()]:
+    if sizes := [int(size) for size in query_gpus("memory.total") if size.isdecimal()]:
         return min(sizes) * 2**20, "a GPU"
     return 80 * GIB, "a GPU (assumed: none is visible)"
 

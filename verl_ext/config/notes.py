@@ -89,9 +89,12 @@ def _sampling_mask_notes(config: Config) -> Iterator[str]:
             f"Training samples with top_k={DEFAULT_MASK_TOP_K} as well, which bounds the sampling masks that top_p and "
             f"min_p need. Set {ARR}.rollout.top_k to choose another bound."
         )
-    elif rollout.truncates and not rollout.records_masks:
-        yield "Without sampling masks, the engine's log-probs cover fewer tokens than the learner's: expect a gap."
-    elif not rollout.truncates and not rollout.replay_sampling_mask:
+    elif rollout.truncates_without_masks:
+        yield (
+            "Without sampling masks, the engine's log-probs cover fewer tokens than the learner's: expect a gap. "
+            f"{ARR}.rollout.replay_sampling_mask=true closes it."
+        )
+    elif not rollout.truncates and rollout.replay_sampling_mask is not None:
         yield f"Without effect while sampling is not truncated: {ARR}.rollout.replay_sampling_mask."
 
 

@@ -94,7 +94,7 @@ class Resolved:
     def tolerance(self) -> Tolerance | None:
         """How far the engine's log-probs may be from the learner's. It is None if they differ by design."""
         rollout = self.config.rollout
-        if (rollout.truncates and not rollout.records_masks) or rollout.quantization:
+        if rollout.truncates_without_masks or rollout.quantization:
             return None
         return Tolerance.of(self.config.rollout.dtype, self.config.actor.fsdp_config.dtype)
 

@@ -68,7 +68,7 @@ def _objective(config: Config) -> Iterator[str]:
         yield f"{ARR}.ref.update_freq does not go with LoRA, whose reference is the frozen base model."
     if correction.loss_type == "reinforce" and not (correction.bypass_mode and loss == "vanilla"):
         yield f"{CORRECTION}.loss_type=reinforce needs bypass_mode=true, and no other policy_loss.loss_mode."
-    if config.rollout.truncates and not config.rollout.records_masks and uses_engine_log_probs(config):
+    if config.rollout.truncates_without_masks and uses_engine_log_probs(config):
         yield (
             f"With {ARR}.rollout.replay_sampling_mask=false, top_p, top_k and min_p renormalise the engine's log-probs "
             f"but not the learner's, so their ratio means nothing. Set it to true, or set {CORRECTION}.rollout_is=null "

@@ -105,7 +105,7 @@ class Reward:
     extras: dict[str, Any] = field(default_factory=dict)
     """What the reward functions returned, as plain JSON values. Its `score` is the one before shaping."""
     error: str | None = None
-    by_chance: bool = False
+    nondeterministic: bool = False
     """True if a deadline or an outage caused the error, so that another run might not have it."""
     timeouts: int = 0
     left_out: bool = False

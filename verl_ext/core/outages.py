@@ -24,9 +24,9 @@ class Failure(Exception):
     """The reason why an episode could not be run to its end."""
 
     message: str
-    may_pass: bool
+    retryable: bool
     """True if running the episode again could help."""
-    by_chance: bool = True
+    nondeterministic: bool = True
     """True if another run with the same settings might not have this failure."""
     outage: bool = False
     """True if a service was down. Every other failure counts against the model."""

@@ -21,5 +21,5 @@ class Progress:
     """Why the run is no longer reproducible from its config alone, if that has happened."""
     best: dict[str, Any] = field(default_factory=dict)
     """The `metric`, `step` and `value` of the best validation."""
-    streaks: str | None = field(default=None, repr=False)
+    drop_counts: str | None = field(default=None, repr=False)
     """The curriculum's record of how often each row was dropped in succession, serialised."""

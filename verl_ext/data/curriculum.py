@@ -15,14 +15,14 @@ from verl_ext.config.schema import Curriculum
 
 
 @dataclass(frozen=True)
-class Streaks:
+class DropCounts:
     """The drop count of each row: how many of its groups the filter has dropped since it last kept one."""
 
     settings: Curriculum
     counts: np.ndarray
 
     @classmethod
-    def decode(cls, settings: Curriculum, text: str | None, rows: int) -> "Streaks":
+    def decode(cls, settings: Curriculum, text: str | None, rows: int) -> "DropCounts":
         """Restore the counts that `encode` wrote into a checkpoint, or without `text` start all at zero."""
         stored = zlib.decompress(base64.b64decode(text)) if text else bytes(rows)
         return cls(settings, np.frombuffer(stored, np.uint8))
@@ -39,9 +39,9 @@ class Streaks:
         """Return the probability that a row keeps a draw that falls on it."""
         return max(self.settings.decay ** int(self.counts[row]), self.settings.floor)
 
-    def after(self, outcomes: Iterable[tuple[int, bool]]) -> "Streaks":
+    def after(self, outcomes: Iterable[tuple[int, bool]]) -> "DropCounts":
         """Return the counts after a batch. Each outcome is a row's number, and whether its group was kept."""
         counts = self.counts.copy()
         for row, is_kept in outcomes:
             counts[row] = 0 if is_kept else min(int(counts[row]) + 1, 255)
-        return Streaks(self.settings, counts)
+        return DropCounts(self.settings, counts)

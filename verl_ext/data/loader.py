@@ -9,7 +9,7 @@ from functools import partial
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import RunError, UserError
 from verl_ext.core.task import Task
-from verl_ext.data.curriculum import Streaks
+from verl_ext.data.curriculum import DropCounts
 from verl_ext.data.stream import TaskStream
 from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.tokenizer import load_tokenizer
@@ -29,7 +29,7 @@ class Loader:
             build, settings.dataloader_num_workers, settings.timeout_s, "loader", "trainer.stall_timeout_s"
         )
         self._prefetched: defaultdict[TaskStream, dict[int, asyncio.Task[Outcome]]] = defaultdict(dict)
-        self._streaks: dict[TaskStream, Streaks | None] = {}
+        self._drop_counts: dict[TaskStream, DropCounts | None] = {}
 
     async def start(self) -> None:
         await self.pool.start()
@@ -40,12 +40,12 @@ class Loader:
         self._thread.shutdown(wait=False, cancel_futures=True)
         await self.pool.close()
 
-    async def task(self, stream: TaskStream, draw: int, streaks: Streaks | None = None) -> Task:
+    async def task(self, stream: TaskStream, draw: int, drop_counts: DropCounts | None = None) -> Task:
         """Return the task of a draw. An error in a prefetched row is raised only once that row is drawn."""
         if not self._settings.dataloader_num_workers:
-            return await asyncio.wrap_future(self._thread.submit(stream.task, draw, streaks))
-        if streaks is not self._streaks.get(stream):  # The coming draws may now get other rows.
-            self._streaks[stream] = streaks
+            return await asyncio.wrap_future(self._thread.submit(stream.task, draw, drop_counts))
+        if drop_counts is not self._drop_counts.get(stream):  # The coming draws may now get other rows.
+            self._drop_counts[stream] = drop_counts
             for call in self._prefetched.pop(stream, {}).values():
                 call.cancel()
         prefetched, window = self._prefetched[stream], PREFETCH_DRAWS * self._settings.dataloader_num_workers
@@ -53,13 +53,13 @@ class Loader:
             prefetched.pop(passed).cancel()
         for coming in range(draw, min(draw + window, stream.end or draw + window)):
             if coming not in prefetched:
-                prefetched[coming] = asyncio.create_task(self.pool.call(stream.raw_row(coming, streaks)))
+                prefetched[coming] = asyncio.create_task(self.pool.call(stream.raw_row(coming, drop_counts)))
         outcome = await prefetched.pop(draw)
         if isinstance(outcome.result, Task):
             return outcome.result
         problem = outcome.death or f"gave no prompt in {self._settings.timeout_s:g} s (trainer.stall_timeout_s)"
         raise outcome.result or RunError(
-            f"{stream.raw_row(draw, streaks).where}: a loader {problem}. Check the transform."
+            f"{stream.raw_row(draw, drop_counts).where}: a loader {problem}. Check the transform."
         )
 
 

@@ -12,10 +12,10 @@ from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
-from verl_ext.data.casting import routing_warnings
 from verl_ext.data.columns import headings, require_answer_key
-from verl_ext.data.curriculum import Streaks
+from verl_ext.data.curriculum import DropCounts
 from verl_ext.data.order import Mixture, Order
+from verl_ext.data.routing import routing_warnings
 from verl_ext.data.rows import Rows
 from verl_ext.data.selection import occur_in, select, texts_at
 from verl_ext.data.sources import open_sources
@@ -49,10 +49,10 @@ class TaskStream:
     def __len__(self) -> int:
         return len(self.chosen)
 
-    def task(self, draw: int, drop_counts: Streaks | None = None) -> Task:
+    def task(self, draw: int, drop_counts: DropCounts | None = None) -> Task:
         return self._builder.build(self.raw_row(draw, drop_counts))
 
-    def raw_row(self, draw: int, drop_counts: Streaks | None = None) -> RawRow:
+    def raw_row(self, draw: int, drop_counts: DropCounts | None = None) -> RawRow:
         """Return the row of a draw. Under a curriculum a row may lose its draw to a random other, by its chance."""
         epoch, _, index = self.order.locate(draw)
         if drop_counts:

@@ -10,11 +10,11 @@ from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.task import Task
-from verl_ext.data.casting import RowRoute, route_row
 from verl_ext.data.cells import decoded
 from verl_ext.data.chat_template import ChatTemplate
 from verl_ext.data.messages import conversation_in
 from verl_ext.data.roles import BadRow, ColumnRoles
+from verl_ext.data.routing import RowRoute, route_row
 from verl_ext.data.template_variables import row_variables
 from verl_ext.user_code.files import describe
 

@@ -13,10 +13,10 @@ from verl_ext.core.task import Task
 from verl_ext.core.text import safe_message
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.base import Environment, Policy
+from verl_ext.environments.chat_renderer import ChatRenderer
 from verl_ext.environments.conversation import Conversation, Exchange
-from verl_ext.environments.dialect import Dialect
 from verl_ext.environments.hosting.requests import Conclusion
-from verl_ext.environments.hosting.sessions import Hosts, Session
+from verl_ext.environments.hosting.sessions import EpisodeProcessPool, Session
 from verl_ext.environments.judging import reward_request
 from verl_ext.rewards.overlong import shaped
 from verl_ext.rewards.request import RewardRequest
@@ -36,27 +36,27 @@ class Agent:
 
     def __init__(
         self,
-        dialect: Dialect,
+        renderer: ChatRenderer,
         script: Script,
-        processes: Hosts,
+        processes: EpisodeProcessPool,
         reward: RewardSettings,
         scorer: Scorer,
         single_turn: Environment,
     ) -> None:
         """`single_turn` gets the rows that ask for a single turn."""
-        self._dialect, self._script, self._processes, self._single_turn = dialect, script, processes, single_turn
+        self._renderer, self._script, self._processes, self._single_turn = renderer, script, processes, single_turn
         self._reward, self._scorer, self._has_warned = reward, scorer, False
 
     async def play(self, task: Task, policy: Policy) -> None:
         if not task.is_played:
             return await self._single_turn.play(task, policy)
-        retries, seconds, max_retries = 0, 0.0, self._dialect.settings.max_retries
+        retries, seconds, max_retries = 0, 0.0, self._renderer.settings.max_retries
         for attempt in range(max_retries + 1):
-            conversation = Conversation(self._dialect, task, policy)
+            conversation = Conversation(self._renderer, task, policy)
             with closing(Session(self._processes, policy.seed, policy.setup_seed)) as session:
                 outcome = await self._outcome(task, conversation, session)
                 retries, seconds = retries + session.retries.total(), seconds + session.seconds
-                if not (isinstance(outcome, Failure) and outcome.may_pass and attempt < max_retries):
+                if not (isinstance(outcome, Failure) and outcome.retryable and attempt < max_retries):
                     return await self._conclude(task, policy, conversation, outcome, retries + attempt, seconds)
             self._warn_once(outcome)
             await asyncio.sleep(pause_before(attempt + 1, outcome.retry_after_s))
@@ -73,14 +73,14 @@ class Agent:
         """Give the episode its reward: a failure, the score from the user's own code, or that of the scorer."""
         episode, has_failed = policy.episode, isinstance(outcome, Failure)
         extras = None if isinstance(outcome, Failure) else outcome.extras
-        scores_itself = bool(extras) and bool(self._dialect.settings.episode_function or not self._reward.is_given)
+        scores_itself = bool(extras) and bool(self._renderer.settings.episode_function or not self._reward.is_given)
         exchanges = conversation.conclude(retries, seconds, has_failed, is_judged=not (has_failed or scores_itself))
         if isinstance(outcome, Failure) or not exchanges:
             _fail(task, episode, outcome if isinstance(outcome, Failure) else self._no_turn_failure(conversation))
         elif extras and scores_itself:
             episode.reward = shaped(extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled))
         else:
-            await self._scorer.submit(episode, agent_request(task, policy, self._dialect, exchanges[-1], outcome))
+            await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges[-1], outcome))
 
     async def _outcome(self, task: Task, conversation: Conversation, session: Session) -> Conclusion | Failure:
         try:
@@ -88,13 +88,13 @@ class Agent:
         except Failure as failure:
             return failure
         except BadRow as error:
-            return Failure(f"The conversation cannot be rendered: {error}", may_pass=False, by_chance=False)
+            return Failure(f"The conversation cannot be rendered: {error}", retryable=False, nondeterministic=False)
 
     def _no_turn_failure(self, conversation: Conversation) -> Failure:
         """Explain an episode in which the model sampled nothing."""
         too_long = "The first prompt leaves no room for an answer. Raise data.max_prompt_length."
         unasked = "The episode function returned without asking the model. Await chat.generate()."
-        return Failure(too_long if conversation.limit else unasked, may_pass=False, by_chance=False)
+        return Failure(too_long if conversation.limit else unasked, retryable=False, nondeterministic=False)
 
     def _warn_once(self, failure: Failure) -> None:
         if not self._has_warned:
@@ -104,14 +104,14 @@ class Agent:
 
 
 def agent_request(
-    task: Task, policy: Policy, dialect: Dialect, last: Exchange, conclusion: Conclusion
+    task: Task, policy: Policy, renderer: ChatRenderer, last: Exchange, conclusion: Conclusion
 ) -> RewardRequest:
     """Return what the reward gets for an agent's episode, whose `last` turn counts as the answer."""
     episode, chat_messages = policy.episode, conclusion.messages
     turns = episode.activity.turns if episode.activity else 0
     facts: dict[str, Any] = {"tool_rewards": [], "tool_metrics": [], "turn_scores": [], "num_turns": turns}
     task = replace(task, extra_info=task.extra_info | facts | conclusion.facts)
-    request = reward_request(task, episode, policy.seed, dialect.tokenizer, last.observed_text)
+    request = reward_request(task, episode, policy.seed, renderer.tokenizer, last.observed_text)
     messages = chat_messages if chat_messages and last.number is not None else last.messages
     return replace(request, conversation=messages, environment_extras=conclusion.extras)
 
@@ -120,7 +120,7 @@ def _fail(task: Task, episode: Episode, failure: Failure) -> None:
     episode.end = episode.end if failure.at_limit else "failed"
     episode.reward = Reward(
         error=f"On {task.where}: {failure.message}",
-        by_chance=failure.by_chance,
+        nondeterministic=failure.nondeterministic,
         outage=failure.outage,
         at_limit=failure.at_limit,
     )

@@ -22,18 +22,18 @@ async def start_environment(
         return SingleTurn(tokenizer, scorer)
     # A run without an agent does not pay for these imports.
     from verl_ext.environments.agent import Agent, Script
-    from verl_ext.environments.dialect import Dialect
+    from verl_ext.environments.chat_renderer import ChatRenderer
     from verl_ext.environments.endpoint import Endpoint
     from verl_ext.environments.episode_function import EpisodeFunction
-    from verl_ext.environments.hosting.sessions import Hosts
+    from verl_ext.environments.hosting.sessions import EpisodeProcessPool
     from verl_ext.environments.tool_loop import ToolLoop
 
-    dialect, hosts = Dialect(settings.agent, tokenizer), Hosts(settings.agent)
-    script: Script = ToolLoop(dialect)
+    renderer, processes = ChatRenderer(settings.agent, tokenizer), EpisodeProcessPool(settings.agent)
+    script: Script = ToolLoop(renderer)
     if settings.agent.episode_function:
         script = EpisodeFunction(endpoint := Endpoint())
         await endpoint.start()
         run.push_async_callback(endpoint.close)
-    run.push_async_callback(hosts.close)
-    await hosts.start()
-    return Agent(dialect, script, hosts, settings.reward, scorer, SingleTurn(tokenizer, scorer))
+    run.push_async_callback(processes.close)
+    await processes.start()
+    return Agent(renderer, script, processes, settings.reward, scorer, SingleTurn(tokenizer, scorer))

@@ -17,8 +17,8 @@ from verl_ext.data.cells import without_nulls
 from verl_ext.data.chat_template import Message
 from verl_ext.environments.base import Policy
 from verl_ext.environments.calls import Call
-from verl_ext.environments.dialect import Dialect
-from verl_ext.environments.hosting.chat import Question, Reply, ToolCall
+from verl_ext.environments.chat_renderer import ChatRenderer
+from verl_ext.environments.hosting.chat import Reply, ToolCall, TurnRequest
 from verl_ext.rewards.answers.thinking import with_tags
 
 MOST_TURNS = 256
@@ -78,8 +78,8 @@ class Exchange:
 class Conversation:
     """Turns an agent's requests into turns of the policy, within the episode's limits, and finally into the episode."""
 
-    def __init__(self, dialect: Dialect, task: Task, policy: Policy) -> None:
-        self._dialect, self._settings, self._task, self._policy = dialect, dialect.settings, task, policy
+    def __init__(self, renderer: ChatRenderer, task: Task, policy: Policy) -> None:
+        self._renderer, self._settings, self._task, self._policy = renderer, renderer.settings, task, policy
         self._exchanges: list[Exchange] = []
         self._request_counts: Counter[str] = Counter()
         self._sequential_turns = 0
@@ -101,7 +101,7 @@ class Conversation:
         """Return whether the token limit leaves room for anything after this reply."""
         return self._tokens_left(exchange.turn) > len(exchange.turn.answer.tokens)
 
-    async def ask(self, question: Question, in_order: bool = True, reads_calls: bool = True) -> Exchange | None:
+    async def ask(self, request: TurnRequest, in_order: bool = True, reads_calls: bool = True) -> Exchange | None:
         """Sample a reply, or return None at a limit. Raise `BadRow` if the messages cannot be rendered.
 
         Requests that are not `in_order` may arrive in any order, so their seeds are derived from their content.
@@ -109,12 +109,12 @@ class Conversation:
         if not self.has_turns_left:
             self.limit = "max_turns"
             return None
-        exchange, digests = self._new_exchange(question, in_order)
+        exchange, digests = self._new_exchange(request, in_order)
         if not exchange or (room := self._tokens_left(exchange.turn)) <= 0:
             self.limit = "length"
             return None
         turn, caps = exchange.turn, self._settings.max_turn_tokens
-        content = json.dumps([digests, exchange.tools, question.max_tokens, question.stop, in_order], default=str)
+        content = json.dumps([digests, exchange.tools, request.max_tokens, request.stop, in_order], default=str)
         if in_order:
             turn.seed = (
                 derive_seed(self._policy.seed, "turn", self._sequential_turns)
@@ -132,9 +132,9 @@ class Conversation:
         exchange.is_delivered = in_order
         self._request_counts[content] += 1
         place = len(exchange.chain) - 1 if exchange.number is None else exchange.number
-        turn.max_tokens = min(room, question.max_tokens or room, caps[min(place, len(caps) - 1)] if caps else room)
+        turn.max_tokens = min(room, request.max_tokens or room, caps[min(place, len(caps) - 1)] if caps else room)
         await self._policy.sample(turn, goes_on=True)
-        self._parse_answer(exchange, digests, reads_calls, () if in_order else question.stop)
+        self._parse_answer(exchange, digests, reads_calls, () if in_order else request.stop)
         self._exchanges.append(exchange)
         return exchange
 
@@ -167,14 +167,14 @@ class Conversation:
             episode.text, episode.end = exchanges[-1].text, self.limit or exchanges[-1].turn.finish_reason
         return exchanges
 
-    def _new_exchange(self, question: Question, in_order: bool) -> tuple[Exchange | None, list[str]]:
+    def _new_exchange(self, request: TurnRequest, in_order: bool) -> tuple[Exchange | None, list[str]]:
         """Tokenise a request, continuing the longest earlier turn that it extends. Return the exchange and the
         messages' digests.
 
         The exchange is None if the messages are so far over the limit that they were not tokenised.
         """
-        task, messages, digests = self._task, question.messages, list(map(_message_digest, question.messages))
-        tools = task.tools if question.tools is None else question.tools
+        task, messages, digests = self._task, request.messages, list(map(_message_digest, request.messages))
+        tools = task.tools if request.tools is None else request.tools
         known = (
             earlier
             for earlier in self._exchanges
@@ -187,7 +187,7 @@ class Conversation:
                 messages[len(parent.digests) :],
                 self._tokens_left(Turn(ModelInput(), seed=0, parent=parent.turn)),
             )
-            continuation = self._dialect.continuation(parent.turn, parent.messages[-1], new_messages, variables, room)
+            continuation = self._renderer.continuation(parent.turn, parent.messages[-1], new_messages, variables, room)
         observed: ModelInput | None
         if continuation:
             text, observed = continuation[0], _as_input(continuation[1])
@@ -195,11 +195,11 @@ class Conversation:
             parent, text, observed = None, task.text, task.model_input
         else:
             parent, room = None, self._settings.prompts.max_prompt_length + self._settings.prompts.max_response_length
-            text, tokens = self._dialect.template.encode(messages, tools, variables, room)
+            text, tokens = self._renderer.template.encode(messages, tools, variables, room)
             observed = _as_input(tokens)
         if observed is None:
             return None, digests
-        turn = Turn(observed, seed=0, parent=parent.turn if parent else None, stop=question.stop + self._dialect.stop)
+        turn = Turn(observed, seed=0, parent=parent.turn if parent else None, stop=request.stop + self._renderer.stop)
         return Exchange(turn, parent, messages, tools, text, self._sequential_turns if in_order else None), digests
 
     def _tokens_left(self, turn: Turn) -> int:
@@ -219,8 +219,8 @@ class Conversation:
         turn, earlier, new_messages = exchange.turn, exchange.prompt_messages, exchange.new_messages
         prefill = new_messages[-1]["content"] if new_messages and new_messages[-1]["role"] == "assistant" else None
         before = exchange.observed_text.removesuffix(prefill or "").removesuffix((prefill or "").rstrip())
-        parsed = self._dialect.parse(turn, before, prefill or "", exchange.tools)
-        exchange.text = self._dialect.text_of(turn)
+        parsed = self._renderer.parse(turn, before, prefill or "", exchange.tools)
+        exchange.text = self._renderer.text_of(turn)
         message: Message = {"role": "assistant", "content": (prefill or "") + exchange.text}
         if reads_calls:
             ids = (f"{derive_seed(turn.seed, 'call', n) % 16**9:09x}" for n in range(len(parsed.calls)))
@@ -273,7 +273,7 @@ class Conversation:
         if lines:
             lines[-1]["tokens"] = len(exchange.turn.observed)
         tokens = exchange.turn.answer.tokens
-        text = with_tags(exchange.text, self._dialect.decode(tokens), "")
+        text = with_tags(exchange.text, self._renderer.decode(tokens), "")
         answer_line = {"role": "assistant", "text": text, "trained": True, "tokens": len(tokens)}
         calls = [{"name": call.name, "arguments": call.arguments} for call in exchange.reply.tool_calls]
         return [line | {"segment": segment} for line in [*lines, answer_line | ({"calls": calls} if calls else {})]]

@@ -15,7 +15,7 @@ from aiohttp import web
 
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.conversation import Exchange
-from verl_ext.environments.hosting.chat import Question
+from verl_ext.environments.hosting.chat import TurnRequest
 
 logger = logging.getLogger(__name__)
 MAX_BYTES = 16 * 2**20
@@ -34,7 +34,7 @@ _SUPPORTED_FIELDS = {
 _HARMLESS_FIELDS = {"model", "user", "metadata", "store"}
 _RETRY_COUNT = "x-stainless-retry-count"
 """The header in which OpenAI's clients number their attempts."""
-Sample = Callable[[Question], Awaitable[Exchange | None]]
+Sample = Callable[[TurnRequest], Awaitable[Exchange | None]]
 
 
 @dataclass
@@ -61,13 +61,13 @@ class _Completions:
         self._sample = sample
         self._by_body: defaultdict[bytes, list[_Completion]] = defaultdict(list)
 
-    async def answer(self, request: web.Request, question: Question, count: int) -> list[Exchange | None]:
+    async def answer(self, request: web.Request, turn_request: TurnRequest, count: int) -> list[Exchange | None]:
         connection, identical = request.transport, self._by_body[hashlib.sha256(await request.read()).digest()]
         completion = next((earlier for earlier in identical if earlier.is_abandoned), None)
         if not completion and identical and request.headers.get(_RETRY_COUNT, "0") != "0":
             completion = identical[-1]
         if not completion:
-            completion = _Completion(asyncio.gather(*(self._sample(question) for _ in range(count))), connection)
+            completion = _Completion(asyncio.gather(*(self._sample(turn_request) for _ in range(count))), connection)
             identical.append(completion)
         completion.connection = connection
         exchanges = await asyncio.shield(completion.exchanges)
@@ -124,13 +124,13 @@ class Endpoint:
         if not (isinstance(count, int) and 1 <= count <= MAX_CHOICES):
             raise BadRow(f"'n' must be from 1 to {MAX_CHOICES}.")
         self._note_ignored(body)
-        question = Question(
+        turn_request = TurnRequest(
             body.get("messages", []),
             tools=body.get("tools", []),
             max_tokens=body.get("max_completion_tokens", body.get("max_tokens")),
             stop=tuple(stop) if isinstance(stop, list) else (stop,),
         )
-        exchanges = await completions.answer(request, question, count)
+        exchanges = await completions.answer(request, turn_request, count)
         choices = [_choice(number, exchange) for number, exchange in enumerate(exchanges)]
         turns = [exchange.turn for exchange in exchanges if exchange]
         read, written = len(turns[0].context()[0]) if turns else 0, sum(len(turn.answer.tokens) for turn in turns)

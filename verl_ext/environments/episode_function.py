@@ -9,12 +9,12 @@ from typing import Any
 from verl_ext.core.outages import Failure
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
-from verl_ext.data.casting import is_schema
 from verl_ext.data.cells import BadRow
 from verl_ext.data.messages import as_message
+from verl_ext.data.routing import is_schema
 from verl_ext.environments.conversation import MOST_TURNS, Conversation, Exchange
 from verl_ext.environments.endpoint import Endpoint
-from verl_ext.environments.hosting.chat import AgentTask, Question, TurnResult
+from verl_ext.environments.hosting.chat import AgentTask, TurnRequest, TurnResult
 from verl_ext.environments.hosting.requests import Conclusion, RunFunction
 from verl_ext.environments.hosting.sessions import Session
 from verl_ext.system.activity import bounded_waits
@@ -38,7 +38,7 @@ class EpisodeFunction:
             with self._endpoint.serving(turns.for_endpoint) as key:
                 return await turns.run_function(RunFunction(agent_task, self._endpoint.url, key))
         except Failure as failure:
-            raise replace(failure, at_limit=bool(conversation.limit) and not failure.by_chance) from None
+            raise replace(failure, at_limit=bool(conversation.limit) and not failure.nondeterministic) from None
 
 
 class _TurnSampler:
@@ -60,7 +60,9 @@ class _TurnSampler:
         try:
             while not running.done() and not self._error:
                 if self._refusals > MOST_TURNS:
-                    raise Failure(f"{_WHO} kept asking for turns that were refused.", may_pass=False, by_chance=False)
+                    raise Failure(
+                        f"{_WHO} kept asking for turns that were refused.", retryable=False, nondeterministic=False
+                    )
                 await self._next_change()
             has_failed = running.done() and running.exception()
             if self._sampling and not self._error and (has_failed or not self._conversation.has_delivered_turn):
@@ -75,16 +77,16 @@ class _TurnSampler:
                 task.cancel()
             await asyncio.wait([running, *self._sampling])
 
-    async def for_chat(self, question: Question) -> TurnResult | str:
+    async def for_chat(self, request: TurnRequest) -> TurnResult | str:
         """Answer `chat.generate`. A string is the message of the error that it should raise."""
         try:
-            exchange = await self._sample(question, in_order=True, reads_calls=True)
+            exchange = await self._sample(request, in_order=True, reads_calls=True)
         except BadRow as error:
             return f"chat.generate(): {error}"
         return TurnResult(exchange.reply, exchange.messages) if exchange else TurnResult()
 
-    async def for_endpoint(self, question: Question) -> Exchange | None:
-        return await self._sample(question, in_order=False, reads_calls=bool(question.tools))
+    async def for_endpoint(self, request: TurnRequest) -> Exchange | None:
+        return await self._sample(request, in_order=False, reads_calls=bool(request.tools))
 
     async def _next_change(self) -> None:
         """Wait until the function ends, or a turn starts or finishes."""
@@ -99,7 +101,7 @@ class _TurnSampler:
         finally:
             self._session.seconds += time.monotonic() - began if is_function_time else 0
 
-    async def _sample(self, question: Question, in_order: bool, reads_calls: bool) -> Exchange | None:
+    async def _sample(self, request: TurnRequest, in_order: bool, reads_calls: bool) -> Exchange | None:
         """Sample a turn, or return None past a limit of the episode.
 
         Raises `BadRow` if the request is invalid. If the episode ends first, this is cancelled.
@@ -107,7 +109,7 @@ class _TurnSampler:
         if self._error:
             raise asyncio.CancelledError
         self._sampling.add(
-            task := asyncio.create_task(self._conversation.ask(_checked(question), in_order, reads_calls))
+            task := asyncio.create_task(self._conversation.ask(_checked(request), in_order, reads_calls))
         )
         task.add_done_callback(self._on_sampled)
         self._changed.set()
@@ -125,17 +127,17 @@ class _TurnSampler:
         self._changed.set()
 
 
-def _checked(question: Question) -> Question:
-    if not question.messages or not isinstance(question.messages, list):
+def _checked(request: TurnRequest) -> TurnRequest:
+    if not request.messages or not isinstance(request.messages, list):
         raise BadRow("'messages' must be a list with at least one message.")
-    if not (isinstance(question.tools, list | None) and all(map(is_schema, question.tools or ()))):
+    if not (isinstance(request.tools, list | None) and all(map(is_schema, request.tools or ()))):
         raise BadRow("'tools' must be a list of JSON schemas of functions.")
-    if question.max_tokens is not None and not (isinstance(question.max_tokens, int) and question.max_tokens > 0):
+    if request.max_tokens is not None and not (isinstance(request.max_tokens, int) and request.max_tokens > 0):
         raise BadRow("'max_tokens' must be a whole number above 0.")
-    if not all(isinstance(stop, str) and stop for stop in question.stop):
+    if not all(isinstance(stop, str) and stop for stop in request.stop):
         raise BadRow("'stop' must be text, or a list of texts, and none may be empty.")
     filled = [
         message | {"content": message.get("content") or ""} if isinstance(message, dict) else message
-        for message in question.messages
+        for message in request.messages
     ]
-    return replace(question, messages=[as_message(message, "messages") for message in filled])
+    return replace(request, messages=[as_message(message, "messages") for message in filled])

@@ -12,9 +12,9 @@ from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.agent import agent_request
 from verl_ext.environments.calls import write_call
+from verl_ext.environments.chat_renderer import ChatRenderer, argument_schemas
 from verl_ext.environments.conversation import Conversation
-from verl_ext.environments.dialect import Dialect, argument_schemas
-from verl_ext.environments.hosting.chat import Question
+from verl_ext.environments.hosting.chat import TurnRequest
 from verl_ext.environments.hosting.requests import Conclusion
 from verl_ext.rewards.request import RewardRequest
 
@@ -39,24 +39,24 @@ class _ScriptedPolicy:
 
     setup_seed = 0
 
-    def __init__(self, dialect: Dialect) -> None:
-        self.episode, self.seed, self.text, self._dialect = Episode(), 0, "", dialect
+    def __init__(self, renderer: ChatRenderer) -> None:
+        self.episode, self.seed, self.text, self._renderer = Episode(), 0, "", renderer
 
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
-        dialect = self._dialect
-        tokens = dialect.tokenizer.encode(self.text, add_special_tokens=False)
-        tokens += [] if tokens[-1] in dialect.end_token_ids else self._ending()
+        renderer = self._renderer
+        tokens = renderer.tokenizer.encode(self.text, add_special_tokens=False)
+        tokens += [] if tokens[-1] in renderer.end_token_ids else self._ending()
         turn.answer.add_sampled(tokens, [0.0] * len(tokens), version=0)
 
     def _ending(self) -> list[int]:
         """Return the template's end of turn, as far as a model would write it before it is stopped."""
-        dialect, settings = self._dialect, self._dialect.settings
-        closing = dialect.tokenizer.encode(dialect.template.turn_ends.before_user, add_special_tokens=False)
+        renderer, settings = self._renderer, self._renderer.settings
+        closing = renderer.tokenizer.encode(renderer.template.turn_ends.before_user, add_special_tokens=False)
         for count, token in enumerate(closing, 1):
-            text = dialect.decode(closing[:count])
-            if token in dialect.end_token_ids + settings.stop_ids or any(stop in text for stop in settings.stop):
+            text = renderer.decode(closing[:count])
+            if token in renderer.end_token_ids + settings.stop_ids or any(stop in text for stop in settings.stop):
                 return closing[:count]
-        return list(dialect.end_token_ids[:1])
+        return list(renderer.end_token_ids[:1])
 
 
 async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Preview:
@@ -65,33 +65,34 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
     Raise `UserError` if the template cannot join them.
     """
     unlimited = settings.replace(max_assistant_turns=None, prompts=settings.prompts.replace(max_response_length=2**31))
-    dialect = Dialect(unlimited, tokenizer)
-    conversation = Conversation(dialect, task, policy := _ScriptedPolicy(dialect))
+    renderer = ChatRenderer(unlimited, tokenizer)
+    conversation = Conversation(renderer, task, policy := _ScriptedPolicy(renderer))
     name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))
     arguments = dict.fromkeys(schema.get("required") or (), "1")
-    policy.text = write_call(dialect.call_format, name, arguments) if settings.tools else "Answer: 1"
+    policy.text = write_call(renderer.call_format, name, arguments) if settings.tools else "Answer: 1"
     try:
-        first = await conversation.ask(Question(task.messages))
+        first = await conversation.ask(TurnRequest(task.messages))
         assert first
         message = {"role": "tool", "name": name, "tool_call_id": "0" * 9} if settings.tools else {"role": "user"}
         policy.text = f"Answer: {task.ground_truth!s:.{_MAX_TRUTH_LENGTH}}"
-        last = await conversation.ask(Question([*first.messages, message | {"content": _RESULT}]))
+        last = await conversation.ask(TurnRequest([*first.messages, message | {"content": _RESULT}]))
     except BadRow as error:
         raise UserError(f"An episode's second turn cannot be rendered: {error}") from None
     if not last or _RESULT not in last.observed_text:
         raise UserError(f"The chat template leaves out messages of the role '{message['role']}'. {_TEMPLATE_FIX}")
     conversation.conclude(0, 0.0)
     text = "".join(
-        f"{dialect.decode(turn.observed.tokens)}⟦{dialect.decode(turn.answer.tokens)}⟧" for turn in policy.episode.turns
+        f"{renderer.decode(turn.observed.tokens)}⟦{renderer.decode(turn.answer.tokens)}⟧"
+        for turn in policy.episode.turns
     )
     facts = {"tool_rewards": [0.0], "tool_metrics": [{}]} if settings.tools else {}
-    request = agent_request(task, policy, dialect, last, Conclusion(facts=facts))
-    return Preview(text, request, _format_warning(dialect) if settings.tools else None)
+    request = agent_request(task, policy, renderer, last, Conclusion(facts=facts))
+    return Preview(text, request, _format_warning(renderer) if settings.tools else None)
 
 
-def _format_warning(dialect: Dialect) -> str | None:
+def _format_warning(renderer: ChatRenderer) -> str | None:
     """Warn if the chosen format cannot parse calls as the template writes them, and the model learned to."""
-    fitting, chosen = dialect.template_formats, dialect.call_format
+    fitting, chosen = renderer.template_formats, renderer.call_format
     if fitting is None or chosen in fitting:
         return None
     key = "actor_rollout_ref.rollout.multi_turn.format"

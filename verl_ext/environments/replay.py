@@ -14,6 +14,9 @@ from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.task import Task
 from verl_ext.environments.base import Policy
 
+_STORED_KEYS = {"nondeterministic": "by_chance"}
+"""The fields of `Reward` that have another name in a record, in every format."""
+
 
 def record_of(task: Task, episodes: dict[int, Episode]) -> str:
     """Return a group's line of JSON, with its episodes by their seeds.
@@ -40,7 +43,8 @@ def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
     ]
     activity = episode.activity and asdict(replace(episode.activity, retries=0, seconds=0.0))
     ending = {"end": episode.end, "text": episode.text, "shown": episode.shown}
-    return {"turns": turns} | without_known_secrets({"reward": asdict(episode.reward), "activity": activity} | ending)
+    reward = {_STORED_KEYS.get(name, name): value for name, value in asdict(episode.reward).items()}
+    return {"turns": turns} | without_known_secrets({"reward": reward, "activity": activity} | ending)
 
 
 def _input_record(observed: ModelInput) -> list[Any]:
@@ -52,6 +56,11 @@ def _recorded_input(entries: list[Any]) -> ModelInput:
     return ModelInput(
         *(Item(tuple(entry["tokens"]), entry["digest"]) if isinstance(entry, dict) else [entry] for entry in entries)
     )
+
+
+def _recorded_reward(stored: dict[str, Any]) -> Reward:
+    field_names = {key: name for name, key in _STORED_KEYS.items()}
+    return Reward(**{field_names.get(key, key): value for key, value in stored.items()})
 
 
 def _checksum(task: Task) -> int:
@@ -82,10 +91,8 @@ class Replay:
                 raise self._departure(f"{task.where}, sample {sibling}, turn {number + 1}", turn, recorded["sampled"])
             episode.add(turn)
         episode.end, episode.text, episode.shown = record["end"], record["text"], record["shown"]
-        episode.reward, episode.activity = (
-            Reward(**record["reward"]),
-            record["activity"] and Activity(**record["activity"]),
-        )
+        episode.reward = _recorded_reward(record["reward"])
+        episode.activity = record["activity"] and Activity(**record["activity"])
 
     def _record(self, task: Task, seed: int) -> tuple[dict[str, Any], int]:
         if not task.record:

@@ -17,9 +17,9 @@ from verl_ext.core.text import encodable
 from verl_ext.data.cells import without_nulls
 from verl_ext.data.chat_template import Message
 from verl_ext.environments.calls import Call
+from verl_ext.environments.chat_renderer import ChatRenderer, argument_schemas
 from verl_ext.environments.conversation import Conversation, Exchange
-from verl_ext.environments.dialect import Dialect, argument_schemas
-from verl_ext.environments.hosting.chat import Question
+from verl_ext.environments.hosting.chat import TurnRequest
 from verl_ext.environments.hosting.requests import CallTool, Conclude, Conclusion, Reset, ToolResult
 from verl_ext.environments.hosting.sessions import Session
 from verl_ext.system.concurrency import together
@@ -28,14 +28,14 @@ from verl_ext.system.concurrency import together
 class ToolLoop:
     """Leads an episode for the user's tools or environment class. A bad call gets an error that the model reads."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect, self._settings = dialect, dialect.settings
+    def __init__(self, renderer: ChatRenderer) -> None:
+        self._renderer, self._settings = renderer, renderer.settings
         self._call_slots = asyncio.Semaphore(self._settings.max_concurrency)
         self._kinds = {tool.name: tool.kind for tool in self._settings.tools}
 
     async def run(self, task: Task, conversation: Conversation, session: Session) -> Conclusion:
         messages, results, rounds = await self._first_messages(task, session), list[ToolResult](), 0
-        while (exchange := await conversation.ask(Question(messages))) and exchange.calls:
+        while (exchange := await conversation.ask(TurnRequest(messages))) and exchange.calls:
             if not conversation.has_room_after(exchange):
                 conversation.limit = "length"
             elif not conversation.has_turns_left or 0 < rounds == self._settings.max_user_turns:
@@ -55,7 +55,7 @@ class ToolLoop:
         return replace(conclusion, facts=conclusion.facts | facts)
 
     def result_message(self, call_id: str, call: Call, text: str) -> Message:
-        text = self._dialect.defused(
+        text = self._renderer.defused(
             shortened(text, self._settings.max_tool_response_length, self._settings.tool_response_truncate_side)
         )
         name = {"name": call.name} if call.name in self._kinds else {}
@@ -71,7 +71,7 @@ class ToolLoop:
         messages = copy.deepcopy(task.messages)
         if text:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-            last["content"] += self._dialect.defused(text)
+            last["content"] += self._renderer.defused(text)
         return messages
 
     async def _run_calls(self, task: Task, exchange: Exchange, session: Session) -> list[ToolResult]:
@@ -127,10 +127,10 @@ class ToolLoop:
                     result = await session.call(request, f"The tool '{request.name}'")
                 return replace(result, text=without_known_secrets(result.text)) if result.mistake else result
             except Failure as failure:
-                if not failure.may_pass or not session.is_intact or self._kinds[request.name] == "method":
+                if not failure.retryable or not session.is_intact or self._kinds[request.name] == "method":
                     raise
                 if session.retries[request.seed] == self._settings.max_retries:
-                    raise replace(failure, may_pass=False) from None
+                    raise replace(failure, retryable=False) from None
                 session.retries[request.seed] += 1
                 await asyncio.sleep(pause_before(session.retries[request.seed], failure.retry_after_s))
 

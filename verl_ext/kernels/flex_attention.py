@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from verl_ext.kernels.attention import AttentionOptions, Window
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.kernels.scoring import Scoring, Window
 from verl_ext.kernels.tree_attention import BLOCK
 
 _FEWEST_NODES = 1024
@@ -38,17 +38,17 @@ class FlexAttention:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree, self._device, self._masks = tree, device, dict[Window | None, BlockMask]()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if (window := self._tree.narrowing(scoring.window)) not in self._masks:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if (window := self._tree.narrowing(options.window)) not in self._masks:
             self._masks[window] = block_mask(self._tree, window, self._device)
         nodes = query.shape[2]
         parts = [_padded(part, padded_size(nodes)) for part in (query, key, value)]
         attend: Callable[..., Any] = compiled() if self._device.type == "cuda" else _attend
         with torch.compiler.config.patch(recompile_limit=_MAX_COMPILED_SHAPES):  # type: ignore[attr-defined]
-            output, log_sum = attend(*parts, self._masks[window], scoring.scale, scoring.softcap)
+            output, log_sum = attend(*parts, self._masks[window], options.scale, options.softcap)
         output = output[:, :, :nodes]
-        if scoring.sinks is not None:  # a sink has no value, so it only scales the output down
-            output = output * torch.sigmoid(log_sum[:, :, :nodes] - scoring.sinks[:, None])[..., None].to(output.dtype)
+        if options.sinks is not None:  # a sink has no value, so it only scales the output down
+            output = output * torch.sigmoid(log_sum[:, :, :nodes] - options.sinks[:, None])[..., None].to(output.dtype)
         return output.transpose(1, 2)
 
 

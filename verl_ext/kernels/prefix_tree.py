@@ -7,7 +7,7 @@ import numpy as np
 
 from verl_ext.core.columns import Columns, Ragged
 from verl_ext.core.model_input import ItemSpan, position_keys
-from verl_ext.kernels.scoring import Window
+from verl_ext.kernels.attention import Window
 
 
 class TokenSequence(NamedTuple):

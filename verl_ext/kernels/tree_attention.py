@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from verl_ext.kernels.attention import AttentionOptions, Window, additive_mask
 from verl_ext.kernels.prefix_tree import Block, PrefixTree
-from verl_ext.kernels.scoring import Scoring, Window, additive_mask
 
-TreeAttention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+TreeAttention = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 """A function from queries, keys and values as [1, heads, nodes, width] to outputs as [1, nodes, heads, width]."""
 
 BLOCK = 128
@@ -21,16 +21,16 @@ class PlainAttention:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree, self._blocks = tree, dict[Window | None, list[Block]]()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         def attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, visible = (torch.from_numpy(part).to(query.device) for part in (block.keys, block.visible))
             key, value = key.index_select(2, keys), value.index_select(2, keys)
-            return scoring.attend(query, key, value, additive_mask(visible, query.dtype))
+            return options.attend(query, key, value, additive_mask(visible, query.dtype))
 
-        if scoring.window not in self._blocks:
-            self._blocks[scoring.window] = list(self._tree.blocks(BLOCK, scoring.window))
+        if options.window not in self._blocks:
+            self._blocks[options.window] = list(self._tree.blocks(BLOCK, options.window))
         outputs = [
             checkpoint(attend, block, queries, key, value, use_reentrant=False, preserve_rng_state=False)
-            for block, queries in zip(self._blocks[scoring.window], query.split(BLOCK, 2), strict=True)
+            for block, queries in zip(self._blocks[options.window], query.split(BLOCK, 2), strict=True)
         ]
         return torch.cat(outputs, 2).transpose(1, 2).contiguous()

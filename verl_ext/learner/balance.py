@@ -46,7 +46,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Dealer:
+class Balancer:
     """Balances episodes over the ranks. It needs only their summaries, so each rank can work out the same result."""
 
     shape: ModelShape
@@ -56,7 +56,7 @@ class Dealer:
     max_episodes: int | None = None
     shares_prompts: bool = True
 
-    def deal(self, episodes: Sequence[Summary]) -> list[list[MicroBatch]]:
+    def assign(self, episodes: Sequence[Summary]) -> list[list[MicroBatch]]:
         """Return each rank's micro-batches, the most expensive first."""
         singles = [self._single(episode) for episode in episodes]
         groups = list(self._bundles(singles, math.inf))

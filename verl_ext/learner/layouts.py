@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from verl_ext.core.columns import Column
+from verl_ext.kernels.attention import AttentionOptions
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.prefix_tree import PrefixTree, TokenSequence
-from verl_ext.kernels.scoring import Scoring
 from verl_ext.learner.sequence_split import SequenceSplit
 
 
@@ -91,10 +91,10 @@ class TreeLayout:
             outputs.append(mixer(inputs)[:, len(branch.ancestors) + max(local.start - branch.start, 0) :])
         return torch.cat(outputs, 1)
 
-    def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._split:
-            return self._split.attend(self._attention, query, key, value, scoring)
-        return self._attention(query, key, value, scoring)
+            return self._split.attend(self._attention, query, key, value, options)
+        return self._attention(query, key, value, options)
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> Tensor:

@@ -18,7 +18,7 @@ from verl_ext.config.settings import LearnerSettings
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.summaries import Summary, Update
 from verl_ext.learner import building
-from verl_ext.learner.balance import Dealer, MicroBatch
+from verl_ext.learner.balance import Balancer, MicroBatch
 from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.metrics import observe_gap, optimizer_metrics, require_small_gap, step_metrics
 from verl_ext.learner.network import Scores
@@ -86,12 +86,12 @@ class Learner:
             return [(episode, 0) for episode in batch]
         budget = settings.ppo_max_token_len_per_gpu * ranks.sequence_count
         shares_prompts = network.packed and not network.architecture.recurrent
-        balancer = Dealer(
+        balancer = Balancer(
             network.shape, ranks.data_count, budget, settings.ppo_micro_batch_size_per_gpu, shares_prompts
         )
         micro_batches: list[MicroBatch] = []
         for draws in self._mini_batches(batch, (step, 0)):
-            micro_batches += balancer.deal([episode for episode in batch if episode.draw in draws])[ranks.data_rank]
+            micro_batches += balancer.assign([episode for episode in batch if episode.draw in draws])[ranks.data_rank]
         # Shuffled later epochs have other mini-batches, so the rank must then cut its own micro-batches.
         keeps_assignment = network.packed and not (settings.shuffle and settings.ppo_epochs > 1)
         numbers = {

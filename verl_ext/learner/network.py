@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from verl_ext.core.columns import SAMPLING_MASK, Ragged, concatenate
-from verl_ext.kernels import kernels_for, scoring
+from verl_ext.kernels import kernels_for
+from verl_ext.kernels.attention import IMPLEMENTATION_NAME
 from verl_ext.kernels.log_probs import Head, LogitTransform, RowReducer
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.kernels.sampling_mask import log_probs_within, rows_within
@@ -18,7 +19,7 @@ from verl_ext.learner.internals import attention_implementation
 from verl_ext.learner.layouts import PaddedLayout, TreeLayout
 from verl_ext.learner.sequence_split import SequenceSplit
 from verl_ext.learner.upcasting import computing_in_float32
-from verl_ext.models.architecture import MISFITS, Architecture, agree, misfit
+from verl_ext.models.architecture import PROBE_ERRORS, Architecture, agree, describe_probe_error
 from verl_ext.models.layers import decoder_of, mixers_of
 from verl_ext.models.shape import shape_of
 
@@ -107,7 +108,7 @@ class Network(nn.Module):
             if self.compute_dtype == torch.float32 and not isinstance(self, FSDPModule):
                 head = None if self.value_head else self.model.get_output_embeddings()
                 self.kernels.tune(self, head, lambda: not self._mismatch(expected))
-            if pack and (reason := self.architecture.obstacle or self._try_packing(expected, on_any_rank)):
+            if pack and (reason := self.architecture.unsupported_reason or self._try_packing(expected, on_any_rank)):
                 self.notes.append(f"The learner takes the plain, padded path for this model, because {reason}.")
 
     def use_tree(self, packed: bool) -> None:
@@ -115,7 +116,7 @@ class Network(nn.Module):
         decoder = decoder_of(self.model)
         if packed:
             self._default_attention = attention_implementation(decoder.config)
-        decoder.set_attn_implementation(scoring.NAME if packed else self._default_attention)
+        decoder.set_attn_implementation(IMPLEMENTATION_NAME if packed else self._default_attention)
         self.packed = packed
 
     def _score_with_full_logits(
@@ -176,7 +177,7 @@ class Network(nn.Module):
             is_right = agree(self._probe(), expected)
             runs = self.compute_dtype == torch.float32 or bool(self(_PROBE)[0].isfinite().all())
             return None if is_right and runs else "packing changes its output"
-        except MISFITS as error:
+        except PROBE_ERRORS as error:
             if reset := getattr(self, "reset_iter_state", None):
                 reset()  # the error left FSDP in the middle of a pass
-            return f"packing fails on it ({misfit(error)})"
+            return f"packing fails on it ({describe_probe_error(error)})"

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_ext.kernels.scoring import Scoring
+from verl_ext.kernels.attention import AttentionOptions
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SequenceSplit:
         return slice(self.index * count // self.size, (self.index + 1) * count // self.size)
 
     def attend(
-        self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         """Compute attention for this rank's tokens.
 
@@ -44,9 +44,9 @@ class SequenceSplit:
             key, value = (part[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for part in (key, value))
         if padding:
             query, key, value = (F.pad(part, (0, 0, 0, 0, 0, padding)) for part in (query, key, value))
-        if scoring.sinks is not None:
-            scoring = replace(scoring, sinks=F.pad(scoring.sinks, (0, padding))[self.local_slice(heads + padding)])
-        output = attention(*map(self._by_heads, (query, key, value)), scoring)
+        if options.sinks is not None:
+            options = replace(options, sinks=F.pad(options.sinks, (0, padding))[self.local_slice(heads + padding)])
+        output = attention(*map(self._by_heads, (query, key, value)), options)
         output = _Exchange.apply(output[0].unflatten(0, (self.size, -1)), self.group)
         return output.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
 

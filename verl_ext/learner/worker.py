@@ -27,10 +27,10 @@ from verl_ext.system import rendezvous
 from verl_ext.system.activity import Activity
 from verl_ext.system.conditions import machine_conditions
 from verl_ext.system.timeline import keep_spans, span, trace_events
-from verl_ext.weights.channel import Station
-from verl_ext.weights.links import Route, device_identity
-from verl_ext.weights.parcels import Pack, Parcel
+from verl_ext.weights.channel import BroadcastEndpoint
+from verl_ext.weights.pair_groups import Rendezvous, device_identity
 from verl_ext.weights.sender import Sender
+from verl_ext.weights.shards import StoreShards, WeightShards
 
 T = TypeVar("T")
 
@@ -43,8 +43,8 @@ class LearnerWorker:
 
     _store: EpisodeStore
 
-    def __init__(self, rank: int, gpu: int, threads: int, pack: Pack) -> None:
-        self._rank, self._gpu, self._pack, self._available_threads = rank, gpu, pack, threads
+    def __init__(self, rank: int, gpu: int, threads: int, store_shards: StoreShards) -> None:
+        self._rank, self._gpu, self._store_shards, self._available_threads = rank, gpu, store_shards, threads
         self._thread = ThreadPoolExecutor(1, "learner", set_threads, (threads,))
         self._begun = self._ended = 0
         self._loaded: Learner | None = None
@@ -81,7 +81,9 @@ class LearnerWorker:
             self._run.callback(self._ranks.leave)
         self._loaded = learner = await self._compute(Learner, self._settings, self._ranks, total_steps)
         ranks, parameters = self._ranks, learner.policy.parameters
-        self._sender = await self._compute(Sender, weights, self._pack, parameters, ranks.shard_group, ranks.device)
+        self._sender = await self._compute(
+            Sender, weights, self._store_shards, parameters, ranks.shard_group, ranks.device
+        )
         self._run.callback(self._sender.close)
         self._publishes, self._broadcast_rendezvous = ranks.owns_shard or weights.transfer == "broadcast", None
         if self._rank == 0 and weights.transfer == "broadcast":
@@ -134,12 +136,12 @@ class LearnerWorker:
     async def perturb(self) -> None:
         await self._compute(self._learner.perturb)
 
-    async def publish(self, version: int, checkpoint: Path | None) -> Parcel | None:
+    async def publish(self, version: int, checkpoint: Path | None) -> WeightShards | None:
         """Offer this rank's shards of the current weights to the engines, or those of an earlier version in a
         checkpoint.
         """
 
-        def offer() -> Parcel | None:
+        def offer() -> WeightShards | None:
             with span("publish"):
                 if checkpoint:
                     return self._sender.offer(version, persistence.read_version(self._learner, checkpoint, version))
@@ -147,15 +149,15 @@ class LearnerWorker:
 
         return await self._compute(offer) if self._publishes else None
 
-    async def station(self) -> Station:
+    async def broadcast_endpoint(self) -> BroadcastEndpoint:
         """Describe this rank as an endpoint of the weight broadcast."""
         port = self._broadcast_rendezvous.port if self._broadcast_rendezvous else None
-        return Station(device_identity(self._ranks.device), port, self._sender.layout)
+        return BroadcastEndpoint(device_identity(self._ranks.device), port, self._sender.layout)
 
-    async def broadcast(self, version: int, routes: list[Route]) -> None:
+    async def broadcast(self, version: int, peers: list[Rendezvous]) -> None:
         def send() -> None:
             with span("broadcast"):
-                self._sender.broadcast(version, routes)
+                self._sender.broadcast(version, peers)
             self._learner.policy.network.kernels.release_memory()
 
         await self._compute(send)
@@ -200,7 +202,7 @@ class LearnerWorker:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     async def is_active(self) -> bool:
-        return self._activity.since_last_look()
+        return self._activity.was_busy()
 
     async def progress(self) -> int | None:
         """Return a count that rises while the learner works, or None while it is idle."""

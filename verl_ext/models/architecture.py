@@ -18,7 +18,7 @@ from verl_ext.models.layers import decoder_of, mixers_of
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _MIXER_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 _TOKENWISE_LAYERS = {"mlp", "moe"}
-MISFITS = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError
+PROBE_ERRORS = AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError
 """The errors that a model's code raises when a probe calls it in a way that it was not written for."""
 
 
@@ -31,7 +31,7 @@ class Architecture:
             ...  # the prefix tree and the paged engine can run it
     """
 
-    obstacle: str | None
+    unsupported_reason: str | None
     """Why the fast paths cannot run this model, as a clause for a message, or None if they can."""
     recurrent: bool
     """Whether some layers carry a state from each token to the next."""
@@ -43,10 +43,10 @@ class Architecture:
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         logits = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
-        return cls(_unsupported_reason(model, config), bool(mixers_of(model)), logits)
+        return cls(_find_unsupported_reason(model, config), bool(mixers_of(model)), logits)
 
 
-def _unsupported_reason(model: Any, config: Any) -> str | None:
+def _find_unsupported_reason(model: Any, config: Any) -> str | None:
     mixers, kinds = mixers_of(model).values(), set(getattr(config, "layer_types", None) or ())
     if unknown := sorted(kinds - _ATTENTION_LAYERS - _TOKENWISE_LAYERS - (_MIXER_LAYERS if mixers else set())):
         return f"it has layers of the kind {unknown[0]}"
@@ -60,7 +60,7 @@ def _unsupported_reason(model: Any, config: Any) -> str | None:
     return None
 
 
-def misfit(error: Exception) -> str:
+def describe_probe_error(error: Exception) -> str:
     """Return a one-line description of an error that a probe raised.
 
     Errors of the device, the network or the compiler are raised again, because the plain path would not cure them.

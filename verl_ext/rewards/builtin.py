@@ -21,10 +21,10 @@ def scorer_for(source: str) -> ScoringRule:
             f"No built-in scorer applies to the data source '{source}', whose answers are not mathematics. "
             "Give your own in reward.custom_reward_function.path."
         )
-    return verl_rule_for(source) or (addition if source == "addition" else forgiving)
+    return verl_rule_for(source) or (addition if source == "addition" else default_scorer)
 
 
-def forgiving(response: str, truth: str, truncated: bool) -> dict[str, Any]:
+def default_scorer(response: str, truth: str, truncated: bool) -> dict[str, Any]:
     """The default scorer: find the response's final answer, and compare it with the truth by value."""
     from verl_ext.rewards.answers.equivalence import is_right  # sympy is slow to import
     from verl_ext.rewards.answers.vote_keys import key_of

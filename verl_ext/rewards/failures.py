@@ -54,7 +54,7 @@ def settle_failures(siblings: list[Episode], settings: RewardSettings, validatio
             episode.reward = failure_score.given_to(replace(failed, extras=shaping.extras, penalty=shaping.penalty))
 
 
-def chance_failure(reward: Reward) -> str:
+def describe_nondeterministic_failure(reward: Reward) -> str:
     """Describe a nondeterministic failure, one that another run with the same config might not have."""
     return "a tool or a judge was down" if reward.outage else "a tool or a reward ran out of time or memory, or died"
 

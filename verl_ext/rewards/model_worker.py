@@ -53,7 +53,7 @@ class RewardModelWorker:
         self._awake.set()
 
     async def is_active(self) -> bool:
-        return self._activity.since_last_look()
+        return self._activity.was_busy()
 
     async def progress(self) -> int | None:
         """Return the count of forward passes, for the stall watchdog, or None while there is nothing to score."""

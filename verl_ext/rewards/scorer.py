@@ -17,7 +17,7 @@ from verl_ext.core.outages import pause_before
 from verl_ext.core.task import Task
 from verl_ext.processes.pool import MAX_TIMEOUTS, ProcessPool
 from verl_ext.rewards.request import RewardRequest
-from verl_ext.rewards.scoring import RewardTraits, Scoring
+from verl_ext.rewards.runner import RewardRunner, RewardTraits
 from verl_ext.system.activity import bounded_waits
 from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import span
@@ -38,7 +38,7 @@ class Scorer:
 
     def __init__(self, settings: RewardSettings, models: "Sequence[RewardModelWorker]" = ()) -> None:
         self._settings, self._models, self.takes_groups = settings, models, False
-        handler = partial(Scoring, settings)
+        handler = partial(RewardRunner, settings)
         self.pool = ProcessPool(handler, settings.processes, settings.timeout_s, "scoring", "reward.timeout_s")
         self._call_slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else nullcontext()
         self._quiet_until = 0.0
@@ -47,13 +47,13 @@ class Scorer:
         if self._settings.processes:
             await self.pool.start()
         else:
-            self._scoring = Scoring(self._settings)
+            self._runner = RewardRunner(self._settings)
         self.takes_groups = (await self.traits()).takes_groups
 
     async def traits(self) -> RewardTraits:
         """Ask the process that has loaded the reward whether it takes whole groups, and which files it has read."""
         if not self._settings.processes:
-            return await self._scoring.begin("traits")
+            return await self._runner.begin("traits")
         return (await self.pool.call("traits")).result or RewardTraits(self.takes_groups, Reads())
 
     async def close(self) -> None:
@@ -116,11 +116,11 @@ class Scorer:
     async def _attempt(self, requests: list[RewardRequest]) -> tuple[list[Reward], int]:
         """Call the reward once. Return the rewards, and how many retries that kind of outcome is allowed."""
         if not self._settings.processes:
-            return (rewards := await self._scoring.begin(requests)), self._retries_after(rewards)
+            return (rewards := await self._runner.begin(requests)), self._retries_after(rewards)
         outcome, task = await self.pool.call(requests), requests[0].task
         if outcome.timed_out or outcome.death:  # The pool has already retried it.
             cause = f"The scoring process {outcome.death}," if outcome.death else "Scoring timed out"
-            failed = Reward(error=f"{cause} on {task.where}.", by_chance=True, timeouts=outcome.timeouts)
+            failed = Reward(error=f"{cause} on {task.where}.", nondeterministic=True, timeouts=outcome.timeouts)
             return [failed] * len(requests), 0
         rewards = [replace(reward, timeouts=outcome.timeouts) for reward in outcome.result]
         return rewards, self._retries_after(rewards)
@@ -129,7 +129,7 @@ class Scorer:
         """Allow all retries after an outage, and one after a timeout that the reward raised, as after a deadline."""
         if any(reward.outage for reward in rewards):
             return self._settings.max_retries
-        return min(self._settings.max_retries, int(any(reward.by_chance for reward in rewards)))
+        return min(self._settings.max_retries, int(any(reward.nondeterministic for reward in rewards)))
 
     def _pause(self, attempt: int, retry_after_s: float) -> float:
         seconds = pause_before(attempt, retry_after_s)

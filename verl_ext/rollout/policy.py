@@ -11,7 +11,7 @@ from verl_ext.core.sampling import Sampling
 from verl_ext.core.seeding import derive_seed
 from verl_ext.engines.base import Completion, Engine, FinishReason, IsComplete, Request
 from verl_ext.system.timeline import span
-from verl_ext.weights.parcels import Bucket
+from verl_ext.weights.shards import Bucket
 
 
 class PausableEngine:

@@ -31,8 +31,8 @@ from verl_ext.system.concurrency import together
 from verl_ext.system.conditions import machine_conditions
 from verl_ext.system.timeline import keep_spans, trace_events
 from verl_ext.weights.broadcast import Listener, Transmission
-from verl_ext.weights.links import device_identity
-from verl_ext.weights.parcels import Bucket, Parcel, whole_buckets
+from verl_ext.weights.pair_groups import device_identity
+from verl_ext.weights.shards import Bucket, WeightShards, whole_buckets
 
 
 class RolloutWorker:
@@ -150,7 +150,7 @@ class RolloutWorker:
             await self._reward_model.sleep()
         self._switching_weights = False
 
-    async def load_weights(self, version: int, source: list[Parcel] | Transmission) -> None:
+    async def load_weights(self, version: int, source: list[WeightShards] | Transmission) -> None:
         def counted(buckets: Iterable[Bucket]) -> Iterator[Bucket]:
             for bucket in buckets:
                 self._work_done += 1
@@ -178,7 +178,7 @@ class RolloutWorker:
         return self._engine.engine.usage.take()
 
     async def is_active(self) -> bool:
-        return self._activity.since_last_look()
+        return self._activity.was_busy()
 
     async def progress(self) -> int | None:
         """Return a count that rises while the worker works, or None if it is idle or only waits for the user's code."""

@@ -19,7 +19,7 @@ from verl_ext.core.errors import Interrupted, RunError, UserError
 from verl_ext.core.progress import Progress
 from verl_ext.core.task import Task
 from verl_ext.core.text import safe_message
-from verl_ext.data.curriculum import Streaks
+from verl_ext.data.curriculum import DropCounts
 from verl_ext.data.loader import Loader
 from verl_ext.run.collector import Collector
 from verl_ext.run.exactness import THREADS, run_conditions
@@ -148,8 +148,8 @@ class Run(Preparation):
     ) -> Trainer:
         plan, rows, held_out = self.plan, self.data.train, self.data.validation
 
-        async def training_task(draw: int, streaks: Streaks | None) -> Task:
-            task = await loader.task(rows, draw, streaks)
+        async def training_task(draw: int, drop_counts: DropCounts | None) -> Task:
+            task = await loader.task(rows, draw, drop_counts)
             return replace(task, record=self.record.of_training(draw)) if self.record else task
 
         schedule = Schedule(plan.trainer, self.total_steps)
@@ -157,10 +157,10 @@ class Run(Preparation):
             progress.cursor,
             plan.config.trainer.total_epochs * len(rows) if plan.config.trainer.total_epochs else None,
         )
-        curriculum, history = plan.data.curriculum, progress.streaks if self.has_data_of(self.start) else None
-        streaks = Streaks.decode(curriculum, history, rows.row_count) if curriculum.enable else None
+        curriculum, history = plan.data.curriculum, progress.drop_counts if self.has_data_of(self.start) else None
+        drop_counts = DropCounts.decode(curriculum, history, rows.row_count) if curriculum.enable else None
         buffer = replace(plan.buffer, tallies_sources=len(rows.data_sources) > 1)
-        collector = Collector(buffer, schedule, self.algorithm, workers, training_task, draws, streaks)
+        collector = Collector(buffer, schedule, self.algorithm, workers, training_task, draws, drop_counts)
         validator = Validator(
             plan.trainer,
             size=len(held_out or ()),

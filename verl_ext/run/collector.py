@@ -16,7 +16,7 @@ from verl_ext.config.settings import BufferSettings
 from verl_ext.core.progress import Progress
 from verl_ext.core.summaries import Group
 from verl_ext.core.task import Task
-from verl_ext.data.curriculum import Streaks
+from verl_ext.data.curriculum import DropCounts
 from verl_ext.run.schedule import Schedule
 from verl_ext.runtime.workers import Workers
 from verl_ext.system.timeline import span
@@ -31,12 +31,12 @@ class Collector:
         schedule: Schedule,
         algorithm: Algorithm,
         workers: Workers,
-        tasks: Callable[[int, Streaks | None], Awaitable[Task]],
+        tasks: Callable[[int, DropCounts | None], Awaitable[Task]],
         draws: tuple[int, int | None],
-        streaks: Streaks | None,
+        drop_counts: DropCounts | None,
     ) -> None:
         """`draws` holds the first draw to examine, and the first draw past the last epoch, or None for no limit."""
-        self._schedule, self._workers, self._tasks, self._streaks = schedule, workers, tasks, streaks
+        self._schedule, self._workers, self._tasks, self._drop_counts = schedule, workers, tasks, drop_counts
         self.buffer = ReplayBuffer(settings, self, algorithm.judge, *draws)
         self._batches: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
         self._engines, self._advanced = asyncio.Lock(), asyncio.Event()
@@ -97,9 +97,9 @@ class Collector:
                 batch = await self.buffer.collect(
                     version, lambda: self._schedule.batches_ahead(number, self._released.step)
                 )
-        if batch and self._streaks:
+        if batch and self._drop_counts:
             judged = [outcome for outcome in batch.outcomes if outcome[1] not in (Verdict.FAILED, Verdict.DROPPED)]
-            self._streaks = batch.streaks = self._streaks.after(
+            self._drop_counts = batch.drop_counts = self._drop_counts.after(
                 (row, verdict is Verdict.KEPT) for row, verdict in judged
             )
         return batch
@@ -107,7 +107,7 @@ class Collector:
     # The methods below are those that the replay buffer calls on its source.
 
     async def produce(self, draw: int, transcribe: bool) -> Group:
-        return await self._workers.replicas.play(await self._tasks(draw, self._streaks), transcribe=transcribe)
+        return await self._workers.replicas.play(await self._tasks(draw, self._drop_counts), transcribe=transcribe)
 
     async def final_rewards(self, group: Group) -> list[float]:
         return await self._workers.learners.final_rewards(group.counted, self._released.kl_coefficient)

@@ -12,10 +12,10 @@ from verl_ext.algorithms import make_algorithm
 from verl_ext.algorithms.distillation import teacher_number
 from verl_ext.checkpoint.identity import RunInputs, changed_files, differences
 from verl_ext.checkpoint.manifest import Checkpoint, Identity
-from verl_ext.checkpoint.migrations.settings import upgrade_notes, upgrade_settings
+from verl_ext.checkpoint.migrations.settings import truncated_without_masks, upgrade_notes, upgrade_settings
 from verl_ext.checkpoint.record import Record
 from verl_ext.checkpoint.resume import Resume
-from verl_ext.config.changes import result_settings
+from verl_ext.config.changes import MASK_REPLAY, result_settings
 from verl_ext.config.checks import unrepeatable
 from verl_ext.config.fitting import is_hopeless, memory_problem
 from verl_ext.config.plan import make_plan
@@ -41,7 +41,7 @@ from verl_ext.rewards.model import check_reward_model
 from verl_ext.run.exactness import run_conditions, why_inexact
 from verl_ext.run.revisions import model_names, pinned_revisions
 from verl_ext.run.trial import Trial
-from verl_ext.system.concurrency import run_to_end
+from verl_ext.system.concurrency import run_sync
 from verl_ext.system.conditions import machine_conditions
 
 TRIED_TASKS = 64
@@ -137,7 +137,7 @@ class Preparation:
             self.warnings["context"] = problem
 
     def has_data_of(self, start: Checkpoint | None) -> bool:
-        """Say whether the checkpoint has this run's data fingerprint, so that its drop counts still fit the rows."""
+        """Return whether the checkpoint was trained on this run's data, so that its drop counts still fit the rows."""
         return not start or start.identity.settings.get(_DATA) == self.identity.settings[_DATA]
 
     def find_start(self) -> None:
@@ -176,9 +176,10 @@ class Preparation:
     def _start_at(self, start: Checkpoint | None, given: Config, resume: Resume) -> None:
         """Prepare to start from a checkpoint, or from scratch, and set `refusal` if that is not allowed."""
         earlier, self.start = resume.earlier(start), start
-        self.plan = make_plan(
-            _settled(given, earlier), self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent
-        )
+        config = _with_seed_and_date(given, earlier)
+        if repeated := earlier or self.record:
+            config = _with_mask_replay_of(repeated.settings, config)
+        self.plan = make_plan(config, self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent)
         self.read_inputs(earlier=earlier)
         plan = self.plan
         if "strftime_now" in str(self.data.tokenizer.chat_template) and not given.data.chat_template_date:
@@ -191,7 +192,7 @@ class Preparation:
         changed = None
         if earlier:
             before = upgrade_settings(earlier, self.identity, inputs, plan.agent, start.folder if start else None)
-            self.notes += upgrade_notes(earlier, plan.config.rollout)
+            self.notes += upgrade_notes(earlier)
             changed = differences(before, self.identity.settings)
             changed |= changed_files(earlier.files, self.identity.files)
         if start and changed and _DATA in changed:
@@ -219,9 +220,9 @@ class Preparation:
             pickle.dumps((plan.reward, plan.algorithm, plan.agent))
         tasks = self.first_tasks(TRIED_TASKS if plan.agent else 1)
         if plan.agent and (agent_task := next((task for task in tasks if task.is_played), None)):
-            run_to_end(self.trial.try_agent(plan.agent, self.data.tokenizer, agent_task))
+            run_sync(self.trial.try_agent(plan.agent, self.data.tokenizer, agent_task))
         else:
-            run_to_end(self.trial.try_answer(tasks[0]))
+            run_sync(self.trial.try_answer(tasks[0]))
         self.warnings |= self.trial.warnings
 
     def _identify(self, inputs: RunInputs, earlier: Identity | None) -> Identity:
@@ -250,12 +251,18 @@ def _check_sources(reward: RewardSettings, sources: set[str]) -> None:
             scorer_for(source)
 
 
-def _settled(config: Config, earlier: Identity | None) -> Config:
+def _with_seed_and_date(config: Config, earlier: Identity | None) -> Config:
     """Fill in an unset seed and template date. They are chosen when a run begins, and a resume keeps them."""
     seed, day = config.trainer.seed, config.data.chat_template_date
     if seed is None:
         drawn = earlier.seed if earlier else secrets.randbits(31)
         seed = drawn if config.trainer.deterministic is False else 0
     began = earlier.settings.get(_DATE) if earlier else None
-    data = config.data.model_copy(update={"chat_template_date": day or date.fromisoformat(began or str(date.today()))})
-    return config.model_copy(update={"data": data, "trainer": config.trainer.model_copy(update={"seed": seed})})
+    return config.replace(**{_DATE: day or date.fromisoformat(began or str(date.today())), "trainer.seed": seed})
+
+
+def _with_mask_replay_of(stored: dict[str, Any], config: Config) -> Config:
+    """Leave masks off if the run that is resumed or replayed truncated without them, unless the user asks for them."""
+    if config.rollout.truncates and config.rollout.replay_sampling_mask is None and truncated_without_masks(stored):
+        return config.replace(**{MASK_REPLAY: False})
+    return config

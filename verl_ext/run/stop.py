@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from verl_ext.core.errors import Interrupted
-from verl_ext.system.concurrency import run_to_end
+from verl_ext.system.concurrency import run_sync
 from verl_ext.system.signals import stopping_on_signals
 
 T = TypeVar("T")
@@ -68,4 +68,4 @@ def run_until_stopped(work: Callable[[StopRequest], Awaitable[T]]) -> T:
             signals.listener = None
 
     with stopping_on_signals() as signals:
-        return run_to_end(main())
+        return run_sync(main())

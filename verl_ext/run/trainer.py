@@ -15,7 +15,7 @@ from verl_ext.checkpoint.manifest import Checkpoint
 from verl_ext.core.errors import Interrupted, WorkerLost
 from verl_ext.core.progress import Progress
 from verl_ext.core.summaries import Update
-from verl_ext.rewards.failures import chance_failure
+from verl_ext.rewards.failures import describe_nondeterministic_failure
 from verl_ext.run.collector import Collector
 from verl_ext.run.journal import Journal
 from verl_ext.run.saver import Saver
@@ -145,7 +145,7 @@ class Trainer:
             cursor=progress.cursor + batch.counts["prompts_examined"],
             kl_coefficient=update.kl_coefficient,
             inexact=progress.inexact or self.journal.note_inexact(batch.inexact),
-            streaks=batch.streaks.encode() if batch.streaks else None,
+            drop_counts=batch.drop_counts.encode() if batch.drop_counts else None,
         )
         self.workers.replicas.note_step()
         with span("update_weights", timings):
@@ -192,10 +192,14 @@ class Trainer:
         metrics, groups = await self.stop.unless_requested(self.validator.run(step))
         self.journal.record_validation(step, metrics, groups)
         nondeterministic = (
-            episode.reward for group in groups for episode in group.episodes if episode.reward.by_chance
+            episode.reward for group in groups for episode in group.episodes if episode.reward.nondeterministic
         )
         cause = next(
-            (f"{chance_failure(reward)} in the validation of step {step}" for reward in nondeterministic), None
+            (
+                f"{describe_nondeterministic_failure(reward)} in the validation of step {step}"
+                for reward in nondeterministic
+            ),
+            None,
         )
         self.progress = replace(
             self.progress,

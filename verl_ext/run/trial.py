@@ -37,13 +37,13 @@ class Trial:
 
         A reward may need what only a real episode has, so its failure here is only a warning.
         """
-        from verl_ext.environments.hosting.sessions import Hosts
+        from verl_ext.environments.hosting.sessions import EpisodeProcessPool
         from verl_ext.environments.preview import preview
 
         try:
-            self.reads["agent"] = await (hosts := Hosts(agent)).start()
+            self.reads["agent"] = await (processes := EpisodeProcessPool(agent)).start()
         finally:
-            await hosts.close()
+            await processes.close()
         self.shown_episode, request, warning = await preview(agent, tokenizer, task)
         self.warnings |= {"call_format": warning} if warning else {}
         may_score_itself = bool(agent.episode_function or agent.toolbox.environment)

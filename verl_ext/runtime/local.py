@@ -12,7 +12,7 @@ from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rollout.worker import RolloutWorker
 from verl_ext.runtime.base import Watched, Worker
 from verl_ext.system.machine import local_threads
-from verl_ext.weights.parcels import CopiedParcel
+from verl_ext.weights.shards import CopiedShards
 
 
 class MemoryStore:
@@ -42,7 +42,7 @@ class LocalRuntime:
     replica_count, host = 1, "127.0.0.1"
 
     def __init__(self) -> None:
-        self.learners = [Worker("The learner", LearnerWorker(0, 0, local_threads(), CopiedParcel))]
+        self.learners = [Worker("The learner", LearnerWorker(0, 0, local_threads(), CopiedShards))]
         self.reward_models: list[Worker[RewardModelWorker]] = []
         self.services: list[Worker[Watched]] = []
         self._store = MemoryStore()

@@ -33,7 +33,7 @@ class Activity:
     def __init__(self) -> None:
         self._checked_at, self._usage = time.monotonic(), dict[int, tuple[float, int]]()
 
-    def since_last_look(self) -> bool:
+    def was_busy(self) -> bool:
         """Return whether they have been busy computing, reading or writing since the previous call."""
         before, self._usage, now = self._usage, _usage_by_pid(), time.monotonic()
         elapsed, self._checked_at = now - self._checked_at, now

@@ -36,7 +36,7 @@ async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
             task.cancel()
 
 
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but it also works if this thread already runs a loop, as in a notebook."""
     try:
         asyncio.get_running_loop()

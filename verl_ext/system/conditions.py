@@ -9,7 +9,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from verl_ext.system.machine import ask_gpus
+from verl_ext.system.machine import query_gpus
 
 LIBRARIES = "torch", "transformers", "tokenizers", "numpy", "peft", "vllm", "math-verify", "sympy"
 _VECTOR_INSTRUCTIONS = re.compile(r"avx|amx|fma|sve|asimd|bf16|i8mm")
@@ -22,7 +22,7 @@ def machine_conditions(device: str) -> dict[str, str]:
     for library in LIBRARIES:
         with suppress(PackageNotFoundError):
             conditions[library] = version(library)
-    return conditions | ({"GPU": ", ".join(sorted(set(ask_gpus("name,driver_version"))))} if device == "cuda" else {})
+    return conditions | ({"GPU": ", ".join(sorted(set(query_gpus("name,driver_version"))))} if device == "cuda" else {})
 
 
 def _processor() -> str:

@@ -30,11 +30,11 @@ def local_threads() -> int:
 
 def gpu_count() -> int:
     """Return the number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
-    present, visible = len(ask_gpus("name")), os.environ.get("CUDA_VISIBLE_DEVICES")
+    present, visible = len(query_gpus("name")), os.environ.get("CUDA_VISIBLE_DEVICES")
     return present if visible is None else min(present, sum(name not in ("", "-1") for name in visible.split(",")))
 
 
-def ask_gpus(fields: str) -> list[str]:
+def query_gpus(fields: str) -> list[str]:
     """Return nvidia-smi's line with these fields for each GPU. Asking torch would take GPU memory for this process."""
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:

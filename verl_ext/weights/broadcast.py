@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_ext.core.errors import WorkerLost
-from verl_ext.weights.links import ENGINE, LEARNER, PairGroup, Route, Wait, open_pair_group
-from verl_ext.weights.parcels import Bucket
+from verl_ext.weights.pair_groups import ENGINE, LEARNER, PairGroup, Rendezvous, Wait, open_pair_group
+from verl_ext.weights.shards import Bucket
 
 logger = logging.getLogger(__name__)
 _ALIGNMENT = 64
@@ -62,9 +62,9 @@ class Broadcaster:
     """A learner rank's end of the broadcast."""
 
     def __init__(self, layout: Layout, group: Any, device: torch.device) -> None:
-        self._layout, self._group, self._device, self._pairs = layout, group, device, dict[Route, PairGroup]()
+        self._layout, self._group, self._device, self._pairs = layout, group, device, dict[Rendezvous, PairGroup]()
 
-    def send(self, shards: Iterable[Bucket], peers: list[Route]) -> None:
+    def send(self, shards: Iterable[Bucket], peers: list[Rendezvous]) -> None:
         """Gather the ranks' shards, and send the full tensors to this rank's engines.
 
         This is a collective, so every rank calls it. If an engine is lost, sending goes on for the others.
@@ -73,7 +73,7 @@ class Broadcaster:
             with self._dropping_if_lost(peer):
                 self._pairs[peer] = self._pairs.get(peer) or open_pair_group(peer, LEARNER, self._device)
                 self._pairs[peer].begin(max(self._layout.sizes))
-        in_flight: dict[Route, Wait] = {}
+        in_flight: dict[Rendezvous, Wait] = {}
         for number, bucket in enumerate(shards):
             flat = self._gather(number, bucket)
             self._wait_for(in_flight)
@@ -97,14 +97,14 @@ class Broadcaster:
                 dist.all_gather_into_tensor(gathered, shard, self._group)
         return flat
 
-    def _wait_for(self, in_flight: dict[Route, Wait]) -> None:
+    def _wait_for(self, in_flight: dict[Rendezvous, Wait]) -> None:
         while in_flight:
             peer, wait = in_flight.popitem()
             with self._dropping_if_lost(peer):
                 wait()
 
     @contextmanager
-    def _dropping_if_lost(self, peer: Route) -> Iterator[None]:
+    def _dropping_if_lost(self, peer: Rendezvous) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:  # the engine's end fails too, and the driver then replaces the engine
@@ -117,7 +117,7 @@ class Broadcaster:
 class Transmission:
     """What the driver tells an engine about a broadcast that is about to start: where to connect, and the layout."""
 
-    rendezvous: Route
+    rendezvous: Rendezvous
     layout: Layout
 
 
@@ -125,7 +125,7 @@ class Listener:
     """An engine's end of the broadcast."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pairs = device, dict[Route, PairGroup]()
+        self._device, self._pairs = device, dict[Rendezvous, PairGroup]()
 
     def buckets(self, notice: Transmission) -> Iterator[Bucket]:
         """Yield each bucket as it arrives, while the next is being received. A failure raises `WorkerLost`."""

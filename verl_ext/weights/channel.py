@@ -11,12 +11,12 @@ from typing import Protocol
 
 from verl_ext.system.concurrency import together
 from verl_ext.weights.broadcast import Layout, Transmission
-from verl_ext.weights.links import Route
-from verl_ext.weights.parcels import Parcel
+from verl_ext.weights.pair_groups import Rendezvous
+from verl_ext.weights.shards import WeightShards
 
 
 @dataclass(frozen=True)
-class Station:
+class BroadcastEndpoint:
     """What a learner rank tells the driver about its end of a broadcast."""
 
     device: str | None
@@ -29,16 +29,16 @@ class Station:
 class Publisher(Protocol):
     """What the channel needs of a learner rank."""
 
-    async def publish(self, version: int, checkpoint: Path | None) -> Parcel | None: ...
+    async def publish(self, version: int, checkpoint: Path | None) -> WeightShards | None: ...
     async def withdraw(self, oldest_needed: int) -> None: ...
-    async def station(self) -> Station: ...
-    async def broadcast(self, version: int, peers: list[Route]) -> None: ...
+    async def broadcast_endpoint(self) -> BroadcastEndpoint: ...
+    async def broadcast(self, version: int, peers: list[Rendezvous]) -> None: ...
 
 
 class Receiver(Protocol):
     """What the channel needs of a rollout worker."""
 
-    async def load_weights(self, version: int, source: list[Parcel] | Transmission) -> None: ...
+    async def load_weights(self, version: int, source: list[WeightShards] | Transmission) -> None: ...
     async def device(self) -> str | None: ...
 
 
@@ -58,7 +58,7 @@ class WeightChannel:
 
     def __init__(self, ranks: Sequence[Publisher]) -> None:
         self._ranks = ranks
-        self._shards: dict[int, list[Parcel]] = {}
+        self._shards: dict[int, list[WeightShards]] = {}
 
     @property
     def versions(self) -> list[int]:
@@ -93,8 +93,8 @@ class BroadcastChannel(WeightChannel):
     def __init__(self, ranks: Sequence[Publisher], host: str, collective_lock: asyncio.Lock, timeout_s: float) -> None:
         super().__init__(ranks)
         self._host, self._collective_lock, self._timeout_s = host, collective_lock, timeout_s
-        self._endpoints: list[Station] = []
-        self._assignments: dict[Receiver, tuple[int, Route]] = {}
+        self._endpoints: list[BroadcastEndpoint] = []
+        self._assignments: dict[Receiver, tuple[int, Rendezvous]] = {}
         self._waiting: dict[int, tuple[list[Receiver], asyncio.Task[dict[Receiver, asyncio.Task[None]]]]] = {}
 
     async def withdraw(self, oldest_needed: int) -> None:
@@ -112,7 +112,7 @@ class BroadcastChannel(WeightChannel):
     async def _send(self, version: int) -> dict[Receiver, asyncio.Task[None]]:
         """Broadcast to all receivers that wait for `version`. Return a task for each, so that each fails separately."""
         async with self._collective_lock:
-            self._endpoints = self._endpoints or await together(rank.station() for rank in self._ranks)
+            self._endpoints = self._endpoints or await together(rank.broadcast_endpoint() for rank in self._ranks)
             receivers, _ = self._waiting.pop(version)
             if version not in self._shards:
                 return {}
@@ -132,7 +132,7 @@ class BroadcastChannel(WeightChannel):
             )
             return lookups | loads
 
-    async def _receive(self, version: int, receiver: Receiver, rendezvous: Route) -> None:
+    async def _receive(self, version: int, receiver: Receiver, rendezvous: Rendezvous) -> None:
         await receiver.load_weights(version, Transmission(rendezvous, self._endpoints[0].layout))
 
     async def _assign_rank(self, receiver: Receiver) -> None:
@@ -140,7 +140,7 @@ class BroadcastChannel(WeightChannel):
         device, devices = await receiver.device(), [endpoint.device for endpoint in self._endpoints]
         if receiver not in self._assignments:
             number, shares_device = len(self._assignments), device is not None and device in devices
-            rendezvous = Route(
+            rendezvous = Rendezvous(
                 f"pair {number}", self._host, self._endpoints[0].port or 0, shares_device, self._timeout_s
             )
             self._assignments[receiver] = devices.index(device) if shares_device else number % len(devices), rendezvous

@@ -8,8 +8,8 @@ from torch import nn
 from verl_ext.checkpoint.shards import Shard, buckets_of
 from verl_ext.config.settings import WeightSettings
 from verl_ext.weights.broadcast import Broadcaster, Layout
-from verl_ext.weights.links import Route
-from verl_ext.weights.parcels import CopiedParcel, Pack, Parcel, UncopiedShards
+from verl_ext.weights.pair_groups import Rendezvous
+from verl_ext.weights.shards import CopiedShards, StoreShards, UncopiedShards, WeightShards
 from verl_ext.weights.shared_memory import move_to_shared_memory
 
 
@@ -19,7 +19,7 @@ class Sender:
     def __init__(
         self,
         settings: WeightSettings,
-        store_shards: Pack,
+        store_shards: StoreShards,
         parameters: dict[str, nn.Parameter],
         group: Any,
         device: torch.device,
@@ -29,24 +29,24 @@ class Sender:
         shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         self._buckets = buckets_of(shapes, settings.bucket_bytes // self._dtype.itemsize)
         self._shared = move_to_shared_memory(parameters, self._buckets) if settings.in_place else None
-        self._versions: dict[int, Parcel] = {}
+        self._versions: dict[int, WeightShards] = {}
         by_bucket = [{name: shapes[name] for name in names} for names in self._buckets]
         self.layout = Layout.of(by_bucket, self._dtype, group.size() if group else 1)
         self._broadcaster = Broadcaster(self.layout, group, device)
 
-    def offer(self, version: int, shards: dict[str, Shard]) -> Parcel | None:
+    def offer(self, version: int, shards: dict[str, Shard]) -> WeightShards | None:
         """Publish a version. Return the shards for an engine to fetch, or None if the version will be broadcast."""
         if self._shared:
             return self._shared
         live = [{name: shards[name].values for name in names} for names in self._buckets]
         converted = ({name: values.to(self._dtype) for name, values in bucket.items()} for bucket in live)
         if self._settings.transfer == "broadcast":
-            self._versions[version] = UncopiedShards(live) if self._settings.takes_turns else CopiedParcel(converted)
+            self._versions[version] = UncopiedShards(live) if self._settings.takes_turns else CopiedShards(converted)
             return None
         self._versions[version] = self._store_shards(converted)
         return self._versions[version]
 
-    def broadcast(self, version: int, peers: list[Route]) -> None:
+    def broadcast(self, version: int, peers: list[Rendezvous]) -> None:
         self._broadcaster.send(self._versions[version].buckets(), peers)
 
     def sent(self, version: int, like: dict[str, Shard]) -> dict[str, Shard]:

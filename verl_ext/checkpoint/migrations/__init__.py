@@ -3,7 +3,3 @@
 Format 1 was written by commit 46d9c7e, and format 2 by 00842d6. `tests/releases/` has run folders of both. The digests
 that are computed here must match what those stored, so their results must never change.
 """
-
-from verl_ext.checkpoint.migrations.records import settle_recorded_failures
-
-__all__ = ["settle_recorded_failures"]

@@ -13,9 +13,9 @@ from verl_ext.checkpoint.description import ADAPTER_CONFIG, Description, whole_m
 from verl_ext.checkpoint.migrations.tensor_names import NameMatcher
 from verl_ext.core.errors import UserError
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
+from verl_ext.models.checkpoint_layout import as_transformers_stores, empty_model, saved_buffers
 from verl_ext.models.config import KEY, load_model_config
 from verl_ext.models.layers import is_wrapper, towers_of
-from verl_ext.models.published import as_transformers_stores, empty_model, saved_buffers
 
 logger = logging.getLogger(__name__)
 _PATH, _TEMPLATE = "actor_rollout_ref.model.path", "actor_rollout_ref.model.custom_chat_template"

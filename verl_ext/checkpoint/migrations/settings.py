@@ -14,8 +14,10 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.identity import RunInputs, tokenizer_settings
 from verl_ext.checkpoint.manifest import Identity
 from verl_ext.checkpoint.migrations.format_1_data import format_1_fingerprint
-from verl_ext.config.changes import MODEL_PATHS, with_later_keys
-from verl_ext.config.schema import Rollout
+from verl_ext.compat.verl.keys import ARR
+from verl_ext.config.changes import MASK_REPLAY, MODEL_PATHS
+from verl_ext.config.keys import settings_of
+from verl_ext.config.schema import Config, Rollout
 from verl_ext.config.settings import AgentSettings
 from verl_ext.data.stream import fingerprint
 from verl_ext.data.tokenizer import load_tokenizer
@@ -45,10 +47,18 @@ def upgrade_settings(
             stored = stored | tokenizer_settings(inputs.prompts.replace(model=model), load_tokenizer(model))
     elif earlier.format == 2:
         unchanged = [key for key, digest in _format_2_digests(inputs, agent).items() if stored.get(key) == digest]
-    return with_later_keys(stored | {key: now.settings[key] for key in unchanged})
+    return _with_later_keys(stored | {key: now.settings[key] for key in unchanged})
 
 
-def upgrade_notes(earlier: Identity, rollout: Rollout) -> list[str]:
+def truncated_without_masks(stored: dict[str, Any]) -> bool:
+    """Return whether the run that stored these settings truncated its sampling, and replayed no masks."""
+    if MASK_REPLAY in stored:
+        return not stored[MASK_REPLAY]
+    limits = {name: stored[key] for name in ("top_p", "top_k", "min_p") if (key := f"{ARR}.rollout.{name}") in stored}
+    return Rollout(**limits).truncates  # earlier formats had no masks
+
+
+def upgrade_notes(earlier: Identity) -> list[str]:
     """Return what to tell a user who resumes this run."""
     if earlier.format == names.FORMAT_VERSION:
         return []
@@ -56,6 +66,13 @@ def upgrade_notes(earlier: Identity, rollout: Rollout) -> list[str]:
         "An earlier release began this run. Scoring and the reading of some data files have been corrected "
         "since, so rewards and prompts may differ from here on. CHANGELOG.md has the details."
     ]
+
+
+def _with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run that began before a key existed ran as its default does, but without an agent or sampling masks."""
+    defaults = settings_of(Config()) | {"agent.code": None, MASK_REPLAY: not truncated_without_masks(stored)}
+    del defaults["data.val_split"], defaults["data.chat_template_date"]  # neither has one value for all runs
+    return defaults | stored
 
 
 def _format_1_digests(inputs: RunInputs) -> dict[str, str]:

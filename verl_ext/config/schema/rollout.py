@@ -98,10 +98,10 @@ class Rollout(Section):
     """Keep this many tokens; -1 or 0 keeps all."""
     min_p: Fraction = 0.0
     """Keep the tokens that are at least this share as likely as the likeliest."""
-    replay_sampling_mask: bool = True
+    replay_sampling_mask: bool | None = None
     """Have the learner [normalise over the kept tokens](algorithm.md#truncated-sampling) too.
 
-    An unset `top_k` is then 512.
+    An unset `top_k` is then 512. Null: true, but a resume or a replay follows the run that it repeats.
     """
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
@@ -161,7 +161,12 @@ class Rollout(Section):
 
     @property
     def records_masks(self) -> bool:
-        return self.truncates and self.replay_sampling_mask
+        return self.truncates and self.replay_sampling_mask is not False
+
+    @property
+    def truncates_without_masks(self) -> bool:
+        """True if the engine normalises its log-probs over fewer tokens than the learner does."""
+        return self.truncates and not self.records_masks
 
     def training_sampling(self, max_tokens: int) -> Sampling:
         """Return how training samples. With sampling masks, that always includes a `top_k`."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from verl_ext.engines.torch.invariant_layers import InvariantLinear, PrepackedProduct
 from verl_ext.engines.torch.paged_attention import PagedAttention
-from verl_ext.kernels.scoring import Scoring, Window
+from verl_ext.kernels.attention import AttentionOptions, Window
 from verl_ext.models.layers import decoder_of
 
 OVERHEAD_ROWS = 20
@@ -58,8 +58,8 @@ def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: T
         if has_head_norms:
             queries, keys = _normalise(queries, self_attn.q_norm), _normalise(keys, self_attn.k_norm)
         window = getattr(self_attn, "sliding_window", shared_window)
-        scoring = Scoring(self_attn.scaling, Window(window) if window else None)
-        mixed = attention.attend(self_attn, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, scoring)
+        options = AttentionOptions(self_attn.scaling, Window(window) if window else None)
+        mixed = attention.attend(self_attn, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, options)
         hidden = self_attn.o_proj.matmul.combined(mixed.flatten(1), "add", hidden)
         rows = _normalise(hidden, layer.post_attention_layernorm)
         gated = mlp.up_proj.matmul.combined(rows, "mul", mlp.gate_proj.matmul.with_silu(rows))

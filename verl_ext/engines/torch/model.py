@@ -21,13 +21,14 @@ from verl_ext.engines.torch.invariant_layers import (
 )
 from verl_ext.engines.torch.prefix_cache import PrefixCache
 from verl_ext.engines.torch.runners import PagedRunner, PlainRunner
-from verl_ext.kernels import kernels_for, scoring
+from verl_ext.kernels import kernels_for
+from verl_ext.kernels.attention import IMPLEMENTATION_NAME
 from verl_ext.kernels.threads import threads
 from verl_ext.models.adapters import Adapter, AdapterReader, adapted_tensors
-from verl_ext.models.architecture import MISFITS, Architecture, agree, misfit
+from verl_ext.models.architecture import PROBE_ERRORS, Architecture, agree, describe_probe_error
+from verl_ext.models.checkpoint_layout import require_arrival
 from verl_ext.models.layers import decoder_of
 from verl_ext.models.loading import load_causal_lm
-from verl_ext.models.published import require_arrival
 from verl_ext.models.shape import shape_of
 
 _PROBE = [[5, 6, 7, 8, 9, 4, 6, 5], [5, 6, 7, 4], *([4 + index, 9] for index in range(5))]
@@ -46,7 +47,7 @@ class TorchModel:
         self._device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
         self.invariance_problem: str | None = None
         self._load(torch.float32)  # probe in float32 first, where a fault stands out from rounding
-        reason = Architecture.of(self._model).obstacle or self._try_paged(dtype)
+        reason = Architecture.of(self._model).unsupported_reason or self._try_paged(dtype)
         if not reason and dtype != torch.float32:
             self._load(dtype)
             reason = self._try_paged(dtype)
@@ -152,13 +153,13 @@ class TorchModel:
         with threads(1):
             [expected] = self._complete(_PROBE[:1])
         try:
-            decoder_of(self._model).set_attn_implementation(scoring.NAME)
+            decoder_of(self._model).set_attn_implementation(IMPLEMENTATION_NAME)
             make_invariant(self._model, settings.deterministic, bool(settings.model.lora_rank))
             runner = PagedRunner(self._model, self._capacity, settings.max_num_seqs, settings.deterministic)
             self._use(runner, settings.max_num_seqs)
             [alone], [together, *_] = self._complete(_PROBE[:1]), self._complete(_PROBE)
-        except MISFITS as error:
-            return f"paged attention fails on it ({misfit(error)})"
+        except PROBE_ERRORS as error:
+            return f"paged attention fails on it ({describe_probe_error(error)})"
         log_probs, expected_log_probs = torch.tensor(together.log_probs), torch.tensor(expected.log_probs)
         if not (agree(log_probs, expected_log_probs) if self._dtype == torch.float32 else log_probs.isfinite().all()):
             return "paged attention gives it other log-probs"

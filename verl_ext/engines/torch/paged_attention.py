@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_ext.engines.torch.invariant_operations import opaque
-from verl_ext.kernels.scoring import Scoring, Window, additive_mask
+from verl_ext.kernels.attention import AttentionOptions, Window, additive_mask
 from verl_ext.kernels.threads import threads
 
 TILE = 32
@@ -67,20 +67,20 @@ class _GatheredCall:
         visible = (keys <= positions) & (keys >= (window.earliest(positions) if window else 0))
         self.mask = additive_mask(torch.from_numpy(visible), dtype).to(device)
 
-    def attend(self, queries: Tensor, stored: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, queries: Tensor, stored: Tensor, options: AttentionOptions) -> Tensor:
         _, heads, width = queries.shape
         kv_heads = stored.shape[2]
         keys, values = (
             stored.index_select(0, self.slots).view(self.count, -1, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
         )
         picked = queries.index_select(0, self.query_rows)
-        if self.size == 1 and scoring.is_plain_softmax:  # heads that share keys become rows of one matmul
+        if self.size == 1 and options.is_plain_softmax:  # heads that share keys become rows of one matmul
             sharing = heads // kv_heads
             picked = F.pad(picked.view(self.count, kv_heads, sharing, width), (0, 0, 0, -sharing % _QUERY_ROWS))
-            output = F.scaled_dot_product_attention(picked, keys, values, self.mask, scale=scoring.scale)
+            output = F.scaled_dot_product_attention(picked, keys, values, self.mask, scale=options.scale)
             return output[:, :, :sharing].reshape(-1, heads, width)
         picked = picked.view(self.count, self.size, heads, width).transpose(1, 2)
-        output = scoring.attend(picked, keys, values, self.mask)
+        output = options.attend(picked, keys, values, self.mask)
         return output.transpose(1, 2).reshape(-1, heads, width).index_select(0, self.real)
 
 
@@ -103,20 +103,20 @@ class _InPlaceCall:
         self._slots = [tile.slots[tile.earliest(window) : tile.first_position + 1] for tile in tiles]
         self._patterns: dict[tuple[int, int], _Pattern] = {}
 
-    def attend(self, queries: Tensor, stored: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, queries: Tensor, stored: Tensor, options: AttentionOptions) -> Tensor:
         (_, heads, width), kv_heads = queries.shape, stored.shape[2]
         table = stored.view(-1, width)
         if (heads, kv_heads) not in self._patterns:
             self._patterns[heads, kv_heads] = _Pattern(self._slots, heads, kv_heads, len(table))
         pattern = self._patterns[heads, kv_heads]
         picked = queries.index_select(0, self.output_rows).view(-1, width)
-        pattern.weights.copy_(pattern.mask if scoring.is_plain_softmax else torch.zeros(()))
-        torch.sparse.sampled_addmm(pattern.matrix, picked, table.T, alpha=scoring.scale, out=pattern.matrix)
+        pattern.weights.copy_(pattern.mask if options.is_plain_softmax else torch.zeros(()))
+        torch.sparse.sampled_addmm(pattern.matrix, picked, table.T, alpha=options.scale, out=pattern.matrix)
         for block, mask in zip(pattern.blocks, pattern.masks, strict=True):
-            if scoring.is_plain_softmax:
+            if options.is_plain_softmax:
                 torch.softmax(block, -1, out=block)
             else:
-                block.copy_(scoring.weights(block, mask))
+                block.copy_(options.weights(block, mask))
         sums, *_ = torch.embedding_bag(
             table[kv_heads:], pattern.key_rows, pattern.offsets, False, 0, False, pattern.weights, True
         )
@@ -172,11 +172,15 @@ class PagedAttention:
         self._stored.clear()
 
     @opaque
-    def __call__(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(
+        self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
-        return self.attend(layer, queries.contiguous(), keys, values, scoring)[None]
+        return self.attend(layer, queries.contiguous(), keys, values, options)[None]
 
-    def attend(self, layer: torch.nn.Module, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def attend(
+        self, layer: torch.nn.Module, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    ) -> Tensor:
         """Write the keys and values to the cache, and attend.
 
         Tensors are [rows, heads, width]; rows beyond the prepared ones are padding.
@@ -186,13 +190,13 @@ class PagedAttention:
             self._stored[layer] = fresh.new_empty(self._capacity, *fresh.shape[1:])
         stored = self._stored[layer].index_copy_(0, self._written, fresh)
         # Soft caps and sinks need general matmuls, whose rounding depends on the number of tiles and threads.
-        alone = self._deterministic and not scoring.is_plain_softmax
-        if (scoring.window, alone) not in self._calls:
-            self._calls[scoring.window, alone] = self._plan(scoring.window, alone)
-        calls, output = self._calls[scoring.window, alone], torch.zeros_like(queries)
+        alone = self._deterministic and not options.is_plain_softmax
+        if (options.window, alone) not in self._calls:
+            self._calls[options.window, alone] = self._plan(options.window, alone)
+        calls, output = self._calls[options.window, alone], torch.zeros_like(queries)
         with threads(1) if alone and any(isinstance(call, _GatheredCall) for call in calls) else nullcontext():
             for call in calls:
-                output.index_copy_(0, call.output_rows, call.attend(queries, stored, scoring))
+                output.index_copy_(0, call.output_rows, call.attend(queries, stored, options))
         return output
 
     def _plan(self, window: Window | None, alone: bool) -> list[_GatheredCall | _InPlaceCall]:

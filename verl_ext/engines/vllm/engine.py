@@ -27,7 +27,7 @@ from verl_ext.engines.vllm.outputs import Answer
 from verl_ext.engines.vllm.statistics import EngineStatistics
 from verl_ext.engines.vllm.weight_names import WeightTranslator
 from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
-from verl_ext.system import janitor
+from verl_ext.processes.tree import kill_and_wait, with_descendants
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
@@ -70,10 +70,10 @@ def shut_down(llm: AsyncLLM) -> None:
     for core in cores:
         with suppress(psutil.NoSuchProcess):
             running += [psutil.Process(core.pid)] if core.is_alive() else []
-    family = janitor.with_descendants(running)
+    processes = with_descendants(running)
     llm.shutdown()
     llm.shutdown = lambda *_, **__: None  # or its finaliser would shut down again, during interpreter exit
-    janitor.end(family)
+    kill_and_wait(processes)
     for core in cores:
         core.join(1)
 

@@ -9,9 +9,9 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.hub import split_revision
 from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Request
+from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.layers import is_wrapper, mixers_of
-from verl_ext.models.published import empty_model
 
 OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these

@@ -5,11 +5,11 @@ from itertools import chain
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.models.adapters import AdapterReader, adapted_tensors
+from verl_ext.models.checkpoint_layout import CheckpointLayout, Named, empty_model, require_arrival
 from verl_ext.models.config import load_model_config
 from verl_ext.models.layers import drop_towers
-from verl_ext.models.published import Named, Published, empty_model, require_arrival
 from verl_ext.models.stored import stored_names, stored_tensors
-from verl_ext.weights.parcels import Bucket
+from verl_ext.weights.shards import Bucket
 
 _BUCKET_BYTES = 512 << 20
 
@@ -22,29 +22,29 @@ class WeightTranslator:
     def __init__(self, settings: EngineSettings) -> None:
         self._model, self._device, trusted = settings.model, settings.device, settings.model.trust_remote_code
         empty = empty_model(load_model_config(self._model.path, trusted, self._model.override_config), trusted)
-        self._published = Published.of(empty, stored_names(self._model.path))
+        self._layout = CheckpointLayout.of(empty, stored_names(self._model.path))
         drop_towers(empty)
 
     def whole_model(self, buckets: Iterable[Bucket]) -> Iterator[Bucket]:
         """Yield all of the model's tensors, in buckets. Raise before the end if the learners left one out."""
-        published, model = self._published, self._model
-        stored = stored_tensors(model.path) if model.lora_rank or published.buffers else {}
+        layout, model = self._layout, self._model
+        stored = stored_tensors(model.path) if model.lora_rank or layout.buffers else {}
         tensors = (item for bucket in buckets for item in bucket.items())
         if model.lora_rank:
-            reader = AdapterReader(published.model, model.lora_scale, model.target_parameters)
+            reader = AdapterReader(layout.model, model.lora_scale, model.target_parameters)
             adapters = dict(reader.adapters((name, tensor.clone()) for name, tensor in tensors))
-            require_arrival(adapted_tensors(published.model, model), adapters, "vLLM")
-            trained = published.merged(stored, adapters, published.parameters, self._device)
+            require_arrival(adapted_tensors(layout.model, model), adapters, "vLLM")
+            trained = layout.merged(stored, adapters, layout.parameters, self._device)
         else:
-            trained = published.convert(self._checked(tensors))
-        return _in_buckets(chain(trained, published.merged(stored, {}, published.buffers)))
+            trained = layout.convert(self._checked(tensors))
+        return _in_buckets(chain(trained, layout.merged(stored, {}, layout.buffers)))
 
     def _checked(self, tensors: Iterable[Named]) -> Iterator[Named]:
         arrived = set()
         for name, tensor in tensors:
             arrived.add(name)
             yield name, tensor
-        require_arrival(self._published.parameters, arrived, "vLLM")
+        require_arrival(self._layout.parameters, arrived, "vLLM")
 
 
 def _in_buckets(tensors: Iterable[Named]) -> Iterator[Bucket]:

@@ -16,8 +16,8 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from verl_ext.config.settings import ModelSettings
-from verl_ext.models.published import require_arrival
-from verl_ext.weights.parcels import Bucket
+from verl_ext.models.checkpoint_layout import require_arrival
+from verl_ext.weights.shards import Bucket
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest

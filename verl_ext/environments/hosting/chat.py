@@ -53,7 +53,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Question:
+class TurnRequest:
     """A request to sample the assistant's next turn after `messages`."""
 
     messages: list[Message]
@@ -82,7 +82,7 @@ class Chat:
     def __init__(
         self,
         messages: list[Message],
-        ask: Callable[[Question], Awaitable[TurnResult | str]],
+        ask: Callable[[TurnRequest], Awaitable[TurnResult | str]],
         base_url: str,
         api_key: str,
     ) -> None:
@@ -104,7 +104,7 @@ class Chat:
         """Sample the assistant's next turn, and add it to `messages`. `tools` are schemas for the chat template."""
         async with self._lock:
             stops = (stop,) if isinstance(stop, str) else tuple(stop)
-            answer = await self._ask(Question(list(self.messages), tools, max_tokens, stops))
+            answer = await self._ask(TurnRequest(list(self.messages), tools, max_tokens, stops))
             if isinstance(answer, str):
                 raise ValueError(answer)
             self.messages[:] = answer.messages or self.messages

@@ -52,9 +52,11 @@ class _Raised:
     error: BaseException
 
     def failure(self, who: str) -> Failure:
-        error, may_pass = self.error, is_transient(self.error)
+        error, retryable = self.error, is_transient(self.error)
         message = f"{who} failed:\n{describe(error)}"
-        return Failure(message, may_pass, by_chance=may_pass, outage=is_outage(error), retry_after_s=retry_after(error))
+        return Failure(
+            message, retryable, nondeterministic=retryable, outage=is_outage(error), retry_after_s=retry_after(error)
+        )
 
 
 def _call_seeded(function: Callable[[], Any], seed: int) -> Awaitable[Any]:
@@ -161,7 +163,7 @@ async def _with_secrets(work: Awaitable[Any]) -> tuple[Any, dict[str, str]]:
     try:
         result = await work
     except KeyboardInterrupt:
-        result = Failure("The call was interrupted.", may_pass=True)
+        result = Failure("The call was interrupted.", retryable=True)
     return result, known_secrets()
 
 
@@ -187,7 +189,7 @@ async def _as_reply(
     try:
         return convert(output)
     except Exception as error:
-        return Failure(f"{who} failed: {error}", may_pass=False, by_chance=False)
+        return Failure(f"{who} failed: {error}", retryable=False, nondeterministic=False)
 
 
 def _prompt_addition(text: Any) -> str | None:

@@ -24,7 +24,7 @@ RELEASE_S = 10.0
 """How long an episode may take to release its environment, before its process is killed."""
 
 
-class Hosts:
+class EpisodeProcessPool:
     """Gives each episode a process of its own for the user's code, and limits how many exist at once.
 
     Under `agent.in_process`, an episode gets a thread in place of a process.
@@ -80,7 +80,7 @@ class Hosts:
 class Session:
     """The calls to the user's code in one attempt at an episode. It has no process until `open` is called."""
 
-    def __init__(self, pool: Hosts, seed: int, setup_seed: int) -> None:
+    def __init__(self, pool: EpisodeProcessPool, seed: int, setup_seed: int) -> None:
         self._pool, self.seed, self.setup_seed, self.timeout_s = pool, seed, setup_seed, pool.timeout_s
         self._helper: HelperProcess | None = None
         self._has_abandoned_call = False
@@ -107,7 +107,7 @@ class Session:
         try:
             self._helper = await self._pool.acquire(self.seed, self.setup_seed)
         except OSError as error:
-            raise Failure(f"No process could be started for the episode. {error}", may_pass=True) from None
+            raise Failure(f"No process could be started for the episode. {error}", retryable=True) from None
         self._helper.connection.on_request = self._answer
 
     async def call(self, request: Any, who: str, has_deadline: bool = True) -> Any:
@@ -122,7 +122,7 @@ class Session:
             self._has_abandoned_call = True
             raise self.timeout_failure(who) from None
         except EOFError:
-            raise Failure(f"{who} failed: its process died.", may_pass=True) from None
+            raise Failure(f"{who} failed: its process died.", retryable=True) from None
         except asyncio.CancelledError:
             self._has_abandoned_call = True
             raise
@@ -135,7 +135,7 @@ class Session:
 
     def timeout_failure(self, who: str) -> Failure:
         key = "actor_rollout_ref.rollout.agent.timeout_s"
-        return Failure(f"{who} took more than {self.timeout_s:g} s ({key}).", may_pass=True)
+        return Failure(f"{who} took more than {self.timeout_s:g} s ({key}).", retryable=True)
 
     def close(self) -> None:
         """End the process, without waiting for it."""

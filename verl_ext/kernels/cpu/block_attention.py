@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from verl_ext.kernels.attention import AttentionOptions, Window, additive_mask
 from verl_ext.kernels.cpu.internals import flash_attention, flash_attention_backward
 from verl_ext.kernels.prefix_tree import Block, Branch, PrefixTree
-from verl_ext.kernels.scoring import Scoring, Window, additive_mask
 from verl_ext.kernels.tree_attention import BLOCK, PlainAttention
 
 # Short branches are bundled into one masked call of up to this many tokens, because a call's overhead would exceed
@@ -56,11 +56,11 @@ class BlockAttention:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree, self._plain, self._tiles = tree, PlainAttention(tree), dict[Window | None, _Tiles]()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if scoring.softcap:  # the flash kernel cannot apply a soft cap
-            return self._plain(query, key, value, scoring)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if options.softcap:  # the flash kernel cannot apply a soft cap
+            return self._plain(query, key, value, options)
         parts = (part.transpose(1, 2).contiguous() for part in (query, key, value))
-        return _TiledAttention.apply(*parts, scoring.sinks, self.pieces(scoring.window), scoring.scale)
+        return _TiledAttention.apply(*parts, options.sinks, self.pieces(options.window), options.scale)
 
     def pieces(self, window: Window | None) -> _Tiles:
         """Return the tiles for a window. They are cached, because all layers with that window use the same ones."""

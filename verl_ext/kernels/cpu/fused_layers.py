@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from verl_ext.kernels.cpu.matmuls import add_matmul, linear, matmul
 from verl_ext.kernels.cpu.paired_passes import in_turn
-from verl_ext.kernels.cpu.products import add_matmul, linear, matmul
 
 # The model families whose norms and MLPs are known to use Llama's formulas.
 _FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from verl_ext.kernels.base import Cut, Kernels, Pass
-from verl_ext.kernels.cpu import block_attention, products
+from verl_ext.kernels.cpu import block_attention, matmuls
 from verl_ext.kernels.cpu.fused_layers import all_parameters_fused, gradient_of, use_fused_layers
 from verl_ext.kernels.cpu.paired_passes import run_in_pairs, turn
 from verl_ext.kernels.prefix_tree import PrefixTree
@@ -59,11 +59,11 @@ class CpuKernels(Kernels):
         return turn(what)
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return products.linear(inputs, weight, bias)
+        return matmuls.linear(inputs, weight, bias)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if total.dtype == right.dtype:
-            products.add_matmul(total, left, right)
+            matmuls.add_matmul(total, left, right)
         else:
             super().add_product(total, left, right)
 

@@ -19,7 +19,7 @@ _COLOURS = re.compile(r"\x1b\[\d+m")
 _pending_calls: set[concurrent.futures.Future[Any]] = set()
 
 
-async def answer(reference: Any) -> Any:
+async def await_ray_call(reference: Any) -> Any:
     """Return the result of a Ray call. Await every call through this, so that `wait_for_pending_calls` sees it."""
     future = reference.future()
     _pending_calls.add(future)
@@ -71,7 +71,7 @@ class _Proxy:
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return await answer(self._actor.call.remote(method, *arguments))
+            return await await_ray_call(self._actor.call.remote(method, *arguments))
         except RayTaskError as error:
             is_network = isinstance(error.cause, ConnectionError | TimeoutError)
             if isinstance(error.cause, RunError | OSError) and not is_network:

@@ -7,10 +7,10 @@ import ray
 import torch
 from torch import Tensor
 
-from verl_ext.weights.parcels import Bucket
+from verl_ext.weights.shards import Bucket
 
 
-class ObjectStoreParcel:
+class ObjectStoreShards:
     """One learner rank's shards of a weight version, put in the object store bucket by bucket."""
 
     def __init__(self, buckets: Iterable[Bucket]) -> None:

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from verl_ext.checkpoint.run_folder import writing_to
 from verl_ext.config.settings import ClusterSettings
 from verl_ext.core.errors import UserError
-from verl_ext.runtime.ray.actors import answer
+from verl_ext.runtime.ray.actors import await_ray_call
 from verl_ext.runtime.ray.preloading import worker_variables
 from verl_ext.system.machine import core_count, local_threads
 
@@ -85,7 +85,7 @@ class Placement:
             return
         bundles: list[dict[str, float]] = [{"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1} for gpus in needed]
         self._group = placement_group(bundles, "PACK" if any(needed) else "STRICT_SPREAD")
-        ready, timeout_s = asyncio.ensure_future(answer(self._group.ready())), self._settings.timeout_s
+        ready, timeout_s = asyncio.ensure_future(await_ray_call(self._group.ready())), self._settings.timeout_s
         if not (await asyncio.wait([ready], timeout=min(timeout_s, 10)))[0]:
             logger.info("Waiting up to %g s for the cluster. %s", timeout_s, _needed_and_available(needed))
             if not (await asyncio.wait([ready], timeout=max(timeout_s - 10, 0)))[0]:
@@ -99,7 +99,7 @@ class Placement:
             self.agents.append(
                 ray.remote(NodeAgent).options(num_cpus=1, num_gpus=gpus, scheduling_strategy=strategy).remote()
             )
-        self.nodes = await asyncio.gather(*(answer(agent.describe.remote()) for agent in self.agents))
+        self.nodes = await asyncio.gather(*(await_ray_call(agent.describe.remote()) for agent in self.agents))
         await self._check_run_folder_is_shared()
         roles = {"Learners": self.learner_places(), "Rollout workers": self.rollout_places()}
         for role, places in (
@@ -163,7 +163,7 @@ class Placement:
         with writing_to(self._settings.run_dir):
             marker.touch()
         try:
-            seen = await asyncio.gather(*(answer(agent.sees.remote(marker, 10)) for agent in self.agents))
+            seen = await asyncio.gather(*(await_ray_call(agent.sees.remote(marker, 10)) for agent in self.agents))
         finally:
             marker.unlink()
         if without_folder := [node.address for node, sees in zip(self.nodes, seen, strict=True) if not sees]:

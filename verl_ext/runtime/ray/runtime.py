@@ -8,7 +8,7 @@ from verl_ext.config.settings import ClusterSettings
 from verl_ext.core.episode import EpisodeStore
 from verl_ext.runtime.base import Watched, Worker
 from verl_ext.runtime.ray.actors import spawn, wait_for_pending_calls
-from verl_ext.runtime.ray.object_store import ObjectStoreParcel
+from verl_ext.runtime.ray.object_store import ObjectStoreShards
 from verl_ext.runtime.ray.placement import Place, Placement
 from verl_ext.runtime.ray.queue import QueueProcess
 from verl_ext.runtime.ray.queue_access import queue_keys
@@ -77,7 +77,7 @@ class RayRuntime:
 def _learner(rank: int, place: Place) -> "LearnerWorker":
     from verl_ext.learner.worker import LearnerWorker
 
-    return LearnerWorker(rank, place.gpu_index, place.threads, ObjectStoreParcel)
+    return LearnerWorker(rank, place.gpu_index, place.threads, ObjectStoreShards)
 
 
 def _rollout_worker(place: Place) -> "RolloutWorker":

@@ -14,17 +14,17 @@ Bucket = dict[str, Tensor]
 """A group of tensors, by name, that is transferred as a unit. Its size bounds the memory that a transfer needs."""
 
 
-class Parcel(Protocol):
+class WeightShards(Protocol):
     """One rank's shards of one version. To add a transport, write such a class and a function that makes one.
 
-    >>> next(CopiedParcel([{"weight": torch.ones(2)}]).buckets())
+    >>> next(CopiedShards([{"weight": torch.ones(2)}]).buckets())
     {'weight': tensor([1., 1.])}
     """
 
     def buckets(self) -> Iterator[Bucket]: ...
 
 
-Pack = Callable[[Iterable[Bucket]], Parcel]
+StoreShards = Callable[[Iterable[Bucket]], WeightShards]
 """Stores a rank's buckets where an engine can fetch them."""
 
 
@@ -38,14 +38,14 @@ class UncopiedShards:
         return iter(self._buckets)
 
 
-class CopiedParcel(UncopiedShards):
+class CopiedShards(UncopiedShards):
     """A copy of the shards that stays in the learner's process and on its device."""
 
     def __init__(self, buckets: Iterable[Bucket]) -> None:
         super().__init__({name: tensor.clone() for name, tensor in bucket.items()} for bucket in buckets)
 
 
-def whole_buckets(by_rank: list[Parcel]) -> Iterator[Bucket]:
+def whole_buckets(by_rank: list[WeightShards]) -> Iterator[Bucket]:
     """Yield buckets of full tensors, by concatenating the shards of all ranks."""
     for parts in zip(*(shards.buckets() for shards in by_rank), strict=True):
         yield parts[0] if len(parts) == 1 else {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -40,7 +40,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionOptions:
     """The options of one attention layer: its scale, window, soft cap and sinks."""
 
     scale: float
@@ -74,13 +74,13 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Scoring], Tensor]
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 """An attention function.
 
 It takes a layer, and queries, keys and values as [1, heads, tokens, width], and returns [1, tokens, heads, width].
 """
 
-NAME = "verl_ext"
+IMPLEMENTATION_NAME = "verl_ext"
 """The name of our attention implementation. A model that is set to it takes an `Attend` as its argument `attend`."""
 
 
@@ -92,21 +92,28 @@ def _window(config: Any, use_vmap: bool = False, local_size: int | None = None, 
 
 
 def _attention(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, attend: Attend, **options: Any
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    attend: Attend,
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
     extras = [
-        name for name, option in options.items() if isinstance(option, Tensor) and name not in ("s_aux", "position_ids")
+        name for name, given in arguments.items() if isinstance(given, Tensor) and name not in ("s_aux", "position_ids")
     ]
     if extras or isinstance(attention_mask, Tensor):
-        raise ValueError(f"its attention also depends on {extras[0] if extras else 'a mask of its option'}")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    scoring = Scoring(scale, attention_mask, options.get("softcap"), options.get("s_aux"))
+        raise ValueError(f"its attention also depends on {extras[0] if extras else 'a mask of its own'}")
+    scale = arguments.get("scaling") or query.shape[-1] ** -0.5
+    options = AttentionOptions(scale, attention_mask, arguments.get("softcap"), arguments.get("s_aux"))
     if (value_width := value.shape[-1]) == query.shape[-1]:
-        return attend(layer, query, key, value, scoring), None
+        return attend(layer, query, key, value, options), None
     width = max(value_width, query.shape[-1])  # zeros change no score and no sum
     query, key, value = (F.pad(part, (0, width - part.shape[-1])) for part in (query, key, value))
-    return attend(layer, query, key, value, scoring)[..., :value_width].contiguous(), None
+    return attend(layer, query, key, value, options)[..., :value_width].contiguous(), None
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _window)
+AttentionInterface.register(IMPLEMENTATION_NAME, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION_NAME, _window)

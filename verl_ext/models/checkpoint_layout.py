@@ -43,7 +43,7 @@ def require_arrival(needed: Iterable[str], arrived: Collection[str], engine: str
         )
 
 
-class Published:
+class CheckpointLayout:
     """Maps the tensors of a loaded language model to those in its published files.
 
     Engines and exported models get their weights in that layout.
@@ -66,7 +66,7 @@ class Published:
         self._reshaped: dict[str, _Reshaping] = {}
 
     @classmethod
-    def of(cls, model: Any, names: Iterable[str]) -> "Published":
+    def of(cls, model: Any, names: Iterable[str]) -> "CheckpointLayout":
         """Work out the mapping for a model from `empty_model`, given the tensor names in its files."""
         state, towers = model.state_dict(keep_vars=True), tuple(f"{name}." for name in towers_of(model))
         first_name = {tensor: name for name, tensor in model.named_parameters()}

@@ -28,7 +28,7 @@ Wait = Callable[[], object]
 
 
 @dataclass(frozen=True)
-class Route:
+class Rendezvous:
     """Where a learner rank and an engine meet to form their group: a name within the TCP store at `host:port`."""
 
     name: str
@@ -44,7 +44,7 @@ def device_identity(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def open_pair_group(rendezvous: Route, end: int, device: torch.device) -> "PairGroup":
+def open_pair_group(rendezvous: Rendezvous, end: int, device: torch.device) -> "PairGroup":
     """Join the group as `LEARNER` or `ENGINE`. This blocks until the other end has joined."""
     return (SameDevicePairGroup if rendezvous.shares_device else PairGroup)(rendezvous, end, device)
 
@@ -56,7 +56,7 @@ class PairGroup:
     `RuntimeError`. Signals always go through gloo, and the weights through NCCL where there are two GPUs.
     """
 
-    def __init__(self, rendezvous: Route, end: int, device: torch.device) -> None:
+    def __init__(self, rendezvous: Rendezvous, end: int, device: torch.device) -> None:
         choose_interface(rendezvous.host)
         self._end, self._device, self._timeout = end, device, timedelta(seconds=rendezvous.timeout_s)
         connect_timeout = min(_CONNECT_TIMEOUT, self._timeout)

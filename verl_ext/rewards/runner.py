@@ -23,7 +23,7 @@ from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.values import as_extras
 from verl_ext.rewards.answers.thinking import with_tags
-from verl_ext.rewards.builtin import forgiving, scorer_for
+from verl_ext.rewards.builtin import default_scorer, scorer_for
 from verl_ext.rewards.overlong import shaped
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
@@ -53,7 +53,7 @@ class RewardTraits:
     """The files and packages that it uses. This is empty until it has scored a trial answer."""
 
 
-class Scoring:
+class RewardRunner:
     """Loads the parts of a reward (users' functions, built-in scorers) and runs them in this process.
 
     Each reward process has one. `Scorer` adds what lies outside it: deadlines, retries and the reward model.
@@ -94,7 +94,7 @@ class Scoring:
         if requests == "traits" or not self._settings.uses_builtin:
             return
         with suppress(UserError):  # the source has no scorer, which `begin` will report
-            if scorer_for(requests[0].task.data_source) is forgiving:
+            if scorer_for(requests[0].task.data_source) is default_scorer:
                 importlib.import_module("verl_ext.rewards.answers.equivalence")
 
     def begin(self, requests: list[RewardRequest] | Literal["traits"]) -> Awaitable[Any]:
@@ -163,7 +163,7 @@ class Scoring:
                 cause = str(error) if isinstance(error, UserError) else describe(error)
                 return Reward(
                     error=f"{culprit} failed on {request.task.where}:\n{cause}",
-                    by_chance=is_transient(error),
+                    nondeterministic=is_transient(error),
                     outage=is_outage(error),
                     retry_after_s=retry_after(error),
                 )
@@ -224,5 +224,7 @@ def _builtin_score(request: RewardRequest, needs_truth: bool) -> Any:
     text = np.format_float_positional(truth, trim="-") if isinstance(truth, float) else str(truth)
     scorer = scorer_for(request.task.data_source)
     before = request.task.text if request.before_last_turn is None else request.before_last_turn
-    response = with_tags(request.response, request.raw_last_turn, before) if scorer is forgiving else request.response
+    response = (
+        with_tags(request.response, request.raw_last_turn, before) if scorer is default_scorer else request.response
+    )
     return scorer(response, text, request.finish_reason != "stop")

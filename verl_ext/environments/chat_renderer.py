@@ -18,7 +18,7 @@ _HARMONY_CALL = "<|call|>"
 _PROBE = "Q7probe7Q"
 
 
-class Dialect:
+class ChatRenderer:
     """Renders messages with the policy's chat template, and parses its replies, knowing its stop tokens and its call
     format.
     """

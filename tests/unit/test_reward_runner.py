@@ -10,7 +10,7 @@ from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
 from verl_ext.rewards.request import RewardRequest
-from verl_ext.rewards.scoring import Scoring
+from verl_ext.rewards.runner import RewardRunner
 
 PROMPT = Task(3, 17, [1], "what is 40 + 2?", "math_dapo", "42", {"level": 2})
 
@@ -22,8 +22,8 @@ def spec_for(**reward):
 
 def score(spec, response="Answer: 42", length=5):
     request = RewardRequest(task=PROMPT, response=response, response_ids=[0] * length, seed=1)
-    scoring = Scoring(pickle.loads(pickle.dumps(spec)))
-    return asyncio.run(scoring.begin([request]))[0]
+    runner = RewardRunner(pickle.loads(pickle.dumps(spec)))
+    return asyncio.run(runner.begin([request]))[0]
 
 
 @pytest.fixture
