@@ -53,7 +53,7 @@ class Loader:
             prefetched.pop(passed).cancel()
         for coming in range(draw, min(draw + window, stream.end or draw + window)):
             if coming not in prefetched:
-                prefetched[coming] = asyncio.create_task(self.pool.call(stream.raw_row(coming, drop_counts)))
+                prefetched[coming] = asyncio.create_task(self._build_in_pool(stream, coming, drop_counts))
         outcome = await prefetched.pop(draw)
         if isinstance(outcome.result, Task):
             return outcome.result
@@ -61,6 +61,10 @@ class Loader:
         raise outcome.result or RunError(
             f"{stream.raw_row(draw, drop_counts).where}: a loader {problem}. Check the transform."
         )
+
+    async def _build_in_pool(self, stream: TaskStream, draw: int, drop_counts: DropCounts | None) -> Outcome:
+        # The row is read inside this coroutine, so that a generator's error waits for its draw too.
+        return await self.pool.call(stream.raw_row(draw, drop_counts))
 
 
 class _TaskHandler:
