@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 STRING_OR_BRACE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\}""")
+"""The end of an item in a printed array: a whole quoted string, or the `}` of a dict."""
 NEXT_ITEM = re.compile(r"""\s+['"{]""")
+"""Space and then the start of another item, with no comma between, as after `'a'` in `['a' 'b']`."""
 
 
 class BadRow(ValueError):
@@ -69,14 +71,17 @@ def as_text(value: Any) -> str:
     return str(decoded(value)).replace("\xa0", " ").replace("\0", "")
 
 
-def unpacked(value: Any) -> Any:
-    """Parse text that spells a list or an object, in JSON or as Python prints it. Return other values unchanged."""
+def parse_serialised(value: Any) -> Any:
+    """Parse text that holds a list or an object, as JSON or as a Python literal. Return other values unchanged."""
     text = decoded(value) if isinstance(value, bytes) else value
-    if not isinstance(text, str) or not (text := text.strip()).startswith(("[", "{")) or text[-1] not in "]}":
+    if not isinstance(text, str):
+        return value
+    text = text.strip()
+    if not (text.startswith(("[", "{")) and text.endswith(("]", "}"))):
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(text)
-    # NumPy prints arrays without commas, and so does pandas for lists that came from parquet.
+    # Put in the commas that NumPy leaves out when it prints an array, as pandas does for lists that came from parquet.
     source = STRING_OR_BRACE.sub(lambda item: f"{item[0]}," if NEXT_ITEM.match(text, item.end()) else item[0], text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if isinstance(result := ast.literal_eval(source), list | dict):
@@ -86,7 +91,7 @@ def unpacked(value: Any) -> Any:
 
 def as_object(value: Any, column: str, example: str) -> dict[str, Any]:
     """Return a cell as a dict, which is empty for a blank cell. `example` goes into the error for any other value."""
-    if isinstance(value := unpacked(value), dict):
+    if isinstance(value := parse_serialised(value), dict):
         return value
     if isinstance(value, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value):  # Arrow's map
         return dict(value)

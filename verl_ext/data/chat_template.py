@@ -29,10 +29,8 @@ class ChatTemplate:
     """
 
     def __init__(self, settings: DataSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
-        self.tokenizer, self.is_used = (
-            tokenizer,
-            bool(tokenizer.chat_template) and settings.apply_chat_template is not False,
-        )
+        self.tokenizer = tokenizer
+        self.is_used = bool(tokenizer.chat_template) and settings.apply_chat_template is not False
         self._renderer = Renderer(tokenizer, self.is_used, write_call, settings.chat_template_date)
         self._windows = WindowedTokenizer(tokenizer)
         self._options = {"add_generation_prompt": True}
@@ -67,7 +65,9 @@ class ChatTemplate:
 
     def render_closed(self, messages: list[Message]) -> str:
         """Render a finished conversation, without checking that the template shows every message."""
-        return self._renderer.render(messages, self._options | {"add_generation_prompt": False}, len(messages))
+        return self._renderer.render(
+            messages, self._options | {"add_generation_prompt": False}, dummy_turns=len(messages)
+        )
 
     def encode(
         self,
@@ -104,7 +104,7 @@ class ChatTemplate:
         try:
             closing = self.render_closed([_QUESTION, _ANSWER]).partition(_TURN_MARK)[2]
             before_user = self._after(_ANSWER, [_QUESTION | {"content": _LATER_MARK}], None).partition(_LATER_MARK)[0]
-        except BadRow:  # it needs a row's variables, or cannot render an episode at all, which `following` reports
+        except BadRow:  # the template needs a row's variables, or has a fault that `following` will report
             closing = before_user = ""
         return TurnEnds(self.tokenizer, closing, before_user)
 
@@ -117,6 +117,7 @@ class ChatTemplate:
         its thinking. Returns None if the template moves a system message to the top, so that the whole conversation
         must be rendered again.
         """
+        # Each way of rendering is first tried with marks in place of the texts, to see that no message goes missing.
         marked = [
             message | {"content": _LATER_MARK}
             if message["content"].strip() and not message.get("tool_calls")
@@ -138,27 +139,35 @@ class ChatTemplate:
         # The sampled part is encoded too, since tokenizers treat the start of a text differently.
         sampled = self._windows.whole(text[:covered])
         ids = self._windows.unless_far_over(text, limit + len(sampled))
-        if ids is None or ids[: len(sampled)] == sampled:
-            return ids and ids[len(sampled) :]
+        if ids is None:
+            return None
+        if ids[: len(sampled)] == sampled:
+            return ids[len(sampled) :]
         return self._windows.whole(text[covered:])
 
     def _after_calls(
         self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...], variables: Variables
     ) -> str | None:
-        """Render tool results after dummy tool calls. Some templates require those, and close such a turn
-        differently.
+        """Render `messages` after a dummy turn that has a tool call for each result, from the end of that turn on.
+
+        Some templates require the calls, and close such a turn differently. Returns None if there are no tool results,
+        or the template cannot render them so.
         """
         results = [message for message in messages if message["role"] == "tool"]
         if not results:
             return None
-        named = {call.get("id"): call["function"]["name"] for call in turn.get("tool_calls", ())}
+        name_of_call = {call.get("id"): call["function"]["name"] for call in turn.get("tool_calls", ())}
         calls = []
         for result in results:
-            name = named.get(result.get("tool_call_id")) or result.get("name") or next(iter(named.values()), "unknown")
+            name = (
+                name_of_call.get(result.get("tool_call_id"))
+                or result.get("name")
+                or next(iter(name_of_call.values()), "unknown")
+            )
             function = {"name": name, "arguments": {"text": _TURN_MARK}}
             calls.append({"id": result.get("tool_call_id", "0" * 9), "type": "function", "function": function})
         try:
-            text = self._after(_ANSWER | {"content": "", "tool_calls": calls}, messages, variables, len(calls))
+            text = self._after(_ANSWER | {"content": "", "tool_calls": calls}, messages, variables, marks=len(calls))
         except BadRow:
             return None
         ends = [*(self.tokenizer.decode([token]) for token in stop_ids), self.turn_ends.end.strip()]

@@ -1,7 +1,7 @@
 """Checks every row at start-up, with the same functions that read a row when it is drawn.
 
-Each check reads only the first row of each shape (see `distinct.py`), which keeps a million rows fast. No rule is
-written for Arrow: a check only says which texts its outcome can depend on.
+Each check reads only the first row of each shape (see `distinct.py`), which keeps a million rows fast. The rules
+are not repeated in Arrow: a check only declares, in its `Shape`, which texts its outcome can depend on.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -15,11 +15,11 @@ from verl_ext.core.errors import UserError
 from verl_ext.data.cells import BadRow, decoded, fold, is_blank, readable
 from verl_ext.data.distinct import Shape, first_rows, row_codes
 from verl_ext.data.media import is_media_name
-from verl_ext.data.messages import ROLE_KEYS, STARTS_LIKE_AN_OBJECT, as_messages, conversation_in
+from verl_ext.data.messages import ROLE_KEYS, STARTS_LIKE_AN_OBJECT, as_messages, parse_conversation
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import BATCH_ROWS, BLANKS, Table, contains
 from verl_ext.data.template_variables import gives_variables, row_variables
-from verl_ext.data.truths import FINAL_NUMBER, HOLDERS, TIER_OF_PLACE, has_final_mark
+from verl_ext.data.truths import FINAL_NUMBER, OBJECT_COLUMNS, RANK_OF_PLACE, has_final_mark
 
 _JSON_CONTENT = r'"content": ?"(?:\\n| )*[!#-\[\]-~\pL](?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 """A message's content in JSON text, if it is a valid string and not blank."""
@@ -45,7 +45,10 @@ class Check(NamedTuple):
 
 
 def check_table(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> list[int]:
-    """Refuse the first faulty cell, and return one row of each kind. `notes` gets each note with its first place."""
+    """Refuse the first faulty cell, and return one row of each `Finding.kind`.
+
+    `notes` gets each note, with the first file and line that it applies to.
+    """
     kinds: dict[Hashable, int] = {}
     for columns, read, shape in _checks(roles, table.columns):
         for number, batch in enumerate(zip(*map(table.batches, columns), strict=True)):
@@ -66,7 +69,7 @@ def check_table(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> list
 def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
     for column in filter(is_media_name, columns):
         yield Check([column], partial(roles.check_media, column), None)
-    for name, column in roles.fields.items():
+    for name, column in roles.template_columns.items():
         if name == "prompt":
             yield Check(
                 [column],
@@ -75,47 +78,48 @@ def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
             )
         else:
             yield Check([column], partial(_read_template_cell, roles, column), Shape())
-    if roles.system:
-        yield Check([roles.system], partial(_read_system, roles.system), Shape())
+    if roles.system_column:
+        yield Check([roles.system_column], partial(_read_system, roles.system_column), Shape())
     if variables := list(filter(gives_variables, columns)):
         yield Check(variables, partial(_read_variables, variables), None)
-    places = (*TIER_OF_PLACE, *HOLDERS) if roles.searches_truth else ()
-    if answers := [column for column in columns if column == roles.answer or fold(column) in places]:
+    places = (*RANK_OF_PLACE, *OBJECT_COLUMNS) if roles.searches_truth else ()
+    if answers := [column for column in columns if column == roles.answer_column or fold(column) in places]:
         yield Check(answers, partial(_read_answer, roles, answers), _answer_shape(roles, answers))
-    if roles.extra:
+    if roles.extra_column:
         whole_texts = Shape(lambda _, texts: texts, reads_field=lambda _: False)
-        yield Check([roles.extra], partial(_read_extra, roles, roles.extra), whole_texts)
+        yield Check([roles.extra_column], partial(_read_extra, roles, roles.extra_column), whole_texts)
 
 
 def _significant_in_prompt(field: str | None, texts: pa.Array) -> pa.Array | None:
-    """A conversation that is saved as text counts without its contents. In a message, only a few fields count."""
+    """Keep what `_read_prompt` depends on: a serialised conversation without its contents, and a few message fields."""
     if field is None:
-        spelled_out = pc.if_else(contains(texts, STARTS_LIKE_AN_OBJECT), texts, None)
-        return pc.replace_substring_regex(spelled_out, _JSON_CONTENT, '"content":"x"')
+        serialised = pc.if_else(contains(texts, STARTS_LIKE_AN_OBJECT), texts, None)
+        return pc.replace_substring_regex(serialised, _JSON_CONTENT, '"content":"x"')
     return texts if fold(field) in (*ROLE_KEYS, "type", "tool_calls") or is_media_name(field) else None
 
 
 def _answer_shape(roles: ColumnRoles, columns: list[str]) -> Shape:
+    """Keep what `_read_answer` depends on: texts with `####` and no final number, and possible serialised objects."""
     path = fold(roles.answer_field or "")
-    names = {path, *(place.rpartition(".")[2] for place in TIER_OF_PLACE)}
-    may_be_objects = bool(path) or any(fold(column) in HOLDERS for column in columns)
+    names = {path, *(place.rpartition(".")[2] for place in RANK_OF_PLACE)}
+    may_be_objects = bool(path) or any(fold(column) in OBJECT_COLUMNS for column in columns)
 
     def significant(field: str | None, texts: pa.Array) -> pa.Array | None:
         if field is not None:  # a dotted data.answer_key may lead through an object that is saved as text
             return texts if "." in path and not path.endswith(fold(field)) else None
-        counts = contains(texts, "####")
-        if counts.any():
-            counts &= ~contains(texts, FINAL_NUMBER)
-        if may_be_objects:
-            counts |= contains(texts, rf"^[{BLANKS}]*(?:\{{|\[[{BLANKS}]*[\](]|null)")
-        return pc.if_else(counts, texts, None)
+        matters = contains(texts, "####")
+        if matters.any():
+            matters &= ~contains(texts, FINAL_NUMBER)
+        if may_be_objects:  # the text starts with `{`, `[]`, `[(` or `null`, which `as_object` may accept
+            matters |= contains(texts, rf"^[{BLANKS}]*(?:\{{|\[[{BLANKS}]*[\](]|null)")
+        return pc.if_else(matters, texts, None)
 
     return Shape(significant, lambda field: "." in path or fold(field) in names)
 
 
-def _read_prompt(column: str, prefills: bool, value: Any) -> Finding:
-    conversation = conversation_in(value := decoded(value))
-    messages = as_messages(conversation, column, prefills)
+def _read_prompt(column: str, allows_prefill: bool, value: Any) -> Finding:
+    conversation = parse_conversation(value := decoded(value))
+    messages = as_messages(conversation, column, allows_prefill)
     note = None if conversation is value else f"'{column}' is a conversation saved as text, and is read as messages."
     return Finding(note, tuple((message["role"], bool(message.get("tool_calls"))) for message in messages))
 
@@ -140,7 +144,7 @@ def _read_variables(columns: list[str], *values: Any) -> Finding | None:
 def _read_answer(roles: ColumnRoles, columns: list[str], *values: Any) -> Finding | None:
     place, truth = roles.find_truth(dict(zip(columns, values, strict=True)))
     if place != roles.answer_place:
-        reason = f", which lack '{roles.answer_place}'" if roles.answer else ""
+        reason = f", which lack '{roles.answer_place}'" if roles.answer_column else ""
         return Finding(f"the answer is '{place}' in rows like this{reason}.")
     if not roles.answer_field and isinstance(truth, str) and has_final_mark(truth):
         return Finding(

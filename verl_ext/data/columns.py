@@ -34,12 +34,14 @@ def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Call
         return [column for column in columns if fold(column) in map(fold, names)]
 
     def named(name: str, key: str) -> str:
+        """Return the column that the setting `key` names."""
         matches = [name] if name in columns else find(name)
         if len(matches) != 1:
             raise UserError(f"{file} has no single column '{name}', which {key} names. {listing}")
         return matches[0]
 
     def guess(tiers: Sequence[Sequence[str]], role: str, key: str, required: bool) -> str | None:
+        """Return the column that has one of the usual names. Errors point to the setting `key`."""
         matches = next(filter(None, (find(*tier) for tier in tiers)), [])
         if len(matches) > 1:
             raise UserError(f"{file}: the {role} could be in {' or '.join(map(repr, matches))}. Choose with {key}.")
@@ -54,28 +56,38 @@ def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Call
     fields = {name: named(name, "data.prompt_template") for name in names if name != "prompt"}
     if "prompt" in names:
         key = data.prompt_key or ("prompt" if is_verl and "prompt" in columns else None)
-        fields["prompt"] = named(key or guess(PROMPT_NAMES, "prompt", "data.prompt_key", True) or "", "data.prompt_key")
+        key = key or guess(PROMPT_NAMES, "prompt", "data.prompt_key", required=True)
+        fields["prompt"] = named(key or "", "data.prompt_key")
     system = named(data.system_key, "data.system_key") if data.system_key else None
-    source, extra = (next(iter(find(name)), None) for name in ("data_source", "extra_info"))
     key = data.answer_key or ""
-    holder, _, field = key.partition(".")
+    object_column, _, field = key.partition(".")
+    extra = next(iter(find("extra_info")), None)
     answer: str | None
-    if key and find(key):
+    if key and find(key):  # a column has the whole name, even if that has a dot
         answer, field = named(key, "data.answer_key"), ""
-    elif field and find(holder):
-        answer = named(holder, "data.answer_key")
+    elif field and find(object_column):
+        answer = named(object_column, "data.answer_key")
     elif is_verl and VERL_TRUTH not in columns:  # `data.answer_key` may be meant for a flat file beside this one
         answer, field = VERL_TRUTH.split(".")
     elif key and key != VERL_TRUTH:
-        answer = named(key, "data.answer_key")
+        answer = named(key, "data.answer_key")  # which raises, since there is no such column
     else:
-        answer = guess([*ANSWER_NAMES, ["reward_model"]], "answer", "data.answer_key", data.needs_answer and not extra)
+        required = data.needs_answer and not extra  # `extra_info` may hold the answer
+        answer = guess([*ANSWER_NAMES, ["reward_model"]], "answer", "data.answer_key", required)
         field = "ground_truth" if answer in find("reward_model") else ""
     place = ".".join(filter(None, [answer, field]))
-    # A flat file's answer column with a hole in it is a mistake, whoever scores it.
-    needs_answer = data.needs_answer or place not in ("", VERL_TRUTH)
-    searches = fold(place) in ("", VERL_TRUTH)
-    return ColumnRoles(data, fields, system, answer, field or None, needs_answer, searches, source, extra)
+    return ColumnRoles(
+        data,
+        template_columns=fields,
+        system_column=system,
+        answer_column=answer,
+        answer_field=field or None,
+        # An empty cell in a flat file's answer column is a mistake, even if the reward needs no answer.
+        needs_answer=data.needs_answer or place not in ("", VERL_TRUTH),
+        searches_truth=fold(place) in ("", VERL_TRUTH),
+        source_column=next(iter(find("data_source")), None),
+        extra_column=extra,
+    )
 
 
 def require_answer_key(data: DataSettings, files: Sequence[ColumnRoles]) -> None:

@@ -20,6 +20,7 @@ class DropCounts:
 
     settings: Curriculum
     counts: np.ndarray
+    """One uint8 for each row, so a count stops at 255."""
 
     @classmethod
     def decode(cls, settings: Curriculum, text: str | None, rows: int) -> "DropCounts":
@@ -36,7 +37,7 @@ class DropCounts:
         return int(np.count_nonzero(self.counts))
 
     def chance(self, row: int) -> float:
-        """Return the probability that a row keeps a draw that falls on it."""
+        """Return the probability that a row is accepted when a draw falls on it: max(decay ** count, floor)."""
         return max(self.settings.decay ** int(self.counts[row]), self.settings.floor)
 
     def after(self, outcomes: Iterable[tuple[int, bool]]) -> "DropCounts":

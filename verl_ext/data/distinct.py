@@ -1,6 +1,7 @@
-"""Finds the distinct rows of an Arrow batch, optionally ignoring what most texts and numbers say.
+"""Finds the distinct rows of an Arrow batch, by their values or only by their shape.
 
-A million rows usually come in a handful of shapes. Slow Python code then needs to read only one row of each.
+A row's shape is its types, nulls, list lengths and blank texts, without what the texts and numbers say. A million rows
+usually come in a handful of shapes, and slow Python code then needs to read only one row of each.
 """
 
 from collections.abc import Callable
@@ -10,16 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from verl_ext.data.table import BLANKS, contains, is_list, is_text, members_of
-
-Reduce = Callable[[str | None, pa.Array], pa.Array | None]
+from verl_ext.data.table import BLANKS, contains, is_list, is_text, split_by_type
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Says which differences between two cells count, besides their types, nulls, list lengths and blank texts."""
+    """Adjusts what counts as a row's shape. By default, every field of an object counts and no text does."""
 
-    significant: Reduce = lambda _field, _texts: None
+    significant: Callable[[str | None, pa.Array], pa.Array | None] = lambda _field, _texts: None
     """Gets the name of a field (None for whole cells) and its texts. Returns the part of each text that counts, with
     null where nothing does, or None if that holds for all of them."""
     reads_field: Callable[[str], bool] = lambda _field: True
@@ -37,11 +36,12 @@ def row_codes(columns: list[pa.Array], shape: Shape | None = None) -> np.ndarray
 
 
 def _codes(cells: pa.Array, shape: Shape | None, field: str | None) -> np.ndarray:
+    """Number the cells of one column, or of the `field` within its objects, as `row_codes` does."""
     cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
     kind = cells.type
     if cells.null_count == len(cells):
         return np.zeros(len(cells), np.int64)
-    if len(members := members_of(cells)) > 1:
+    if len(members := split_by_type(cells)) > 1:
         return _combine([_codes(member, shape, field) for member in members])
     if pa.types.is_struct(kind):
         fields = zip(kind.names, cells.flatten(), strict=True)
@@ -49,6 +49,7 @@ def _codes(cells: pa.Array, shape: Shape | None, field: str | None) -> np.ndarra
         return _combine([_by_value(cells.is_valid()), *parts])
     if is_list(kind):
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        # Lists are compared as the text of their items' codes, such as "0 2 1".
         items = pa.array(_codes(cells.flatten(), shape, field)).cast(pa.string())
         sequences = pc.binary_join(pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), items), " ")
         return _combine([_by_value(cells.is_valid()), _by_value(sequences)])

@@ -29,13 +29,16 @@ class NestedTooDeeply(ValueError):
 class JsonCells(NamedTuple):
     """One batch of one column."""
 
-    typed: pa.Array
-    """The values as Arrow types, for checks that look at many rows at once. See `mixed_array`."""
+    arrow: pa.Array
+    """The values as Arrow types, for checks that look at many rows at once. Mixed types make a `mixed_array`."""
     present: np.ndarray
     """Which rows have the key."""
-    canonical: bytes | pa.Array
-    """What the fingerprint hashes. If any cell is a list or an object, or text that starts like one, it is the whole
-    batch as one JSON list with sorted keys. Otherwise it is the JSON text of each cell, null where the key is absent.
+    serialised: bytes | pa.Array
+    """The values as JSON, for the fingerprint. It has two forms, since stored fingerprints were computed from these:
+
+    - bytes, the whole batch as one JSON list with sorted keys, if any cell is a list or an object, or text that starts
+      like one;
+    - otherwise an array with the JSON text of each cell, which is null where the row lacks the key.
     """
 
 
@@ -65,7 +68,7 @@ class JsonTable(Table):
         return {column: row[column] for column in self.cells if column in row}
 
     def batches(self, column: str) -> Iterator[pa.Array]:
-        return (batch.typed for batch in self.cells[column])
+        return (batch.arrow for batch in self.cells[column])
 
     def batch_values(self, column: str, number: int, offsets: np.ndarray | None = None) -> list[Any]:
         documents = self.arrow[0].chunk(number)
@@ -101,19 +104,20 @@ def is_too_deep(value: Any, levels: int = MAX_DEPTH) -> bool:
 
 
 def _absent(size: int) -> JsonCells:
+    """Return the cells of a batch in which no row has the key."""
     return JsonCells(pa.nulls(size), np.zeros(size, bool), pa.nulls(size))
 
 
 def _cells(rows: Sequence[dict[str, Any]], column: str) -> JsonCells:
     values = list(map(dict.get, rows, repeat(column)))
     types = set(map(type, values))
-    typed = _as_arrow(values, types, MAX_DEPTH - 1)
+    arrow = _as_arrow(values, types, MAX_DEPTH - 1)
     present = np.array([column in row for row in rows]) if NoneType in types else np.ones(len(rows), bool)
     if types.isdisjoint([dict, list]):
         texts = pa.array(_json_texts(values, types), pa.large_string(), mask=~present)
-        if not count_matches(texts, r'^" *[\[{]'):
-            return JsonCells(typed, present, texts)
-    return JsonCells(typed, present, json.dumps(values, sort_keys=True, check_circular=False).encode())
+        if not count_matches(texts, r'^" *[\[{]'):  # no string starts with [ or {
+            return JsonCells(arrow, present, texts)
+    return JsonCells(arrow, present, json.dumps(values, sort_keys=True, check_circular=False).encode())
 
 
 def _json_texts(scalars: list[Any], types: set[type]) -> list[str]:
@@ -126,17 +130,16 @@ def _json_texts(scalars: list[Any], types: set[type]) -> list[str]:
 def _as_arrow(values: list[Any], types: set[type], levels: int) -> pa.Array:
     """Convert JSON values of the given types, which may have `levels` more levels of nesting.
 
-    Arrow's own conversion would refuse mixed types, or make them one type in silence.
+    Arrow's own conversion would refuse mixed types, or silently convert them to one.
     """
-    if len(filled := types - {NoneType}) > 1:
-        order = sorted(filled, key=lambda kind: kind.__name__)
-        return mixed_array(
-            [
-                _as_arrow([value if type(value) is kind else None for value in values], {kind, NoneType}, levels)
-                for kind in order
-            ]
-        )
-    kind = filled.pop() if filled else NoneType
+    non_null_types = types - {NoneType}
+    if len(non_null_types) > 1:
+        arrays = []
+        for kind in sorted(non_null_types, key=lambda kind: kind.__name__):
+            of_this_type = [value if type(value) is kind else None for value in values]
+            arrays.append(_as_arrow(of_this_type, {kind, NoneType}, levels))
+        return mixed_array(arrays)
+    kind = non_null_types.pop() if non_null_types else NoneType
     try:
         if kind in _ARROW_TYPES:
             return pa.array(values, _ARROW_TYPES[kind])
@@ -149,7 +152,7 @@ def _nested_as_arrow(values: list[Any], kind: type, has_nulls: bool, levels: int
     if levels == 0:
         raise NestedTooDeeply
     nulls = pa.array([value is None for value in values]) if has_nulls else None
-    containers = [value or kind() for value in values] if has_nulls else values
+    containers = [value or kind() for value in values] if has_nulls else values  # a null becomes [] or {}
 
     def convert(items: Iterable[Any]) -> pa.Array:
         listed = list(items)

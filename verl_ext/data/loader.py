@@ -23,44 +23,65 @@ class Loader:
     """Turns draws into tasks for the driver. With `data.dataloader_num_workers`, a pool prefetches the coming ones."""
 
     def __init__(self, settings: DataSettings) -> None:
-        self._settings, self._thread = settings, ThreadPoolExecutor(1, "loader")
-        build = partial(_TaskHandler, settings.prompts)
+        self._settings = settings
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="loader")
+        without_rows = settings.prompts  # a process is sent each row that it needs
         self.pool = ProcessPool(
-            build, settings.dataloader_num_workers, settings.timeout_s, "loader", "trainer.stall_timeout_s"
+            partial(_TaskHandler, without_rows),
+            settings.dataloader_num_workers,
+            settings.timeout_s,
+            title="loader",
+            timeout_key="trainer.stall_timeout_s",
         )
         self._prefetched: defaultdict[TaskStream, dict[int, asyncio.Task[Outcome]]] = defaultdict(dict)
+        """By stream and draw, the calls to the pool whose tasks have not been asked for yet."""
         self._drop_counts: dict[TaskStream, DropCounts | None] = {}
+        """By stream, the drop counts with which the prefetched rows were chosen."""
 
     async def start(self) -> None:
         await self.pool.start()
 
     async def close(self) -> None:
-        for call in (call for calls in self._prefetched.values() for call in calls.values()):
-            call.cancel()
+        for calls in self._prefetched.values():
+            for call in calls.values():
+                call.cancel()
         self._thread.shutdown(wait=False, cancel_futures=True)
         await self.pool.close()
 
     async def task(self, stream: TaskStream, draw: int, drop_counts: DropCounts | None = None) -> Task:
-        """Return the task of a draw. An error in a prefetched row is raised only once that row is drawn."""
+        """Return the task of a draw. An error in a prefetched row is raised only once that row is drawn.
+
+        `drop_counts` is the state of the curriculum, if there is one. It has a say in which row a draw gets.
+        """
         if not self._settings.dataloader_num_workers:
             return await asyncio.wrap_future(self._thread.submit(stream.task, draw, drop_counts))
-        if drop_counts is not self._drop_counts.get(stream):  # The coming draws may now get other rows.
+        self._prefetch(stream, draw, drop_counts)
+        outcome = await self._prefetched[stream].pop(draw)
+        if isinstance(outcome.result, Task):
+            return outcome.result
+        if isinstance(outcome.result, UserError):
+            raise outcome.result
+        problem = outcome.death or f"gave no prompt in {self._settings.timeout_s:g} s (trainer.stall_timeout_s)"
+        raise RunError(f"{stream.raw_row(draw, drop_counts).where}: a loader {problem}. Check the transform.")
+
+    def _prefetch(self, stream: TaskStream, draw: int, drop_counts: DropCounts | None) -> None:
+        """Have the pool build `draw` and the draws after it, and cancel the calls that are no longer of use."""
+        # `DropCounts` is immutable, so another object means new counts, under which a draw may get another row.
+        if drop_counts is not self._drop_counts.get(stream):
             self._drop_counts[stream] = drop_counts
             for call in self._prefetched.pop(stream, {}).values():
                 call.cancel()
-        prefetched, window = self._prefetched[stream], PREFETCH_DRAWS * self._settings.dataloader_num_workers
-        for passed in [other for other in prefetched if abs(other - draw) > window]:
-            prefetched.pop(passed).cancel()
-        for coming in range(draw, min(draw + window, stream.end or draw + window)):
-            if coming not in prefetched:
-                prefetched[coming] = asyncio.create_task(self._build_in_pool(stream, coming, drop_counts))
-        outcome = await prefetched.pop(draw)
-        if isinstance(outcome.result, Task):
-            return outcome.result
-        problem = outcome.death or f"gave no prompt in {self._settings.timeout_s:g} s (trainer.stall_timeout_s)"
-        raise outcome.result or RunError(
-            f"{stream.raw_row(draw, drop_counts).where}: a loader {problem}. Check the transform."
-        )
+        calls = self._prefetched[stream]
+        window = PREFETCH_DRAWS * self._settings.dataloader_num_workers
+        for distant in [other for other in calls if abs(other - draw) > window]:
+            calls.pop(distant).cancel()
+        stop = draw + window
+        if stream.end is not None:
+            assert draw < stream.end, f"draw {draw} is past the stream's {stream.end} draws"
+            stop = min(stop, stream.end)
+        for coming in range(draw, stop):
+            if coming not in calls:
+                calls[coming] = asyncio.create_task(self._build_in_pool(stream, coming, drop_counts))
 
     async def _build_in_pool(self, stream: TaskStream, draw: int, drop_counts: DropCounts | None) -> Outcome:
         # The row is read inside this coroutine, so that a generator's error waits for its draw too.
@@ -68,7 +89,7 @@ class Loader:
 
 
 class _TaskHandler:
-    """Builds tasks in a process of the pool."""
+    """The `PoolHandler` of a loader process. It builds one task at a time."""
 
     capacity = 1
 
@@ -79,7 +100,13 @@ class _TaskHandler:
         """Nothing is left to load."""
 
     def begin(self, row: RawRow) -> Awaitable[Task | UserError]:
+        """Build the task right away. A fault in the row is returned, for the driver to raise."""
         try:
-            return asyncio.sleep(0, self._builder.build(row))
+            return _ready(self._builder.build(row))
         except UserError as error:
-            return asyncio.sleep(0, error)
+            return _ready(error)
+
+
+async def _ready(result: Task | UserError) -> Task | UserError:
+    """Wrap a finished result in the awaitable that the pool expects."""
+    return result

@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 
 _MARGIN = 64
 """How many tokens next to a cut are not trusted to equal those of the whole text."""
+_MAX_TOKENS_PER_CHARACTER = 4
+"""A character is at most 4 bytes of UTF-8, and a token is at least a byte."""
 
 
 class _Token(NamedTuple):
+    """A token, with its span in the text in characters."""
+
     id: int
     start: int
     end: int
@@ -32,7 +36,8 @@ class WindowedTokenizer:
     def unless_far_over(self, text: str, limit: int, specials: bool = False) -> list[int] | None:
         """Return all the text's tokens, or None as soon as a window proves that they exceed the limit."""
         for size in _window_sizes(text, limit):
-            if len(self.whole(self._beginning(text, size))) > limit + _MARGIN + 4 * self._reach:  # 4 bytes a character
+            untrusted = _MARGIN + _MAX_TOKENS_PER_CHARACTER * self._reach
+            if len(self.whole(self._beginning(text, size))) > limit + untrusted:
                 return None
         return self.whole(text, specials)
 
@@ -40,6 +45,7 @@ class WindowedTokenizer:
         """Return the text's first `count` tokens."""
         for size in _window_sizes(text, count) if self._has_offsets else ():
             tokens = self._tokens(self._beginning(text, size), specials)
+            # The first tokens are certain once enough others follow them that are themselves far from the cut.
             trusted = [token for token in tokens[count:] if 0 < token.end <= size - self._reach]
             if len(trusted) > _MARGIN and any(map(self._is_boundary, trusted)):
                 return [token.id for token in tokens[:count]]
@@ -50,11 +56,16 @@ class WindowedTokenizer:
         return self.whole(self.ending(text, count), specials)[-count:] if count else []
 
     def ending(self, text: str, count: int) -> str:
-        """Return a shorter text whose last `count` tokens are the same."""
+        """Return a shorter text whose last `count` tokens are the same.
+
+        The text is cut where a probe shows that the tokens after the cut soon equal those of the whole text. Within a
+        repeating pattern they never do, so the pattern is shortened instead.
+        """
         size = _first_window(count)
         while 2 * size < len(text) and self._has_offsets:
-            start, probe_size = len(text) - size, 8 * self._reach
-            if self._forgets_start(text[start : start + probe_size]):
+            start = len(text) - size
+            probe_size = 8 * self._reach
+            if self._resynchronises(text[start : start + probe_size]):
                 if sum(token.start >= probe_size for token in self._tokens(text[start:])) >= count:
                     return text[start:]
             elif len(shorter := self._with_fewer_repeats(text, start, count)) < len(text):
@@ -73,7 +84,10 @@ class WindowedTokenizer:
 
     @cached_property
     def _reach(self) -> int:
-        """How many characters from a cut the tokens may change. WordPiece treats a word over 100 as unknown."""
+        """How many characters from a cut the tokens may change: the length of the longest token.
+
+        It is at least 128, since WordPiece makes one unknown token of a word of over 100 characters.
+        """
         return max(128, *map(len, self._tokenizer.get_vocab()))
 
     def _is_boundary(self, token: _Token) -> bool:
@@ -98,15 +112,16 @@ class WindowedTokenizer:
             space = "".join(line_break for line_break in "\r\n" if line_break in space)
         return text[:size] + space + text[end : end + self._reach]
 
-    def _forgets_start(self, probe: str) -> bool:
-        """Say whether the probe's tokens soon agree, wherever tokenising starts. In a run of one letter they never
-        do.
+    def _resynchronises(self, probe: str) -> bool:
+        """Say whether tokenising from any of the probe's first characters soon reaches one and the same token.
+
+        From that token on, the text before the probe has no effect. In a run of one letter there is no such token.
         """
         tokens = self._tokens(probe)
-        indent = len(probe) - len(probe.lstrip())  # which a special token before it may swallow
+        indent = len(probe) - len(probe.lstrip())  # a special token before the probe may swallow this space
         inner = range(indent + self._reach, len(probe) - 2 * self._reach)
         shared = {token for token in tokens if token.start in inner and self._is_boundary(token)}
-        # The whole text has a token that begins at one of these.
+        # Whatever precedes the probe, some token of the whole text begins at one of these offsets.
         starts = {*range(max((token.end - token.start for token in tokens), default=0) + 1)}
         starts.update(*(range(token.start, token.end + 1) for token in tokens[:4]))
         for start in sorted(starts - {0}):
@@ -117,26 +132,31 @@ class WindowedTokenizer:
         return bool(shared)
 
     def _with_fewer_repeats(self, text: str, at: int, count: int) -> str:
-        """Shorten a repeating pattern at position `at` by whole token cycles, which leaves the last tokens
-        unchanged.
+        """Shorten the repeating pattern at position `at`, such as `ababab...`, or return the text if there is none.
+
+        Only whole cycles of tokens are removed, which leaves the last `count` tokens unchanged.
         """
         probe = text[at : at + 8 * self._reach]
-        period = probe.find(probe[: len(probe) // 2], 1)
+        period = probe.find(probe[: len(probe) // 2], 1)  # the pattern's length in characters
         if not self._is_bpe or period < 0 or probe[period:] != probe[:-period]:
             return text
         block = probe[:period] * (len(probe) // period)
         if not (cycle := self._cycle(block * 4, period)):
             return text
-        start, end, (characters, tokens) = at, at, cycle
+        cycle_characters, cycle_tokens = cycle
+        start = end = at
         while text.endswith(block, 0, start):
             start -= len(block)
         while text.startswith(block, end):
             end += len(block)
-        spare = (end - start - 2 * len(block)) // characters - (count + _MARGIN) // tokens - 1
-        return text[:start] + text[start + max(spare, 0) * characters :]
+        inner_cycles = (end - start - 2 * len(block)) // cycle_characters  # without a block at each end of the run
+        needed_cycles = (count + _MARGIN) // cycle_tokens + 1
+        spare_cycles = max(inner_cycles - needed_cycles, 0)
+        return text[:start] + text[start + spare_cycles * cycle_characters :]
 
     def _cycle(self, run: str, period: int) -> tuple[int, int] | None:
         """Return after how many characters and how many tokens both the text and its tokens repeat."""
+        # Only the middle half is read, since the tokens near either end may differ.
         tokens = [token for token in self._tokens(run) if len(run) // 4 <= token.start < len(run) * 3 // 4]
         for step in range(1, len(tokens) // 2):
             length = tokens[step].start - tokens[0].start
@@ -152,6 +172,7 @@ def is_long(text: str, count: int) -> bool:
 
 
 def _first_window(count: int) -> int:
+    """Return a number of characters that in ordinary text holds well over `count` tokens."""
     return 6 * max(count, 0) + 4096
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from verl_ext.data.cells import BadRow, as_text, fold, readable, unpacked, without_nulls
+from verl_ext.data.cells import BadRow, as_text, fold, parse_serialised, readable, without_nulls
 from verl_ext.data.media import TEXT_ONLY, refuse_media
 from verl_ext.data.table import BLANKS
 
@@ -14,11 +14,12 @@ ROLES = {
 }
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
-SPELLED_OUT = r"""^\s*(?:\[\s*)?\{\s*['"]"""
-"""How a conversation starts that was saved as text. The fingerprint uses this pattern too, so it must not change."""
+SERIALISED_OBJECT_START = r"""^\s*(?:\[\s*)?\{\s*['"]"""
+"""The start of an object, or a list of them, that was saved as text: `{"` or `[{'`. Fingerprints depend on it."""
 STARTS_LIKE_AN_OBJECT = rf"^[{BLANKS}]*(?:\[[{BLANKS}]*)?\{{"
-"""A pattern for Arrow that finds at least every text that Python takes for a conversation."""
+"""A looser pattern for Arrow, which matches at least every text that `parse_conversation` would parse."""
 SURELY_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
+"""The start of a list of messages, such as `[{"role":`."""
 
 
 def role_of(name: str) -> str:
@@ -26,11 +27,11 @@ def role_of(name: str) -> str:
     return ROLES.get(fold(name), name)
 
 
-def conversation_in(value: Any) -> Any:
+def parse_conversation(value: Any) -> Any:
     """Parse a conversation that is saved as text. Return other values unchanged, including other JSON."""
-    if not isinstance(value, str) or not re.match(SPELLED_OUT, value.lstrip()):
+    if not isinstance(value, str) or not re.match(SERIALISED_OBJECT_START, value.lstrip()):
         return value
-    parsed = unpacked(value)
+    parsed = parse_serialised(value)
     for entry in map(_fields, parsed if isinstance(parsed, list) else [parsed]):
         has_role = any(fold(str(entry.get(key))) in ROLES for key in ROLE_KEYS)
         if entry.keys() >= {"role", "content"} or (has_role and entry.keys() & CONTENT_KEYS):
@@ -38,15 +39,10 @@ def conversation_in(value: Any) -> Any:
     return value
 
 
-def as_messages(value: Any, column: str, prefills: bool) -> list[dict[str, Any]]:
-    """Read a prompt's cell as messages. `prefills` allows it to end with the beginning of the assistant's turn."""
-    value = conversation_in(readable(value, column))
-    # A question may open by quoting such a list; then it goes on after the list.
-    if (
-        isinstance(value, str)
-        and SURELY_MESSAGES.match(value.lstrip())
-        and (value.rstrip()[-1] == "]" or "}]" not in value)
-    ):
+def as_messages(value: Any, column: str, allows_prefill: bool) -> list[dict[str, Any]]:
+    """Read a prompt's cell as messages. With `allows_prefill`, it may end with the start of the assistant's turn."""
+    value = parse_conversation(readable(value, column))
+    if isinstance(value, str) and _is_broken_conversation(value):
         raise BadRow(f"'{column}' starts like a list of messages, but cannot be read as one. Save it as whole JSON.")
     if isinstance(value, list | dict):
         messages = [as_message(entry, column) for entry in (value if isinstance(value, list) else [value])]
@@ -54,12 +50,21 @@ def as_messages(value: Any, column: str, prefills: bool) -> list[dict[str, Any]]
         messages = [{"role": "user", "content": as_text(value)}]
     if not any(message["content"].strip() for message in messages):
         raise BadRow(f"'{column}' is empty. Fill in the prompt or remove the row.")
-    if messages[-1]["role"] == "assistant" and not prefills:
+    if messages[-1]["role"] == "assistant" and not allows_prefill:
         raise BadRow(
             f"'{column}' ends with the assistant's turn, which would give the answer away. Remove that turn, or have "
             "the model go on with it by data.continue_final_message=true."
         )
     return messages
+
+
+def _is_broken_conversation(text: str) -> bool:
+    """Say whether text that could not be parsed was meant as a list of messages."""
+    if not SURELY_MESSAGES.match(text.lstrip()):
+        return False
+    # A question may open by quoting such a list. Then the list is closed, and more text follows.
+    quotes_a_list = "}]" in text and not text.rstrip().endswith("]")
+    return not quotes_a_list
 
 
 def _fields(entry: Any) -> dict[str, Any]:
@@ -70,15 +75,15 @@ def _fields(entry: Any) -> dict[str, Any]:
 def as_message(entry: Any, column: str) -> dict[str, Any]:
     """Return one message with a standard `role`, a text `content`, and its other fields."""
     fields = _fields(entry)
-    role, content = (
-        next((fields.pop(key) for key in keys if key in fields), None) for keys in (ROLE_KEYS, CONTENT_KEYS)
-    )
+    role = _pop_first(fields, ROLE_KEYS)
+    content = _pop_first(fields, CONTENT_KEYS)
     if isinstance(content, list):
         content = "\n".join(_text_part(part, column) for part in content)
-    if calls := unpacked(fields.get("tool_calls")):
+    if calls := parse_serialised(fields.get("tool_calls")):
         if not isinstance(calls, list):
             raise BadRow(f"'{column}' has 'tool_calls' that are no list.")
-        fields["tool_calls"], content = list(map(_call, without_nulls(calls))), content or ""
+        fields["tool_calls"] = list(map(_with_parsed_arguments, without_nulls(calls)))
+        content = content or ""
     elif isinstance(fields.get("tool_calls"), str):  # an empty list, saved as text
         del fields["tool_calls"]
     if not isinstance(role, str) or not isinstance(content, str):
@@ -88,14 +93,20 @@ def as_message(entry: Any, column: str) -> dict[str, Any]:
     return {"role": role_of(role), "content": content} | fields
 
 
-def _call(call: Any) -> Any:
+def _pop_first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Remove the first of `keys` that `fields` has, and return its value, or None."""
+    return next((fields.pop(key) for key in keys if key in fields), None)
+
+
+def _with_parsed_arguments(call: Any) -> Any:
     """Parse a tool call's arguments: OpenAI's format has them as JSON text, but chat templates need an object."""
     if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
-        return call | {"function": function | {"arguments": unpacked(function.get("arguments") or {})}}
+        return call | {"function": function | {"arguments": parse_serialised(function.get("arguments") or {})}}
     return call
 
 
 def _text_part(part: Any, column: str) -> str:
+    """Return the text of one part of a content list, such as `{"type": "text", "text": "Hi"}`."""
     fields = {"text": part} if isinstance(part, str) else _fields(part)
     kind = fields.get("type") or next((key for key in fields if key != "text"), "text")
     if kind not in ("text", "input_text", "output_text"):

@@ -9,7 +9,7 @@ import numpy as np
 from verl_ext.core.seeding import derive_seed
 
 _PERIOD = 10_000
-"""The number of draws after which a mixture's pattern of data sources repeats."""
+"""Roughly the number of draws after which a mixture's pattern of data sources repeats."""
 
 
 def permutation(size: int, seed: int) -> np.ndarray:
@@ -48,14 +48,15 @@ class Mixture:
 
     def __init__(self, sources: np.ndarray, weights: dict[str, float], seed: int, shuffle: bool) -> None:
         """`sources` has the name of each row's data source."""
-        self.size, self._sources = len(sources), sources
+        self.size = len(sources)
+        self._sources = sources
         self._members = {name: np.flatnonzero(sources == name) for name in sorted(weights) if weights[name]}
         self._orders = {
             name: Order(len(rows), derive_seed(seed, name), shuffle) for name, rows in self._members.items()
         }
         self._shares = {name: weights[name] / sum(weights[other] for other in self._members) for name in self._members}
         self._quotas = {name: max(round(share * _PERIOD), 1) for name, share in self._shares.items()}
-        # Spread each source's slots evenly over the period, and merge them by position.
+        # A source's quota is its number of draws in a period. Its k-th lies at (k + 0.5) / quota of the period.
         slots = [((slot + 0.5) / quota, name, slot) for name, quota in self._quotas.items() for slot in range(quota)]
         self._slots = [(name, slot) for _, name, slot in sorted(slots)]
 

@@ -29,18 +29,21 @@ class ShownColumn(NamedTuple):
     """True for the column that may hold a conversation."""
     label: str | None
     """The first label of its items, if the prompt template lists them as in `{choices|A}`."""
-    prefills: bool
+    allows_prefill: bool
     """True if a conversation may end with the assistant's turn."""
 
 
 def column_texts(table: Table, column: ShownColumn) -> Iterator[pa.Array]:
     """Yield the text of each cell, in batches."""
     for number, cells in enumerate(table.batches(column.name)):
-        texts, offsets = plain_texts(cells, column), np.arange(len(cells))
-        if texts is not None and table.encoded:
-            offsets = offsets[_needs_parsing(cells, texts, column)]
-        elif texts is not None:
-            offsets = offsets[:0]
+        # Arrow gives most texts at once. `offsets` are the cells that Python must read one by one.
+        texts = plain_texts(cells, column)
+        if texts is None:
+            offsets = np.arange(len(cells))
+        elif table.encoded:
+            offsets = np.flatnonzero(_needs_parsing(cells, texts, column))
+        else:
+            offsets = np.arange(0)
         parsed = []
         for offset, value in zip(offsets.tolist(), table.batch_values(column.name, number, offsets), strict=True):
             try:
@@ -60,11 +63,15 @@ def question_texts(
     transformed: bool,
     read_column: Callable[[Table, ShownColumn], Iterator[pa.Array]] = column_texts,
 ) -> Iterator[pa.Array]:
-    """Yield the text of each row, in batches."""
-    names, prompt = roles.shown, roles.fields.get("prompt")
-    if transformed:  # a transform may build the shown columns from any others
-        names, prompt = names if {*names} <= {*table.columns} else table.columns, None
-    first_labels = {roles.fields[name]: first for name, first in labels(roles.settings.prompt_template).items()}
+    """Yield the text of each row, in batches. `transformed` says that the run has a `data.transform`."""
+    names, prompt = roles.input_columns, roles.prompt_column
+    if transformed:
+        prompt = None  # before the transform, no cell need be a valid conversation
+        if not set(names) <= set(table.columns):  # the transform builds the input columns, from any of the others
+            names = table.columns
+    first_labels = {
+        roles.template_columns[name]: first for name, first in labels(roles.settings.prompt_template).items()
+    }
     columns = [
         ShownColumn(name, name == prompt, first_labels.get(name), roles.settings.continue_final_message)
         for name in names
@@ -99,7 +106,8 @@ def _is_filled(cells: pa.Array) -> bool:
 def _needs_parsing(cells: pa.Array, texts: pa.Array, column: ShownColumn) -> np.ndarray:
     """Say for each JSON cell whether `_cell_text` may give another text than `plain_texts` did.
 
-    Only JSON is compared in that cleaned form. Which rows are copies decides the held-out split, so this must stay.
+    `_cell_text` parses conversations and cleans NULs and no-break spaces. Plain text from other formats skips that.
+    The difference must stay, since which rows count as copies decides the held-out split.
     """
     if is_list(cells.type):
         return np.full(len(cells), not column.is_prompt)
@@ -109,4 +117,4 @@ def _needs_parsing(cells: pa.Array, texts: pa.Array, column: ShownColumn) -> np.
 def _cell_text(value: Any, column: ShownColumn) -> str:
     if not column.is_prompt:
         return render(value, column.label)
-    return SEPARATOR.join(turn["content"] for turn in as_messages(value, column.name, column.prefills))
+    return SEPARATOR.join(turn["content"] for turn in as_messages(value, column.name, column.allows_prefill))

@@ -16,6 +16,7 @@ SYSTEM_ROLES = ("system", "developer")
 
 _MARK = "Q7{}7Q"
 _MARKS = re.compile(r"Q7((?:text|call)\d+x\d+)7Q", re.IGNORECASE)
+"""Finds the marks of `_require_all`: `Q7text3x07Q` is message 3's text, and `Q7call3x17Q` its tool call 1."""
 _OTHER_TEMPLATE = "or give a template that shows it in actor_rollout_ref.model.custom_chat_template."
 
 
@@ -61,7 +62,8 @@ class Renderer:
                 message | {"role": "system"} if message["role"] == "developer" else message for message in messages
             ]
             variants = [messages, renamed] if self.mentions(r"""["']developer["']""") else [renamed]
-        if (leading := len(list(takewhile(SYSTEM_ROLES.__contains__, roles)))) > 1:
+        leading = len(list(takewhile(lambda role: role in SYSTEM_ROLES, roles)))
+        if leading > 1:  # merge the opening system messages, for a template that shows only one
             joined = "\n\n".join(message["content"] for message in messages[:leading])
             variants.append([variants[-1][0] | {"content": joined}, *variants[-1][leading:]])
         yield from variants
@@ -89,23 +91,25 @@ class Renderer:
         The messages are rendered with unique marks in place of their texts, since a template may trim or escape real
         text, and may contain it by chance.
         """
-        marked, expected = list(messages), dict[str, int]()
+        marked = list(messages)
+        expected: dict[str, int] = {}  # by mark, the number of its message
         for number, message in enumerate(messages[dummy_turns:], dummy_turns):
             if calls := message.get("tool_calls"):  # many templates drop the text beside a call on purpose
                 names = [f"call{number}x{at}" for at in range(len(calls))]
                 marked[number] = message | {"tool_calls": list(map(_marked_call, calls, names))}
                 expected |= dict.fromkeys(names, number)
             elif message["content"].strip():
-                marked[number] = message | {"content": _MARK.format(name := f"text{number}x0")}
+                name = f"text{number}x0"
+                marked[number] = message | {"content": _MARK.format(name)}
                 expected[name] = number
         try:
-            shown = set(map(str.lower, _MARKS.findall(self._apply(marked, options))))
+            found = set(map(str.lower, _MARKS.findall(self._apply(marked, options))))
         except BadRow:  # the template inspects the real texts, so it does not skip them
             return
-        if lost := [number for name, number in expected.items() if name not in shown]:
-            raise BadRow(self._describe_loss(messages, lost[0]))
+        if omitted := [number for name, number in expected.items() if name not in found]:
+            raise BadRow(self._describe_omission(messages, omitted[0]))
 
-    def _describe_loss(self, messages: list[Message], number: int) -> str:
+    def _describe_omission(self, messages: list[Message], number: int) -> str:
         role = messages[number]["role"]
         who = "the chat template" if self._uses_template else "a prompt without a chat template"
         if messages[number].get("tool_calls"):
@@ -147,6 +151,7 @@ def _fixed_clock(day: date) -> str:
     It is a macro because a template can be given data, but no functions.
     """
     codes = [f"%{flag}{letter}" for letter in "aAbBcCdDeFgGhHIjklmMnprRStTuUVwWxXyYzZ" for flag in ("", "-")]
+    # NUL stands in for a literal `%%` while the codes are replaced.
     replacements = [("%%", "\0"), *((code, day.strftime(code)) for code in codes), ("\0", "%")]
     return (
         "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"

@@ -1,4 +1,4 @@
-"""Turns a row into messages, a ground truth and `extra_info`, once the role of each column is known."""
+"""Turns a row into messages, a ground truth and `extra_info`, once it is known what each column is for."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,38 +14,47 @@ from verl_ext.data.truths import field_of, flat_truth, is_missing, search_truth
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    """Says which column of one source is the prompt, which the answer and so on, and reads rows accordingly."""
+    """What each column of one source is used for: the prompt, the answer and so on. It reads rows accordingly.
+
+    These are not the roles of chat messages. A column's name is None if the source has no such column.
+    """
 
     settings: DataSettings
-    fields: dict[str, str]
-    """The column of each placeholder in the template; `prompt` is the only one without a template."""
-    system: str | None
-    answer: str | None
+    template_columns: dict[str, str]
+    """By placeholder in `data.prompt_template`, the column that fills it. Without a template there is only `prompt`."""
+    system_column: str | None
+    answer_column: str | None
     answer_field: str | None
-    """Where the answer column holds objects, the key of the truth in them."""
+    """If the answer column holds objects, the key of the ground truth in them, as in `reward_model.ground_truth`."""
     needs_answer: bool
+    """Whether a row without a ground truth is refused."""
     searches_truth: bool
     """Whether a row without a truth in the answer column may have it under another of the usual names."""
-    source: str | None
+    source_column: str | None
     """The `data_source` column."""
-    extra: str | None
+    extra_column: str | None
     """The `extra_info` column."""
 
     @property
-    def shown(self) -> list[str]:
-        """The columns that reach the model."""
-        return [*self.fields.values(), *filter(None, [self.system])]
+    def prompt_column(self) -> str | None:
+        """The column that fills `{prompt}`. It is the only one that may hold a conversation."""
+        return self.template_columns.get("prompt")
+
+    @property
+    def input_columns(self) -> list[str]:
+        """The columns whose text goes into the model's input."""
+        return [*self.template_columns.values(), *filter(None, [self.system_column])]
 
     @property
     def answer_place(self) -> str:
         """The answer's `column` or `column.field`, as `data.answer_key` would name it."""
-        return ".".join(filter(None, [self.answer, self.answer_field]))
+        return ".".join(filter(None, [self.answer_column, self.answer_field]))
 
     def messages(self, row: dict[str, Any]) -> list[dict[str, Any]]:
         """Return the row's conversation, with the prompt template and the system message applied."""
         for name, value in row.items():
             self.check_media(name, value)
-        column = self.fields.get("prompt")
+        column = self.prompt_column
         messages = [{"role": "user", "content": ""}]
         if column:
             messages = as_messages(row.get(column), column, self.settings.continue_final_message)
@@ -53,22 +62,25 @@ class ColumnRoles:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
             last["content"] = fill(
                 self.settings.prompt_template,
-                lambda name: last["content"] if name == "prompt" else self.template_cell(row, self.fields[name]),
+                lambda name: (
+                    last["content"] if name == "prompt" else self.template_cell(row, self.template_columns[name])
+                ),
             )
-        system = render(readable(row.get(self.system), self.system)) if self.system else ""
-        system = system if system.strip() else self.settings.system_prompt or ""
+        system = render(readable(row.get(self.system_column), self.system_column)) if self.system_column else ""
+        if not system.strip():
+            system = self.settings.system_prompt or ""
         if system and all(message["role"] not in SYSTEM_ROLES for message in messages):
             messages.insert(0, {"role": "system", "content": system})
         return messages
 
     def check_media(self, column: str, value: Any) -> None:
-        if column not in (self.answer, self.fields.get("prompt")):
+        if column not in (self.answer_column, self.prompt_column):
             refuse_media(str(column), value)
 
     def template_cell(self, row: dict[str, Any], column: str) -> Any:
         """Return a cell that `data.prompt_template` uses, and refuse one that has no value."""
         value = readable(row.get(column), column)
-        if len(self.fields) == 1 and not render(value).strip():
+        if len(self.template_columns) == 1 and not render(value).strip():
             raise BadRow(f"'{column}' is empty. Fill in the prompt or remove the row.")
         if is_null(value):
             raise BadRow(
@@ -83,14 +95,16 @@ class ColumnRoles:
     def find_truth(self, row: dict[str, Any]) -> tuple[str, Any]:
         """Return the ground truth's `column` or `column.field` in this row, and its value."""
         value = None
-        if self.answer and (field := self.answer_field):
-            value = decoded(field_of(as_object(row.get(self.answer), self.answer, f'{{"{field}": "7"}}'), field))
-        elif self.answer:
-            value = flat_truth(readable(row.get(self.answer), self.answer))
+        if self.answer_column and (field := self.answer_field):
+            value = decoded(
+                field_of(as_object(row.get(self.answer_column), self.answer_column, f'{{"{field}": "7"}}'), field)
+            )
+        elif self.answer_column:
+            value = flat_truth(readable(row.get(self.answer_column), self.answer_column))
         if is_missing(value):
-            if self.searches_truth and (found := search_truth(row, (self.fields.get("prompt"), self.system))):
+            if self.searches_truth and (found := search_truth(row, (self.prompt_column, self.system_column))):
                 return found
-            if self.needs_answer and not self.answer:
+            if self.needs_answer and not self.answer_column:
                 raise BadRow("no column looks like the answer. Name it with data.answer_key, or remove the row.")
             if self.needs_answer:
                 raise BadRow(f"'{self.answer_place}' is empty. Fill in the answer or remove the row.")
@@ -101,11 +115,13 @@ class ColumnRoles:
 
     def extra_info(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return the columns that have no other role, updated with the row's `extra_info`."""
-        prompt = self.fields.get("prompt")
-        taken = (prompt, None if self.answer_field else self.answer, self.source, "reward_model")
+        # An answer column of objects stays, since the ground truth is only one of its fields.
+        plain_answer_column = None if self.answer_field else self.answer_column
+        taken = (self.prompt_column, plain_answer_column, self.source_column, "reward_model")
         others = {key: value for key, value in row.items() if key not in taken}
-        if self.extra:
-            others |= as_object(others.pop(self.extra, None), self.extra, '{"level": 3}')
+        if self.extra_column:
+            others |= as_object(others.pop(self.extra_column, None), self.extra_column, '{"level": 3}')
         # If the prompt is stored as bytes, so is all other text. Otherwise bytes are real binary data, and stay.
-        shown = [row.get(column) for column in self.fields.values()]
-        return others if decoded(shown) == shown else decoded(others)
+        prompt_cells = [row.get(column) for column in self.template_columns.values()]
+        stores_text_as_bytes = decoded(prompt_cells) != prompt_cells
+        return decoded(others) if stores_text_as_bytes else others

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.config.settings import AgentRouting
-from verl_ext.data.cells import BadRow, as_text, decoded, unpacked, without_nulls
+from verl_ext.data.cells import BadRow, as_text, decoded, parse_serialised, without_nulls
 
 _AGENT = "actor_rollout_ref.rollout.agent"
 
@@ -23,9 +23,10 @@ class RowRoute:
 
 def route_row(extra_info: dict[str, Any], routing: AgentRouting | None) -> RowRoute:
     """Route a row by its `extra_info`, which includes its other columns. `routing` is None if the run has no agent."""
-    name, row_tools = as_text(extra_info.get("agent_name")).strip(), _tool_schemas(extra_info.get("tools"))
+    name = as_text(extra_info.get("agent_name")).strip()
+    row_tools = _tool_schemas(extra_info.get("tools"))
     if routing is None:
-        return RowRoute(name, [], False, row_tools)
+        return RowRoute(name, tool_selection=[], uses_agent=False, tools=row_tools)
     if name not in ("", "single_turn_agent", "tool_agent"):
         raise BadRow(
             f"the agent_name '{name}' is not supported. Use tool_agent or single_turn_agent, or write the loop as an "
@@ -33,11 +34,11 @@ def route_row(extra_info: dict[str, Any], routing: AgentRouting | None) -> RowRo
         )
     uses_agent = name == "tool_agent" if name else routing.by_default
     if not (uses_agent and routing.tools):
-        return RowRoute(name, [], uses_agent, row_tools)
-    chosen = decoded(unpacked(extra_info.get("tool_selection"))) or list(map(tool_name, row_tools))
+        return RowRoute(name, tool_selection=[], uses_agent=uses_agent, tools=row_tools)
+    chosen = decoded(parse_serialised(extra_info.get("tool_selection"))) or list(map(tool_name, row_tools))
     selection = list(map(str, chosen if isinstance(chosen, list) else [chosen]))
     offered = [tool for tool in routing.tools if not selection or tool_name(tool) in selection]
-    return RowRoute(name, selection, True, offered)
+    return RowRoute(name, tool_selection=selection, uses_agent=True, tools=offered)
 
 
 def routing_warnings(routes: Iterable[RowRoute], routing: AgentRouting | None) -> Iterator[str]:
@@ -47,7 +48,8 @@ def routing_warnings(routes: Iterable[RowRoute], routing: AgentRouting | None) -
         if names := sorted({row.agent_name for row in rows} - {"", "single_turn_agent"}):
             yield f"Rows ask for the agent '{names[0]}', but there are no tools, so they get a single turn."
         return
-    agent_rows, known = [row for row in rows if row.uses_agent], list(map(tool_name, routing.tools))
+    agent_rows = [row for row in rows if row.uses_agent]
+    known = list(map(tool_name, routing.tools))
     used = {tool_name(tool) for row in agent_rows for tool in row.tools}
     if not agent_rows:
         yield (
@@ -66,8 +68,8 @@ def tool_name(schema: dict[str, Any]) -> str:
 
 def _tool_schemas(cell: Any) -> list[dict[str, Any]]:
     """Return the schemas in a `tools` cell. If it holds something else, such as a list of words, it has none."""
-    entries = unpacked(cell) if isinstance(cell, str | bytes) else without_nulls(decoded(cell))
-    entries = list(map(unpacked, entries)) if isinstance(entries, list) else []
+    entries = parse_serialised(cell) if isinstance(cell, str | bytes) else without_nulls(decoded(cell))
+    entries = list(map(parse_serialised, entries)) if isinstance(entries, list) else []
     return entries if all(map(is_schema, entries)) else []
 
 

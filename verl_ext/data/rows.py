@@ -20,16 +20,16 @@ from verl_ext.data.columns import find_roles
 from verl_ext.data.distinct import row_codes
 from verl_ext.data.questions import SEPARATOR, question_texts
 from verl_ext.data.roles import ColumnRoles
-from verl_ext.data.sheets.review import reviewed
+from verl_ext.data.sheets.review import review_sheet
 from verl_ext.data.sources.base import TaskSource
-from verl_ext.data.table import BATCH_ROWS, Table, count_matches, members_of
+from verl_ext.data.table import BATCH_ROWS, Table, count_matches, split_by_type
 from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.template import placeholders
-from verl_ext.data.visibility import leak_warnings, may_be_needed, unseen_notes
+from verl_ext.data.visibility import leak_warnings, unused_column_notes, unused_task_columns
 
 TOKEN_SLACK = 8
 """Extra tokens to allow for how a tokenizer treats the seams between a template and its content."""
-SAMPLES = 20
+ROWS_SEARCHED_PER_COLUMN = 20
 """How many rows are searched to see whether the prompt already holds another column's text."""
 MAX_VARIABLE_SETS = 64
 """If rows have more distinct sets of template variables, these are taken to hold free text rather than switches."""
@@ -53,6 +53,7 @@ class Rows:
         """The number of each source's first row, and then the total."""
         self.one_of_each_kind: list[int] = []
         """Rows that differ in their messages' roles or their variables, and so in how a chat template treats them."""
+        # By the text of a note or warning, the first place that it applies to.
         noted: dict[str, str] = {}
         warned: dict[str, str] = {}
         for source in sources:
@@ -66,21 +67,22 @@ class Rows:
 
     def _inspect(self, source: TaskSource, start: int, notes: dict[str, str], warnings: dict[str, str]) -> ColumnRoles:
         """Find the roles of a source's columns and check its rows. A spreadsheet loses its rows of totals here."""
-        table, transformed = source.table, self.builder.code is not None
-        first = self.builder.transform(source.row(0), 0, start, table.where(0))
+        table = source.table
+        transformed = self.builder.code is not None
+        first = self.builder.transform(source.row(0), epoch=0, row=start, where=table.where(0))
         columns = list(first) if transformed else table.columns
         roles = find_roles(self.settings, table.name, columns, lambda text: notes.setdefault(text, table.name))
-        source.table = table = reviewed(table, roles, notes)
+        source.table = table = review_sheet(table, roles, notes)
         for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
         if not transformed:  # a transform may repair what would be refused here
             self.one_of_each_kind += [start + index for index in check_table(table, roles, notes)]
         samples = {
-            column: [first] if transformed else list(islice(_filled_rows(table, column), SAMPLES))
-            for column in may_be_needed(roles, columns)
+            column: [first] if transformed else list(islice(_filled_rows(table, column), ROWS_SEARCHED_PER_COLUMN))
+            for column in unused_task_columns(roles, columns)
         }
         with suppress(BadRow):  # building the prompt reports it
-            for text in unseen_notes(roles, samples):
+            for text in unused_column_notes(roles, samples):
                 notes.setdefault(text, table.name)
         return roles
 
@@ -98,8 +100,9 @@ class Rows:
 
     def are_examined(self, rows: np.ndarray) -> np.ndarray:
         """Say for each row whether start-up reads it. It does not read the later rows of a large generator."""
-        numbers = np.searchsorted(self.starts, rows, side="right") - 1
-        return rows < np.add(self.starts[:-1], list(map(len, self.tables)))[numbers]
+        source_of_row = np.searchsorted(self.starts, rows, side="right") - 1
+        examined_ends = np.add(self.starts[:-1], list(map(len, self.tables)))
+        return rows < examined_ends[source_of_row]
 
     @cached_property
     def questions(self) -> pa.ChunkedArray:
@@ -116,11 +119,14 @@ class Rows:
 
     @cached_property
     def token_bounds(self) -> np.ndarray:
-        """For each examined row, a length in tokens that its prompt cannot exceed, since a token is at least a byte."""
+        """For each examined row, a length in tokens that its prompt cannot exceed, since a token is at least a byte.
+
+        bound = bytes of text * most uses of one placeholder + messages * the templates' tokens for each message
+        """
         bounds = []
         for start, source, roles in zip(self.starts, self.sources, self.roles, strict=False):
             texts = self.questions.slice(start, len(source))
-            repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.fields))
+            repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.template_columns))
             sizes = pc.binary_length(texts).fill_null(0).to_numpy()
             messages = pc.count_substring(texts, SEPARATOR).fill_null(0).to_numpy() + 1
             bounds.append(sizes * repeats + messages * self._overhead(roles))
@@ -128,10 +134,14 @@ class Rows:
 
     def _overhead(self, roles: ColumnRoles) -> int:
         """Return the most tokens that the templates add to one message."""
-        probe, limit = dict.fromkeys(roles.fields.values(), "x"), self.builder.settings.max_prompt_length
+        probe = dict.fromkeys(roles.template_columns.values(), "x")
+        limit, template = self.builder.settings.max_prompt_length, self.builder.template
         try:
-            messages, encode = roles.messages(probe), self.builder.template.encode
-            prompts = [encode(messages, None, variables, limit)[1] for variables in [{}, *self.variable_sets]]
+            messages = roles.messages(probe)
+            prompts = [
+                template.encode(messages, variables=variables, limit=limit)[1]
+                for variables in [{}, *self.variable_sets]
+            ]
         except BadRow:  # the template needs more than one plain turn, so only real rows can tell
             return limit
         return max(len(ids) if ids else limit for ids in prompts) + TOKEN_SLACK
@@ -148,12 +158,13 @@ class Rows:
         return found
 
     @property
-    def have_more_than_text(self) -> bool:
+    def may_exceed_token_bounds(self) -> bool:
         """True if tools, tool calls, thinking or variables may make a prompt longer than `token_bounds` says."""
         if self.builder.settings.routing or len(self.variable_sets) > MAX_VARIABLE_SETS:
             return True
         return any(
-            "tools" in table.columns or any(_has_text_beside_content(table, column) for column in roles.fields.values())
+            "tools" in table.columns
+            or any(_has_text_beside_content(table, column) for column in roles.template_columns.values())
             for table, roles in zip(self.tables, self.roles, strict=True)
         )
 
@@ -162,18 +173,21 @@ class Rows:
         """The name of each row's data source, before any transform. None where only the transform can tell."""
         parts = []
         for source, roles in zip(self.sources, self.roles, strict=True):
-            if (column := roles.source) and column in source.table.columns:
+            if (column := roles.source_column) and column in source.table.columns:
                 for number, cells in enumerate(source.table.batches(column)):
                     _, offsets, codes = np.unique(row_codes([cells]), return_index=True, return_inverse=True)
                     names = map(roles.data_source, source.table.batch_values(column, number, offsets))
                     parts.append(np.array(list(names), object)[codes])
+                # A generator's unexamined rows have the data source of its last examined one.
                 parts.append(np.repeat(parts[-1][-1:], len(source) - len(source.table)))
             else:
-                parts.append(np.repeat(np.array([None if column else roles.data_source(None)], object), len(source)))
+                name = None if column else roles.data_source(None)  # a column that the table lacks is the transform's
+                parts.append(np.repeat(np.array([name], object), len(source)))
         return np.concatenate(parts)
 
 
 def _filled_rows(table: Table, column: str) -> Iterator[dict[str, Any]]:
+    """Yield the rows in which the column is not blank."""
     for number, cells in enumerate(table.batches(column)):
         if cells.null_count < len(cells):
             values = enumerate(table.batch_values(column, number), number * BATCH_ROWS)
@@ -182,6 +196,7 @@ def _filled_rows(table: Table, column: str) -> Iterator[dict[str, Any]]:
 
 def _has_text_beside_content(table: Table, column: str) -> bool:
     """Say whether messages have tool calls or thinking, as a field of their Arrow type or as a key in saved text."""
+    # "thinking" is a common word, so it counts only as a key: `"thinking":` in text, `thinking: string` in a type.
     key = r"""tool_calls|reasoning_content|thinking(?:\\?["']:|: (?:(?:large_)?string|struct))"""
-    members = (member for cells in table.batches(column) for member in members_of(cells))
+    members = (member for cells in table.batches(column) for member in split_by_type(cells))
     return any(re.search(key, str(member.type)) or count_matches(member, key) for member in members)

@@ -25,7 +25,7 @@ def select(
     data = rows.settings
 
     def subset(numbers: np.ndarray, size: int, label: str) -> np.ndarray:
-        if size < 0 or size >= len(numbers):
+        if size < 0 or size >= len(numbers):  # a negative size means no limit
             return numbers
         picks = permutation(len(numbers), derive_seed(data.seed, "subset", label)) if data.shuffle else np.arange(size)
         return numbers[np.sort(picks[:size])]
@@ -35,8 +35,8 @@ def select(
         size = min(max(1, round(len(train) * data.val_split)), MAX_HELD_OUT)
         val = np.sort(permutation(len(train), derive_seed(data.seed, "split"))[:size])
         texts = questions() if questions else rows.questions
-        leaves = np.isin(train, val) | occur_in(texts, texts_at(texts, val))  # copies of held-out questions go too
-        train = train[~leaves]
+        is_held_out_or_copy = np.isin(train, val) | occur_in(texts, texts_at(texts, val))
+        train = train[~is_held_out_or_copy]
         if not len(train):
             raise UserError("Holding out validation rows leaves none to train on. Add rows, or set data.val_split=0.")
         copies = len(rows) - len(train) - size

@@ -23,7 +23,7 @@ from verl_ext.data.sources.base import SourceContext
 from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder, length_of
 from verl_ext.data.tokenizer import load_tokenizer
 
-SAMPLE = 2000
+SAMPLE_ROWS = 2000
 """How many rows start-up tokenises where an estimate is enough, or where a transform rules out a full check."""
 
 
@@ -34,13 +34,17 @@ class TaskStream:
     """
 
     def __init__(self, rows: Rows, chosen: np.ndarray, training: bool) -> None:
-        self.rows, self.chosen, self._builder = rows, chosen, rows.builder
+        self.rows, self.chosen = rows, chosen
+        self._builder = rows.builder
         self.end = None if training else len(chosen)
         """The number of draws, or None for training, which goes on from epoch to epoch."""
-        sources, settings = rows.data_sources[chosen], rows.settings
-        self.row_count, self.data_sources = len(rows), set(filter(None, sources.tolist()))
+        self.row_count = len(rows)
+        settings = rows.settings
+        sources = rows.data_sources[chosen]
+        self.data_sources = set(filter(None, sources.tolist()))
         self.order: Order | Mixture = Order(len(chosen), settings.seed, shuffle=training and settings.shuffle)
         if training and (weights := settings.source_weights):
+            # A row whose source only the transform can tell counts towards the default source.
             sources = np.array([name or rows.roles[0].data_source(None) for name in sources], object)
             _check_weights(weights, set(sources.tolist()))
             self.order = Mixture(sources, weights, settings.seed, settings.shuffle)
@@ -53,51 +57,68 @@ class TaskStream:
         return self._builder.build(self.raw_row(draw, drop_counts))
 
     def raw_row(self, draw: int, drop_counts: DropCounts | None = None) -> RawRow:
-        """Return the row of a draw. Under a curriculum a row may lose its draw to a random other, by its chance."""
+        """Return the row of a draw.
+
+        Under a curriculum this is rejection sampling: a row is accepted with the probability `drop_counts.chance`, and
+        otherwise a random row is tried in its place.
+        """
         epoch, _, index = self.order.locate(draw)
         if drop_counts:
-            rng, peers = random.Random(derive_seed(self.rows.settings.seed, "rest", draw)), self.order.peers(index)
+            rng = random.Random(derive_seed(self.rows.settings.seed, "rest", draw))
+            peers = self.order.peers(index)
             while rng.random() >= drop_counts.chance(self.chosen[index]):
                 index = peers[int(rng.random() * len(peers))]
         return self.rows.raw_row(int(self.chosen[index]), draw, epoch)
 
     def sample_rows(self) -> Iterator[RawRow]:
         """Yield all rows of a small data set, and evenly spread rows of a large one."""
-        for index in np.unique(np.linspace(0, len(self) - 1, SAMPLE).round().astype(int)):
+        for index in np.unique(np.linspace(0, len(self) - 1, SAMPLE_ROWS).round().astype(int)):
             yield self.rows.raw_row(int(self.chosen[index]))
 
     def check(self, label: str, notes: list[str]) -> None:
         """Find overlong prompts, and a template's or a transform's faults, now rather than hours into the run."""
-        builder, rows, policy = self._builder, self.rows, self._builder.settings.on_overlong_prompt
-        limit, refuse = builder.settings.max_prompt_length, policy == "error"
+        builder, rows = self._builder, self.rows
         builder.build_uncut(self.raw_row(0))
-        for row in rows.one_of_each_kind[:SAMPLE]:  # the template may fail on one, or leave a message out
+        for row in rows.one_of_each_kind[:SAMPLE_ROWS]:  # the template may fail on one, or leave a message out
             builder.build_uncut(rows.raw_row(row))
+        self._check_lengths(label, notes)
+
+    def _check_lengths(self, label: str, notes: list[str]) -> None:
+        """Tokenise the prompts that may be overlong, or a sample of them, and refuse or note those that are."""
+        builder, rows = self._builder, self.rows
+        limit, policy = builder.settings.max_prompt_length, builder.settings.on_overlong_prompt
+        refuse = policy == "error"
+        has_transform = builder.code is not None
         candidates = self.chosen[rows.are_examined(self.chosen)]
-        if not builder.code and not rows.have_more_than_text:
+        if not has_transform and not rows.may_exceed_token_bounds:
             candidates = candidates[rows.token_bounds[candidates] > limit]
         tried = candidates
-        if len(candidates) > SAMPLE and (builder.code or not refuse):
-            tried = candidates[np.linspace(0, len(candidates) - 1, SAMPLE).astype(int)]
+        if len(candidates) > SAMPLE_ROWS and (has_transform or not refuse):
+            tried = candidates[np.linspace(0, len(candidates) - 1, SAMPLE_ROWS).astype(int)]
         overlong = []
         for number, row in enumerate(tried, 1):
             task = builder.build_uncut(raw := rows.raw_row(int(row)))
             self.data_sources.add(task.data_source)
             if builder.is_overlong(task):
+                # A prompt that was too long to tokenise counts as longer than any that has tokens.
                 size = task.token_ids is None, len(task.token_ids or task.text)
                 overlong.append((size, length_of(task), raw.where))
-            if refuse and overlong and number >= SAMPLE:  # enough to show the size of the problem
+            if refuse and overlong and number >= SAMPLE_ROWS:  # enough to show the size of the problem
                 tried = tried[:number]
                 break
-        if builder.code and refuse:
+        if has_transform and refuse:
             notes.append(f"A transform can make a {label} prompt overlong at any draw, which would stop the run.")
         if not overlong:
             return
-        exact = len(tried) == len(candidates)
-        count = len(overlong) if exact or refuse else round(len(overlong) * len(candidates) / len(tried))
+        if len(tried) == len(candidates):
+            qualifier, count = "", len(overlong)
+        elif refuse:
+            qualifier, count = "At least ", len(overlong)
+        else:
+            qualifier, count = "About ", round(len(overlong) * len(candidates) / len(tried))
         _, length, where = max(overlong, key=lambda entry: entry[0])
         finding = (
-            f"{'' if exact else 'At least ' if refuse else 'About '}{count} of {len(self)} {label} prompts exceed "
+            f"{qualifier}{count} of {len(self)} {label} prompts exceed "
             f"data.max_prompt_length={limit}; the longest found has {length} ({where})."
         )
         if refuse:
@@ -108,10 +129,12 @@ class TaskStream:
 
 
 def _check_weights(weights: dict[str, float], sources: set[str]) -> None:
-    if odd := sorted(sources ^ weights.keys()):
-        problem = "has no weight for" if odd[0] in sources else "names, but no training row has,"
+    if mismatched := sorted(sources ^ weights.keys()):
+        problem = "has no weight for" if mismatched[0] in sources else "names, but no training row has,"
         known = ", ".join(sorted(sources))
-        raise UserError(f"data.source_weights {problem} the source '{odd[0]}'. Give a weight to each of: {known}.")
+        raise UserError(
+            f"data.source_weights {problem} the source '{mismatched[0]}'. Give a weight to each of: {known}."
+        )
 
 
 def fingerprint(rows_digest: bytes, chosen: np.ndarray, transform_digest: str) -> str:

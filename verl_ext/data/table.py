@@ -92,7 +92,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def mixed_array(members: list[pa.Array]) -> pa.Array:
-    """Hold cells of several types, from one array for each type that is null where a cell has another.
+    """Combine arrays of different types into one column. Each member has the cells of its type, and nulls elsewhere.
 
     Arrow's union type would be the natural choice, but flattening a struct with nulls and a union aborts the process.
     """
@@ -100,8 +100,8 @@ def mixed_array(members: list[pa.Array]) -> pa.Array:
     return pa.StructArray.from_arrays(members, fields=fields)
 
 
-def members_of(cells: pa.Array) -> list[pa.Array]:
-    """Return the arrays from which `mixed_array` made these cells, or else the cells alone."""
+def split_by_type(cells: pa.Array) -> list[pa.Array]:
+    """Undo `mixed_array`: return one array for each type. An ordinary array is returned as the only one."""
     is_mixed = pa.types.is_struct(cells.type) and any(b"mixed" in (field.metadata or {}) for field in cells.type)
     return cells.flatten() if is_mixed else [cells]
 

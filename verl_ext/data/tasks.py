@@ -10,10 +10,10 @@ from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.task import Task
-from verl_ext.data.cells import decoded
+from verl_ext.data.cells import BadRow, decoded
 from verl_ext.data.chat_template import ChatTemplate
-from verl_ext.data.messages import conversation_in
-from verl_ext.data.roles import BadRow, ColumnRoles
+from verl_ext.data.messages import parse_conversation
+from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.routing import RowRoute, route_row
 from verl_ext.data.template_variables import row_variables
 from verl_ext.user_code.files import describe
@@ -42,7 +42,9 @@ class TaskBuilder:
     """Builds tasks from rows. The driver has one, and so has each loader process."""
 
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
-        self.settings, self.tokenizer, self.code = settings, tokenizer, settings.transform_code
+        self.settings, self.tokenizer = settings, tokenizer
+        self.code = settings.transform_code
+        """Where the user's `data.transform` is defined, or None without one."""
         self._transform = self.code.load() if self.code else None
         self._wants_epoch = bool(self._transform and "epoch" in list(inspect.signature(self._transform).parameters)[1:])
         self.template = ChatTemplate(settings, tokenizer)
@@ -72,25 +74,42 @@ class TaskBuilder:
 
     def build_uncut(self, raw: RawRow) -> Task:
         """Build the task without applying the length limit. A prompt far over the limit gets no token ids."""
-        values, roles = self.transform(raw.values, raw.epoch, raw.index, raw.where), raw.roles
+        values = self.transform(raw.values, raw.epoch, raw.index, raw.where)
+        roles = raw.roles
         with _naming_the_row(raw):
-            messages, truth, extra = roles.messages(values), roles.ground_truth(values), roles.extra_info(values)
+            messages = roles.messages(values)
+            truth = roles.ground_truth(values)
+            extra = roles.extra_info(values)
             route = route_row(extra, self.settings.routing)
             variables = self.settings.apply_chat_template_kwargs | row_variables(values)
             text, ids = self.template.encode(messages, route.tools, variables, self.settings.max_prompt_length)
-        source = roles.data_source(values.get(roles.source or ""))
-        is_chat = isinstance(conversation_in(decoded(values.get(roles.fields.get("prompt", "")))), list | dict)
-        task = Task(
-            raw.draw, raw.index, ids, text, source, truth, extra, messages, route.tools, values, route.uses_agent
+        source = roles.data_source(values.get(roles.source_column or ""))
+        is_chat = isinstance(
+            parse_conversation(decoded(values.get(roles.template_columns.get("prompt", "")))), list | dict
         )
-        return replace(task, plain_prompt=None if is_chat else messages[-1]["content"], template_variables=variables)
+        return Task(
+            draw=raw.draw,
+            row_index=raw.index,
+            token_ids=ids,
+            text=text,
+            data_source=source,
+            ground_truth=truth,
+            extra_info=extra,
+            messages=messages,
+            tools=route.tools,
+            row=values,
+            is_played=route.uses_agent,
+            plain_prompt=None if is_chat else messages[-1]["content"],
+            template_variables=variables,
+        )
 
     def is_overlong(self, task: Task) -> bool:
         return task.token_ids is None or len(task.token_ids) > self.settings.max_prompt_length
 
     def build(self, raw: RawRow) -> Task:
         """Build the task, and refuse, drop or cut an overlong prompt as the settings say."""
-        task, limit = self.build_uncut(raw), self.settings.max_prompt_length
+        task = self.build_uncut(raw)
+        limit = self.settings.max_prompt_length
         if not self.is_overlong(task):
             return task
         if self.settings.on_overlong_prompt == "drop":
@@ -99,6 +118,7 @@ class TaskBuilder:
             raise UserError(
                 f"{raw.where}: the prompt has {length_of(task)}, over the limit of {limit} tokens. {OVERLONG_FIX}"
             )
+        # The setting names the part that is cut. `head` tokens are kept from the start, and the rest from the end.
         head = {"left": 0, "middle": limit // 2, "right": limit}[self.settings.on_overlong_prompt]
         if ids := task.token_ids:
             ids = ids[:head] + ids[len(ids) - (limit - head) :]

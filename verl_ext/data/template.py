@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from verl_ext.data.cells import as_text, decoded, unpacked
+from verl_ext.data.cells import as_text, decoded, parse_serialised
 
+# A placeholder is `{name}`, or `{name|A}`, `{name|0}` or `{name|1}` to label the items of a list.
 # `{{x}}` is a literal `{x}`, and so is the argument of a LaTeX command: `\boxed{answer}` must not leak the answer.
 PLACEHOLDER = re.compile(
     r"\{(?P<literal>\{\w*\})\}|\\[A-Za-z]+\{\w*\}|\{(?P<name>[^\W\d][\w -]*)(?:\|(?P<label>[A01]))?\}"
@@ -28,7 +29,9 @@ def fill(template: str, cell: Callable[[str], Any]) -> str:
     """Replace each placeholder by the text of `cell(name)`."""
 
     def replacement(match: re.Match[str]) -> str:
-        return render(cell(match["name"]), match["label"]) if match["name"] else match["literal"] or match[0]
+        if match["name"]:
+            return render(cell(match["name"]), match["label"])
+        return match["literal"] or match[0]  # a LaTeX command stays as it is
 
     return PLACEHOLDER.sub(replacement, template)
 
@@ -39,7 +42,7 @@ def render(value: Any, label: str | None = None) -> str:
     Python's notation is the last resort, since it doubles LaTeX's backslashes. Keys are sorted, because the fingerprint
     ignores their order and so the prompt must too.
     """
-    value = decoded(unpacked(value) if label else value)
+    value = decoded(parse_serialised(value) if label else value)
     if isinstance(value, dict):
         names, texts = value.get("label"), value.get("text")
         if len(value) == 2 and isinstance(names, list) and isinstance(texts, list) and len(names) == len(texts):

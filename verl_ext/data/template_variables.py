@@ -14,7 +14,7 @@ RESERVED = frozenset(
     | {"return_tensors", "return_dict", "return_assistant_tokens_mask"}
 )
 """Arguments of transformers' `apply_chat_template` that are no variables of the template."""
-_SWITCH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 def gives_variables(column: str) -> bool:
@@ -24,23 +24,23 @@ def gives_variables(column: str) -> bool:
 
 def row_variables(row: dict[str, Any]) -> dict[str, Any]:
     """Return the variables that a row sets. A null sets nothing, since parquet pads absent keys with nulls."""
-    single: dict[str, Any] = {}
-    named: dict[str, Any] = {}
+    from_own_columns: dict[str, Any] = {}
+    from_kwargs: dict[str, Any] = {}
     for column, value in row.items():
         if not gives_variables(str(column)) or is_missing(value):
             continue
         if fold(column) == KWARGS:
-            named |= without_nulls(decoded(as_object(value, column, '{"enable_thinking": false}')))
+            from_kwargs |= without_nulls(decoded(as_object(value, column, '{"enable_thinking": false}')))
         else:
             name = column.partition(".")[2] or THINKING
-            single[name] = value if name == THINKING else _typed(decoded(value))
-    variables = {str(name): value for name, value in (single | named).items() if not _is_nan(value)}
+            from_own_columns[name] = value if name == THINKING else _parse_scalar(decoded(value))
+    variables = {str(name): value for name, value in (from_own_columns | from_kwargs).items() if not _is_nan(value)}
     if reserved := sorted(variables.keys() & RESERVED):
         raise BadRow(f"'{KWARGS}' sets '{reserved[0]}', which is no variable of a chat template. Remove it.")
-    if THINKING in variables:  # templates ask whether it `is false`, which neither 0 nor "False" is
-        if (text := as_text(variables[THINKING]).strip().lower()) not in _SWITCH:
+    if THINKING in variables:  # templates test `is false`, so 0 and "False" must become a real boolean
+        if (text := as_text(variables[THINKING]).strip().lower()) not in _BOOLEANS:
             raise BadRow(f"'{THINKING}' is '{text:.80}'. Make it true or false.")
-        variables[THINKING] = _SWITCH[text]
+        variables[THINKING] = _BOOLEANS[text]
     return variables
 
 
@@ -48,7 +48,7 @@ def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and is_missing(value)
 
 
-def _typed(value: Any) -> Any:
+def _parse_scalar(value: Any) -> Any:
     """Parse a number or a boolean that is saved as text, as every value in a CSV file is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):

@@ -28,7 +28,7 @@ def load_tokenizer(model: ModelSettings) -> Any:
 
 
 def tokenizer_path(model: ModelSettings) -> str:
-    """Return where the tokenizer is. An adapter's own comes first: it was trained with that template and stop token."""
+    """Return where the tokenizer is. A LoRA adapter's comes first, as the adapter was trained with its template."""
     if model.lora_adapter_path:
         with suppress(OSError, ValueError):
             find_file(model.lora_adapter_path, "tokenizer_config.json")

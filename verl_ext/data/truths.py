@@ -1,10 +1,10 @@
-"""Finds a row's ground truth, and turns a flat file's answer into one."""
+"""Finds a row's ground truth, and cleans the answer of a flat file: one with plain columns, not verl's schema."""
 
 import re
 from collections.abc import Collection
 from typing import Any
 
-from verl_ext.data.cells import BadRow, as_text, decoded, fold, is_null, readable, unpacked
+from verl_ext.data.cells import BadRow, as_text, decoded, fold, is_null, parse_serialised, readable
 
 VERL_TRUTH = "reward_model.ground_truth"
 # Within a tier two matches are ambiguous; a later tier counts only when the earlier ones have none.
@@ -13,7 +13,7 @@ ANSWER_NAMES = [
     ("ground_truth", "answer", "final_answer", "expected_answer", "correct_answer"),
     ("solution", "target", "label", "output", "expected"),
 ]
-HOLDERS = ("reward_model", "extra_info")
+OBJECT_COLUMNS = ("reward_model", "extra_info")
 """The columns that hold objects, one of whose fields may be the ground truth."""
 _PLACES = [
     ANSWER_NAMES[0],
@@ -23,13 +23,15 @@ _PLACES = [
     [f"reward_model.{name}" for name in ANSWER_NAMES[2]],
     ANSWER_NAMES[2],
 ]
-TIER_OF_PLACE = {place: tier for tier, places in enumerate(_PLACES) for place in places}
+RANK_OF_PLACE = {place: rank for rank, places in enumerate(_PLACES) for place in places}
 """For each `column` or `column.field` that may hold the truth, its rank in the search. The lowest rank wins."""
 
 NUMBER = r"[-+−]?[$€£]?-?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+|/\d+|%)?"
+"""A number as people write one: `-7`, `$1,200.50`, `.5`, `1e-3`, `3/4` or `12%`."""
 # The end of a worked solution in the manner of GSM8K. Arrow reads this pattern too, so it must suit RE2.
 FINAL_NUMBER = rf"(?:^|\s)#### *({NUMBER})\s*$"
 INDENTED = re.compile(rf"\n*(\t|  )(?!\s*{NUMBER}\s*$)")
+"""The start of an indented answer other than a lone number. It is probably code, so its indentation is kept."""
 
 
 def is_missing(value: Any) -> bool:
@@ -60,25 +62,28 @@ def field_of(named: Any, field: str) -> Any:
     if key is not None or "." not in field:
         return named.get(key)
     outer, _, inner = field.partition(".")
-    return field_of(unpacked(field_of(named, outer)), inner)
+    return field_of(parse_serialised(field_of(named, outer)), inner)
 
 
 def search_truth(row: dict[str, Any], excluded: Collection[str | None]) -> tuple[str, Any] | None:
-    """Search a row for an answer under one of the usual names, and return its place and its value."""
+    """Search a row for an answer under one of the usual names. Return its `column` or `column.field`, and its value."""
     values: dict[str, Any] = {}
     for column, value in row.items():
-        if fold(str(column)) in HOLDERS and isinstance(named := unpacked(value), dict):
+        if fold(str(column)) in OBJECT_COLUMNS and isinstance(named := parse_serialised(value), dict):
             values |= {f"{column}.{key}": item for key, item in named.items()}
         elif column not in excluded:
             values[str(column)] = value
-    tiers = {
-        place: TIER_OF_PLACE[fold(place)]
+    ranks = {
+        place: RANK_OF_PLACE[fold(place)]
         for place, value in values.items()
-        if fold(place) in TIER_OF_PLACE and not is_missing(value)
+        if fold(place) in RANK_OF_PLACE and not is_missing(value)
     }
-    if not tiers:
+    if not ranks:
         return None
-    place, *others = (place for place, tier in tiers.items() if tier == min(tiers.values()))
+    best = min(ranks.values())
+    place, *others = (place for place, rank in ranks.items() if rank == best)
     if others:
         raise BadRow(f"the answer could be in '{place}' or '{others[0]}'. Choose with data.answer_key.")
-    return place, decoded(values[place]) if fold(place) == VERL_TRUTH else flat_truth(readable(values[place], place))
+    if fold(place) == VERL_TRUTH:  # verl passes this value to the reward as it is
+        return place, decoded(values[place])
+    return place, flat_truth(readable(values[place], place))

@@ -18,7 +18,7 @@ def read_parquet(name: str, file: Any) -> Table:
 
 
 def read_arrow(name: str, file: Any) -> Table:
-    """Read either of Arrow's formats, for files and for streams. The datasets library saves the latter."""
+    """Read Arrow's IPC file format, or its stream format, which the datasets library saves."""
     content = file.read()
     whole = (pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream)(content).read_all()
     return checked_table(name, whole.schema, whole.to_batches())

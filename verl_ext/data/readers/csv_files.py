@@ -10,6 +10,8 @@ from verl_ext.core.errors import UserError
 from verl_ext.data.readers.grid import NO_RANK, Record, header_candidates, tabulate
 from verl_ext.data.table import MAX_ROW_BYTES, TOO_LARGE, Table
 
+_HEADER_SEARCH_CHARACTERS = 2**20
+
 
 def read_csv(name: str, text: str, headings: Collection[str], notes: list[str]) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -25,14 +27,14 @@ def read_csv(name: str, text: str, headings: Collection[str], notes: list[str]) 
 
 def _records(name: str, text: str, delimiter: str, doubts: list[str]) -> Iterator[Record]:
     """Yield the rows that are not blank. `doubts` gets a message for each quote that may have swallowed rows."""
-    parsed, typed = tee(io.StringIO(text))
-    reader = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True, strict=True)
+    for_reader, raw_lines = tee(io.StringIO(text))
+    reader = csv.reader(for_reader, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
             if sum(map(len, cells)) > MAX_ROW_BYTES:
                 raise UserError(f"{name}, line {line}: {TOO_LARGE}")
-            lines = list(islice(typed, reader.line_num + 1 - line))
+            lines = list(islice(raw_lines, reader.line_num + 1 - line))
             if len(lines) > 1 and _look_like_rows(lines, delimiter, len(cells)):
                 doubts.append(
                     f"{name}, line {line}: a quote joins lines {line} to {reader.line_num} into one row, though each "
@@ -40,15 +42,15 @@ def _records(name: str, text: str, delimiter: str, doubts: list[str]) -> Iterato
                 )
             if any(cell.lstrip("\ufeff").strip() for cell in cells):
                 source = "".join(lines)
-                yield line, [_as_typed(cell, source) for cell in cells]
+                yield line, [_strip_unless_quoted(cell, source) for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         quoting = f'{error}. A quoted value must end with " just before the separator; write "" for a quote inside it.'
         raise UserError(f"{name}, line {line}: {TOO_LARGE if 'limit' in str(error) else quoting}") from None
 
 
-def _as_typed(cell: str, source: str) -> str:
-    """Strip a cell, unless it is quoted in the `source` line. The csv module does not say which cells were quoted."""
+def _strip_unless_quoted(cell: str, source: str) -> str:
+    """The csv module does not say which cells were quoted, so the quoted form is looked for in the `source` lines."""
     text = cell.lstrip("\ufeff")
     return text if text == text.strip() or '"{}"'.format(cell.replace('"', '""')) in source else text.strip()
 
@@ -63,10 +65,13 @@ def _look_like_rows(lines: list[str], delimiter: str, width: int) -> bool:
 
 def _find_header(name: str, text: str, headings: Collection[str]) -> tuple[str, int]:
     """Return the delimiter and the number of rows above the header that together show the most known headings."""
-    best, best_rank = (",", 0), NO_RANK
+    best = (",", 0)
+    best_rank = NO_RANK
     for delimiter in "\t,;|" if ".tsv" in name.lower() else ",;\t|":
         with suppress(UserError):  # quotes make no sense under a wrong delimiter
-            for rank, index in header_candidates(_records(name, text[: 2**20], delimiter, []), headings):
+            for rank, index in header_candidates(
+                _records(name, text[:_HEADER_SEARCH_CHARACTERS], delimiter, []), headings
+            ):
                 if rank > best_rank:
                     best, best_rank = (delimiter, index), rank
     return best

@@ -23,7 +23,7 @@ SUFFIXES = {
     "CSV": (".csv", ".tsv"),
     "spreadsheet": (".xlsx", ".xlsm", ".xls", ".ods"),
 }
-KNOWN = ".parquet, .arrow, .jsonl, .json, .csv, .tsv or .xlsx"
+SUFFIX_HINT = ".parquet, .arrow, .jsonl, .json, .csv, .tsv or .xlsx"
 
 
 def format_of(path: str) -> tuple[str | None, str | None]:
@@ -38,9 +38,9 @@ def read_file(system: Any, path: str, name: str, headings: Collection[str], note
     """Read one file of an fsspec file system. `name` is what messages call it."""
     kind, compression = format_of(path)
     if kind is None:
-        system.info(path)  # a wrong path is the likelier cause
-        raise UserError(f"{name} is not a {KNOWN} file. Save it as one, or give it the extension of its format.")
-    if compression == "zip":  # fsspec would read the first and say nothing
+        system.info(path)  # raises if the file is missing, which is the likelier mistake
+        raise UserError(f"{name} is not a {SUFFIX_HINT} file. Save it as one, or give it the extension of its format.")
+    if compression == "zip":  # fsspec would silently read only the archive's first file
         with system.open(path, "rb") as archive:
             members = [member for member in zipfile.ZipFile(archive).namelist() if "__MACOSX" not in member]
         if len(members) > 1:

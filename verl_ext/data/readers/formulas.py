@@ -23,11 +23,12 @@ def _in_xlsx(archive: zipfile.ZipFile, sheet: str) -> SuspectCells:
     def part(name: str) -> bytes:
         return archive.read(next(path for path in archive.namelist() if f"/{path}".lower().endswith(name.lower())))
 
+    # The workbook gives each sheet a relationship id, and the .rels file gives that id's XML file.
     book = fromstring(part("/workbook.xml"))
     link = next(_attribute(entry, "id") for entry in book.iterfind(".//{*}sheet") if entry.get("name") == sheet)
     target = next(entry.attrib["Target"] for entry in fromstring(part("/workbook.xml.rels")) if entry.get("Id") == link)
     xml = part("/" + target.lstrip("./"))
-    if not re.search(rb"""[<:]f[\s>/]|t=["']e["']""", xml):
+    if not re.search(rb"""[<:]f[\s>/]|t=["']e["']""", xml):  # no formula (`<f>`) and no error (`t="e"`)
         return {}
     found: SuspectCells = {}
     zeros: SuspectCells = {}
@@ -46,7 +47,9 @@ def _in_xlsx(archive: zipfile.ZipFile, sheet: str) -> SuspectCells:
             found[place] = SuspectCell("formula", f"={formula}")
     # XlsxWriter, and so pandas, stores 0 for every formula and asks the spreadsheet program to calculate them.
     is_pending = any(entry.get("fullCalcOnLoad") in ("1", "true") for entry in book.iterfind("{*}calcPr"))
-    return found | zeros if is_pending and not has_results else found
+    if is_pending and not has_results:
+        return found | zeros
+    return found
 
 
 def _xlsx_cells(xml: bytes) -> Iterator[tuple[tuple[int, int], Element]]:
@@ -87,7 +90,9 @@ def _in_ods(archive: zipfile.ZipFile, sheet: str) -> SuspectCells:
 def _failed_in_ods_row(row: Element) -> Iterator[tuple[int, SuspectCell]]:
     start = 0
     for cell in row:
-        columns = range(start, start := start + int(_attribute(cell, "number-columns-repeated") or 1))
+        repeats = int(_attribute(cell, "number-columns-repeated") or 1)
+        columns = range(start, start + repeats)
+        start += repeats
         types = [value for name, value in cell.items() if _name(name) == "value-type"]
         formula, text = _attribute(cell, "formula"), cell.findtext("{*}p")
         if "error" in types or (formula and text and _attribute(cell, "string-value") == ""):

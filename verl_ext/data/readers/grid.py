@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -14,18 +15,30 @@ HEADER_WITHIN = 30
 
 Record = tuple[int, list[str]]
 """A row that is not blank, with the number of the line on which it starts."""
-Rank = tuple[int, bool, int, int]
-NO_RANK: Rank = (0, False, 0, 0)
 
 
-def header_candidates(records: Iterable[Record], headings: Collection[str]) -> Iterator[tuple[Rank, int]]:
-    """Yield the rank and index of each row that could be the header. More known headings give a higher rank."""
+class HeaderRank(NamedTuple):
+    """How much a row looks like the header. Ranks compare field by field, and the greatest wins."""
+
+    known_headings: int = 0
+    has_several_cells: bool = False
+    negated_index: int = 0
+    """Negated, so that the earlier row wins."""
+    filled_cells: int = 0
+
+
+NO_RANK = HeaderRank()
+
+
+def header_candidates(records: Iterable[Record], headings: Collection[str]) -> Iterator[tuple[HeaderRank, int]]:
+    """Yield the rank and index of each row that could be the header."""
     widest = 0
     for index, (_, cells) in enumerate(islice(records, HEADER_WITHIN)):
-        known, filled = len({fold(cell) for cell in cells} & {*headings}), sum(bool(cell.strip()) for cell in cells)
+        known = len({fold(cell) for cell in cells} & {*headings})
+        filled = sum(bool(cell.strip()) for cell in cells)
         # A header is wider than the titles above it. Any other row with just one known word is data.
         if known > 1 or filled > widest:
-            yield (known, filled > 1, -index, filled), index
+            yield HeaderRank(known, filled > 1, -index, filled), index
         widest = max(widest, filled)
 
 
@@ -48,10 +61,11 @@ def tabulate(name: str, records: Iterator[Record], skip: int, notes: list[str], 
     leftmost, width = min(columns, default=0), max(columns, default=0) + 1
     for line, cells in records:
         stripped = [cell.strip() for cell in cells]
-        if titles and _filled(cells) in titles:  # printed pages, or files that were joined end to end
+        if titles and _filled(cells) in titles:  # a title again, as on printed pages or in joined files
             continue
         first = stripped[leftmost] if leftmost < len(stripped) else ""
-        if len(first) < 100 and fold(first) in names and _repeats_header(f"{name}, {unit} {line}", stripped, header):
+        may_be_header = len(first) < 100 and fold(first) in names  # a cheap test, since it is made for every row
+        if may_be_header and _repeats_header(f"{name}, {unit} {line}", stripped, header):
             continue
         if any(stripped[width:]):
             quoting = f", and put double quotes around a value that contains {delimiter!r}" if delimiter else ""

@@ -77,7 +77,7 @@ def _rows_within(name: str, whole: dict[str, Any], headings: Collection[str]) ->
 
     parts = list(whole.values())
     if not has_heading(whole):
-        if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):  # pandas' "split"
+        if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):  # pandas' orient="split"
             return [dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"]]
         lists = [key for key, part in whole.items() if isinstance(part, list) and part and has_heading(part[0])]
         if len(lists) > 1:
@@ -91,7 +91,7 @@ def _rows_within(name: str, whole: dict[str, Any], headings: Collection[str]) ->
     if all(isinstance(part, dict) for part in parts):  # pandas' "columns"
         labels = _in_order({label for part in parts for label in part})
         return [{column: part[label] for column, part in whole.items() if label in part} for label in labels]
-    if all(isinstance(part, list) for part in parts):
+    if all(isinstance(part, list) for part in parts):  # a list for each column
         if len({len(part) for part in parts}) > 1:
             raise UserError(f"{name}: its columns differ in length. Give each column one value a row.")
         return [dict(zip(whole, row, strict=True)) for row in zip(*parts, strict=True)]
@@ -113,10 +113,13 @@ def _records(name: str, text: str) -> Iterator[JsonRecord]:
     in_list = text.lstrip().startswith("[")
     if in_list and not text.rstrip().endswith("]"):
         raise UserError(f"{name}: the list of rows does not end with ']'. Check that the file is whole.")
+    # `end` is where the last value ended, and `stop` is where all of them do.
     end, stop = (text.index("[") + 1, text.rindex("]")) if in_list else (0, len(text))
-    line, counted = 1, 0
+    line = 1
+    counted = 0  # the offset up to which `line` has counted the line breaks
     while (gap := SPACE.match(text, end)) and (start := gap.end()) < stop:
-        line, counted = line + text.count("\n", counted, start), start
+        line += text.count("\n", counted, start)
+        counted = start
         if text[start] == ",":
             end = start + 1
             continue

@@ -51,7 +51,8 @@ def _parse(documents: list[bytes]) -> list[Any]:
     """Return what `DECODER` reads in each document. msgspec is used where it is certain to agree, being faster."""
     try:
         rows = list(map(_FAST_DECODER.decode, documents))
-        # msgspec drops a repeated key in silence. That loses a colon, unless an escaped one makes up for it.
+        # msgspec silently drops a repeated key, which shows as a missing colon when the rows are encoded again.
+        # An escaped colon in the text would come back as a plain one, and could hide that.
         text = b"".join(documents)
         if (
             b"\\u003a" not in text

@@ -22,25 +22,28 @@ def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[s
         for sheet in book.sheets_metadata
         if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
     }
-    sheets = {title: records for title, grid in grids.items() if (records := _records(grid))}
-    headers = {title: max(header_candidates(sheets[title], headings), default=(NO_RANK, 0)) for title in sheets}
-    titles = [title for title, (rank, _) in headers.items() if rank[0]] or list(sheets)
-    if len(titles) > 1:
-        raise UserError(f"{name} has rows in several sheets: {', '.join(titles)}. Save each in a file of its own.")
-    if not titles:
-        return tabulate(name, iter([]), 0, notes, None)
-    [title], skip = titles, headers[titles[0]][1]
+    sheets = {sheet_name: records for sheet_name, grid in grids.items() if (records := _records(grid))}
+    headers = {
+        sheet_name: max(header_candidates(sheets[sheet_name], headings), default=(NO_RANK, 0)) for sheet_name in sheets
+    }
+    candidates = [sheet_name for sheet_name, (rank, _) in headers.items() if rank.known_headings] or list(sheets)
+    if len(candidates) > 1:
+        raise UserError(f"{name} has rows in several sheets: {', '.join(candidates)}. Save each in a file of its own.")
+    if not candidates:
+        return tabulate(name, iter([]), skip=0, notes=notes, delimiter=None)
+    [sheet_name] = candidates
+    _, skip = headers[sheet_name]
     if len(sheets) > 1:
-        others = ", ".join(f"'{other}'" for other in sheets if other != title)
-        notes.append(f"{name}: read the sheet '{title}'. Skipped, since no heading there is known: {others}.")
-    header_row, header = sheets[title][skip]
-    found = _converted(grids[title]) | failed_formulas(content, title)
+        others = ", ".join(f"'{other}'" for other in sheets if other != sheet_name)
+        notes.append(f"{name}: read the sheet '{sheet_name}'. Skipped, since no heading there is known: {others}.")
+    header_row, header = sheets[sheet_name][skip]
+    found = _dates_and_rounded_numbers(grids[sheet_name]) | failed_formulas(content, sheet_name)
     suspect_cells = {
         (row, header[column].strip()): cell
         for (row, column), cell in found.items()
         if row > header_row and column < len(header)
     }
-    table = tabulate(name, iter(sheets[title]), skip, notes, None)
+    table = tabulate(name, iter(sheets[sheet_name]), skip, notes, delimiter=None)
     if not len(table) and suspect_cells:
         (row, heading), cell = min(suspect_cells.items())
         raise UserError(
@@ -50,7 +53,7 @@ def read_workbook(name: str, file: Any, headings: Collection[str], notes: list[s
     return replace(table, suspect_cells=suspect_cells)
 
 
-def _converted(grid: list[list[Any]]) -> SuspectCells:
+def _dates_and_rounded_numbers(grid: list[list[Any]]) -> SuspectCells:
     """Find dates, times, and numbers with more digits than a spreadsheet keeps. A round one such as 1E+20 is fine."""
     found: SuspectCells = {}
     for number, row in enumerate(grid, 1):

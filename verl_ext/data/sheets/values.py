@@ -21,11 +21,15 @@ _MONTH = (
     "|ene|abr|ago|dic|fev|gen|mag|giu|lug|ott|mrt|mei)"
 )
 _SHORT_DATE = rf"\d\d?(?:[-/]|\. ?){_MONTH}\.?(?:-\d{{2,4}})?|{_MONTH}\.?-\d{{1,4}}|\d\d?月\d\d?日"
+"""Such as `2-Jan`, `2. Jan.` or `Mar-04`."""
 _CLOCK = r"(?:\d+ days?, )?\d{1,4}(?::\d\d){1,2}(?:\.\d+)?(?: ?[AP]M)?|PT\d+H\d+M[\d.]+S"
+"""Such as `3:04`, `3:04:00 PM`, `1 day, 3:04:00` or `PT3H4M0S`."""
 _FULL_DATE = (
     rf"(?:\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?/\d\d?/(?:\d\d){{1,2}}|\d\d?[-.]\d\d?[-.]\d{{4}})(?:[ T](?:{_CLOCK}))?"
 )
-_SPELLED_DATE = rf"(?:\d\d?\w* )?{_MONTH}\w*\.?(?: \d+\w*,?){{0,2}}"
+"""Such as `2024-01-02`, `1/2/24` or `2.1.2024 3:04`."""
+_DATE_IN_WORDS = rf"(?:\d\d?\w* )?{_MONTH}\w*\.?(?: \d+\w*,?){{0,2}}"
+"""Such as `2nd January 2024` or `March 4, 2024`."""
 _NUMBER = r"-?[\d.,]+(?:[/:]\d+)?%?"
 _PADDED = re.compile(r"(?:^|:)0\d|^PT|day")
 """Shows that a spreadsheet has rewritten a time: 3:4 becomes 3:04, while a ratio such as 3:10 stays as typed."""
@@ -39,16 +43,22 @@ _OF_FRACTIONS = re.compile(
     r"(?<![\d/])\d+ ?/ ?\d+(?![\d/])|\\d?frac|\b(?:fraction|ratios?\b|odds|probability|simplif|reduce|divide)",
     re.IGNORECASE,
 )
-_DATE_COLUMN = 0.8
+_MAY_BE_OF_FRACTIONS = r"(?is:.*(?:/|frac|ratio|odds|probability|simplif|reduce|divide).*)"
+"""A looser `_OF_FRACTIONS` for Arrow, whose patterns have no lookaround."""
+_DATE_COLUMN_SHARE = 0.8
 """The share of dates and times from which a column is taken to be about them."""
 
 _SCIENTIFIC = r"-?\d(?:[.,]\d+)?E\+0*(?:1[1-9]|[2-9]\d|[1-3]\d\d)"
+"""Such as `1.23457E+15`, with an exponent of 11 or more."""
 _SHOWN_DIGITS = 6
 """How many digits Excel shows of a whole number that has 12 or more."""
 
 _DECIMAL_COMMA = r"-?(?:\d+,\d\d?|0,\d+)"
+"""A number whose comma cannot separate thousands, such as `1,5` or `0,125`."""
 _DECIMAL_POINT = r"-?(?:\d*\.\d\d?|0\.\d+|\d+\.\d{4,})"
+"""A number whose point cannot separate thousands, such as `1.5` or `0.125`."""
 _THOUSANDS_POINTS = r"-?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?"
+"""Such as `1.250` or `1.250.000,5`."""
 
 _RETYPE = "Format the column as text, and type or import the value again."
 _PROBLEMS = {
@@ -60,8 +70,8 @@ _PROBLEMS = {
 }
 
 
-def check_values(table: Table, columns: list[str], shown: list[str], allowed: Collection[str]) -> Table:
-    """Refuse corrupted values in `columns`, unless their kind is `allowed`. `shown` are the question's columns."""
+def check_values(table: Table, columns: list[str], inputs: list[str], allowed: Collection[str]) -> Table:
+    """Refuse corrupted values in `columns`, unless their kind is `allowed`. `inputs` are the question's columns."""
     for column in columns:
         if "errors" in allowed:
             table = _with_errors_as_text(table, column)
@@ -73,7 +83,7 @@ def check_values(table: Table, columns: list[str], shown: list[str], allowed: Co
             )
         searches = {
             "errors": _errors(table, column),
-            "dates": _dates(table, column, shown),
+            "dates": _dates(table, column, inputs),
             "rounded": _rounded(table, column),
             "separators": _thousands_points(table, column),
         }
@@ -83,13 +93,13 @@ def check_values(table: Table, columns: list[str], shown: list[str], allowed: Co
                 others = f" {len(found) - 1} more row(s) are like it." if found[1:] else ""
                 raise UserError(
                     f"{table.name}, {table.unit} {line}: '{column}' holds {_PROBLEMS[kind].format(f'{value:.80}')}"
-                    f"{others} If such values are meant, set {allowing(kind, allowed)}."
+                    f"{others} If such values are meant, set {allow_override(kind, allowed)}."
                 )
     return table
 
 
-def allowing(kind: str, allowed: Collection[str]) -> str:
-    """Spell the override that also allows this kind of value."""
+def allow_override(kind: str, allowed: Collection[str]) -> str:
+    """Return the command-line override that also allows this kind of value."""
     return f"'data.allow_values=[{','.join([*allowed, kind])}]'"
 
 
@@ -118,7 +128,7 @@ def _with_errors_as_text(table: Table, column: str) -> Table:
     return replace(table, arrow=table.arrow.set_column(position, column, pa.array(texts, pa.large_string())))
 
 
-def _dates(table: Table, column: str, shown: list[str]) -> Iterator[tuple[int, str]]:
+def _dates(table: Table, column: str, inputs: list[str]) -> Iterator[tuple[int, str]]:
     """Yield the dates and times that were probably typed as something else, such as a fraction.
 
     A date counts as intended if its question asks for one, or if the column is mostly dates and the question is not
@@ -127,23 +137,28 @@ def _dates(table: Table, column: str, shown: list[str]) -> Iterator[tuple[int, s
     cells, any_date = table.arrow[column], f"{_SHORT_DATE}|{_CLOCK}|{_FULL_DATE}"
     if not (is_date := full_matches(cells, any_date)).any():
         return
-    is_date_column = len(table) > 1 and _share(table, column, f"{any_date}|{_SPELLED_DATE}") >= _DATE_COLUMN
-    is_among_numbers, date_cells = _share(table, column, _NUMBER, among=~is_date) > 0.5, table.suspects(column, "date")
-    questions = [table.arrow[name] for name in shown if name != column]
-    mentions_fractions = np.zeros(len(table), bool)
-    for texts in questions if is_date_column else ():  # which spares Python most rows of a large set of dates
-        mentions_fractions |= full_matches(texts, r"(?is:.*(?:/|frac|ratio|odds|probability|simplif|reduce|divide).*)")
-    for index in np.flatnonzero(is_date & mentions_fractions if is_date_column else is_date).tolist():
+    is_date_column = len(table) > 1 and _share(table, column, f"{any_date}|{_DATE_IN_WORDS}") >= _DATE_COLUMN_SHARE
+    is_among_numbers = _share(table, column, _NUMBER, among=~is_date) > 0.5
+    date_cells = table.suspects(column, "date")
+    questions = [table.arrow[name] for name in inputs if name != column]
+    is_suspect = is_date
+    if is_date_column:  # only a question about fractions can make a date suspect, so Python is spared the other rows
+        mentions_fractions = np.zeros(len(table), bool)
+        for texts in questions:
+            mentions_fractions |= full_matches(texts, _MAY_BE_OF_FRACTIONS)
+        is_suspect = is_date & mentions_fractions
+    for index in np.flatnonzero(is_suspect).tolist():
         line, text = table.line(index), cells[index].as_py().strip()
         question = "\n".join(texts[index].as_py() for texts in questions)
-        is_of_fractions, is_clock = _OF_FRACTIONS.search(question), re.fullmatch(_CLOCK, text)
+        is_of_fractions = _OF_FRACTIONS.search(question)
+        is_clock = re.fullmatch(_CLOCK, text)
         if is_clock and not _PADDED.search(text):
             is_meant = True
         elif is_date_column:
             is_meant = not is_of_fractions or bool(_OF_CALENDARS.search(question) or _ASKS_FOR_DATE.search(question))
         elif is_clock:
             is_meant = not is_of_fractions and bool(_ASKS_FOR_TIME.search(question))
-        else:  # people write whole dates themselves, so among words one is no sign of a spreadsheet
+        else:  # people type full dates too, so in a column of words a full date is no sign of a spreadsheet
             is_typed = re.fullmatch(_FULL_DATE, text) and line not in date_cells
             is_meant = bool(_ASKS_FOR_DATE.search(question) or (is_typed and not (is_of_fractions or is_among_numbers)))
         if not is_meant:

@@ -16,7 +16,7 @@ class Addition(TaskSource):
     def __init__(self, name: str, validation: bool) -> None:
         super().__init__(name)
         held_out = sorted(combinations(OPERANDS, 2), key=lambda pair: derive_seed("addition", *pair))[:VALIDATION_SIZE]
-        if validation:
+        if validation:  # half of the pairs have the larger number first
             self._pairs = [(a, b) if index % 2 else (b, a) for index, (a, b) in enumerate(held_out)]
         else:
             banned = set(held_out)

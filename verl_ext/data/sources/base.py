@@ -56,7 +56,7 @@ class TaskSource(ABC):
         """Return task number `index`, as a new dict that the caller may change."""
 
     def fingerprint(self, roles: ColumnRoles | None) -> bytes:
-        """Return bytes that change when the tasks do, so that a resume can tell. See `table_digest` for `roles`."""
+        """Return bytes that change when the tasks do, so that a resume can tell. `roles` is as in `table_digest`."""
         digest = table_digest(self.table, roles)
         return digest if len(self) == len(self.table) else b"%b of %d" % (digest, len(self))
 

@@ -36,10 +36,13 @@ def _files(system: Any, path: str, pattern: str) -> dict[str, str]:
     """Map the path of each file that matches to its name in messages."""
 
     def name(file: str) -> str:
-        return pattern if file == path else system.unstrip_protocol(file) if "://" in pattern else file
+        if file == path:
+            return pattern
+        return system.unstrip_protocol(file) if "://" in pattern else file
 
     files: list[str] = []
-    for match in sorted(system.glob(path)) if glob.has_magic(path) and not system.exists(path) else [path]:
+    is_glob = glob.has_magic(path) and not system.exists(path)  # a real file's name may have brackets
+    for match in sorted(system.glob(path)) if is_glob else [path]:
         is_folder = not system.isfile(match) and system.isdir(match)  # over HTTP any page passes for a folder
         files += shards(system, match, name(match)) if is_folder else [match]
     if not files:
@@ -61,7 +64,7 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _advice(name: str) -> str:
-    hub = re.fullmatch(r"(?:hf://)?(\w[\w.-]*/)?(\w[\w.-]*)", name)
+    hub = re.fullmatch(r"(?:hf://)?(\w[\w.-]*/)?(\w[\w.-]*)", name)  # such as `openai/gsm8k` or `gsm8k`
     if not hub or format_of(name)[0]:
         return "Check the path."
     repository = f"{hub[1] or 'OWNER/'}{hub[2]}"

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.readers.formats import KNOWN, format_of
+from verl_ext.data.readers.formats import SUFFIX_HINT, format_of
 
-DEPTH = 3
+MAX_FOLDER_DEPTH = 3
 NOT_DATA = re.compile(r"(^|/)([._]|~\$|(dataset_infos?|dataset_dict|state)\.json$)")
+"""Hidden files, markers such as `_SUCCESS`, Office's `~$` lock files, and the metadata of the datasets library."""
 SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test|val(?:id|idation)?|dev|eval)(?![a-z])")
+"""A split's name as a word of a file name, as in `train-00001.parquet`."""
 
 
 def shards(system: Any, folder: str, name: str) -> list[str]:
@@ -32,10 +34,10 @@ def shards(system: Any, folder: str, name: str) -> list[str]:
         return shards(system, f"{folder}/{splits[0]}", f"{name}/{splits[0]}")
     if saved := listed("state.json", "_data_files"):
         return [f"{folder}/{entry['filename']}" for entry in saved]
-    found = (posixpath.relpath(path, folder) for path in system.find(folder, maxdepth=DEPTH))
+    found = (posixpath.relpath(path, folder) for path in system.find(folder, maxdepth=MAX_FOLDER_DEPTH))
     files = sorted(file for file in found if format_of(file)[0] and not NOT_DATA.search(file))
     if not files:
-        raise UserError(f"The folder {name} has no {KNOWN} file. Check the path.")
+        raise UserError(f"The folder {name} has no {SUFFIX_HINT} file. Check the path.")
     traits: dict[str, Callable[[str], object]] = {
         "subfolders": posixpath.dirname,
         "formats": _extension,
@@ -44,7 +46,7 @@ def shards(system: Any, folder: str, name: str) -> list[str]:
     for trait, trait_of in traits.items():
         if other := next((file for file in files if trait_of(file) != trait_of(files[0])), None):
             example = next((file for file in files if _split(file) == ["train"]), files[0])
-            pattern = re.sub(r"\d[^/.]*(?=\.[^/]*$)", "*", example, count=1)
+            pattern = re.sub(r"\d[^/.]*(?=\.[^/]*$)", "*", example, count=1)  # train-001.csv gives train-*.csv
             raise UserError(
                 f"The folder {name} has data in several {trait}, such as {files[0]} and {other}. "
                 f"Name the files to use, or give a glob, as in {name}/{pattern}."
@@ -53,6 +55,7 @@ def shards(system: Any, folder: str, name: str) -> list[str]:
 
 
 def _extension(file: str) -> str:
+    """Return the extension without that of the compression: `.jsonl` for `a.jsonl.gz`."""
     return posixpath.splitext(posixpath.splitext(file)[0] if format_of(file)[1] else file)[1].lower()
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _ENTRY = re.compile(r"hub://(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<path>(?:/[^/@]+){0,2})/?(?:@(?P<revision>\S+))?")
 _SLICE = re.compile(r"\[(?:-?\d+%?)?:(?:-?\d+%?)?\]$")
+"""The slice at the end of a split, such as `[:100]` or `[10%:20%]`."""
 _GUESSED_TYPES = {"json": r"timestamp\[|extension<arrow\.json>", "csv": "int|double|bool"}
 """By file format, the Arrow types that `datasets` chooses by guessing what a text means."""
 _FORM = "hub://OWNER/NAME[/SUBSET][/SPLIT][@REVISION], as in hub://openai/gsm8k/main/train"
@@ -51,9 +52,11 @@ def _subset_and_split(repository: "HubRepository", path: list[str]) -> tuple[str
     subsets = repository.subsets
     subset: str | None
     if len(path) == 2 or (path and path[0] in subsets):
-        subset, split = path[0], path[1] if path[1:] else None
+        subset = path[0]
+        split = path[1] if len(path) == 2 else None
     else:
-        subset, split = repository.default_subset, path[0] if path else None
+        subset = repository.default_subset
+        split = path[0] if path else None
     if subset is None or subset not in subsets:
         problem = f"has no subset '{subset}'" if subset else "has several subsets"
         if repository.offline_reason:

@@ -67,7 +67,9 @@ class CachedRepository(HubRepository):
 
     @property
     def default_subset(self) -> str | None:
-        return self.subsets[0] if len(self.subsets) == 1 else "default" if "default" in self.subsets else None
+        if len(self.subsets) == 1:
+            return self.subsets[0]
+        return "default" if "default" in self.subsets else None
 
     def builder(self, subset: str) -> Any:
         short_name, version = self.name.partition("/")[2], self._versions[subset]
@@ -77,9 +79,11 @@ class CachedRepository(HubRepository):
 def open_repository(name: str, revision: str | None, pinned: str | None) -> HubRepository:
     """Find the commit to read. `pinned` is the one that this run has read before, if any."""
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or each load is reported to a host that is not the hub
-    api, wanted = HfApi(), pinned or revision
+    api = HfApi()
+    wanted = pinned or revision
     try:
-        api.dataset_info(name, revision=wanted, timeout=TIMEOUT_S, expand=["sha"])  # the next call has no time limit
+        # This only tests that the hub answers in time, since `resolve_revision` takes no timeout.
+        api.dataset_info(name, revision=wanted, timeout=TIMEOUT_S, expand=["sha"])
         commit = api.resolve_revision(name, repo_type="dataset", revision=wanted).resolved
         if not datasets.config.HF_HUB_OFFLINE:
             return HubRepository(name, commit)

@@ -14,7 +14,7 @@ from verl_ext.data.sources.base import StoredSource, TaskSource
 
 def read_object(name: str, rows: Any) -> TaskSource:
     """Take a list of dicts, a `datasets.Dataset`, an Arrow table or a data frame, without importing its library."""
-    if hasattr(rows, "with_format") and hasattr(rows, "__len__") and not isinstance(rows, Mapping):
+    if hasattr(rows, "with_format") and hasattr(rows, "__len__") and not isinstance(rows, Mapping):  # a Dataset
         rows = rows[:] if rows.format["type"] == "custom" else rows.with_format("arrow")[:]
         rows = pa.table(rows) if isinstance(rows, dict) else rows  # a Dataset with a transform gives a dict
     elif hasattr(rows, "iloc") and hasattr(rows, "columns"):  # in pandas a column need not have one type
@@ -47,8 +47,11 @@ def _records(name: str, rows: Iterable[Any]) -> Iterable[JsonRecord]:
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # NumPy's and torch's values; dates
-        return value.tolist() if hasattr(value, "tolist") else value.isoformat()
+    """Convert a value that `json.dumps` does not know."""
+    if hasattr(value, "tolist"):  # NumPy's and torch's values
+        return value.tolist()
+    if hasattr(value, "isoformat"):  # dates and times
+        return value.isoformat()
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"a value is of the type {type(value).__name__}")
