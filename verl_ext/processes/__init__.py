@@ -4,8 +4,8 @@
 |----------------------------------------------------------|------------------------------|
 | Any command                                              | `group.ProcessGroup`         |
 | A Python object that answers requests                    | `helper.HelperProcess`       |
-| Many such objects, as forks of a process that has loaded | `helper.ForkServer`          |
-| Calls with a deadline, retried if their process is lost  | `pool.ProcessPool`           |
+| Many such objects, forked after users' code has loaded   | `helper.ForkServer`          |
+| Calls with a deadline, retried if their process dies     | `pool.ProcessPool`           |
 | Scripts that start with large libraries already imported | `preloader.preloaded_python` |
 
 `multiprocessing` and `concurrent.futures` do not fit. Their spawned and forkserver processes import the caller's main

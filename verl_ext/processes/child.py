@@ -1,7 +1,8 @@
 """What runs inside a helper process. `helper.py` is the other side, in the process that owns it.
 
-The owner's first request asks for the process id, so that it can kill the process from then on. The second brings a
-function that loads users' code. A fork server then forks on demand; any other process passes requests to its handler.
+The process waits for its owner. The first request asks for the process id, so that the owner can kill the process from
+then on. The second brings a function that loads users' code. A fork server then waits for sockets and forks for each,
+and each fork gets the same two requests. Any other process passes requests to its handler until the owner hangs up.
 """
 
 import asyncio
@@ -27,7 +28,10 @@ from verl_ext.processes.tree import adopt_orphans, kill_trees
 from verl_ext.system.signals import disregard_signals
 
 INTERRUPT = signal.SIGURG
-"""Raises `KeyboardInterrupt` in a fork, to end a call that keeps it from closing. By default it is ignored."""
+"""Raises `KeyboardInterrupt` in a fork, to end a call that keeps it from closing.
+
+SIGURG is ignored by default, so it does no harm to a process that has no handler for it yet.
+"""
 
 
 class Handler(Protocol):
@@ -71,6 +75,7 @@ def serve(
     owner = loop.run_until_complete(Connection.open(channel, requests.put_nowait))
     watcher = loop.create_task(mark_end())
     with suppress(KeyboardInterrupt), _interruptible() if is_fork else nullcontext():
+        # The loop runs only while we wait for a request, so `begin` is called with the loop stopped.
         while request := loop.run_until_complete(requests.get()):
             owner.reply(request, flushed(handler.begin(request.content, owner)))
     watcher.cancel()
@@ -128,14 +133,15 @@ def _run_handler(channel: socket.socket) -> None:
 
 def _run_fork_server(channel: socket.socket) -> None:
     def next_connection() -> socket.socket:
-        if not (descriptors := socket.recv_fds(channel, 1, 1)[1]):
+        _, descriptors, _, _ = socket.recv_fds(channel, bufsize=1, maxfds=1)
+        if not descriptors:
             raise EOFError
         return socket.socket(fileno=descriptors[0])
 
     files, before = OutputFiles(), open_descriptors()
     preloaded = _load(channel, files)
     inherited = opened_since(before)
-    fork_channel = fork_for_each(channel, next_connection)
+    fork_channel = fork_for_each(channel, next_connection)  # Only the forks get past this line.
     with _exiting(exit_fork):
         detach_from_parent(inherited)
         if torch := sys.modules.get("torch"):
@@ -162,6 +168,7 @@ def _exiting(exit_process: Callable[[], None]) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    kind, descriptor, _title_for_ps = sys.argv[1:]
+    kind, descriptor, _label_for_ps = sys.argv[1:]
+    run = _run_fork_server if kind == "forks" else _run_handler
     with _exiting(_exit_with_descendants):
-        (_run_fork_server if kind == "forks" else _run_handler)(socket.socket(fileno=int(descriptor)))
+        run(socket.socket(fileno=int(descriptor)))

@@ -1,4 +1,8 @@
-"""Pickled requests and replies between two of our processes, over a socket pair."""
+"""Pickled requests and replies between two of our processes, over a socket pair.
+
+On the wire, a message is its length in 8 bytes, followed by its pickle. The sender of a request waits for the reply
+with the same number, or for the end of the connection. Replies may come in any order.
+"""
 
 import asyncio
 import itertools
@@ -35,7 +39,9 @@ class Connection(asyncio.Protocol):
         """Called with each request from the other end. It answers through `reply`."""
         self.ended = asyncio.Event()
         """Set once nothing more can arrive, because the other end has hung up or died, or this end was closed."""
-        self._loop, self._numbers, self._received = asyncio.get_running_loop(), itertools.count(), bytearray()
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count()
+        self._received = bytearray()
         self._awaited_replies: dict[int, asyncio.Future[Any]] = {}
         self._replying: set[asyncio.Future[Any]] = set()
         self._has_hung_up = False
@@ -113,7 +119,8 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         while self._awaited_replies:
-            if not (reply := self._awaited_replies.popitem()[1]).cancelled():
+            _, reply = self._awaited_replies.popitem()
+            if not reply.cancelled():
                 reply.set_exception(EOFError())
         self.ended.set()
 

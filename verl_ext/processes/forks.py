@@ -21,9 +21,10 @@ _NO_CHILDREN_STATUS = 99
 def fork_for_each(channel: socket.socket, next_connection: Callable[[], socket.socket]) -> socket.socket:
     """Fork for each connection that `next_connection` reads from `channel`. Only the forks return, each with its own.
 
-    The server stays here until `next_connection` raises. If it adopts orphans, it kills those that a fork leaves.
+    The server stays here until `next_connection` raises. If it has called `adopt_orphans`, it also kills any
+    processes that a fork leaves behind.
     """
-    gc.freeze()  # Otherwise the collector in each fork would write to, and so copy, every page that it shares.
+    gc.freeze()  # Otherwise each fork's garbage collector would write to, and so copy, every shared page.
     expected_children = {child.pid for child in psutil.Process().children(recursive=True)}
     channel.settimeout(_REAP_INTERVAL_S)
     while True:
@@ -47,7 +48,7 @@ def fork_for_each(channel: socket.socket, next_connection: Callable[[], socket.s
 def exit_fork() -> NoReturn:
     """End a fork at once, without the exit handlers that it inherited from the server."""
     try:
-        os.waitpid(-1, os.WNOHANG)
+        os.waitpid(-1, os.WNOHANG)  # raises if this process has no children
     except ChildProcessError:
         os._exit(_NO_CHILDREN_STATUS)
     os._exit(0)
@@ -57,8 +58,10 @@ def _reap(expected_children: set[int]) -> None:
     """Collect the forks that have ended. Any unexpected child is an orphan of one of them, and is killed."""
     may_have_orphans = False
     with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            pid, status = ended
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:  # the remaining children still run
+                break
             expected_children.discard(pid)
             may_have_orphans |= os.waitstatus_to_exitcode(status) != _NO_CHILDREN_STATUS
     if may_have_orphans:

@@ -18,7 +18,7 @@ class ProcessGroup:
     """A command in a process group of its own, which is killed when this process ends, however it ends.
 
     The command starts with SIGTERM, SIGINT and the like blocked. Schedulers send them to every process of a job, and
-    the driver needs its helpers to finish the step.
+    the driver needs its helper processes to stay alive while it finishes the step.
 
     >>> ProcessGroup(["sleep", "60"]).kill()
     -9
@@ -43,5 +43,5 @@ class ProcessGroup:
                 kill_trees([psutil.Process(self.leader.pid)])
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.leader.pid, signal.SIGKILL)
-            self._reaper.communicate()
+            self._reaper.communicate()  # closes the reaper's input, and waits for its end
         return self.leader.wait()

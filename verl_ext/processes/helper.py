@@ -1,4 +1,8 @@
-"""Starting, calling and ending helper processes. `child.py` is the other side, which runs inside them."""
+"""Starting, calling and ending helper processes. `child.py` is the other side, which runs inside them.
+
+The owner waits for the helper: at the start for its process id and then for the load, each with a timeout, and in
+`close` for its clean-up. Calls in between have no deadline here; the caller sets one.
+"""
 
 import asyncio
 import pickle
@@ -37,25 +41,26 @@ class HelperProcess:
         self.process: psutil.Process | None = None
         """None if the handler runs on a thread."""
         self.report: Any = None
-        """The second value that the loading function returned."""
+        """What the loading function returned for the owner, beside the handler. A pool gets the capacity this way."""
         self._channel = channel
         self._group: ProcessGroup | None = None
+        """None for a fork or a thread."""
 
     @classmethod
-    async def spawn(cls, load: Callable[[], tuple[Handler, Any]], title: str) -> "HelperProcess":
+    async def spawn(cls, load: Callable[[], tuple[Handler, Any]], label: str) -> "HelperProcess":
         """Start a fresh interpreter, and call `load` there. It returns the handler and a `report` for the caller.
 
-        `title` names the process in messages and in `ps`. Raises `UserError` if `load` does, or if the process dies or
+        `label` names the process in messages and in `ps`. Raises `UserError` if `load` does, or if the process dies or
         hangs before `load` returns.
         """
-        return await cls._spawn("handler", load, title)
+        return await cls._spawn("handler", load, label)
 
     @classmethod
-    async def on_thread(cls, handler: Handler, title: str) -> "HelperProcess":
+    async def on_thread(cls, handler: Handler, label: str) -> "HelperProcess":
         """Serve the handler on a thread of this process, where a debugger can reach it but nothing can kill it."""
         ours, theirs = socket.socketpair()
         arguments = theirs, handler, asyncio.new_event_loop()
-        threading.Thread(target=child.serve, args=arguments, name=title, daemon=True).start()
+        threading.Thread(target=child.serve, args=arguments, name=label, daemon=True).start()
         return cls(ours, await Connection.open(ours))
 
     async def close(self, grace_s: float | None, interrupt: bool = False) -> None:
@@ -69,7 +74,8 @@ class HelperProcess:
         self.connection.hang_up()
         with suppress(TimeoutError):
             await asyncio.wait_for(self.connection.ended.wait(), grace_s)
-        if self._group or not self.connection.ended.is_set():  # A fork that has ended is left to its server.
+        # A spawned process always has its group killed. A fork that ended in time is cleaned up by its server.
+        if self._group or not self.connection.ended.is_set():
             await asyncio.to_thread(self._kill_processes)
         self.connection.close()
 
@@ -79,21 +85,21 @@ class HelperProcess:
         return self._kill_processes()
 
     @classmethod
-    async def _spawn(cls, kind: str, load: Callable[[], tuple[Any, Any]], title: str) -> "HelperProcess":
+    async def _spawn(cls, kind: str, load: Callable[[], tuple[Any, Any]], label: str) -> "HelperProcess":
         ours, theirs = socket.socketpair()
         with theirs:
             helper = cls(ours, await Connection.open(ours))
             try:
                 helper._group = ProcessGroup(
-                    [sys.executable, "-u", "-m", child.__name__, kind, str(theirs.fileno()), title],
+                    [sys.executable, "-u", "-m", child.__name__, kind, str(theirs.fileno()), label],
                     pass_fds=[theirs.fileno()],
                     env=python_environment() | {"PYTHONHASHSEED": "0"},
                 )
             except BaseException:
                 helper.kill()
                 raise
-        await helper._identify(title, _LOAD_TIMEOUT_S)
-        await helper._load(title, load)
+        await helper._identify(label, _LOAD_TIMEOUT_S)
+        await helper._load(label, load)
         return helper
 
     def _kill_processes(self) -> int | None:
@@ -102,15 +108,16 @@ class HelperProcess:
         kill_trees([self.process] if self.process else [])
         return None
 
-    async def _identify(self, title: str, timeout_s: float) -> None:
-        pid = await self._startup_request(title, None, timeout_s)
+    async def _identify(self, label: str, timeout_s: float) -> None:
+        """Ask the process for its id, so that it can be killed."""
+        pid = await self._startup_request(label, None, timeout_s)
         with suppress(psutil.NoSuchProcess):  # The next request reports its death.
             self.process = psutil.Process(pid)
 
-    async def _load(self, title: str, load: Callable[..., tuple[Any, Any]]) -> None:
-        self.report = await self._startup_request(title, load, _LOAD_TIMEOUT_S)
+    async def _load(self, label: str, load: Callable[..., tuple[Any, Any]]) -> None:
+        self.report = await self._startup_request(label, load, _LOAD_TIMEOUT_S)
 
-    async def _startup_request(self, title: str, content: Any, timeout_s: float) -> Any:
+    async def _startup_request(self, label: str, content: Any, timeout_s: float) -> Any:
         """Return the reply, or kill the process and raise."""
         try:
             async with asyncio.timeout(timeout_s):
@@ -122,10 +129,10 @@ class HelperProcess:
         except BaseException as error:
             status = self.kill()
             if isinstance(error, TimeoutError):
-                raise UserError(f"A {title} process did not start in {timeout_s:g} s. Check your imports.") from None
+                raise UserError(f"A {label} process did not start in {timeout_s:g} s. Check your imports.") from None
             if isinstance(error, EOFError):
                 how = "" if status is None else f" (exit status {status})"
-                raise UserError(f"A {title} process died as it started{how}. See its output.") from None
+                raise UserError(f"A {label} process died as it started{how}. See its output.") from None
             raise
 
 
@@ -135,13 +142,14 @@ class ForkServer:
     Each fork starts from the state after the load, and can be killed alone. Processes that it starts end with it.
     """
 
-    def __init__(self, preload: Callable[[], tuple[Any, Any]], title: str) -> None:
+    def __init__(self, preload: Callable[[], tuple[Any, Any]], label: str) -> None:
         """`preload` is called in the server. It returns what the forks share, and a report for `start` to return."""
-        self._preload, self._title, self._lock = preload, title, asyncio.Lock()
+        self._preload, self._label = preload, label
+        self._lock = asyncio.Lock()
         self._server: HelperProcess | None = None
 
     async def start(self) -> Any:
-        self._server = await HelperProcess._spawn("forks", self._preload, self._title)
+        self._server = await HelperProcess._spawn("forks", self._preload, self._label)
         return self._server.report
 
     async def fork(self, load: Callable[[Any], tuple[Handler, Any]]) -> HelperProcess:
@@ -155,7 +163,7 @@ class ForkServer:
                 await self.start()
             helper = await self._new_fork()
         try:
-            await helper._load(self._title, load)
+            await helper._load(self._label, load)
         except UserError as error:
             raise OSError(str(error)) from None
         return helper
@@ -167,14 +175,16 @@ class ForkServer:
             self._server = None
 
     async def _new_fork(self) -> HelperProcess:
+        """Send the server one end of a new socket, which makes it fork, and wait for the fork to answer there."""
         assert self._server
-        server_channel, (ours, theirs) = self._server._channel, socket.socketpair()
+        server_channel = self._server._channel
+        ours, theirs = socket.socketpair()
         with theirs:
             helper = HelperProcess(ours, await Connection.open(ours))
             with suppress(OSError):  # Then no fork answers, which is handled below.
                 socket.send_fds(server_channel, [b"f"], [theirs.fileno()])
         try:
-            await helper._identify(self._title, _FORK_TIMEOUT_S)
+            await helper._identify(self._label, _FORK_TIMEOUT_S)
         except UserError as error:
             if isinstance(error.__context__, TimeoutError):  # The server hangs, so the next call replaces it.
                 self.close()

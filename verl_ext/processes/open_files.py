@@ -50,33 +50,37 @@ class OutputFiles:
     """Tracks the files that this process opens for writing from now on, such as a log that a reward keeps."""
 
     def __init__(self) -> None:
-        self._before, self._known = open_descriptors(), set[tuple[int, int]]()
+        self._before = open_descriptors()
+        self._known: set[tuple[int, int]] = set()
+        """The descriptor and inode of each file that was open at the last flush."""
         self._files: WeakSet[Any] = WeakSet()
 
     @property
     def compressed(self) -> list[str]:
-        """The names of those that are compressed as they are written."""
+        """The names of the tracked files that are compressed as they are written."""
         files = [file for file in self._files if isinstance(file, _COMPRESSING) and not file.closed]
         return [getattr(file, "name", "a file") for file in files]
 
     def flush(self) -> None:
-        """Write out their buffers, which a kill would lose and a fork would write a second time."""
+        """Write out the files' buffers, which a kill would lose and a fork would write a second time."""
         opened = {
             (number, status.st_ino)
             for number, status in opened_since(self._before).items()
             if stat.S_ISREG(status.st_mode)
         }
-        if numbers := {number for number, _ in opened - self._known}:
+        # Python's file objects can be found only by searching all objects, so search only after a file was opened.
+        if new_descriptors := {number for number, _ in opened - self._known}:
             for file in find_instances(io.IOBase):
                 with suppress(AttributeError, OSError, ValueError):  # it is closed, or lives in memory
-                    self._files.update([file] if file.fileno() in numbers and file.writable() else [])
+                    if file.fileno() in new_descriptors and file.writable():
+                        self._files.add(file)
         self._known = opened
         for file in self._files:
             with suppress(OSError, ValueError):
                 file.flush()
 
     def make_appending(self) -> list[str]:
-        """Put the logs among them in append mode, so that processes do not overwrite each other's lines.
+        """Put the logs among the files in append mode, so that processes do not overwrite each other's lines.
 
         A log is a file that is write-only or still empty. Returns their paths.
         """

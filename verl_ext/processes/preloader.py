@@ -1,7 +1,8 @@
 """Starting Python scripts as forks of a server that has already imported large libraries.
 
 This is for processes that someone else launches from a command line, as Ray launches its workers. The command runs
-`preloader_client.py`, which hands the script to the server.
+`preloader_client.py`, which hands the script to the server. The client waits until the server has finished its
+imports and forked, and then until that fork ends, so that the launcher sees a process that lives as long as the script.
 """
 
 import gc
@@ -58,7 +59,8 @@ def _serve(descriptor: str, *modules: str) -> None:
 
 def _run_script(client: socket.socket) -> None:
     """Take on the client's standard streams, working directory and environment, and run its script."""
-    for received, stream in zip(socket.recv_fds(client, 1, len(STANDARD_STREAMS))[1], STANDARD_STREAMS, strict=True):
+    _, descriptors, _, _ = socket.recv_fds(client, bufsize=1, maxfds=len(STANDARD_STREAMS))
+    for received, stream in zip(descriptors, STANDARD_STREAMS, strict=True):
         os.dup2(received, stream)
         os.close(received)
     with client.makefile() as lines:

@@ -17,7 +17,7 @@ STARTED = b"!"
 def _main(address: str, *command: str) -> None:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
-        socket.send_fds(server, [b"?"], STANDARD_STREAMS)
+        socket.send_fds(server, [b"?"], STANDARD_STREAMS)  # Descriptors can only be sent along with a byte.
         request = {"command": command, "folder": str(Path.cwd()), "environment": dict(os.environ)}
         server.sendall(json.dumps(request).encode() + b"\n")
         if server.recv(1) == STARTED:

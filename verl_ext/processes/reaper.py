@@ -15,7 +15,8 @@ import psutil
 from verl_ext.processes.tree import kill_trees
 from verl_ext.system.signals import signals_blocked
 
-# The shell waits in Python's place, which saves an interpreter for each group. Its last command kills the whole group.
+# A shell waits in Python's place, which saves an idle interpreter for each group. It ignores the stop signals, waits
+# for the end of its input, runs the Python reaper ("$@"), and then kills its whole process group.
 _WAIT_IN_SHELL = ["/bin/sh", "-c", """trap '' INT TERM HUP USR1 USR2; read _; "$@"; kill -s KILL 0""", "reaper"]
 
 
@@ -27,8 +28,8 @@ def python_environment() -> dict[str, str]:
 def start_reaper(pids: Iterable[int], folder: str = "", group: int | None = None) -> "subprocess.Popen[bytes]":
     """Start a reaper for the processes. Closing its standard input has the same effect as the owner's death.
 
-    With `group`, the reaper joins that process group and kills all of it too. It can then look the process up late,
-    because the system does not reuse the id of a group that still has a member.
+    With `group`, the reaper joins that process group and kills all of it too. Its Python part then starts only
+    after the owner's death. The leader's id is still safe to use, since it is not reused while the group has a member.
     """
     command = [sys.executable, "-P", "-m", __name__, folder, *map(str, pids)]
     with signals_blocked():
@@ -43,7 +44,7 @@ def start_reaper(pids: Iterable[int], folder: str = "", group: int | None = None
 
 def _main(folder: str, *pids: str) -> None:
     watched = [process for process in psutil.process_iter() if str(process.pid) in pids]
-    sys.stdin.read()
+    sys.stdin.read()  # returns when the owner dies, or closes the pipe
     kill_trees(watched)
     if folder:
         shutil.rmtree(folder, ignore_errors=True)

@@ -5,7 +5,9 @@ from contextlib import suppress
 
 import psutil
 
-_BUSY_CPU_SHARE, _BUSY_BYTES = 0.25, 1 << 20  # Both are well above what an idle worker's heartbeats take.
+# Both are well above what an idle worker's heartbeats take.
+_BUSY_CPU_SHARE = 0.25  # of one core
+_BUSY_BYTES = 1 << 20  # read and written between two checks
 
 
 class BoundedWaits:
@@ -31,15 +33,18 @@ class Activity:
     """Watches the CPU time and the I/O of this process and its descendants."""
 
     def __init__(self) -> None:
-        self._checked_at, self._usage = time.monotonic(), dict[int, tuple[float, int]]()
+        self._checked_at = time.monotonic()
+        self._usage: dict[int, tuple[float, int]] = {}
 
     def was_busy(self) -> bool:
         """Return whether they have been busy computing, reading or writing since the previous call."""
-        before, self._usage, now = self._usage, _usage_by_pid(), time.monotonic()
-        elapsed, self._checked_at = now - self._checked_at, now
+        before, self._usage = self._usage, _usage_by_pid()
+        now = time.monotonic()
+        elapsed_s = now - self._checked_at
+        self._checked_at = now
         cpu_seconds = sum(seconds - before.get(pid, (0, 0))[0] for pid, (seconds, _) in self._usage.items())
         io_bytes = sum(count - before.get(pid, (0, 0))[1] for pid, (_, count) in self._usage.items())
-        return cpu_seconds > _BUSY_CPU_SHARE * elapsed or io_bytes > _BUSY_BYTES
+        return cpu_seconds > _BUSY_CPU_SHARE * elapsed_s or io_bytes > _BUSY_BYTES
 
 
 def _usage_by_pid() -> dict[int, tuple[float, int]]:
@@ -49,7 +54,7 @@ def _usage_by_pid() -> dict[int, tuple[float, int]]:
         with suppress(psutil.Error):
             counters = process.io_counters() if psutil.LINUX else None
             usage[process.pid] = (
-                sum(process.cpu_times()[:2]),
+                sum(process.cpu_times()[:2]),  # user and system
                 counters.read_chars + counters.write_chars if counters else 0,
             )
     return usage

@@ -48,12 +48,14 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _run_on_a_thread(work: Coroutine[Any, Any, T]) -> T:
+    """Wait while another thread runs the coroutine. After Ctrl-C, cancel it and wait until it has cleaned up."""
+
     def run() -> T:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(work)
 
     loop = asyncio.new_event_loop()
-    with ThreadPoolExecutor(1, "loop") as thread:
+    with ThreadPoolExecutor(max_workers=1, thread_name_prefix="loop") as thread:
         try:
             return thread.submit(run).result()
         except KeyboardInterrupt:

@@ -22,7 +22,9 @@ def machine_conditions(device: str) -> dict[str, str]:
     for library in LIBRARIES:
         with suppress(PackageNotFoundError):
             conditions[library] = version(library)
-    return conditions | ({"GPU": ", ".join(sorted(set(query_gpus("name,driver_version"))))} if device == "cuda" else {})
+    if device == "cuda":
+        conditions["GPU"] = ", ".join(sorted(set(query_gpus("name,driver_version"))))
+    return conditions
 
 
 def _processor() -> str:
@@ -30,8 +32,9 @@ def _processor() -> str:
     fields: dict[str, str] = {}
     with suppress(OSError):
         first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        fields = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", first_core))
-    instructions = sorted(filter(_VECTOR_INSTRUCTIONS.match, fields.get("flags", fields.get("Features", "")).split()))
+        fields = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", first_core))  # lines such as "model name : AMD EPYC"
+    flags = fields.get("flags", fields.get("Features", ""))  # x86's name, then Arm's
+    instructions = sorted(filter(_VECTOR_INSTRUCTIONS.match, flags.split()))
     name = fields.get("model name") or f"{platform.machine()} {fields.get('CPU part', platform.processor())}"
     limits = [f"{variable}={os.environ[variable]}" for variable in _INSTRUCTION_LIMITS if os.environ.get(variable)]
     return " ".join([name, f"(instructions {_short_digest(' '.join(instructions).encode())})", *limits])

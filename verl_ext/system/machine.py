@@ -14,7 +14,7 @@ def core_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()  # "200000 100000" is two cores
         limits.append(max(int(quota) // int(period), 1))
     return min(limits)
 
@@ -30,8 +30,11 @@ def local_threads() -> int:
 
 def gpu_count() -> int:
     """Return the number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
-    present, visible = len(query_gpus("name")), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return present if visible is None else min(present, sum(name not in ("", "-1") for name in visible.split(",")))
+    present = len(query_gpus("name"))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    listed = [name for name in visible.split(",") if name not in ("", "-1")]
+    return min(present, len(listed))
 
 
 def query_gpus(fields: str) -> list[str]:

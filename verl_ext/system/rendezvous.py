@@ -13,7 +13,9 @@ def open_store(host: str, timeout: timedelta) -> dist.TCPStore:
     """Start a store on a free port of `host`. We make its socket, because torch would listen on every interface."""
     listener = socket.create_server((host, 0), family=_family(host))
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def _address_towards(host: str) -> str:

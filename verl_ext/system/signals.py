@@ -1,4 +1,8 @@
-"""The signals that ask a job to stop. Schedulers send them to every process, but only the driver may act on them."""
+"""The signals that ask a job to stop. Schedulers send them to every process, but only the driver may act on them.
+
+The driver runs in `stopping_on_signals`. Other processes start under `signals_blocked`, and those that run users' code
+then call `disregard_signals`. They all go on working until the driver ends them.
+"""
 
 import os
 import signal
@@ -36,7 +40,8 @@ class Signals:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         is_repeat = time.monotonic() - self._first_seen.setdefault(number, time.monotonic()) >= _DUPLICATE_WITHIN_S
-        is_first, self.first = self.first is None, self.first or number
+        is_first = self.first is None
+        self.first = self.first or number
         # If the listener was told of a repeat and the run still goes on, its event loop is stuck, so raise instead.
         if self.listener and not self._told_of_repeat:
             self._told_of_repeat = is_repeat
@@ -53,7 +58,8 @@ def stopping_on_signals() -> Iterator[Signals]:
         return
     outer = signal.getsignal(signal.SIGTERM)
     signals = outer if isinstance(outer, Signals) else Signals()
-    # `nohup` ignores SIGHUP, and a program that calls us may have its own use for the others.
+    # SIGINT and SIGTERM are always taken over, and the others only if they are at their default: `nohup` ignores
+    # SIGHUP, and a program that calls us may have its own use for SIGUSR1 and SIGUSR2.
     unclaimed = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
     before = {number: signal.signal(number, signals) for number in {signal.SIGINT, signal.SIGTERM, *unclaimed}}
     try:
@@ -75,14 +81,14 @@ def _stems_from_interrupt(error: BaseException | None) -> bool:
 def block_signals() -> set[int | signal.Signals]:
     """Block the stop signals in this thread, and return the former mask.
 
-    Threads and processes that it starts inherit the block, whatever handlers they then install.
+    Threads and processes that this thread starts inherit the mask, whatever handlers they then install.
     """
     return signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Block the stop signals for the length of the block, so that a process started in it never gets them."""
+    """Block the stop signals within `with`, so that a process started there never gets them."""
     before = block_signals()
     try:
         yield
@@ -93,7 +99,7 @@ def signals_blocked() -> Iterator[None]:
 def disregard_signals() -> None:
     """Give the stop signals a handler that does nothing, in a process that runs users' code.
 
-    Unlike a block or `SIG_IGN`, this is not inherited, so that code can still stop the processes that it starts.
+    Unlike a mask or `SIG_IGN`, this is not inherited, so users' code can still stop the processes that it starts.
     """
 
     def handle_all(handler: Callable[..., None] | signal.Handlers) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _spans: deque[tuple[str, float, float]] = deque(maxlen=0)
+"""The name, start and end of each recorded span, in Unix time. With a `maxlen` of 0, nothing is recorded."""
 _ids = itertools.count()
 
 
@@ -21,11 +22,11 @@ def keep_spans(wanted: bool) -> None:
 @contextmanager
 def span(name: str, metrics: dict[str, float] | None = None) -> Iterator[None]:
     """Time a block. With `metrics`, also add the seconds to `timing_s/<name>`."""
-    start, started = time.time(), time.perf_counter()
+    start, counter_at_start = time.time(), time.perf_counter()
     try:
         yield
     finally:
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - counter_at_start
         _spans.append((name, start, start + seconds))
         if metrics is not None:
             metrics[f"timing_s/{name}"] = metrics.get(f"timing_s/{name}", 0.0) + seconds
@@ -38,5 +39,6 @@ def trace_events(process: str, since: float) -> list[dict[str, Any]]:
     for name, start, end in list(_spans):
         if end >= since:
             common = {"name": name, "cat": process, "id2": {"local": hex(next(_ids))}, **where}
+            # The phases "b" and "e" begin and end an async event. Times are in microseconds.
             events += [{"ph": "b", "ts": start * 1e6, **common}, {"ph": "e", "ts": end * 1e6, **common}]
     return events

@@ -17,7 +17,7 @@ QUIET_LIBRARIES = {
     "TQ_NUM_THREADS": "1",
     "USE_HUB_KERNELS": "NO",  # Otherwise transformers would download and run code that no checkpoint records
 }
-_LONGEST_TEMPORARY_FOLDER = 32  # In bytes. Ray appends up to 69 more for a socket's path.
+_MAX_TEMPORARY_PATH_BYTES = 32  # Ray appends up to 69 more for a socket's path.
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def short_temporary_folder() -> Iterator[None]:
     """
     with ExitStack() as stack:
         for name in ("TMPDIR", "RAY_TMPDIR"):
-            if len(os.fsencode(folder := os.environ.get(name, ""))) > _LONGEST_TEMPORARY_FOLDER:
+            if len(os.fsencode(folder := os.environ.get(name, ""))) > _MAX_TEMPORARY_PATH_BYTES:
                 parent = next(parent for parent in ("/tmp", "/var/tmp", "/dev/shm") if os.access(parent, os.W_OK))
                 link = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent))) / "t"
                 Path(folder).mkdir(parents=True, exist_ok=True)
