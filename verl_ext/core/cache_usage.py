@@ -12,9 +12,11 @@ class CacheUsage:
     """How often a running answer lost its cache slots, and so had to be computed again."""
 
     def observe(self, share: float, preemptions: int) -> None:
-        self.peak_share, self.preemptions = max(self.peak_share, share), self.preemptions + preemptions
+        self.peak_share = max(self.peak_share, share)
+        self.preemptions += preemptions
 
     def take(self) -> "CacheUsage":
         """Return what was observed since the last call."""
-        taken, self.peak_share, self.preemptions = CacheUsage(self.peak_share, self.preemptions), 0.0, 0
+        taken = CacheUsage(self.peak_share, self.preemptions)
+        self.peak_share, self.preemptions = 0.0, 0
         return taken

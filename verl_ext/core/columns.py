@@ -50,7 +50,8 @@ class Ragged:
             start, stop, _ = rows.indices(len(self))
             return Ragged(self.values[self.lengths[:start].sum() : self.lengths[:stop].sum()], self.lengths[rows])
         lengths = self.lengths[rows]
-        shifts = self.offsets[:-1][rows] - (lengths.cumsum() - lengths)
+        old_starts, new_starts = self.offsets[:-1][rows], lengths.cumsum() - lengths
+        shifts = old_starts - new_starts  # Entry i of the result is entry i + (its row's shift) of `values`.
         return Ragged(self.values[np.arange(lengths.sum()) + shifts.repeat(lengths)], lengths)
 
 

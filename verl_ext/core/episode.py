@@ -84,7 +84,8 @@ class Turn:
         chain = [self]
         while parent := chain[-1].parent:
             chain.append(parent)
-        chunks, sampled, length = list[list[int] | Item](), [], 0
+        chunks: list[list[int] | Item] = []
+        sampled, length = [], 0
         for turn in reversed(chain[1:]):
             chunks += [*turn.observed.chunks(), turn.answer.tokens]
             length += len(turn.observed) + len(turn.answer.tokens)
@@ -108,6 +109,7 @@ class Reward:
     nondeterministic: bool = False
     """True if a deadline or an outage caused the error, so that another run might not have it."""
     timeouts: int = 0
+    """How many attempts at scoring missed their deadline."""
     left_out: bool = False
     """True if the error keeps the episode out of both the loss and its group's baseline."""
     outage: bool = False
@@ -154,13 +156,14 @@ class Episode:
     activity: Activity | None = None
     """The agent's counts. It is None for a single answer to a prompt."""
     shown: dict[str, Any] = field(default_factory=dict)
-    """Further fields for the episode's line in the dumps."""
+    """Fields that are added to, or replace those of, the episode's line in the dumps."""
 
     def add(self, turn: Turn) -> int:
         """Append a finished turn to the segment that it continues, or to a new one. Return that segment's index."""
         context, _ = turn.context()
-        fitting = (n for n, segment in enumerate(self.segments) if context.starts_with(segment.input))
-        if (number := next(fitting, len(self.segments))) == len(self.segments):
+        continued = (n for n, segment in enumerate(self.segments) if context.starts_with(segment.input))
+        if (number := next(continued, None)) is None:
+            number = len(self.segments)
             self.segments.append(Segment())
         segment = self.segments[number]
         segment.add_observed(*context.chunks(len(segment.input)))

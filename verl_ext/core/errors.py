@@ -47,7 +47,7 @@ class WorkerLost(RunError):
 class WorkerFailed(WorkerLost):
     """A worker raised an error.
 
-    Another worker's death often causes that, so it counts as a lost worker unless all are alive.
+    Another worker's death often causes such an error, so it is handled as `WorkerLost` unless all workers are alive.
     """
 
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-_WITH_REVISION = re.compile(r"(?P<name>[\w.-]+(/[\w.-]+)?)@(?P<revision>.+)")
+_WITH_REVISION = re.compile(r"(?P<name>[\w.-]+(/[\w.-]+)?)@(?P<revision>.+)")  # Qwen/Qwen3-4B@main
 
 
 def split_revision(path: str) -> tuple[str, str | None]:
@@ -35,7 +35,9 @@ def find_file(path: str, name: str) -> Path:
 
 def current_revision(path: str) -> str | None:
     """Return the commit that a hub name points to now, or None for a folder or a name that cannot be found."""
-    for name in () if Path(path).expanduser().exists() else ("config.json", "adapter_config.json"):
+    if Path(path).expanduser().exists():
+        return None
+    for name in ("config.json", "adapter_config.json"):
         try:
             return find_file(path, name).parent.name  # the cache has a folder for each commit
         except (OSError, ValueError):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _ITEM_KEY_BIT = 1 << 62
+"""Set in the keys of an item's positions, so that they differ from every token id and still fit an int64."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def position_keys(tokens: np.ndarray, items: Sequence[ItemSpan]) -> np.ndarray:
     keys = tokens.astype(np.int64)
     for start, stop, digest in items:
         placeholders = keys[start:stop]
-        name = hashlib.blake2b(f"{start} {stop} {digest}".encode(), digest_size=8).digest()
-        placeholders ^= int.from_bytes(name, "big") >> 2 | _ITEM_KEY_BIT
+        hashed = hashlib.blake2b(f"{start} {stop} {digest}".encode(), digest_size=8).digest()
+        hash_62_bits = int.from_bytes(hashed, "big") >> 2
+        placeholders ^= hash_62_bits | _ITEM_KEY_BIT  # This changes `keys`, of which it is a view.
     return keys

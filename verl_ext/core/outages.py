@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 MAX_PAUSE_S = 300.0
+_MAX_BACKOFF_S = 30.0
 _RESOURCE_ERRORS = {errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO}
 _UNREACHABLE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT}
 # These are matched by name, since requests, httpx, urllib3 and aiohttp do not derive them from ConnectionError.
@@ -35,7 +36,7 @@ class Failure(Exception):
     """True if it came after a turn was refused at one of the episode's limits."""
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Failure, astuple(self)
+        return Failure, astuple(self)  # An exception is otherwise pickled by its `args`, which lack keyword arguments.
 
 
 def is_outage(error: BaseException) -> bool:
@@ -65,14 +66,16 @@ def retry_after(error: BaseException) -> float:
         for holder in (cause, getattr(cause, "response", None)):
             with suppress(AttributeError, KeyError, TypeError, ValueError):
                 text = str(holder.headers["Retry-After"])  # type: ignore[union-attr]
-                is_date = text[:1].isalpha()
-                return max(parsedate_to_datetime(text).timestamp() - time.time() if is_date else float(text), 0)
+                is_date = text[:1].isalpha()  # "Wed, 21 Oct 2026 07:28:00 GMT", as against "120"
+                seconds = parsedate_to_datetime(text).timestamp() - time.time() if is_date else float(text)
+                return max(seconds, 0)
     return 0.0
 
 
 def pause_before(attempt: int, retry_after_s: float = 0.0) -> float:
-    """Return the seconds to wait before a retry. They double with each attempt, counted from 1."""
-    return min(max(min(0.25 * 2**attempt, 30.0), retry_after_s), MAX_PAUSE_S)
+    """Return the seconds to wait before a retry. They double from 0.5 at attempt 1, unless the server asks for more."""
+    backoff_s = min(0.25 * 2**attempt, _MAX_BACKOFF_S)
+    return min(max(backoff_s, retry_after_s), MAX_PAUSE_S)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -9,9 +9,11 @@ from urllib.parse import unquote
 HIDDEN = "(hidden)"
 SHORTEST_SECRET = 6
 """Shorter values are not redacted, because they would also match unrelated text."""
-VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")  # ${oc.env:JUDGE_API_KEY}
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD)(_|$)", re.IGNORECASE)
+"""Names that may hold a secret, such as HF_TOKEN or KEY_FILE. The value decides."""
 _SURELY_SECRET_VARIABLE = re.compile(r"(API_?KEY|SECRET(_KEY)?|PASSWORD|PASSWD)$", re.IGNORECASE)
+"""Names that hold a secret whatever the value looks like, such as JUDGE_API_KEY."""
 _ORDINARY_VALUE = re.compile(r"[a-z_]{1,19}|\d{1,9}|<.*>|[/~].*")
 """Values that are no secret despite their variable's name, as in PROMPT_KEY=question, MAX_TOKEN_LEN=131072,
 EOS_TOKEN=<|im_end|> and KEY_FILE=/keys/a.
@@ -21,6 +23,7 @@ _SECRET_IN_URL = re.compile(
     r"(?P<value>[^&\s'\"]+)",
     re.IGNORECASE,
 )
+"""In `https://me:pw@host/?api_key=abc`, the login is `me:pw`, the name `?api_key=` and the value `abc`."""
 _known: dict[str, str] = {}
 
 
@@ -59,23 +62,24 @@ def without_url_secrets(text: str) -> str:
     """Hide the logins and secret parameters of the URLs in a text, unless they are references to variables."""
 
     def hidden(match: re.Match[str]) -> str:
-        is_reference = VARIABLE_REFERENCE.fullmatch(re.sub(r"^[^:$]*:", "", match["login"] or match["value"]))
-        return match[0] if is_reference else (match["name"] or "") + HIDDEN
+        secret = re.sub(r"^[^:$]*:", "", match["login"] or match["value"])  # without the `me:` of `me:${oc.env:PW}`
+        return match[0] if VARIABLE_REFERENCE.fullmatch(secret) else (match["name"] or "") + HIDDEN
 
     return _SECRET_IN_URL.sub(hidden, text) if "://" in text else text
 
 
 def without_known_secrets(value: Any) -> Any:
-    """Replace the known secrets in a text, or in a JSON value. Other URLs stay, so this suits a model's text too."""
-    secrets = sorted(known_secrets().items(), key=lambda item: -len(item[0]))
+    """Replace the known secrets in a text, or in a JSON value. URLs are not searched, so it suits a model's text."""
+    secrets = sorted(known_secrets().items(), key=lambda item: -len(item[0]))  # longest first: one may hold another
 
     def cleaned(part: Any) -> Any:
         if isinstance(part, dict):
             return {name: cleaned(item) for name, item in part.items()}
         if isinstance(part, list):
             return list(map(cleaned, part))
-        for secret, text in secrets if isinstance(part, str) else ():
-            part = part.replace(secret, text)
+        if isinstance(part, str):
+            for secret, text in secrets:
+                part = part.replace(secret, text)
         return part
 
     return cleaned(value) if secrets else value

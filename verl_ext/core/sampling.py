@@ -42,7 +42,9 @@ class Tolerance:
 
     @classmethod
     def of(cls, *dtypes: object) -> "Tolerance":
-        return cls("mean", 0.1, 0.3) if any("bfloat16" in str(dtype) for dtype in dtypes) else cls("max", 1e-3, 0.01)
+        if any("bfloat16" in str(dtype) for dtype in dtypes):
+            return cls("mean", limit=0.1, broken_mean=0.3)
+        return cls("max", limit=1e-3, broken_mean=0.01)
 
     def allows(self, largest: float, mean: float) -> bool:
         return (mean if self.statistic == "mean" else largest) < self.limit

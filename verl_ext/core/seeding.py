@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 _in_use = threading.RLock()
+"""Held within each `with Generators`. The global generators exist once, so another thread waits for the block's end."""
 
 
 def derive_seed(*identity: int | str) -> int:
@@ -37,7 +38,7 @@ class Generators:
         torch = sys.modules.get("torch")
         if not self.state:
             random.seed(self._seed)
-            # Both use the same algorithm, so without the extra word NumPy would repeat Python's numbers.
+            # Both use the same algorithm, so without the final 1 NumPy would repeat Python's numbers.
             np.random.seed([self._seed & 0xFFFFFFFF, self._seed >> 32, 1])
         if torch and "torch" not in self.state:
             torch.default_generator.manual_seed(self._seed)
@@ -50,7 +51,11 @@ class Generators:
 
     @types.coroutine
     def awaiting(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
-        """Await with this state in place, and swap it out whenever other tasks get to run."""
+        """Await with this state in place, and swap it out whenever other tasks get to run.
+
+        This does by hand what `await` does: it runs the awaitable up to its next suspension, passes what that waits for
+        to the event loop, and passes the loop's answer or exception back.
+        """
         steps = awaitable.__await__()
         resume: Callable[[Any], Any] = steps.send
         received = None
@@ -67,8 +72,10 @@ class Generators:
 
 
 def _global_state() -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state()}
-    return state | ({"torch": torch.get_rng_state()} if (torch := sys.modules.get("torch")) else {})
+    state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+    return state
 
 
 def _set_global_state(state: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ class AttentionShape:
     width: int
     """The size of one head."""
     window: int | None = None
+    """The length of its sliding window, or None for full attention."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,12 @@ class ModelShape:
     multiplied: int
     """The parameters that one token is multiplied with.
 
-    This leaves out the embedding and the experts that it is not routed to.
+    This leaves out the embedding and the experts that the token is not routed to.
     """
     largest_block: int
     """The parameters of the largest decoder block, which FSDP gathers all at once."""
     outside_blocks: int
+    """The parameters outside the decoder blocks, such as the embedding and the output head."""
     layers: int
     hidden: int
     intermediate: int
@@ -47,12 +49,18 @@ class ModelShape:
         return sum(2 * layer.key_heads * layer.width for layer in self.attention)
 
     def flops(self, lengths: np.ndarray) -> np.ndarray:
-        """Return the FLOPs of a forward pass over a sequence of each given length."""
+        """Return the FLOPs of a forward pass over a sequence of each given length.
+
+        A token costs 2 FLOPs for each parameter that it is multiplied with. In attention, a pair of a query and a key
+        costs 4 * heads * head size: half for the score, and half for the weighted value.
+        """
         lengths = lengths.astype(np.float64)
         total = 2 * self.multiplied * lengths
         for window, width in self._widths_by_window.items():
-            near = np.minimum(lengths, window or np.inf)
-            total += 4 * width * (near * (near + 1) / 2 + (lengths - near) * near)
+            reach = np.minimum(lengths, window or np.inf)
+            # The first `reach` tokens see 1, 2, ..., `reach` keys, and each later token sees `reach`.
+            pairs = reach * (reach + 1) / 2 + (lengths - reach) * reach
+            total += 4 * width * pairs
         return total
 
     @cached_property

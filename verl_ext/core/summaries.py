@@ -31,11 +31,11 @@ class Summary:
     baseline: float = 0.0
     """The score of the greedy answer to its prompt, if one was asked for."""
     teacher: str = ""
-    """The key of the teacher for its row, if there are several teachers."""
+    """Which teacher its row is distilled from, if there are several teachers."""
 
     @property
     def turns(self) -> int:
-        return self.activity.turns if self.activity else 2
+        return self.activity.turns if self.activity else 2  # the prompt and the answer, as verl counts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,10 @@ class Task:
     row: dict[str, Any] = field(default_factory=dict)
     """All of the row's columns, after the transform."""
     is_played: bool = False
-    """True if an agent runs this task, and False if it takes a single answer."""
+    """True if the task is a multi-turn episode, led by tools, an environment class or an episode function.
+
+    False if the policy gives one answer to the prompt. A run with an agent may have rows of both kinds.
+    """
     plain_prompt: str | None = None
     """The prompt, if the row has it as text and not as messages."""
     record: str | None = None

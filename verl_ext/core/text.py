@@ -15,7 +15,8 @@ def printable(text: str) -> str:
 def safe_message(message: str) -> str:
     """Redact, shorten and escape a message, which may quote a secret or any amount of a model's text."""
     lines = redacted(message).split("\n")
-    return "\n".join(printable(line[:_MAX_LINE_LENGTH]) + "…" * (len(line) > _MAX_LINE_LENGTH) for line in lines)
+    shortened = (line[:_MAX_LINE_LENGTH] + "…" if len(line) > _MAX_LINE_LENGTH else line for line in lines)
+    return "\n".join(map(printable, shortened))
 
 
 def encodable(text: str) -> str:

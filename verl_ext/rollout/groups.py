@@ -26,9 +26,8 @@ def summarise(
     `transcribe` adds their lines for the dumps, and `with_versions` puts each token's weight version in those. `greedy`
     is the reward of ReMax's baseline answer, and `teacher_key` is the column that chooses a teacher.
     """
-    scores = [episode.reward.score for episode in episodes.values() if not episode.reward.error]
     summaries, transcripts = [], []
-    baseline = 0.0 if not greedy else sum(scores) / max(len(scores), 1) if greedy.error else greedy.score
+    baseline = _greedy_baseline(greedy, episodes) if greedy else 0.0
     teacher = task.column(teacher_key) if teacher_key else ""
     for sibling, (key, episode) in enumerate(episodes.items()):
         summaries.append(replace(_summary(key, task, episode), sibling=sibling, baseline=baseline, teacher=teacher))
@@ -45,9 +44,18 @@ def summarise(
     )
 
 
+def _greedy_baseline(greedy: Reward, episodes: dict[str, Episode]) -> float:
+    """Return the greedy answer's score or, if scoring it failed, the mean score of the group."""
+    if not greedy.error:
+        return greedy.score
+    scores = [episode.reward.score for episode in episodes.values() if not episode.reward.error]
+    return sum(scores) / max(len(scores), 1)
+
+
 def _summary(key: str, task: Task, episode: Episode) -> Summary:
     reward = episode.reward
-    tokens, versions = [token for segment in episode.segments for token in segment.tokens], episode.versions
+    tokens = [token for segment in episode.segments for token in segment.tokens]
+    versions = episode.versions  # one for each sampled token
     prompt_length = episode.segments[0].trained.index(True) if versions else 0
     items = tuple(segment.input.items for segment in episode.segments)
     return Summary(
@@ -69,7 +77,8 @@ def _summary(key: str, task: Task, episode: Episode) -> Summary:
 def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
     reward = episode.reward
     optional: dict[str, Any] = {"end": episode.end} if episode.activity else {}
-    optional |= {"left_out": reward.left_out} if episode.activity or reward.left_out else {}
+    if episode.activity or reward.left_out:
+        optional["left_out"] = reward.left_out
     return (
         {
             "draw": task.draw,

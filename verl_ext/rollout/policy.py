@@ -1,4 +1,9 @@
-"""The policy as environments see it, on top of an engine whose weights may change in the middle of an episode."""
+"""The policy as environments see it, on top of an engine whose weights may change in the middle of an episode.
+
+An episode waits in `PausableEngine.sample` for the engine's answer. `pause` aborts the running requests, and waits
+until each has returned its tokens so far. The episodes then wait for `running`, which `load_weights` sets again, and
+send new requests for the rest of their answers.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -15,10 +20,7 @@ from verl_ext.weights.shards import Bucket
 
 
 class PausableEngine:
-    """Wraps an engine so that it can be paused or given new weights.
-
-    Running answers are aborted, and continued afterwards.
-    """
+    """Wraps an engine so that it can be paused or given new weights in the middle of an answer."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.version = engine, 0
@@ -42,30 +44,32 @@ class PausableEngine:
 
         If cancelled, the segment keeps what it has.
         """
-        limit, is_complete = request.sampling.max_tokens, request.is_complete
+        limit = request.sampling.max_tokens
         while (done := len(answer.tokens)) < limit:
-            while not self.running.is_set():
+            while not self.running.is_set():  # The engine may be paused again before this task wakes.
                 await self.running.wait()
-            piece = replace(
+            is_complete = request.is_complete
+            if done and is_complete:  # A stop string may have begun before the pause.
+                is_complete = partial(_is_complete_after, list(answer.tokens), is_complete)
+            rest = replace(
                 request,
                 id=f"{request.id}/{self.version}/{done}",
                 prompt=request.prompt.followed_by(answer.tokens),
                 sampling=replace(request.sampling, max_tokens=limit - done),
                 seed=derive_seed(request.seed, "from", done),
-                is_complete=partial(_is_complete_after, list(answer.tokens), is_complete)
-                if done and is_complete
-                else is_complete,
+                is_complete=is_complete,
             )
-            if (reason := await self._generate(answer, piece)) != "abort":
+            if (reason := await self._generate(answer, rest)) != "abort":
                 return reason
         return "length"
 
     async def _generate(self, segment: Segment, request: Request) -> FinishReason:
+        """Run one request, and append its tokens to the segment even if it is aborted or this task is cancelled."""
         version = self.version
         task = self._generating[request.id] = asyncio.create_task(self.engine.generate(request))
         try:
             with span("generate"):
-                await asyncio.wait([task])
+                await asyncio.wait([task])  # Unlike `await task`, this does not pass a cancellation on.
         finally:
             await self._stop({request.id: task})
             del self._generating[request.id]
@@ -76,7 +80,7 @@ class PausableEngine:
     async def _stop(self, tasks: dict[str, asyncio.Task[Completion]]) -> None:
         """Abort these requests, and wait until each has returned what it had."""
         while running := {name: task for name, task in tasks.items() if not task.done()}:
-            await asyncio.sleep(0)  # a task that has not begun is unknown to the engine
+            await asyncio.sleep(0)  # Let new tasks start, since the engine cannot abort what it has not seen.
             await self.engine.abort(list(running))
             await asyncio.wait(running.values(), timeout=1)
 
@@ -100,7 +104,8 @@ class Sampler:
         """Return a test of whether an answer has reached a stop string of the run or the turn, if there are any."""
         if not (strings := self.stop + turn_stops):
             return None
-        tail = max(len(string.encode()) for string in strings) + 2  # enough tokens, since each has at least one byte
+        # A token has at least one byte, so this many of the last tokens cover any of the strings.
+        tail = max(len(string.encode()) for string in strings) + 2
 
         def is_complete(tokens: list[int]) -> bool:
             text = self.tokenizer.decode(tokens[-tail:], skip_special_tokens=False)
@@ -113,8 +118,9 @@ class RecordingPolicy:
     """The `Policy` of one episode. It turns each turn into a request to the engine, and counts the tokens sampled."""
 
     def __init__(self, sampler: Sampler, key: str, seed: int) -> None:
-        self._sampler, self._key, self.episode, self.seed = sampler, key, Episode(), seed
-        self.setup_seed = sampler.setup_seed
+        self._sampler, self._key = sampler, key
+        self.seed, self.setup_seed = seed, sampler.setup_seed
+        self.episode = Episode()
         self._turns: list[Turn] = []
 
     @property
@@ -123,7 +129,8 @@ class RecordingPolicy:
         return sum(len(turn.answer.tokens) for turn in self._turns)
 
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
-        sampler, (context, sampled) = self._sampler, turn.context()
+        sampler = self._sampler
+        context, sampled = turn.context()
         self._turns.append(turn)
         request = Request(
             id=f"{self._key}/{len(self._turns)}",

@@ -1,4 +1,9 @@
-"""A rollout worker: it generates and scores a task's group of episodes, and puts them in the store."""
+"""A rollout worker: it generates and scores a task's group of episodes, and puts them in the store.
+
+The driver waits in one `play` call for each draw, many at once. `play` waits for the draw's episodes, and then for the
+store. The episodes wait for the engine, the user's code and the scorer. `abort` cancels them, and `play` then returns
+`Aborted`. `pause` and `load_weights` may come at any time; `policy.py` says how a running answer continues after them.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,10 +47,14 @@ class RolloutWorker:
     _environment: Environment
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._work_done, self._switching_weights = threads, 0, False
-        self._playing: dict[int, asyncio.Task[Any]] = {}
+        self._threads = threads
+        self._work_done = 0
+        """The episodes finished and the weight buckets loaded. It only serves to show `progress`."""
+        self._switching_weights = False
+        self._running_groups: dict[int, asyncio.Task[Any]] = {}
+        """The task that runs each attempt's episodes, by the attempt's ticket."""
         self._activity = Activity()
-        self._run = AsyncExitStack()
+        self._cleanup = AsyncExitStack()
         """The clean-up of everything that the current run has set up."""
 
     async def connect(self, open_store: Callable[[], EpisodeStore]) -> None:
@@ -54,70 +63,58 @@ class RolloutWorker:
     async def load(
         self, settings: RolloutSettings, profiles: bool = False, reward_pool: Sequence[RewardModelWorker] = ()
     ) -> list[str]:
-        """Start the engine and the scoring, replacing any earlier ones. Return the engine's notes for the user."""
+        """Start the engine and the scoring, replacing any earlier ones. Return the engine's notes for the user.
 
-        async def start() -> None:
+        `profiles` records spans for `timeline`. Without a `reward_pool`, this worker hosts any reward model itself.
+        """
+
+        async def start_models() -> None:
             self._engine = PausableEngine(await start_engine(settings.engine, self._threads))
-            self._run.push_async_callback(self._engine.engine.close)
+            self._cleanup.push_async_callback(self._engine.engine.close)
             if self._reward_model and settings.reward.model:  # after vLLM has measured the free GPU memory
                 await self._reward_model.load(settings.reward.model)
 
         async def prepare_environment() -> None:
             self._tokenizer = load_tokenizer(settings.engine.model)
             self._scorer = Scorer(settings.reward, [self._reward_model] if self._reward_model else reward_pool)
-            self._environment = await start_environment(settings, self._tokenizer, self._scorer, self._run)
+            self._environment = await start_environment(settings, self._tokenizer, self._scorer, self._cleanup)
 
         await self.close()
         keep_spans(profiles)
         remember(settings.secrets)
         hosts_reward_model = settings.reward.model and not reward_pool and not settings.trainer.replay_episodes
-        self._settings, self._reward_model = settings, RewardModelWorker(self._threads) if hosts_reward_model else None
+        self._settings = settings
+        self._reward_model = RewardModelWorker(self._threads) if hosts_reward_model else None
         self._listener = Listener(torch.device(settings.engine.device))
-        self._run.callback(self._listener.close)
-        await together([prepare_environment(), start()])
+        self._cleanup.callback(self._listener.close)
+        await together([prepare_environment(), start_models()])
         model_stop_ids = () if settings.engine.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
         self._stop_ids = tuple(sorted({*model_stop_ids, *settings.engine.stop_token_ids}))
         return self._engine.engine.notes
 
     async def close(self) -> None:
-        playing = list(self._playing.values())
-        for ticket in list(self._playing):
+        running = list(self._running_groups.values())
+        for ticket in list(self._running_groups):
             await self.abort(ticket)
-        if playing:  # so that their environments are released
-            await asyncio.wait(playing, timeout=5)
-        await self._run.aclose()
+        if running:  # so that their environments are released
+            await asyncio.wait(running, timeout=5)
+        await self._cleanup.aclose()
 
     async def play(self, task: Task, attempt: Attempt) -> Group | Aborted:
         """Generate and score a task's group. Validation episodes are not stored, since nothing is learned from them."""
-        settings, stream = self._settings, "validation" if attempt.validation else "sample"
-        group = settings.validation if attempt.validation else settings.training
-        sampling = replace(group.sampling, stop_ids=self._stop_ids)
-        priority = -1 if attempt.validation else task.draw  # the trainer is waiting for validation
-        setup_seed = derive_seed(settings.trainer.seed, "set-up", stream, task.draw)
-        sampler = Sampler(self._engine, sampling, tuple(settings.engine.stop), self._tokenizer, priority, setup_seed)
-        policies = {
-            key: RecordingPolicy(sampler, key, derive_seed(settings.engine.seed, stream, task.draw, n))
-            for n, key in enumerate(attempt.keys(group.size) if task.token_ids else [])
-        }
-        greedy = []
-        if policies and settings.greedy_baseline and not attempt.validation:
-            greedy_sampler = replace(sampler, sampling=replace(sampling, temperature=0, records_mask=False))
-            greedy.append(
-                RecordingPolicy(
-                    greedy_sampler, f"{attempt.ticket}/greedy", derive_seed(settings.engine.seed, task.draw)
-                )
-            )
-        all_policies = [*policies.values(), *greedy]
-        playing = self._playing[attempt.ticket] = asyncio.create_task(self._play_all(task, all_policies))
+        settings = self._settings
+        policies, greedy = self._policies(task, attempt)
+        all_policies = [*policies.values(), greedy] if greedy else list(policies.values())
+        running = self._running_groups[attempt.ticket] = asyncio.create_task(self._play_all(task, all_policies))
         try:
-            await asyncio.wait([playing])
+            await asyncio.wait([running])
         finally:
-            self._playing.pop(attempt.ticket, None)
-            playing.cancel()
+            self._running_groups.pop(attempt.ticket, None)
+            running.cancel()
         episodes = {key: policy.episode for key, policy in policies.items()}
-        if playing.cancelled():
+        if running.cancelled():
             return Aborted(sum(policy.tokens_sampled for policy in all_policies))
-        playing.result()
+        running.result()  # raises the error of a failed episode
         if task.record and settings.trainer.replay_episodes:
             settle_recorded_failures(task.record, list(episodes.values()))
         else:
@@ -127,18 +124,15 @@ class RolloutWorker:
                 {key: episode.columns() for key, episode in episodes.items() if not episode.reward.left_out}
             )
         with_versions = settings.trainer.is_free and not attempt.validation
-        baseline = greedy[0].episode.reward if greedy else None
+        baseline = greedy.episode.reward if greedy else None
         summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
-        record = (
-            record_of(task, {policy.seed: policy.episode for policy in all_policies})
-            if settings.trainer.record_episodes
-            else None
-        )
-        return replace(summary, record=record)
+        if not settings.trainer.record_episodes:
+            return summary
+        return replace(summary, record=record_of(task, {policy.seed: policy.episode for policy in all_policies}))
 
     async def abort(self, ticket: int) -> None:
-        if playing := self._playing.pop(ticket, None):
-            playing.cancel()
+        if running := self._running_groups.pop(ticket, None):
+            running.cancel()
 
     async def pause(self) -> None:
         """Stop generating until the next `load_weights`, and free what memory the settings allow."""
@@ -182,11 +176,37 @@ class RolloutWorker:
 
     async def progress(self) -> int | None:
         """Return a count that rises while the worker works, or None if it is idle or only waits for the user's code."""
-        busy = self._switching_weights or (self._playing and self._engine.running.is_set() and not bounded_waits.count)
-        return self._engine.engine.tokens_generated + self._work_done if busy else None
+        is_generating = self._running_groups and self._engine.running.is_set() and not bounded_waits.count
+        if self._switching_weights or is_generating:
+            return self._engine.engine.tokens_generated + self._work_done
+        return None
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
         return trace_events(name, since)
+
+    def _policies(self, task: Task, attempt: Attempt) -> tuple[dict[str, RecordingPolicy], RecordingPolicy | None]:
+        """Return each sibling's policy by its store key, and the policy for ReMax's greedy answer if one is needed.
+
+        A task whose prompt was dropped gets none.
+        """
+        if not task.token_ids:
+            return {}, None
+        settings = self._settings
+        stream = "validation" if attempt.validation else "sample"
+        group = settings.validation if attempt.validation else settings.training
+        sampling = replace(group.sampling, stop_ids=self._stop_ids)
+        priority = -1 if attempt.validation else task.draw  # Lower goes first, and the trainer waits for validation.
+        setup_seed = derive_seed(settings.trainer.seed, "set-up", stream, task.draw)
+        sampler = Sampler(self._engine, sampling, tuple(settings.engine.stop), self._tokenizer, priority, setup_seed)
+        policies = {
+            key: RecordingPolicy(sampler, key, derive_seed(settings.engine.seed, stream, task.draw, sibling))
+            for sibling, key in enumerate(attempt.keys(group.size))
+        }
+        if not (policies and settings.greedy_baseline) or attempt.validation:
+            return policies, None
+        greedy_sampler = replace(sampler, sampling=replace(sampling, temperature=0, records_mask=False))
+        greedy_seed = derive_seed(settings.engine.seed, task.draw)
+        return policies, RecordingPolicy(greedy_sampler, f"{attempt.ticket}/greedy", greedy_seed)
 
     async def _play_all(self, task: Task, policies: list[RecordingPolicy]) -> None:
         async def play(policy: RecordingPolicy) -> None:
