@@ -1,4 +1,8 @@
-"""The environment for episodes of several turns. It runs one, repeats it after a retryable failure, and scores it."""
+"""The environment for episodes of several turns. It runs one, repeats it after a retryable failure, and scores it.
+
+`Agent.play` waits for a `Script`. The script waits in turn for the policy, through a `Conversation`, and for the user's
+code in the episode's process, through a `Session`. Each attempt at the episode gets a new conversation and session.
+"""
 
 import asyncio
 import logging
@@ -45,19 +49,22 @@ class Agent:
     ) -> None:
         """`single_turn` gets the rows that ask for a single turn."""
         self._renderer, self._script, self._processes, self._single_turn = renderer, script, processes, single_turn
-        self._reward, self._scorer, self._has_warned = reward, scorer, False
+        self._reward, self._scorer = reward, scorer
+        self._has_warned = False
 
     async def play(self, task: Task, policy: Policy) -> None:
         if not task.is_played:
             return await self._single_turn.play(task, policy)
-        retries, seconds, max_retries = 0, 0.0, self._renderer.settings.max_retries
+        max_retries = self._renderer.settings.max_retries
+        tool_retries, seconds = 0, 0.0
         for attempt in range(max_retries + 1):
             conversation = Conversation(self._renderer, task, policy)
             with closing(Session(self._processes, policy.seed, policy.setup_seed)) as session:
                 outcome = await self._outcome(task, conversation, session)
-                retries, seconds = retries + session.retries.total(), seconds + session.seconds
+                tool_retries += session.retries.total()
+                seconds += session.seconds
                 if not (isinstance(outcome, Failure) and outcome.retryable and attempt < max_retries):
-                    return await self._conclude(task, policy, conversation, outcome, retries + attempt, seconds)
+                    return await self._conclude(task, policy, conversation, outcome, tool_retries + attempt, seconds)
             self._warn_once(outcome)
             await asyncio.sleep(pause_before(attempt + 1, outcome.retry_after_s))
 
@@ -73,10 +80,14 @@ class Agent:
         """Give the episode its reward: a failure, the score from the user's own code, or that of the scorer."""
         episode, has_failed = policy.episode, isinstance(outcome, Failure)
         extras = None if isinstance(outcome, Failure) else outcome.extras
+        # An episode function's score always stands. An environment's does only if the user has set no reward.
         scores_itself = bool(extras) and bool(self._renderer.settings.episode_function or not self._reward.is_given)
-        exchanges = conversation.conclude(retries, seconds, has_failed, is_judged=not (has_failed or scores_itself))
-        if isinstance(outcome, Failure) or not exchanges:
-            _fail(task, episode, outcome if isinstance(outcome, Failure) else self._no_turn_failure(conversation))
+        needs_scorer = not (has_failed or scores_itself)
+        exchanges = conversation.conclude(retries, seconds, has_failed, needs_scorer)
+        if isinstance(outcome, Failure):
+            _fail(task, episode, outcome)
+        elif not exchanges:
+            _fail(task, episode, self._no_turn_failure(conversation))
         elif extras and scores_itself:
             episode.reward = shaped(extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled))
         else:
@@ -98,8 +109,10 @@ class Agent:
 
     def _warn_once(self, failure: Failure) -> None:
         if not self._has_warned:
-            self._has_warned, lines = True, failure.message.splitlines()
-            text = safe_message(" ".join(dict.fromkeys([lines[0], lines[-1]])))
+            self._has_warned = True
+            lines = failure.message.splitlines()
+            first, last = lines[0], lines[-1]  # who failed, and the error below its traceback
+            text = safe_message(first if first == last else f"{first} {last}")
             logger.warning("%s The episode is run again; perf/agent_retries counts such cases.", text)
 
 
@@ -107,17 +120,19 @@ def agent_request(
     task: Task, policy: Policy, renderer: ChatRenderer, last: Exchange, conclusion: Conclusion
 ) -> RewardRequest:
     """Return what the reward gets for an agent's episode, whose `last` turn counts as the answer."""
-    episode, chat_messages = policy.episode, conclusion.messages
+    episode = policy.episode
     turns = episode.activity.turns if episode.activity else 0
     facts: dict[str, Any] = {"tool_rewards": [], "tool_metrics": [], "turn_scores": [], "num_turns": turns}
     task = replace(task, extra_info=task.extra_info | facts | conclusion.facts)
     request = reward_request(task, episode, policy.seed, renderer.tokenizer, last.observed_text)
-    messages = chat_messages if chat_messages and last.number is not None else last.messages
+    came_through_endpoint = last.number is None  # Then `chat.messages` does not have the last turn.
+    messages = conclusion.messages if conclusion.messages and not came_through_endpoint else last.messages
     return replace(request, conversation=messages, environment_extras=conclusion.extras)
 
 
 def _fail(task: Task, episode: Episode, failure: Failure) -> None:
-    episode.end = episode.end if failure.at_limit else "failed"
+    if not failure.at_limit:
+        episode.end = "failed"
     episode.reward = Reward(
         error=f"On {task.where}: {failure.message}",
         nondeterministic=failure.nondeterministic,

@@ -13,7 +13,7 @@ class Policy(Protocol):
     seed: int
     """The seed from which all of this episode's randomness is derived, except for the set-up of its problem."""
     setup_seed: int
-    """The seed of that set-up. Siblings have the same, so that their rewards can be compared."""
+    """The seed of that set-up. Siblings share it, so that their rewards can be compared."""
 
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
         """Fill in the turn's answer and finish reason. `goes_on` says that another turn may follow this one."""

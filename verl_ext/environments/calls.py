@@ -1,4 +1,11 @@
-"""Parsing the tool calls in a model's reply, in each supported format. A call inside its thinking is not run."""
+"""Parsing the tool calls in a model's reply, in each supported format. A call inside its thinking is not run.
+
+hermes       <tool_call>{"name": "add", "arguments": {"x": 1}}</tool_call>
+qwen3_coder  <tool_call><function=add><parameter=x>1</parameter></function></tool_call>
+gpt-oss      <|channel|>commentary to=functions.add <|constrain|>json<|message|>{"x": 1}<|call|>
+
+OpenAI calls the last format Harmony.
+"""
 
 import json
 import re
@@ -14,8 +21,9 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _CALL_OR_THINKING_TAG = re.compile(f"(?P<call>{_OPEN})|{THINKING_TAG.pattern}")
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>(.*?)(?:</parameter>|(?=<parameter=|</function>)|\Z)", re.DOTALL)
+"""A parameter's name and value. Without `</parameter>`, the value ends at the next parameter or with the function."""
 _HARMONY_END = re.compile(r"(<\|(?:end|call|return)\|>)")
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")  # the tool's name in `to=functions.add`
 
 Schemas = dict[str, dict[str, Any]]
 """The JSON schema of each tool's arguments, by the tool's name."""
@@ -61,9 +69,11 @@ def parse_reply(call_format: str, text: str, schemas: Schemas, is_cut: bool, is_
         if kind == "call":
             call = _tagged_call(part, read, is_cut)
             parsed.calls.append(call)
-            parsed.content += part if call.mistake else ""
+            if call.mistake:
+                parsed.content += part
         else:
-            parsed.calls_in_thinking += part.count(_OPEN) if kind == "thinking" else 0
+            if kind == "thinking":
+                parsed.calls_in_thinking += part.count(_OPEN)
             parsed.content += part
     return parsed
 
@@ -82,9 +92,10 @@ def write_call(call_format: str, name: str, arguments: dict[str, Any]) -> str:
 def _parts(text: str, is_thinking: bool) -> list[tuple[str, str]]:
     """Split the text into parts of the kinds `thinking`, `call` and `text`.
 
-    A tag within a call's arguments is only text.
+    A thinking tag within a call's arguments has no effect. The parts, joined, give the text again.
     """
-    parts, position = list[tuple[str, str]](), 0
+    parts: list[tuple[str, str]] = []
+    position = 0
     while found := (THINKING_TAG if is_thinking else _CALL_OR_THINKING_TAG).search(text, position):
         if found.groupdict().get("call"):
             end = _end_of_call(text, found.end())
@@ -92,19 +103,22 @@ def _parts(text: str, is_thinking: bool) -> list[tuple[str, str]]:
             position = end
             continue
         if not is_thinking and not found["open"]:  # a lone closing tag: all before it was thinking
-            parts, is_thinking = [("thinking", part) for _, part in parts], True
+            parts = [("thinking", part) for _, part in parts]
+            is_thinking = True
         parts.append(("thinking" if is_thinking else "text", text[position : found.end()]))
         position, is_thinking = found.end(), bool(found["open"])
     return [*parts, ("thinking" if is_thinking else "text", text[position:])]
 
 
 def _end_of_call(text: str, start: int) -> int:
-    with suppress(ValueError, RecursionError):  # a JSON string may hold a tag
-        start = json.JSONDecoder().raw_decode(text, len(text) - len(text[start:].lstrip()))[1]
-    close, another = text.find(_CLOSE, start), text.find(_OPEN, start)
-    if another >= 0 and not 0 <= close < another:
-        return another
-    return close + len(_CLOSE) if close >= 0 else len(text)
+    """Return where the call whose body begins at `start` ends: after its closing tag, or else at the next call."""
+    after_spaces = len(text) - len(text[start:].lstrip())
+    with suppress(ValueError, RecursionError):  # Skip a body of valid JSON, whose strings may hold a tag.
+        _, start = json.JSONDecoder().raw_decode(text, after_spaces)
+    close, next_open = text.find(_CLOSE, start), text.find(_OPEN, start)
+    if close >= 0 and (next_open < 0 or close < next_open):
+        return close + len(_CLOSE)
+    return next_open if next_open >= 0 else len(text)
 
 
 def _tagged_call(part: str, read: Callable[[str], Call], is_cut: bool) -> Call:
@@ -118,6 +132,8 @@ def _malformed(problem: str) -> Call:
 
 
 def _json(text: str) -> Any:
+    """Parse JSON, allowing raw line breaks in strings, but not NaN or Infinity. Raises only `ValueError`."""
+
     def refuse(word: str) -> None:
         raise ValueError(f"{word} is not JSON")
 
@@ -152,11 +168,13 @@ def _qwen_call(body: str, schemas: Schemas) -> Call:
 
 def _typed(value: str, schema: dict[str, Any]) -> Any:
     """Convert a parameter's text to the type that its schema names, where that is possible."""
-    value, kind = value.removeprefix("\n").removesuffix("\n"), schema.get("type", "anyOf" not in schema and "string")
+    value = value.removeprefix("\n").removesuffix("\n")
+    kind = schema.get("type", "union" if "anyOf" in schema else "string")
     if value == "null":
         return None
-    with suppress(ValueError):
-        return value if kind == "string" else _json(value.lower() if kind == "boolean" else value)
+    if kind != "string":
+        with suppress(ValueError):
+            return _json(value.lower() if kind == "boolean" else value)  # Models also write Python's `True`.
     return value
 
 
@@ -164,8 +182,8 @@ def _read_harmony(text: str, is_cut: bool) -> ParsedReply:
     parsed = ParsedReply()
     for head, body, end in _harmony_messages(text):
         recipient = _RECIPIENT.search(head)
-        if "<|channel|>analysis" in head:
-            parsed.calls_in_thinking += bool(recipient) + body.count("to=functions.")
+        if "<|channel|>analysis" in head:  # the channel for thinking
+            parsed.calls_in_thinking += (1 if recipient else 0) + body.count("to=functions.")
         elif not recipient:
             parsed.content += body
         elif is_cut and not end:
@@ -183,7 +201,8 @@ def _read_harmony(text: str, is_cut: bool) -> ParsedReply:
 
 def _harmony_messages(text: str) -> Iterator[tuple[str, str, str]]:
     """Yield the header, the body and the end token of each message in gpt-oss's format."""
-    pieces = [*_HARMONY_END.split(text), ""]
+    pieces = [*_HARMONY_END.split(text), ""]  # message, end token, message, end token, ...
     for message, end in zip(pieces[::2], pieces[1::2], strict=True):
         head, marker, body = message.partition("<|message|>")
-        yield (head, body, end) if marker or "<|channel|>" in head else ("", head, end)
+        has_header = marker or "<|channel|>" in head
+        yield (head, body, end) if has_header else ("", message, end)

@@ -19,9 +19,7 @@ _PROBE = "Q7probe7Q"
 
 
 class ChatRenderer:
-    """Renders messages with the policy's chat template, and parses its replies, knowing its stop tokens and its call
-    format.
-    """
+    """Renders messages with the policy's chat template, and parses the policy's replies into text and tool calls."""
 
     def __init__(self, settings: AgentSettings, tokenizer: Any) -> None:
         self.settings, self.tokenizer = settings, tokenizer
@@ -29,48 +27,49 @@ class ChatRenderer:
         """The formats that can parse a call as the template writes it, or None if the template writes no calls."""
         is_default = settings.format == "hermes"
         self.call_format = self.template_formats[0] if self.template_formats and is_default else settings.format
-        """The format in use.
-
-        The template's replaces the default, since the model was trained to write calls in that way.
-        """
+        """The format in use. The template's format replaces the default, since the model was trained on it."""
         self.template = ChatTemplate(settings.prompts, tokenizer, partial(write_call, self.call_format))
         self.end_token_ids = stop_token_ids(settings.prompts.model, tokenizer)
         """The model's own tokens that end a turn."""
         self.stop: tuple[str, ...] = ()
-        if self.call_format == "gpt-oss":  # its first generation configs lacked the token that ends a call
+        """Stop strings that every turn needs, beside those of the run."""
+        if self.call_format == "gpt-oss":  # Early releases of its generation config lack the token that ends a call.
             tokens = tokenizer.encode(_HARMONY_CALL, add_special_tokens=False)
             self.stop = () if tokens[0] in self.end_token_ids else (_HARMONY_CALL,)
-            self.end_token_ids += tuple(tokens) if len(tokens) == 1 else ()
+            if len(tokens) == 1:
+                self.end_token_ids += (tokens[0],)
         specials = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
         longest_first = sorted(specials | set(tokenizer.all_special_tokens), key=lambda token: (-len(token), token))
         self._special = re.compile("|".join(map(re.escape, longest_first)) or r"(?!)")
+        """Matches any special token, and nothing if the tokenizer has none."""
 
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
     def text_of(self, turn: Turn) -> str:
-        """Decode a turn's answer, without special tokens and without the template's end of turn, which may be plain
-        text.
-        """
+        """Decode a turn's answer, without special tokens or the template's end of turn, which may be plain text."""
         text = self.tokenizer.decode(turn.answer.tokens, skip_special_tokens=True)
         return text.removesuffix(self._special.sub("", self._sampled_end(turn)))
 
-    def parse(self, turn: Turn, after: str, prefill: str, tools: list[Any]) -> ParsedReply:
-        """Return the content and the calls of a turn. `after` is the text that the model read just before it."""
+    def parse(self, turn: Turn, before: str, prefill: str, tools: list[Any]) -> ParsedReply:
+        """Return the content and the calls of a turn.
+
+        `prefill` is the start of the reply that the agent wrote for the model, and `before` the text that precedes it.
+        """
         tokens, is_cut = turn.answer.tokens, turn.finish_reason == "length"
-        if self.call_format == "gpt-oss":  # its end tokens tell a call from an answer
+        if self.call_format == "gpt-oss":  # Keep the end token, which shows that a call is complete.
             text = self.decode(tokens)
         elif end := self._sampled_end(turn):
             text = self.decode(tokens).removesuffix(end)
         else:
             text = self.decode(tokens[:-1] if tokens[-1] in self.end_token_ids else tokens)
+        # Try the template's format and then the configured one, and take the first that finds a valid call.
         candidates = [
-            parse_reply(call_format, prefill + text, argument_schemas(tools), is_cut, opens_thinking(after))
+            parse_reply(call_format, prefill + text, argument_schemas(tools), is_cut, opens_thinking(before))
             for call_format in dict.fromkeys([self.call_format, self.settings.format])
         ]
-        parsed = next(
-            (candidate for candidate in candidates if any(not call.mistake for call in candidate.calls)), candidates[0]
-        )
+        with_valid_call = (each for each in candidates if any(not call.mistake for call in each.calls))
+        parsed = next(with_valid_call, candidates[0])
         content = self._special.sub("", parsed.content)
         return replace(parsed, content=content.strip() if parsed.calls else content)
 
@@ -81,10 +80,9 @@ class ChatRenderer:
     def continuation(
         self, turn: Turn, reply: Message, messages: list[Message], variables: Variables, limit: int
     ) -> tuple[str, list[int] | None] | None:
-        """Return the text and the tokens that the model reads after its turn, or None if the messages cannot be
-        appended.
+        """Return the text and the tokens that show the model `messages` after its `turn`, which gave `reply`.
 
-        The tokens are None if the text is far over the limit.
+        Returns None if the template cannot append them. Only the tokens are None if the text is far over `limit`.
         """
         text = self.template.following(reply, messages, self.end_token_ids, variables)
         if text is None:
@@ -114,7 +112,7 @@ def _call_formats_of(template: ChatTemplate) -> list[str] | None:
     return [
         name
         for name in FORMATS
-        if any(call.name == "probe" for call in parse_reply(name, text, {}, False, False).calls)
+        if any(call.name == "probe" for call in parse_reply(name, text, {}, is_cut=False, is_thinking=False).calls)
     ]
 
 

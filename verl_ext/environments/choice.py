@@ -11,12 +11,12 @@ from verl_ext.rewards.scorer import Scorer
 
 
 async def start_environment(
-    settings: RolloutSettings, tokenizer: Any, scorer: Scorer, run: AsyncExitStack
+    settings: RolloutSettings, tokenizer: Any, scorer: Scorer, cleanup: AsyncExitStack
 ) -> Environment:
-    """Start the environment, and register its clean-up with `run`."""
+    """Start the environment, and register its clean-up with `cleanup`."""
     if settings.trainer.replay_episodes:
         return Replay(tokenizer)
-    run.push_async_callback(scorer.close)
+    cleanup.push_async_callback(scorer.close)
     await scorer.start()
     if not settings.agent:
         return SingleTurn(tokenizer, scorer)
@@ -28,12 +28,14 @@ async def start_environment(
     from verl_ext.environments.hosting.sessions import EpisodeProcessPool
     from verl_ext.environments.tool_loop import ToolLoop
 
-    renderer, processes = ChatRenderer(settings.agent, tokenizer), EpisodeProcessPool(settings.agent)
+    renderer = ChatRenderer(settings.agent, tokenizer)
+    processes = EpisodeProcessPool(settings.agent)
     script: Script = ToolLoop(renderer)
     if settings.agent.episode_function:
-        script = EpisodeFunction(endpoint := Endpoint())
+        endpoint = Endpoint()
+        script = EpisodeFunction(endpoint)
         await endpoint.start()
-        run.push_async_callback(endpoint.close)
-    run.push_async_callback(processes.close)
+        cleanup.push_async_callback(endpoint.close)
+    cleanup.push_async_callback(processes.close)
     await processes.start()
     return Agent(renderer, script, processes, settings.reward, scorer, SingleTurn(tokenizer, scorer))

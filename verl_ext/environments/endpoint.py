@@ -1,4 +1,8 @@
-"""An OpenAI-compatible chat endpoint, through which an episode function's own client talks to the policy."""
+"""An OpenAI-compatible chat endpoint, through which an episode function's own client talks to the policy.
+
+The server runs on the rollout worker's event loop. A request waits until all its choices are sampled, even if it asks
+for a stream. Sampling goes on if the client hangs up, so that the client's retry can wait for the same turns.
+"""
 
 import asyncio
 import hashlib
@@ -62,7 +66,9 @@ class _Completions:
         self._by_body: defaultdict[bytes, list[_Completion]] = defaultdict(list)
 
     async def answer(self, request: web.Request, turn_request: TurnRequest, count: int) -> list[Exchange | None]:
-        connection, identical = request.transport, self._by_body[hashlib.sha256(await request.read()).digest()]
+        """Sample `count` turns, unless the request repeats one whose client hung up or says that it is a retry."""
+        connection = request.transport
+        identical = self._by_body[hashlib.sha256(await request.read()).digest()]
         completion = next((earlier for earlier in identical if earlier.is_abandoned), None)
         if not completion and identical and request.headers.get(_RETRY_COUNT, "0") != "0":
             completion = identical[-1]
@@ -99,7 +105,8 @@ class Endpoint:
     @contextmanager
     def serving(self, sample: Sample) -> Iterator[str]:
         """Yield a new API key, whose requests `sample` answers until the block ends."""
-        self._episodes[key := secrets.token_urlsafe(32)] = _Completions(sample)
+        key = secrets.token_urlsafe(32)
+        self._episodes[key] = _Completions(sample)
         try:
             yield key
         finally:
@@ -119,7 +126,8 @@ class Endpoint:
             return _error(404, "Only POST /v1/chat/completions and GET /v1/models are served.")
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        completions, body = self._episodes[_key(request)], await _body(request)
+        completions = self._episodes[_key(request)]
+        body = await _body(request)
         stop, count = body.get("stop", []), body.get("n", 1)
         if not (isinstance(count, int) and 1 <= count <= MAX_CHOICES):
             raise BadRow(f"'n' must be from 1 to {MAX_CHOICES}.")
@@ -133,9 +141,10 @@ class Endpoint:
         exchanges = await completions.answer(request, turn_request, count)
         choices = [_choice(number, exchange) for number, exchange in enumerate(exchanges)]
         turns = [exchange.turn for exchange in exchanges if exchange]
-        read, written = len(turns[0].context()[0]) if turns else 0, sum(len(turn.answer.tokens) for turn in turns)
+        read = len(turns[0].context()[0]) if turns else 0  # The choices share their prompt.
+        written = sum(len(turn.answer.tokens) for turn in turns)
         usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        # Neither a clock nor a random id: an agent may put these into its next prompt.
+        # `id` and `created` are reproducible, because an agent may put them into its next prompt.
         head = {"id": f"chatcmpl-{turns[0].seed if turns else 0:x}", "created": 0, "model": body.get("model", MODEL)}
         if not body.get("stream"):
             return web.json_response(head | {"object": "chat.completion", "choices": choices, "usage": usage})
@@ -146,12 +155,10 @@ class Endpoint:
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
     def _note_ignored(self, body: dict[str, Any]) -> None:
-        names = (
-            body.keys()
-            - _SUPPORTED_FIELDS
-            - _HARMLESS_FIELDS
-            - ({"tool_choice"} if body.get("tool_choice") == "auto" else set())
-        )
+        """Warn once of each field that has no effect, such as `temperature`."""
+        names = body.keys() - _SUPPORTED_FIELDS - _HARMLESS_FIELDS
+        if body.get("tool_choice") == "auto":
+            names.discard("tool_choice")
         if new := sorted(names - self._ignored):
             self._ignored.update(new)
             logger.warning("The agent's requests set %.200r, without effect: the run decides how to sample.", new)
@@ -185,7 +192,7 @@ def _error(status: int, message: str) -> web.Response:
 
 
 def _choice(number: int, exchange: Exchange | None) -> dict[str, Any]:
-    if not exchange:
+    if not exchange:  # refused at a limit of the episode
         return {"index": number, "message": {"role": "assistant", "content": ""}, "finish_reason": "length"}
     content, calls = exchange.content, exchange.reply.tool_calls
     message: dict[str, Any] = {"role": "assistant", "content": content or (None if calls else "")}

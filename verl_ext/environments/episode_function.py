@@ -1,4 +1,8 @@
-"""A user's function leads the episode, through `chat` or through the endpoint."""
+"""A user's function leads the episode, through `chat` or through the endpoint.
+
+The rollout worker waits for the function, which runs in the episode's process. The function in turn waits for the
+worker whenever it asks for a turn. `_TurnSampler` samples each turn in a task, and times the function in between.
+"""
 
 import asyncio
 import time
@@ -12,7 +16,7 @@ from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
 from verl_ext.data.messages import as_message
 from verl_ext.data.routing import is_schema
-from verl_ext.environments.conversation import MOST_TURNS, Conversation, Exchange
+from verl_ext.environments.conversation import DEFAULT_MAX_TURNS, Conversation, Exchange
 from verl_ext.environments.endpoint import Endpoint
 from verl_ext.environments.hosting.chat import AgentTask, TurnRequest, TurnResult
 from verl_ext.environments.hosting.requests import Conclusion, RunFunction
@@ -48,10 +52,13 @@ class _TurnSampler:
     """
 
     def __init__(self, conversation: Conversation, session: Session) -> None:
-        self._conversation, self._session, self._refusals = conversation, session, 0
+        self._conversation, self._session = conversation, session
+        self._refusals = 0
+        """The turns refused at a limit or as invalid. Counting them ends a function that would ask forever."""
         self._sampling: set[asyncio.Task[Any]] = set()
         self._changed = asyncio.Event()
         self._error: BaseException | None = None
+        """An engine's error, or `CancelledError` once the function has ended. No turn starts after it is set."""
 
     async def run_function(self, request: RunFunction) -> Conclusion:
         """Start the function, and serve its turns until it returns, fails or misses its deadline."""
@@ -59,14 +66,14 @@ class _TurnSampler:
         running.add_done_callback(lambda _: self._changed.set())
         try:
             while not running.done() and not self._error:
-                if self._refusals > MOST_TURNS:
+                if self._refusals > DEFAULT_MAX_TURNS:
                     raise Failure(
                         f"{_WHO} kept asking for turns that were refused.", retryable=False, nondeterministic=False
                     )
                 await self._next_change()
             has_failed = running.done() and running.exception()
             if self._sampling and not self._error and (has_failed or not self._conversation.has_delivered_turn):
-                # Finish the turn, or an answer so long that its client gave up on it would never be trained on.
+                # The client may have timed out on a long answer. Finish the turn, so that it is trained on.
                 await asyncio.wait(self._sampling)
             if self._error:
                 raise self._error
@@ -90,7 +97,8 @@ class _TurnSampler:
 
     async def _next_change(self) -> None:
         """Wait until the function ends, or a turn starts or finishes."""
-        is_function_time, began = not self._sampling, time.monotonic()
+        is_function_time = not self._sampling  # Otherwise the function is waiting for us.
+        began = time.monotonic()
         self._changed.clear()
         deadline_s = self._session.timeout_s if is_function_time else None
         try:
@@ -99,7 +107,8 @@ class _TurnSampler:
         except TimeoutError:
             raise self._session.timeout_failure(_WHO) from None
         finally:
-            self._session.seconds += time.monotonic() - began if is_function_time else 0
+            if is_function_time:
+                self._session.seconds += time.monotonic() - began
 
     async def _sample(self, request: TurnRequest, in_order: bool, reads_calls: bool) -> Exchange | None:
         """Sample a turn, or return None past a limit of the episode.
@@ -108,26 +117,32 @@ class _TurnSampler:
         """
         if self._error:
             raise asyncio.CancelledError
-        self._sampling.add(
-            task := asyncio.create_task(self._conversation.ask(_checked(request), in_order, reads_calls))
-        )
+        task = asyncio.create_task(self._conversation.ask(_checked(request), in_order, reads_calls))
+        self._sampling.add(task)
         task.add_done_callback(self._on_sampled)
         self._changed.set()
         await asyncio.wait([task])
-        if task.cancelled() or not isinstance(task.exception(), BadRow | None):
+        if task.cancelled() or _engine_error(task) is not None:
             raise asyncio.CancelledError
         return task.result()
 
     def _on_sampled(self, task: asyncio.Task[Any]) -> None:
         self._sampling.discard(task)
         if not task.cancelled():
-            self._refusals += bool(task.exception() or task.result() is None)
-            if not isinstance(task.exception(), BadRow | None):  # An engine's error must not count as the function's.
-                self._error = self._error or task.exception()
+            if task.exception() or task.result() is None:
+                self._refusals += 1
+            self._error = self._error or _engine_error(task)
         self._changed.set()
 
 
+def _engine_error(task: asyncio.Task[Any]) -> BaseException | None:
+    """Return a finished turn's error, unless a bad request caused it. The function must not see or be blamed for it."""
+    error = task.exception()
+    return None if isinstance(error, BadRow) else error
+
+
 def _checked(request: TurnRequest) -> TurnRequest:
+    """Return the request with its messages in standard form, or raise `BadRow` if a field is invalid."""
     if not request.messages or not isinstance(request.messages, list):
         raise BadRow("'messages' must be a list with at least one message.")
     if not (isinstance(request.tools, list | None) and all(map(is_schema, request.tools or ()))):

@@ -20,8 +20,7 @@ from verl_ext.rewards.request import RewardRequest
 
 _RESULT = "12345"
 _MAX_TRUTH_LENGTH = 2000
-"""The made-up answer quotes this many characters of the truth at most, since a code task's tests may run to megabytes.
-"""
+"""The most characters of the ground truth that the made-up answer quotes. A code task's may run to megabytes."""
 _TEMPLATE_FIX = "Give another in actor_rollout_ref.model.custom_chat_template."
 
 
@@ -37,15 +36,18 @@ class Preview(NamedTuple):
 class _ScriptedPolicy:
     """A policy that answers with whatever its `text` is set to."""
 
-    setup_seed = 0
+    seed = setup_seed = 0
 
     def __init__(self, renderer: ChatRenderer) -> None:
-        self.episode, self.seed, self.text, self._renderer = Episode(), 0, "", renderer
+        self._renderer = renderer
+        self.episode = Episode()
+        self.text = ""
 
     async def sample(self, turn: Turn, goes_on: bool = False) -> None:
         renderer = self._renderer
         tokens = renderer.tokenizer.encode(self.text, add_special_tokens=False)
-        tokens += [] if tokens[-1] in renderer.end_token_ids else self._ending()
+        if tokens[-1] not in renderer.end_token_ids:
+            tokens += self._ending()
         turn.answer.add_sampled(tokens, [0.0] * len(tokens), version=0)
 
     def _ending(self) -> list[int]:
@@ -66,8 +68,9 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
     """
     unlimited = settings.replace(max_assistant_turns=None, prompts=settings.prompts.replace(max_response_length=2**31))
     renderer = ChatRenderer(unlimited, tokenizer)
-    conversation = Conversation(renderer, task, policy := _ScriptedPolicy(renderer))
-    name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))
+    policy = _ScriptedPolicy(renderer)
+    conversation = Conversation(renderer, task, policy)
+    name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))  # the first tool, if any
     arguments = dict.fromkeys(schema.get("required") or (), "1")
     policy.text = write_call(renderer.call_format, name, arguments) if settings.tools else "Answer: 1"
     try:
@@ -80,7 +83,7 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
         raise UserError(f"An episode's second turn cannot be rendered: {error}") from None
     if not last or _RESULT not in last.observed_text:
         raise UserError(f"The chat template leaves out messages of the role '{message['role']}'. {_TEMPLATE_FIX}")
-    conversation.conclude(0, 0.0)
+    conversation.conclude(retries=0, seconds=0.0)
     text = "".join(
         f"{renderer.decode(turn.observed.tokens)}⟦{renderer.decode(turn.answer.tokens)}⟧"
         for turn in policy.episode.turns
@@ -91,7 +94,7 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
 
 
 def _format_warning(renderer: ChatRenderer) -> str | None:
-    """Warn if the chosen format cannot parse calls as the template writes them, and the model learned to."""
+    """Warn if the chosen format cannot parse calls as the template writes them, which is how the model will."""
     fitting, chosen = renderer.template_formats, renderer.call_format
     if fitting is None or chosen in fitting:
         return None

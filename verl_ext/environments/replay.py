@@ -41,6 +41,7 @@ def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
         }
         for turn in episode.turns
     ]
+    # Retries and seconds differ from run to run, and equal runs must write equal records.
     activity = episode.activity and asdict(replace(episode.activity, retries=0, seconds=0.0))
     ending = {"end": episode.end, "text": episode.text, "shown": episode.shown}
     reward = {_STORED_KEYS.get(name, name): value for name, value in asdict(episode.reward).items()}
@@ -64,13 +65,13 @@ def _recorded_reward(stored: dict[str, Any]) -> Reward:
 
 
 def _checksum(task: Task) -> int:
-    return zlib.crc32(repr(task.token_ids and task.model_input.keys).encode())
+    """Return a checksum of the task's prompt, which may have been dropped."""
+    keys = None if task.token_ids is None else task.model_input.keys
+    return zlib.crc32(repr(keys).encode())
 
 
 class Replay:
-    """The `Environment` that repeats a recorded episode: the policy samples each turn again, and the rest comes from
-    the record.
-    """
+    """The `Environment` that repeats an episode: the policy samples each turn again, and the record gives the rest."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -88,13 +89,16 @@ class Replay:
             )
             await policy.sample(turn, goes_on=number + 1 < len(record["turns"]))
             if turn.answer.tokens != recorded["sampled"]:
-                raise self._departure(f"{task.where}, sample {sibling}, turn {number + 1}", turn, recorded["sampled"])
+                raise self._token_mismatch(
+                    f"{task.where}, sample {sibling}, turn {number + 1}", turn, recorded["sampled"]
+                )
             episode.add(turn)
         episode.end, episode.text, episode.shown = record["end"], record["text"], record["shown"]
         episode.reward = _recorded_reward(record["reward"])
         episode.activity = record["activity"] and Activity(**record["activity"])
 
     def _record(self, task: Task, seed: int) -> tuple[dict[str, Any], int]:
+        """Return the record of the episode with this seed, and its number among its siblings."""
         if not task.record:
             raise RunError(
                 f"The record has no draw {task.draw}: the recorded run did not get this far. Lower "
@@ -102,22 +106,23 @@ class Replay:
             )
         group = json.loads(task.record)
         if group["prompt"] != _checksum(task):
-            raise _departs(task.where, "the prompt is another. Give the recorded run's data, seed and chat template.")
+            raise _mismatch(task.where, "the prompt is another. Give the recorded run's data, seed and chat template.")
         if str(seed) not in group["episodes"]:
-            raise _departs(task.where, "no sample has this seed. Give the recorded run's seed and rollout.n.")
+            raise _mismatch(task.where, "no sample has this seed. Give the recorded run's seed and rollout.n.")
         return group["episodes"][str(seed)], list(group["episodes"]).index(str(seed))
 
-    def _departure(self, where: str, turn: Turn, recorded: list[int]) -> RunError:
+    def _token_mismatch(self, where: str, turn: Turn, recorded: list[int]) -> RunError:
+        """Return the error that quotes both answers around the first token in which they differ."""
         at = next(at for at, (one, other) in enumerate(zip_longest(turn.answer.tokens, recorded)) if one != other)
         now, then = (
             self._tokenizer.decode(tokens[max(at - 8, 0) : at + 4]) for tokens in (turn.answer.tokens, recorded)
         )
-        return _departs(
+        return _mismatch(
             f"{where}, token {at + 1}",
             f"the weights of step {turn.answer.versions[0]} wrote {now!r}, where the record has {then!r}. A replay "
             "needs the recorded run's settings, and a run that is bit for bit.",
         )
 
 
-def _departs(where: str, how: str) -> RunError:
+def _mismatch(where: str, how: str) -> RunError:
     return RunError(f"The replay departs from the record at {where}: {how}")

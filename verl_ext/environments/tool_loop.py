@@ -1,4 +1,8 @@
-"""The tool-calling episode: the model takes turns, and its calls are run, until it answers without a call."""
+"""The tool-calling episode: the model takes turns, and its calls are run, until it answers without a call.
+
+An episode waits for the model's turn, and then for all of that turn's calls, which run in the episode's process. A call
+first waits for one of `max_concurrency` slots, which all the episodes of a rollout worker share.
+"""
 
 import asyncio
 import copy
@@ -16,7 +20,7 @@ from verl_ext.core.task import Task
 from verl_ext.core.text import encodable
 from verl_ext.data.cells import without_nulls
 from verl_ext.data.chat_template import Message
-from verl_ext.environments.calls import Call
+from verl_ext.environments.calls import Call, Schemas
 from verl_ext.environments.chat_renderer import ChatRenderer, argument_schemas
 from verl_ext.environments.conversation import Conversation, Exchange
 from verl_ext.environments.hosting.chat import TurnRequest
@@ -32,21 +36,28 @@ class ToolLoop:
         self._renderer, self._settings = renderer, renderer.settings
         self._call_slots = asyncio.Semaphore(self._settings.max_concurrency)
         self._kinds = {tool.name: tool.kind for tool in self._settings.tools}
+        """Each tool is a `plain` or `async` function, a verl tool `class`, or a `method` of the environment."""
 
     async def run(self, task: Task, conversation: Conversation, session: Session) -> Conclusion:
-        messages, results, rounds = await self._first_messages(task, session), list[ToolResult](), 0
+        messages = await self._first_messages(task, session)
+        results: list[ToolResult] = []
+        rounds = 0  # of tool results, which verl calls user turns
         while (exchange := await conversation.ask(TurnRequest(messages))) and exchange.calls:
+            is_out_of_rounds = rounds > 0 and rounds == self._settings.max_user_turns  # 0 and None set no limit
             if not conversation.has_room_after(exchange):
                 conversation.limit = "length"
-            elif not conversation.has_turns_left or 0 < rounds == self._settings.max_user_turns:
+            elif not conversation.has_turns_left or is_out_of_rounds:
                 conversation.limit = "max_turns"
             if conversation.limit:
                 break
             turn_results = await self._run_calls(task, exchange, session)
-            messages, results, rounds = list(exchange.messages), results + turn_results, rounds + 1
+            results += turn_results
+            rounds += 1
+            messages = list(exchange.messages)
             for (call_id, call), result in zip(exchange.calls, turn_results, strict=True):
-                messages.append(self.result_message(call_id, call, result.text))
-                conversation.mistakes |= {call_id: result.mistake} if result.mistake else {}
+                messages.append(self._result_message(call_id, call, result.text))
+                if result.mistake:
+                    conversation.mistakes[call_id] = result.mistake
         conclusion = await session.call(Conclude(), "get_reward()") if session.is_open else Conclusion()
         facts = {
             "tool_rewards": [result.reward for result in results],
@@ -54,7 +65,7 @@ class ToolLoop:
         }
         return replace(conclusion, facts=conclusion.facts | facts)
 
-    def result_message(self, call_id: str, call: Call, text: str) -> Message:
+    def _result_message(self, call_id: str, call: Call, text: str) -> Message:
         text = self._renderer.defused(
             shortened(text, self._settings.max_tool_response_length, self._settings.tool_response_truncate_side)
         )
@@ -76,20 +87,15 @@ class ToolLoop:
 
     async def _run_calls(self, task: Task, exchange: Exchange, session: Session) -> list[ToolResult]:
         """Return a result for each call of a turn. The calls run concurrently if all are async, else in order."""
-        schemas, max_calls = argument_schemas(task.tools), self._settings.max_parallel_calls
-        refusals = [
-            _mistake("surplus", f"at most {max_calls} call(s) run in one turn")
-            if max_calls and number >= max_calls
-            else None
-            for number in range(len(exchange.calls))
-        ]
+        schemas = argument_schemas(task.tools)
         calls = [call for _, call in exchange.calls]
-        refusals = [refusal or self._refusal(call, schemas) for call, refusal in zip(calls, refusals, strict=True)]
+        refusals = [self._refusal(number, call, schemas) for number, call in enumerate(calls)]
         if not all(refusals):
             await session.open()
 
         async def result(number: int) -> ToolResult:
-            call, is_class = calls[number], self._kinds.get(calls[number].name) == "class"
+            call = calls[number]
+            is_class = self._kinds.get(call.name) == "class"
             request = CallTool(
                 name=call.name,
                 arguments=call.arguments,
@@ -99,12 +105,15 @@ class ToolLoop:
             )
             return refusals[number] or await self._call_tool(request, session)
 
-        if all(self._kinds.get(call.name) in ("async", "class", None) for call in calls):
+        if all(self._kinds.get(call.name) in ("async", "class", None) for call in calls):  # None: refused as unknown
             return await together(map(result, range(len(calls))))
         return [await result(number) for number in range(len(calls))]
 
-    def _refusal(self, call: Call, schemas: dict[str, dict[str, Any]]) -> ToolResult | None:
-        """Return the error for the model if the call cannot be run as it is written."""
+    def _refusal(self, number: int, call: Call, schemas: Schemas) -> ToolResult | None:
+        """Return the error for the model if the call, which has this `number` in its turn, cannot be run."""
+        max_calls = self._settings.max_parallel_calls
+        if max_calls and number >= max_calls:
+            return _mistake("surplus", f"at most {max_calls} call(s) run in one turn")
         if call.mistake:
             return _mistake(call.mistake, call.problem)
         if call.name not in schemas or call.name not in self._kinds:
@@ -119,7 +128,8 @@ class ToolLoop:
     async def _call_tool(self, request: CallTool, session: Session) -> ToolResult:
         """Run one call, and repeat it after a retryable failure.
 
-        If state may be lost or half changed, the failure is raised instead, so that the whole episode is repeated.
+        If the process is dead or stuck, or an environment's method may have half changed its state, the failure is
+        raised instead, so that the whole episode is repeated.
         """
         while True:
             try:

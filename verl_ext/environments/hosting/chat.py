@@ -41,7 +41,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Reply:
-    """One turn of the model. Past a limit of the episode, it is empty and ends by `length`.
+    """One turn of the model. Past a limit of the episode, it is empty and its `finish_reason` is `length`.
 
     >>> Reply(text="42", finish_reason="stop").tool_calls
     []
@@ -90,7 +90,9 @@ class Chat:
         """The conversation, which may be edited. Changing what the model has already seen starts a new segment."""
         self.base_url, self.api_key = base_url, api_key
         """With these, any OpenAI client can call the policy."""
-        self._ask, self._lock = ask, asyncio.Lock()
+        self._ask = ask
+        self._lock = asyncio.Lock()
+        """Makes concurrent calls of `generate` wait for each other, since each one extends `messages`."""
 
     def add(self, role: str, content: str, **fields: Any) -> None:
         """Append a message. The model sees it, and is not trained on it."""
@@ -105,7 +107,7 @@ class Chat:
         async with self._lock:
             stops = (stop,) if isinstance(stop, str) else tuple(stop)
             answer = await self._ask(TurnRequest(list(self.messages), tools, max_tokens, stops))
-            if isinstance(answer, str):
+            if isinstance(answer, str):  # the rollout worker's reason for refusing the request
                 raise ValueError(answer)
             self.messages[:] = answer.messages or self.messages
             return answer.reply

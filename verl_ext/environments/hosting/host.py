@@ -1,4 +1,8 @@
-"""Calling the user's code for one episode. This runs in a fork of the process that loaded it, or on a thread."""
+"""Calling the user's code for one episode. This runs in a fork of the process that loaded it, or on a thread.
+
+`EpisodeHandler` waits for the rollout worker's requests, which `requests.py` lists. It waits for the worker in one case
+only: an episode function's `chat.generate` sends a request the other way.
+"""
 
 import inspect
 import json
@@ -52,7 +56,8 @@ class _Raised:
     error: BaseException
 
     def failure(self, who: str) -> Failure:
-        error, retryable = self.error, is_transient(self.error)
+        error = self.error
+        retryable = is_transient(error)
         message = f"{who} failed:\n{describe(error)}"
         return Failure(
             message, retryable, nondeterministic=retryable, outage=is_outage(error), retry_after_s=retry_after(error)
@@ -87,12 +92,13 @@ class EpisodeHandler:
         self._code, self._seed, self._setup_seed = code, seed, setup_seed
         self._environment: Any = None
         self._extra_fields: dict[str, Any] = {}
+        """verl's `agent_data.extra_fields`, which its tool classes fill and the reward gets in `extra_info`."""
 
     def begin(self, request: Reset | CallTool | Conclude | RunFunction, owner: Connection) -> Awaitable[Any]:
         return _with_secrets(self._begin(request, owner))
 
     def close(self) -> Awaitable[None]:
-        """Release the environment."""
+        """Release the environment, with the first of the clean-up methods in `RELEASING` that it has."""
         methods = {name: getattr(self._environment, name, None) for name in RELEASING}
         releasing = (method for name, method in methods.items() if method and releases(name, method))
         return _warn_if_raised(_call_seeded(next(releasing, lambda: None), derive_seed(self._seed, "release")))
@@ -100,16 +106,14 @@ class EpisodeHandler:
     def _begin(self, request: Reset | CallTool | Conclude | RunFunction, owner: Connection) -> Awaitable[Any]:
         match request:
             case Reset():
-                return _as_reply(
-                    _call_seeded(partial(self._reset, request.row), self._setup_seed), _prompt_addition, "reset()"
-                )
+                work = _call_seeded(partial(self._reset, request.row), self._setup_seed)
+                return _as_reply(work, _prompt_addition, "reset()")
             case CallTool():
                 work = _call_seeded(partial(self._call_tool, request), request.seed)
                 return _as_reply(work, _tool_result, f"The tool '{request.name}'", partial(_error_result, request.name))
             case Conclude():
-                work = _call_seeded(
-                    getattr(self._environment, "get_reward", lambda: None), derive_seed(self._seed, "end")
-                )
+                get_reward = getattr(self._environment, "get_reward", lambda: None)
+                work = _call_seeded(get_reward, derive_seed(self._seed, "end"))
                 return _as_reply(work, self._conclusion, "get_reward()")
             case RunFunction():
                 chat = Chat(list(request.task.messages), owner.request, request.base_url, request.api_key)
@@ -123,7 +127,7 @@ class EpisodeHandler:
         if not (reset := getattr(self._environment, "reset", None)):
             return None
         seed = {"seed": self._setup_seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}
-        return reset(**seed | accepted(reset, row))
+        return reset(**(seed | accepted(reset, row)))
 
     def _call_tool(self, call: CallTool) -> Any:
         tool = self._code.tools.get(call.name)
@@ -199,11 +203,13 @@ def _prompt_addition(text: Any) -> str | None:
 
 
 def _tool_result(output: Any) -> ToolResult:
+    """Convert what a tool returned: any value, or verl's tuple (response, reward, metrics)."""
     if isinstance(output, ToolResult):
         return output
     response: Any
-    response, reward, metrics = (*output, None, None)[:3] if _has_reward(output) else (output, None, None)
-    if type(response).__name__ == "ToolResponse":
+    parts = output if _is_verl_tuple(output) else (output,)
+    response, reward, metrics = (*parts, None, None)[:3]
+    if type(response).__name__ == "ToolResponse":  # by name, since it may be verl's class or our stand-in
         if response.image or response.video:
             raise ValueError("It returned an image or a video. Only text is supported.")
         response = response.text or ""
@@ -211,7 +217,7 @@ def _tool_result(output: Any) -> ToolResult:
     return ToolResult(encodable(text), as_extras(reward or 0)["score"], plain(metrics or {}))
 
 
-def _has_reward(output: Any) -> bool:
+def _is_verl_tuple(output: Any) -> bool:
     """Return whether a tool's output is verl's tuple (response, reward, metrics), or the beginning of one."""
     if not isinstance(output, tuple) or not 1 <= len(output) <= 3:
         return False
@@ -227,5 +233,6 @@ def _error_result(name: str, error: BaseException) -> ToolResult:
 
 def _is_json(value: Any) -> bool:
     with suppress(TypeError, ValueError, RecursionError):
-        return bool(json.dumps(value))
+        json.dumps(value)
+        return True
     return False

@@ -44,7 +44,7 @@ class AgentCode:
 
     @classmethod
     def load(cls, toolbox: Toolbox, function: UserCode | None) -> "AgentCode":
-        with Generators(0):  # for what a user's file draws while it loads
+        with Generators(0):  # for the random numbers that a user's file takes while it loads
             tools = {tool.name: tool for tool in toolbox.load()}
             environment = toolbox.environment.load() if toolbox.environment else None
             code = cls(tools, environment, function.load() if function else None)
@@ -59,7 +59,10 @@ class ForkableCode:
     """The user's code, loaded in the fork server. Each fork gets a usable copy from `in_fork`."""
 
     def __init__(self, toolbox: Toolbox, function: UserCode | None) -> None:
-        self._pickled, self._modules, before = pickle.dumps((toolbox, function)), set(sys.modules), open_descriptors()
+        self._pickled = pickle.dumps((toolbox, function))
+        """Each load unpickles its own copy, so that it starts from objects that have loaded nothing."""
+        self._modules = set(sys.modules)
+        before = open_descriptors()
         files = [function, *toolbox.codes]
         self._packages = {file.path.removeprefix(PACKAGE) for file in files if isinstance(file, UserFile)}
         self._logs: set[str] = set()
@@ -75,10 +78,8 @@ class ForkableCode:
                 "again. Opening that inside the call would be quicker."
             )
         _refuse_what_no_fork_can_use(self._output)
-        for connection in find_instances(sqlite3.Connection) if opened_since(before) else ():
-            with suppress(sqlite3.Error):  # It is closed, or belongs to another thread.
-                connection.commit()  # Otherwise each fork would finish the same transaction
-                connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT_MS}")
+        if opened_since(before):
+            _prepare_databases_for_forks()
 
     def in_fork(self) -> AgentCode:
         if self._imports_again:
@@ -89,14 +90,16 @@ class ForkableCode:
         """Import the code afresh. Return whether that left something, such as a thread, that a fork cannot share."""
         forget_modules(self._modules, self._packages)
         FUNCTION_TOOL_REGISTRY.clear()
-        before, threads, self._output = open_descriptors(), set(threading.enumerate()), OutputFiles()
+        before, threads_before = open_descriptors(), set(threading.enumerate())
+        self._output = OutputFiles()
         with _appending_to(self._logs):
             self._code = AgentCode.load(*pickle.loads(self._pickled))
         if opened_since(before):
             gc.collect()  # This closes the files that nothing refers to any more.
-        left = opened_since(before)
+        left_open = opened_since(before)
         self._logs.update(self._output.make_appending())
-        return bool(set(threading.enumerate()) - threads) or not all(map(_can_be_detached, left.values()))
+        has_left_threads = bool(set(threading.enumerate()) - threads_before)
+        return has_left_threads or not all(map(_can_be_detached, left_open.values()))
 
 
 def load_for_threads(toolbox: Toolbox, function: UserCode | None) -> AgentCode:
@@ -113,10 +116,18 @@ def load_for_threads(toolbox: Toolbox, function: UserCode | None) -> AgentCode:
         sqlite3.connect = connect
 
 
+def _prepare_databases_for_forks() -> None:
+    for connection in find_instances(sqlite3.Connection):
+        with suppress(sqlite3.Error):  # It is closed, or belongs to another thread.
+            connection.commit()  # Otherwise each fork would finish the same transaction.
+            connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT_MS}")
+
+
 def _can_be_detached(status: os.stat_result) -> bool:
     """Return whether a fork can use this open file without disturbing the other forks."""
-    is_plain = stat.S_ISDIR(status.st_mode) or stat.S_ISCHR(status.st_mode)
-    return is_plain or (stat.S_ISREG(status.st_mode) and sys.platform == "linux")
+    is_folder_or_device = stat.S_ISDIR(status.st_mode) or stat.S_ISCHR(status.st_mode)
+    can_be_reopened = stat.S_ISREG(status.st_mode) and sys.platform == "linux"  # through /proc
+    return is_folder_or_device or can_be_reopened
 
 
 def _refuse_what_no_fork_can_use(output: OutputFiles) -> None:

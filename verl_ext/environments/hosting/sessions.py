@@ -1,4 +1,8 @@
-"""The rollout worker's side of an episode's process: getting one, calling it within a deadline, and ending it."""
+"""The rollout worker's side of an episode's process: getting one, calling it within a deadline, and ending it.
+
+`Session.open` waits for a free slot in the pool, and then for the fork. `Session.call` waits for the process's reply.
+`Session.close` does not wait: a background task lets the process clean up, and only then frees the slot.
+"""
 
 import asyncio
 import resource
@@ -34,20 +38,15 @@ class EpisodeProcessPool:
         self._settings = settings
         self.timeout_s = None if settings.in_process else settings.timeout_s
         # On threads, episode functions would wait for each other's hold on the global random generators.
-        self._slots = asyncio.Semaphore(
-            1 if settings.in_process and settings.episode_function else settings.max_processes
-        )
+        is_one_at_a_time = settings.in_process and settings.episode_function
+        self._slots = asyncio.Semaphore(1 if is_one_at_a_time else settings.max_processes)
         self._server = ForkServer(partial(host.preload, settings.toolbox, settings.episode_function), "tool")
         self._closing: set[asyncio.Task[None]] = set()
 
     async def start(self) -> Reads:
         """Load the user's code, and return the files and packages that it read as it loaded."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        needed = (
-            4 * self._settings.max_processes + 1024
-        )  # a socket to each process, and its connections to the endpoint
-        if 0 <= soft < needed:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+        # Each process takes a socket, and a few connections to the endpoint. 1024 is for the rest of the worker.
+        _allow_open_files(4 * self._settings.max_processes + 1024)
         if self._settings.in_process:
             self._code = load_for_threads(self._settings.toolbox, self._settings.episode_function)
             return reads_by([self._settings.episode_function, *self._settings.toolbox.codes])
@@ -71,7 +70,7 @@ class EpisodeProcessPool:
 
     def release(self, helper: HelperProcess, interrupt: bool) -> None:
         """End an episode's process in the background. Its slot is free once it has released its environment."""
-        grace_s = self.timeout_s and min(self.timeout_s, RELEASE_S)
+        grace_s = self.timeout_s and min(self.timeout_s, RELEASE_S)  # None for a thread, which cannot be killed
         self._closing.add(task := asyncio.create_task(helper.close(grace_s, interrupt)))
         task.add_done_callback(self._closing.discard)
         task.add_done_callback(lambda _: self._slots.release())
@@ -127,7 +126,8 @@ class Session:
             self._has_abandoned_call = True
             raise
         finally:
-            self.seconds += time.monotonic() - began if has_deadline else 0
+            if has_deadline:  # Otherwise the caller keeps the time, as it does the deadline.
+                self.seconds += time.monotonic() - began
         remember(secrets)
         if isinstance(reply, Failure | RunError):
             raise reply
@@ -146,3 +146,10 @@ class Session:
     def _answer(self, request: Request) -> None:
         if self._helper and self.on_request:
             self._helper.connection.reply(request, self.on_request(request.content))
+
+
+def _allow_open_files(needed: int) -> None:
+    """Raise this process's soft limit on open files, as far as the hard one allows. A negative limit means none."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
