@@ -1,3 +1,5 @@
+import errno
+import os
 import resource
 from contextlib import ExitStack
 
@@ -53,6 +55,24 @@ def test_a_limit_on_file_sizes_leaves_the_parameters_alone(lifetime):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert shared is None and parameter.data_ptr() == before
+
+
+def test_a_refused_memfd_leaves_the_parameters_alone(monkeypatch):
+    def refuse(name):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "memfd_create", refuse)
+    parameter = torch.nn.Parameter(torch.ones(4))
+    before = parameter.data_ptr()
+    assert move_to_shared_memory({"weight": parameter}, [["weight"]]) is None
+    assert parameter.data_ptr() == before
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_parameters_that_are_not_float32_are_left_alone(dtype):
+    parameter = torch.nn.Parameter(torch.ones(4, dtype=dtype))
+    assert move_to_shared_memory({"weight": parameter}, [["weight"]]) is None
+    assert parameter.dtype == dtype
 
 
 def test_only_a_lone_float32_learner_that_takes_turns_with_its_engines_shares():

@@ -42,13 +42,22 @@ class SharedWeights:
 
 
 def move_to_shared_memory(parameters: dict[str, nn.Parameter], buckets: list[list[str]]) -> SharedWeights | None:
-    """Move the parameters' storage into shared memory. Return None, with nothing moved, if the system forbids it."""
+    """Move the parameters' storage into shared memory. `buckets` lists the names in each bucket.
+
+    Return None, with nothing moved, if a parameter is not float32 or the system refuses.
+    """
+    if any(parameter.dtype != torch.float32 for parameter in parameters.values()):
+        return None
     if not hasattr(os, "memfd_create") or Path("/proc/self/fd").stat().st_uid != os.getuid():
         return None  # root owns /proc/self/fd if Python has capabilities, and then the engines cannot open it
     places, size = {}, 0
     for name, parameter in parameters.items():
         places[name], size = (size, tuple(parameter.shape)), size + parameter.nbytes + -parameter.nbytes % _ALIGNMENT
-    descriptor = os.memfd_create("weights")
+    try:
+        descriptor = os.memfd_create("weights")
+    except OSError as error:  # for example under a seccomp filter
+        logger.debug("Weights are copied, since they cannot be shared: %s", error)
+        return None
     shared = SharedWeights(
         Path(f"/proc/{os.getpid()}/fd/{descriptor}"), [{name: places[name] for name in names} for names in buckets]
     )
