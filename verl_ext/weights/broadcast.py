@@ -17,10 +17,10 @@ from torch import Tensor
 
 from verl_ext.core.errors import WorkerLost
 from verl_ext.weights.pair_groups import ENGINE, LEARNER, PairGroup, Rendezvous, Wait, open_pair_group
-from verl_ext.weights.shards import Bucket
+from verl_ext.weights.shards import Bucket, round_up
 
 logger = logging.getLogger(__name__)
-_ALIGNMENT = 64
+_ALIGNMENT_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,9 @@ class Layout:
         for bucket in shapes:
             ranges, size = {}, 0
             for name, shape in bucket.items():
-                padded_bytes = -(-shape[0] // shards) * shards * math.prod(shape[1:]) * dtype.itemsize
-                ranges[name], size = (
-                    (slice(size, size + padded_bytes), shape),
-                    size + padded_bytes + -padded_bytes % _ALIGNMENT,
-                )
+                padded_bytes = round_up(shape[0], shards) * math.prod(shape[1:]) * dtype.itemsize
+                ranges[name] = slice(size, size + padded_bytes), shape
+                size += round_up(padded_bytes, _ALIGNMENT_BYTES)
             layout.buckets.append(ranges)
             layout.sizes.append(size)
         return layout
@@ -62,7 +60,9 @@ class Broadcaster:
     """A learner rank's end of the broadcast."""
 
     def __init__(self, layout: Layout, group: Any, device: torch.device) -> None:
-        self._layout, self._group, self._device, self._pairs = layout, group, device, dict[Rendezvous, PairGroup]()
+        """`group` is the process group over which the weights are sharded, or None for a single rank."""
+        self._layout, self._group, self._device = layout, group, device
+        self._pairs: dict[Rendezvous, PairGroup] = {}
 
     def send(self, shards: Iterable[Bucket], peers: list[Rendezvous]) -> None:
         """Gather the ranks' shards, and send the full tensors to this rank's engines.
@@ -77,9 +77,10 @@ class Broadcaster:
         for number, bucket in enumerate(shards):
             flat = self._gather(number, bucket)
             self._wait_for(in_flight)
-            for peer in filter(self._pairs.__contains__, peers):
-                with self._dropping_if_lost(peer):
-                    in_flight[peer] = self._pairs[peer].send(flat)
+            for peer in peers:
+                if peer in self._pairs:  # not lost so far
+                    with self._dropping_if_lost(peer):
+                        in_flight[peer] = self._pairs[peer].send(flat)
         self._wait_for(in_flight)
         self._wait_for({peer: self._pairs[peer].end for peer in peers if peer in self._pairs})
 
@@ -88,6 +89,7 @@ class Broadcaster:
             self._pairs.popitem()[1].close()
 
     def _gather(self, number: int, bucket: Bucket) -> Tensor:
+        """All-gather this rank's shards of bucket `number` with the other ranks'. Return the whole bucket's bytes."""
         flat = torch.zeros(self._layout.sizes[number], dtype=torch.uint8, device=self._device)
         for name, (byte_range, _) in self._layout.buckets[number].items():
             gathered = flat[byte_range]
@@ -125,11 +127,12 @@ class Listener:
     """An engine's end of the broadcast."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pairs = device, dict[Rendezvous, PairGroup]()
+        self._device = device
+        self._pairs: dict[Rendezvous, PairGroup] = {}
 
-    def buckets(self, notice: Transmission) -> Iterator[Bucket]:
+    def buckets(self, transmission: Transmission) -> Iterator[Bucket]:
         """Yield each bucket as it arrives, while the next is being received. A failure raises `WorkerLost`."""
-        peer, layout = notice.rendezvous, notice.layout
+        peer, layout = transmission.rendezvous, transmission.layout
         try:
             pair = self._pairs[peer] = self._pairs.get(peer) or open_pair_group(peer, ENGINE, self._device)
             pair.begin(max(layout.sizes))

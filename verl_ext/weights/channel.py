@@ -77,8 +77,12 @@ class WeightChannel:
 
     async def deliver(self, version: int, receiver: Receiver) -> None:
         """Have `receiver` load `version`."""
-        if version in self._shards:  # a withdrawn version has nothing left to generate
+        if version in self._shards:  # a version is withdrawn only when no episode needs it any more
             await receiver.load_weights(version, self._shards[version])
+
+
+_Loads = dict[Receiver, asyncio.Task[None]]
+"""For each receiver, the task that ends when it has loaded a version, or has failed to."""
 
 
 class BroadcastChannel(WeightChannel):
@@ -95,7 +99,9 @@ class BroadcastChannel(WeightChannel):
         self._host, self._collective_lock, self._timeout_s = host, collective_lock, timeout_s
         self._endpoints: list[BroadcastEndpoint] = []
         self._assignments: dict[Receiver, tuple[int, Rendezvous]] = {}
-        self._waiting: dict[int, tuple[list[Receiver], asyncio.Task[dict[Receiver, asyncio.Task[None]]]]] = {}
+        """For each receiver, the number of the rank that serves it, and where the two meet."""
+        self._waiting: dict[int, tuple[list[Receiver], asyncio.Task[_Loads]]] = {}
+        """For each version whose broadcast has not begun, the receivers that want it and the task that will send it."""
 
     async def withdraw(self, oldest_needed: int) -> None:
         async with self._collective_lock:
@@ -106,10 +112,11 @@ class BroadcastChannel(WeightChannel):
             self._waiting[version] = [], asyncio.create_task(self._send(version))
         receivers, sending = self._waiting[version]
         receivers.append(receiver)
-        if loading := (await asyncio.shield(sending)).get(receiver):
-            await loading
+        loads = await asyncio.shield(sending)  # one receiver's cancellation must not stop the others' broadcast
+        if receiver in loads:
+            await loads[receiver]
 
-    async def _send(self, version: int) -> dict[Receiver, asyncio.Task[None]]:
+    async def _send(self, version: int) -> _Loads:
         """Broadcast to all receivers that wait for `version`. Return a task for each, so that each fails separately."""
         async with self._collective_lock:
             self._endpoints = self._endpoints or await together(rank.broadcast_endpoint() for rank in self._ranks)
@@ -130,17 +137,20 @@ class BroadcastChannel(WeightChannel):
                 rank.broadcast(version, [peer for sender, peer in assigned.values() if sender == number])
                 for number, rank in enumerate(self._ranks)
             )
-            return lookups | loads
+            return lookups | loads  # a dead receiver keeps its failed lookup, which raises in `deliver`
 
     async def _receive(self, version: int, receiver: Receiver, rendezvous: Rendezvous) -> None:
         await receiver.load_weights(version, Transmission(rendezvous, self._endpoints[0].layout))
 
     async def _assign_rank(self, receiver: Receiver) -> None:
         """Choose the rank that serves a new receiver: the one on the same GPU if there is one, else round-robin."""
-        device, devices = await receiver.device(), [endpoint.device for endpoint in self._endpoints]
-        if receiver not in self._assignments:
-            number, shares_device = len(self._assignments), device is not None and device in devices
-            rendezvous = Rendezvous(
-                f"pair {number}", self._host, self._endpoints[0].port or 0, shares_device, self._timeout_s
-            )
-            self._assignments[receiver] = devices.index(device) if shares_device else number % len(devices), rendezvous
+        device = await receiver.device()
+        if receiver in self._assignments:
+            return
+        rank_devices = [endpoint.device for endpoint in self._endpoints]
+        shares_device = device is not None and device in rank_devices
+        pair_number = len(self._assignments)
+        rank = rank_devices.index(device) if shares_device else pair_number % len(rank_devices)
+        port = self._endpoints[0].port or 0
+        rendezvous = Rendezvous(f"pair {pair_number}", self._host, port, shares_device, self._timeout_s)
+        self._assignments[receiver] = rank, rendezvous

@@ -22,6 +22,7 @@ from verl_ext.weights.internals import nccl_options, set_allocator_settings
 
 LEARNER, ENGINE = 0, 1
 """The ranks of the two ends within their group."""
+_GROUP_SIZE = 2
 _CONNECT_TIMEOUT = timedelta(seconds=120)
 Wait = Callable[[], object]
 """Blocks until a transfer has ended."""
@@ -46,7 +47,9 @@ def device_identity(device: torch.device) -> str | None:
 
 def open_pair_group(rendezvous: Rendezvous, end: int, device: torch.device) -> "PairGroup":
     """Join the group as `LEARNER` or `ENGINE`. This blocks until the other end has joined."""
-    return (SameDevicePairGroup if rendezvous.shares_device else PairGroup)(rendezvous, end, device)
+    if rendezvous.shares_device:
+        return SameDevicePairGroup(rendezvous, end, device)
+    return PairGroup(rendezvous, end, device)
 
 
 class PairGroup:
@@ -58,18 +61,23 @@ class PairGroup:
 
     def __init__(self, rendezvous: Rendezvous, end: int, device: torch.device) -> None:
         choose_interface(rendezvous.host)
-        self._end, self._device, self._timeout = end, device, timedelta(seconds=rendezvous.timeout_s)
+        self._end, self._device = end, device
+        self._timeout = timedelta(seconds=rendezvous.timeout_s)
         connect_timeout = min(_CONNECT_TIMEOUT, self._timeout)
-        store = dist.PrefixStore(
-            rendezvous.name, dist.TCPStore(rendezvous.host, rendezvous.port, None, False, connect_timeout)
-        )
-        self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), end, 2, connect_timeout)
+        client = dist.TCPStore(rendezvous.host, rendezvous.port, is_master=False, timeout=connect_timeout)
+        store = dist.PrefixStore(rendezvous.name, client)
+        self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), end, _GROUP_SIZE, connect_timeout)
         self._data: Any = self._control
         if device.type == "cuda" and not rendezvous.shares_device:
-            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), end, 2, nccl_options(self._timeout))
+            self._data = dist.ProcessGroupNCCL(
+                dist.PrefixStore("nccl", store), end, _GROUP_SIZE, nccl_options(self._timeout)
+            )
 
     def begin(self, max_bytes: int) -> None:
-        """Wait for the engine to be ready. gloo notices at once if it has died, whereas NCCL would hang."""
+        """Wait for the engine to be ready. gloo notices at once if the engine has died, whereas NCCL would hang.
+
+        `max_bytes` is the size of the largest bucket.
+        """
         self._signal(ENGINE)
 
     def send(self, flat: Tensor) -> Wait:
@@ -80,6 +88,7 @@ class PairGroup:
         return flat, self._broadcast(self._data, flat, LEARNER)
 
     def end(self) -> None:
+        """Wait until the engine has received the last bucket."""
         self._signal(ENGINE)
 
     def close(self) -> None:
@@ -89,7 +98,11 @@ class PairGroup:
 
     def _signal(self, source: int) -> None:
         """Block until the end `source` has reached its matching call."""
-        self._broadcast(self._control, torch.zeros(1), source)()
+        self._broadcast_and_wait(torch.zeros(1), source)
+
+    def _broadcast_and_wait(self, tensor: Tensor, source: int) -> None:
+        wait = self._broadcast(self._control, tensor, source)
+        wait()
 
     def _broadcast(self, group: Any, tensor: Tensor, source: int) -> Wait:
         options = dist.BroadcastOptions()
@@ -110,7 +123,8 @@ class SameDevicePairGroup(PairGroup):
         super().begin(max_bytes)
         if self._end == LEARNER:
             self._buffer = _shareable_buffer(max_bytes, self._device)
-            self._broadcast_bytes(bytes(ForkingPickler.dumps(reduce_tensor(self._buffer))))
+            handle = reduce_tensor(self._buffer)  # a function that maps the buffer, and its arguments
+            self._broadcast_bytes(bytes(ForkingPickler.dumps(handle)))
         else:
             rebuild, arguments = pickle.loads(self._broadcast_bytes(b""))
             if self._device.type == "cuda":  # argument 6 is the GPU's index, which may differ in this process
@@ -135,7 +149,7 @@ class SameDevicePairGroup(PairGroup):
         return flat, copy
 
     def end(self) -> None:
-        if self._end == ENGINE:
+        if self._end == ENGINE:  # the engine must unmap the buffer before the learner frees it
             self._buffer = None
         super().end()
         self._buffer = None
@@ -147,10 +161,11 @@ class SameDevicePairGroup(PairGroup):
         self._signal(source)
 
     def _broadcast_bytes(self, message: bytes) -> bytes:
-        """Send bytes from the learner to the engine, and return them at both ends."""
-        self._broadcast(self._control, size := torch.tensor([len(message)]), LEARNER)()
-        content = torch.tensor(list(message.ljust(int(size))), dtype=torch.uint8)
-        self._broadcast(self._control, content, LEARNER)()
+        """Send bytes from the learner to the engine, and return them at both ends. The engine passes b""."""
+        size = torch.tensor([len(message)])
+        self._broadcast_and_wait(size, LEARNER)
+        content = torch.tensor(list(message.ljust(int(size))), dtype=torch.uint8)  # at the engine, blanks to overwrite
+        self._broadcast_and_wait(content, LEARNER)
         return bytes(content.tolist())
 
 

@@ -25,7 +25,8 @@ class Sender:
         device: torch.device,
     ) -> None:
         """`group` is the process group over which one copy of the model is sharded, or None for a single rank."""
-        self._settings, self._store_shards, self._dtype = settings, store_shards, getattr(torch, settings.dtype)
+        self._settings, self._store_shards = settings, store_shards
+        self._dtype = getattr(torch, settings.dtype)
         shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         self._buckets = buckets_of(shapes, settings.bucket_bytes // self._dtype.itemsize)
         self._shared = move_to_shared_memory(parameters, self._buckets) if settings.in_place else None
@@ -41,6 +42,7 @@ class Sender:
         live = [{name: shards[name].values for name in names} for names in self._buckets]
         converted = ({name: values.to(self._dtype) for name, values in bucket.items()} for bucket in live)
         if self._settings.transfer == "broadcast":
+            # If training and generation take turns, the weights stay as they are until the broadcast is over.
             self._versions[version] = UncopiedShards(live) if self._settings.takes_turns else CopiedShards(converted)
             return None
         self._versions[version] = self._store_shards(converted)
@@ -50,7 +52,10 @@ class Sender:
         self._broadcaster.send(self._versions[version].buckets(), peers)
 
     def sent(self, version: int, like: dict[str, Shard]) -> dict[str, Shard]:
-        """Return this rank's shards of an earlier version, for a checkpoint. `like` gives their positions."""
+        """Return this rank's shards of a published version, for a checkpoint, or {} if the version is not kept.
+
+        `like` holds the current shards, which tell where each shard lies in its whole tensor.
+        """
         buckets = self._versions[version].buckets() if version in self._versions else ()
         return {name: like[name]._replace(values=values.cpu()) for bucket in buckets for name, values in bucket.items()}
 

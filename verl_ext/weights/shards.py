@@ -1,7 +1,8 @@
 """The shards of one weight version, as the learner ranks hand them to the engines.
 
-Each rank packs its shards in buckets, and an engine fetches and joins one bucket at a time. The driver holds only their
-addresses. The ranks take no part in a load, so an engine can load an earlier version while they train.
+A shard is one rank's rows of a tensor. Each rank packs its shards in buckets, and an engine fetches and joins one
+bucket at a time. The driver holds only references to the buckets. The ranks take no part in a load, so an engine can
+load an earlier version while they train.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -48,4 +49,11 @@ class CopiedShards(UncopiedShards):
 def whole_buckets(by_rank: list[WeightShards]) -> Iterator[Bucket]:
     """Yield buckets of full tensors, by concatenating the shards of all ranks."""
     for parts in zip(*(shards.buckets() for shards in by_rank), strict=True):
-        yield parts[0] if len(parts) == 1 else {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        if len(parts) == 1:
+            yield parts[0]
+        else:
+            yield {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def round_up(number: int, multiple: int) -> int:
+    return (number + multiple - 1) // multiple * multiple
