@@ -30,17 +30,11 @@ class Request:
     priority: int = 0
     """Requests with a lower number are served first."""
     sampled: tuple[range, ...] = ()
-    """The positions in the prompt that earlier turns sampled.
-
-    Knowing them lets the engine reuse what it cached then.
-    """
+    """The positions in the prompt that earlier turns sampled. With them, the engine can reuse what it cached then."""
     goes_on: bool = False
     """True if another turn may follow. The answer then stays in the prefix cache while there is room."""
     is_complete: IsComplete | None = None
-    """A test of the answer so far, such as for stop strings.
-
-    It runs after each token, and True ends the answer with `stop`.
-    """
+    """A test of the answer so far, such as for stop strings. It runs after each token, and True ends with `stop`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, list):
@@ -71,7 +65,7 @@ class Engine(Protocol):
 
     @property
     def tokens_generated(self) -> int:
-        """The number of tokens sampled so far. By it, the driver tells a slow engine from a stalled one."""
+        """The number of tokens sampled so far. The driver uses it to tell a slow engine from a stalled one."""
 
     async def generate(self, request: Request) -> Completion:
         """Sample one answer. Concurrent calls are batched together."""

@@ -16,6 +16,9 @@ from verl_ext.engines.torch.sequence import Sequence
 from verl_ext.engines.torch.token_choice import Choice, choose_tokens
 
 T = TypeVar("T")
+_SPARE_SLOTS_TO_ADMIT = 8
+_SPARE_SLOTS_TO_DRAFT = 16
+"""The free cache slots that each running sequence must have to grow into, for a request to be admitted or to draft."""
 
 
 class Runner(Protocol):
@@ -23,14 +26,12 @@ class Runner(Protocol):
 
     recurrent: bool
     overhead_rows: int
-    """The fixed cost of a forward pass, as a number of rows that would cost the same.
-
-    It is 0 if the runner takes no drafts.
-    """
+    """The fixed cost of a forward pass, as a number of rows (tokens) that cost the same. 0 turns drafting off."""
 
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
-        """Return logits, and for each sequence the numbers of its rows: one for its last real token, and one for each
-        drafted token.
+        """Return logits as [rows, vocabulary], and a flat list of indices into those rows.
+
+        The list goes sequence by sequence: an index for the last real token, then one for each drafted token.
         """
 
     def reset(self) -> None:
@@ -50,10 +51,7 @@ def _by_sequence(items: list[T], sequences: Iterable[Sequence]) -> list[list[T]]
 
 
 class Batcher:
-    """The torch engine's scheduler.
-
-    It queues requests by priority, gives them cache slots, and samples their tokens.
-    """
+    """The scheduler, which queues requests by priority, gives them cache slots and samples their tokens."""
 
     def __init__(self, runner: Runner, cache: PrefixCache, max_sequences: int, max_new_tokens: int) -> None:
         self.cache, self.runner = cache, runner
@@ -61,7 +59,8 @@ class Batcher:
         self._waiting: list[Sequence] = []
         self._running: list[Sequence] = []
         self.drafter = Drafter(runner.overhead_rows) if runner.overhead_rows else None
-        self.tokens_generated, self.usage = 0, CacheUsage()
+        self.tokens_generated = 0
+        self.usage = CacheUsage()
 
     @property
     def busy(self) -> bool:
@@ -89,13 +88,13 @@ class Batcher:
         """Run one forward pass, and return the answers that it finished, by request id."""
         self._admit()
         self._draft()
-        self.usage.observe(1 - self.cache.available / self.cache.capacity, 0)
+        self.usage.observe(share=1 - self.cache.available / self.cache.capacity, preemptions=0)
         ended = {}
         for sequence, choices in self._sample():
             if reason := self._accept(sequence, choices):
                 ended[sequence.request.id] = self._finish(sequence, reason)
         self._running = [sequence for sequence in self._running if sequence.request.id not in ended]
-        while self.cache.available < len(self._running):
+        while self.cache.available < len(self._running):  # each needs a slot for the token that it just sampled
             self._preempt(self._running.pop())
         for sequence in self._running:
             self._extend(sequence, len(sequence.tokens) - 1)
@@ -104,26 +103,29 @@ class Batcher:
     def _admit(self) -> None:
         new_tokens = 0
         while self._waiting and len(self._running) < self._max_sequences and new_tokens < self._max_new_tokens:
-            sequence, before = self._waiting[0], self.cache.available
-            if before < len(sequence.tokens) + 8 * len(self._running):  # leave the others room to grow
+            sequence = self._waiting[0]
+            available_before = self.cache.available
+            if available_before < len(sequence.tokens) + _SPARE_SLOTS_TO_ADMIT * len(self._running):
                 return
             for position in range(len(sequence.tokens)):
                 self._extend(sequence, position)
-            new_tokens += before - self.cache.available
+            slots_taken = available_before - self.cache.available  # a prefix that a running sequence shares takes none
+            new_tokens += slots_taken
             if self.drafter:
-                self.drafter.learn(sequence.tokens, len(sequence.tokens) - before + self.cache.available)
+                self.drafter.learn(sequence.tokens, start=len(sequence.tokens) - slots_taken)
             bisect.insort(self._running, self._waiting.pop(0), key=_priority)
 
     def _extend(self, sequence: Sequence, position: int) -> None:
+        """Give the token at `position` a cache slot. It outlasts the sequence if a later prompt may contain it."""
         kind = sequence.kind(position, self.runner.recurrent)
         reusable = sequence.is_observed(position) or sequence.request.goes_on
         self.cache.extend(sequence.path, sequence.key(position), kind, reusable)
 
     def _draft(self) -> None:
         """Append guessed tokens to the running sequences, so that the next pass can check them."""
-        if not self.drafter or self.cache.available < 16 * len(self._running):
+        if not self.drafter or self.cache.available < _SPARE_SLOTS_TO_DRAFT * len(self._running):
             return
-        rows = len({sequence.path[-1] for sequence in self._running})
+        rows = len({sequence.path[-1] for sequence in self._running})  # identical sequences share one row
         for sequence in self._running:
             room = sequence.request.sampling.max_tokens - len(sequence.log_probs) - 1
             for guess in self.drafter.draft(sequence.tokens, rows, room):
@@ -160,15 +162,16 @@ class Batcher:
                 self.drafter.learn_sampled(sequence.tokens)
             if (reason := sequence.finish_reason) or token != guess:
                 break
-        self.cache.release(sequence.path, keep=len(sequence.tokens) - 1)
-        sequence.drafted, sequence.seen = 0, min(sequence.seen, len(sequence.path))
+        self.cache.release(sequence.path, keep=len(sequence.tokens) - 1)  # `step` gives the last token its slot
+        sequence.drafted = 0
+        sequence.slots_known = min(sequence.slots_known, len(sequence.path))
         return reason
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free a sequence's slots, and queue it again. Recomputing them later gives the same bits."""
         self.cache.release(sequence.path)
-        self.usage.observe(1, 1)
-        sequence.seen = 0
+        self.usage.observe(share=1, preemptions=1)
+        sequence.slots_known = 0
         bisect.insort_left(self._waiting, sequence, key=_priority)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> Completion:

@@ -16,6 +16,8 @@ from verl_ext.kernels.threads import set_threads
 from verl_ext.system.timeline import span
 
 T = TypeVar("T")
+_BURST_WAIT_S = 0.01
+"""How long an idle engine waits for more requests. They come in bursts, and a step costs much the same for many."""
 
 
 def _prepare_thread(threads: int) -> None:
@@ -27,17 +29,19 @@ class TorchEngine:
     """The `Engine` on torch. One thread owns the model, and an asyncio task hands it new requests between steps."""
 
     def __init__(self, model: TorchModel, thread: ThreadPoolExecutor) -> None:
-        self._model, self._thread, self.notes = model, thread, model.notes
+        self._model, self._thread = model, thread
+        self.notes = model.notes
         self.invariance_problem = model.invariance_problem
         self._arrived: list[Request] = []
         self._aborted: set[str] = set()
         self._results: dict[str, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
-        self.tokens_generated, self.usage = 0, model.batcher.usage
+        self.tokens_generated = 0
+        self.usage = model.batcher.usage
 
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> TorchEngine:
-        thread = ThreadPoolExecutor(1, "engine", _prepare_thread, (threads,))
+        thread = ThreadPoolExecutor(1, thread_name_prefix="engine", initializer=_prepare_thread, initargs=(threads,))
         return cls(await asyncio.wrap_future(thread.submit(TorchModel, settings)), thread)
 
     async def generate(self, request: Request) -> Completion:
@@ -66,14 +70,16 @@ class TorchEngine:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     async def _step_until_idle(self) -> None:
-        await asyncio.sleep(0.01)  # requests come in bursts, and a step costs much the same for few as for many
+        await asyncio.sleep(_BURST_WAIT_S)
         while self._results:
-            arrived, aborted, self._arrived, self._aborted = self._arrived, self._aborted, [], set()
+            arrived, self._arrived = self._arrived, []
+            aborted, self._aborted = self._aborted, set()
             ended: dict[str, Completion | Exception]
             try:
                 ended = dict(await self._on_thread(self._step, arrived, aborted))
-            except Exception as error:
-                ended, self._arrived = dict.fromkeys(self._results, error), []
+            except Exception as error:  # fail every open request, even those that arrived during the step
+                ended = dict.fromkeys(self._results, error)
+                self._arrived = []
                 self._model.batcher.abort(set(ended))
             self.tokens_generated = self._model.batcher.tokens_generated
             for request_id, outcome in ended.items():

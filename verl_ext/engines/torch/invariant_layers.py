@@ -16,22 +16,23 @@ from verl_ext.models.layers import experts_of
 
 _TILE_ROWS = 16
 Matmul = Callable[[Tensor], Tensor]
+"""Multiplies [rows, inputs] by one fixed weight of [outputs, inputs], which gives [rows, outputs]."""
 
 
 class PrepackedProduct:
-    """oneDNN's matmul with a prepacked weight. It is the fastest for few rows, and is used where a probe finds it
-    invariant.
+    """oneDNN's matmul with a prepacked weight, which is the fastest for few rows.
 
-    A single row is doubled, because with AVX-512 oneDNN sums a wide one in another order. A plain matmul goes through
-    an activation that changes nothing, because without one torch 2.16 picks its kernel by the row count.
+    Two workarounds keep it invariant, and `matmul_for` checks that they suffice. A single row is doubled, because with
+    AVX-512 oneDNN sums a long row in another order if it comes alone. A plain matmul goes through an activation that
+    changes nothing, because without one torch 2.16 picks its kernel by the row count.
     """
 
     def __init__(self, weight: Tensor) -> None:
         pack, self._kernel = internals.onednn_linear()
-        self._packed = pack(weight.contiguous(), 64)
+        self._packed = pack(weight.contiguous(), 64)  # the row count that oneDNN tunes the layout for
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self._activated(rows, "leaky_relu", 1.0)
+        return self._activated(rows, "leaky_relu", 1.0)  # with a slope of 1, the identity
 
     def with_silu(self, rows: Tensor) -> Tensor:
         return self._activated(rows, "swish")
@@ -53,7 +54,8 @@ def tiled_matmul(weight: Tensor) -> Matmul:
     weight = weight.clone()
 
     def matmul(rows: Tensor) -> Tensor:
-        tiles = F.pad(rows, (0, 0, 0, -len(rows) % _TILE_ROWS)).split(_TILE_ROWS)
+        padding_rows = -len(rows) % _TILE_ROWS
+        tiles = F.pad(rows, (0, 0, 0, padding_rows)).split(_TILE_ROWS)
         return torch.cat([F.linear(tile, weight) for tile in tiles])[: len(rows)]
 
     return matmul
@@ -65,6 +67,7 @@ def plain_matmul(weight: Tensor) -> Matmul:
 
 @functools.cache
 def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
+    """Return whether, for a random weight of this shape, small batches get the same bits as they do in a large one."""
     if not torch.backends.mkldnn.is_available():
         return False
     generator = torch.Generator().manual_seed(0)
@@ -83,40 +86,42 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
 
 
 def matmul_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor], Matmul]:
-    """Choose the matmul for weights of this shape, as [outputs, inputs]. Return a function that builds it from a
-    weight.
-    """
+    """Choose the matmul for weights like this one, [outputs, inputs]. Return a function from weight to `Matmul`."""
     if weight.device.type == "cpu" and _prepacking_is_invariant(weight.shape, weight.dtype):
         return PrepackedProduct
     return tiled_matmul if deterministic else plain_matmul
 
 
-def with_adapter(base: Tensor, adapter: Adapter, prepare: Callable[[Tensor], Matmul]) -> Tensor:
-    """Return a matrix, as [outputs, inputs], with a LoRA adapter merged in by a batch-invariant matmul."""
-    return base + prepare(adapter.down.T.to(base))(adapter.up.to(base)) * adapter.scale
+def with_adapter(base: Tensor, adapter: Adapter, build_matmul: Callable[[Tensor], Matmul]) -> Tensor:
+    """Return `base + up @ down * scale` as [outputs, inputs], computed by a batch-invariant matmul."""
+    times_down = build_matmul(adapter.down.T.to(base))
+    return base + times_down(adapter.up.to(base)) * adapter.scale
 
 
 class InvariantLinear(nn.Module):
     """A batch-invariant replacement for a linear layer.
 
-    With `keep_base`, new LoRA adapters can be merged in repeatedly.
+    `transposed` says that weights come as [inputs, outputs], as in GPT-2's `Conv1D`. `keep_base` keeps the original
+    weight, so that each new LoRA adapter can be merged into it.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, transposed: bool, deterministic: bool, keep_base: bool):
         super().__init__()
-        self._transposed, matrix = transposed, weight.T if transposed else weight
-        self.bias, self._device, self._dtype = bias, weight.device, weight.dtype
+        matrix = weight.T if transposed else weight
+        self._transposed = transposed
+        self.bias = bias
+        self._device, self._dtype = weight.device, weight.dtype
         self._base = matrix if keep_base else None
-        self._prepare = matmul_for(matrix, deterministic)
+        self._build_matmul = matmul_for(matrix, deterministic)
         self.weight = weight.new_empty(0)  # some models look at it for its dtype or its device
         self.load(weight)
 
     def load(self, weight: Tensor) -> None:
-        self.matmul = self._prepare((weight.T if self._transposed else weight).to(self._device, self._dtype))
+        self.matmul = self._build_matmul((weight.T if self._transposed else weight).to(self._device, self._dtype))
 
     def merge(self, adapter: Adapter) -> None:
         assert self._base is not None
-        self.matmul = self._prepare(with_adapter(self._base, adapter, self._prepare))
+        self.matmul = self._build_matmul(with_adapter(self._base, adapter, self._build_matmul))
 
     @opaque
     def forward(self, inputs: Tensor) -> Tensor:
@@ -151,18 +156,23 @@ class InvariantStack(nn.Module):
 
 
 def _experts_forward(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Add up each token's experts in the order of their numbers, whichever other tokens are routed to them."""
+    """Add up each token's experts in the order of their numbers, whichever other tokens are routed to them.
+
+    `hidden_states` is [tokens, hidden]. The router's choices and their weights are [tokens, top_k].
+    """
 
     def project(name: str, expert: int, rows: Tensor) -> Tensor:
         outputs = getattr(layer, name).experts[expert](rows)
         return outputs + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else outputs
 
-    first, activate = ("gate_up_proj", internals.gate_of(layer)) if layer.has_gate else ("up_proj", layer.act_fn)
-    total, choices = torch.zeros_like(hidden_states, dtype=torch.float32), top_k_index.flatten()
-    for expert, routed in enumerate(choices.argsort(stable=True).split(choices.bincount().tolist())):
+    up_name, activate = ("gate_up_proj", internals.gate_of(layer)) if layer.has_gate else ("up_proj", layer.act_fn)
+    total = torch.zeros_like(hidden_states, dtype=torch.float32)
+    choices = top_k_index.flatten()
+    by_expert = choices.argsort(stable=True).split(choices.bincount().tolist())  # indices into `choices`
+    for expert, routed in enumerate(by_expert):
         if len(routed):
             tokens = routed // top_k_index.shape[1]
-            outputs = project("down_proj", expert, activate(project(first, expert, hidden_states[tokens])))
+            outputs = project("down_proj", expert, activate(project(up_name, expert, hidden_states[tokens])))
             total[tokens] += outputs * top_k_weights.flatten()[routed, None]
     return total.to(hidden_states.dtype)
 
@@ -172,12 +182,12 @@ def make_invariant(model: Any, deterministic: bool, keep_base: bool) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
-                replacement = InvariantLinear(
-                    child.weight.data, child.bias, type(child) is Conv1D, deterministic, keep_base
-                )
+                transposed = type(child) is Conv1D
+                replacement = InvariantLinear(child.weight.data, child.bias, transposed, deterministic, keep_base)
                 setattr(parent, name, replacement)
-    # On a GPU, transformers' grouped matmul is faster, though not batch-invariant.
-    for layer in experts_of(model).values() if deterministic or model.device.type == "cpu" else ():
+    if not deterministic and model.device.type != "cpu":
+        return  # on a GPU, transformers' grouped matmul for experts is faster, though not batch-invariant
+    for layer in experts_of(model).values():
         for name in ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj"):
             stack = getattr(layer, name).data
             delattr(layer, name)

@@ -34,24 +34,33 @@ def suits(model: Any) -> bool:
 
 
 def padded(rows: int) -> int:
-    """Round a row count up to one of a few sizes, since oneDNN compiles a kernel for each, which takes as long as a
-    small pass.
+    """Round a row count up: to a multiple of 2 below 32, of 4 below 64, and of 8 from there on.
+
+    oneDNN compiles a kernel for each row count that it meets, which takes as long as a small forward pass.
     """
-    return rows + -rows % min(max(2, 1 << rows.bit_length() >> 4), 8)
+    if rows < 32:
+        step = 2
+    elif rows < 64:
+        step = 4
+    else:
+        step = 8
+    padding = -rows % step
+    return rows + padding
 
 
 def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: Tensor) -> Tensor:
-    """Return the last hidden state of each token."""
+    """Return the last hidden states as [rows, hidden], for tokens and positions as [rows]."""
     count = len(tokens)
     tokens, positions = (F.pad(part, (0, padded(count) - count)) for part in (tokens, positions))
     hidden = decoder.embed_tokens(tokens)
-    cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))
-    sin[..., : sin.shape[-1] // 2].neg_()
+    cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))  # [rows, 1, head_dim]
+    sin[..., : sin.shape[-1] // 2].neg_()  # see `_rotate`
     shared_window = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
     has_head_norms = hasattr(decoder.layers[0].self_attn, "q_norm")
     for layer in decoder.layers:
         self_attn, mlp = layer.self_attn, layer.mlp
-        shape, rows = (len(hidden), -1, self_attn.head_dim), _normalise(hidden, layer.input_layernorm)
+        shape = len(hidden), -1, self_attn.head_dim  # [rows, heads, head_dim]
+        rows = _normalise(hidden, layer.input_layernorm)
         queries, keys, values = (
             part.of_rows(rows).view(shape) for part in (self_attn.q_proj, self_attn.k_proj, self_attn.v_proj)
         )
@@ -59,9 +68,10 @@ def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: T
             queries, keys = _normalise(queries, self_attn.q_norm), _normalise(keys, self_attn.k_norm)
         window = getattr(self_attn, "sliding_window", shared_window)
         options = AttentionOptions(self_attn.scaling, Window(window) if window else None)
-        mixed = attention.attend(self_attn, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, options)
-        hidden = self_attn.o_proj.matmul.combined(mixed.flatten(1), "add", hidden)
+        attended = attention.attend(self_attn, _rotate(queries, cos, sin), _rotate(keys, cos, sin), values, options)
+        hidden = self_attn.o_proj.matmul.combined(attended.flatten(1), "add", hidden)
         rows = _normalise(hidden, layer.post_attention_layernorm)
+        # hidden + down(up(rows) * silu(gate(rows))), with each elementwise step fused into a matmul
         gated = mlp.up_proj.matmul.combined(rows, "mul", mlp.gate_proj.matmul.with_silu(rows))
         hidden = mlp.down_proj.matmul.combined(gated, "add", hidden)
     return _normalise(hidden[:count], decoder.norm)
@@ -72,4 +82,8 @@ def _normalise(rows: Tensor, norm: nn.Module) -> Tensor:
 
 
 def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Apply the rotary embedding, `heads * cos + rotate_half(heads) * sin`. This overwrites `heads`.
+
+    `rotate_half` swaps the two halves and negates the first. Here `roll` swaps them, and `signed_sin` has the sign.
+    """
     return heads.roll(heads.shape[-1] // 2, -1).mul_(signed_sin).add_(heads.mul_(cos))

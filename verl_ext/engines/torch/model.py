@@ -31,7 +31,9 @@ from verl_ext.models.layers import decoder_of
 from verl_ext.models.loading import load_causal_lm
 from verl_ext.models.shape import shape_of
 
-_PROBE = [[5, 6, 7, 8, 9, 4, 6, 5], [5, 6, 7, 4], *([4 + index, 9] for index in range(5))]
+_PROBE_PROMPTS = [[5, 6, 7, 8, 9, 4, 6, 5], [5, 6, 7, 4], *([4 + index, 9] for index in range(5))]
+"""The first prompt's answer is compared. The second shares a prefix with it, and the rest fill the batch."""
+_MIN_CACHE_SLOTS = 64  # enough for the probe
 
 
 class TorchModel:
@@ -43,33 +45,38 @@ class TorchModel:
     batcher: Batcher
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._settings, self._kernels, self.notes = settings, kernels_for(settings.device), list[str]()
-        self._device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
+        self._settings = settings
+        self._kernels = kernels_for(settings.device)
+        self._device = torch.device(settings.device)
+        self.notes: list[str] = []
         self.invariance_problem: str | None = None
+        dtype = getattr(torch, settings.dtype)
         self._load(torch.float32)  # probe in float32 first, where a fault stands out from rounding
         reason = Architecture.of(self._model).unsupported_reason or self._try_paged(dtype)
         if not reason and dtype != torch.float32:
             self._load(dtype)
             reason = self._try_paged(dtype)
         if reason:
-            self._load(dtype)
+            self._load(dtype)  # a fresh copy, since `_try_paged` may have replaced layers
             self.notes.append(f"The torch engine runs this model one sequence at a time, because {reason}.")
             if settings.deterministic:
                 torch.set_num_threads(1)  # torch's own kernels round differently for each thread count
         self._kernels.release_memory()
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
-        tensors, arrived = (item for bucket in buckets for item in bucket.items()), set[str]()
-        for name in self._merge_each(self._reader, tensors) if self._reader else self._set_each(tensors):
-            arrived.add(name)
-        require_arrival(self._needed, arrived, "The torch engine")
+        tensors = (item for bucket in buckets for item in bucket.items())
+        if self._adapter_reader:
+            arrived = set(self._merge_each(self._adapter_reader, tensors))
+        else:
+            arrived = set(self._set_each(tensors))
+        require_arrival(self._needed_names, arrived, "The torch engine")
         self.batcher.forget()
 
     def release_memory(self) -> None:
         """Free the KV cache, and the large weights that the next `load_weights` will bring again."""
         self.batcher.forget()
         self.batcher.runner.release_memory()
-        for layer in self._replaced:
+        for layer in self._reloaded_layers:
             if isinstance(layer, InvariantLinear | InvariantStack):
                 layer.release()
             elif isinstance(layer, torch.nn.Embedding):
@@ -79,50 +86,53 @@ class TorchModel:
     @threads(1)
     def _load(self, dtype: torch.dtype) -> None:
         """Load the unmodified transformers model, and set the batcher to run it one sequence at a time."""
-        settings, self._dtype = self._settings, dtype
+        settings = self._settings
+        self._dtype = dtype
         lora = settings.model if settings.model.lora_rank else None
         if hasattr(self, "batcher"):  # so that two copies are never in memory together
             del self.batcher, self._model
             gc.collect()
         self._model: Any = load_causal_lm(settings.model, self._dtype)
         self._model.to(self._device).requires_grad_(False)
-        self._bases: dict[str, Tensor] = {}
-        self._replaced: set[torch.nn.Module] = set()
+        self._base_weights: dict[str, Tensor] = {}
+        """With LoRA, the original values of the adapted tensors outside the invariant layers."""
+        self._reloaded_layers: set[torch.nn.Module] = set()
+        """The layers whose weight `load_weights` overwrites, and which `release_memory` may therefore free."""
         names: dict[Tensor, list[str]] = {}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             names.setdefault(parameter, []).append(name)
         self._aliases = {aliases[0]: aliases for aliases in names.values()}  # a tied head has two names
-        self._reader = AdapterReader(self._model, lora.lora_scale, lora.target_parameters) if lora else None
-        self._needed = adapted_tensors(self._model, lora) if lora else list(self._aliases)
+        self._adapter_reader = AdapterReader(self._model, lora.lora_scale, lora.target_parameters) if lora else None
+        self._needed_names = adapted_tensors(self._model, lora) if lora else list(self._aliases)
         numbers_per_token = max(shape_of(self._model).cached_numbers, self._model.get_input_embeddings().embedding_dim)
-        fitting = settings.kv_cache_bytes // (numbers_per_token * self._dtype.itemsize)
-        self._capacity = max(fitting, settings.model.max_length, 64)
-        self._use(PlainRunner(self._model), settings.max_num_seqs)
+        tokens_that_fit = settings.kv_cache_bytes // (numbers_per_token * self._dtype.itemsize)
+        self._capacity = max(tokens_that_fit, settings.model.max_length, _MIN_CACHE_SLOTS)
+        self._set_runner(PlainRunner(self._model), settings.max_num_seqs)
 
     def _layer_with(self, name: str) -> tuple[Any, str]:
-        """Return the layer that holds the named tensor, or the layer that replaced it, and the tensor's attribute
-        there.
-        """
+        """Return the layer that now holds the named tensor, and the name of the tensor within that layer."""
         owner, _, attribute = name.rpartition(".")
         layer = self._model.get_submodule(owner)
-        return (
-            (stack, "weight") if isinstance(stack := getattr(layer, attribute), InvariantStack) else (layer, attribute)
-        )
+        if isinstance(stack := getattr(layer, attribute), InvariantStack):  # it replaced a tensor of experts
+            return stack, "weight"
+        return layer, attribute
 
     def _set_each(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+        """Overwrite each tensor of the model, and yield its name."""
         for name, tensor in tensors:
             for layer, attribute in map(self._layer_with, self._aliases[name]):
                 if attribute == "weight":
-                    self._replaced.add(layer)
+                    self._reloaded_layers.add(layer)
                 if isinstance(layer, InvariantLinear | InvariantStack) and attribute == "weight":
                     layer.load(tensor)
-                elif not getattr(layer, attribute).numel():  # released
+                elif not getattr(layer, attribute).numel():  # freed by `release_memory`
                     getattr(layer, attribute).data = tensor.to(self._device, self._dtype, copy=True)
                 else:
                     getattr(layer, attribute).data.copy_(tensor)
             yield name
 
     def _merge_each(self, reader: AdapterReader, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+        """Merge each LoRA adapter into its base tensor, and yield that tensor's name."""
         for name, adapter in reader.adapters(tensors):
             layer, attribute = self._layer_with(name)
             if isinstance(layer, InvariantLinear | InvariantStack):
@@ -132,36 +142,42 @@ class TorchModel:
             yield name
 
     def _merge_into_plain_tensor(self, name: str, weight: Tensor, adapter: Adapter) -> None:
-        if name not in self._bases:
-            self._bases[name] = weight.clone()
-        base = self._bases[name]
+        if name not in self._base_weights:
+            self._base_weights[name] = weight.clone()
+        base = self._base_weights[name]
         if base.ndim == 2 and not adapter.transposed:  # a router, whose bits must not depend on the thread count
             weight.copy_(with_adapter(base, adapter, matmul_for(adapter.down.T)))
         else:
             weight.copy_(base + adapter.change().to(base))
 
-    def _use(self, runner: Runner, max_sequences: int) -> None:
+    def _set_runner(self, runner: Runner, max_sequences: int) -> None:
         cache = PrefixCache(self._capacity, self._settings.enable_prefix_caching)
         self.batcher = Batcher(runner, cache, max_sequences, self._settings.max_num_batched_tokens)
 
     def _try_paged(self, final_dtype: torch.dtype) -> str | None:
         """Switch to paged attention, and compare it with the unmodified model.
 
-        Return the reason if it cannot be used.
+        Return the reason why it cannot be used, or None if it can. Batch invariance is checked only when the model is
+        loaded in `final_dtype`, the one that it will run in.
         """
         settings = self._settings
         with threads(1):
-            [expected] = self._complete(_PROBE[:1])
+            [expected] = self._complete(_PROBE_PROMPTS[:1])
         try:
             decoder_of(self._model).set_attn_implementation(IMPLEMENTATION_NAME)
-            make_invariant(self._model, settings.deterministic, bool(settings.model.lora_rank))
+            make_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
             runner = PagedRunner(self._model, self._capacity, settings.max_num_seqs, settings.deterministic)
-            self._use(runner, settings.max_num_seqs)
-            [alone], [together, *_] = self._complete(_PROBE[:1]), self._complete(_PROBE)
+            self._set_runner(runner, settings.max_num_seqs)
+            [alone] = self._complete(_PROBE_PROMPTS[:1])
+            together = self._complete(_PROBE_PROMPTS)[0]
         except PROBE_ERRORS as error:
             return f"paged attention fails on it ({describe_probe_error(error)})"
         log_probs, expected_log_probs = torch.tensor(together.log_probs), torch.tensor(expected.log_probs)
-        if not (agree(log_probs, expected_log_probs) if self._dtype == torch.float32 else log_probs.isfinite().all()):
+        if self._dtype == torch.float32:
+            is_plausible = agree(log_probs, expected_log_probs)
+        else:  # in half precision, rounding alone moves log-probs too far for a comparison
+            is_plausible = bool(log_probs.isfinite().all())
+        if not is_plausible:
             return "paged attention gives it other log-probs"
         if runner.operations and runner.operations.unknown:
             unknown = min(runner.operations.unknown)
@@ -174,16 +190,14 @@ class TorchModel:
                 raise UserError(f"The {problem}. Set trainer.deterministic=auto to run without that guarantee.")
             self.invariance_problem = f"the {problem}"
         if runner.recurrence:
-            self._use(runner, runner.recurrence.fit_into(settings.kv_cache_bytes))
+            self._set_runner(runner, runner.recurrence.fit_into(settings.kv_cache_bytes))
         return None
 
     def _complete(self, prompts: list[list[int]]) -> list[Completion]:
+        """Decode two greedy tokens for each of a probe's prompts, in one batch, and leave the batcher clean."""
+        greedy = Sampling(max_tokens=2, temperature=0)
         for index, prompt in enumerate(prompts):
-            self.batcher.add(
-                Request(
-                    id=str(index), prompt=ModelInput(prompt), sampling=Sampling(max_tokens=2, temperature=0), seed=0
-                )
-            )
+            self.batcher.add(Request(id=str(index), prompt=ModelInput(prompt), sampling=greedy, seed=0))
         ended: dict[str, Completion] = {}
         while self.batcher.busy:
             ended |= self.batcher.step()

@@ -1,9 +1,13 @@
-"""Attention over the slots of the prefix cache, with shapes fixed by each token's own position.
+"""Batch-invariant attention over the slots of the prefix cache.
 
-A prompt token sits in a tile of `TILE` queries at fixed absolute positions; an answer token is a tile of one.
-Either reads the keys in its window, padded to multiples of `TILE`. Tiles of one shape go through the
-kernel as separate batch items, so no reduction ever depends on a neighbour or on what was cached.
-In float32 on CPU, answer tokens instead read the cache where it lies, each score and sum on its own.
+A kernel's rounding depends on the shapes that it is given, so here a token's position alone decides those shapes.
+Queries are grouped in *tiles*. With `TILE` = 32, the prompt tokens at positions 0 to 31 form one tile, those at 32 to
+63 the next, and so on, even if some of them are already cached. A sampled token is a tile of one.
+
+`_GatheredCall` copies each tile's keys out of the cache, padded to a multiple of `TILE`, and runs tiles of one shape as
+the items of a batch. In float32 on CPU, sampled tokens take `_InPlaceCall` instead, which needs no copy.
+
+One layer's cache, `stored`, is [slots, 2, kv_heads, width]: for each slot, the keys and then the values.
 """
 
 import warnings
@@ -22,7 +26,8 @@ from verl_ext.kernels.attention import AttentionOptions, Window, additive_mask
 from verl_ext.kernels.threads import threads
 
 TILE = 32
-_QUERY_ROWS = 8  # aligns every thread's scratch space the same way, since alignment affects BLAS's rounding
+# Query rows are padded to a multiple of this. Every thread's scratch space is then aligned alike, and rounds alike.
+_QUERY_ROWS = 8
 _GATHERED_TOKENS = {"cpu": 2048, "cuda": 1 << 18}  # keys gathered at once; on CPU, what fits its cache
 
 
@@ -37,64 +42,73 @@ class Tile:
     """The cache slot of each token of its sequence."""
 
     def earliest(self, window: Window | None) -> int:
+        """Return the first position that the tile's first query attends to."""
         return window.earliest(self.first_position) if window else 0
 
     def keys(self, window: Window | None) -> range:
-        """Return the positions that it attends to, rounded out to whole tiles."""
+        """Return the positions that the tile attends to, rounded out to whole tiles."""
         return range(self.earliest(window) // TILE * TILE, (self.first_position // TILE + 1) * TILE)
 
 
 class _GatheredCall:
-    """One call of the attention kernel for tiles of one shape.
-
-    Their keys and values are first copied out of the cache.
-    """
+    """One call of the attention kernel for tiles of one shape, whose keys and values are copied out of the cache."""
 
     def __init__(self, tiles: list[Tile], window: Window | None, device: torch.device, dtype: torch.dtype) -> None:
         spans = [tile.keys(window) for tile in tiles]
         slots = np.empty((len(tiles), len(spans[0])), dtype=np.int64)
         for padded, tile, span in zip(slots, tiles, spans, strict=True):
             known = tile.slots[span.start : span.stop]
-            padded[: len(known)], padded[len(known) :] = known, known[0]  # masked, but it must be finite
+            padded[: len(known)] = known
+            padded[len(known) :] = known[0]  # padding is masked, but an unwritten slot could hold NaN
         self.slots = torch.from_numpy(slots).flatten().to(device)
         rows = torch.tensor([tile.rows for tile in tiles])
-        self.count, self.size = rows.shape
-        self.query_rows = rows.flatten().clamp(min=0).to(device)
-        self.real = (rows.flatten() >= 0).nonzero().flatten().to(device)
-        self.output_rows = self.query_rows[self.real]
-        positions = np.add.outer([tile.first_position for tile in tiles], np.arange(self.size))[:, None, :, None]
+        self.tile_count, self.tile_size = rows.shape
+        self.query_rows = rows.flatten().clamp(min=0).to(device)  # a gap in a tile reads row 0; its output is dropped
+        self.real_queries = (rows.flatten() >= 0).nonzero().flatten().to(device)
+        self.output_rows = self.query_rows[self.real_queries]
+        # The positions of the queries and of the keys, which broadcast to a mask of [tiles, 1, queries, keys].
+        positions = np.add.outer([tile.first_position for tile in tiles], np.arange(self.tile_size))[:, None, :, None]
         keys = np.add.outer([span.start for span in spans], np.arange(len(spans[0])))[:, None, None]
         visible = (keys <= positions) & (keys >= (window.earliest(positions) if window else 0))
         self.mask = additive_mask(torch.from_numpy(visible), dtype).to(device)
 
     def attend(self, queries: Tensor, stored: Tensor, options: AttentionOptions) -> Tensor:
+        """Take all of the pass's queries as [rows, heads, width], and return the outputs for `output_rows`."""
         _, heads, width = queries.shape
         kv_heads = stored.shape[2]
+        # Each is [tiles, kv_heads, keys, width].
         keys, values = (
-            stored.index_select(0, self.slots).view(self.count, -1, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
+            stored.index_select(0, self.slots).view(self.tile_count, -1, 2, kv_heads, width).permute(2, 0, 3, 1, 4)
         )
         picked = queries.index_select(0, self.query_rows)
-        if self.size == 1 and options.is_plain_softmax:  # heads that share keys become rows of one matmul
-            sharing = heads // kv_heads
-            picked = F.pad(picked.view(self.count, kv_heads, sharing, width), (0, 0, 0, -sharing % _QUERY_ROWS))
+        if self.tile_size == 1 and options.is_plain_softmax:  # heads that share keys become rows of one matmul
+            group_size = heads // kv_heads
+            picked = F.pad(
+                picked.view(self.tile_count, kv_heads, group_size, width), (0, 0, 0, -group_size % _QUERY_ROWS)
+            )
             output = F.scaled_dot_product_attention(picked, keys, values, self.mask, scale=options.scale)
-            return output[:, :, :sharing].reshape(-1, heads, width)
-        picked = picked.view(self.count, self.size, heads, width).transpose(1, 2)
+            return output[:, :, :group_size].reshape(-1, heads, width)
+        picked = picked.view(self.tile_count, self.tile_size, heads, width).transpose(1, 2)
         output = options.attend(picked, keys, values, self.mask)
-        return output.transpose(1, 2).reshape(-1, heads, width).index_select(0, self.real)
+        return output.transpose(1, 2).reshape(-1, heads, width).index_select(0, self.real_queries)
 
 
 def _padded_length(length: int) -> int:
-    """Round up to a multiple of the widest vector, and to one of eight sizes per doubling, so that a batch has few
-    sizes.
+    """Round up to a multiple of 16 below 256, of 32 below 512, and so on.
+
+    16 floats fill the widest SIMD register. Eight sizes for each doubling leave a batch with few distinct lengths.
     """
-    return length + -length % max(16, 1 << length.bit_length() >> 4)
+    next_power_of_two = 1 << length.bit_length()
+    padding = -length % max(16, next_power_of_two // 16)
+    return length + padding
 
 
 class _InPlaceCall:
     """Attention for single-query tiles of any length.
 
-    It reads the cache in place, since copying would cost as much as the arithmetic.
+    It reads the cache in place, since copying would cost as much as the arithmetic. The cache is viewed as a table with
+    a row for each slot, key or value, and head. A sparse matmul scores each query against only its own keys, and
+    `embedding_bag` takes the weighted sum of the matching values.
     """
 
     def __init__(self, tiles: list[Tile], window: Window | None) -> None:
@@ -104,12 +118,14 @@ class _InPlaceCall:
         self._patterns: dict[tuple[int, int], _Pattern] = {}
 
     def attend(self, queries: Tensor, stored: Tensor, options: AttentionOptions) -> Tensor:
-        (_, heads, width), kv_heads = queries.shape, stored.shape[2]
-        table = stored.view(-1, width)
+        _, heads, width = queries.shape
+        kv_heads = stored.shape[2]
+        table = stored.view(-1, width)  # [slots * 2 * kv_heads, width]
         if (heads, kv_heads) not in self._patterns:
             self._patterns[heads, kv_heads] = _Pattern(self._slots, heads, kv_heads, len(table))
         pattern = self._patterns[heads, kv_heads]
         picked = queries.index_select(0, self.output_rows).view(-1, width)
+        # weights = mask + scale * (query . key). With a soft cap or sinks, `options.weights` adds the mask later.
         pattern.weights.copy_(pattern.mask if options.is_plain_softmax else torch.zeros(()))
         torch.sparse.sampled_addmm(pattern.matrix, picked, table.T, alpha=options.scale, out=pattern.matrix)
         for block, mask in zip(pattern.blocks, pattern.masks, strict=True):
@@ -118,27 +134,41 @@ class _InPlaceCall:
             else:
                 block.copy_(options.weights(block, mask))
         sums, *_ = torch.embedding_bag(
-            table[kv_heads:], pattern.key_rows, pattern.offsets, False, 0, False, pattern.weights, True
+            table[kv_heads:],  # a value lies `kv_heads` rows after its key
+            pattern.key_rows,
+            pattern.offsets,
+            scale_grad_by_freq=False,
+            mode=0,  # sum
+            sparse=False,
+            per_sample_weights=pattern.weights,
+            include_last_offset=True,
         )
         return sums.view(-1, heads, width)
 
 
 class _Pattern:
-    """A sparse matrix with a row for each head of each query, which marks its keys in the cache."""
+    """A CSR matrix of [queries * heads, table rows], with an entry wherever a query's head attends to a key.
+
+    `slots` holds each query's cache slots, shortest first. `key_rows` and `offsets` are the matrix's column indices and
+    row offsets, `weights` its values, and `mask` has -inf for the entries that are padding.
+    """
 
     def __init__(self, slots: list[np.ndarray], heads: int, kv_heads: int, table_rows: int) -> None:
-        kv_head = np.arange(heads)[:, None] // (heads // kv_heads)
-        key_rows, masks, lengths = [], [], [_padded_length(len(query_slots)) for query_slots in slots]
+        kv_head = np.arange(heads)[:, None] // (heads // kv_heads)  # [heads, 1]: the KV head that each head reads
+        key_rows, masks = [], []
+        lengths = [_padded_length(len(query_slots)) for query_slots in slots]
         for length, group in groupby(slots, lambda query_slots: _padded_length(len(query_slots))):
             same_length = list(group)
             padded = np.empty((len(same_length), 1, length), dtype=np.int64)
             mask = np.zeros((len(same_length), heads, length), dtype=np.float32)
             for index, query_slots in enumerate(same_length):
-                padded[index, 0, : len(query_slots)], padded[index, 0, len(query_slots) :] = query_slots, query_slots[0]
+                padded[index, 0, : len(query_slots)] = query_slots
+                padded[index, 0, len(query_slots) :] = query_slots[0]
                 mask[index, :, len(query_slots) :] = -np.inf
             key_rows.append(torch.from_numpy(padded * 2 * kv_heads + kv_head).flatten())
             masks.append(torch.from_numpy(mask)[:, :, None])
-        self.key_rows, self.mask = torch.cat(key_rows), torch.cat([mask.flatten() for mask in masks])
+        self.key_rows = torch.cat(key_rows)
+        self.mask = torch.cat([mask.flatten() for mask in masks])
         self.offsets = torch.from_numpy(np.append(0, np.repeat(lengths, heads).cumsum()))
         with warnings.catch_warnings(action="ignore"):  # torch warns that the layout is in beta
             self.matrix = torch.sparse_csr_tensor(
@@ -152,7 +182,7 @@ class _Pattern:
         parts = self.weights.split([mask.numel() for mask in masks])
         self.masks = masks
         self.blocks = [part.view_as(mask) for part, mask in zip(parts, masks, strict=True)]
-        """Views of `weights`, as one dense matrix for each padded length."""
+        """Views of `weights`, as [queries, heads, 1, keys] for each padded length."""
 
 
 class PagedAttention:
@@ -165,8 +195,10 @@ class PagedAttention:
 
     def prepare(self, slots: list[int], tiles: list[Tile]) -> None:
         """Describe the next forward pass: the slot that each row writes, and the tiles that cover the rows."""
-        self._written, self._tiles = torch.tensor(slots, device=self._device), tiles
+        self._written_slots = torch.tensor(slots, device=self._device)
+        self._tiles = tiles
         self._calls: dict[tuple[Window | None, bool], list[_GatheredCall | _InPlaceCall]] = {}
+        """The results of `_plan` by its arguments, since most layers can share them."""
 
     def release_memory(self) -> None:
         self._stored.clear()
@@ -175,6 +207,7 @@ class PagedAttention:
     def __call__(
         self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
+        """`attend` for transformers: inputs are [1, heads, rows, width], the output [1, rows, heads, width]."""
         queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
         return self.attend(layer, queries.contiguous(), keys, values, options)[None]
 
@@ -185,31 +218,35 @@ class PagedAttention:
 
         Tensors are [rows, heads, width]; rows beyond the prepared ones are padding.
         """
-        fresh = torch.stack([keys, values], dim=1)[: len(self._written)]
+        fresh = torch.stack([keys, values], dim=1)[: len(self._written_slots)]
         if layer not in self._stored:
             self._stored[layer] = fresh.new_empty(self._capacity, *fresh.shape[1:])
-        stored = self._stored[layer].index_copy_(0, self._written, fresh)
+        stored = self._stored[layer].index_copy_(0, self._written_slots, fresh)
         # Soft caps and sinks need general matmuls, whose rounding depends on the number of tiles and threads.
-        alone = self._deterministic and not options.is_plain_softmax
-        if (options.window, alone) not in self._calls:
-            self._calls[options.window, alone] = self._plan(options.window, alone)
-        calls, output = self._calls[options.window, alone], torch.zeros_like(queries)
-        with threads(1) if alone and any(isinstance(call, _GatheredCall) for call in calls) else nullcontext():
+        tile_by_tile = self._deterministic and not options.is_plain_softmax
+        if (options.window, tile_by_tile) not in self._calls:
+            self._calls[options.window, tile_by_tile] = self._plan(options.window, tile_by_tile)
+        calls = self._calls[options.window, tile_by_tile]
+        output = torch.zeros_like(queries)
+        needs_one_thread = tile_by_tile and any(isinstance(call, _GatheredCall) for call in calls)
+        with threads(1) if needs_one_thread else nullcontext():
             for call in calls:
                 output.index_copy_(0, call.output_rows, call.attend(queries, stored, options))
         return output
 
-    def _plan(self, window: Window | None, alone: bool) -> list[_GatheredCall | _InPlaceCall]:
+    def _plan(self, window: Window | None, tile_by_tile: bool) -> list[_GatheredCall | _InPlaceCall]:
+        """Divide the pass's tiles among kernel calls."""
         calls: list[_GatheredCall | _InPlaceCall] = []
-        tiles, by_shape = self._tiles, defaultdict(list)
+        tiles = self._tiles
         if self._device.type == "cpu" and self._dtype == torch.float32:
             if singles := [tile for tile in tiles if len(tile.rows) == 1]:
                 calls.append(_InPlaceCall(singles, window))
             tiles = [tile for tile in tiles if len(tile.rows) > 1]
+        by_shape = defaultdict(list)
         for tile in tiles:
             by_shape[len(tile.rows), len(tile.keys(window))].append(tile)
-        for (_, length), alike in by_shape.items():
-            max_tiles = 1 if alone else max(1, _GATHERED_TOKENS[self._device.type] // length)
-            for start in range(0, len(alike), max_tiles):
-                calls.append(_GatheredCall(alike[start : start + max_tiles], window, self._device, self._dtype))
+        for (_, length), same_shape in by_shape.items():
+            max_tiles = 1 if tile_by_tile else max(1, _GATHERED_TOKENS[self._device.type] // length)
+            for start in range(0, len(same_shape), max_tiles):
+                calls.append(_GatheredCall(same_shape[start : start + max_tiles], window, self._device, self._dtype))
         return calls

@@ -7,7 +7,11 @@ from collections.abc import Hashable
 
 
 class Node:
-    """One cached position. `users` counts the running sequences whose path includes it."""
+    """One cached position.
+
+    `users` counts the running sequences whose path includes it. `computed` says that its slot holds its keys and
+    values, and `reusable` that it is worth keeping once it has no users.
+    """
 
     __slots__ = ("children", "computed", "key", "parent", "reusable", "slot", "users")
 
@@ -29,15 +33,17 @@ class PrefixCache:
         self.reset()
 
     def reset(self) -> None:
-        self._root = Node(None, None, -1)
-        self._touched = 0  # slots are handed out from the bottom, so unused memory is never paged in
+        self._root = Node(parent=None, key=None, slot=-1)
+        self._high_water = 0
+        """The first slot that was never used. Lower ones are reused first, so unneeded memory is never paged in."""
         self._free: list[int] = []
         self._idle: OrderedDict[Node, None] = OrderedDict()
+        """The nodes that are kept without users, in the order of eviction."""
 
     @property
     def available(self) -> int:
         """The number of slots that are free or can be evicted."""
-        return self.capacity - self._touched + len(self._free) + len(self._idle)
+        return self.capacity - self._high_water + len(self._free) + len(self._idle)
 
     def extend(self, path: list[Node], content: int, kind: Hashable, reusable: bool) -> None:
         """Add a position to `path`. It shares an existing node of the same content and kind. A slot must be available.
@@ -45,13 +51,14 @@ class PrefixCache:
         `content` is the position's key in its `ModelInput`, so placeholders of different images share nothing.
         """
         parent = path[-1] if path else self._root
-        key = (content, kind) if self._share else object()
+        key = (content, kind) if self._share else object()  # a new object equals no other key
         node = parent.children.get(key)
         if node is None:
             node = parent.children[key] = Node(parent, key, self._take_slot())
         elif node.users == 0:
             del self._idle[node]
-        node.reusable |= reusable and self._share
+        if reusable and self._share:
+            node.reusable = True
         node.users += 1
         path.append(node)
 
@@ -66,11 +73,12 @@ class PrefixCache:
                 self._remove(node)
 
     def _take_slot(self) -> int:
-        if not self._free and self._touched < self.capacity:
-            self._touched += 1
-            return self._touched - 1
+        if not self._free and self._high_water < self.capacity:
+            self._high_water += 1
+            return self._high_water - 1
         if not self._free:
-            self._remove(self._idle.popitem(last=False)[0])
+            oldest, _ = self._idle.popitem(last=False)
+            self._remove(oldest)
         return self._free.pop()
 
     def _remove(self, node: Node) -> None:

@@ -23,30 +23,30 @@ from verl_ext.models.layers import cache_argument, decoder_of
 class PagedRunner:
     """Runs the uncached tokens of all sequences in one forward pass. A token that several of them share is run once."""
 
-    def __init__(self, model: Any, capacity: int, slots: int, deterministic: bool) -> None:
-        architecture, self._model, self._device = Architecture.of(model), model, model.device
+    def __init__(self, model: Any, capacity: int, max_sequences: int, deterministic: bool) -> None:
+        architecture = Architecture.of(model)
+        self._model, self._device = model, model.device
         self._attention = PagedAttention(capacity, model.device, model.dtype, deterministic)
-        self._transform, self.recurrent, self.lean = (
-            architecture.logits,
-            architecture.recurrent,
-            lean_decoder.suits(model),
-        )
+        self._transform_logits = architecture.logits
+        self.recurrent = architecture.recurrent
+        self.lean = lean_decoder.suits(model)
         self.overhead_rows = lean_decoder.OVERHEAD_ROWS if self.lean else 0
-        self.recurrence = Recurrence(model, slots, deterministic) if self.recurrent else None
+        self.recurrence = Recurrence(model, max_sequences, deterministic) if self.recurrent else None
         self.operations = InvariantOperations(matmul_for) if deterministic else None
 
     @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
-        rows: dict[Node, int] = {}
-        inputs: list[tuple[int, int]] = []
+        rows: dict[Node, int] = {}  # the nodes that this pass computes, each with its row
+        inputs: list[tuple[int, int]] = []  # each row's token and position
         tiles: list[Tile] = []
-        # The last token runs even if it is cached, for its logits. With recurrence, so does all after the last state.
+        # The last real token and the drafts run even if they are cached, because their logits are needed.
+        # In a recurrent model, so does every token after the latest state that was kept.
         first_needed = [len(sequence.path) - 1 - sequence.drafted for sequence in sequences]
         starts = self.recurrence.plan(sequences) if self.recurrence else first_needed
         for sequence, start in zip(sequences, starts, strict=True):
             slots = sequence.slots[: len(sequence.path)]
-            prompt_tiles: defaultdict[int, list[int]] = defaultdict(lambda: [-1] * TILE)
-            for position in range(sequence.seen, len(sequence.path)):
+            prompt_tiles: defaultdict[int, list[int]] = defaultdict(lambda: [-1] * TILE)  # see `Tile.rows`
+            for position in range(sequence.slots_known, len(sequence.path)):
                 node = sequence.path[position]
                 slots[position] = node.slot
                 if node in rows or (node.computed and position < start):
@@ -58,20 +58,22 @@ class PagedRunner:
                 else:
                     tiles.append(Tile(position, [rows[node]], slots))
             tiles += [Tile(index * TILE, members, slots) for index, members in prompt_tiles.items()]
-            sequence.seen = len(sequence.path)
+            sequence.slots_known = len(sequence.path)
         self._attention.prepare([node.slot for node in rows], tiles)
-        decode = partial(self._decode, *torch.tensor(inputs, device=self._device).T)
+        tokens, positions = torch.tensor(inputs, device=self._device).T
+        decode = partial(self._decode, tokens, positions)
         hidden = self.recurrence.run(rows, decode) if self.recurrence else decode()
         for node in rows:
             node.computed = True
-        read = [
+        needed_rows = [
             rows[node]
             for sequence, first in zip(sequences, first_needed, strict=True)
             for node in sequence.path[first:]
         ]
-        wanted, owners = np.unique(read, return_inverse=True)
-        picked = np.resize(wanted, lean_decoder.padded(len(wanted))) if self.lean else wanted
-        return self._transform(self._model.get_output_embeddings()(hidden[picked])[: len(wanted)]), owners.tolist()
+        distinct_rows, indices = np.unique(needed_rows, return_inverse=True)
+        padded_rows = np.resize(distinct_rows, lean_decoder.padded(len(distinct_rows))) if self.lean else distinct_rows
+        logits = self._model.get_output_embeddings()(hidden[padded_rows])[: len(distinct_rows)]
+        return self._transform_logits(logits), indices.tolist()
 
     def reset(self) -> None:
         if self.recurrence:
@@ -81,6 +83,7 @@ class PagedRunner:
         self._attention.release_memory()
 
     def _decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Return the last hidden states as [rows, hidden], for tokens and positions as [rows]."""
         decoder = decoder_of(self._model)
         if self.lean:
             return lean_decoder.decode(decoder, self._attention, tokens, positions)
@@ -94,11 +97,13 @@ class PagedRunner:
 class PlainRunner:
     """Uses the model's own forward pass and cache, for architectures that paged attention cannot run exactly."""
 
-    recurrent, overhead_rows = False, 0
+    recurrent = False
+    overhead_rows = 0
 
     def __init__(self, model: Any) -> None:
         self._model, self._device = model, model.device
-        self._cache = "cache" if cache_argument(model) == "cache" else "past_key_values"  # transformers renamed it
+        # The name under which `forward` takes and returns the cache depends on the version of transformers.
+        self._cache_name = "cache" if cache_argument(model) == "cache" else "past_key_values"
 
     def reset(self) -> None:
         """There is nothing to drop, since each sequence holds its own cache."""
@@ -114,6 +119,6 @@ class PlainRunner:
         if sequence.past is None:
             output = self._model(input_ids=tokens, use_cache=True)
         else:
-            output = self._model(input_ids=tokens[:, -1:], use_cache=True, **{self._cache: sequence.past})
-        sequence.past = getattr(output, self._cache, None)
+            output = self._model(input_ids=tokens[:, -1:], use_cache=True, **{self._cache_name: sequence.past})
+        sequence.past = getattr(output, self._cache_name, None)
         return output.logits[0, -1].float()

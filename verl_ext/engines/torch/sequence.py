@@ -1,4 +1,8 @@
-"""The state of a request while the torch engine works on it."""
+"""The state of a request while the torch engine works on it.
+
+A token is *observed* if it was given to the model, as a prompt or a tool's reply is. It is *sampled* if the model chose
+it, in this turn or an earlier one.
+"""
 
 import random
 from collections.abc import Hashable
@@ -16,15 +20,19 @@ class Sequence:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens, self._prompt_keys = list(request.prompt.tokens), request.prompt.keys
+        self.tokens = list(request.prompt.tokens)
+        self._prompt_keys = request.prompt.keys
         self.log_probs: list[float] = []
         self.masks: list[np.ndarray] = []
         """For each sampled token, the ids that truncation kept, if the request asks for them."""
-        self._random, self._uniforms = random.Random(request.seed), list[float]()
+        self._random = random.Random(request.seed)
+        self._uniforms: list[float] = []
+        """The n-th number chooses the answer's n-th token, however often a draft has that position computed."""
         self.path: list[Node] = []
         self.slots = np.empty(len(self.tokens) + request.sampling.max_tokens, dtype=np.int64)
-        self.seen = 0
-        """The number of tokens whose cache slots the runner has looked up."""
+        """The cache slot of each position."""
+        self.slots_known = 0
+        """How many entries of `slots` the runner has filled in."""
         self.drafted = 0
         """During a pass, how many of the last tokens are drafts."""
         self.past: Any = None
@@ -60,9 +68,6 @@ class Sequence:
         return self._prompt_keys[position] if position < len(self._prompt_keys) else self.tokens[position]
 
     def is_observed(self, position: int) -> bool:
-        """Return whether the token at this position was given to the model, and not sampled by it in this or an earlier
-        turn.
-        """
         return position < len(self._prompt_keys) and position not in self._sampled
 
     def observed_run(self, start: int) -> range:
@@ -72,14 +77,14 @@ class Sequence:
             stop += 1
         return range(start, stop)
 
-    def kind(self, position: int, by_runs: bool) -> Hashable:
-        """Return what a position's exact result depends on, besides the tokens up to it. Only equal kinds share a cache
-        slot.
+    def kind(self, position: int, recurrent: bool) -> Hashable:
+        """Return what decides the rounding of a position's result, besides the tokens up to it.
 
-        Observed and sampled tokens go through different kernels. With `by_runs`, for recurrent models, a run of
-        observed tokens is computed as a whole, so its first position depends on all of it.
+        Two sequences share a cache slot only where their kinds are equal. The kind is usually whether the token is
+        observed, since observed and sampled tokens go through different kernels. A recurrent model computes a run of
+        observed tokens as a whole, so there the kind of a run's first position is the content of the whole run.
         """
         observed = self.is_observed(position)
-        if by_runs and observed and (position == 0 or not self.is_observed(position - 1)):
+        if recurrent and observed and (position == 0 or not self.is_observed(position - 1)):
             return tuple(self._prompt_keys[position : self.observed_run(position).stop])
         return observed

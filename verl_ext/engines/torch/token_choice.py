@@ -14,7 +14,7 @@ from torch import Tensor
 from verl_ext.core.errors import RunError
 from verl_ext.engines.base import Sampling
 
-_BLOCK = 128
+_BLOCK_TOKENS = 128
 
 
 class Choice(NamedTuple):
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 def choose_tokens(logits: Tensor, rows: list[int], uniforms: list[float], sampling: Sampling) -> list[Choice]:
     """Sample a token for each entry of `rows`, with the matching uniform number.
 
-    Several entries may name one row of `logits`.
+    `logits` is [rows, vocabulary], and several entries may name the same row.
     """
     log_probs = _distribution(logits, sampling)
     tokens = _invert_cdf(log_probs, rows, uniforms) if sampling.temperature else log_probs.argmax(-1)[rows]
@@ -41,11 +41,13 @@ def choose_tokens(logits: Tensor, rows: list[int], uniforms: list[float], sampli
 
 
 def _kept_ids(log_probs: Tensor) -> list[np.ndarray]:
+    """Return, for each row, the ids that truncation kept."""
     rows, ids = (log_probs > -torch.inf).nonzero().T.cpu().numpy()
     return np.split(ids.astype(np.int32), rows.searchsorted(np.arange(1, len(log_probs))))
 
 
 def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Return the log-probs after temperature, min-p, top-k and top-p. A token that is cut off has -inf."""
     if sampling.temperature == 0:
         return logits.log_softmax(-1)
     if sampling.temperature != 1:
@@ -53,45 +55,50 @@ def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     if sampling.min_p:  # before the others, as in vLLM
         logits = logits.masked_fill(logits < logits.amax(-1, keepdim=True) + math.log(sampling.min_p), -torch.inf)
     if 0 < sampling.top_k < logits.shape[-1]:
-        logits = logits.masked_fill(_outside_top_k(logits, sampling.top_k, sampling.records_mask), -torch.inf)
+        outside = _outside_top_k(logits, sampling.top_k, breaks_ties=sampling.records_mask)
+        logits = logits.masked_fill(outside, -torch.inf)
     if sampling.top_p < 1:
         ordered, order = logits.softmax(-1).sort(descending=True, stable=True)
-        beyond = ordered.double().cumsum(-1) - ordered >= sampling.top_p
+        beyond = ordered.double().cumsum(-1) - ordered >= sampling.top_p  # the likelier tokens already reach top_p
         logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
     return logits.log_softmax(-1)
 
 
 def _outside_top_k(logits: Tensor, top_k: int, breaks_ties: bool) -> Tensor:
-    """Tokens that tie with the k-th are all kept, unless the set must be bounded: then the lowest ids are."""
+    """Return a mask of the tokens that top-k cuts off.
+
+    Tokens that tie with the k-th are all kept. With `breaks_ties`, only the lowest ids among them are, up to k in all.
+    """
     kth = logits.topk(top_k).values[:, -1:]
     outside = logits < kth
     if breaks_ties:
-        tied, room = logits == kth, top_k - (logits > kth).sum(-1, keepdim=True)
+        tied = logits == kth
+        room = top_k - (logits > kth).sum(-1, keepdim=True)
         outside |= tied & (tied.cumsum(-1, dtype=torch.int32) > room)
     return outside
 
 
 def _invert_cdf(log_probs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
-    """Choose a block of the vocabulary, and then a token in it.
+    """Return, for each entry of `rows`, the token at which the cumulative probability passes its uniform number.
 
-    That avoids a cumulative sum over the whole vocabulary.
+    A block of tokens is chosen first, and then a token in it. That avoids a cumulative sum over the whole vocabulary.
     """
     probabilities = log_probs.exp()
-    if spare := -probabilities.shape[1] % _BLOCK:
-        probabilities = F.pad(probabilities, (0, spare))
-    blocks = probabilities.view(len(log_probs), -1, _BLOCK)
+    if padding := -probabilities.shape[1] % _BLOCK_TOKENS:
+        probabilities = F.pad(probabilities, (0, padding))
+    blocks = probabilities.view(len(log_probs), -1, _BLOCK_TOKENS)
     block, within = _choose(blocks.sum(-1)[rows], torch.tensor(uniforms, dtype=torch.float64, device=blocks.device))
-    tokens = block * _BLOCK + _choose(blocks[rows, block], within)[0]
-    return tokens.clamp_(max=log_probs.shape[1] - 1)  # only logits that are not finite lead further
+    tokens = block * _BLOCK_TOKENS + _choose(blocks[rows, block], within)[0]
+    return tokens.clamp_(max=log_probs.shape[1] - 1)  # logits that are not finite can lead into the padding
 
 
 def _choose(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Return the entry that each uniform number falls on, and how far into that entry, from 0 to 1.
 
-    An entry of weight 0 is never chosen.
+    `weights` is [samples, entries] and `uniforms` is [samples]. An entry of weight 0 is never chosen.
     """
     edges = F.pad(weights.double().cumsum(-1), (1, 0))  # in float32 the rare tokens would be lost
-    targets = uniforms[:, None].clamp(max=1 - 2**-50) * edges[:, -1:]
+    targets = uniforms[:, None].clamp(max=1 - 2**-50) * edges[:, -1:]  # strictly below the total weight
     chosen = (torch.searchsorted(edges, targets, right=True) - 1).clamp_(0, weights.shape[1] - 1)
     low, high = edges.gather(1, chosen), edges.gather(1, chosen + 1)
     return chosen[:, 0], ((targets - low) / (high - low))[:, 0]

@@ -48,10 +48,11 @@ def launch(settings: EngineSettings, threads: int, statistics: EngineStatistics)
             import_model_class(settings.model.path)
         arguments = engine_arguments(settings)
         config = AsyncEngineArgs(**arguments).create_engine_config()
+        # Only the V2 runner returns sampling masks, and only a built config tells which runner vLLM will use.
         if may_return_masks(settings) and config.use_v2_model_runner:
             config = AsyncEngineArgs(**arguments | {"return_sampling_mask": True}).create_engine_config()
         parallel = config.parallel_config
-        # Inside an actor, vLLM would pass these on, but its processes must not use Ray.
+        # Inside a Ray actor, vLLM would pass these on to its processes, which must not use Ray.
         parallel.placement_group = parallel.ray_runtime_env = None
         executor = ParallelExecutor if parallel.world_size > 1 else SingleExecutor
         return AsyncLLM(config, executor, log_stats=False, log_requests=False, stat_loggers=[lambda *_: statistics])
@@ -66,16 +67,18 @@ def launch(settings: EngineSettings, threads: int, statistics: EngineStatistics)
 
 def shut_down(llm: AsyncLLM) -> None:
     """Stop vLLM, and wait until its processes have ended. vLLM itself does not wait for them to free their memory."""
-    cores, running = internals.core_processes(llm), []
+    cores = internals.core_processes(llm)
+    running = []
     for core in cores:
         with suppress(psutil.NoSuchProcess):
-            running += [psutil.Process(core.pid)] if core.is_alive() else []
+            if core.is_alive():
+                running.append(psutil.Process(core.pid))
     processes = with_descendants(running)
     llm.shutdown()
     llm.shutdown = lambda *_, **__: None  # or its finaliser would shut down again, during interpreter exit
     kill_and_wait(processes)
     for core in cores:
-        core.join(1)
+        core.join(timeout=1)
 
 
 def import_model_class(path: str) -> None:
@@ -94,8 +97,10 @@ class VllmEngine:
     def __init__(
         self, settings: EngineSettings, llm: AsyncLLM, translator: WeightTranslator, statistics: EngineStatistics
     ) -> None:
-        self._statistics, self.usage = statistics, statistics.usage
-        self._vocabulary, self._returns_masks = llm.model_config.get_vocab_size(), llm.model_config.return_sampling_mask
+        self._statistics = statistics
+        self.usage = statistics.usage
+        self._vocab_size = llm.model_config.get_vocab_size()
+        self._returns_masks = llm.model_config.return_sampling_mask
         self._translator = translator
         self.notes = engine_notes(settings, self._returns_masks)
         self.invariance_problem: str | None = None
@@ -119,18 +124,21 @@ class VllmEngine:
     async def generate(self, request: Request) -> Completion:
         if request.sampling.max_tokens <= 0:
             return Completion([], [], "length")
-        answer = Answer(request.sampling.records_mask, self._vocabulary)
+        answer = Answer(request.sampling.records_mask, self._vocab_size)
         try:
             stream, max_tokens = await self._submit(request)
             while True:
-                output, known = (await stream.get()).outputs[0], len(answer.tokens)
+                output = (await stream.get()).outputs[0]
+                checked_length = len(answer.tokens)
                 answer.add(output)
-                for length in range(known + 1, len(answer.tokens) + 1) if request.is_complete else ():
-                    if request.is_complete and request.is_complete(answer.tokens[:length]):
-                        await self._llm.abort(request.id)
-                        return answer.completion("stop", length)
+                if request.is_complete:  # an output may bring several tokens, and the answer can end at any of them
+                    for length in range(checked_length + 1, len(answer.tokens) + 1):
+                        if request.is_complete(answer.tokens[:length]):
+                            await self._llm.abort(request.id)
+                            return answer.completion("stop", length)
                 if output.finish_reason == "length" and max_tokens < request.sampling.max_tokens:
-                    return answer.completion("abort")  # the caller goes on with it; see `sampling_arguments`
+                    # `sampling_arguments` lowered the limit. On "abort", the caller continues in a new request.
+                    return answer.completion("abort")
                 if output.finish_reason in ("stop", "length", "abort"):
                     return answer.completion(output.finish_reason)
                 if output.finish_reason:
@@ -154,10 +162,11 @@ class VllmEngine:
 
         if self._asleep:
             raise RuntimeError("vLLM is asleep: load weights before generating")
-        # Having no tokenizer, vLLM does not check this, and a bad id would kill its core.
-        if not (tokens := request.prompt.tokens) or min(tokens) < 0 or max(tokens) >= self._vocabulary:
-            raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {self._vocabulary - 1}")
-        arguments = sampling_arguments(request, self._vocabulary, self._returns_masks)
+        # Having no tokenizer, vLLM does not check the ids, and a bad id would kill its core.
+        tokens = request.prompt.tokens
+        if not tokens or min(tokens) < 0 or max(tokens) >= self._vocab_size:
+            raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {self._vocab_size - 1}")
+        arguments = sampling_arguments(request, self._vocab_size, self._returns_masks)
         # Streaming takes several times the processor time, so it is used only for stop strings.
         kind = RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY
         self._submitting[request.id] = False
@@ -178,8 +187,10 @@ class VllmEngine:
 
     async def abort(self, request_ids: list[str]) -> None:
         await asyncio.sleep(0)  # lets calls of `generate` that are scheduled but not yet started register themselves
-        self._submitting.update({name: True for name in request_ids if name in self._submitting})
-        if running := [name for name in request_ids if name in self._running]:
+        for request_id in request_ids:
+            if request_id in self._submitting:
+                self._submitting[request_id] = True  # `_submit` aborts it once vLLM has it
+        if running := [request_id for request_id in request_ids if request_id in self._running]:
             await self._llm.abort(running)
 
     async def load_weights(self, buckets: Iterable[Bucket]) -> None:
@@ -201,9 +212,8 @@ class VllmEngine:
             number = self._adapter.lora_int_id + 1 if self._adapter else 1
             self._adapter = await send_adapter(llm, buckets, model, number)
         elif self._settings.device == "cuda":
-            await send_ipc(
-                llm, self._translator.whole_model(buckets), llm.vllm_config.parallel_config.world_size_across_dp
-            )
+            gpus = llm.vllm_config.parallel_config.world_size_across_dp
+            await send_ipc(llm, self._translator.whole_model(buckets), gpus)
         else:
             await send_shared(llm, self._translator.whole_model(buckets))
         if self._asleep:
@@ -213,11 +223,12 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         if self._llm.model_config.enable_sleep_mode and not self._asleep:
-            # Level 2 drops all weights. Base and draft weights are never sent again, so they need level 1, the host.
-            model, drafts = self._settings.model, self._llm.vllm_config.speculative_config
-            await self._while_alive(
-                self._llm.sleep(level=1 if drafts or (model.lora_rank and not model.merges_lora) else 2)
-            )
+            # Level 1 moves the weights to CPU memory, and level 2 drops them. A draft model's weights, and the base
+            # weights under an unmerged adapter, are never sent again, so those must be kept.
+            model = self._settings.model
+            has_draft_model = self._llm.vllm_config.speculative_config
+            takes_adapters = model.lora_rank and not model.merges_lora
+            await self._while_alive(self._llm.sleep(level=1 if has_draft_model or takes_adapters else 2))
             self._asleep = True
 
     async def close(self) -> None:
@@ -230,7 +241,7 @@ class VllmEngine:
     async def _while_alive(self, work: Coroutine[Any, Any, None]) -> None:
         """Await a call, and raise if the engine core dies meanwhile.
 
-        vLLM fails requests then, but leaves other calls waiting.
+        When its core dies, vLLM fails the running requests, but leaves any other call waiting for ever.
         """
         task = asyncio.create_task(work)
         try:

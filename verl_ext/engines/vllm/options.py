@@ -13,8 +13,9 @@ from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.layers import is_wrapper, mixers_of
 
-OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"
+OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"  # holds the pid of the process that starts vLLM; see `worker.exit_with`
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
+_MIB = 2**20
 _GREEDY_BY_TOP_K = {"temperature": 1.0, "top_k": 1}
 _ROOM_FOR_TIES = 16  # vLLM keeps every token that ties with the k-th
 _TOP_LOG_PROBS_PER_REQUEST = 1 << 16  # about 8 MB
@@ -58,8 +59,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if settings.awaits_weights and not takes_adapters and not extra_arguments.get("speculative_config"):
         arguments["load_format"] = "dummy"
     if takes_adapters:
-        slot = next((rank for rank in LORA_RANKS if rank >= model.lora_rank), model.lora_rank)
-        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": slot}
+        max_rank = next((rank for rank in LORA_RANKS if rank >= model.lora_rank), model.lora_rank)
+        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": max_rank}
     if settings.device == "cuda":
         arguments |= {
             "gpu_memory_utilization": settings.gpu_memory_utilization,
@@ -80,7 +81,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         mixers = mixers_of(empty_model(config, model.trust_remote_code)).values()
         if mixers:  # vLLM caches a recurrent state only at the end of a prefill chunk
             arguments["enable_prefix_caching"] = False
-        if settings.dtype != "bfloat16" and any(hasattr(mixer, "head_k_dim") for mixer in mixers):
+        has_linear_attention = any(hasattr(mixer, "head_k_dim") for mixer in mixers)
+        if has_linear_attention and settings.dtype != "bfloat16":
             raise UserError(
                 "On CPU, vLLM runs this model's linear attention in bfloat16 only. Set "
                 "actor_rollout_ref.rollout.dtype=bfloat16, or actor_rollout_ref.rollout.name=torch."
@@ -91,8 +93,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
 
 
 def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
-    """Return the environment variables that vLLM's processes must start with."""
-    preferences = {
+    """Return the environment variables for vLLM's processes. The user's own values override the `defaults` only."""
+    defaults = {
         "VLLM_LOGGING_LEVEL": "ERROR",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
@@ -107,7 +109,7 @@ def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
-        "VLLM_BATCH_INVARIANT": str(int(settings.deterministic and settings.device == "cuda")),
+        "VLLM_BATCH_INVARIANT": "1" if settings.deterministic and settings.device == "cuda" else "0",
         "OMP_NUM_THREADS": str(max(1, threads // settings.tensor_model_parallel_size)),
     }
     if settings.device == "cpu":
@@ -119,10 +121,10 @@ def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
             "TORCH_COMPILE_DISABLE": "1",  # even in eager mode the sampler would call a C++ compiler
         }
         # Let glibc reuse activations' memory instead of faulting it in on every step.
-        preferences |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+        defaults |= {"MALLOC_MMAP_THRESHOLD_": str(32 * _MIB), "MALLOC_TRIM_THRESHOLD_": str(256 * _MIB)}
         # The cores are shared: a thread that spins for long keeps the one it waits for from running.
-        preferences["GOMP_SPINCOUNT"] = "5000"
-    return {name: os.environ.get(name, value) for name, value in preferences.items()} | required
+        defaults["GOMP_SPINCOUNT"] = "5000"
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | required
 
 
 def may_return_masks(settings: EngineSettings) -> bool:
@@ -138,13 +140,13 @@ def may_return_masks(settings: EngineSettings) -> bool:
 def prompt_argument(prompt: ModelInput) -> dict[str, Any]:
     """Return the prompt in vLLM's form.
 
-    Its prefix cache sees only ids, so a salt keeps prompts with different items apart.
+    vLLM's prefix cache sees only token ids, so a salt keeps apart prompts that differ in other items, such as images.
     """
     salt = {"cache_salt": hashlib.sha256(repr(prompt.items).encode()).hexdigest()} if prompt.items else {}
     return {"type": "token", "prompt_token_ids": prompt.tokens} | salt
 
 
-def sampling_arguments(request: Request, vocabulary: int, returns_masks: bool) -> dict[str, Any]:
+def sampling_arguments(request: Request, vocab_size: int, returns_masks: bool) -> dict[str, Any]:
     """Return the arguments of `SamplingParams`. `returns_masks` says whether vLLM's own sampling masks are on."""
     sampling = request.sampling
     arguments: dict[str, Any] = {
@@ -165,11 +167,15 @@ def sampling_arguments(request: Request, vocabulary: int, returns_masks: bool) -
         "flat_logprobs": True,
         "detokenize": False,
     }
-    if returns_masks:  # vLLM then refuses any request that is greedy or has no top_k, so say the same in other words
-        arguments |= {"top_k": arguments["top_k"] or vocabulary} if sampling.temperature else _GREEDY_BY_TOP_K
+    if returns_masks:  # vLLM then refuses a request that is greedy or has no top_k, so ask for an equivalent one
+        if not sampling.temperature:
+            arguments |= _GREEDY_BY_TOP_K
+        elif not arguments["top_k"]:
+            arguments["top_k"] = vocab_size
     elif sampling.records_mask:
-        # vLLM keeps all of a request's top log-probs as Python objects until it ends, so a long answer comes in pieces.
-        count = min(sampling.top_k + sampling.top_k // 4 + _ROOM_FOR_TIES, vocabulary)
+        # The mask will be read from the top log-probs. Ask for more than top_k of them, to catch the ties.
+        count = min(sampling.top_k + sampling.top_k // 4 + _ROOM_FOR_TIES, vocab_size)
+        # vLLM holds them as Python objects until the request ends, so a long answer is split over several requests.
         max_tokens = min(sampling.max_tokens, max(_TOP_LOG_PROBS_PER_REQUEST // count, 1))
         arguments |= {"logprobs": count, "max_tokens": max_tokens}
     return arguments

@@ -20,14 +20,18 @@ logger = logging.getLogger(__name__)
 class Answer:
     """Collects one request's outputs."""
 
-    def __init__(self, records_mask: bool, vocabulary: int) -> None:
-        self._records_mask, self._vocabulary = records_mask, vocabulary
+    def __init__(self, records_mask: bool, vocab_size: int) -> None:
+        self._records_mask, self._vocab_size = records_mask, vocab_size
         self.tokens: list[int] = []
         self._log_probs: list[float] = []
         self._masks: list[np.ndarray] = []
 
     def add(self, output: Any) -> None:
-        """Take in a `CompletionOutput` whose log-probs are flat. At each position, the sampled token's comes first."""
+        """Take in one of vLLM's `CompletionOutput`s.
+
+        Its `FlatLogprobs` lists the ids and log-probs of all positions end to end. A position's entries begin at its
+        start index, with those of the sampled token.
+        """
         if not output.token_ids:
             return
         table = output.logprobs
@@ -48,11 +52,13 @@ class Answer:
         return Completion(self.tokens[:length], self._log_probs[:length], reason, columns)
 
     def _add_from_top(self, ids: np.ndarray, log_probs: np.ndarray) -> None:
+        """Add one position from its top log-probs. The sampled token comes first, and may be listed again."""
         kept = np.isfinite(log_probs)
-        mask, places = np.unique(ids[kept], return_index=True)
+        mask, first_indices = np.unique(ids[kept], return_index=True)
         log_prob = log_probs[0]
-        if kept.all() and len(mask) < self._vocabulary:  # there may be more, so make the log-prob fit this mask
-            log_prob -= np.logaddexp.reduce(log_probs[places])
+        if kept.all() and len(mask) < self._vocab_size:
+            # vLLM may have kept more tokens than it listed. Normalise over the listed ones, as the learner will.
+            log_prob -= np.logaddexp.reduce(log_probs[first_indices])
             _warn_of_ties()
         self._log_probs.append(float(log_prob))
         self._masks.append(mask)

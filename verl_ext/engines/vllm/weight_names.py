@@ -11,19 +11,18 @@ from verl_ext.models.layers import drop_towers
 from verl_ext.models.stored import stored_names, stored_tensors
 from verl_ext.weights.shards import Bucket
 
-_BUCKET_BYTES = 512 << 20
+_BUCKET_BYTES = 512 * 2**20
 
 
 class WeightTranslator:
-    """Renames and reshapes the learners' tensors for vLLM. With merged LoRA, it also adds the adapters to the base
-    weights.
-    """
+    """Renames and reshapes the learners' tensors for vLLM. With merged LoRA, it adds the adapters to the base."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._model, self._device, trusted = settings.model, settings.device, settings.model.trust_remote_code
+        self._model, self._device = settings.model, settings.device
+        trusted = settings.model.trust_remote_code
         empty = empty_model(load_model_config(self._model.path, trusted, self._model.override_config), trusted)
         self._layout = CheckpointLayout.of(empty, stored_names(self._model.path))
-        drop_towers(empty)
+        drop_towers(empty)  # the layout keeps this model, in which adapters must match the language model only
 
     def whole_model(self, buckets: Iterable[Bucket]) -> Iterator[Bucket]:
         """Yield all of the model's tensors, in buckets. Raise before the end if the learners left one out."""
@@ -37,7 +36,8 @@ class WeightTranslator:
             trained = layout.merged(stored, adapters, layout.parameters, self._device)
         else:
             trained = layout.convert(self._checked(tensors))
-        return _in_buckets(chain(trained, layout.merged(stored, {}, layout.buffers)))
+        buffers = layout.merged(stored, adapters={}, names=layout.buffers)  # never trained, so read from the files
+        return _in_buckets(chain(trained, buffers))
 
     def _checked(self, tensors: Iterable[Named]) -> Iterator[Named]:
         arrived = set()
@@ -50,7 +50,8 @@ class WeightTranslator:
 def _in_buckets(tensors: Iterable[Named]) -> Iterator[Bucket]:
     bucket, size = Bucket(), 0
     for name, tensor in tensors:
-        bucket[name], size = tensor, size + tensor.nbytes
+        bucket[name] = tensor
+        size += tensor.nbytes
         if size >= _BUCKET_BYTES:
             yield bucket
             bucket, size = {}, 0

@@ -17,13 +17,13 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from verl_ext.config.settings import ModelSettings
 from verl_ext.models.checkpoint_layout import require_arrival
-from verl_ext.weights.shards import Bucket
+from verl_ext.weights.shards import Bucket, round_up
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.engine.async_llm import AsyncLLM
 
-ALIGNMENT = 64
+_ALIGNMENT_BYTES = 64
 
 
 async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
@@ -40,14 +40,15 @@ async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
 
 async def require_all_loaded(llm: AsyncLLM) -> None:
     """Raise if a layer received no weights. vLLM itself would go on with whatever that layer held."""
-    require_arrival({name for names in await llm.collective_rpc("unloaded_tensors") for name in names}, (), "vLLM")
+    by_worker = await llm.collective_rpc("unloaded_tensors")
+    require_arrival(needed={name for names in by_worker for name in names}, arrived=(), engine="vLLM")
 
 
 def write_bucket(file: BinaryIO, bucket: Bucket) -> list[tuple[str, str, list[int], int, int]]:
-    """Write the tensors to the file. Return the name, dtype, shape, start and end of each."""
+    """Write the tensors to the file. Return the name, dtype, shape, first byte and end byte of each."""
     places = []
     for name, tensor in bucket.items():
-        start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+        start = file.seek(round_up(file.tell(), _ALIGNMENT_BYTES))
         file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
         places.append((name, dtype_name(tensor), list(tensor.shape), start, file.tell()))
     file.flush()
@@ -60,7 +61,7 @@ async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
     async for bucket in fetch(buckets):
         update, copies = await asyncio.to_thread(export_bucket, bucket, gpus)
         await llm.collective_rpc("load_ipc_bucket", args=(update,))
-        copies.clear()  # torch keeps the memory of those that a worker still holds
+        copies.clear()  # torch does not free a copy while a worker still maps it
     await require_all_loaded(llm)
     await llm.finish_weight_update()
     torch.cuda.ipc_collect()
@@ -70,15 +71,16 @@ async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
 def export_bucket(bucket: Bucket, gpus: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """Copy a bucket to every GPU, since each rank cuts its shard from whole tensors.
 
-    Return the handles and the copies.
+    Return the update, which holds IPC handles of the copies, and the copies, which must live until it is loaded.
     """
-    handles: list[dict[str, list[Any]]] = [{} for _ in bucket]
+    handles: list[dict[str, list[Any]]] = [{} for _ in bucket]  # for each tensor, its handle by the GPU's UUID
     copies = []
     for index in range(gpus):
         gpu = str(torch.cuda.get_device_properties(index).uuid)
         for by_gpu, tensor in zip(handles, bucket.values(), strict=True):
             copies.append(tensor.detach().contiguous().to(f"cuda:{index}"))
-            by_gpu[gpu] = plain_ipc_handle(reduce_tensor(copies[-1])[1])
+            _, rebuild_arguments = reduce_tensor(copies[-1])
+            by_gpu[gpu] = plain_ipc_handle(rebuild_arguments)
         torch.cuda.synchronize(index)
     return describe_ipc_update(bucket, handles), copies
 

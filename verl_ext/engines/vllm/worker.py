@@ -50,15 +50,13 @@ class WeightReceiver:
 
     def unloaded_tensors(self: Any) -> list[str]:
         """During an update, return the parameters of the layers that have received nothing."""
-        is_tied, names = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False), []
+        is_tied = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False)
+        names = []
         for name, layer in self.get_model().named_modules():
             info = get_layerwise_info(layer)
             got_nothing = info.can_load() and info.load_numel_total and not info.load_numel
-            if (
-                got_nothing
-                and not is_deferred_attention_layer(layer)
-                and not (is_tied and isinstance(layer, ParallelLMHead))
-            ):
+            is_tied_head = is_tied and isinstance(layer, ParallelLMHead)
+            if got_nothing and not is_deferred_attention_layer(layer) and not is_tied_head:
                 names += [f"{name}.{parameter}" for parameter, _ in layer.named_parameters(recurse=False)]
         return names
 
@@ -71,8 +69,8 @@ def restore_ipc_update(update: dict[str, Any]) -> dict[str, Any]:
 
     def restore(handle: list[Any], dtype: str) -> tuple[Any, ...]:
         size, stride, offset, *storage = handle
-        places = torch.Size(size), tuple(stride), offset
-        return torch.Tensor, *places, torch.storage.TypedStorage, getattr(torch, dtype), *storage
+        geometry = torch.Size(size), tuple(stride), offset
+        return torch.Tensor, *geometry, torch.storage.TypedStorage, getattr(torch, dtype), *storage
 
     handles = [
         {gpu: restore(handle, dtype) for gpu, handle in by_gpu.items()}
@@ -101,5 +99,6 @@ def exit_with(pid: int) -> None:
     os._exit(1)
 
 
-if (owner_pid := int(os.environ.get(OWNER_VARIABLE, os.getpid()))) != os.getpid():
+owner_pid = int(os.environ.get(OWNER_VARIABLE, os.getpid()))
+if owner_pid != os.getpid():  # this is one of vLLM's processes, and not the rollout worker that owns them
     threading.Thread(target=exit_with, args=(owner_pid,), daemon=True).start()
