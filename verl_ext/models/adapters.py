@@ -34,7 +34,8 @@ def adapted_layers(model: Any, lora: ModelSettings) -> list[str]:
     chosen = [name for name in chosen if not _matches(name, lora.exclude_modules or [], "exclude_modules")]
     if any(model.get_submodule(name) in embedding_and_head for name in chosen):
         raise UserError("LoRA on the embeddings or the output head is not supported. Take them out of target_modules.")
-    if not chosen and (lora.target_modules or not lora.target_parameters):
+    adapts_only_parameters = lora.target_parameters and not lora.target_modules
+    if not chosen and not adapts_only_parameters:
         kinds = ", ".join(
             sorted({name.rpartition(".")[2] for name in linear if model.get_submodule(name) not in embedding_and_head})
         )
@@ -60,9 +61,8 @@ def adapted_parameters(model: Any, targets: list[str] | None) -> list[str]:
 
 def adapted_tensors(model: Any, lora: ModelSettings) -> list[str]:
     """Return the names of all base tensors that get an adapter."""
-    return [f"{layer}.weight" for layer in adapted_layers(model, lora)] + adapted_parameters(
-        model, lora.target_parameters
-    )
+    linear_weights = [f"{layer}.weight" for layer in adapted_layers(model, lora)]
+    return linear_weights + adapted_parameters(model, lora.target_parameters)
 
 
 def add_adapters(model: Any, lora: ModelSettings, seed: int) -> list[str]:
@@ -70,6 +70,7 @@ def add_adapters(model: Any, lora: ModelSettings, seed: int) -> list[str]:
     from peft import LoraConfig, inject_adapter_in_model
 
     layers, stacks = adapted_layers(model, lora), adapted_parameters(model, lora.target_parameters)
+    base_name, revision = split_revision(lora.path)
     config = LoraConfig(
         r=lora.lora_rank,
         lora_alpha=lora.lora_alpha,  # type: ignore[arg-type]
@@ -77,8 +78,8 @@ def add_adapters(model: Any, lora: ModelSettings, seed: int) -> list[str]:
         target_parameters=stacks or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
-        base_model_name_or_path=split_revision(lora.path)[0],
-        revision=split_revision(lora.path)[1],
+        base_model_name_or_path=base_name,
+        revision=revision,
     )
     try:
         with Generators(derive_seed(seed, "lora")):
@@ -90,9 +91,8 @@ def add_adapters(model: Any, lora: ModelSettings, seed: int) -> list[str]:
     if lora.lora_adapter_path:
         _load_initial_adapter(model, lora.lora_adapter_path)
     if (experts := experts_of(model)) and not stacks:
-        names = [
-            f"experts.{name}" for name, weight in next(iter(experts.values())).named_parameters() if weight.ndim == 3
-        ]
+        first_layer = next(iter(experts.values()))
+        names = [f"experts.{name}" for name, weight in first_layer.named_parameters() if weight.ndim == 3]
         return [f"The routed experts get no adapters. For some, set {_KEY}.target_parameters=[{','.join(names)}]."]
     return []
 
@@ -106,9 +106,10 @@ def _load_initial_adapter(model: Any, adapter: str) -> None:
     trained = {
         name.replace(".default.", "."): weight for name, weight in model.named_parameters() if weight.requires_grad
     }
-    if mismatched := sorted(stored.keys() ^ trained.keys()) or [
-        n for n in trained if trained[n].shape != stored[n].shape
-    ]:
+    mismatched = sorted(stored.keys() ^ trained.keys())
+    if not mismatched:
+        mismatched = [name for name in trained if trained[name].shape != stored[name].shape]
+    if mismatched:
         raise UserError(
             f"The adapter {adapter} does not fit the language model of its base, at {mismatched[0]}. Name the base "
             f"that it was trained on, or merge the two and name the result as {_KEY}.path."
@@ -154,9 +155,11 @@ class AdapterReader:
         self._scale = scale
         self._transposed = {name for name, part in model.named_modules() if isinstance(part, Conv1D)}
         self._stacks: dict[str, tuple[str, torch.Size, bool]] = {}
+        """By the name of peft's wrapper: the adapted parameter's name, its shape, and whether it is transposed."""
         stacks = adapted_parameters(model, stacked_targets)
         for index, name in enumerate(stacks):
             # peft wraps a layer once for each of its adapted tensors, and the first tensor's wrapper is the innermost.
+            # With both of a layer's stacks adapted, `experts` wraps the second, and `experts.base_layer` the first.
             owner = name.rpartition(".")[0]
             depth = sum(later.rpartition(".")[0] == owner for later in stacks[index + 1 :])
             transposed = getattr(model.get_submodule(owner), "is_transposed", False)
@@ -166,18 +169,21 @@ class AdapterReader:
         """Yield each adapter with the name of its base tensor, as soon as both of its halves have arrived."""
         waiting: dict[str, Tensor] = {}
         for name, tensor in tensors:
+            # "mlp.up_proj.lora_A.weight" has the layer "mlp.up_proj" and the half "A".
             layer, _, half = name.removesuffix(".weight").rpartition(".lora_")
             if layer not in waiting:
                 waiting[layer] = tensor.clone()  # its bucket may be reused before the other half arrives
+            elif half == "B":
+                yield self._paired(layer, down=waiting.pop(layer), up=tensor)
             else:
-                yield self._paired(
-                    layer, *((waiting.pop(layer), tensor) if half == "B" else (tensor, waiting.pop(layer)))
-                )
+                yield self._paired(layer, down=tensor, up=waiting.pop(layer))
 
     def _paired(self, layer: str, down: Tensor, up: Tensor) -> tuple[str, Adapter]:
         if layer not in self._stacks:
             return f"{layer}.weight", Adapter(down, up, self._scale, layer in self._transposed)
         name, shape, transposed = self._stacks[layer]
         if len(shape) == 3:
-            down, up = down.unflatten(0, (shape[0], -1)), up.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
+            experts = shape[0]
+            down = down.unflatten(0, (experts, -1))  # peft keeps it as [experts * rank, inputs]
+            up = up.unflatten(1, (-1, experts)).permute(2, 0, 1)  # and this as [outputs, rank * experts]
         return name, Adapter(down, up, self._scale, transposed)

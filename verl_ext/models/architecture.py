@@ -27,7 +27,7 @@ class Architecture:
     """What a model's structure allows.
 
     Example:
-        if not Architecture.of(model).obstacle:
+        if not Architecture.of(model).unsupported_reason:
             ...  # the prefix tree and the paged engine can run it
     """
 
@@ -41,14 +41,19 @@ class Architecture:
     @classmethod
     def of(cls, model: Any) -> "Architecture":
         config = model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        logits = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
-        return cls(_find_unsupported_reason(model, config), bool(mixers_of(model)), logits)
+        multiplier = getattr(config, "logit_scale", None) or 1.0  # as in Cohere
+        divisor = getattr(config, "logits_scaling", None) or 1.0  # as in Granite
+        logits = LogitTransform(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
+        return cls(_find_unsupported_reason(model, config), recurrent=bool(mixers_of(model)), logits=logits)
 
 
 def _find_unsupported_reason(model: Any, config: Any) -> str | None:
-    mixers, kinds = mixers_of(model).values(), set(getattr(config, "layer_types", None) or ())
-    if unknown := sorted(kinds - _ATTENTION_LAYERS - _TOKENWISE_LAYERS - (_MIXER_LAYERS if mixers else set())):
+    mixers = mixers_of(model).values()
+    supported_kinds = _ATTENTION_LAYERS | _TOKENWISE_LAYERS
+    if mixers:
+        supported_kinds |= _MIXER_LAYERS
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if unknown := sorted(kinds - supported_kinds):
         return f"it has layers of the kind {unknown[0]}"
     within_mixers = {part for mixer in mixers for part in mixer.modules()}
     if any(isinstance(part, nn.Conv1d) and part not in within_mixers for part in model.modules()):

@@ -49,7 +49,7 @@ class CheckpointLayout:
     Engines and exported models get their weights in that layout.
 
     Example:
-        layout = Published.of(empty_model(config), stored_names(path))
+        layout = CheckpointLayout.of(empty_model(config), stored_names(path))
         files = dict(layout.convert(trained.named_parameters()))
     """
 
@@ -59,16 +59,21 @@ class CheckpointLayout:
         self.parameters = list(parameters)
         """The learner's names of the parameters, among which a tied head does not appear."""
         self.buffers: list[str] = []
+        """The names of the buffers that the files hold, such as a router's bias."""
         self.others: dict[str, bool] = {}
-        """The stored tensors that no learner holds, each with whether the model uses it, as it does a tower's."""
+        """The stored tensors that no learner holds: True for a tower's, False for those that the model never loads."""
         self._tied: dict[str, str] = {}
+        """Maps a tied parameter's second name, such as the head's, to its first."""
         self._renamed: dict[str, str] = {}
+        """Maps the model's name to the stored name, for the tensors that are stored in the same shape."""
         self._reshaped: dict[str, _Reshaping] = {}
+        """Maps the model's name to the way back, for the tensors that transformers stacked, fused or split."""
 
     @classmethod
     def of(cls, model: Any, names: Iterable[str]) -> "CheckpointLayout":
         """Work out the mapping for a model from `empty_model`, given the tensor names in its files."""
-        state, towers = model.state_dict(keep_vars=True), tuple(f"{name}." for name in towers_of(model))
+        state = model.state_dict(keep_vars=True)
+        towers = tuple(f"{name}." for name in towers_of(model))
         first_name = {tensor: name for name, tensor in model.named_parameters()}
         self = cls((name for name in first_name.values() if not name.startswith(towers)), model)
         self._tied = {
@@ -76,15 +81,16 @@ class CheckpointLayout:
         }
         renamings, converters = conversion_rules(model)
         for name in names:
+            # `target` is the model's name for this stored tensor. `pattern` is None unless a converter reshapes it.
             target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
             if target not in state and name in state:
-                target, pattern = name, None
+                target, pattern = name, None  # the files already use the model's name
             if target not in state or target.startswith(towers):
                 self.others[name] = target in state
             elif pattern is None:
                 self._renamed[target] = name
             else:
-                renamed = rename_source_key(name, renamings, [])[0]
+                renamed = rename_source_key(name, renamings, [])[0]  # renamed, but not yet converted
                 if target not in self._reshaped:
                     rule = next(converter for converter in converters if converter.rename_source_key(renamed)[1])
                     reshaping = _Reshaping(model, rule, target, state)
@@ -118,14 +124,15 @@ class CheckpointLayout:
                 if all(source in waiting for source in reshaping.sources):
                     yield from reshaping.undo({source: waiting.pop(source) for source in reshaping.sources})
             else:
-                twins = [name, *(twin for twin, first in self._tied.items() if first == name)]
-                for stored in [self._renamed[twin] for twin in twins if twin in self._renamed] or [name]:
+                aliases = [name, *(alias for alias, first in self._tied.items() if first == name)]
+                stored_names = [self._renamed[alias] for alias in aliases if alias in self._renamed]
+                for stored in stored_names or [name]:
                     yield stored, tensor
 
     def merged(
         self, stored: Mapping[str, Tensor], adapters: Mapping[str, Adapter], names: Iterable[str], device: str = "cpu"
     ) -> Iterator[Named]:
-        """Yield the stored tensors behind the parameters `names`, with their adapters merged in, in float32."""
+        """Yield the stored tensors behind the parameters `names`. One with an adapter comes merged, in float32."""
         for group in self.groups(names):
             if any(name in adapters for name in group):
                 changes = [(name, self._change(name, adapters.get(name), device)) for name in group]
@@ -152,8 +159,13 @@ class _Reshaping:
     """
 
     def __init__(self, model: Any, rule: Any, first: str, state: Collection[str]) -> None:
-        self._model, self._backwards = model, rule.reverse_transform()
-        self._name, layer = self._backwards.rename_source_key(first)[0], first.rsplit(".", 2)[0]
+        """`first` is one of the tensors that `rule` makes, and `state` holds the names of all the model's tensors."""
+        self._model = model
+        self._backwards = rule.reverse_transform()
+        self._name = self._backwards.rename_source_key(first)[0]
+        # The other sources are the tensors nearby that the reversed rule sends to the same name. If a stored `qkv_proj`
+        # was split, "layers.0.attn.q_proj.weight" leads to a search under "layers.0.attn", which finds k and v.
+        layer = first.rsplit(".", 2)[0]
         found = {name: self._backwards.rename_source_key(name) for name in state if name.startswith(layer)}
         self._patterns = {name: pattern for name, (into, pattern) in found.items() if pattern and into == self._name}
         self.sources = sorted(

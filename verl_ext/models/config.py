@@ -31,7 +31,7 @@ def load_model_config(path: str, trust_remote_code: bool = False, overrides: Map
 
 
 def is_idle(name: str) -> bool:
-    """Return whether an override is ignored because the trainer decides it. verl's scripts often set dropout so."""
+    """Return whether an override is ignored because the trainer decides it. verl's scripts often set dropout."""
     return name.endswith(("dropout", "pdrop")) or name in ("use_cache", "dtype", "torch_dtype")
 
 
@@ -46,11 +46,9 @@ def changed_fields(path: str, trust_remote_code: bool, overrides: Mapping[str, A
             if new[name] != old.get(name)
         }
 
-    return (
-        difference(*(load_model_config(path, trust_remote_code, applied) for applied in ({}, overrides)))
-        if overrides
-        else {}
-    )
+    if not overrides:
+        return {}
+    return difference(load_model_config(path, trust_remote_code), load_model_config(path, trust_remote_code, overrides))
 
 
 def _overridden(config: Any, overrides: dict[str, Any], where: str) -> Any:
@@ -59,7 +57,7 @@ def _overridden(config: Any, overrides: dict[str, Any], where: str) -> Any:
     `where` is the dotted key of these overrides, for messages.
     """
     fields = config.to_dict()
-    wanted = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
+    wanted = {config.attribute_map.get(name, name): value for name, value in overrides.items()}  # resolves aliases
     options = {name.lstrip("_"): wanted.pop(name) for name in _LOADING_OPTIONS if name in wanted}
     # A multimodal wrapper never reads its copies of the text model's fields, so apply those overrides to `text_config`.
     if "text_config" in fields:
@@ -67,17 +65,19 @@ def _overridden(config: Any, overrides: dict[str, Any], where: str) -> Any:
         if moved := {name: wanted[name] for name in wanted if name in known}:
             wanted = {name: wanted[name] for name in wanted if name in fields or name not in moved}
             wanted["text_config"] = moved | wanted.get("text_config", {})
-    if "rope_parameters" in fields and (rope := {name: wanted.pop(name) for name in _ROPE_FIELDS if name in wanted}):
-        fields = {name: value for name, value in fields.items() if name not in rope}
-        fields["rope_parameters"] = _merged_rope(config.rope_parameters, rope, where)
-    parts = [name for name in wanted if name in config.sub_configs and isinstance(wanted[name], dict)]
-    for name in parts:
+    if "rope_parameters" in fields:
+        rope = {name: wanted.pop(name) for name in _ROPE_FIELDS if name in wanted}
+        if rope:
+            fields = {name: value for name, value in fields.items() if name not in rope}
+            fields["rope_parameters"] = _merged_rope(config.rope_parameters, rope, where)
+    sub_configs = [name for name in wanted if name in config.sub_configs and isinstance(wanted[name], dict)]
+    for name in sub_configs:
         fields[name] = _overridden(getattr(config, name), wanted.pop(name), f"{where}.{name}")
     _require_known(wanted, fields, where)
     try:
         if "layer_types" in fields:
             fields["layer_types"] = _layer_types(fields, wanted)
-        changed = type(config)(**fields | wanted | options)
+        changed = type(config)(**(fields | wanted | options))
     except Exception as error:  # transformers' checks raise several types of error
         raise UserError(f"{where} does not fit this model: {' '.join(str(error).split())}") from None
     result = changed.to_dict()
@@ -93,7 +93,10 @@ def _layer_types(fields: dict[str, Any], wanted: dict[str, Any]) -> list[str] | 
     """Return `layer_types` for the overridden config, or None to make the config derive them again."""
     if wanted.keys() & {"use_sliding_window", "max_window_layers"}:
         return None
-    return fields["layer_types"] and fields["layer_types"][: wanted.get("num_hidden_layers")]
+    layer_types = fields["layer_types"]
+    if not layer_types:
+        return layer_types
+    return layer_types[: wanted.get("num_hidden_layers")]  # all of them, unless the model is made shallower
 
 
 def _merged_rope(current: dict[str, Any], overrides: dict[str, Any], where: str) -> dict[str, Any]:
@@ -107,25 +110,33 @@ def _merged_rope(current: dict[str, Any], overrides: dict[str, Any], where: str)
     for name, value in overrides.items():
         if name in ("rope_theta", "partial_rotary_factor"):
             value = {name: value}
-        elif not isinstance(value := value or {"rope_type": "default"}, dict):
+        elif not value:  # `rope_scaling: null` turns scaling off
+            value = {"rope_type": "default"}
+        elif not isinstance(value, dict):
             raise UserError(f"{where}.{name} must be a mapping, such as {{type: yarn, factor: 4.0}}.")
-        for kind, changes in (
-            value.items() if by_layer and value.keys() <= merged.keys() else [("full_attention", value)]
-        ):
-            _update_rope(merged[kind] if by_layer else merged, changes, f"{where}.{name}")
+        if not by_layer:
+            _update_rope(merged, value, f"{where}.{name}")
+        elif value.keys() <= merged.keys():  # the override is by type of layer too
+            for layer_type, changes in value.items():
+                _update_rope(merged[layer_type], changes, f"{where}.{name}")
+        else:
+            _update_rope(merged["full_attention"], value, f"{where}.{name}")
     return merged
 
 
 def _update_rope(parameters: dict[str, Any], changes: dict[str, Any], where: str) -> None:
+    """Apply `changes` to one mapping of rotary parameters, in place. `type` is the older name of `rope_type`."""
     changes = {"rope_type" if name == "type" else name: value for name, value in changes.items()}
     _require_known(changes, dict.fromkeys([*_ROPE_KEYS, *parameters]), where)
-    if (kind := changes.get("rope_type", parameters["rope_type"])) != parameters["rope_type"]:
-        if kind not in (kinds := ["default", *ROPE_INIT_FUNCTIONS]):
+    kind = changes.get("rope_type", parameters["rope_type"])
+    if kind != parameters["rope_type"]:
+        kinds = ["default", *ROPE_INIT_FUNCTIONS]
+        if kind not in kinds:
             raise UserError(f"{where}.type={kind}: it should be one of {', '.join(kinds)}.")
         for name in (_ROPE_KEYS | {"type"}) - {"rope_theta", "partial_rotary_factor"}:
             parameters.pop(name, None)  # these belong to the old type of scaling
     parameters |= changes
-    scaling = changes.keys() & _ROPE_KEYS - {"rope_type", "rope_theta", "partial_rotary_factor"}
+    scaling = changes.keys() & (_ROPE_KEYS - {"rope_type", "rope_theta", "partial_rotary_factor"})
     if scaling and parameters["rope_type"] == "default":
         raise UserError(f"{where}.{min(scaling)} has no effect without a kind of scaling. Add {where}.type=yarn.")
 

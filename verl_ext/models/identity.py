@@ -7,7 +7,8 @@ from typing import Any
 
 from verl_ext.core.hub import from_pretrained
 
-_SAMPLES, _SAMPLE_BYTES = 16, 2**16
+_SAMPLES_PER_FILE = 16
+_SAMPLE_BYTES = 2**16
 _NOT_IN_RESULTS = {"transformers_version", "dtype", "torch_dtype", "architectures", "use_cache", "_name_or_path"}
 
 
@@ -17,15 +18,15 @@ def content(value: Any) -> str:
 
 
 def weights_identity(path: str) -> str:
-    """Return a hub model's name, or a digest of samples from each local weight file. Reading it all takes minutes."""
+    """Return a hub model's name, or a digest of samples from each local weight file. Whole files take minutes."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
         return path.rstrip("/")
     digest = hashlib.sha256()
     for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
         with file.open("rb") as weights:
-            for sample in range(_SAMPLES):
-                weights.seek(file.stat().st_size * sample // _SAMPLES)
+            for sample in range(_SAMPLES_PER_FILE):
+                weights.seek(file.stat().st_size * sample // _SAMPLES_PER_FILE)
                 digest.update(weights.read(_SAMPLE_BYTES))
     return content(digest.hexdigest())
 

@@ -21,7 +21,7 @@ from verl_ext.models.stored import stored_tensors
 Values = Callable[[nn.Parameter], Tensor]
 """Returns the real values of one of the model's parameters, in their stored precision."""
 
-_ONE_EXPERT = re.compile(r"experts\.\d+\.")
+_ONE_EXPERT = re.compile(r"experts\.\d+\.")  # as in "model.layers.0.mlp.experts.7.up_proj.weight"
 
 
 def load_in_parts(settings: ModelSettings, needs_head: bool = True) -> tuple[Any, Values]:
@@ -35,13 +35,15 @@ def load_in_parts(settings: ModelSettings, needs_head: bool = True) -> tuple[Any
     skeleton = load_causal_lm(settings, "auto", needs_head, device_map="meta")
     stackers = _take_out_experts(skeleton, stored)
     for name in stackers:  # each placeholder is one expanded zero, which takes no memory
-        stored[name] = (stack := skeleton.get_parameter(name)).new_zeros((), device="cpu").expand(stack.shape)
+        stack = skeleton.get_parameter(name)
+        stored[name] = stack.new_zeros((), device="cpu").expand(stack.shape)
     options = {"config": skeleton.config, "generation_config": skeleton.generation_config, "dtype": skeleton.dtype}
-    model = prepare_for_text(load_checked(type(skeleton), None, state_dict=stored, **options)[0], settings)
-    names = {model.get_parameter(name): name for name in stackers}
+    model, _, _ = load_checked(type(skeleton), path=None, state_dict=stored, **options)
+    model = prepare_for_text(model, settings)
+    placeholder_names = {model.get_parameter(name): name for name in stackers}
 
     def values(parameter: nn.Parameter) -> Tensor:
-        if (name := names.pop(parameter, None)) is None:
+        if (name := placeholder_names.pop(parameter, None)) is None:
             return parameter.data
         [stack] = stackers.pop(name).convert(name, model=skeleton, config=skeleton.config).values()
         return (stack[0] if isinstance(stack, list) else stack).to(parameter.dtype)
@@ -53,8 +55,10 @@ def _take_out_experts(skeleton: Any, stored: dict[str, Tensor]) -> dict[str, Any
     """Remove the experts' tensors from `stored`. Return, by each stack's name, a converter that will stack them."""
     renamings, converters = conversion_rules(skeleton)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-    expected, experts, stackers = skeleton.state_dict(), experts_of(skeleton), dict[str, Any]()
-    for name in sorted(filter(_ONE_EXPERT.search, stored), key=dot_natural_key):
+    expected = skeleton.state_dict()
+    experts = experts_of(skeleton)
+    stackers: dict[str, Any] = {}
+    for name in sorted(filter(_ONE_EXPERT.search, stored), key=dot_natural_key):  # expert 2 before expert 10
         target, pattern = rename_source_key(name, renamings, converters, skeleton.base_model_prefix, expected)
         if pattern and target in expected and target.rpartition(".")[0] in experts:
             if target not in stackers:

@@ -19,9 +19,11 @@ from verl_ext.models.layers import decoder_of, drop_towers, is_wrapper, towers_o
 from verl_ext.models.rotary import fix_rotary_scaling
 
 # An unused head or tower in the files is harmless. An unused tensor inside a decoder layer means that a part of the
-# model would be left out.
+# model would be left out. The first pattern matches "model.layers.3.mlp.up_proj.weight" or "gpt.h.3.c_proj.bias".
+# The second exempts the layers of towers and of multi-token prediction, as in "model.visual.layers.3.fc1.weight".
 _PART_OF_A_LAYER = re.compile(r"\.(layers|h)\.\d+\..*(weight\w*|(proj|fc\d?|dense)\.bias)$")
 _OTHER_PARTS = re.compile(r"(^|\.)(mtp|vis\w+|audio\w*|multi_modal\w*)\.")
+_LORA_WRAPPER = re.compile(r"^base_model\.|\.(base_layer|lora_\w+)\.")  # as in "model.q_proj.lora_A.weight"
 _HALF = torch.bfloat16, torch.float16
 
 
@@ -47,10 +49,14 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
     missing = [name for name in missing if not name.startswith(towers)]
     if not needs_head:
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
-    require_whole(path, missing, [] if "num_hidden_layers" in settings.override_config else unused)
+    if "num_hidden_layers" in settings.override_config:  # the user has cut layers off on purpose
+        unused = []
+    require_whole(path, missing, unused)
     if getattr(model, "is_quantized", False):
         raise UserError(f"{path} is quantised, and such weights cannot be trained. Name the model that it came from.")
-    if config.is_encoder_decoder or any(getattr(part, "is_causal", 1) is False for part in decoder_of(model).modules()):
+    if config.is_encoder_decoder or any(
+        getattr(part, "is_causal", None) is False for part in decoder_of(model).modules()
+    ):
         raise UserError(f"{path} reads later tokens too, so it is no causal language model. Name a decoder-only one.")
     return prepare_for_text(model, settings)
 
@@ -68,8 +74,9 @@ def prepare_for_text(model: Any, settings: ModelSettings) -> Any:
 def _recompute_constants(model: Any) -> None:
     """Recompute half-precision constant buffers, such as Gemma's embedding scale, in float32.
 
-    transformers creates them in the files' dtype, so they would stay rounded even when we compute in float32. They are
-    shared with a twin of the model on the meta device, whose initialiser fills them again.
+    transformers creates them in the files' dtype, so they would stay rounded even when we compute in float32. To get
+    exact values, float32 buffers are put both in the model and in a twin on the meta device, and the twin is
+    initialised, which fills them in place.
     """
     saved = model.state_dict().keys()
     names = [
@@ -90,28 +97,26 @@ def _recompute_constants(model: Any) -> None:
 def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any, list[str], list[str]]:
     """Call `from_pretrained`, and turn a failure or a wrong shape into a `UserError`.
 
-    Return the model, the names of the tensors that its files lack, and the names of stored tensors that it does not
-    use.
+    Return the model, the names of the tensors that its files lack, and the names of the stored ones that it ignores.
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         with Generators(0):
-            # Without `use_kernels=False`, transformers replaces norms, activations and rotary embeddings with code from
-            # the hub.
             name, revision = split_revision(path) if path else (None, None)
             model, report = auto_class.from_pretrained(
                 name,
                 revision=revision,
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                use_kernels=False,
+                ignore_mismatched_sizes=True,  # reported below, with a better message
+                use_kernels=False,  # or norms, activations and rotary embeddings are replaced by code from the hub
                 **options,
             )
     except Exception as error:  # each file format and quantiser has its own types of error
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(f"Cannot load the model {path}: {cause}") from None
-    for tensor, stored, expected in sorted(report["mismatched_keys"]):
+    if mismatched := sorted(report["mismatched_keys"]):
+        tensor, stored, expected = mismatched[0]
         raise UserError(
             f"{path} does not fit its config: {tensor} has the shape {tuple(stored)}, where {tuple(expected)} is "
             "expected. Restore config.json, or change override_config."
@@ -121,7 +126,7 @@ def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any
 
 def require_whole(path: str, missing: list[str], unused: list[str]) -> None:
     """Refuse a model with missing or left-over tensors. transformers would fill in the first and drop the second."""
-    if adapted := [name for name in unused if re.search(r"^base_model\.|\.(base_layer|lora_\w+)\.", name)]:
+    if adapted := [name for name in unused if _LORA_WRAPPER.search(name)]:
         raise UserError(
             f"{path} was saved from inside a LoRA wrapper: it has tensors such as {adapted[0]}. "
             "Call merge_and_unload() before save_pretrained(), and name that folder."

@@ -18,15 +18,15 @@ from verl_ext.models.config import load_model_config
 from verl_ext.models.identity import weights_identity
 from verl_ext.models.loading import auto_class, load_causal_lm, prepare_for_text, require_embeddings
 
-_UNUSED = re.compile("reserved|unused", re.IGNORECASE)
+_UNUSED_TOKEN = re.compile("reserved|unused", re.IGNORECASE)  # as "<|reserved_special_token_0|>" or "<unused12>"
 
 
 def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenizer: Any, needs_stop: bool) -> Any:
     """Check the policy and the critic against the tokenizer. Return the policy on the meta device."""
     policy = _skeleton(settings, needs_head=True)
     require_embeddings(settings.path, policy, tokenizer)
-    rows = policy.get_input_embeddings().num_embeddings
-    if needs_stop and not any(token < rows for token in stop_token_ids(settings, tokenizer)):
+    embedding_rows = policy.get_input_embeddings().num_embeddings
+    if needs_stop and not any(token < embedding_rows for token in stop_token_ids(settings, tokenizer)):
         raise UserError(
             f"{settings.path} names no token that ends an answer. Set eos_token_id in "
             "actor_rollout_ref.model.override_config, or actor_rollout_ref.rollout.ignore_eos=true."
@@ -36,7 +36,7 @@ def check_models(settings: ModelSettings, critic: ModelSettings | None, tokenize
     if critic and critic.path != settings.path:
         require_embeddings(critic.path, _skeleton(critic, needs_head=False), tokenizer)
         # A critic is trained, so it may lack any token: it will learn an embedding for that id.
-        _require_same_tokens(critic, tokenizer, "critic", "critic.model.path", optional=range(rows))
+        _require_same_tokens(critic, tokenizer, "critic", "critic.model.path", optional=range(embedding_rows))
     return policy
 
 
@@ -45,8 +45,10 @@ def check_frozen_model(settings: ModelSettings, policy: ModelSettings, tokenizer
 
     `role` and `key` are the model's name and its config key, for messages.
     """
-    require_embeddings(settings.path, model := _skeleton(settings, needs_head=True), tokenizer)
-    _require_same_tokens(settings, tokenizer, role, key, {*stop_token_ids(policy, tokenizer), tokenizer.pad_token_id})
+    model = _skeleton(settings, needs_head=True)
+    require_embeddings(settings.path, model, tokenizer)
+    stop_and_pad_ids = {*stop_token_ids(policy, tokenizer), tokenizer.pad_token_id}
+    _require_same_tokens(settings, tokenizer, role, key, optional=stop_and_pad_ids)
     return sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -73,7 +75,10 @@ def context_problem(settings: ModelSettings) -> str | None:
     """Return a message if the run's sequences are longer than the model's context, else None."""
     config = load_model_config(settings.path, settings.trust_remote_code, settings.override_config).get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
-    if not limit or settings.max_length <= limit or (getattr(config, "rope_parameters", None) or {}).get("factor"):
+    if not limit or settings.max_length <= limit:
+        return None
+    rope_parameters = getattr(config, "rope_parameters", None) or {}
+    if rope_parameters.get("factor"):  # rotary scaling stretches the context past the limit
         return None
     return (
         f"data.max_prompt_length and data.max_response_length add up to {settings.max_length} tokens, but the model "
@@ -102,9 +107,9 @@ def template_warning(model: ModelSettings, tokenizer: Any, role: str) -> str | N
 
 
 def other_base_warning(model: ModelSettings) -> str | None:
-    """Return a warning if an initial adapter was trained on another base, which it would fit but not suit.
+    """Return a warning if an initial adapter was trained on another base model, which its shapes do not reveal.
 
-    Two folders are compared by content and hub models by their last name, because the base may just have moved.
+    The base may just have moved. So two folders are compared by content, and anything else by the path's last part.
     """
     if not (model.lora_adapter_path and (recorded := recorded_base(model.lora_adapter_path))):
         return None
@@ -131,7 +136,9 @@ def _require_same_tokens(model: ModelSettings, tokenizer: Any, role: str, key: s
         return
     other_ids, ids = other_tokenizer.get_vocab(), tokenizer.get_vocab()
     renumbered = [token for token, number in ids.items() if other_ids.get(token, number) != number]
-    unknown = [token for token in ids.keys() - other_ids if ids[token] not in optional and not _UNUSED.search(token)]
+    unknown = [
+        token for token in ids.keys() - other_ids if ids[token] not in optional and not _UNUSED_TOKEN.search(token)
+    ]
     if renumbered or unknown:
         problem = "numbers its tokens differently from the policy" if renumbered else "lacks tokens of the policy"
         raise UserError(

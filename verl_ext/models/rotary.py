@@ -15,9 +15,9 @@ from verl_ext.models.config import KEY
 
 
 def fix_rotary_scaling(model: Any, settings: ModelSettings) -> None:
-    """If the run can pass longrope's original window, use the long factors at every position, as vLLM does.
+    """If sequences can exceed longrope's original window, use the long factors at every position, as vLLM does.
 
-    Dynamic scaling has no fixed form, so a run that can pass its window is refused.
+    Dynamic scaling has no fixed form, so a run that can exceed its window is refused.
     """
     for layer, window in _exceeded_windows(model, settings.max_length):
         if layer.rope_type == "dynamic":
@@ -27,12 +27,13 @@ def fix_rotary_scaling(model: Any, settings: ModelSettings) -> None:
                 f"data.max_response_length, or choose a fixed scaling with {KEY}.rope_scaling.type=yarn."
             )
         layer.inv_freq, _ = ROPE_INIT_FUNCTIONS["longrope"](layer.config, layer.inv_freq.device, seq_len=window + 1)
-        layer.rope_type, layer.fixed_past = "default", window
+        layer.rope_type = "default"  # so that transformers never recomputes `inv_freq`
+        layer.exceeded_window = window  # for `rotary_notes`
 
 
 def rotary_notes(model: Any) -> list[str]:
     """Return a note for the user if `fix_rotary_scaling` changed the model."""
-    windows = {layer.fixed_past for layer in model.modules() if hasattr(layer, "fixed_past")}
+    windows = {layer.exceeded_window for layer in model.modules() if hasattr(layer, "exceeded_window")}
     return [
         f"Sequences may pass {window} tokens, so all get this model's long rotary factors, as in vLLM. "
         "transformers itself gives shorter ones the short factors."

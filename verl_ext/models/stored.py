@@ -18,13 +18,14 @@ _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 
 def stored_names(path: str) -> list[str]:
     """Return the names of the stored tensors. If there is an index, no weight file is downloaded or opened."""
-    weight_map, files = _find(path)
+    weight_map, files = _find_weight_files(path)
     return list(weight_map) or [name for file in files for name in _read(path, file)]
 
 
 def stored_tensors(path: str) -> dict[str, Tensor]:
     """Return the stored tensors by name. They are memory-mapped, so only those that are used are read."""
-    return {name: tensor for file in _find(path)[1] for name, tensor in _read(path, file).items()}
+    _, files = _find_weight_files(path)
+    return {name: tensor for file in files for name, tensor in _read(path, file).items()}
 
 
 def stored_files(path: str, patterns: list[str]) -> dict[str, bytes]:
@@ -37,7 +38,7 @@ def stored_files(path: str, patterns: list[str]) -> dict[str, bytes]:
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
-def _find(path: str) -> tuple[dict[str, str], list[str]]:
+def _find_weight_files(path: str) -> tuple[dict[str, str], list[str]]:
     """Return the index's map from tensor to file, which is empty if there is no index, and the weight files' names."""
     for name in _WEIGHT_FILES:
         if Path(path, name).exists():  # as in transformers, a single file takes precedence over an index
@@ -59,7 +60,8 @@ def _read(path: str, name: str) -> dict[str, Tensor]:
 def _fetch(path: str, name: str) -> str | None:
     """Return the local path of one of the model's files, downloading it if needed, or None if there is no such file."""
     if Path(path).is_dir():
-        return str(file) if (file := Path(path, name)).is_file() else None
+        file = Path(path, name)
+        return str(file) if file.is_file() else None
     try:
         return from_pretrained(hf_hub_download, path, filename=name)
     except EntryNotFoundError:
