@@ -11,7 +11,7 @@ from verl_ext.core.hub import find_file, with_revision
 
 MODEL = f"{ARR}.model"
 ADAPTER_KEYS = f"{MODEL}.path", f"{MODEL}.lora_adapter_path"
-_FILE = "adapter_config.json"
+_CONFIG_FILE = "adapter_config.json"
 _BEYOND_PLAIN_LORA = (
     "rank_pattern",
     "alpha_pattern",
@@ -21,53 +21,69 @@ _BEYOND_PLAIN_LORA = (
     "layer_replication",
     "alora_invocation_tokens",
 )
-_VARIANT = re.compile(r"use_(?!rslora)\w+|(?!eva_)\w+_config")
-"""How peft names the switches and the settings of LoRA's variants."""
+_VARIANT_OPTION = re.compile(r"use_(?!rslora)\w+|(?!eva_)\w+_config")
+"""peft's options for variants of LoRA, such as `use_dora` or `loftq_config`. rsLoRA and EVA are supported."""
 _PLAIN_INITIALISATIONS = True, False, "gaussian", "eva", "orthogonal"
 """Other initialisations, such as PiSSA, change the base's weights, so the adapter fits only that changed base."""
 
 
 def adapter_settings(model_path: str | None, adapter_path: str | None) -> dict[str, Any]:
     """Return the config values that the adapter dictates, by key. Empty if neither path names an adapter."""
-    in_place_of_model = bool(model_path) and Path(model_path or "", _FILE).expanduser().exists()
-    if in_place_of_model and adapter_path:
+    model_is_adapter = bool(model_path) and Path(model_path or "", _CONFIG_FILE).expanduser().exists()
+    if model_is_adapter and adapter_path:
         raise UserError(f"{MODEL}.path and lora_adapter_path both name an adapter. Set the first to the base model.")
-    if not (adapter := model_path if in_place_of_model else adapter_path):
+    adapter = model_path if model_is_adapter else adapter_path
+    if not adapter:
         return {}
-    stored = _read(adapter)
-    unusual = [] if stored.get("init_lora_weights", True) in _PLAIN_INITIALISATIONS else ["init_lora_weights"]
-    unusual += [name for name in stored if stored[name] and (name in _BEYOND_PLAIN_LORA or _VARIANT.fullmatch(name))]
-    unusual += [name for name, plain in (("peft_type", "LORA"), ("bias", "none")) if stored.get(name, plain) != plain]
-    if unusual:
+    config = _read_config(adapter)
+    if unsupported := _unsupported_options(config):
+        option = unsupported[0]
         raise UserError(
-            f"The adapter {adapter} has {unusual[0]}={stored[unusual[0]]}, and only plain LoRA can be trained on. "
+            f"The adapter {adapter} has {option}={config[option]}, and only plain LoRA can be trained on. "
             f"Merge it into its base with peft's merge_and_unload(), and name the result as {MODEL}.path."
         )
-    if not (base := model_path if model_path and not in_place_of_model else recorded_base(adapter)):
+    base = model_path if model_path and not model_is_adapter else recorded_base(adapter)
+    if not base:
         raise UserError(f"{adapter} names no base model. Give that as {MODEL}.path, and this as lora_adapter_path.")
-    rank, targets = stored.get("r", 8), stored.get("target_modules") or []
+    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)  # peft's defaults
+    if config.get("use_rslora"):  # it scales by alpha / sqrt(rank), and plain LoRA by alpha / rank
+        alpha *= rank**0.5
+    targets = config.get("target_modules") or []
     return {
         f"{MODEL}.path": base,
         f"{MODEL}.lora_adapter_path": adapter,
         f"{MODEL}.lora_rank": rank,
-        f"{MODEL}.lora_alpha": stored.get("lora_alpha", 8) * (rank**0.5 if stored.get("use_rslora") else 1),
+        f"{MODEL}.lora_alpha": alpha,
         f"{MODEL}.target_modules": targets if isinstance(targets, str) else sorted(targets),
-        f"{MODEL}.exclude_modules": stored.get("exclude_modules"),
-        f"{MODEL}.target_parameters": stored.get("target_parameters"),
+        f"{MODEL}.exclude_modules": config.get("exclude_modules"),
+        f"{MODEL}.target_parameters": config.get("target_parameters"),
     }
 
 
 def recorded_base(adapter: str) -> str | None:
     """The base model that the adapter's config names, with its revision."""
-    config = _read(adapter)
-    return (name := config.get("base_model_name_or_path")) and with_revision(name, config.get("revision"))
+    config = _read_config(adapter)
+    name = config.get("base_model_name_or_path")
+    return name and with_revision(name, config.get("revision"))
 
 
-def _read(adapter: str) -> dict[str, Any]:
+def _unsupported_options(config: dict[str, Any]) -> list[str]:
+    """Return the options in an adapter's config that make it more than plain LoRA."""
+    found = []
+    if config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
+        found.append("init_lora_weights")
+    found += [
+        name for name in config if config[name] and (name in _BEYOND_PLAIN_LORA or _VARIANT_OPTION.fullmatch(name))
+    ]
+    found += [name for name, plain in (("peft_type", "LORA"), ("bias", "none")) if config.get(name, plain) != plain]
+    return found
+
+
+def _read_config(adapter: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(find_file(adapter, _FILE).read_bytes()))
+        return dict(json.loads(find_file(adapter, _CONFIG_FILE).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"Cannot read the adapter {adapter}: {cause} Name a folder or hub model with {_FILE}."
+            f"Cannot read the adapter {adapter}: {cause} Name a folder or hub model with {_CONFIG_FILE}."
         ) from None

@@ -8,10 +8,10 @@ from verl_ext.config.keys import settings_of
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.schema import Config
 
-# A list of exceptions, so that a new setting is guarded until someone decides otherwise.
+# The keys that may change on a resume. Any key that is not listed may not, so a new one is safe by default.
 FREE_TO_CHANGE = expand(
     "data.{train_files,val_files,val_max_samples,gen_batch_size,dataloader_num_workers,transform.path}",
-    "data.allow_values",  # the fingerprint of the rows shows what it changes
+    "data.allow_values",  # if it changes any row, the data's fingerprint changes too
     f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing,lora.merge}}",
     f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,ulysses_*,checkpoint.*}}",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",
@@ -43,6 +43,7 @@ USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{A
 
 def result_settings(plan: Resolved) -> dict[str, Any]:
     """The settings that affect results, by dotted key. Paths of data and code are left out: their content counts."""
+    # Most keys count as the user gave them. These count as resolved, since `auto` may mean another value next time.
     settings: dict[str, Any] = settings_of(plan.given) | {
         "trainer.seed": plan.config.trainer.seed,
         f"{ARR}.rollout.name": plan.config.rollout.name,
@@ -53,17 +54,17 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
         f"{CORRECTION}.rollout_is": plan.config.algorithm.rollout_correction.rollout_is,
     }
     if plan.config.data.val_files:
-        del settings["data.val_split"]  # otherwise it decides which rows are trained on
-    if not plan.config.rollout.has_agent:
+        del settings["data.val_split"]  # no training rows are held out then
+    if not plan.config.rollout.has_agent:  # the agent's keys then do nothing, and count as their defaults
         settings |= {key: value for key, value in settings_of(Config()).items() if key.startswith((AGENT, MULTI_TURN))}
     for key in USER_CODE:
         if settings[key] and ":" in settings[key]:
-            settings[key] = f":{settings[key].rpartition(':')[2]}"
+            settings[key] = f":{settings[key].rpartition(':')[2]}"  # `file.py:name` becomes `:name`
     if isinstance(targets := settings[f"{ARR}.model.target_modules"], list):
         targets.sort()
     for function in settings["reward.functions"].values():
         del function["path"]
-        for name, default in (("data_sources", []), ("takes", "auto")):  # stored only when set
+        for name, default in (("data_sources", []), ("takes", "auto")):  # older checkpoints lack these keys
             if function[name] == default:
                 del function[name]
     teachers = plan.config.distillation.teachers

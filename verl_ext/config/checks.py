@@ -1,11 +1,12 @@
-"""The checks of a config, and those that depend on the devices that it is to run on."""
+"""Checking a config, first alone and then against the hardware, and saying how reproducible its run is."""
 
 import importlib.util
+import math
 from collections.abc import Iterator
 
 from verl_ext.compat.verl.keys import ARR
 from verl_ext.config.correction import correction_settings
-from verl_ext.config.notes import config_notes, idle
+from verl_ext.config.notes import config_notes, no_effect_notes
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.rules import config_problems
 from verl_ext.config.schema import Config
@@ -17,7 +18,7 @@ _GPU_KERNELS = "vLLM's batch-invariant mode and CUDA's deterministic flags"
 def check_config(config: Config) -> list[str]:
     """Run the checks that need no hardware. Raise one `UserError` with all the problems, or return notes."""
     _refuse(config_problems(config))
-    correction_settings(config.algorithm.rollout_correction)
+    correction_settings(config.algorithm.rollout_correction)  # raises on a malformed threshold
     return list(config_notes(config))
 
 
@@ -27,7 +28,9 @@ def check_plan(plan: Resolved) -> list[str]:
     notes: list[str] = []
     if plan.device == "cpu":
         offload = f"{ARR}.{{actor,ref}}.fsdp_config.*_offload"
-        notes += idle(plan.given, "on CPU", offload, f"{ARR}.rollout.{{n_gpus_per_node,gpu_memory_utilization}}")
+        notes += no_effect_notes(
+            plan.given, "on CPU", offload, f"{ARR}.rollout.{{n_gpus_per_node,gpu_memory_utilization}}"
+        )
     if plan.sequence_ranks < (asked := plan.config.actor.ulysses_sequence_parallel_size):
         cause = (
             f"{plan.config.trainer.num_learners} learner(s)"
@@ -36,16 +39,20 @@ def check_plan(plan: Resolved) -> list[str]:
         )
         notes.append(f"ulysses_sequence_parallel_size={asked} runs as {plan.sequence_ranks}, the most with {cause}.")
     if plan.config.rollout.name == "torch":
-        notes += idle(plan.given, "with the torch engine, which always merges", f"{ARR}.model.lora.merge")
-        notes += idle(plan.given, "with the torch engine", f"{ARR}.rollout.{{enforce_eager,engine_kwargs.vllm}}")
+        notes += no_effect_notes(plan.given, "with the torch engine, which always merges", f"{ARR}.model.lora.merge")
+        notes += no_effect_notes(
+            plan.given, "with the torch engine", f"{ARR}.rollout.{{enforce_eager,engine_kwargs.vllm}}"
+        )
     return notes
 
 
 def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
-    """Say what this machine lacks to hold the whole run. A pool of one node may be this machine's other GPUs."""
+    """Say what this machine lacks to hold the whole run, or return None if it has everything."""
     rollout = plan.config.rollout
     needed = plan.gpus_by_node
-    nodes = len(needed) - (plan.device == "cuda") * ((rollout.nnodes == 1) + (plan.reward_nodes == 1))
+    nodes = len(needed)
+    if plan.device == "cuda":  # a pool of one node needs no machine of its own: it can use this one's other GPUs
+        nodes -= [rollout.nnodes, plan.reward_nodes].count(1)
     if nodes > 1 or sum(needed) > gpus_here:
         return (
             f"The run needs {nodes} node(s) and {sum(needed)} GPU(s); available: this machine, with {gpus_here} "
@@ -89,28 +96,40 @@ def _refuse(problems: list[str]) -> None:
 
 def _placement(plan: Resolved) -> Iterator[str]:
     trainer, rollout = plan.config.trainer, plan.config.rollout
-    width, shard = plan.gpus_per_replica, plan.config.actor.fsdp_config.fsdp_size
-    split = f"{ARR}.rollout.tensor_model_parallel_size={rollout.tensor_model_parallel_size}"
-    split += f" x data_parallel_size={rollout.data_parallel_size}" if rollout.data_parallel_size > 1 else ""
-    if rollout.expert_parallel_size not in (1, width):
-        yield f"{ARR}.rollout.expert_parallel_size={rollout.expert_parallel_size} must be 1, or equal to {split}."
+    replica_gpus = plan.gpus_per_replica
+    fsdp_size = plan.config.actor.fsdp_config.fsdp_size
+    parallelism = f"{ARR}.rollout.tensor_model_parallel_size={rollout.tensor_model_parallel_size}"
+    parallelism += f" x data_parallel_size={rollout.data_parallel_size}" if rollout.data_parallel_size > 1 else ""
+    if rollout.expert_parallel_size not in (1, replica_gpus):
+        yield f"{ARR}.rollout.expert_parallel_size={rollout.expert_parallel_size} must be 1, or equal to {parallelism}."
     if rollout.quantization and rollout.name == "torch":
         yield f"{ARR}.rollout.quantization={rollout.quantization} needs vLLM. Unset it, or set {ARR}.rollout.name=vllm."
-    if 0 < shard < trainer.num_learners and trainer.num_learners % shard:
+    if 0 < fsdp_size < trainer.num_learners and trainer.num_learners % fsdp_size:
         sizes = [size for size in range(1, trainer.num_learners + 1) if trainer.num_learners % size == 0]
-        yield f"{ARR}.actor.fsdp_config.fsdp_size={shard} does not divide {trainer.num_learners} learners; {sizes} do."
-    if width > 1 and (plan.device == "cpu" or rollout.name == "torch"):
-        yield f"{split} needs vLLM on GPUs. Set it to 1."
+        yield (
+            f"{ARR}.actor.fsdp_config.fsdp_size={fsdp_size} does not divide {trainer.num_learners} learners; "
+            f"{sizes} do."
+        )
+    if replica_gpus > 1 and (plan.device == "cpu" or rollout.name == "torch"):
+        yield f"{parallelism} needs vLLM on GPUs. Set it to 1."
     elif plan.device == "cuda":
         if trainer.num_learners > (gpus := trainer.nnodes * plan.gpus_per_node):
             yield f"trainer.num_learners={trainer.num_learners} is more than the {gpus} GPUs of the learners' nodes."
-        nodes = rollout.nnodes or trainer.nnodes
-        each = rollout.n_gpus_per_node or plan.gpus_per_node if rollout.nnodes else -(-trainer.num_learners // nodes)
-        pool = nodes * each if rollout.nnodes else trainer.num_learners
-        if rollout.num_workers * width > pool:
-            yield f"{rollout.num_workers} rollout workers with {split} need more than their {pool} GPUs."
-        elif rollout.num_workers > nodes * (each // width):
-            yield f"{split} would spread a replica over nodes, which have {each} GPUs each. Use a divisor of {each}."
+        if rollout.nnodes:
+            nodes = rollout.nnodes
+            node_gpus = rollout.n_gpus_per_node or plan.gpus_per_node
+            rollout_gpus = nodes * node_gpus
+        else:  # the engines use the learners' GPUs
+            nodes = trainer.nnodes
+            node_gpus = math.ceil(trainer.num_learners / nodes)
+            rollout_gpus = trainer.num_learners
+        if rollout.num_workers * replica_gpus > rollout_gpus:
+            yield f"{rollout.num_workers} rollout workers with {parallelism} need more than their {rollout_gpus} GPUs."
+        elif rollout.num_workers > nodes * (node_gpus // replica_gpus):
+            yield (
+                f"{parallelism} would spread a replica over nodes, which have {node_gpus} GPUs each. "
+                f"Use a divisor of {node_gpus}."
+            )
     if plan.shares_gpus and trainer.max_staleness and trainer.schedule == "fixed_lag":
         yield (
             f"trainer.max_staleness={trainer.max_staleness} overlaps generation with training, which cannot happen "
@@ -120,20 +139,18 @@ def _placement(plan: Resolved) -> Iterator[str]:
 
 def _determinism(plan: Resolved) -> Iterator[str]:
     rollout = plan.config.rollout
-    if plan.given.trainer.deterministic is True and (rollout.name == "vllm") != (plan.device == "cuda"):
-        better = "vllm" if plan.device == "cuda" else "torch"
+    invariant_engine = "vllm" if plan.device == "cuda" else "torch"
+    if plan.given.trainer.deterministic is True and rollout.name != invariant_engine:
         yield (
             f"trainer.deterministic=true cannot hold: {rollout.name} is not batch-invariant on {plan.device}. "
-            f"Set {ARR}.rollout.name={better}, or trainer.deterministic=auto."
+            f"Set {ARR}.rollout.name={invariant_engine}, or trainer.deterministic=auto."
         )
 
 
 def _vllm_limits(plan: Resolved) -> Iterator[str]:
     rollout = plan.config.rollout
-    for key, value in {
-        "temperature": rollout.temperature,
-        "val_kwargs.temperature": rollout.val_kwargs.temperature,
-    }.items():
+    temperatures = {"temperature": rollout.temperature, "val_kwargs.temperature": rollout.val_kwargs.temperature}
+    for key, value in temperatures.items():
         if rollout.name == "vllm" and value and not 0.01 <= value <= 2:
             yield f"{ARR}.rollout.{key}={value}: vLLM samples only at temperatures from 0.01 to 2."
     if rollout.name == "vllm" and plan.device == "cpu" and rollout.engine_kwargs.vllm.get("speculative_config"):

@@ -54,7 +54,7 @@ flags:
 
 def read_command_line(arguments: list[str]) -> list[tuple[Config, list[str]]]:
     """Return each job's config and notes. `--multirun` gives several jobs, and a flag that only prints gives none."""
-    overrides = [argument for argument in arguments if argument[:1] == "~" or ("=" in argument and argument[0] != "-")]
+    overrides = [argument for argument in arguments if _is_override(argument)]
     flags = [argument for argument in arguments if argument not in overrides]
     known, other_flags = _parser().parse_known_args(flags)
     if any(key.startswith("hydra/launcher") for key in override_keys(overrides)):
@@ -64,6 +64,11 @@ def read_command_line(arguments: list[str]) -> list[tuple[Config, list[str]]]:
     if not other_flags:  # hydra.main composes everything twice, which would delay an error by a second
         return [load_config(overrides, known.config_name)]
     return _read_with_flags(overrides, flags)
+
+
+def _is_override(argument: str) -> bool:
+    """Tell `key=value` and Hydra's deletion `~key` from a flag such as `--config-name=verl`."""
+    return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +87,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _read_with_flags(overrides: list[str], flags: list[str]) -> list[tuple[Config, list[str]]]:
-    jobs: list[tuple[DictConfig, list[str]]] = []
+    """Let `hydra.main` handle its own flags, such as `--multirun`, and collect the jobs that it would run."""
+    jobs: list[tuple[DictConfig, list[str]]] = []  # each job's composed config, and its overrides
 
     @hydra.main(config_path=str(CONFIG_DIR), config_name="dapo", version_base="1.3")
     def collect(composed: DictConfig) -> None:
@@ -94,9 +100,10 @@ def _read_with_flags(overrides: list[str], flags: list[str]) -> list[tuple[Confi
         trees = [resolve(composed) for composed, _ in jobs]
     loaded = [config_from_dict(tree, given=override_keys(overrides)) for tree in trees]
     if len(loaded) > 1:
-        shared = set.intersection(*(set(task) for _, task in jobs))
-        for number, ((config, notes), (_, task)) in enumerate(zip(loaded, jobs, strict=True)):
-            swept = " ".join(override.lstrip("+") for override in task if override not in shared)
+        overrides_by_job = [job_overrides for _, job_overrides in jobs]
+        shared = set.intersection(*map(set, overrides_by_job))
+        for number, (config, notes) in enumerate(loaded):
+            swept = " ".join(override.lstrip("+") for override in overrides_by_job[number] if override not in shared)
             loaded[number] = _in_own_folder(config, number), [f"Job {number} of the sweep: {swept}", *notes]
     return loaded
 
@@ -114,12 +121,15 @@ def _in_own_folder(config: Config, number: int) -> Config:
 @contextmanager
 def _hydra_process(arguments: list[str]) -> Iterator[None]:
     """Hand Hydra its arguments, and keep its folders, logging and error reports out of the user's way."""
-    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR", "0")
+    old_argv = sys.argv
+    old_full_error = os.environ.get("HYDRA_FULL_ERROR", "0")
     with tempfile.TemporaryDirectory() as scratch:
         quiet = [f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'", "hydra.output_subdir=null"]
         quiet += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
-        sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *quiet, *arguments], "1"
+        sys.argv = [old_argv[0], *quiet, *arguments]
+        os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, instead of printing them and exiting
         try:
             yield
         finally:
-            sys.argv, os.environ["HYDRA_FULL_ERROR"] = argv, full_error
+            sys.argv = old_argv
+            os.environ["HYDRA_FULL_ERROR"] = old_full_error

@@ -29,10 +29,13 @@ def _rejections(correction: RolloutCorrection) -> list[Rejection]:
     thresholds = correction.rollout_rs_threshold.split(",") if correction.rollout_rs_threshold else []
     if len(thresholds) not in (1, len(names)):
         raise UserError(f"{CORRECTION}.rollout_rs_threshold must give one threshold, or one for each of {names}.")
-    return [_rejection(name, thresholds[index % len(thresholds)]) for index, name in enumerate(names)]
+    if len(thresholds) == 1:
+        thresholds *= len(names)
+    return [_rejection(name, threshold) for name, threshold in zip(names, thresholds, strict=True)]
 
 
 def _rejection(name: str, threshold: str) -> Rejection:
+    """Parse one rule, such as `seq_mean_k1` with the threshold `0.5_2`."""
     match = re.fullmatch(r"(token|seq_sum|seq_mean|seq_max)_(k[123])", name)
     if not match or name == "seq_max_k1":
         raise UserError(
@@ -47,10 +50,12 @@ def _rejection(name: str, threshold: str) -> Rejection:
         return Rejection(level=level, estimator=estimator, low=-math.inf, high=high)
     if low is None and high <= 1:
         raise UserError(f"{CORRECTION}.rollout_rs_threshold={threshold}: {name} bounds a ratio, so it must be above 1.")
+    # k1 is a log-ratio, but its threshold is given as a ratio. A single number t stands for the range [1/t, t].
     return Rejection(level=level, estimator=estimator, low=math.log(low or 1 / high), high=math.log(high))
 
 
 def _bounds(key: str, text: str) -> tuple[float | None, float]:
+    """Parse `0.5_2` as (0.5, 2.0), and `2` as (None, 2.0)."""
     try:
         *low, high = [float(part) for part in text.split("_")]
         if len(low) <= 1 and 0 < high < math.inf and all(0 < bound < high for bound in low):

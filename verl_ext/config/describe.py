@@ -1,5 +1,6 @@
 """The summary of a plan that a dry run prints."""
 
+import math
 from collections.abc import Iterator
 
 from verl_ext.config.checks import guarantee
@@ -9,6 +10,7 @@ from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES
 from verl_ext.core.shape import ModelShape, Sizes
 
 Lines = Iterator[tuple[str, str]]
+"""The label and the text of each line."""
 
 
 def describe_plan(
@@ -28,28 +30,23 @@ def _count(number: int, unit: str) -> str:
 
 
 def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelShape) -> Lines:
-    trainer = plan.config.trainer
-    config, data = plan.config, plan.config.data
-    batch, answers, rule = data.train_batch_size, config.rollout.n, config.algorithm.filter_groups
-    size = f", {shape.parameters / 1e6:,.1f} million parameters"
-    yield (
-        "Model",
-        str(config.model.path) + size + (f", LoRA of rank {rank}" if (rank := config.model.lora_rank) else ""),
-    )
+    config, data, trainer = plan.config, plan.config.data, plan.config.trainer
+    batch, answers = data.train_batch_size, config.rollout.n
+    rule = config.algorithm.filter_groups
+    lora = f", LoRA of rank {config.model.lora_rank}" if config.model.lora_rank else ""
+    yield "Model", f"{config.model.path}, {shape.parameters / 1e6:,.1f} million parameters{lora}"
     yield "Data", f"{_count(train_rows, 'training row')}, {_count(validation_rows, 'validation row')}"
     yield "Lengths", f"up to {data.max_prompt_length:,} prompt + {data.max_response_length:,} response tokens"
     yield "Step", f"{_count(batch, 'prompt')} x {_count(answers, 'answer')} = {_count(batch * answers, 'sequence')}"
-    groups = plan.config.actor.ppo_mini_batch_size
-    updates = -(-batch // groups) * config.actor.ppo_epochs
-    last = f"; the last of a pass has {_count(batch % groups, 'prompt')}" if batch % groups else ""
-    each = f"{_count(groups, 'prompt')} ({_count(groups * answers, 'sequence')})"
+    mini_batch = plan.config.actor.ppo_mini_batch_size
+    updates = math.ceil(batch / mini_batch) * config.actor.ppo_epochs
+    last = f"; the last of a pass has {_count(batch % mini_batch, 'prompt')}" if batch % mini_batch else ""
+    each = f"{_count(mini_batch, 'prompt')} ({_count(mini_batch * answers, 'sequence')})"
     yield "Updates", f"{_count(updates, 'update')} a step, each of {each}{last}"
     if rule.enable:
         cap = f"at most {plan.draw_cap:,} prompts a step, then {rule.on_exhausted}" if plan.draw_cap else "no cap"
-        yield (
-            "Filter",
-            f"keep groups {f'by {rule.function} on' if rule.function else 'that vary in'} {rule.metric}; {cap}",
-        )
+        criterion = f"by {rule.function} on" if rule.function else "that vary in"
+        yield "Filter", f"keep groups {criterion} {rule.metric}; {cap}"
     else:
         yield "Filter", "off"
     steps = plan.total_steps(train_rows)
@@ -77,8 +74,12 @@ def _algorithm(plan: Resolved) -> Lines:
         share = f"times {options.distillation_loss_coef:g}, beside the rewards" if options.use_task_rewards else "alone"
         yield "Teachers", f"{models}, sharded over the learners; {form}, {share}"
     optim = actor.optim
-    warmup = f"{optim.lr_warmup_steps_ratio:.0%} of the steps" if optim.lr_warmup_steps_ratio else "0 steps"
-    warmup = _count(optim.lr_warmup_steps, "step") if optim.lr_warmup_steps > 0 else warmup
+    if optim.lr_warmup_steps > 0:
+        warmup = _count(optim.lr_warmup_steps, "step")
+    elif optim.lr_warmup_steps_ratio:
+        warmup = f"{optim.lr_warmup_steps_ratio:.0%} of the steps"
+    else:
+        warmup = "0 steps"
     yield "LR", f"{optim.lr:g}, {optim.lr_scheduler_type}, after a warm-up of {warmup}"
     terms = {
         f"{actor.kl_loss_coef:g} x {actor.kl_loss_type} in the loss": actor.use_kl_loss,
@@ -101,16 +102,20 @@ def _algorithm(plan: Resolved) -> Lines:
 
 
 def _workers(plan: Resolved, inexact: str | None) -> Lines:
-    rollout, actor = plan.config.rollout, plan.config.actor
-    trainer, on_gpu = plan.config.trainer, plan.device == "cuda"
+    rollout, actor, trainer = plan.config.rollout, plan.config.actor, plan.config.trainer
+    on_gpu = plan.device == "cuda"
     nodes = _count(trainer.nnodes, "node") + (f" x {_count(plan.gpus_per_node, 'GPU')}" if on_gpu else " (CPU)")
     micro = f"{actor.ppo_max_token_len_per_gpu * plan.sequence_ranks:,} tokens a micro-batch"
     micro += f", split over {plan.sequence_ranks} ranks" if plan.sequence_ranks > 1 else ""
     yield ("Learners", f"{_count(trainer.num_learners, 'rank')} on {nodes}, {actor.fsdp_config.dtype}, {micro}")
     replicas = _count(rollout.num_workers, f"{rollout.name} replica")
     width = f" of {_count(plan.gpus_per_replica, 'GPU')}" if on_gpu else ""
-    place = f"on a pool of {_count(rollout.nnodes, 'node')}" if rollout.nnodes else "beside the learners"
-    place = "in this process" if plan.is_local else place
+    if plan.is_local:
+        place = "in this process"
+    elif rollout.nnodes:
+        place = f"on a pool of {_count(rollout.nnodes, 'node')}"
+    else:
+        place = "beside the learners"
     yield ("Rollout", f"{replicas}{width} {place}, {rollout.dtype}, {rollout.max_num_seqs:,} answers at once each")
     lag = f"{trainer.schedule}, up to {_count(trainer.max_staleness, 'step')} stale"
     yield "Schedule", lag if trainer.max_staleness else "synchronous"

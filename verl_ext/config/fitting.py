@@ -35,16 +35,17 @@ def memory_problem(plan: Resolved, models: Sizes) -> str | None:
 def is_hopeless(plan: Resolved, models: Sizes) -> bool:
     """Whether to refuse the run. That takes a GPU of known size: a CPU can swap, and a head node may have no GPU."""
     memory = estimate_memory(plan, models)
-    share = plan.config.rollout.gpu_memory_utilization if plan.config.rollout.name == "vllm" else 1
-    too_large = memory.peak > _REFUSAL_MARGIN * memory.capacity or memory.engine_weights > share * memory.capacity
-    return too_large and memory.capacity_source == "a GPU"
+    if memory.capacity_source != "a GPU":
+        return False
+    engine_share = plan.config.rollout.gpu_memory_utilization if plan.config.rollout.name == "vllm" else 1
+    return memory.peak > _REFUSAL_MARGIN * memory.capacity or memory.engine_weights > engine_share * memory.capacity
 
 
 def _overrides_that_fit(plan: Resolved, models: Sizes, memory: Memory) -> Overrides | None:
     """Try the remedies in turn, and keep each one that helps, until the run fits."""
     kept, shortfall = Overrides(), memory.shortfall
     for remedy in _remedies(plan, models, memory):
-        changed = resolve_config(plan.given.replace(**kept | remedy), plan.gpus_per_node)
+        changed = resolve_config(plan.given.replace(**(kept | remedy)), plan.gpus_per_node)
         if (left := estimate_memory(changed, models).shortfall) < shortfall:
             kept, shortfall = kept | remedy, left
         if not shortfall:
@@ -59,16 +60,18 @@ def _remedies(plan: Resolved, models: Sizes, memory: Memory) -> Iterator[Overrid
     if plan.device == "cuda" and config.rollout.name == "vllm":
         heads = min((layer.heads for layer in models.policy.attention), default=1)
         for size in (2, 4, 8):
-            if heads % size == plan.gpus_per_node % size == 0:
+            if heads % size == 0 and plan.gpus_per_node % size == 0:
                 yield {f"{ARR}.rollout.tensor_model_parallel_size": size}
         for share in (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.9):
             yield {f"{ARR}.rollout.gpu_memory_utilization": share}
         yield {f"{ARR}.actor.fsdp_config.{name}_offload": True for name in ("param", "optimizer")}
     else:
         yield {f"{ARR}.rollout.kv_cache_gib": math.ceil(memory.longest_kv / GIB)}
-    for size in (1, 2, 4, 8):
+    for size in (1, 2, 4, 8):  # the smallest micro-batch that holds the longest sequence, split over ever more ranks
         if size >= plan.sequence_ranks and config.trainer.num_learners % size == 0:
-            tokens = {f"{ARR}.actor.ppo_max_token_len_per_gpu": math.ceil(plan.max_length / size)}
-            yield tokens | ({f"{ARR}.actor.ulysses_sequence_parallel_size": size} if size > plan.sequence_ranks else {})
+            remedy = {f"{ARR}.actor.ppo_max_token_len_per_gpu": math.ceil(plan.max_length / size)}
+            if size > plan.sequence_ranks:
+                remedy[f"{ARR}.actor.ulysses_sequence_parallel_size"] = size
+            yield remedy
     if plan.device == "cuda":
         yield from ({"trainer.nnodes": factor * config.trainer.nnodes} for factor in (2, 4))

@@ -51,7 +51,10 @@ class Inputs(Resolved):
 
     @cached_property
     def data(self) -> settings.DataSettings:
-        data, reward, tools = self.config.data, self.config.reward, self.agent_description["tools"]
+        data, reward = self.config.data, self.config.reward
+        routing = None
+        if (tools := self.agent_description["tools"]) is not None:
+            routing = settings.AgentRouting(by_default=self._uses_agent_by_default, tools=tools)
         has_other_reward = self._reward_is_given or self.may_score_itself or self.config.distillation.stands_alone
         return settings.DataSettings(
             **dict(data),
@@ -61,9 +64,7 @@ class Inputs(Resolved):
             transform_code=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
             transform_seed=self.config.trainer.seed,
             needs_answer=not has_other_reward or any(part.path is None for part in reward.functions.values()),
-            routing=None
-            if tools is None
-            else settings.AgentRouting(by_default=self._uses_agent_by_default, tools=tools),
+            routing=routing,
             timeout_s=self.config.trainer.stall_timeout_s,
         )
 
@@ -72,7 +73,7 @@ class Inputs(Resolved):
         reward, workers = self.config.reward, self.config.rollout.num_workers
         functions = dict(reward.functions)
         if reward.custom_reward_function.path or not (functions or reward.reward_model.enable):
-            functions["custom"] = reward.custom_reward_function
+            functions["custom"] = reward.custom_reward_function  # without a path, this means the built-in scorers
         parts = [
             settings.RewardPart(
                 name=name, function=function, code=self._code(function.path, function.name) if function.path else None
@@ -87,7 +88,7 @@ class Inputs(Resolved):
             parts=tuple(sorted(parts, key=lambda part: part.name)),  # a fixed order makes their sum repeatable
             is_given=self._reward_is_given,
             processes=math.ceil(reward.num_workers / workers),
-            concurrency=reward.max_concurrency and max(reward.max_concurrency // workers, 1),
+            concurrency=max(reward.max_concurrency // workers, 1) if reward.max_concurrency else None,
             model=self.reward_model,
             needs_truth=not self.config.distillation.stands_alone,
         )
@@ -110,10 +111,12 @@ class Inputs(Resolved):
     @cached_property
     def agent_description(self) -> dict[str, Any]:
         """The tools' schemas and a digest of the agent's code. Both are None if the run has no agent."""
-        if self.recorded_agent or not self.config.rollout.has_agent:
-            return self.recorded_agent or {"tools": None, "code": None}
+        if self.recorded_agent:
+            return self.recorded_agent
+        if not self.config.rollout.has_agent:
+            return {"tools": None, "code": None}
         schemas = [tool.schema for tool in self._tools]
-        parts = [schemas, self._toolbox.digests(), self._function and self._function.digest]
+        parts = [schemas, self._toolbox.digests(), self._episode_function and self._episode_function.digest]
         digest = hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
         return {"tools": schemas, "code": f"content {digest[:12]}"}
 
@@ -127,7 +130,7 @@ class Inputs(Resolved):
             **dict(rollout.multi_turn),
             toolbox=self._toolbox,
             tools=self._tools,
-            episode_function=self._function,
+            episode_function=self._episode_function,
             prompts=self.data.prompts,
             stop=tuple(rollout.stop),
             stop_ids=tuple(rollout.stop_token_ids),
@@ -140,13 +143,14 @@ class Inputs(Resolved):
 
     @cached_property
     def _toolbox(self) -> Toolbox:
-        turns, environment = self.config.rollout.multi_turn, self.config.rollout.agent.environment
+        turns = self.config.rollout.multi_turn
+        environment = self.config.rollout.agent.environment
         path = turns.function_tool_path or ""
         return Toolbox(
             functions=tuple(map(UserObject, self._object(path))) if path.startswith(OBJECT) else (),
             file=UserFile.read(path, "") if path and not path.startswith(OBJECT) else None,
             classes=read_tool_classes(turns.tool_config_path) if turns.tool_config_path else (),
-            environment=self._named(environment) if environment else None,
+            environment=self._code_from_reference(environment) if environment else None,
         )
 
     @cached_property
@@ -155,9 +159,9 @@ class Inputs(Resolved):
             return self._toolbox.describe()
 
     @cached_property
-    def _function(self) -> UserCode | None:
+    def _episode_function(self) -> UserCode | None:
         function = self.config.rollout.agent.function
-        return self._named(function) if function else None
+        return self._code_from_reference(function) if function else None
 
     @property
     def _uses_agent_by_default(self) -> bool:
@@ -179,11 +183,14 @@ class Inputs(Resolved):
         return bool(reward.custom_reward_function.path or reward.reward_model.enable or reward.functions)
 
     def _name_or_code(self, value: str) -> str | UserCode:
-        return self._named(value) if ":" in value else value
+        """Return a built-in name such as `grpo` as it is, and for `file.py:function` the user's code."""
+        return self._code_from_reference(value) if ":" in value else value
 
-    def _named(self, reference: str) -> UserCode:
+    def _code_from_reference(self, reference: str) -> UserCode:
         """Return the code that `file.py:function`, `pkg://module:function` or a `python://` name stands for."""
-        path, _, name = (reference, "", "object") if reference.startswith(OBJECT) else reference.rpartition(":")
+        if reference.startswith(OBJECT):
+            return UserObject(self._object(reference))
+        path, _, name = reference.rpartition(":")
         if not path or not name.isidentifier():
             raise UserError(f"'{reference}' names no function. Write file.py:function or pkg://module:function.")
         return self._code(path, name)

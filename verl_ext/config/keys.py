@@ -29,7 +29,11 @@ def flatten(
     keep_empty: bool = False,
     prefix: str = "",
 ) -> Flat:
-    """Turn nested sections into dotted keys. A setting whose value is a dict, such as `override_config`, stays one."""
+    """Turn nested sections into dotted keys.
+
+    A dict stays whole if `is_leaf` accepts its key. By default those are the schema's keys, such as `override_config`.
+    Any other empty dict is dropped, unless `keep_empty` is set.
+    """
     flat: Flat = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"

@@ -28,6 +28,7 @@ CONFIG_DIR = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[1] / "config
 Override = str | Mapping[str, Any]
 """Either the text `key=value`, or a mapping of values whose keys are dotted or nested."""
 _NAMED_ENTRIES = "reward.functions", "distillation.teacher_models"
+"""The settings that hold sections under names of the user's choice. An error in one is reported with its full path."""
 
 ConfigStore.instance().store(name="schema", node=Config().model_dump(mode="json"))
 
@@ -39,11 +40,12 @@ def load_config(overrides: Sequence[Override], config_name: str = "dapo") -> tup
 
 def compose_settings(overrides: Sequence[Override], config_name: str) -> dict[str, Any]:
     """Apply presets and overrides to a base config, and return the nested values, not yet checked."""
-    texts, values = list[str](), dict[str, Any]()
+    texts: list[str] = []  # for Hydra
+    values: dict[str, Any] = {}  # set after Hydra has composed, so that it does not parse or interpolate them
     for override in overrides:
         if isinstance(override, str):
             texts.append(prepare_override(override))
-            values.pop(override_keys([override]).pop(), None)  # this override replaces an earlier mapping's value
+            values.pop(_key_of(override), None)  # this override replaces an earlier mapping's value
             continue
         for key, value in _leaves(override).items():
             if key in GROUPS and not isinstance(value, Mapping):
@@ -61,14 +63,22 @@ def with_values(tree: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str,
         *parents, name = key.split(".")
         node = changed
         for parent in parents:
-            node[parent] = node[parent] if isinstance(node.get(parent), dict) else {}
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {}
             node = node[parent]
-        node[name] = node[name] if value == {} and isinstance(node.get(name), dict) else value
+        merges_nothing = value == {} and isinstance(node.get(name), dict)
+        if not merges_nothing:
+            node[name] = value
     return changed
 
 
 def _leaves(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.lstrip("+"): value for key, value in flatten(values, lambda _: False, keep_empty=True).items()}
+    flat = flatten(values, is_leaf=lambda _: False, keep_empty=True)
+    return {key.lstrip("+"): value for key, value in flat.items()}
+
+
+def _key_of(override: str) -> str:
+    return override.lstrip("+").partition("=")[0]
 
 
 def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = None) -> tuple[Config, list[str]]:
@@ -86,8 +96,11 @@ def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = No
 
 
 def override_keys(overrides: Collection[Override]) -> set[str]:
-    typed = {override.lstrip("+").partition("=")[0] for override in overrides if isinstance(override, str)}
-    return typed.union(*(_leaves(override) for override in overrides if not isinstance(override, str)))
+    """Return the dotted keys that these overrides set."""
+    keys: set[str] = set()
+    for override in overrides:
+        keys.update([_key_of(override)] if isinstance(override, str) else _leaves(override))
+    return keys
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:
@@ -116,6 +129,7 @@ def _explain(error: ValidationError) -> str:
     """Write one line for each bad setting. pydantic itself reports each member of a union separately."""
     reasons: dict[str, list[str]] = {}
     for problem in error.errors():
+        # The path may go on past the key, with a list's index or the name of a union's member.
         path = [str(part) for part in problem["loc"]]
         prefixes = (".".join(path[: end + 1]) for end in range(len(path)))
         key = next((prefix for prefix in prefixes if prefix in FIELDS and prefix not in _NAMED_ENTRIES), ".".join(path))

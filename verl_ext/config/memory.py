@@ -11,11 +11,11 @@ from verl_ext.core.shape import ModelShape, Sizes
 from verl_ext.system.machine import query_gpus
 
 GIB = 2**30
-BYTES = {"float32": 4, "bfloat16": 2}
-_CONTEXT = 0.6 * GIB  # CUDA's, with its kernels and cuBLAS's workspace, in each process on a GPU
-_COMMUNICATOR = 0.5 * GIB  # NCCL's buffers, for each group of ranks
-_ENGINE_WORKSPACE = 2 * GIB  # vLLM's activations and CUDA graphs, which it takes out of its share
-_LOGITS_AT_ONCE = 1 << 27
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
+_CUDA_CONTEXT_BYTES = 0.6 * GIB  # with kernels and cuBLAS's workspace, in each process on a GPU
+_NCCL_BUFFER_BYTES = 0.5 * GIB  # for each process group
+_VLLM_WORKSPACE_BYTES = 2 * GIB  # activations and CUDA graphs, which count towards `gpu_memory_utilization`
+_LOGITS_PER_CHUNK = 1 << 27  # the learner computes logits in chunks, never for a whole micro-batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class Memory:
     """An estimate of what a run takes, in bytes on one GPU, or for one worker on CPU."""
 
     learner_state: float
+    """Weights, gradients and optimizer state."""
     activations: float
     """These include the weights that a pass gathers, and their gradients."""
     overhead: float
@@ -30,11 +31,12 @@ class Memory:
     engine_weights: float
     kv_cache: float
     longest_kv: float
-    """The cache that the longest sequence takes."""
+    """The KV cache that the longest sequence takes."""
     training_peak: float
     generating_peak: float
     capacity: float
     capacity_source: str
+    """The words that follow the capacity in a message, as in "80.0 GiB a GPU"."""
 
     @property
     def peak(self) -> float:
@@ -44,102 +46,137 @@ class Memory:
     @property
     def shortfall(self) -> float:
         """The bytes by which the two peaks and the longest sequence's cache exceed their room; 0 if the run fits."""
-        excesses = self.training_peak - self.capacity, self.generating_peak - self.capacity
-        return sum(max(excess, 0) for excess in (*excesses, self.longest_kv - self.kv_cache))
+        return (
+            max(self.training_peak - self.capacity, 0)
+            + max(self.generating_peak - self.capacity, 0)
+            + max(self.longest_kv - self.kv_cache, 0)
+        )
 
 
 def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
-    actor = plan.config.actor
-    config, rollout, fsdp, shape = plan.config, plan.config.rollout, actor.fsdp_config, sizes.policy
-    capacity, source = _capacity(plan.device)
+    """Estimate the peaks of training and of generating. All sizes are in bytes."""
+    config, shape = plan.config, sizes.policy
+    trainer, rollout, fsdp = config.trainer, config.rollout, config.actor.fsdp_config
+    capacity, capacity_source = _capacity(plan.device)
+
     persistent, gradients = _learner_state(plan, shape)
-    persistent += sizes.frozen_parameters * BYTES[actor.fsdp_config.dtype] / plan.learner_shards
-    activations, overhead = _activations(plan, shape), _overhead(plan, shape)
-    split = rollout.tensor_model_parallel_size
-    weights = shape.parameters * (1 if rollout.quantization else BYTES[rollout.dtype]) / split
-    cached_per_token = sum(2 * math.ceil(layer.key_heads / split) * layer.width for layer in shape.attention)
-    longest_kv = plan.max_length * cached_per_token * BYTES[rollout.dtype]
-    cache = rollout.kv_cache_gib * GIB
-    generating = weights + cache
-    if plan.device == "cuda" and rollout.name == "vllm":
-        cache = max(0, rollout.gpu_memory_utilization * capacity - weights - _ENGINE_WORKSPACE)
-        generating = weights + cache + _ENGINE_WORKSPACE
-    reward_model = (
-        0 if plan.reward_nodes else sizes.reward_model_parameters * BYTES[plan.config.reward.reward_model.rollout.dtype]
-    )
-    training, generating = persistent + gradients + activations, generating + reward_model
-    if plan.device == "cpu":
-        training *= math.ceil(plan.config.trainer.num_learners / config.trainer.nnodes)
-        generating *= math.ceil(rollout.num_workers / (rollout.nnodes or config.trainer.nnodes))
+    persistent += sizes.frozen_parameters * _DTYPE_BYTES[fsdp.dtype] / plan.learner_shards
+    activations = _activations(plan, shape)
+    training = persistent + gradients + activations
+
+    tp_size = rollout.tensor_model_parallel_size
+    bytes_per_weight = 1 if rollout.quantization else _DTYPE_BYTES[rollout.dtype]
+    engine_weights = shape.parameters * bytes_per_weight / tp_size
+    kv_numbers_per_token = sum(2 * math.ceil(layer.key_heads / tp_size) * layer.width for layer in shape.attention)
+    longest_kv = plan.max_length * kv_numbers_per_token * _DTYPE_BYTES[rollout.dtype]
+    if plan.device == "cuda" and rollout.name == "vllm":  # the cache takes what is left of vLLM's share of the GPU
+        kv_cache = max(0, rollout.gpu_memory_utilization * capacity - engine_weights - _VLLM_WORKSPACE_BYTES)
+        generating = engine_weights + kv_cache + _VLLM_WORKSPACE_BYTES
+    else:
+        kv_cache = rollout.kv_cache_gib * GIB
+        generating = engine_weights + kv_cache
+    reward_serving = config.reward.reward_model.rollout
+    reward_model = 0 if plan.reward_nodes else sizes.reward_model_parameters * _DTYPE_BYTES[reward_serving.dtype]
+    generating += reward_model
+
+    if plan.device == "cpu":  # the workers on a node share its memory
+        training *= math.ceil(trainer.num_learners / trainer.nnodes)
+        generating *= math.ceil(rollout.num_workers / (rollout.nnodes or trainer.nnodes))
     if plan.shares_gpus and rollout.name == "vllm" and rollout.free_cache_engine:
-        generating += 0 if fsdp.param_offload and fsdp.optimizer_offload else persistent
-        training += 0 if config.reward.reward_model.rollout.free_cache_engine else reward_model
-    elif not rollout.nnodes:
+        # The two phases take turns, so each has beside it only what the other does not offload.
+        if not (fsdp.param_offload and fsdp.optimizer_offload):
+            generating += persistent
+        if not reward_serving.free_cache_engine:
+            training += reward_model
+    elif not rollout.nnodes:  # colocated, and both stay in memory
         training = generating = training + generating
+    overhead = _overhead(plan, shape)
     return Memory(
         learner_state=persistent + gradients,
         activations=activations,
         overhead=overhead,
-        engine_weights=weights,
-        kv_cache=cache,
+        engine_weights=engine_weights,
+        kv_cache=kv_cache,
         longest_kv=longest_kv,
         training_peak=training + overhead,
         generating_peak=generating + overhead,
         capacity=capacity,
-        capacity_source=source,
+        capacity_source=capacity_source,
     )
 
 
 def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
-    """Return the bytes that stay between updates (weights and optimizer state), and those of the gradients."""
-    actor = plan.config.actor
-    master, frozen = BYTES[actor.fsdp_config.model_dtype], BYTES[actor.fsdp_config.dtype]
-    rank, whole = plan.config.model.lora_rank, shape.parameters
-    trained = (rank * shape.linear_widths if rank else whole) + whole * plan.uses_critic
-    untrained = whole * (bool(rank) or (plan.uses_reference and not plan.has_separate_reference))
-    kept = untrained * (master if plan.config.ref.update_freq else frozen) + trained * 3 * master  # with two moments
-    return kept / plan.learner_shards, trained * master / plan.learner_shards
+    """Return one rank's bytes that stay between updates (weights and optimizer state), and those of its gradients."""
+    fsdp, lora_rank = plan.config.actor.fsdp_config, plan.config.model.lora_rank
+    master_size, compute_size = _DTYPE_BYTES[fsdp.model_dtype], _DTYPE_BYTES[fsdp.dtype]
+    trained_parameters = lora_rank * shape.linear_widths if lora_rank else shape.parameters
+    if plan.uses_critic:
+        trained_parameters += shape.parameters
+    persistent = trained_parameters * 3 * master_size  # the weights and AdamW's two moments
+    reference_copies_policy = plan.uses_reference and not plan.has_separate_reference
+    if lora_rank or reference_copies_policy:  # one copy serves both, since LoRA's reference is its frozen base
+        persistent += shape.parameters * (master_size if plan.config.ref.update_freq else compute_size)
+    return persistent / plan.learner_shards, trained_parameters * master_size / plan.learner_shards
 
 
 def _activations(plan: Resolved, shape: ModelShape) -> float:
+    """Return the most bytes that a forward and backward pass over one micro-batch adds to the learner's state."""
     actor = plan.config.actor
-    size = BYTES[actor.fsdp_config.dtype]
+    dtype_size = _DTYPE_BYTES[actor.fsdp_config.dtype]
     tokens = max(actor.ppo_max_token_len_per_gpu, plan.max_length / plan.sequence_ranks)
-    layer = 10 * shape.hidden + 4 * shape.intermediate  # numbers that a token leaves behind for the backward pass
-    kept = tokens * size * shape.layers * (shape.hidden if plan.config.model.enable_gradient_checkpointing else layer)
-    in_a_block = (
-        tokens * size * (layer + 2 * shape.intermediate) if plan.config.model.enable_gradient_checkpointing else 0
-    )
-    in_the_head = 10 * min(_LOGITS_AT_ONCE, tokens * shape.vocabulary) + 6 * shape.vocabulary * shape.hidden
-    if plan.device == "cpu" and plan.config.trainer.num_learners == 1:
-        return kept + max(in_a_block, in_the_head)
-    # FSDP keeps what is outside the blocks whole, gathers a block ahead, and reduces gradients in float32.
-    in_a_block += shape.largest_block * (3 * size + 4) + shape.vocabulary * shape.hidden * size
-    at_the_end = shape.outside_blocks * (size + 4) + shape.largest_block * 4
-    return shape.outside_blocks * size + max(kept + in_a_block, kept + in_the_head, at_the_end)
+    numbers_per_layer = 10 * shape.hidden + 4 * shape.intermediate  # what a token leaves for the backward pass
+    if plan.config.model.enable_gradient_checkpointing:  # each layer saves its input, and one at a time is recomputed
+        saved = tokens * dtype_size * shape.layers * shape.hidden
+        in_a_block = tokens * dtype_size * (numbers_per_layer + 2 * shape.intermediate)
+    else:
+        saved = tokens * dtype_size * shape.layers * numbers_per_layer
+        in_a_block = 0
+    head_parameters = shape.vocabulary * shape.hidden
+    logits = min(_LOGITS_PER_CHUNK, tokens * shape.vocabulary)
+    in_the_head = 10 * logits + 6 * head_parameters  # bytes for each, with their gradients and temporary copies
+    if plan.device == "cpu" and plan.config.trainer.num_learners == 1:  # no FSDP
+        return saved + max(in_a_block, in_the_head)
+    # FSDP keeps what is outside the blocks unsharded, gathers one block ahead, and reduces gradients in float32.
+    float32_size = _DTYPE_BYTES["float32"]
+    in_a_block += shape.largest_block * (3 * dtype_size + float32_size) + head_parameters * dtype_size
+    in_the_last_reduction = shape.outside_blocks * (dtype_size + float32_size) + shape.largest_block * float32_size
+    return shape.outside_blocks * dtype_size + max(saved + in_a_block, saved + in_the_head, in_the_last_reduction)
 
 
 def _overhead(plan: Resolved, shape: ModelShape) -> float:
-    trainer, rollout = plan.config.trainer, plan.config.rollout
+    """Return the bytes of `Memory.overhead`."""
     if plan.device == "cpu":
         return 0
-    rollout, staleness = plan.config.rollout, trainer.max_staleness
-    processes = 1 if plan.is_local else 3 if plan.shares_gpus else 2  # the learner, the rollout worker and vLLM's
-    groups = (
-        (trainer.num_learners > 1) + (plan.sequence_ranks > 1) + (plan.gpus_per_replica > 1 or not plan.shares_gpus)
-    )
-    sent = BYTES[rollout.dtype] * (plan.config.model.lora_rank * shape.linear_widths or shape.parameters)
-    bucket = min(sent, max(rollout.weight_bucket_mib * 2**20, BYTES[rollout.dtype] * shape.vocabulary * shape.hidden))
-    versions = (staleness + 1) * sent / plan.learner_shards if staleness else 0
-    return processes * _CONTEXT + groups * _COMMUNICATOR + 2 * bucket + versions
+    trainer, rollout = plan.config.trainer, plan.config.rollout
+    if plan.is_local:
+        processes = 1
+    elif plan.shares_gpus:
+        processes = 3  # the learner, the rollout worker and vLLM's own
+    else:
+        processes = 2
+    needs_process_group = {
+        "FSDP": trainer.num_learners > 1,
+        "sequence parallelism": plan.sequence_ranks > 1,
+        "a replica's GPUs, or the weight broadcast": plan.gpus_per_replica > 1 or not plan.shares_gpus,
+    }
+    process_groups = sum(needs_process_group.values())
+    dtype_size = _DTYPE_BYTES[rollout.dtype]
+    adapter_parameters = plan.config.model.lora_rank * shape.linear_widths  # 0 without LoRA
+    one_version = dtype_size * (adapter_parameters or shape.parameters)
+    embedding = dtype_size * shape.vocabulary * shape.hidden  # the largest tensor, which a bucket must hold whole
+    bucket = min(one_version, max(rollout.weight_bucket_mib * 2**20, embedding))
+    # While generation runs ahead, the learners keep each version that an engine may still need.
+    kept_versions = (trainer.max_staleness + 1) * one_version / plan.learner_shards if trainer.max_staleness else 0
+    return processes * _CUDA_CONTEXT_BYTES + process_groups * _NCCL_BUFFER_BYTES + 2 * bucket + kept_versions
 
 
 @cache
 def _capacity(device: str) -> tuple[float, str]:
+    """Return the bytes of the host, or of the smallest GPU, and the text for `Memory.capacity_source`."""
     if device == "cpu":
         return psutil.virtual_memory().total, "of host memory"
-    if sizes := [int(size) for size in query_gpus("memory.total") if size.isdecimal()]:
-        return min(sizes) * 2**20, "a GPU"
+    if sizes_mib := [int(size) for size in query_gpus("memory.total") if size.isdecimal()]:
+        return min(sizes_mib) * 2**20, "a GPU"
     return 80 * GIB, "a GPU (assumed: none is visible)"
 
 

@@ -79,7 +79,7 @@ def config_notes(config: Config) -> Iterator[str]:
     )
     for active, why, pattern in conditions:
         if not active:
-            yield from idle(config, why, pattern)
+            yield from no_effect_notes(config, why, pattern)
 
 
 def _sampling_mask_notes(config: Config) -> Iterator[str]:
@@ -98,10 +98,10 @@ def _sampling_mask_notes(config: Config) -> Iterator[str]:
         yield f"Without effect while sampling is not truncated: {ARR}.rollout.replay_sampling_mask."
 
 
-def idle(config: Config, why: str, *patterns: str) -> Iterator[str]:
-    """Yield a note on the keys that match `patterns` and were changed to no effect.
+def no_effect_notes(config: Config, why: str, *patterns: str) -> Iterator[str]:
+    """Yield a note that the keys which match `patterns` have no effect, if the user has changed any of them.
 
-    A zero only says "off" again, and is skipped.
+    A change to 0, false or null gets no note: it turns off what is off already.
     """
     defaults, globs = _defaults(), expand(*patterns)
     changed = [key for key, value in settings_of(config).items() if value and value != defaults[key]]

@@ -1,4 +1,4 @@
-"""The plan: the resolved config, divided into each component's settings. Only whoever assembles a run holds it all."""
+"""The plan: the resolved config, divided into each component's settings. A component sees only its own."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,7 +30,8 @@ class Plan(Inputs):
 
     @cached_property
     def engine(self) -> settings.EngineSettings:
-        model, is_vllm = self.model, self.config.rollout.name == "vllm"
+        model = self.model
+        is_vllm = self.config.rollout.name == "vllm"
         # vLLM starts with dummy weights, unless it keeps the base model and is sent only adapters.
         loads_dummy_weights = is_vllm and (not model.lora_rank or model.merges_lora)
         return settings.EngineSettings(
@@ -45,13 +46,16 @@ class Plan(Inputs):
 
     @cached_property
     def rollout(self) -> settings.RolloutSettings:
-        config, rollout, limit = self.config, self.config.rollout, self.config.data.max_response_length
+        config, rollout = self.config, self.config.rollout
+        max_tokens = config.data.max_response_length
         return settings.RolloutSettings(
             engine=self.engine,
             agent=self.agent,
             reward=self.reward,
-            training=settings.GroupSettings(size=rollout.n, sampling=rollout.training_sampling(limit)),
-            validation=settings.GroupSettings(size=rollout.val_kwargs.n, sampling=rollout.validation_sampling(limit)),
+            training=settings.GroupSettings(size=rollout.n, sampling=rollout.training_sampling(max_tokens)),
+            validation=settings.GroupSettings(
+                size=rollout.val_kwargs.n, sampling=rollout.validation_sampling(max_tokens)
+            ),
             trainer=config.trainer,
             greedy_baseline=config.algorithm.adv_estimator == "remax",
             teacher_key=config.distillation.teacher_key if len(config.distillation.teachers) > 1 else None,
@@ -62,7 +66,7 @@ class Plan(Inputs):
     def algorithm(self) -> settings.AlgorithmSettings:
         config, algorithm = self.config, self.config.algorithm
         group_filter, correction = algorithm.filter_groups, algorithm.rollout_correction
-        rule = self._named(group_filter.function) if group_filter.function else None
+        rule = self._code_from_reference(group_filter.function) if group_filter.function else None
         loss = "reinforce" if correction.loss_type == "reinforce" else config.actor.policy_loss.loss_mode
         overlong = config.reward.reward_kwargs.overlong_buffer_cfg
         return settings.AlgorithmSettings(
@@ -137,6 +141,7 @@ class Plan(Inputs):
         return settings.TrainerSettings(
             **dict(config.trainer),
             shares_gpus=self.shares_gpus,
+            # Several times what the engines hold, so that they stay busy while finished answers are scored.
             validation_concurrency=4 * config.rollout.num_workers * config.rollout.max_num_seqs,
             exports_each="hf_model" in config.actor.checkpoint.save_contents,
             lost_reference=config.ref.on_load_failure if config.ref.update_freq else None,
@@ -164,22 +169,23 @@ class Plan(Inputs):
     @cached_property
     def tracking(self) -> settings.TrackingSettings:
         config = self.config
-        all_keys = flatten(storable(self.given.model_dump(mode="json")), lambda key: False)
-        handles_flat_groups = config.algorithm.filter_groups.enable or config.distillation.enabled
+        all_keys = flatten(storable(self.given.model_dump(mode="json")), is_leaf=lambda _: False)
+        handles_equal_rewards = config.algorithm.filter_groups.enable or config.distillation.enabled
         private = "ray_kwargs.", ".engine_kwargs.", ".reward_kwargs."  # where people put access tokens
+        overlong_shaping = "reward.reward_kwargs."  # the schema's own keys, unlike a reward function's arguments
         return settings.TrackingSettings(
             **dict(config.trainer),
             config={
                 key: value
                 for key, value in all_keys.items()
-                if key.startswith("reward.reward_kwargs.") or not any(part in key for part in private)
+                if key.startswith(overlong_shaping) or not any(part in key for part in private)
             },
             progress_bar=config.reward.num_workers > 0,  # otherwise it would draw over a debugger's prompt
             health=settings.HealthSettings(
                 max_response_length=None if config.rollout.ignore_eos else config.data.max_response_length,
                 batch_size=config.data.train_batch_size,
                 draw_cap=self.draw_cap,
-                unfiltered_group_size=None if handles_flat_groups else config.rollout.n,
+                unfiltered_group_size=None if handles_equal_rewards else config.rollout.n,
                 may_be_stale=config.trainer.max_staleness > 0,
                 tolerance=self.tolerance,
                 reward_timeout_s=config.reward.timeout_s,

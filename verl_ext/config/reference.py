@@ -30,7 +30,9 @@ def with_key_tables(page: str) -> str:
 
 
 def _section(key: str) -> str:
-    return ".".join(key.split(".")[: 2 if key.startswith("actor_rollout_ref") else 1])
+    """Return the heading that a key is listed under, such as `trainer` or `actor_rollout_ref.actor`."""
+    depth = 2 if key.startswith("actor_rollout_ref") else 1
+    return ".".join(key.split(".")[:depth])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from verl_ext.compat.verl.keys import ARR, CORRECTION
-from verl_ext.config.schema import Config
+from verl_ext.config.schema import Config, Trainer
 from verl_ext.core.sampling import Tolerance
 
 
@@ -32,7 +32,7 @@ class Resolved:
 
     @property
     def deterministic(self) -> bool:
-        """Whether to pay for bit-for-bit kernels."""
+        """Whether to use the slower kernels that give the same bits every time."""
         return self.config.trainer.deterministic is True
 
     @property
@@ -69,6 +69,7 @@ class Resolved:
 
     @property
     def learner_shards(self) -> int:
+        """How many ranks hold one copy of the model between them."""
         size = self.config.actor.fsdp_config.fsdp_size
         return size if 0 < size < self.config.trainer.num_learners else self.config.trainer.num_learners
 
@@ -100,8 +101,9 @@ class Resolved:
 
     @property
     def max_log_prob_gap(self) -> float | None:
+        """The mean gap between the engine's and the learner's log-probs at which the run stops. None for no limit."""
         if (asked := self.config.trainer.max_log_prob_gap) is not None:
-            return asked or None
+            return asked or None  # 0 turns the check off
         return self.tolerance.broken_mean if self.tolerance else None
 
     @property
@@ -112,7 +114,8 @@ class Resolved:
             (self.config.rollout.nnodes, self.config.rollout.n_gpus_per_node),
             (self.reward_nodes, self.config.reward.reward_model.n_gpus_per_node),
         )
-        return [self.gpus_per_node and (gpus or self.gpus_per_node) for nodes, gpus in pools for _ in range(nodes)]
+        by_node = [gpus or self.gpus_per_node for nodes, gpus in pools for _ in range(nodes)]
+        return by_node if self.device == "cuda" else [0] * len(by_node)
 
     @property
     def reward_nodes(self) -> int:
@@ -130,10 +133,7 @@ class Resolved:
 
 def resolve_config(config: Config, gpus_per_node: int) -> Resolved:
     """Fill in each `auto` and null. `gpus_per_node` is what the hardware has."""
-    trainer = config.trainer
-    gpus = gpus_per_node if trainer.n_gpus_per_node is None else trainer.n_gpus_per_node
-    on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and gpus > 0)
-    gpus = 0 if not on_gpu else 1 if trainer.runtime == "local" else max(gpus, 1)
+    gpus = _gpus_to_use(config.trainer, gpus_per_node)
     resolved = config
     for key, value in _automatic_values(config, gpus).items():
         if attrgetter(key)(config) in (None, "auto", ""):
@@ -142,13 +142,24 @@ def resolve_config(config: Config, gpus_per_node: int) -> Resolved:
     return Resolved(config=resolved, given=config, joins_cluster=joins_cluster(config), gpus_per_node=gpus)
 
 
+def _gpus_to_use(trainer: Trainer, available: int) -> int:
+    """Return how many GPUs the run uses on each learner node; 0 if it runs on CPU."""
+    gpus = available if trainer.n_gpus_per_node is None else trainer.n_gpus_per_node
+    on_gpu = trainer.device == "cuda" or (trainer.device == "auto" and gpus > 0)
+    if not on_gpu:
+        return 0
+    return 1 if trainer.runtime == "local" else max(gpus, 1)
+
+
 def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
     """By key, the value that stands for `auto` or null. `gpus` counts those of a learner node, and is 0 on CPU."""
     trainer, rollout, actor, data = config.trainer, config.rollout, config.actor, config.data
     learners = trainer.num_learners or trainer.nnodes * (gpus or 1)
-    rollout_gpus = rollout.nnodes * (rollout.n_gpus_per_node or gpus) or learners
+    pool_gpus = rollout.nnodes * (rollout.n_gpus_per_node or gpus)
+    rollout_gpus = pool_gpus or learners  # without a pool of their own, the engines use the learners' GPUs
     gpus_per_replica = rollout.tensor_model_parallel_size * rollout.data_parallel_size
-    precision, seed = "bfloat16" if gpus else "float32", trainer.seed or 0
+    precision = "bfloat16" if gpus else "float32"
+    seed = trainer.seed or 0
     is_long = data.max_prompt_length + data.max_response_length > 2048
     return {
         "trainer.default_local_dir": f"checkpoints/{trainer.project_name}/{trainer.experiment_name}",
@@ -198,7 +209,7 @@ def _normalised_values(config: Config) -> dict[str, Any]:
 
 
 def _correction_level(config: Config) -> dict[str, Any]:
-    """Resolve `rollout_is`. It stands apart because its null means off, and not `auto`."""
+    """Resolve `rollout_is`. It is not among `_automatic_values`, because for this key null means off."""
     if config.algorithm.rollout_correction.rollout_is != "auto":
         return {}
     return {f"{CORRECTION}.rollout_is": "token" if config.trainer.max_staleness else None}
@@ -217,5 +228,5 @@ def locate_model(name: str) -> str:
 
 
 def with_model(config: Config, path: str) -> Config:
-    """The config with a whole model in place of its own, and so with no adapter."""
+    """Return the config with the full model at `path` as its policy, and with LoRA off."""
     return config.replace(**{f"{ARR}.model": config.model.replace(path=path, lora_rank=0, lora_adapter_path=None)})

@@ -30,7 +30,8 @@ def _inputs(config: Config) -> Iterator[str]:
         yield "data.train_max_samples=0 leaves nothing to train on; -1 uses all rows."
     if data.apply_chat_template is False and (data.apply_chat_template_kwargs or config.model.custom_chat_template):
         yield "data.apply_chat_template=false does not go with apply_chat_template_kwargs or custom_chat_template."
-    if not (data.val_files or data.val_split) or data.val_max_samples == 0:
+    has_validation = (data.val_files or data.val_split) and data.val_max_samples != 0
+    if not has_validation:
         for key in ("val_only", "keep_best_metric"):
             if getattr(trainer, key):
                 yield f"trainer.{key} needs validation rows: set data.val_files."
@@ -45,8 +46,8 @@ def _objective(config: Config) -> Iterator[str]:
     ):
         if value not in known and ":" not in value:
             yield f"{key}={value}: it should be one of {', '.join(known)}, or your own as file.py:function."
-    compares = algorithm.adv_estimator in ("grpo", "gdpo") and not config.distillation.stands_alone
-    if compares and config.rollout.n == 1 and not config.trainer.val_only:
+    compares_siblings = algorithm.adv_estimator in ("grpo", "gdpo") and not config.distillation.stands_alone
+    if compares_siblings and config.rollout.n == 1 and not config.trainer.val_only:
         yield (
             f"{algorithm.adv_estimator} compares the answers to a prompt: raise {ARR}.rollout.n, or use "
             "reinforce_plus_plus or gae."
@@ -56,13 +57,15 @@ def _objective(config: Config) -> Iterator[str]:
         yield "gdpo needs algorithm.gdpo_reward_keys, and in gdpo_reward_weights either nothing or one weight for each."
     if algorithm.adv_estimator == "gdpo" and algorithm.use_kl_in_reward:
         yield f"gdpo reads the reward's extras, which hold no KL: use {ARR}.actor.use_kl_loss for use_kl_in_reward."
-    if config.ref.model.path and not (algorithm.use_kl_in_reward or config.actor.use_kl_loss or ":" in loss):
+    uses_kl = algorithm.use_kl_in_reward or config.actor.use_kl_loss
+    is_custom_loss = ":" in loss  # it may read the reference's log-probs
+    if config.ref.model.path and not (uses_kl or is_custom_loss):
         yield f"{ARR}.ref.model.path names a reference that nothing uses: set use_kl_loss or use_kl_in_reward."
     if config.ref.model.path and config.ref.update_freq:
         yield f"{ARR}.ref.update_freq blends the policy into a copy of itself, and so does not go with ref.model.path."
     if config.trainer.critic_warmup > 1 and algorithm.adv_estimator != "gae":
         yield "trainer.critic_warmup would hold the policy still, with no critic to train: only gae has one."
-    if config.ref.update_freq and not (algorithm.use_kl_in_reward or config.actor.use_kl_loss):
+    if config.ref.update_freq and not uses_kl:
         yield f"{ARR}.ref.update_freq moves a reference that nothing uses: set use_kl_loss or use_kl_in_reward."
     if config.ref.update_freq and config.model.lora_rank:
         yield f"{ARR}.ref.update_freq does not go with LoRA, whose reference is the frozen base model."
@@ -77,11 +80,8 @@ def _objective(config: Config) -> Iterator[str]:
 
 
 def _teachers(config: Config) -> Iterator[str]:
-    distillation, loss, teachers = (
-        config.distillation,
-        config.distillation.distillation_loss,
-        config.distillation.teachers,
-    )
+    distillation = config.distillation
+    loss, teachers = distillation.distillation_loss, distillation.teachers
     if not distillation.enabled:
         return
     if not teachers or not all(teacher.model_path for teacher in teachers):
@@ -109,7 +109,8 @@ def _sampling(config: Config) -> Iterator[str]:
         if data.curriculum.enable:
             yield "data.curriculum follows the groups that the filter drops: set algorithm.filter_groups.enable=true."
         return
-    if 0 < (cap := rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)) < data.train_batch_size:
+    cap = rule.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)
+    if 0 < cap < data.train_batch_size:
         yield (
             f"algorithm.filter_groups.max_num_gen_batches x data.gen_batch_size allows {cap} prompts a step, "
             f"which cannot fill data.train_batch_size={data.train_batch_size}. Raise either."
@@ -145,10 +146,8 @@ def _rewards(config: Config) -> Iterator[str]:
     for key, function in (functions | {"custom_reward_function": reward.custom_reward_function}).items():
         if not function.path and (function.name != "compute_score" or function.reward_kwargs):
             yield f"reward.{key}.name and reward_kwargs need reward.{key}.path."
-    for name, used in {
-        "custom": reward.custom_reward_function.path,
-        "reward_model": reward.reward_model.enable,
-    }.items():
+    reserved_names = {"custom": reward.custom_reward_function.path, "reward_model": reward.reward_model.enable}
+    for name, used in reserved_names.items():
         if used and name in reward.functions:
             yield f"The name '{name}' is taken. Rename that entry of reward.functions."
 
@@ -192,21 +191,22 @@ def _running(config: Config) -> Iterator[str]:
         yield f"trainer.resume_from_path={trainer.resume_from_path}: it should end in global_step_<N>."
     if not {"model", "optimizer", "extra"} <= set(config.actor.checkpoint.save_contents):
         yield f"{ARR}.actor.checkpoint.save_contents must keep model, optimizer and extra, which a resume needs."
-    sizes = {
-        "trainer.nnodes": trainer.nnodes,
-        "trainer.n_gpus_per_node": trainer.n_gpus_per_node,
-        "trainer.num_learners": trainer.num_learners,
-        f"{ARR}.rollout.num_workers": config.rollout.num_workers,
-        f"{ARR}.rollout.nnodes": config.rollout.nnodes + 1,
-        "reward.reward_model.enable_resource_pool": config.reward.reward_model.enable_resource_pool + 1,
+    needs_ray = {
+        "trainer.nnodes": trainer.nnodes > 1,
+        "trainer.n_gpus_per_node": (trainer.n_gpus_per_node or 1) > 1,
+        "trainer.num_learners": (trainer.num_learners or 1) > 1,
+        f"{ARR}.rollout.num_workers": (config.rollout.num_workers or 1) > 1,
+        f"{ARR}.rollout.nnodes": config.rollout.nnodes > 0,
+        "reward.reward_model.enable_resource_pool": config.reward.reward_model.enable_resource_pool,
     }
-    if trainer.runtime == "local" and (several := [key for key, size in sizes.items() if (size or 1) > 1]):
-        yield f"trainer.runtime=local has one learner and one engine. Unset {', '.join(several)}, or use ray."
+    if trainer.runtime == "local" and (keys := [key for key, needed in needs_ray.items() if needed]):
+        yield f"trainer.runtime=local has one learner and one engine. Unset {', '.join(keys)}, or use ray."
     if trainer.device == "cuda" and trainer.n_gpus_per_node == 0:
         yield "trainer.device=cuda does not go with trainer.n_gpus_per_node=0."
 
 
 def uses_engine_log_probs(config: Config) -> bool:
+    """Return whether the loss depends on the engine's log-probs, through any form of rollout correction."""
     correction = config.algorithm.rollout_correction
-    weighted = config.trainer.max_staleness if correction.rollout_is == "auto" else correction.rollout_is
+    weighted = config.trainer.max_staleness > 0 if correction.rollout_is == "auto" else bool(correction.rollout_is)
     return bool(weighted or correction.rollout_rs or correction.rollout_token_veto_threshold or correction.bypass_mode)

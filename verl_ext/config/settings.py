@@ -32,7 +32,7 @@ class Settings(schema.Section):
 
 
 class ModelSettings(schema.Model, Settings):
-    """How to load one model: the policy, the critic, a reference or a teacher. Paths are absolute or pinned."""
+    """How to load one model: the policy, the critic, a reference or a teacher. `path` is absolute, or a hub name."""
 
     max_length: int
     """The longest sequence that the run gives the model, in tokens."""
@@ -70,7 +70,7 @@ class DataSettings(schema.Data, Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RewardPart:
-    """One term of the score: a user's function, a reward model, or with neither the built-in scorers."""
+    """One term of the score: the user's `code`, the reward model at `model_path`, or else the built-in scorers."""
 
     name: str
     function: schema.RewardFunction
@@ -78,6 +78,7 @@ class RewardPart:
     model_path: str | None = None
 
     def scores(self, source: str) -> bool:
+        """Return whether this part applies to the rows of this data source."""
         patterns = self.function.data_sources
         return not patterns or any(source == pattern or fnmatchcase(source, pattern) for pattern in patterns)
 
@@ -121,9 +122,9 @@ class EngineSettings(schema.Rollout, Settings):
     device: Device
     deterministic: bool
     requires_determinism: bool
-    """Whether the user asked for `trainer.deterministic=true`, so that a failed probe is an error."""
+    """Whether the user asked for `trainer.deterministic=true`, which makes a failed batch-invariance probe an error."""
     awaits_weights: bool
-    """Whether the engine must be sent version 0, because the weights that it loads by itself are not that."""
+    """Whether the engine must be sent version 0: it starts with dummy weights, or without the initial adapter."""
     shares_gpus: bool
 
 
@@ -170,7 +171,9 @@ class Rejection:
     """A rule of rejection sampling: keep a token or a sequence while `low <= estimate <= high`."""
 
     level: str
+    """`token`, or how a sequence combines its tokens' estimates: `seq_sum`, `seq_mean` or `seq_max`."""
     estimator: str
+    """The estimator of KL: `k1`, `k2` or `k3`."""
     low: float
     high: float
 
@@ -181,6 +184,7 @@ class Correction(schema.RolloutCorrection, Settings):
     level: Literal["token", "sequence"] | None
     """The level of the importance weights that are applied. None if there are none."""
     bounds: tuple[float | None, float]
+    """`rollout_is_threshold` as (low, high). Without a low bound, weights are truncated at the high one."""
     rules: list[Rejection]
 
     @property
@@ -211,7 +215,7 @@ class AlgorithmSettings(schema.Algorithm, Settings):
     filter: FilterSettings | None
     correction: Correction
     has_separate_reference: bool
-    """Whether `ref.model.path` names a reference other than the first policy."""
+    """Whether `ref.model.path` names a reference other than the initial policy."""
     overlong_factor: float
     """The penalty at the length limit; 0 without overlong shaping."""
 
@@ -245,7 +249,7 @@ class LearnerSettings(schema.Actor, Settings):
     trainer: schema.Trainer
     deterministic: bool
     max_gap: float | None
-    """The run stops when the engine's fresh log-probs miss the learner's by this mean."""
+    """The run stops if the engine's and the learner's log-probs, under the same weights, differ by this on average."""
     threads: list[int] | None = None
     """Each rank's thread count before a resume, since rounding depends on it. None takes what the machine has."""
 
@@ -321,7 +325,7 @@ class HealthSettings:
     batch_size: int
     draw_cap: int | None
     unfiltered_group_size: int | None
-    """None if groups whose rewards do not vary are dropped, or have a teacher to learn from."""
+    """`rollout.n`, or None if groups whose rewards do not vary are dropped, or have a teacher to learn from."""
     may_be_stale: bool
     tolerance: Tolerance | None
     """None if the engine and the learner describe different distributions by design."""

@@ -20,7 +20,8 @@ from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
 
 VLLM_ARGUMENTS = f"{ARR}.rollout.engine_kwargs.vllm"
-_COMMON_NAMES = {"enable", "enabled", "name", "path", "type", "n", "dtype", "weight", "function", "timeout_s"}
+_AMBIGUOUS_NAMES = {"enable", "enabled", "name", "path", "type", "n", "dtype", "weight", "function", "timeout_s"}
+"""Many sections have these, so such a name alone is no hint at which key a user meant."""
 
 
 @dataclass
@@ -52,7 +53,8 @@ class Draft:
 def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, list[str]]:
     """Return a value for each key of the schema, and notes. `given` are the keys that the user chose."""
     flat = flatten(tree, lambda key: renamed(key) in FIELDS)
-    draft = Draft(settings_of(Config()) | {key: flat[key] for key in flat if renamed(key) == key}, set(given))
+    not_renamed = {key: value for key, value in flat.items() if renamed(key) == key}
+    draft = Draft(values=settings_of(Config()) | not_renamed, given=set(given))
     for key, value in flat.items():
         if renamed(key) != key and value is not None:
             draft.imply(renamed(key), value, f"{key}={value}")
@@ -60,8 +62,10 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
         if key in draft.values and isinstance(draft.values[key], str | None):
             draft.values[key] = spellings.get(draft.values[key], draft.values[key])
     extra = {key: value for key, value in draft.values.items() if key not in FIELDS and key not in table.COMPUTED}
-    vllm = draft.read(VLLM_ARGUMENTS, dict) or {}
-    extra |= {key: vllm[name] for name in vllm if _match(key := f"{VLLM_ARGUMENTS}.{name}", table.ONLY)}
+    for name, value in (draft.read(VLLM_ARGUMENTS, dict) or {}).items():
+        key = f"{VLLM_ARGUMENTS}.{name}"
+        if _match(key, table.ONLY):  # vLLM's arguments are free-form, but some are supported only at certain values
+            extra[key] = value
     if problems := [problem for key, value in extra.items() if (problem := _check_extra_key(draft, key, value))]:
         raise UserError("\n".join(problems))
     for rule in (
@@ -92,6 +96,7 @@ def renamed(key: str) -> str:
 
 
 def _match(key: str, patterns: Iterable[str]) -> str | None:
+    """Return the first pattern that matches the key, if any."""
     return next(
         (pattern for pattern in patterns if key == pattern or ("*" in pattern and fnmatchcase(key, pattern))), None
     )
@@ -103,11 +108,12 @@ def _check_extra_key(draft: Draft, key: str, value: Any) -> str | None:
         allowed, reason = table.ONLY[pattern]
         if value is not None and value not in allowed:
             return f"{key}={value} is not supported: {reason}."
-    elif leader := table.FOLLOWS.get(key):
-        if value == "bfloat16" != draft.values[leader]:  # verl's default
+    elif followed_key := table.FOLLOWS.get(key):
+        is_verl_default = value == "bfloat16"  # a script may carry it without meaning it, so it is not refused
+        if is_verl_default and value != draft.values[followed_key]:
             draft.without_effect.append(key)
-        elif value not in (None, draft.values[leader]):
-            return f"{key}={value} is not supported: it follows {leader}, which is {draft.values[leader]}."
+        elif value not in (None, draft.values[followed_key]):
+            return f"{key}={value} is not supported: it follows {followed_key}, which is {draft.values[followed_key]}."
     elif key in table.ALWAYS:
         if not value:
             draft.notes.append(f"{key}={value} changes nothing: {table.ALWAYS[key]}.")
@@ -129,13 +135,14 @@ def _unknown_key_message(key: str) -> str:
     # A key in the wrong section is as common as a typo.
     section, _, leaf = key.rpartition(".")
     misplaced = [name for name in known if name.endswith(f".{key}")]
-    if leaf not in _COMMON_NAMES:
-        misplaced = misplaced or [name for name in FIELDS if name.endswith(f".{leaf}")]
-    beside = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == section}
-    elsewhere = [name for name in known if name.endswith(f".{leaf}")]
+    if not misplaced and leaf not in _AMBIGUOUS_NAMES:
+        misplaced = [name for name in FIELDS if name.endswith(f".{leaf}")]
+    same_section = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == section}
+    same_leaf = [name for name in known if name.endswith(f".{leaf}")]
+    # In turn: a typo in the key's last part, a typo in its section, and the wrong section.
     guesses = (
-        [beside[name] for name in difflib.get_close_matches(leaf, beside, n=1, cutoff=0.8)]
-        or difflib.get_close_matches(key, elsewhere, n=1, cutoff=0.95)
+        [same_section[name] for name in difflib.get_close_matches(leaf, same_section, n=1, cutoff=0.8)]
+        or difflib.get_close_matches(key, same_leaf, n=1, cutoff=0.95)
         or difflib.get_close_matches(key, misplaced, n=1, cutoff=0)
     )
     return f"Unknown key {key}. " + (f"Did you mean {guesses[0]}?" if guesses else "`--cfg job` lists the keys.")
@@ -148,9 +155,11 @@ def _trainer_mode(draft: Draft) -> None:
     if mode not in (None, "sync", "colocate_async", "separate_async"):
         raise UserError(f"{cause}: it should be 'sync', 'colocate_async' or 'separate_async'.")
     overlaps = mode not in (None, "sync")
-    used = ("trainer.v1.trainer_mode", *((f"trainer.v1.{mode}.", "trainer.v1.sampler.") if overlaps else ()))
+    used = ["trainer.v1.trainer_mode"]
+    if overlaps:
+        used += [f"trainer.v1.{mode}.", "trainer.v1.sampler."]
     present = [key for key in table.COMPUTED if key in draft.values and key.startswith("trainer.v1.")]
-    draft.without_effect += [key for key in present if not key.startswith(used)]
+    draft.without_effect += [key for key in present if not key.startswith(tuple(used))]
     if mode == "sync":
         draft.imply("trainer.max_staleness", 0, cause)
     if not overlaps:
@@ -161,15 +170,18 @@ def _trainer_mode(draft: Draft) -> None:
         raise UserError(f"{cause} needs a rollout pool: set {ARR}.rollout.nnodes to 1 or more.")
     elif updates := draft.read(key := "trainer.v1.separate_async.parameter_sync_step", PositiveInt):
         batch = draft.read("data.train_batch_size", PositiveInt)
-        if batch != updates * (draft.read(f"{ARR}.actor.ppo_mini_batch_size", PositiveInt) or batch or 0):
+        mini_batch = draft.read(f"{ARR}.actor.ppo_mini_batch_size", PositiveInt) or batch or 0
+        if batch != updates * mini_batch:
             raise UserError(f"{key}={updates}: times ppo_mini_batch_size, it must give data.train_batch_size={batch}.")
     if (strategy := draft.values.get("trainer.v1.sampler.max_off_policy_strategy")) not in (None, "drop", "wait"):
         raise UserError(f"trainer.v1.sampler.max_off_policy_strategy={strategy}: it should be 'drop' or 'wait'.")
     # max_staleness bounds both how far generation runs ahead and how old an answer may be, so the stricter of verl's
     # two limits applies. verl counts the age of a fresh answer as 1, and we as 0.
-    lead = draft.read(f"trainer.v1.{mode}.num_warmup_batches", NonNegativeInt)
-    threshold = draft.read("trainer.v1.sampler.max_off_policy_threshold", PositiveInt)
-    bounds = [bound for bound in (lead, threshold and threshold - 1) if bound is not None]
+    bounds = []
+    if (batches_ahead := draft.read(f"trainer.v1.{mode}.num_warmup_batches", NonNegativeInt)) is not None:
+        bounds.append(batches_ahead)
+    if (max_age := draft.read("trainer.v1.sampler.max_off_policy_threshold", PositiveInt)) is not None:
+        bounds.append(max_age - 1)
     staleness = min(bounds, default=draft.values["trainer.max_staleness"] or 1)
     schedule = "free" if staleness else "fixed_lag"
     draft.imply("trainer.max_staleness", staleness, cause)
@@ -183,19 +195,20 @@ def _trainer_mode(draft: Draft) -> None:
 def _rejection(draft: Draft) -> None:
     """Translate the rejection modes of older verl versions.
 
-    They put bounds on the ratio exp(z), and the k1 modes on exp(-z). So the bounds are inverted and swapped.
+    Those modes bound the importance ratio r, whereas the k1 modes bound 1/r. So [lower, upper] becomes
+    [1/upper, 1/lower]. A missing lower bound is 1/upper.
     """
-    removed = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
-    form = draft.read(f"{CORRECTION}.rollout_rs", str)
+    new_modes = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
+    mode = draft.read(f"{CORRECTION}.rollout_rs", str)
     lower = draft.read(f"{CORRECTION}.rollout_rs_threshold_lower", PositiveFloat)
-    if form in removed:
+    if mode in new_modes:
         upper = draft.read(f"{CORRECTION}.rollout_rs_threshold", PositiveFloat)
         if upper is None or (lower or 1 / upper) >= upper:
-            raise UserError(f"{CORRECTION}.rollout_rs={form} needs a rollout_rs_threshold above the lower one.")
+            raise UserError(f"{CORRECTION}.rollout_rs={mode} needs a rollout_rs_threshold above the lower one.")
         bounds = f"{1 / upper}_{1 / lower if lower else upper}"
-        draft.values |= {f"{CORRECTION}.rollout_rs": removed[form], f"{CORRECTION}.rollout_rs_threshold": bounds}
-    elif lower and form:
-        raise UserError(f"{CORRECTION}.rollout_rs_threshold_lower does not go with {form}: use a lo_hi threshold.")
+        draft.values |= {f"{CORRECTION}.rollout_rs": new_modes[mode], f"{CORRECTION}.rollout_rs_threshold": bounds}
+    elif lower and mode:
+        raise UserError(f"{CORRECTION}.rollout_rs_threshold_lower does not go with {mode}: use a lo_hi threshold.")
     elif lower:
         draft.without_effect.append(f"{CORRECTION}.rollout_rs_threshold_lower")
 
@@ -216,8 +229,10 @@ def _reward_manager(draft: Draft) -> None:
 
 
 def _critic(draft: Draft) -> None:
-    enable, estimator = draft.read("critic.enable", bool), draft.values["algorithm.adv_estimator"]
-    if enable not in (None, estimator == "gae"):
+    enable = draft.read("critic.enable", bool)
+    estimator = draft.values["algorithm.adv_estimator"]
+    has_critic = estimator == "gae"
+    if enable is not None and enable != has_critic:
         raise UserError(f"critic.enable={enable} does not go with {estimator}: gae, and only gae, has a critic.")
 
 
@@ -227,7 +242,7 @@ def _unused_models(draft: Draft) -> None:
         ("reward.reward_model.model_path", "reward.reward_model.enable"),
         ("distillation.teacher_models.*.model_path", "distillation.enabled"),
     ):
-        paths = flatten(draft.values, lambda _: False)
+        paths = flatten(draft.values, is_leaf=lambda _: False)
         named = [key for key in draft.given if fnmatchcase(key, model) and paths.get(key)]
         if named and not draft.values[switch] and switch not in draft.given:
             raise UserError(
@@ -236,6 +251,7 @@ def _unused_models(draft: Draft) -> None:
 
 
 def _resume_path(draft: Draft) -> None:
+    """Let `trainer.resume_from_path` imply `trainer.resume_mode=resume_path`."""
     if path := draft.values["trainer.resume_from_path"]:
         if draft.values["trainer.resume_mode"] == "disable":
             raise UserError(
@@ -250,7 +266,8 @@ def _teachers(draft: Draft) -> None:
     if not draft.read("distillation.enabled", bool):
         return
     is_chosen = any(key.startswith(("algorithm.filter_groups.", "data.curriculum.")) for key in draft.given)
-    if draft.values[key := "algorithm.filter_groups.enable"] and not is_chosen:
+    key = "algorithm.filter_groups.enable"
+    if draft.values[key] and not is_chosen:
         draft.values[key] = False
         draft.notes.append(f"Groups with equal rewards still teach, so under distillation {key} is false unless set.")
     for name, teacher in (draft.read("distillation.teacher_models", dict[str, dict]) or {}).items():
@@ -260,15 +277,16 @@ def _teachers(draft: Draft) -> None:
 
 def _sizes(draft: Draft) -> None:
     """Translate verl's keys for micro-batch size, sequence parallelism and the engine's context length."""
-    dynamic, sequences = f"{ARR}.actor.use_dynamic_bsz", f"{ARR}.actor.ppo_micro_batch_size_per_gpu"
-    by_tokens = draft.read(dynamic, bool)
-    if by_tokens and draft.values[sequences] is not None:
-        draft.values[sequences] = None
-        draft.without_effect.append(sequences)
-    elif by_tokens is False and draft.values[sequences] is None:
-        draft.without_effect.append(dynamic)
+    dynamic_key = f"{ARR}.actor.use_dynamic_bsz"
+    micro_batch_key = f"{ARR}.actor.ppo_micro_batch_size_per_gpu"
+    by_tokens = draft.read(dynamic_key, bool)
+    if by_tokens and draft.values[micro_batch_key] is not None:
+        draft.values[micro_batch_key] = None
+        draft.without_effect.append(micro_batch_key)
+    elif by_tokens is False and draft.values[micro_batch_key] is None:
+        draft.without_effect.append(dynamic_key)
     sizes = {size for key in table.SEQUENCE_PARALLEL if (size := draft.read(key, PositiveInt) or 1) > 1}
-    draft.values[table.SEQUENCE_PARALLEL[0]] = max(sizes, default=1)
+    draft.values[table.SEQUENCE_PARALLEL[0]] = max(sizes, default=1)  # the actor's key, which the schema has
     if len(sizes) > 1:
         draft.notes.append(f"All models share one ulysses_sequence_parallel_size: the largest given, {max(sizes)}.")
     if window := draft.read(key := f"{ARR}.rollout.max_model_len", PositiveInt):
@@ -291,7 +309,7 @@ def _dumps(draft: Draft) -> None:
     for key, folder in (("trainer.rollout_data_dir", "rollouts"), ("trainer.validation_data_dir", "validation")):
         if draft.values.get(key):
             if "trainer.dump_prompts" not in draft.given:
-                draft.values["trainer.dump_prompts"] = -1
+                draft.values["trainer.dump_prompts"] = -1  # all prompts
             draft.notes.append(f"{key}: the answers are written to {folder}/ in the run folder instead.")
 
 

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional, Self, TypeA
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-TopP = Annotated[float, Field(gt=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 TopK = Annotated[int, Field(ge=-1)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+"""A list of strings, for which the user may also write a single string, or null."""
 Precision = Literal["auto", "float32", "bfloat16"]
 KlEstimator = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
+"""One of verl's estimators of KL, such as `k3`, with an optional `+` at the end."""
 
 # `Auto[T]` marks a setting that the user may leave null. `resolve_config` fills it in before any component reads it,
 # so the type checker is told that it is a plain T.

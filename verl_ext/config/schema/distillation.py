@@ -12,7 +12,7 @@ class Teacher(Section):
 
     model_path: str | None = None
     key: str | None = None
-    # verl serves a teacher apart, and these say how.
+    # verl runs an inference server for each teacher. Its keys for that are accepted, and have no effect.
     num_replicas: NonNegativeInt = 0
     inference: dict[str, Any] = {}
 
@@ -55,9 +55,11 @@ class Distillation(Section):
 
     @property
     def teachers(self) -> list[Teacher]:
-        """As in verl, named entries replace `teacher_model`."""
+        """The teachers in use. As in verl, the default entry `teacher_model` counts only if there is no other."""
+        if not self.enabled:
+            return []
         named = [teacher for name, teacher in sorted(self.teacher_models.items()) if name != "teacher_model"]
-        return (named or list(self.teacher_models.values())) if self.enabled else []
+        return named or list(self.teacher_models.values())
 
     @property
     def teacher_keys(self) -> list[str]:

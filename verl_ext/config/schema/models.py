@@ -10,7 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import UNSET, Auto, Fraction, KlEstimator, Precision, Section
+from verl_ext.config.schema.base import UNSET, Auto, Fraction, KlEstimator, PositiveFraction, Precision, Section
 
 
 class LoraOptions(Section):
@@ -55,7 +55,7 @@ class Model(Section):
 
     @property
     def merges_lora(self) -> bool:
-        """Whether vLLM gets whole weights in place of adapters. It takes no adapters on stacked tensors."""
+        """Whether vLLM gets whole weights in place of adapters. vLLM cannot apply adapters to `target_parameters`."""
         return bool(self.lora_rank and (self.lora.merge or self.target_parameters))
 
 
@@ -102,13 +102,13 @@ class PolicyLoss(Section):
 
     loss_mode: str = "vanilla"
     """`vanilla`, another of [these](algorithm.md#the-update), or your own as `file.py:function`."""
-    clip_cov_ratio: Annotated[float, Field(gt=0, le=1)] = 0.0002
+    clip_cov_ratio: PositiveFraction = 0.0002
     """The share of a mini-batch's tokens that `clip_cov` leaves out."""
     clip_cov_lb: float = 1.0
     """They are drawn from those whose covariance of advantage and log-prob is above this."""
     clip_cov_ub: float = 5.0
     """The upper bound of that covariance."""
-    kl_cov_ratio: Annotated[float, Field(gt=0, le=1)] = 0.0002
+    kl_cov_ratio: PositiveFraction = 0.0002
     """The share with the largest covariance, which `kl_cov` holds near the old policy."""
     ppo_kl_coef: NonNegativeFloat = 0.1
     """The weight of that penalty."""
@@ -178,7 +178,7 @@ class RefFsdp(Section):
 
 
 class RefModel(Section):
-    """`actor_rollout_ref.ref.model`: a reference other than the first policy."""
+    """`actor_rollout_ref.ref.model`: a reference other than the initial policy."""
 
     path: str | None = None
     """Another model with the policy's tokens. Null: the policy as the run began."""
@@ -190,7 +190,7 @@ class Ref(Section):
     model: RefModel = RefModel()
     update_freq: NonNegativeInt = 0
     """Blend the policy into the reference every so many steps; 0 keeps it frozen."""
-    update_alpha: Annotated[float, Field(gt=0, le=1)] = 1.0
+    update_alpha: PositiveFraction = 1.0
     """The policy's share in that blend."""
     on_load_failure: Literal["base", "previous_checkpoint", "error"] = "previous_checkpoint"
     """What a resume does when the saved moving reference is unusable."""

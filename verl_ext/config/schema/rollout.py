@@ -11,7 +11,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from verl_ext.config.schema.base import UNSET, Auto, Fraction, Names, Precision, Section, TopK, TopP
+from verl_ext.config.schema.base import UNSET, Auto, Fraction, Names, PositiveFraction, Precision, Section, TopK
 from verl_ext.core.sampling import DEFAULT_MASK_TOP_K, Sampling
 
 
@@ -22,7 +22,7 @@ class ValSampling(Section):
     """Answers for each validation prompt."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
-    top_p: TopP = 1.0
+    top_p: PositiveFraction = 1.0
     """Nucleus mass."""
     top_k: TopK = -1
     """Keep this many tokens; -1 or 0 keeps all."""
@@ -92,7 +92,7 @@ class Rollout(Section):
     """Answers for each prompt."""
     temperature: PositiveFloat = 1.0
     """Scales the logits, in sampling and in training."""
-    top_p: TopP = 1.0
+    top_p: PositiveFraction = 1.0
     """Nucleus mass."""
     top_k: TopK = -1
     """Keep this many tokens; -1 or 0 keeps all."""
@@ -134,7 +134,7 @@ class Rollout(Section):
     """Tokens in one forward pass of the engine."""
     kv_cache_gib: PositiveFloat = 2.0
     """Size of the KV cache of the torch engine, and of vLLM on CPU."""
-    gpu_memory_utilization: TopP = 0.5
+    gpu_memory_utilization: PositiveFraction = 0.5
     """Share of a GPU's memory that vLLM takes."""
     enable_chunked_prefill: bool = True
     """vLLM's option."""
@@ -161,6 +161,7 @@ class Rollout(Section):
 
     @property
     def records_masks(self) -> bool:
+        """True if the engine records which tokens it kept, for the learner to normalise over the same ones."""
         return self.truncates and self.replay_sampling_mask is not False
 
     @property

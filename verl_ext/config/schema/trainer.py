@@ -114,6 +114,7 @@ class Trainer(Section):
 
     @property
     def dumped_groups(self) -> float:
+        """`dump_prompts` as a limit to compare with: infinite for all."""
         return math.inf if self.dump_prompts < 0 else self.dump_prompts
 
     @property
