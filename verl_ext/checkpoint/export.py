@@ -1,6 +1,6 @@
 """Writing a policy as a Hugging Face folder that can be used in place of its base model.
 
-Several writers, threads or learner ranks, can each write a share of the files.
+Several writers (threads, or learner ranks) can each write a share of the files.
 """
 
 import json
@@ -33,7 +33,8 @@ class Written(NamedTuple):
 
     checksums: Checksums
     weight_map: dict[str, str]
-    size: int
+    """The file that holds each tensor."""
+    tensor_bytes: int
 
 
 def export(checkpoint: Path, output: Path, merge: bool = False, dtype: Precision | None = None) -> None:
@@ -43,7 +44,7 @@ def export(checkpoint: Path, output: Path, merge: bool = False, dtype: Precision
 
 def merge_adapter(base: str, adapter: str, output: Path, trust_remote_code: bool = False) -> None:
     """Write a whole model from a base and an adapter, each a folder or a hub name."""
-    _write(base_with_adapter(base, adapter, trust_remote_code), output, None)
+    _write(base_with_adapter(base, adapter, trust_remote_code), output, dtype=None)
 
 
 def has_adapter(checkpoint: Path) -> bool:
@@ -74,27 +75,39 @@ def write_share(source: Source, draft: Path, dtype: Precision | None, writers: i
 
     Untrained tensors keep their stored precision unless `dtype` is given.
     """
-    untrained, groups = source.description.untrained, {group[0]: group for group in source.groups}
-    sizes: dict[str, tuple[int, ...]] = {n: (sum(source.sizes.get(name, 0) for name in groups[n]),) for n in groups}
-    buckets = buckets_of(sizes | {name: tuple(tensor.shape) for name, tensor in untrained.items()}, _ELEMENTS_PER_FILE)
+    untrained = source.description.untrained
+    groups = {group[0]: group for group in source.groups}
+    # A group must not be split between files, so it is packed as one flat tensor under its first name.
+    shapes: dict[str, tuple[int, ...]] = {
+        first: (sum(source.sizes.get(name, 0) for name in group),) for first, group in groups.items()
+    }
+    shapes |= {name: tuple(tensor.shape) for name, tensor in untrained.items()}
+    buckets = buckets_of(shapes, _ELEMENTS_PER_FILE)
     in_float32 = _kept_in_float32(source.description.dtypes)
 
-    def stored(name: str, tensor: Tensor, default: torch.dtype) -> Tensor:
-        wanted = torch.float32 if name in in_float32 else getattr(torch, dtype) if dtype else default
-        return tensor.to(wanted) if tensor.is_floating_point() else tensor
+    def cast(name: str, tensor: Tensor, default: torch.dtype) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        if name in in_float32:
+            return tensor.to(torch.float32)
+        return tensor.to(getattr(torch, dtype) if dtype else default)
 
     files = _write_description(source, draft, dtype) if writer == 0 else []
-    weight_map, size = dict[str, str](), 0
+    weight_map: dict[str, str] = {}
+    tensor_bytes = 0
     for index in range(writer, len(buckets), writers):
         trained = source.read([name for first in buckets[index] for name in groups.get(first, ())])
-        tensors = {name: stored(name, tensor, torch.float32) for name, tensor in trained}
-        tensors |= {n: stored(n, untrained[n], untrained[n].dtype) for n in buckets[index] if n not in groups}
+        tensors = {name: cast(name, tensor, torch.float32) for name, tensor in trained}
+        for name in buckets[index]:
+            if name not in groups:
+                tensors[name] = cast(name, untrained[name], untrained[name].dtype)
         file = "model.safetensors" if len(buckets) == 1 else f"model-{index + 1:05}-of-{len(buckets):05}.safetensors"
-        files.append(draft / (f"adapter_{file}" if source.is_adapter else file))
-        write_tensors(files[-1], tensors, {"format": "pt"})
+        path = draft / (f"adapter_{file}" if source.is_adapter else file)
+        write_tensors(path, tensors, metadata={"format": "pt"})
+        files.append(path)
         weight_map |= dict.fromkeys(tensors, file)
-        size += sum(tensor.nbytes for tensor in tensors.values())
-    return Written(seal(draft, files), weight_map, size)
+        tensor_bytes += sum(tensor.nbytes for tensor in tensors.values())
+    return Written(seal(draft, files), weight_map, tensor_bytes)
 
 
 def complete(draft: Path, shares: list[Written], output: Path) -> None:
@@ -102,9 +115,10 @@ def complete(draft: Path, shares: list[Written], output: Path) -> None:
     checksums = {name: checksum for share in shares for name, checksum in share.checksums.items()}
     weight_map = {name: file for share in shares for name, file in share.weight_map.items()}
     if len(set(weight_map.values())) > 1:
-        index = {"metadata": {"total_size": sum(share.size for share in shares)}, "weight_map": weight_map}
-        (file := draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=1, sort_keys=True))
-        checksums |= seal(draft, [file])
+        index = {"metadata": {"total_size": sum(share.tensor_bytes for share in shares)}, "weight_map": weight_map}
+        index_file = draft / "model.safetensors.index.json"
+        index_file.write_text(json.dumps(index, indent=1, sort_keys=True))
+        checksums |= seal(draft, [index_file])
     write_atomically(draft / names.EXPORT_CHECKSUMS, json.dumps(checksums, indent=1, sort_keys=True))
     draft.rename(output)
     sync(output.parent)
@@ -112,17 +126,17 @@ def complete(draft: Path, shares: list[Written], output: Path) -> None:
 
 def _write(source: Source, output: Path, dtype: Precision | None) -> None:
     with draft_of(output) as draft, ThreadPoolExecutor(_THREADS) as threads:
-        complete(
-            draft, list(threads.map(partial(write_share, source, draft, dtype, _THREADS), range(_THREADS))), output
-        )
+        shares = list(threads.map(partial(write_share, source, draft, dtype, _THREADS), range(_THREADS)))
+        complete(draft, shares, output)
 
 
 def _write_description(source: Source, folder: Path, dtype: Precision | None) -> list[Path]:
     description = source.description
     if not source.is_adapter:
         fields = _with_dtype(description.fields("config.json"), dtype or "float32")
-        named = fields if fields.keys() & {"dtype", "torch_dtype"} else fields | {"dtype": dtype or "float32"}
-        description = description.changing("config.json", **named)
+        if not fields.keys() & {"dtype", "torch_dtype"}:
+            fields["dtype"] = dtype or "float32"
+        description = description.with_fields("config.json", **fields)
     return description.write_files(folder)
 
 

@@ -1,4 +1,4 @@
-"""Checksums of the files of a checkpoint."""
+"""Flushing a checkpoint's files to disk, and computing and checking their checksums."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ def as_os_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if found := re.search(r"\(os error (\d+)\)", str(error)):
+        if found := re.search(r"\(os error (\d+)\)", str(error)):  # as in "No space left on device (os error 28)"
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
         raise
 
@@ -33,7 +33,8 @@ def checksum(path: Path) -> str:
 def seal(folder: Path, files: Iterable[Path]) -> Checksums:
     """Flush the files and their folders to disk, and return their checksums."""
     checksums = {file.relative_to(folder).as_posix(): checksum(file) for file in files}
-    for path in {*map(Path, checksums), *(parent for name in checksums for parent in Path(name).parents)}:
+    parents = {parent for name in checksums for parent in Path(name).parents}
+    for path in {*map(Path, checksums), *parents}:
         sync(folder / path)
     return checksums
 

@@ -53,6 +53,7 @@ class RunInputs:
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Return a message for each setting that has changed, by its key. No message quotes a secret, even a stored one."""
+    # An old checkpoint may hold secrets in the clear. So match what is unchanged, mask the rest, and match again.
     before = reconciled(comparable(reconciled(before, now)), now)
     return {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
 
@@ -60,7 +61,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 def changed_files(before: dict[str, dict[str, str]], now: dict[str, dict[str, str]]) -> dict[str, str]:
     """Return a message for each kind of user code that now reads a file with other content.
 
-    A file that is not read this time does not count, since a process that has already imported the code skips some.
+    A file that is not read this time does not count, since Python does not read a module again once it is imported.
     """
     changed = {
         key: [name for name, digest in now[key].items() if before[key].get(name) != digest]

@@ -15,6 +15,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
 from verl_ext.system.durable import sync, write_atomically
 
+_TIMED_CHECKPOINTS_KEPT = 2
 _DROP_COUNTS_KEY = "streaks"
 """The key under which `state.json` holds `Progress.drop_counts`, in every format."""
 
@@ -58,7 +59,7 @@ class Damaged(Exception):
 def commit(partial: Path, progress: Progress, identity: Identity, versions: list[int], checksums: Checksums) -> Path:
     """Add the state and the manifest to the temporary folder that the ranks wrote, and rename it to its final name."""
     state = asdict(progress) | asdict(identity) | {"versions": versions}
-    del state["format"]
+    del state["format"]  # the manifest has it
     state[_DROP_COUNTS_KEY] = state.pop("drop_counts")
     (partial / names.STATE).write_text(json.dumps(state, indent=1, sort_keys=True))
     files = checksums | seal(partial, [partial / names.STATE])
@@ -66,25 +67,25 @@ def commit(partial: Path, progress: Progress, identity: Identity, versions: list
         partial / names.MANIFEST,
         json.dumps({"format": names.FORMAT_VERSION, "files": files}, indent=1, sort_keys=True),
     )
-    write_atomically(partial / f"{names.MANIFEST}.sha256", checksum(partial / names.MANIFEST))
+    write_atomically(partial / names.MANIFEST_CHECKSUM, checksum(partial / names.MANIFEST))
     folder = partial.rename(names.checkpoint_folder(partial.parent, progress.step))
     sync(folder.parent)
-    with suppress(OSError):  # a resume finds the checkpoint without it
+    with suppress(OSError):  # a resume finds the checkpoint without this file
         write_atomically(folder.parent / names.LATEST, str(progress.step))
     return folder
 
 
 def note_validation(folder: Path, progress: Progress) -> None:
     """Record a validation that ran after its step was saved. It gets a new file, since checksums cover the others."""
-    if _state(folder)["validated_step"] != progress.validated_step:
+    if _read_state(folder)["validated_step"] != progress.validated_step:
         validated = {"validated_step": progress.validated_step, "best": progress.best}
         write_atomically(folder / names.VALIDATED, json.dumps(validated, indent=1))
 
 
-def _state(folder: Path) -> dict[str, Any]:
+def _read_state(folder: Path) -> dict[str, Any]:
     state = dict(json.loads((folder / names.STATE).read_text()))
     state["drop_counts"] = state.pop(_DROP_COUNTS_KEY, None)
-    with suppress(OSError, ValueError, TypeError, KeyError):  # without it, a resume validates again
+    with suppress(OSError, ValueError, TypeError, KeyError):  # if this file is unreadable, a resume validates again
         validated = json.loads((folder / names.VALIDATED).read_text())
         state |= {"validated_step": validated["validated_step"], "best": dict(validated["best"])}
     return state
@@ -96,37 +97,55 @@ def verify(folder: Path, max_bytes: float = math.inf) -> Checkpoint:
     Shards that total more than `max_bytes` are left in `unverified`. Damage to the moving reference alone is not
     raised, but returned in `reference_problem`.
     """
-    try:
-        expected = (folder / f"{names.MANIFEST}.sha256").read_text(errors="replace")
-    except OSError as error:
-        raise Damaged(f"{names.MANIFEST}.sha256 cannot be read ({error.strerror})") from None
-    if problems := damaged_files(folder, {names.MANIFEST: expected}):
-        raise Damaged(problems[names.MANIFEST])
-    manifest = json.loads((folder / names.MANIFEST).read_text())
-    if manifest["format"] > names.FORMAT_VERSION:
-        raise UserError(f"{folder} has format {manifest['format']}, which a later verl-ext wrote. Upgrade verl-ext.")
+    manifest = _read_manifest(folder)
+    checksums = manifest["files"]
     shards = {path.relative_to(folder).as_posix(): path for path in sorted(folder.glob("*/*_rank_*.safetensors"))}
-    is_large = sum(path.stat().st_size for path in shards.values()) > max_bytes
-    files = manifest["files"]
-    unverified = {
-        name: files[name] for name in shards if is_large and name in files and not name.startswith(names.REFERENCE)
-    }
-    problems = damaged_files(folder, {name: files[name] for name in files if name not in unverified})
-    problems |= {name: f"{name} is not part of it" for name in shards if name not in files}  # a load would read it
-    if fatal := [problem for name, problem in problems.items() if not name.startswith(names.REFERENCE)]:
+    unverified = {}
+    if sum(path.stat().st_size for path in shards.values()) > max_bytes:
+        unverified = {name: checksums[name] for name in shards if name in checksums and not _is_reference(name)}
+    problems = damaged_files(folder, {name: checksums[name] for name in checksums if name not in unverified})
+    # A stray shard file is damage too, since loading reads every file that is named like one.
+    problems |= {name: f"{name} is not part of it" for name in shards if name not in checksums}
+    if fatal := [problem for name, problem in problems.items() if not _is_reference(name)]:
         raise Damaged("; ".join(fatal))
-    state = _state(folder)
+    reference_problem = None
+    if problems:
+        reference_problem = "; ".join(problems.values())
+    elif not any(map(_is_reference, checksums)):
+        reference_problem = "it holds no reference"
+    state = _read_state(folder)  # the fields of `Identity` and of `Progress`, and the versions
     identity_fields = {name: state.pop(name) for name in Identity.__annotations__ if name in state}
     identity = Identity(**identity_fields, format=manifest["format"])
-    has_reference = any(name.startswith(names.REFERENCE) for name in manifest["files"])
-    problem = "; ".join(problems.values()) or (None if has_reference else "it holds no reference")
     versions = state.pop("versions")
-    return Checkpoint(folder, Progress(**state), identity, versions, problem, unverified)
+    return Checkpoint(folder, Progress(**state), identity, versions, reference_problem, unverified)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest, after checking its own checksum and its format."""
+    try:
+        expected = (folder / names.MANIFEST_CHECKSUM).read_text(errors="replace")
+    except OSError as error:
+        raise Damaged(f"{names.MANIFEST_CHECKSUM} cannot be read ({error.strerror})") from None
+    if problems := damaged_files(folder, {names.MANIFEST: expected}):
+        raise Damaged(problems[names.MANIFEST])
+    manifest: dict[str, Any] = json.loads((folder / names.MANIFEST).read_text())
+    if manifest["format"] > names.FORMAT_VERSION:
+        raise UserError(f"{folder} has format {manifest['format']}, which a later verl-ext wrote. Upgrade verl-ext.")
+    return manifest
+
+
+def _is_reference(file: str) -> bool:
+    return file.startswith(names.REFERENCE)
+
+
+def _newest_in(source: Path) -> Path:
+    """Return the newest checkpoint if `source` is a run folder, and otherwise `source` itself."""
+    return next(iter(names.checkpoints(source).values()), source)
 
 
 def newest_verified(source: Path) -> Path:
     """Verify a checkpoint, or the newest one of a run folder, and return its folder."""
-    folder = next(iter(names.checkpoints(source).values()), source)
+    folder = _newest_in(source)
     try:
         return verify(folder).folder
     except Damaged as damage:
@@ -134,10 +153,10 @@ def newest_verified(source: Path) -> Path:
 
 
 def best_of(source: Path) -> Path:
-    """Return the best checkpoint of a run, as its newest checkpoint, or the one given, records it."""
-    newest = next(iter(names.checkpoints(source).values()), source)
+    """Return the checkpoint of a run's best step so far. `source` is the run folder, or one of its checkpoints."""
+    newest = _newest_in(source)
     try:
-        step = _state(newest)["best"]["step"]
+        step = _read_state(newest)["best"]["step"]
     except (OSError, ValueError, KeyError):
         raise UserError(
             f"{source} knows no best step. Train with trainer.keep_best_metric, and name that run."
@@ -154,10 +173,11 @@ def remove(folder: Path) -> None:
 def prune(run_dir: Path, keep: int | None, best_step: int | None) -> None:
     """Delete all but the newest `keep` checkpoints. The best step always stays.
 
-    Without that limit, only checkpoints that the timer alone caused are deleted, except for the newest few.
+    Without that limit, only checkpoints that the timer alone caused are deleted, except for the newest two.
     """
     found = names.checkpoints(run_dir)
     timed = [step for step, folder in found.items() if (folder / names.TIMED).exists()]
-    for step in list(found)[keep:] if keep else timed[names.TIMED_KEPT :]:
+    surplus = list(found)[keep:] if keep else timed[_TIMED_CHECKPOINTS_KEPT:]
+    for step in surplus:
         if step != best_step:
             remove(found[step])

@@ -8,26 +8,42 @@ import re
 from pathlib import Path
 
 FORMAT_VERSION = 3
-IDENTITY, CONFIG, LOCK, REPORT = "run.json", "config.yaml", ".lock", "report.html"
-METRICS, DIGESTS, WARNINGS = "metrics.jsonl", "digests.jsonl", "warnings.jsonl"
-ROLLOUTS, VALIDATION = DUMP_FOLDERS = "rollouts", "validation"
-RECORDED_ROLLOUTS, RECORDED_VALIDATION = RECORD_FOLDERS = "episodes/rollouts", "episodes/validation"
-RECORDED_AGENT = "episodes/agent.json"
+
+# In a run folder.
+IDENTITY = "run.json"
+CONFIG = "config.yaml"
+LOCK = ".lock"
+REPORT = "report.html"
+DOCTOR = "doctor.md"
+METRICS = "metrics.jsonl"
+DIGESTS = "digests.jsonl"
+WARNINGS = "warnings.jsonl"
 LATEST = "latest_checkpointed_iteration.txt"
+ROLLOUTS = "rollouts"
+VALIDATION = "validation"
+DUMP_FOLDERS = ROLLOUTS, VALIDATION
+RECORDED_ROLLOUTS = "episodes/rollouts"
+RECORDED_VALIDATION = "episodes/validation"
+RECORD_FOLDERS = RECORDED_ROLLOUTS, RECORDED_VALIDATION
+RECORDED_AGENT = "episodes/agent.json"
+PARTIAL = ".partial-"  # begins the name of a folder that is being written or deleted
+
+# In a checkpoint.
 MANIFEST = "manifest.json"
+MANIFEST_CHECKSUM = "manifest.json.sha256"
 STATE = "state.json"
-VALIDATED = "validated.json"
-POLICY, POLICY_OPTIMIZER = "actor/model", "actor/optimizer"
-CRITIC, CRITIC_OPTIMIZER = "critic/model", "critic/optimizer"
+VALIDATED = "validated.json"  # the result of a validation that ran after the save
+POLICY = "actor/model"
+POLICY_OPTIMIZER = "actor/optimizer"
+CRITIC = "critic/model"
+CRITIC_OPTIMIZER = "critic/optimizer"
 REFERENCE = "ref/model"
 DESCRIPTION = "actor/description"
-STORED, UNTRAINED = "actor/stored_tensors.json", "actor/untrained.safetensors"
+STORED_DTYPES = "actor/stored_tensors.json"  # the dtype of each tensor in the base model's files
+UNTRAINED = "actor/untrained.safetensors"
 EXPORT = "actor/huggingface"
-EXPORT_CHECKSUMS = "checksums.json"
-TIMED = "saved_by_timer"
-PARTIAL = ".partial-"
-TIMED_KEPT = 2
-DOCTOR = "doctor.md"
+EXPORT_CHECKSUMS = "checksums.json"  # inside the export
+TIMED = "saved_by_timer"  # an empty file, which marks a checkpoint that only `trainer.save_interval_s` asked for
 
 
 def dump(folder: str, step: int) -> Path:
@@ -44,6 +60,7 @@ def partial(folder: Path) -> Path:
 
 
 def version(number: int) -> str:
+    """Return the name of the sharded part that holds an earlier version of the policy."""
     return f"versions/{number}"
 
 

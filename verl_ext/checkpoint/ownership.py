@@ -1,6 +1,5 @@
 """Telling what a run wrote from what its user keeps in the same folder. Only the former is ever deleted or replaced."""
 
-import itertools
 import json
 import logging
 import re
@@ -15,12 +14,22 @@ from verl_ext.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 _STEP_FOLDERS = (*names.DUMP_FOLDERS, *names.RECORD_FOLDERS)
+"""The folders that hold one `<step>.jsonl` for each step."""
 _WRITTEN_BY_A_RUN = (
-    *(names.IDENTITY, names.CONFIG, names.METRICS, names.DIGESTS, names.WARNINGS, names.REPORT, names.RECORDED_AGENT),
-    *(names.LATEST, "profile/step_*.json", "*_run_id.txt", *(f"{folder}/*" for folder in _STEP_FOLDERS)),
+    names.IDENTITY,
+    names.CONFIG,
+    names.METRICS,
+    names.DIGESTS,
+    names.WARNINGS,
+    names.REPORT,
+    names.RECORDED_AGENT,
+    names.LATEST,
+    "profile/step_*.json",
+    "*_run_id.txt",
+    *(f"{folder}/*" for folder in _STEP_FOLDERS),
 )
 _MARK_SEARCH_BYTES = 4096
-_NOT_IN_MANIFEST = names.MANIFEST, f"{names.MANIFEST}.sha256", names.TIMED, names.VALIDATED
+_NOT_IN_MANIFEST = names.MANIFEST, names.MANIFEST_CHECKSUM, names.TIMED, names.VALIDATED
 
 
 def require_room_for_a_run(run_dir: Path) -> None:
@@ -30,7 +39,9 @@ def require_room_for_a_run(run_dir: Path) -> None:
     else:
         checkpoints = names.checkpoints(run_dir).values()
         foreign = [folder for folder in checkpoints if not (folder / names.MANIFEST).exists()]
-        patterns = [name for name in _WRITTEN_BY_A_RUN if foreign or not checkpoints or name != names.LATEST]
+        patterns = list(_WRITTEN_BY_A_RUN)
+        if checkpoints and not foreign:  # our checkpoints were copied here, perhaps with the file that names the latest
+            patterns.remove(names.LATEST)
         foreign += [path for pattern in patterns for path in sorted(run_dir.glob(pattern))]
     if foreign:
         raise UserError(
@@ -42,15 +53,15 @@ def require_room_for_a_run(run_dir: Path) -> None:
 def require_inputs_to_stay(run_dir: Path, start: int | None, inputs: Iterable[str]) -> None:
     """Refuse a run that would delete one of its own inputs.
 
-    It is about to delete the checkpoints and dumps after the step `start`, or all of them if that is None.
+    The run is about to delete the checkpoints and dumps after the step `start`, or all of them if that is None.
     """
-    later = [folder for step, folder in names.checkpoints(run_dir).items() if start is None or step > start]
-    later = [path.resolve() for path in [*later, *dumps_after(run_dir, start)]]
-    for name in inputs if later else ():
+    checkpoints = [folder for step, folder in names.checkpoints(run_dir).items() if start is None or step > start]
+    to_delete = [path.resolve() for path in [*checkpoints, *dumps_after(run_dir, start)]]
+    if not to_delete:
+        return
+    for name in inputs:
         given = Path(name).expanduser().resolve()
-        if any(
-            given.is_relative_to(path) or given == path.parent or fnmatchcase(str(path), str(given)) for path in later
-        ):
+        if any(_overlaps(given, path) for path in to_delete):
             raise UserError(
                 f"{name} is an input of this run, and would be deleted with what {run_dir} holds of another. Copy it "
                 "elsewhere, or choose another trainer.default_local_dir."
@@ -99,6 +110,11 @@ def rescue_additions(checkpoint: Path) -> None:
         logger.warning("%s is deleted. The files in it that it does not list are now in %s.", checkpoint, kept)
 
 
+def _overlaps(given: Path, path: Path) -> bool:
+    """Whether the input `given` lies inside `path`, is the folder that holds it, or is a glob that matches it."""
+    return given.is_relative_to(path) or given == path.parent or fnmatchcase(str(path), str(given))
+
+
 def _holds_a_run(run_dir: Path) -> bool:
     if {"seed", "settings"} <= set(_json_keys(run_dir / names.IDENTITY)):
         return True
@@ -112,6 +128,7 @@ def _step_files(run_dir: Path) -> list[Path]:
 
 
 def _is_dump(path: Path) -> bool:
+    """Whether a run wrote this file: each line of a dump, or of an episode record, begins with its draw."""
     return _begins_with(path, b'{"draw":')
 
 
@@ -130,5 +147,10 @@ def _json_keys(file: Path, entry: str | None = None) -> list[str]:
 
 
 def _free_name(path: Path, suffix: str) -> Path:
-    candidates = (path.with_name(f"{path.name}.{suffix}{f'-{n}' if n > 1 else ''}") for n in itertools.count(1))
-    return next(candidate for candidate in candidates if not candidate.exists())
+    """Return the first of `<path>.<suffix>`, `<path>.<suffix>-2`, `<path>.<suffix>-3`, ... that does not exist."""
+    candidate = path.with_name(f"{path.name}.{suffix}")
+    number = 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{path.name}.{suffix}-{number}")
+    return candidate

@@ -11,6 +11,7 @@ from verl_ext.checkpoint.run_folder import read_run_file
 from verl_ext.core.errors import UserError
 
 _DRAW = re.compile(rb'\{"draw":(\d+),')
+"""The beginning of a line, such as `{"draw":17,`. Matching it saves parsing the whole line."""
 Index = dict[int, tuple[Path, int]]
 """The file and byte offset of each draw's line."""
 
@@ -45,6 +46,7 @@ class Record:
 
     def of_validation(self, step: int, draw: int) -> str | None:
         if step not in self._validations:
+            # Only one validation runs at a time, so the index of the previous one is dropped.
             self._validations = {step: _index([self._run_dir / names.dump(names.RECORDED_VALIDATION, step)])}
         return _line(self._validations[step], draw)
 
@@ -59,7 +61,7 @@ def _index(files: list[Path]) -> Index:
         with path.open("rb") as file:
             offset = 0
             for line in file:
-                if (found := _DRAW.match(line)) and line.endswith(b"\n"):
+                if (found := _DRAW.match(line)) and line.endswith(b"\n"):  # a crash may cut the last line short
                     index[int(found[1])] = path, offset
                 offset += len(line)
     return index

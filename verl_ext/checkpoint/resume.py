@@ -22,10 +22,10 @@ from verl_ext.system.durable import write_atomically
 
 MODEL_KEY, KL_KEY = "actor_rollout_ref.model.path", "algorithm.kl_ctrl.kl_coef"
 _MAX_BYTES_VERIFIED_ON_DRIVER = 8 << 30
-_NEW_FOLDER = "choose another trainer.default_local_dir, or set trainer.overwrite=true to delete it"
+_MOVE_OR_OVERWRITE_ADVICE = "choose another trainer.default_local_dir, or set trainer.overwrite=true to delete it"
 _ALSO_ALLOWED = {MODEL_KEY: "model.*", "reward.code": "reward.files", "agent.code": "agent.files"}
 """A key in `trainer.allow_changes` also allows changes to the keys that match its pattern here."""
-_GO_ON = "To go on with it, set trainer.resume_mode=auto"
+_RESUME_ADVICE = "To go on with it, set trainer.resume_mode=auto"
 
 
 class Resume:
@@ -36,18 +36,23 @@ class Resume:
 
     def __init__(self, settings: TrainerSettings, warn: Callable[[str, str], None]) -> None:
         self._settings, self._run_dir, self._warn = settings, settings.run_dir, warn
-        self._damage: dict[Path, str] = {}
+        self._damage: dict[Path, str] = {}  # what the learner ranks found wrong, by checkpoint folder
 
     def find_start(self) -> Checkpoint | None:
         """Return the checkpoint that `trainer.resume_mode` chooses, once it has been verified."""
         require_room_for_a_run(self._run_dir)
         if self._settings.resume_mode == "disable":
             return None
-        return self._newest() if not self._settings.resume_from_path or self.is_requeued else self.named_start()
+        if self._settings.resume_from_path and not self.is_requeued:
+            return self.named_start()
+        return self._newest_usable()
 
     @property
     def is_requeued(self) -> bool:
-        """True if the folder's run began at the same `trainer.resume_from_path`, and has saved since."""
+        """True if the folder's run began at the same `trainer.resume_from_path`, and has saved since.
+
+        That happens when a scheduler submits a job again. It must then go on from its own newest checkpoint.
+        """
         origin = self._settings.resume_from_path
         return bool(origin and origin == read_run_file(self._run_dir)["origin"] and names.checkpoints(self._run_dir))
 
@@ -57,17 +62,19 @@ class Resume:
         if not folder.is_dir():
             raise UserError(f"trainer.resume_from_path: there is no folder {folder}. Name a global_step_<N> folder.")
         try:
-            return self._usable(folder)
+            return self._verified(folder)
         except Damaged as damage:
             raise UserError(
                 f"{folder} is damaged or no checkpoint: {damage}. Name another global_step_<N> folder."
             ) from None
 
     def earlier(self, start: Checkpoint | None) -> Identity | None:
-        """Return the identity of the run that this one continues, even if that ended before its first checkpoint."""
+        """Return the identity of the run that this one continues, even if that run never saved a checkpoint."""
         recorded = read_run_file(self._run_dir)
-        if start or self._settings.resume_mode == "disable" or "settings" not in recorded:
-            return start.identity if start else None
+        if start:
+            return start.identity
+        if self._settings.resume_mode == "disable" or "settings" not in recorded:
+            return None
         return Identity(
             recorded["settings"], recorded["seed"], format=recorded["format"], revisions=recorded["revisions"]
         )
@@ -77,32 +84,37 @@ class Resume:
 
         `changed` describes each setting that differs from the earlier run's. It is None if there is no earlier run.
         """
-        settings, found = self._settings, names.checkpoints(self._run_dir)
+        settings = self._settings
+        found = names.checkpoints(self._run_dir)
         if start:
             self._require_allowed(changed or {})
         if start and self._is_in_run_dir(start):
-            is_behind = settings.resume_from_path and not self.is_requeued and max(found) > start.progress.step
-            if is_behind and not settings.overwrite:
-                raise UserError(f"{self._run_dir} goes on to global_step_{max(found)}. {_GO_ON}, {_NEW_FOLDER}.")
+            would_delete_later_steps = (
+                settings.resume_from_path and not self.is_requeued and max(found) > start.progress.step
+            )
+            if would_delete_later_steps and not settings.overwrite:
+                advice = f"{_RESUME_ADVICE}, {_MOVE_OR_OVERWRITE_ADVICE}"
+                raise UserError(f"{self._run_dir} goes on to global_step_{max(found)}. {advice}.")
         elif found or self._has_trained():
             same_run = not found and changed == {}
             if not same_run and not settings.overwrite:
-                advice = f"{_GO_ON}; to keep it" if found else "To keep it"
-                raise UserError(f"{self._run_dir} holds another run. {advice}, {_NEW_FOLDER}.")
+                advice = f"{_RESUME_ADVICE}; to keep it" if found else "To keep it"
+                raise UserError(f"{self._run_dir} holds another run. {advice}, {_MOVE_OR_OVERWRITE_ADVICE}.")
             if same_run and not start:
                 message = f"The run in {self._run_dir} ended before its first checkpoint, so it starts again."
                 self._warn("no_checkpoint", message)
 
     def require_inputs_to_stay(self, start: Checkpoint | None, inputs: Iterable[str]) -> None:
-        require_inputs_to_stay(
-            self._run_dir, start.progress.step if start and self._is_in_run_dir(start) else None, inputs
-        )
+        """Refuse the run if `claim` would delete one of these input files."""
+        last_kept_step = start.progress.step if start and self._is_in_run_dir(start) else None
+        require_inputs_to_stay(self._run_dir, last_kept_step, inputs)
 
     def claim(self, start: Checkpoint | None, identity: Identity, config: dict[str, Any]) -> None:
         """Take over the folder: remove what lies past `start`, and write this run's identity and config."""
         run_dir, origin = self._run_dir, self._settings.resume_from_path
         continues = start is not None and self._is_in_run_dir(start)
         if start and continues:
+            # Later checkpoints are deleted if the user chose this one. Otherwise they were skipped as damaged.
             rewind(run_dir, start.progress.step, keep_aside=str(start.folder) != origin)
             origin = origin or read_run_file(self._run_dir)["origin"]
         else:
@@ -117,7 +129,7 @@ class Resume:
 
     def after_loss(self, start: Checkpoint | None) -> Checkpoint | None:
         """Return the checkpoint to restart from after workers were lost: the newest usable one, or else `start`."""
-        start = self._newest() or start
+        start = self._newest_usable() or start
         rewind(self._run_dir, start.progress.step if start else None, keep_aside=True)
         return start
 
@@ -125,12 +137,12 @@ class Resume:
         """Return the checkpoint to fall back to, after the learner ranks have found `start` damaged."""
         self._damage[start.folder] = "; ".join(problems)
         earlier = self.after_loss(None)
-        self._damage.clear()  # it has been put aside, and its name will be used again
-        assert earlier, "With none left, the search raises."
+        self._damage.clear()  # the folder has been renamed, and a new checkpoint will take its name
+        assert earlier, "_newest_usable raises if every checkpoint is damaged."
         return earlier
 
     def first_progress(self, start: Checkpoint | None, identity: Identity, needs_base: bool) -> Progress:
-        """Return the progress that the loop starts with. Call this once `identity` has the base model's fingerprint.
+        """Return the progress that the loop starts with. By now, `identity` must have the base model's fingerprint.
 
         `needs_base` says that a reference or adapters depend on the base weights, which then must not have changed.
         """
@@ -167,14 +179,17 @@ class Resume:
         for change in changed.values():
             self._warn(change, f"Changed on resume, as trainer.allow_changes permits: {change}")
 
-    def _newest(self) -> Checkpoint | None:
-        found, problems, latest = names.checkpoints(self._run_dir), [], self._run_dir / names.LATEST
-        named = latest.read_text(errors="replace").strip() if latest.exists() else ""
-        if named.isdecimal() and int(named) > max(found, default=-1):
-            problems.append(f"global_step_{named} is missing")
+    def _newest_usable(self) -> Checkpoint | None:
+        """Return the newest undamaged checkpoint, or None if the run never saved. Raise if all are damaged."""
+        found = names.checkpoints(self._run_dir)
+        problems = []
+        latest = self._run_dir / names.LATEST
+        latest_step = latest.read_text(errors="replace").strip() if latest.exists() else ""
+        if latest_step.isdecimal() and int(latest_step) > max(found, default=-1):
+            problems.append(f"global_step_{latest_step} is missing")
         for folder in found.values():
             try:
-                checkpoint = self._usable(folder, _MAX_BYTES_VERIFIED_ON_DRIVER)
+                checkpoint = self._verified(folder, _MAX_BYTES_VERIFIED_ON_DRIVER)
             except Damaged as damage:
                 problems.append(f"{folder.name} is damaged: {damage}")
                 continue
@@ -188,13 +203,14 @@ class Resume:
             )
         return None
 
-    def _usable(self, folder: Path, max_bytes: float = math.inf) -> Checkpoint:
+    def _verified(self, folder: Path, max_bytes: float = math.inf) -> Checkpoint:
         if folder in self._damage:
             raise Damaged(self._damage[folder])
-        checkpoint, policy = verify(folder, max_bytes), self._settings.lost_reference
-        if checkpoint.reference_problem and policy == "previous_checkpoint":
+        checkpoint = verify(folder, max_bytes)
+        on_load_failure = self._settings.lost_reference
+        if checkpoint.reference_problem and on_load_failure == "previous_checkpoint":
             raise Damaged(checkpoint.reference_problem)
-        if checkpoint.reference_problem and policy == "error":
+        if checkpoint.reference_problem and on_load_failure == "error":
             raise UserError(
                 f"The moving reference in {folder} is unusable: {checkpoint.reference_problem}. Restore it, or set "
                 "actor_rollout_ref.ref.on_load_failure to previous_checkpoint or base."
@@ -215,5 +231,6 @@ def _copy_history(start: Checkpoint, run_dir: Path) -> None:
     dumps = set(dumps_after(source, None)) - set(dumps_after(source, start.progress.step))
     for path in [source / names.METRICS, source / names.DIGESTS, *dumps]:
         if path.exists():
-            (copy := run_dir / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            copy = run_dir / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(path, copy)

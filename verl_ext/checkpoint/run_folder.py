@@ -1,4 +1,4 @@
-"""Locking a run folder, reading its description, and taking it back to an earlier step."""
+"""Locking a run folder, reading its `run.json`, and taking it back to an earlier step."""
 
 import fcntl
 import json
@@ -19,7 +19,7 @@ from verl_ext.system.durable import write_atomically
 @contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
     """Create the run folder and keep other runs out of it. The kernel drops the lock however this process ends."""
-    if "runtime_resources" in run_dir.parts:
+    if "runtime_resources" in run_dir.parts:  # where Ray unpacks a job's working directory
         raise UserError(
             f"The run folder {run_dir} lies in the job's temporary working directory, which Ray deletes. "
             "Set trainer.default_local_dir to an absolute path that every node shares."
@@ -78,5 +78,5 @@ def rewind(run_dir: Path, start: int | None, keep_aside: bool) -> None:
             manifest.remove(folder)
     (run_dir / names.LATEST).unlink(missing_ok=True)
     if remaining := names.checkpoints(run_dir):
-        with suppress(OSError):  # on a full disk; a resume finds the checkpoints without it
+        with suppress(OSError):  # on a full disk; a resume finds the checkpoints without this file
             write_atomically(run_dir / names.LATEST, str(max(remaining)))

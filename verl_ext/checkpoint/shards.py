@@ -55,12 +55,12 @@ class ShardReader:
     def __init__(self, part: Path) -> None:
         self._part = part
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+        self._files: defaultdict[str, dict[int, Any]] = defaultdict(dict)  # by tensor name, then by first row
         for path in sorted(part.parent.glob(f"{part.name}_rank_*.safetensors")):
             file = safe_open(path, "pt")
             for name, (first_row, shape) in json.loads(file.metadata()["places"]).items():
                 self.shapes[name] = tuple(shape)
-                self._pieces[name][first_row] = file
+                self._files[name][first_row] = file
         self._names = NameMatcher(self.shapes)
 
     def find(self, name: str) -> str | None:
@@ -76,8 +76,9 @@ class ShardReader:
             )
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
+        """Return these rows of a tensor, or all of them."""
         name = self.find(name) or name
-        pieces = [(first, file.get_tensor(name)) for first, file in sorted(self._pieces[name].items())]
+        pieces = [(first, file.get_tensor(name)) for first, file in sorted(self._files[name].items())]
         wanted = [
             piece if rows is None else piece[max(rows.start - first, 0) : max(rows.stop - first, 0)]
             for first, piece in pieces

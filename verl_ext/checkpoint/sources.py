@@ -22,7 +22,7 @@ from verl_ext.models.identity import weights_identity
 from verl_ext.models.stored import stored_tensors
 
 _PEFT_PREFIX = "base_model.model."
-_PATH = "actor_rollout_ref.model.path"
+_MODEL_KEY = "actor_rollout_ref.model.path"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Source:
     groups: list[list[str]]
     """Lists of tensor names that must be read together, since they are converted together."""
     sizes: dict[str, int]
-    """The number of elements, by tensor name."""
+    """The number of elements, by tensor name. A group's total may all be listed under its first name."""
     read: Callable[[list[str]], Iterable[Named]]
     """Reads the named tensors, and yields them with the names and layout in which the model was published."""
     is_adapter: bool = False
@@ -44,32 +44,26 @@ class Source:
 
 def policy_of(checkpoint: Path, merge: bool) -> Source:
     """Return a checkpoint's policy. With LoRA that is the adapter or, with `merge`, the base with the adapter added."""
-    reader, description = ShardReader(checkpoint / names.POLICY), Description.read(checkpoint)
+    reader = ShardReader(checkpoint / names.POLICY)
+    description = Description.read(checkpoint)
     settings = json.loads((checkpoint / names.STATE).read_text())["settings"]
     model = _empty_model_in(checkpoint / names.DESCRIPTION, description)
     description, model = upgrade_description(checkpoint, description, model, settings, reader.shapes, reader.read)
     if ADAPTER_CONFIG not in description.files:
         return _full_weights(description, model, reader)
     description, tensors = upgrade_adapter(description, model, {name: reader.read(name) for name in reader.shapes})
-    if not merge:  # the adapter goes without config.json, which would make transformers look for full weights
-        sizes = {name: tensor.numel() for name, tensor in tensors.items()}
-        adapter = replace(description.without("config.json"), dtypes={}, untrained={})
-        return Source(
-            adapter,
-            [list(tensors)],
-            sizes,
-            lambda group: ((_PEFT_PREFIX + n, tensors[n]) for n in group),
-            is_adapter=True,
-        )
+    if not merge:
+        return _adapter_alone(description, tensors)
     config = description.fields(ADAPTER_CONFIG)
     base = with_revision(config["base_model_name_or_path"], config.get("revision"))
-    if settings[_PATH].startswith("content ") and settings[_PATH] != weights_identity(base):
+    has_digest = settings[_MODEL_KEY].startswith("content ")  # format 1 stored the path instead
+    if has_digest and settings[_MODEL_KEY] != weights_identity(base):
         raise UserError(f"{base} no longer holds the weights that the adapter was trained on. Restore them.")
-    return _merged(description.without(ADAPTER_CONFIG), model, base, config, tensors)
+    return _merged(description.without_file(ADAPTER_CONFIG), model, base, config, tensors)
 
 
 def base_with_adapter(base: str, adapter: str, trust_remote_code: bool) -> Source:
-    """Return a base model with an adapter added. Each is a folder or a hub name. An adapter's own tokenizer wins."""
+    """Return a base model with an adapter added, and the adapter's tokenizer if any. Each is a folder or hub name."""
     from peft import PeftConfig
     from peft.utils import load_peft_weights
 
@@ -78,8 +72,18 @@ def base_with_adapter(base: str, adapter: str, trust_remote_code: bool) -> Sourc
     description = Description.of(settings.replace(lora_rank=config["r"], lora_adapter_path=adapter))
     model = empty_model(load_model_config(base, trust_remote_code), trust_remote_code)
     weights = from_pretrained(load_peft_weights, adapter, device="cpu")
-    return _merged(
-        description, model, base, config, {name.removeprefix(_PEFT_PREFIX): weights[name] for name in weights}
+    tensors = {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in weights.items()}
+    return _merged(description, model, base, config, tensors)
+
+
+def _adapter_alone(description: Description, tensors: dict[str, Tensor]) -> Source:
+    return Source(
+        # With a config.json, transformers would look for full weights.
+        description=replace(description.without_file("config.json"), dtypes={}, untrained={}),
+        groups=[list(tensors)],
+        sizes={name: tensor.numel() for name, tensor in tensors.items()},
+        read=lambda group: ((_PEFT_PREFIX + name, tensors[name]) for name in group),
+        is_adapter=True,
     )
 
 
@@ -98,12 +102,19 @@ def _full_weights(description: Description, model: Any, reader: ShardReader) -> 
 def _merged(
     description: Description, model: Any, base: str, config: dict[str, Any], tensors: dict[str, Tensor]
 ) -> Source:
-    stored = stored_tensors(base)  # the output head never has an adapter, so merging cannot break a weight tie
+    """Return the weights of `base` as W + scale * B @ A. `config` and `tensors` are the adapter's.
+
+    The output head never has an adapter, so merging cannot break its tie with the embedding.
+    """
+    stored = stored_tensors(base)
     layout = CheckpointLayout.of(model, stored) if model else CheckpointLayout(stored)
     scale = config["lora_alpha"] / (config["r"] ** 0.5 if config.get("use_rslora") else config["r"])
-    pairs = AdapterReader(layout.model, scale, config.get("target_parameters"))
-    adapters, wanted = dict(pairs.adapters(tensors.items())), [*layout.parameters, *layout.buffers]
-    if (unknown := sorted(adapters.keys() - set(wanted))) or 2 * len(adapters) != len(tensors):
+    adapter_reader = AdapterReader(layout.model, scale, config.get("target_parameters"))
+    adapters = dict(adapter_reader.adapters(tensors.items()))  # by the name of the weight that each one changes
+    wanted = [*layout.parameters, *layout.buffers]
+    unknown = sorted(adapters.keys() - set(wanted))
+    all_paired = 2 * len(adapters) == len(tensors)
+    if unknown or not all_paired:
         place = unknown[0] if unknown else "a tensor that belongs to no pair of lora_A and lora_B"
         raise UserError(f"The adapter does not fit the language model of {base}, at {place}. Name its own base.")
     groups = layout.groups(wanted)

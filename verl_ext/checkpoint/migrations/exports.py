@@ -18,7 +18,8 @@ from verl_ext.models.config import KEY, load_model_config
 from verl_ext.models.layers import is_wrapper, towers_of
 
 logger = logging.getLogger(__name__)
-_PATH, _TEMPLATE = "actor_rollout_ref.model.path", "actor_rollout_ref.model.custom_chat_template"
+_MODEL_KEY = "actor_rollout_ref.model.path"
+_TEMPLATE_KEY = "actor_rollout_ref.model.custom_chat_template"
 
 
 def upgrade_description(
@@ -37,11 +38,15 @@ def upgrade_description(
     if description.dtypes or not model:
         return description, model
     saved = whole_model(str(checkpoint / names.DESCRIPTION))
-    tokenizer, state = load_tokenizer(saved), dict(model.named_parameters()) | saved_buffers(model)
-    base = whole_model(settings[_PATH], settings.get(KEY)).replace(custom_chat_template=settings.get(_TEMPLATE))
+    tokenizer = load_tokenizer(saved)
+    state = dict(model.named_parameters()) | saved_buffers(model)
+    base = whole_model(settings[_MODEL_KEY], settings.get(KEY)).replace(
+        custom_chat_template=settings.get(_TEMPLATE_KEY)
+    )
+    # A type such as `gemma3_text` may be the language model of a multimodal base, which format 1 loaded alone.
     if is_wrapper(model.config) or model.config.model_type.endswith("_text"):
         try:
-            if is_wrapper(config := load_model_config(base.path, False, base.override_config)):
+            if is_wrapper(config := load_model_config(base.path, base.trust_remote_code, base.override_config)):
                 of_base = Description.of(base, tokenizer)
                 adapter = {name: content for name, content in description.files.items() if name == ADAPTER_CONFIG}
                 return replace(of_base, files=of_base.files | adapter), empty_model(config)
@@ -56,7 +61,7 @@ def upgrade_description(
         dtypes=dict.fromkeys(as_transformers_stores(model, state), "float32"),
         untrained=as_transformers_stores(model, untrained),
     )
-    return description.stopping_at(stop_token_ids(saved, tokenizer), model.config), model
+    return description.with_stop_tokens(stop_token_ids(saved, tokenizer), model.config), model
 
 
 def upgrade_adapter(
@@ -68,15 +73,16 @@ def upgrade_adapter(
     """
     if not model or not is_wrapper(model.config):
         return description, tensors
-    layers, renamed = NameMatcher(name for name, _ in model.named_modules()), {}
+    layers = NameMatcher(name for name, _ in model.named_modules())
+    renamed = {}
     for name, tensor in tensors.items():
-        layer, separator, matrix = name.rpartition(".lora_")
+        layer, separator, matrix = name.rpartition(".lora_")  # as in `model.layers.0.mlp.up_proj.lora_A.weight`
         renamed[(layers.find(layer) or layer) + separator + matrix] = tensor
     towers = _tower_prefixes(model)
     kept = {name: tensor for name, tensor in renamed.items() if not name.startswith(towers)}
     if kept.keys() != tensors.keys():
         targets = sorted({name.rpartition(".lora_")[0] for name in kept})
-        description = description.changing(ADAPTER_CONFIG, target_modules=targets)
+        description = description.with_fields(ADAPTER_CONFIG, target_modules=targets)
     return description, kept
 
 

@@ -25,27 +25,30 @@ from verl_ext.data.table import Table
 def format_1_fingerprint(stream: TaskStream, transform_digest: str) -> str:
     """Return what a checkpoint of format 1 holds for these files and settings. `transform_digest` may be empty."""
     rows, chosen = stream.rows, stream.chosen
-    tables = list(map(_stripped, rows.tables))
-    digests = (hash_columns(_stored(table), lambda _, cells: content(cells, sort_fields=False)) for table in tables)
+    tables = list(map(_with_stripped_cells, rows.tables))
+    digests = (
+        hash_columns(_with_json_cells(table), lambda _, cells: content(cells, sort_fields=False)) for table in tables
+    )
 
     def questions() -> pa.ChunkedArray:
-        pairs, transformed = zip(tables, rows.roles, strict=True), rows.builder.code is not None
+        pairs = zip(tables, rows.roles, strict=True)
+        transformed = rows.builder.code is not None
         return pa.chunked_array([batch for pair in pairs for batch in question_texts(*pair, transformed, _texts)])
 
-    if stream.end is None:  # only the training rows depend on what counts as a copy
+    if stream.end is None:  # training rows, whose selection depends on which questions count as duplicates
         with suppress(UserError):  # that format refused these files, so no checkpoint will match
             chosen = select(rows, 0, [], questions)[0]
     return fingerprint(hashlib.sha256(b"".join(digests)).digest(), chosen, transform_digest)
 
 
-def _stripped(table: Table) -> Table:
+def _with_stripped_cells(table: Table) -> Table:
     if not table.is_grid:
         return table
     columns = [pa.array([cell.strip() for cell in cells.to_pylist()], cells.type) for cells in table.arrow.columns]
     return replace(table, arrow=pa.table(columns, table.columns))
 
 
-def _stored(table: Table) -> Table:
+def _with_json_cells(table: Table) -> Table:
     """Format 1 held each cell of a JSON file as its JSON text, and an absent key as null."""
     if not table.encoded:
         return table
@@ -55,6 +58,7 @@ def _stored(table: Table) -> Table:
 
 
 def _texts(table: Table, column: ShownColumn) -> Iterator[pa.Array]:
+    """Yield, in batches, the text by which format 1 compared the cells of a column to find duplicate questions."""
     for number, cells in enumerate(table.batches(column.name)):
         texts = None if table.encoded else plain_texts(cells, column)
         if texts is None:
@@ -64,6 +68,7 @@ def _texts(table: Table, column: ShownColumn) -> Iterator[pa.Array]:
 
 
 def _cell_text(value: Any, is_prompt: bool) -> str:
+    """Return a cell as text. Of a chat, also one written as JSON (`[{"role": ...`), only the contents count."""
     if is_prompt and isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

@@ -10,6 +10,7 @@ def settle_recorded_failures(record: str, siblings: list[Episode]) -> None:
     """Score a group's failed episodes as the recorded run did, if its record has format 2.
 
     That format did not record their scores. It gave them the worst sibling's, or left them out if all had failed.
+    Only records of later formats have a `format` entry.
     """
     failed = [episode for episode in siblings if episode.reward.error and not episode.reward.left_out]
     if not failed or "format" in json.loads(record):

@@ -9,6 +9,7 @@ import yaml
 from verl_ext.checkpoint import names
 
 _CHANGED_ARGUMENTS = re.compile(r"^(Changed on resume.*?(_kwargs[\w.]*|reward\.functions)): .*", re.DOTALL)
+"""Matches `Changed on resume, ...: reward.functions: <old> -> <new>`. The first group ends with the key."""
 
 
 def upgrade_run_file(run_dir: Path, content: dict[str, Any]) -> dict[str, Any]:

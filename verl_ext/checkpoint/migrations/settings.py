@@ -26,7 +26,9 @@ from verl_ext.user_code import UserCode, UserFile, UserObject
 from verl_ext.user_code.digests import json_digest
 from verl_ext.user_code.files import PACKAGE
 
-_DATA, _REWARD, _TARGETS = "data.train_files", "reward.code", "actor_rollout_ref.model.target_modules"
+_DATA_KEY = "data.train_files"
+_REWARD_KEY = "reward.code"
+_TARGETS_KEY = "actor_rollout_ref.model.target_modules"
 
 
 def upgrade_settings(
@@ -36,13 +38,15 @@ def upgrade_settings(
 
     `inputs` and `agent` are what `now` describes. `checkpoint` is None if the earlier run never saved.
     """
-    stored, unchanged = earlier.settings, []
+    stored = earlier.settings
+    unchanged = []
     if earlier.format == 1:
         unchanged = [key for key, digest in _format_1_digests(inputs).items() if stored.get(key) == digest]
-        # It stored models by their path as typed, and LoRA's targets in the order typed.
+        # Format 1 stored models by their path as typed, and LoRA's targets in the order typed.
         unchanged += [key for key in MODEL_PATHS if _resolved(stored.get(key)) == _resolved(inputs.settings[key])]
-        unchanged += [_TARGETS] if sorted(stored[_TARGETS]) == sorted(now.settings[_TARGETS]) else []
-        if checkpoint:  # it stored no digest of the tokenizer, but the checkpoint holds the tokenizer itself
+        if sorted(stored[_TARGETS_KEY]) == sorted(now.settings[_TARGETS_KEY]):
+            unchanged.append(_TARGETS_KEY)
+        if checkpoint:  # format 1 stored no digest of the tokenizer, but the checkpoint holds the tokenizer itself
             model = inputs.prompts.model.replace(path=str(checkpoint / names.DESCRIPTION))
             stored = stored | tokenizer_settings(inputs.prompts.replace(model=model), load_tokenizer(model))
     elif earlier.format == 2:
@@ -69,7 +73,10 @@ def upgrade_notes(earlier: Identity) -> list[str]:
 
 
 def _with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run that began before a key existed ran as its default does, but without an agent or sampling masks."""
+    """Add the keys that did not exist when the run began.
+
+    It ran as their defaults do, except that it had no agent and no sampling masks.
+    """
     defaults = settings_of(Config()) | {"agent.code": None, MASK_REPLAY: not truncated_without_masks(stored)}
     del defaults["data.val_split"], defaults["data.chat_template_date"]  # neither has one value for all runs
     return defaults | stored
@@ -85,8 +92,8 @@ def _format_1_digests(inputs: RunInputs) -> dict[str, str]:
     reward = [parts, (limit, overlong.len, overlong.penalty_factor) if overlong.enable else None]
     transform = inputs.prompts.transform_code
     digests = {key: format_1_digest(code) for key, code in inputs.algorithm_code.items()}
-    digests[_REWARD] = hashlib.sha256(json.dumps(reward, sort_keys=True, default=str).encode()).hexdigest()
-    digests[_DATA] = format_1_fingerprint(inputs.data.train, format_1_digest(transform) if transform else "")
+    digests[_REWARD_KEY] = hashlib.sha256(json.dumps(reward, sort_keys=True, default=str).encode()).hexdigest()
+    digests[_DATA_KEY] = format_1_fingerprint(inputs.data.train, format_1_digest(transform) if transform else "")
     return {key: f"content {digest[:12]}" for key, digest in digests.items()}
 
 
@@ -94,34 +101,39 @@ def format_1_digest(code: UserCode) -> str:
     """Hash the plain text of a file and of the single modules beside it that it imports. Packages did not count."""
     if not isinstance(code, UserFile):  # that format had no objects, so nothing will match
         return code.digest
-    files = [next(iter(code.sources))]
-    for file in files if not code.path.startswith(PACKAGE) else ():
-        for node in ast.walk(ast.parse(code.sources[file])):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                modules = [module] if (module := getattr(node, "module", None)) else [a.name for a in node.names]
-                beside = dict.fromkeys(f"{module.partition('.')[0]}.py" for module in modules)
-                files += [name for name in beside if name in code.sources and name not in files]
+    files = [next(iter(code.sources))]  # the user's file itself
+    if not code.path.startswith(PACKAGE):
+        for file in files:  # the list grows during the loop, so imports are followed breadth first
+            for node in ast.walk(ast.parse(code.sources[file])):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    from_module = getattr(node, "module", None)
+                    modules = [from_module] if from_module else [alias.name for alias in node.names]
+                    beside = dict.fromkeys(f"{module.partition('.')[0]}.py" for module in modules)
+                    files += [name for name in beside if name in code.sources and name not in files]
     return json_digest([code.name, [code.sources[file] for file in files]])
 
 
 def _format_2_digests(inputs: RunInputs, agent: AgentSettings | None) -> dict[str, str]:
     """Format 2 included secrets in the digests of Python objects and of verl's tool configs."""
-    digests = {key: content(_with_secrets(code)) for key, code in inputs.algorithm_code.items()}
-    digests[_REWARD] = content([_with_secrets(part.code) for part in inputs.reward.parts])
-    train, transform = inputs.data.train, _with_secrets(inputs.prompts.transform_code)
-    digests[_DATA] = f"content {fingerprint(train.rows.digest, train.chosen, transform or '')[:12]}"
+    digests = {key: content(_digest_with_secrets(code)) for key, code in inputs.algorithm_code.items()}
+    digests[_REWARD_KEY] = content([_digest_with_secrets(part.code) for part in inputs.reward.parts])
+    train = inputs.data.train
+    transform = _digest_with_secrets(inputs.prompts.transform_code)
+    digests[_DATA_KEY] = f"content {fingerprint(train.rows.digest, train.chosen, transform or '')[:12]}"
     if agent:
         toolbox = agent.toolbox
-        tools: list[Any] = [_with_secrets(code) for code in (*toolbox.functions, toolbox.file, toolbox.environment)]
+        tools: list[Any] = [
+            _digest_with_secrets(code) for code in (*toolbox.functions, toolbox.file, toolbox.environment)
+        ]
         tools += [[tool.code.digest, tool.entry.config] for tool in toolbox.classes]
         text = json.dumps(
-            [[tool.schema for tool in agent.tools], tools, _with_secrets(agent.episode_function)], default=str
+            [[tool.schema for tool in agent.tools], tools, _digest_with_secrets(agent.episode_function)], default=str
         )
         digests["agent.code"] = f"content {hashlib.sha256(text.encode()).hexdigest()[:12]}"
     return digests
 
 
-def _with_secrets(code: UserCode | None) -> str | None:
+def _digest_with_secrets(code: UserCode | None) -> str | None:
     if isinstance(code, UserObject):
         return code.digest_with_secrets
     return code.digest if code else None
