@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +19,7 @@ from verl_ext.config.keys import FIELDS, nest, settings_of
 from verl_ext.config.loading import config_from_dict, load_config
 from verl_ext.config.plan import make_plan
 from verl_ext.config.settings import Rejection
+from verl_ext.config.space import space_warning
 from verl_ext.core.errors import UserError
 from verl_ext.core.shape import AttentionShape, ModelShape, Sizes
 
@@ -381,3 +383,10 @@ def test_a_component_gets_every_key_of_its_section():
     ):
         assert {name: getattr(settings, name) for name, _ in section} == dict(section)
     assert made.engine.max_num_batched_tokens == 77
+
+
+@pytest.mark.parametrize(("steps", "checkpoints"), [(49, 1), (50, 1), (100, 2), (101, 3)])
+def test_the_disk_warning_counts_the_last_step_once(steps, checkpoints):
+    too_large_for_any_disk = SimpleNamespace(num_parameters=lambda: 10**20)
+    warning = space_warning(plan("trainer.save_freq=50 trainer.save_interval_s=0"), too_large_for_any_disk, steps)
+    assert f": {checkpoints} checkpoint(s)" in warning

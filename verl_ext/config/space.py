@@ -76,12 +76,15 @@ def _new_checkpoints(plan: Resolved, steps_left: int | None) -> int:
 
 
 def _periodic_checkpoints(save_freq: int, steps_left: int | None) -> int:
-    """Count the checkpoints that `trainer.save_freq` causes."""
+    """Count the checkpoints that `trainer.save_freq` causes before the last step, which is saved anyway.
+
+    This assumes that the run starts at a multiple of `save_freq`. If it does not, there may be one more.
+    """
     if save_freq <= 0:
         return 0
     if steps_left is None:  # a run of unknown length is taken to reach one
         return 1
-    return steps_left // save_freq
+    return (steps_left - 1) // save_freq
 
 
 def _format_bytes(size: float) -> str:
