@@ -243,7 +243,7 @@ def test_a_restored_learner_goes_on_with_the_same_bits_and_random_state(build, t
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False), ("gpt2", True)])
 def test_an_export_loads_with_its_head_tokenizer_template_and_stop_ids(build, tmp_path, monkeypatch, family, tied):
-    monkeypatch.setattr(export, "_FILE_NUMBERS", 20_000)
+    monkeypatch.setattr(export, "_ELEMENTS_PER_FILE", 20_000)
     learner = build(family=family, tie_word_embeddings=tied)
     step(learner)
     export.export(saved(learner, tmp_path / "checkpoint"), tmp_path / "model")

@@ -17,7 +17,7 @@ from tests.tiny import save_tiny
 from verl_ext.checkpoint import names, resume, run_folder
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.core.errors import Interrupted, UserError
-from verl_ext.runtime.ray.actors import answer
+from verl_ext.runtime.ray.actors import await_ray_call
 from verl_ext.tracking.compare import compare_runs
 
 
@@ -33,7 +33,7 @@ def cut_back(run, copy, step):
 
 def rollout_process(lab):
     pid = lab.loop.run_until_complete(
-        answer(lab.workers.replicas.workers[0].call._actor.__ray_call__.remote(lambda _: os.getpid()))
+        await_ray_call(lab.workers.replicas.workers[0].call._actor.__ray_call__.remote(lambda _: os.getpid()))
     )
     return psutil.Process(pid)
 
