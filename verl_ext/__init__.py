@@ -20,7 +20,7 @@ def train(
     environment: Callable[..., Any] | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> RunResult:
-    """Do what `python -m recipes.dapo OVERRIDES...` does, and raise a `RunError` where that would exit with one.
+    """Do what `python -m recipes.dapo OVERRIDES...` does, and raise a `RunError` where that would exit with an error.
 
     `data` and `val_data` are a list of dicts, a `datasets.Dataset`, an Arrow table, a DataFrame or paths. `reward` is
     a function, a list of them, or a mapping of names to them. `tools` are plain functions. `environment` is a class
@@ -31,7 +31,7 @@ def train(
     """
     from verl_ext.cli import api
 
-    return api.train(api.Given(overrides, reward, tools, environment), config_name, data, val_data, on_step)
+    return api.train(api.CallArguments(overrides, reward, tools, environment), config_name, data, val_data, on_step)
 
 
 def evaluate(
@@ -46,8 +46,9 @@ def evaluate(
 ) -> dict[str, dict[str, Any]]:
     """Do what `python -m verl_ext eval` does with `k` answers a prompt, and return what its `--json` prints.
 
-    evaluate(result.model_dir, data=rows, reward=is_right, k=8)["default"]["pass_at_k"]["mean"]
+    Example:
+        evaluate(result.model_dir, data=rows, reward=is_right, k=8)["default"]["pass_at_k"]["mean"]
     """
     from verl_ext.cli import api
 
-    return api.evaluate(model, api.Given(overrides, reward, tools, environment), data, k, save)
+    return api.evaluate(model, api.CallArguments(overrides, reward, tools, environment), data, k, save)

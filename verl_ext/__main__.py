@@ -10,7 +10,7 @@ from verl_ext.cli.exit_status import exit_after
 
 
 def parse(arguments: list[str]) -> dict[str, Any]:
-    """The command's function, under `function`, and its arguments, which may come in any order."""
+    """Return the command's arguments, and under `function` the "module.function" in `verl_ext.cli` that takes them."""
     root = argparse.ArgumentParser("python -m verl_ext", description="To train, use python -m recipes.dapo.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
@@ -44,7 +44,9 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     doctor = command("doctor", "doctor.doctor", "Rehearse a run on this hardware, and write a report of it.")
     doctor.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for python -m recipes.dapo")
     doctor.add_argument("--config-name", default="dapo")
-    if arguments and arguments[0] in commands.choices:  # argparse cannot intermix below a subcommand
+    # Options and positional arguments may come in any order. argparse allows that only without subcommands, so the
+    # command's own parser is called directly.
+    if arguments and arguments[0] in commands.choices:
         return vars(commands.choices[arguments[0]].parse_intermixed_args(arguments[1:]))
     return vars(root.parse_args(arguments))
 

@@ -24,9 +24,10 @@ from verl_ext.user_code import OBJECT
 from verl_ext.user_code.tools import required_arguments
 
 _NAMED_BY_PATH = ("data.transform", "reward.custom_reward_function", "reward.functions.")
+"""The config sections that name a function under their key `path`. From Python, the section may be the function."""
 
 
-def train(given: "Given", config_name: str, data: Any, val_data: Any, on_step: Any) -> RunResult:
+def train(given: "CallArguments", config_name: str, data: Any, val_data: Any, on_step: Any) -> RunResult:
     configure_logging()
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is of the type {type(on_step).__name__}. Give a function that takes the metrics.")
@@ -42,10 +43,11 @@ def train(given: "Given", config_name: str, data: Any, val_data: Any, on_step: A
         answer = on_step(dict(metrics)) if on_step else None
         return answer is True or answer is np.True_  # only True counts, not whatever a plotting call happens to return
 
-    return training.train(*load_config(given.overrides, config_name), given.objects, wants_to_end)
+    config, notes = load_config(given.overrides, config_name)
+    return training.train(config, notes, given.objects, wants_to_end)
 
 
-def evaluate(model: Any, given: "Given", data: Any, k: Any, save: Any) -> dict[str, dict[str, Any]]:
+def evaluate(model: Any, given: "CallArguments", data: Any, k: Any, save: Any) -> dict[str, dict[str, Any]]:
     from verl_ext.cli.evaluate import evaluation_config
     from verl_ext.run import evaluation
 
@@ -60,7 +62,7 @@ def evaluate(model: Any, given: "Given", data: Any, k: Any, save: Any) -> dict[s
     return {source: asdict(result) for source, result in summary.items()}
 
 
-class Given:
+class CallArguments:
     """The arguments of a Python call, converted into config `overrides` and the `objects` that those name."""
 
     def __init__(self, overrides: tuple[Any, ...], reward: Any, tools: Any, environment: Any) -> None:
@@ -77,8 +79,12 @@ class Given:
         if environment is not None:
             if not callable(environment):
                 raise UserError("environment must be a class, not an object of it, or an episode function.")
-            is_function = not inspect.isclass(environment) and required_arguments(environment)
-            keys = {"function": None, "environment": None} | {"function" if is_function else "environment": environment}
+            keys: dict[str, Any]
+            # An episode function takes arguments. A class, or a factory without arguments, makes an environment.
+            if not inspect.isclass(environment) and required_arguments(environment):
+                keys = {"function": environment, "environment": None}
+            else:
+                keys = {"function": None, "environment": environment}
             self.overrides.append(self._override({AGENT: keys}))
 
     def rows(self, name: str, rows: Any) -> list[str]:
@@ -99,10 +105,13 @@ class Given:
             hint = " Unpack it with a *." if isinstance(override, list | tuple) else ""
             raise UserError(f"An override is of the type {type(override).__name__}. Give 'key=value' or a dict.{hint}")
         values = {}
-        for key, value in flatten(override, lambda _: False, keep_empty=True).items():
+        for key, value in flatten(override, is_leaf=lambda _: False, keep_empty=True).items():
             if callable(value):
-                key = f"{key}.path" if key.startswith(_NAMED_BY_PATH) and not key.endswith(".path") else key
-                self.objects[OBJECT + key], value = value, OBJECT + key
+                if key.startswith(_NAMED_BY_PATH) and not key.endswith(".path"):
+                    key = f"{key}.path"
+                placeholder = OBJECT + key
+                self.objects[placeholder] = value
+                value = placeholder
             values[key] = _config_value(key, value)
         return values
 
@@ -134,8 +143,10 @@ def _config_value(key: str, value: Any) -> Any:
         return {name: _config_value(key, item) for name, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if hasattr(value, "tolist") or hasattr(value, "isoformat"):  # NumPy's values, and dates
-        return value.tolist() if hasattr(value, "tolist") else value.isoformat()
+    if hasattr(value, "tolist"):  # a NumPy array or scalar
+        return value.tolist()
+    if hasattr(value, "isoformat"):  # a date
+        return value.isoformat()
     if value is None or isinstance(value, str | int | float):
         return value
     raise UserError(f"{key} is of the type {type(value).__name__}. Give text, a number, a list or a dict.")

@@ -22,6 +22,8 @@ from verl_ext.run import evaluation
 from verl_ext.tracking.validation import format_summary
 
 _MODEL_FILES = ("config.json", "adapter_config.json", names.MANIFEST, names.IDENTITY)
+_OVERRIDE = re.compile(r"[+\w.]+=")  # the start of "rollout.n=4" or "+data.key=1"
+_GLOB_OR_URL = re.compile(r"\*|://")  # as in "data/*.parquet" or "builtin://addition/train"
 _DEFAULTS = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer_cfg.enable=false"]
 """The defaults for a model that has neither a run's config nor a preset."""
 _LOCAL_WORKER = {
@@ -51,22 +53,24 @@ def evaluate(
     model, files, overrides = sort_arguments([model, *arguments])
     model = str(best_of(Path(model))) if best else model
     summary = evaluation.evaluate(evaluation_config(model, files, overrides, k), save=save)
-    print(
-        json.dumps({source: asdict(result) for source, result in summary.items()})
-        if as_json
-        else format_summary(summary)
-    )
+    if as_json:
+        print(json.dumps({source: asdict(result) for source, result in summary.items()}))
+    else:
+        print(format_summary(summary))
 
 
 def sort_arguments(arguments: list[str]) -> tuple[str, list[str], list[str]]:
     """Split the arguments, which may come in any order, into the model, the data files and the overrides."""
-    overrides = [argument for argument in arguments if re.match(r"[+\w.]+=", argument) and not Path(argument).exists()]
+    overrides = [argument for argument in arguments if _OVERRIDE.match(argument) and not Path(argument).exists()]
     files = [argument for argument in arguments if argument not in overrides]
-    models = [name for name in files if not (Path(name).is_file() or re.search(r"\*|://", name))]
-    folders = [name for name in models if any(Path(name, file).exists() for file in _MODEL_FILES)]
-    if not models:
+    candidates = [name for name in files if not (Path(name).is_file() or _GLOB_OR_URL.search(name))]
+    if not candidates:
         raise UserError("Name the model to score: a hub name, a model folder, a checkpoint or a run.")
-    files.remove(model := (folders or [name for name in models if not Path(name).exists()] or models)[0])
+    # A folder may also hold data. So prefer one with a model's files, and then a name that must be on the hub.
+    model_folders = [name for name in candidates if any(Path(name, file).exists() for file in _MODEL_FILES)]
+    hub_names = [name for name in candidates if not Path(name).exists()]
+    model = (model_folders or hub_names or candidates)[0]
+    files.remove(model)
     return model, files, overrides
 
 
@@ -74,12 +78,8 @@ def evaluation_config(
     model: str, files: list[str], overrides: Sequence[Override], k: int | None, replaces_reward: bool = False
 ) -> Config:
     """Return the config for scoring a model. One in a run folder gets that run's settings, unless a preset is named."""
-    source, has_preset = Path(model), bool(override_keys(overrides) & set(GROUPS))
-    folders = [source, *source.absolute().parents[:3]] if source.exists() else []
-    run = next(
-        (folder for folder in folders if (folder / names.CONFIG).exists() and (folder / names.IDENTITY).exists()), None
-    )
-    run = None if has_preset else run
+    has_preset = bool(override_keys(overrides) & set(GROUPS))
+    run = None if has_preset else _run_folder_of(Path(model))
     if run:
         tree = yaml.safe_load((run / names.CONFIG).read_text())
         if replaces_reward:
@@ -93,10 +93,26 @@ def evaluation_config(
         fixed["data"] = {"train_files": files, "val_files": files, "val_max_samples": -1}
     if k is not None:
         temperature = tree[ARR]["rollout"]["val_kwargs"]["temperature"]
-        fixed[f"{ARR}.rollout.val_kwargs"] = {"n": k, "temperature": temperature or float(k > 1)}
+        if not temperature:  # greedy decoding would give k equal answers
+            temperature = 1.0 if k > 1 else 0.0
+        fixed[f"{ARR}.rollout.val_kwargs"] = {"n": k, "temperature": temperature}
     tree = with_values(tree, fixed)
-    return config_from_dict(restored(tree | {"ray_kwargs": {}}) if run else tree)[0]
+    if run:
+        tree = restored(tree | {"ray_kwargs": {}})  # the stored config has its secrets hidden
+    config, _ = config_from_dict(tree)
+    return config
+
+
+def _run_folder_of(model: Path) -> Path | None:
+    """Return the run folder that `model` is, or that holds it at most three levels up. Return None if there is none."""
+    if not model.exists():
+        return None
+    for folder in [model, *model.absolute().parents[:3]]:
+        if (folder / names.CONFIG).exists() and (folder / names.IDENTITY).exists():
+            return folder
+    return None
 
 
 def _parsed(override: str) -> Any:
+    """Turn "a.b=1" into {"a": {"b": 1}}."""
     return OmegaConf.to_container(OmegaConf.from_dotlist([override.lstrip("+")]))

@@ -14,11 +14,11 @@ from verl_ext.tracking.history import is_finite
 
 logger = logging.getLogger(__name__)
 _PER_JOB_KEYS = "trainer.default_local_dir", "trainer.experiment_name"
-_HEADLINE = re.compile(r"sampling/score_mean|val-core/.*/mean@\d+")
+_HEADLINE = re.compile(r"sampling/score_mean|val-core/.*/mean@\d+")  # such as val-core/gsm8k/acc/mean@32
 
 
 def sweep(jobs: list[tuple[Config, list[str]]]) -> None:
-    """Run every job, even after one has failed. The first failure is raised once the table is printed."""
+    """Run every job, even after one has failed, until a signal comes. Print the table before raising an error."""
     outcomes: list[RunResult | RunError] = []
     for config, notes in jobs:
         try:
@@ -45,5 +45,6 @@ def sweep_table(configs: list[Config], outcomes: list[RunResult | RunError]) -> 
     for number, (job, outcome, metrics) in enumerate(zip(settings, outcomes, figures, strict=False)):
         steps = outcome.steps if isinstance(outcome, RunResult) else f"exit {outcome.exit_status}"
         values = [f"{metrics[name]:.4g}" if is_finite(metrics.get(name)) else "-" for name in names]
-        rows.append([str(number), *(str(job[key]) for key in swept), str(steps), *values, job[_PER_JOB_KEYS[0]]])
+        folder = job["trainer.default_local_dir"]
+        rows.append([str(number), *(str(job[key]) for key in swept), str(steps), *values, folder])
     return as_table(rows)

@@ -33,7 +33,7 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
     """Check the run's inputs, and print its plan, its first prompts and a trial reward. No worker is started."""
     with opened(config, objects, starts_workers=False) as (run, _):
         run.find_start()
-        reward, plan, data = run.trial.reward, run.plan, run.data
+        plan, data = run.plan, run.data
         start = f"goes on from step {run.start.progress.step} ({run.start.folder})" if run.start else "from step 0"
         lines = [describe_plan(plan, len(data.train), len(data.validation or ()), run.sizes, run.inexact)]
         lines += [f"{'Start':<12} {'refused' if run.refusal else start}", *map(printable, run.notes)]
@@ -41,15 +41,15 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
             lines += ["", f"Prompt of draw {task.draw} (row {task.row_index}, {len(task.token_ids or ())} tokens):"]
             lines += [f"  {printable(line)}" for line in task.text.splitlines()]
             lines.append(f"Ground truth: {printable(repr(task.ground_truth))[:200]}")
-    if run.trial.shown_episode:
+    if run.trial.episode_preview:
         lines += ["", "A made-up episode. Only the tokens between ⟦ and ⟧ are trained on:"]
-        lines += [f"  {printable(line)}" for line in run.trial.shown_episode.splitlines()]
-    if reward:
+        lines += [f"  {printable(line)}" for line in run.trial.episode_preview.splitlines()]
+    if reward := run.trial.reward:
         lines += ["", f"The reward, called once on a trial answer: {reward.score:g} {printable(repr(reward.extras))}"]
     with suppress(BrokenPipeError):  # the output may be piped into `head`
         print(redacted("\n".join(lines)), flush=True)
-    lacking = None if plan.joins_cluster else unmet_need(plan, gpu_count())
-    for warning in filter(None, [*run.warnings.values(), lacking, *missing_loggers(plan.tracking.logger)]):
+    missing_hardware = None if plan.joins_cluster else unmet_need(plan, gpu_count())
+    for warning in filter(None, [*run.warnings.values(), missing_hardware, *missing_loggers(plan.tracking.logger)]):
         logger.warning("%s", printable(warning))
     if run.refusal:
         raise run.refusal

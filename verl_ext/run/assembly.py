@@ -47,8 +47,9 @@ class Run(Preparation):
     """
 
     def claim(self) -> Tracker:
-        """Make the last checks and take over the run folder, which the caller has locked. The caller closes the
-        tracker.
+        """Make the last checks and take over the run folder.
+
+        The caller must have locked the folder, and must close the tracker that this returns.
         """
         if missing := missing_loggers(self.plan.tracking.logger):
             raise UserError(" ".join(missing))
@@ -58,8 +59,8 @@ class Run(Preparation):
         if self.refusal:
             raise self.refusal
         self._tracker = Tracker(self.plan.tracking, self.total_steps)
-        for warning in self.warnings.items():
-            self._tracker.warn(*warning)
+        for key, message in self.warnings.items():
+            self._tracker.warn(key, message)
         self._resume = Resume(self.plan.trainer, self._tracker.warn)
         with writing_to(self.plan.run_dir):
             self._resume.claim(self.start, self.identity, storable(self.plan.given.model_dump(mode="json")))
@@ -67,9 +68,10 @@ class Run(Preparation):
 
     async def load(self, workers: Workers, supervisor: Supervisor, rollout: RolloutSettings) -> None:
         """Load the models on the workers."""
-        plan, profiles = self.plan, bool(self.plan.trainer.profile_steps)
+        plan = self.plan
+        profiling = bool(plan.trainer.profile_steps)
         learner = plan.learner.replace(threads=self._threads_to_keep())
-        loading = workers.load(learner, rollout, plan.weights, plan.trainer, self.total_steps, profiles)
+        loading = workers.load(learner, rollout, plan.weights, plan.trainer, self.total_steps, profiling)
         for note in await supervisor.while_starting(loading, "the models to load", workers):
             logger.info("%s", note)
 
@@ -77,15 +79,17 @@ class Run(Preparation):
         """Load the models, restore the checkpoint if there is one, and run the loop. Return the final progress."""
         await self.load(workers, supervisor, self.plan.rollout)
         await self._verify_start(workers, supervisor)
-        machines, threads, problem = await supervisor.while_starting(workers.conditions(), "the workers", workers)
-        conditions = run_conditions(self.plan.learner, self.plan.rollout, machines)
-        conditions = self.identity.conditions | conditions | ({THREADS: threads} if self.plan.device == "cpu" else {})
+        found = await supervisor.while_starting(workers.conditions(), "the workers", workers)
+        conditions = self.identity.conditions | run_conditions(self.plan.learner, self.plan.rollout, found.machines)
+        if self.plan.device == "cpu":
+            conditions[THREADS] = found.learner_threads
         self.identity = replace(
             self.identity, base_fingerprint=workers.learners.base_fingerprint, conditions=conditions
         )
+        start = self.start
         needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora_rank)
-        progress = self._resume.first_progress(start := self.start, self.identity, needs_base)
-        progress = replace(progress, inexact=progress.inexact or self.inexact or problem)
+        progress = self._resume.first_progress(start, self.identity, needs_base)
+        progress = replace(progress, inexact=progress.inexact or self.inexact or found.invariance_problem)
         self._announce_guarantee(progress)
         if start:
             with_reference = bool(self.plan.trainer.lost_reference) and not start.reference_problem
@@ -104,7 +108,7 @@ class Run(Preparation):
                 await supervisor.watching(workers, trainer.run(start), trainer.activity)
             except RunError as error:
                 if not isinstance(error, Interrupted):
-                    await supervisor.unless_forced(trainer.save_after_loss())
+                    await supervisor.unless_forced(trainer.save_after_failure())
                 raise
             finally:
                 supervisor.note_step(trainer.progress.step)
@@ -126,11 +130,10 @@ class Run(Preparation):
         return self.start.identity.conditions.get(THREADS)
 
     def _announce_guarantee(self, progress: Progress) -> None:
-        """Say whether the run is reproducible. It is a warning if the config allows that but something else prevents
-        it.
-        """
+        """Say whether the run is reproducible. Warn if it is not, unless the config or the checkpoint implies that."""
         sentence = guarantee(self.plan, progress.inexact)
-        if progress.inexact and not unrepeatable(self.plan) and not (self.start and self.start.progress.inexact):
+        was_inexact = self.start and self.start.progress.inexact
+        if progress.inexact and not unrepeatable(self.plan) and not was_inexact:
             self._tracker.warn(f"inexact_{progress.step}", sentence)
         else:
             logger.info("%s", sentence)
@@ -146,21 +149,23 @@ class Run(Preparation):
     def _trainer(
         self, progress: Progress, workers: Workers, loader: Loader, supervisor: Supervisor, on_step: OnStep
     ) -> Trainer:
-        plan, rows, held_out = self.plan, self.data.train, self.data.validation
+        plan = self.plan
+        rows, held_out = self.data.train, self.data.validation
 
         async def training_task(draw: int, drop_counts: DropCounts | None) -> Task:
             task = await loader.task(rows, draw, drop_counts)
             return replace(task, record=self.record.of_training(draw)) if self.record else task
 
         schedule = Schedule(plan.trainer, self.total_steps)
-        draws = (
-            progress.cursor,
-            plan.config.trainer.total_epochs * len(rows) if plan.config.trainer.total_epochs else None,
-        )
-        curriculum, history = plan.data.curriculum, progress.drop_counts if self.has_data_of(self.start) else None
-        drop_counts = DropCounts.decode(curriculum, history, rows.row_count) if curriculum.enable else None
+        epochs = plan.config.trainer.total_epochs
+        end = epochs * len(rows) if epochs else None
+        curriculum = plan.data.curriculum
+        saved_counts = progress.drop_counts if self.has_data_of(self.start) else None
+        drop_counts = DropCounts.decode(curriculum, saved_counts, rows.row_count) if curriculum.enable else None
         buffer = replace(plan.buffer, tallies_sources=len(rows.data_sources) > 1)
-        collector = Collector(buffer, schedule, self.algorithm, workers, training_task, draws, drop_counts)
+        collector = Collector(
+            buffer, schedule, self.algorithm, workers, training_task, progress.cursor, end, drop_counts
+        )
         validator = Validator(
             plan.trainer,
             size=len(held_out or ()),

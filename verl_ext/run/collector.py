@@ -31,22 +31,28 @@ class Collector:
         schedule: Schedule,
         algorithm: Algorithm,
         workers: Workers,
-        tasks: Callable[[int, DropCounts | None], Awaitable[Task]],
-        draws: tuple[int, int | None],
+        task_of_draw: Callable[[int, DropCounts | None], Awaitable[Task]],
+        cursor: int,
+        end: int | None,
         drop_counts: DropCounts | None,
     ) -> None:
-        """`draws` holds the first draw to examine, and the first draw past the last epoch, or None for no limit."""
-        self._schedule, self._workers, self._tasks, self._drop_counts = schedule, workers, tasks, drop_counts
-        self.buffer = ReplayBuffer(settings, self, algorithm.judge, *draws)
+        """`end` is the first draw past the last epoch, if there is one. `drop_counts` is the curriculum's state."""
+        self._schedule = schedule
+        self._workers = workers
+        self._task_of_draw = task_of_draw
+        self._drop_counts = drop_counts
+        self.buffer = ReplayBuffer(settings, self, algorithm.judge, cursor, end)
         self._batches: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
-        self._engines, self._advanced = asyncio.Lock(), asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
+        self._engines_lock = asyncio.Lock()
+        self._version_released = asyncio.Event()
+        self._collecting: asyncio.Task[None] | None = None
 
     def release(self, progress: Progress) -> None:
         """Announce that this step's weights are published, so that batches which wait for them can begin."""
         self._released = progress
-        self._task = self._task or asyncio.create_task(self._collect_all(progress.step + 1))
-        self._advanced.set()
+        if not self._collecting:
+            self._collecting = asyncio.create_task(self._collect_all(progress.step + 1))
+        self._version_released.set()
         self.buffer.reconsider()
 
     async def next_batch(self) -> Batch | None:
@@ -63,24 +69,27 @@ class Collector:
         if self._schedule.settings.is_free:
             yield
             return
-        async with self._engines:
-            await self._workers.replicas.use(max(version, self._workers.weights.versions[0]))
+        async with self._engines_lock:
+            oldest_published = self._workers.weights.versions[0]
+            await self._workers.replicas.switch_to(max(version, oldest_published))
             yield
 
     async def stop(self) -> None:
         """End generation and clear the keys of batches that will not be trained."""
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        if self._collecting:
+            self._collecting.cancel()
+            await asyncio.wait([self._collecting])
         await self.buffer.close()
         while not self._batches.empty():
             if isinstance(batch := self._batches.get_nowait(), Batch):
                 await self.clear(batch.keys)
 
     async def _collect_all(self, number: int) -> None:
+        """Queue the batches from batch `number` on. After them may come None, if the data ran out, or an error."""
         try:
             while not self._schedule.is_over(number - 1):
-                self._batches.put_nowait(batch := await self._collect(number))
+                batch = await self._collect(number)
+                self._batches.put_nowait(batch)
                 if batch is None:
                     return
                 number += 1
@@ -90,24 +99,24 @@ class Collector:
     async def _collect(self, number: int) -> Batch | None:
         version = self._schedule.version_for(number)
         while self._released.step < version:
-            self._advanced.clear()
-            await self._advanced.wait()
+            self._version_released.clear()
+            await self._version_released.wait()
         async with self.engines_at(version):
             with span("collect"):
                 batch = await self.buffer.collect(
                     version, lambda: self._schedule.batches_ahead(number, self._released.step)
                 )
         if batch and self._drop_counts:
-            judged = [outcome for outcome in batch.outcomes if outcome[1] not in (Verdict.FAILED, Verdict.DROPPED)]
-            self._drop_counts = batch.drop_counts = self._drop_counts.after(
-                (row, verdict is Verdict.KEPT) for row, verdict in judged
-            )
+            unjudged = Verdict.FAILED, Verdict.DROPPED
+            kept_by_row = ((row, verdict is Verdict.KEPT) for row, verdict in batch.outcomes if verdict not in unjudged)
+            self._drop_counts = batch.drop_counts = self._drop_counts.after(kept_by_row)
         return batch
 
     # The methods below are those that the replay buffer calls on its source.
 
     async def produce(self, draw: int, transcribe: bool) -> Group:
-        return await self._workers.replicas.play(await self._tasks(draw, self._drop_counts), transcribe=transcribe)
+        task = await self._task_of_draw(draw, self._drop_counts)
+        return await self._workers.replicas.play(task, transcribe=transcribe)
 
     async def final_rewards(self, group: Group) -> list[float]:
         return await self._workers.learners.final_rewards(group.counted, self._released.kl_coefficient)

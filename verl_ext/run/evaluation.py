@@ -50,14 +50,14 @@ def evaluate(
         if not stream:
             raise UserError("There is nothing to score. Name a file after the model.")
         logger.info("Scoring %d prompts, %d answer(s) each.", len(stream), plan.rollout.validation.size)
-        validation = plan.trainer.replace(dump_prompts=-1 if save else 0)
+        validation = plan.trainer.replace(dump_prompts=-1 if save else 0)  # -1 keeps the text of every prompt
         answers, groups = run_until_stopped(
             lambda stop: stop.unless_requested(_answer(plan.rollout, validation, Loader(plan.data), stream))
         )
     if save:
         lines = (json.dumps(line, default=str) + "\n" for group in groups for line in group.transcripts)
         write_atomically(save, "".join(lines))
-    if dropped := sum(not group.episodes for group in groups):
+    if dropped := sum(1 for group in groups if not group.episodes):
         logger.warning("%d prompts were too long, and are left out.", dropped)
     for warning in failure_warnings(groups).values():
         logger.warning("%s", safe_message(warning))
@@ -68,13 +68,14 @@ def _loadable(model: Model, scratch: Path) -> str:
     """Return a folder or hub name with full weights. A checkpoint or an adapter is first exported to `scratch`."""
     from verl_ext.checkpoint.export import export, has_adapter, merge_adapter
 
-    path, whole = model.path or "", scratch / "model"
+    path = model.path or ""
+    exported = scratch / "model"
     if model.lora_adapter_path:
-        merge_adapter(path, model.lora_adapter_path, whole)
+        merge_adapter(path, model.lora_adapter_path, exported)
     elif Path(path, names.MANIFEST).exists() or names.checkpoints(Path(path)):
         checkpoint = newest_verified(Path(path))
-        export(checkpoint, whole, merge=has_adapter(checkpoint))
-    return str(whole) if whole.exists() else path
+        export(checkpoint, exported, merge=has_adapter(checkpoint))
+    return str(exported) if exported.exists() else path
 
 
 async def _answer(
@@ -88,19 +89,25 @@ async def _answer(
         group = await worker.play(task, Attempt(ticket=task.draw, validation=True, transcribe=transcribe))
         assert isinstance(group, Group), "Nothing aborts a draw here."
         done.append(task.draw)
-        if len(done) % max(len(stream) // 10, 32) == 0:
+        if len(done) % report_every == 0:
             logger.info("%d of %d prompts", len(done), len(stream))
         return group
 
-    worker, done = RolloutWorker(local_threads()), list[int]()
+    worker = RolloutWorker(local_threads())
+    done: list[int] = []
+    report_every = max(len(stream) // 10, 32)
     try:
         await loader.start()
         for note in await worker.load(replace(rollout, engine=rollout.engine.replace(awaits_weights=False))):
             logger.info("%s", note)
         validator = Validator(
-            validation, len(stream), lambda draw: loader.task(stream, draw), run_group, lambda _: nullcontext()
+            validation,
+            size=len(stream),
+            tasks=lambda draw: loader.task(stream, draw),
+            play=run_group,
+            engines_at=lambda _: nullcontext(),
         )
-        return await validator.answer(0)
+        return await validator.answer(version=0)
     finally:
         await worker.close()
         await loader.close()

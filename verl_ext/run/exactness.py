@@ -12,11 +12,14 @@ Conditions = dict[str, Any]
 
 def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines: list[dict[str, str]]) -> Conditions:
     """Return what may change on a resume but affects rounding: hardware, library versions and the split of the work."""
+    # These libraries count only if the run uses them.
     used: dict[str, object] = {"peft": learner.model.lora_rank, "vllm": rollout.engine.name == "vllm"}
     used |= dict.fromkeys(("math-verify", "sympy"), rollout.reward.uses_builtin)
     names = dict.fromkeys(name for machine in machines for name in machine if used.get(name, True))
+    # Where the machines differ, all their values are listed, as in "2.8.0 / 2.9.0".
+    of_machines = {name: " / ".join(sorted({machine.get(name, "none") for machine in machines})) for name in names}
     mesh = learner.mesh
-    return {name: " / ".join(sorted({machine.get(name, "none") for machine in machines})) for name in names} | {
+    return of_machines | {
         "learner ranks": mesh.ranks,
         "fsdp_size": mesh.shards,
         "ulysses_sequence_parallel_size": mesh.sequence_ranks,
@@ -29,9 +32,12 @@ def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines:
 
 def why_inexact(start: Checkpoint | None, now: Conditions) -> str | None:
     """Return why the run is no longer exact, or None. Conditions that only one side records are not compared."""
-    if not start or start.progress.inexact:
-        return start.progress.inexact if start else None
-    before, step = start.identity.conditions, start.progress.step
+    if not start:
+        return None
+    if start.progress.inexact:
+        return start.progress.inexact
+    before = start.identity.conditions
+    step = start.progress.step
     if not before:
         return f"an earlier release wrote the checkpoint of step {step}"
     changes = [f"{name} ({before[name]} -> {now[name]})" for name in now if before.get(name, now[name]) != now[name]]

@@ -23,8 +23,11 @@ class Journal:
     """Turns the results of steps and validations into metrics, dumps and warnings, and hands them to the tracker."""
 
     def __init__(self, tracker: Tracker, workers: Workers, epoch_size: int, profiled_steps: list[int]) -> None:
-        self._tracker, self._workers, self._epoch_size, self._profiled = tracker, workers, epoch_size, profiled_steps
-        self._steps_skipped = 0
+        self._tracker = tracker
+        self._workers = workers
+        self._epoch_size = epoch_size
+        self._profiled_steps = profiled_steps
+        self._steps_skipped = 0  # in a row
         self.activity = "publishing the first weights"
         self.latest_metrics: dict[str, Any] = {}
         """The newest step's metrics."""
@@ -35,13 +38,14 @@ class Journal:
         self._tracker.status(activity)
 
     def begin_step(self) -> None:
-        self._began, self._rollout_busy_s = time.time(), self._workers.replicas.busy_s
+        self._began = time.time()
+        self._busy_s_at_begin = self._workers.replicas.busy_s
         self.set_activity("sampling")
 
     def log(self, step: int, metrics: dict[str, float], digests: dict[str, str] | None = None) -> None:
-        self.latest_metrics = (
-            self.latest_metrics if self.latest_metrics.get("step") == step else {"step": step}
-        ) | metrics
+        if self.latest_metrics.get("step") != step:
+            self.latest_metrics = {"step": step}
+        self.latest_metrics = self.latest_metrics | metrics
         self._tracker.log(step, metrics, digests)
 
     def note_inexact(self, cause: str | None) -> str | None:
@@ -55,11 +59,9 @@ class Journal:
         self._write_lines(names.RECORDED_ROLLOUTS, step, batch.records)
 
     async def worker_metrics(self, step: int) -> dict[str, float]:
-        """Fetch a step's metrics from the rollout workers and the store. If the step is
-        profiled, write its timeline.
-        """
+        """Fetch a step's metrics from the rollout workers and the store. Write its timeline too, if it is profiled."""
         workers = self._workers
-        if step in self._profiled:
+        if step in self._profiled_steps:
             self._tracker.write_file(names.timeline(step), await workers.timeline(self._began))
         return await workers.replicas.take_metrics() | {"queue/live_keys": await workers.store.live_keys()}
 
@@ -72,7 +74,9 @@ class Journal:
         worker_metrics: dict[str, float],
     ) -> None:
         """Write a finished step's metrics, digests and dump, and warn of failed episodes."""
-        step, seconds, workers = progress.step, timings.get("timing_s/step", time.time() - self._began), self._workers
+        step = progress.step
+        seconds = timings.get("timing_s/step", time.time() - self._began)
+        workers = self._workers
         if failure := batch.first_failure:
             self._tracker.warn(
                 "reward_failure",
@@ -92,6 +96,7 @@ class Journal:
         ]
         self._dump(names.ROLLOUTS, step, lines)
         metrics = timings | update.metrics | batch.metrics(step) | worker_metrics
+        rollout_busy_s = workers.replicas.busy_s - self._busy_s_at_begin
         metrics |= {
             "training/global_step": step,
             "training/epoch": (progress.cursor - 1) // self._epoch_size,
@@ -99,7 +104,7 @@ class Journal:
             "perf/time_per_step": seconds,
             "perf/throughput": metrics["perf/total_num_tokens"] / seconds / len(workers.learners.ranks),
             "perf/learner_idle_share": timings["timing_s/gen"] / seconds,
-            "perf/rollout_idle_share": max(1 - (workers.replicas.busy_s - self._rollout_busy_s) / seconds, 0),
+            "perf/rollout_idle_share": max(1 - rollout_busy_s / seconds, 0),
         }
         self.log(step, metrics, batch.digests | {"weights": update.fingerprint})
         self._note_skipped_updates(step, metrics)
@@ -120,9 +125,7 @@ class Journal:
             logger.info("Best: step %d, with %s. `export --best` and `eval --best` take it.", best["step"], figure)
 
     def _note_skipped_updates(self, step: int, metrics: dict[str, float]) -> None:
-        """Warn of updates that were skipped for a non-finite gradient, and stop the run if
-        several steps had no others.
-        """
+        """Warn of updates skipped for a non-finite gradient. Stop if several steps in a row skipped all of theirs."""
         share = max(metrics.get(f"{role}/skipped_share", 0) for role in ("actor", "critic"))
         self._steps_skipped = self._steps_skipped + 1 if share == 1 else 0
         advice = "Check your own loss or estimator for NaN, or lower the learning rate."
@@ -130,10 +133,11 @@ class Journal:
             raise RunError(f"No gradient has been finite for {self._steps_skipped} steps, so the run stops. {advice}")
         if share:
             skipped = f"Step {step} skipped {share:.0%} of its updates, because their gradient was not finite."
+            # The key allows one such warning in 100 steps.
             self._tracker.warn(f"skipped_updates_{step // 100}", f"{skipped} {advice}")
 
     def _dump(self, folder: str, step: int, lines: list[dict[str, Any]]) -> None:
-        self._write_lines(folder, step, [json.dumps(latest_metrics, default=str) for latest_metrics in lines])
+        self._write_lines(folder, step, [json.dumps(line, default=str) for line in lines])
 
     def _write_lines(self, folder: str, step: int, lines: list[str]) -> None:
         if lines:

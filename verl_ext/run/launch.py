@@ -31,15 +31,21 @@ logger = logging.getLogger(__name__)
 
 
 def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "OnStep" = lambda _: False) -> RunResult:
-    """Train to the end, restarting lost workers. `objects` holds the data and functions given
-    through the Python API.
+    """Train to the end, restarting lost workers.
+
+    `objects` holds the data and functions given through the Python API.
     """
     with opened(config, objects) as (run, start_runtime), locked(run.plan.run_dir), closing(run.claim()):
         from verl_ext.run.supervisor import Supervisor
 
         plan = run.plan
-        sizes = plan.config.rollout.num_workers, plan.config.rollout.name, plan.config.trainer.num_learners, plan.device
-        logger.info("Starting %d rollout worker(s) (%s) and %d learner(s) on %s.", *sizes)
+        logger.info(
+            "Starting %d rollout worker(s) (%s) and %d learner(s) on %s.",
+            plan.config.rollout.num_workers,
+            plan.config.rollout.name,
+            plan.config.trainer.num_learners,
+            plan.device,
+        )
         new_runtime = start_runtime()
 
         async def supervise(stop: StopRequest) -> Progress:
@@ -48,9 +54,11 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
             return await supervisor.supervise(new_runtime, train, run.prepare_restart)
 
         progress = run_until_stopped(supervise)
-    steps, best = progress.step, names.checkpoint_folder(plan.run_dir, progress.best["step"]) if progress.best else None
+    steps = progress.step
+    best = names.checkpoint_folder(plan.run_dir, progress.best["step"]) if progress.best else None
     export = names.checkpoint_folder(plan.run_dir, steps) / names.EXPORT
-    model_dir, history = export if export.exists() else None, list(read_steps(plan.run_dir / names.METRICS))
+    model_dir = export if export.exists() else None
+    history = list(read_steps(plan.run_dir / names.METRICS))
     places = {"Model": model_dir, "Best": best, "Report": plan.run_dir / names.REPORT}
     logger.info("Done.%s", "".join(f"\n{name}: {place}" for name, place in places.items() if place))
     return RunResult(plan.run_dir, steps, history[-1] if history else {}, model_dir, history, best)
@@ -74,9 +82,11 @@ def opened(
             raise UserError(problem)
         if plan.is_local:
             overlaps = plan.trainer.max_staleness > 0
-            stack.enter_context(variables_set(process_variables(plan.device, plan.deterministic, False, overlaps)))
+            variables = process_variables(plan.device, plan.deterministic, trains=False, contended=overlaps)
+            stack.enter_context(variables_set(variables))
         uses_ray = starts_workers and not plan.is_local
         python = stack.enter_context(preloading(plan.cluster, config.ray_kwargs.ray_init)) if uses_ray else None
+        # This loads the heavy libraries, so it comes after the variables are set and the preloading has begun.
         from verl_ext.run.assembly import Run
 
         def start_runtime() -> Callable[[], Runtime]:

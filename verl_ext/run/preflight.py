@@ -21,6 +21,8 @@ from verl_ext.runtime.workers import Workers
 from verl_ext.system.concurrency import together
 
 _GIB = 2**30
+_KL_COEFFICIENT = 0.001
+_MAX_PERTURBATIONS = 8
 
 
 class Check(NamedTuple):
@@ -54,8 +56,8 @@ class Preflight:
     tasks: list[Task]
     scratch: Path
     """A temporary folder for the checkpoint, on the disk that the run would use."""
-    estimate: float
-    """The estimated memory of a learner, in bytes."""
+    estimated_bytes: float
+    """The estimated memory of a learner."""
     _version = 0
 
     async def checks(self) -> AsyncIterator[Check]:
@@ -71,44 +73,44 @@ class Preflight:
             yield check
         yield await self._perturbation(first)
         yield await self._transfer()
-        await self.workers.replicas.use(None)
+        await self.workers.replicas.pause()
         yield await self._agreement("sleep and wake", await self._generate(self.tasks))
         peak = max(await together(rank.peak_memory() for rank in self.workers.learners.ranks))
         kind = "GPU memory in tensors" if self.learner.mesh.device == "cuda" else "its process, with the libraries"
-        sizes = f"{peak / _GIB:.1f} GiB ({kind}); the estimate for its tensors is {self.estimate / _GIB:.1f} GiB"
+        sizes = f"{peak / _GIB:.1f} GiB ({kind}); the estimate for its tensors is {self.estimated_bytes / _GIB:.1f} GiB"
         yield Check("memory", None, f"a learner peaked at {sizes}")
 
     async def _training(self) -> AsyncIterator[Check]:
         """Update on the largest batch and save. Then check that the next update is the same after a restore."""
-        learners, batch = self.workers.learners, await self._largest_batch()
-        await self.workers.replicas.use(None)
-        began, first = time.monotonic(), await learners.update(1, batch, 0.001)
-        tokens, norm = first.metrics["perf/longest_pass_tokens"], first.metrics["actor/grad_norm"]
+        learners = self.workers.learners
+        batch = await self._largest_batch()
+        await self.workers.replicas.pause()
+        began = time.monotonic()
+        first = await learners.update(1, batch, _KL_COEFFICIENT)
+        tokens = first.metrics["perf/longest_pass_tokens"]
+        norm = first.metrics["actor/grad_norm"]
         detail = f"passes of up to {tokens:,.0f} tokens a rank, gradient norm {norm:.3g}, {_since(began)}"
         yield Check("backward and optimizer", 0 < norm < math.inf, detail)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
         try:
             yield await self._save()
-            second = await learners.update(2, batch, 0.001)
-            await learners.restore(self.scratch, bool(self.learner.ref.update_freq))
+            second = await learners.update(2, batch, _KL_COEFFICIENT)
+            await learners.restore(self.scratch, with_reference=bool(self.learner.ref.update_freq))
         finally:
             shutil.rmtree(self.scratch, ignore_errors=True)
-        yield self._same_update(second, await learners.update(2, batch, 0.001))
+        yield self._same_update(second, await learners.update(2, batch, _KL_COEFFICIENT))
 
     async def _save(self) -> Check:
-        learners, began = self.workers.learners, time.monotonic()
-        await learners.snapshot([], copied=True)
+        learners = self.workers.learners
+        began = time.monotonic()
+        await learners.snapshot(versions=[], copied=True)
         checksums = await learners.write_snapshot(self.scratch)
-        size, damaged = (
-            sum((self.scratch / name).stat().st_size for name in checksums),
-            await learners.damaged_files(self.scratch, checksums),
-        )
-        return Check(
-            "save",
-            not damaged,
-            next(iter(damaged.values()), f"{size / _GIB:.1f} GiB written and verified, {_since(began)}"),
-        )
+        size = sum((self.scratch / name).stat().st_size for name in checksums)
+        damaged = await learners.damaged_files(self.scratch, checksums)
+        if damaged:
+            return Check("save", False, next(iter(damaged.values())))
+        return Check("save", True, f"{size / _GIB:.1f} GiB written and verified, {_since(began)}")
 
     def _same_update(self, unbroken: Update, resumed: Update) -> Check:
         norms = [update.metrics["actor/grad_norm"] for update in (unbroken, resumed)]
@@ -124,42 +126,43 @@ class Preflight:
 
         This proves that the transfer check, which follows, would catch an engine that kept the old weights.
         """
-        for _ in range(8):
+        for _ in range(_MAX_PERTURBATIONS):
             await together(rank.perturb() for rank in self.workers.learners.ranks)
             if not (stale := await self._agreement("perturbation", earlier)).passed:
                 break
         return stale._replace(passed=not stale.passed, detail=f"against the old weights' answers, {stale.detail}")
 
     async def _transfer(self) -> Check:
-        self._version, began = self._version + 1, time.monotonic()
+        """Send the perturbed weights to the engines, and check that they then agree with the learner again."""
+        self._version += 1
+        began = time.monotonic()
         await self.workers.weights.withdraw(self._version)
         await self.workers.weights.publish(self._version)
-        await self.workers.replicas.use(self._version)
-        took, check = _since(began), await self._agreement("weight transfer", await self._generate(self.tasks))
+        await self.workers.replicas.switch_to(self._version)
+        took = _since(began)
+        check = await self._agreement("weight transfer", await self._generate(self.tasks))
         return check._replace(detail=f"{took}, beside the optimizer's state; {check.detail}")
 
     async def _repeatability(self, first: list[Summary]) -> Check:
-        alone, columns = (
-            [episode for task in self.tasks for episode in await self._generate([task])],
-            ["tokens", "rollout_log_probs"],
-        )
-        one, other = [
-            await self.workers.store.get([episode.key for episode in batch], columns) for batch in (first, alone)
-        ]
-        same = all(np.array_equal(a[name], b[name]) for a, b in zip(one, other, strict=True) for name in columns)
+        """Generate each task alone, and compare with `first`, for which all were generated together."""
+        alone = [episode for task in self.tasks for episode in await self._generate([task])]
+        columns = ["tokens", "rollout_log_probs"]
+        stored_first = await self.workers.store.get([episode.key for episode in first], columns)
+        stored_alone = await self.workers.store.get([episode.key for episode in alone], columns)
+        pairs = zip(stored_first, stored_alone, strict=True)
+        same = all(np.array_equal(a[name], b[name]) for a, b in pairs for name in columns)
         detail = f"alone and in a batch, answers are {'identical' if same else 'not identical'}"
         return Check("repeatability", same or not self.rollout.engine.deterministic, detail)
 
     async def _generate(self, tasks: list[Task]) -> list[Summary]:
-        await self.workers.replicas.use(self._version)
-        return [
-            episode for group in await together(map(self.workers.replicas.play, tasks)) for episode in group.episodes
-        ]
+        await self.workers.replicas.switch_to(self._version)
+        groups = await together(map(self.workers.replicas.play, tasks))
+        return [episode for group in groups for episode in group.episodes]
 
     async def _agreement(self, name: str, batch: list[Summary]) -> Check:
         """Check that the learner gives the batch's tokens the log-probs that the engine recorded."""
         if self.shares_gpus:
-            await self.workers.replicas.use(None)
+            await self.workers.replicas.pause()
         tolerance = Tolerance.of(self.rollout.engine.dtype, self.learner.mesh.dtype)
         if self.rollout.engine.quantization:
             tolerance = replace(tolerance, statistic="mean", limit=Tolerance.of("bfloat16").broken_mean)
@@ -171,22 +174,28 @@ class Preflight:
 
     async def _largest_batch(self) -> list[Summary]:
         """Make up a batch that gives each rank one episode of the maximum length, and enough others to fill a pass."""
-        mesh, longest = self.learner.mesh, self.learner.model.max_length
-        budget = self.learner.ppo_max_token_len_per_gpu * mesh.sequence_ranks
-        pieces, episodes = -(-budget // longest), {}
-        for number, length in enumerate(
-            [longest, *[max(budget // pieces, 2)] * pieces] * (mesh.ranks // mesh.sequence_ranks)
-        ):
-            tokens, segment = self._tokens(length, number), Segment()
+        mesh = self.learner.mesh
+        longest = self.learner.model.max_length
+        budget = self.learner.ppo_max_token_len_per_gpu * mesh.sequence_ranks  # the tokens of one micro-batch
+        filler_count = math.ceil(budget / longest)
+        filler_lengths = [max(budget // filler_count, 2)] * filler_count
+        data_parallel_size = mesh.ranks // mesh.sequence_ranks
+        episodes = {}
+        for number, length in enumerate([longest, *filler_lengths] * data_parallel_size):
+            tokens = self._tokens(length, seed=number)
+            segment = Segment()
             segment.add_observed(tokens[:1])
             segment.add_sampled(tokens[1:], [-1.0] * (length - 1), version=-1)  # no engine has version -1
-            extras = dict.fromkeys(["score", *self.learner.algorithm.gdpo_weights], number % 2)
-            episodes[f"preflight/{number}"] = Episode([segment], reward=Reward(number % 2, extras))
+            score = number % 2  # the scores must differ, or no episode would have an advantage
+            extras = dict.fromkeys(["score", *self.learner.algorithm.gdpo_weights], score)
+            episodes[f"preflight/{number}"] = Episode([segment], reward=Reward(score, extras))
         await self.workers.store.put({key: episode.columns() for key, episode in episodes.items()})
         task = replace(self.tasks[0], token_ids=[0])
-        return list(summarise(task, episodes, False, False, teacher_key=self.rollout.teacher_key).episodes)
+        group = summarise(task, episodes, transcribe=False, with_versions=False, teacher_key=self.rollout.teacher_key)
+        return list(group.episodes)
 
     def _tokens(self, count: int, seed: int) -> list[int]:
+        """Return `count` tokens, drawn at random from the tasks' prompts."""
         return random.Random(seed).choices([token for task in self.tasks for token in task.token_ids or ()], k=count)
 
 

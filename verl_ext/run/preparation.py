@@ -1,4 +1,4 @@
-"""Reads and checks everything before a worker starts. It leaves the run folder unchanged, so a dry run ends here."""
+"""Reading and checking a run's inputs before any worker starts. The run folder stays unchanged, as a dry run needs."""
 
 import pickle
 import secrets
@@ -59,6 +59,7 @@ class Preparation:
     def __init__(self, config: Config, gpus_per_node: int, objects: Mapping[str, Any] | None = None) -> None:
         plan = make_plan(config, gpus_per_node, objects)
         self.record = Record(plan.replayed, plan.run_dir) if plan.replayed else None
+        """The recorded episodes that the run replays, if any. They also say which agent to plan for."""
         self.plan = make_plan(config, gpus_per_node, objects, self.record.agent) if self.record else plan
         self.notes: list[str] = []
         self.warnings: dict[str, str] = {}
@@ -81,6 +82,7 @@ class Preparation:
             for name in sorted(revisions)
             if trains and plan.located(name) != name
         ]
+        # `revisions` holds models by their config key, and data sets by their URL.
         data_revisions = {key: commit for key, commit in earlier.revisions.items() if "://" in key} if earlier else {}
         self.data = data = open_data(plan.data, revisions=data_revisions)
         critic = plan.learner.critic_model if plan.uses_critic else None
@@ -90,8 +92,8 @@ class Preparation:
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
-        if idle := [name for name in plan.model.override_config if is_idle(name)]:
-            self.notes.append(f"Without effect in {KEY}: {', '.join(idle)}.")
+        if ignored := [name for name in plan.model.override_config if is_idle(name)]:
+            self.notes.append(f"Without effect in {KEY}: {', '.join(ignored)}.")
         for model in filter(None, [plan.model, critic]):
             self._check_context(model)
         if unknown := [token for token in plan.rollout.engine.stop_token_ids if token >= len(data.tokenizer)]:
@@ -103,11 +105,11 @@ class Preparation:
                 f"Tools, episode functions and rewards are not called: {plan.replayed} stands in for them."
             )
         elif plan.reward.is_given or not plan.may_score_itself:
-            _check_sources(
-                plan.reward, data.train.data_sources | (data.validation.data_sources if data.validation else set())
-            )
+            validation_sources = data.validation.data_sources if data.validation else set()
+            _check_sources(plan.reward, data.train.data_sources | validation_sources)
 
     def _check_other_models(self) -> None:
+        """Check the teachers, the reference and the reward model, and note all models' sizes."""
         plan, data = self.plan, self.data
         frozen = [(teacher, "teacher", "distillation.teacher_models") for teacher in plan.learner.teachers]
         if reference := plan.learner.reference_model:
@@ -128,7 +130,7 @@ class Preparation:
         if distillation and (column := plan.rollout.teacher_key):
             keys = data.train.data_sources if column == "data_source" else set()
             for key in sorted(keys | {task.column(column) for task in self.first_tasks(TRIED_TASKS)}):
-                teacher_number(distillation, key)
+                teacher_number(distillation, key)  # raises if no teacher has this key
 
     def _check_context(self, model: ModelSettings) -> None:
         if problem := context_problem(model):
@@ -142,23 +144,27 @@ class Preparation:
 
     def find_start(self) -> None:
         """Read the inputs as the run in the folder read them, and decide whether this run resumes that one."""
-        given, resume = self.plan.given, Resume(self.plan.trainer, self.warn)
+        given = self.plan.given
+        resume = Resume(self.plan.trainer, self.warn)
         self._start_at(resume.find_start(), given, resume)
         if self.refusal and self.plan.trainer.overwrite and resume.is_requeued:
-            self.notes, self.refusal = [], None  # with other settings this is a new run, not a requeued job
+            # The folder's run began at the same checkpoint, but with other settings. So this is a new run that
+            # overwrites it, and not the same job requeued.
+            self.notes = []
+            self.refusal = None
             self._start_at(resume.named_start(), given, resume)
-        plan, step = self.plan, self.start.progress.step if self.start else 0
-        batch, rows = plan.buffer.data.train_batch_size, len(self.data.train)
-        if (
-            plan.config.trainer.total_epochs
-            and plan.config.trainer.total_epochs * rows < batch
-            and not plan.trainer.val_only
-        ):
+        plan = self.plan
+        epochs = plan.config.trainer.total_epochs
+        rows = len(self.data.train)
+        batch = plan.buffer.data.train_batch_size
+        if epochs and epochs * rows < batch and not plan.trainer.val_only:
             raise UserError(
-                f"{plan.config.trainer.total_epochs} epoch(s) of {rows} rows cannot fill one batch of {batch} prompts. "
+                f"{epochs} epoch(s) of {rows} rows cannot fill one batch of {batch} prompts. "
                 "Lower data.train_batch_size or raise trainer.total_epochs."
             )
-        if warning := space_warning(plan, self.model, self.total_steps and max(self.total_steps - step, 0)):
+        step = self.start.progress.step if self.start else 0
+        steps_left = None if self.total_steps is None else max(self.total_steps - step, 0)
+        if warning := space_warning(plan, self.model, steps_left):
             self.warn(f"disk_space_{step}", warning)
         if problem := memory_problem(plan, self.sizes):
             if is_hopeless(plan, self.sizes) and not plan.config.trainer.dry_run:
@@ -175,10 +181,11 @@ class Preparation:
 
     def _start_at(self, start: Checkpoint | None, given: Config, resume: Resume) -> None:
         """Prepare to start from a checkpoint, or from scratch, and set `refusal` if that is not allowed."""
-        earlier, self.start = resume.earlier(start), start
+        earlier = resume.earlier(start)
+        self.start = start
         config = _with_seed_and_date(given, earlier)
-        if repeated := earlier or self.record:
-            config = _with_mask_replay_of(repeated.settings, config)
+        if resumed_or_replayed := earlier or self.record:
+            config = _with_mask_replay_of(resumed_or_replayed.settings, config)
         self.plan = make_plan(config, self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent)
         self.read_inputs(earlier=earlier)
         plan = self.plan
@@ -186,8 +193,8 @@ class Preparation:
             day = plan.data.prompts.chat_template_date
             self.notes.append(f"The chat template prints the date. To repeat this run another day, set {_DATE}={day}.")
         self._try_user_code()
-        typed = result_settings(plan) | {"agent.code": plan.agent_description["code"]}
-        inputs = RunInputs(typed, self.data, plan.data.prompts, plan.reward, plan.algorithm)
+        settings = result_settings(plan) | {"agent.code": plan.agent_description["code"]}
+        inputs = RunInputs(settings, self.data, plan.data.prompts, plan.reward, plan.algorithm)
         self.identity = self._identify(inputs, earlier)
         changed = None
         if earlier:
@@ -204,7 +211,7 @@ class Preparation:
             )
         try:
             resume.require_same_run(start, changed)
-            files = [*given.data.train_files, *given.data.val_files, *model_names(typed).values()]
+            files = [*given.data.train_files, *given.data.val_files, *model_names(settings).values()]
             resume.require_inputs_to_stay(start, files)
         except UserError as refusal:
             self.refusal = refusal
@@ -227,7 +234,9 @@ class Preparation:
 
     def _identify(self, inputs: RunInputs, earlier: Identity | None) -> Identity:
         """Describe the run for its checkpoints. A joined cluster's machines are added later, once its workers run."""
-        plan, reads, known = self.plan, self.trial.reads | inputs.reads(), earlier.files if earlier else {}
+        plan = self.plan
+        reads = self.trial.reads | inputs.reads()  # the files and packages that the user's code used, by its role
+        known = earlier.files if earlier else {}
         files = {f"{role}.files": known.get(f"{role}.files", {}) | found.files for role, found in reads.items()}
         packages = {name: version for found in reads.values() for name, version in found.packages.items()}
         machines = [] if plan.joins_cluster else [machine_conditions(plan.device)]
@@ -248,21 +257,28 @@ def _check_sources(reward: RewardSettings, sources: set[str]) -> None:
         if not (parts := [part for part in reward.parts if part.scores(source)]):
             raise UserError(f"No reward scores the data source '{source}'. Add it to the data_sources of one.")
         if reward.needs_truth and any(not part.code and not part.model_path for part in parts):
-            scorer_for(source)
+            scorer_for(source)  # raises if no built-in scorer suits this source
 
 
 def _with_seed_and_date(config: Config, earlier: Identity | None) -> Config:
     """Fill in an unset seed and template date. They are chosen when a run begins, and a resume keeps them."""
-    seed, day = config.trainer.seed, config.data.chat_template_date
+    seed = config.trainer.seed
     if seed is None:
-        drawn = earlier.seed if earlier else secrets.randbits(31)
-        seed = drawn if config.trainer.deterministic is False else 0
-    began = earlier.settings.get(_DATE) if earlier else None
-    return config.replace(**{_DATE: day or date.fromisoformat(began or str(date.today())), "trainer.seed": seed})
+        if config.trainer.deterministic is not False:
+            seed = 0
+        elif earlier:
+            seed = earlier.seed
+        else:
+            seed = secrets.randbits(31)
+    day = config.data.chat_template_date
+    if not day:
+        earlier_day = earlier.settings.get(_DATE) if earlier else None
+        day = date.fromisoformat(earlier_day) if earlier_day else date.today()
+    return config.replace(**{_DATE: day, "trainer.seed": seed})
 
 
 def _with_mask_replay_of(stored: dict[str, Any], config: Config) -> Config:
-    """Leave masks off if the run that is resumed or replayed truncated without them, unless the user asks for them."""
+    """Turn sampling masks off if the stored run used top-p, top-k or min-p without them, unless the user chose."""
     if config.rollout.truncates and config.rollout.replay_sampling_mask is None and truncated_without_masks(stored):
         return config.replace(**{MASK_REPLAY: False})
     return config

@@ -19,7 +19,9 @@ def pinned_revisions(names: dict[str, str], earlier: Identity | None) -> dict[st
     revisions = {}
     if earlier:
         before = model_names(earlier.settings)
-        same = [key for key in names if key in earlier.revisions and reconciled(before[key], names[key]) == names[key]]
-        revisions = {names[key]: earlier.revisions[key] for key in same}
+        for key, name in names.items():
+            # A stored name has its secrets hidden, so it must be reconciled before it is compared.
+            if key in earlier.revisions and reconciled(before[key], name) == name:
+                revisions[name] = earlier.revisions[key]
     found = {name: current_revision(name) for name in set(names.values()) - revisions.keys()}
     return revisions | {name: revision for name, revision in found.items() if revision}

@@ -39,5 +39,9 @@ class Schedule:
 
     def batches_ahead(self, batch: int, newest_version: int) -> int:
         """Return how many batches beyond this one the engines may already work on."""
-        last = newest_version + 1 + self.settings.max_staleness
-        return min(last, self.total_steps or last) - batch if self.settings.is_free else 0
+        if not self.settings.is_free:
+            return 0
+        last_batch = newest_version + 1 + self.settings.max_staleness
+        if self.total_steps:
+            last_batch = min(last_batch, self.total_steps)
+        return last_batch - batch

@@ -19,6 +19,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal = 0
+        """The number of the first signal, or 0 if none has come."""
         self.requested, self.forced = asyncio.Event(), asyncio.Event()
         self.training = False
         """Whether training has begun, so that there is something to save."""
@@ -38,7 +39,8 @@ class StopRequest:
 
     async def unless_requested(self, work: Awaitable[T]) -> T:
         """Await work that is safe to abandon. If a stop is requested, cancel it and raise `Interrupted`."""
-        task, waiting = asyncio.ensure_future(work), asyncio.ensure_future(self.requested.wait())
+        task = asyncio.ensure_future(work)
+        waiting = asyncio.ensure_future(self.requested.wait())
         try:
             if not self.signal:
                 await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
@@ -47,7 +49,7 @@ class StopRequest:
         finally:
             waiting.cancel()
             task.cancel()
-        await asyncio.wait([task])
+        await asyncio.wait([task])  # let the cancelled work clean up
         raise self.error
 
 
@@ -55,11 +57,12 @@ def run_until_stopped(work: Callable[[StopRequest], Awaitable[T]]) -> T:
     """Run `work` in a new event loop, and pass it a `StopRequest` that signals will set."""
 
     async def main() -> T:
-        stop, loop = StopRequest(), asyncio.get_running_loop()
+        stop = StopRequest()
+        loop = asyncio.get_running_loop()
         # When a worker is lost, the tasks that waited for it fail too. Only the first error is reported.
         loop.set_exception_handler(lambda _, context: logger.debug("%s", context))
         signals.listener = lambda number, force: loop.call_soon_threadsafe(stop.request, number, force)
-        # A signal came earlier but did not stop us: Python ignores an exception that is raised in a destructor.
+        # Before this point a signal raises an exception. Python drops that if a destructor was running, so check.
         if signals.first:
             stop.request(signals.first)
         try:

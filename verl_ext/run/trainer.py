@@ -1,6 +1,11 @@
 """The training loop: collect a batch, update, publish the weights, record, validate and save.
 
 There is only one loop. Synchronous training is the case of staleness 0.
+
+Who waits for whom: each step releases its version to the `Collector`, whose background task generates the batches, and
+waits for the next batch. It then waits for the learners' update. That runs as a task of its own, so that it can finish
+and be saved even if a lost worker cancels the loop. Under `fixed_lag`, validation and the collector take turns
+at the engines.
 """
 
 import asyncio
@@ -53,10 +58,11 @@ class Trainer:
 
     async def run(self, start: Checkpoint | None) -> None:
         """Train to the end. `start` is the checkpoint that the learners have restored, if any."""
-        for version in start.versions if start else ():
-            await self.workers.weights.publish(version, start.folder if start else None)
+        if start:
+            for version in start.versions:  # the earlier weights, which must generate the next batches
+                await self.workers.weights.publish(version, start.folder)
         await self.stop.unless_requested(self._publish())
-        await self.stop.unless_requested(self._switch_engines())
+        await self.stop.unless_requested(self._load_newest_in_engines())
         if self.validator.settings.val_only:
             return await self._validate()
         self.stop.training = True
@@ -69,37 +75,33 @@ class Trainer:
             await self._validate_if_due(last=True)
             self.journal.conclude(self.progress, self.validator.has_stalled(self.progress))
         except Exception as error:
-            if self._updating:
-                await self.save_after_loss()
+            if self._updating:  # the failure came in mid-step, so the learners' state is in doubt
+                await self.save_after_failure()
                 with suppress(Exception):  # only the first error is reported
                     await asyncio.wait_for(self.collector.stop(), _IDLE_S)
-            elif not isinstance(error, WorkerLost):
+            elif not isinstance(error, WorkerLost):  # after a lost worker, the caller calls `save_after_failure`
                 await self._finish(export=not isinstance(error, Interrupted))
             raise
         await self._finish(export=True)
 
-    async def save_after_loss(self) -> None:
-        """After a failure, save the steps since the last checkpoint, if the learners are alive and their state is
-        intact.
-        """
+    async def save_after_failure(self) -> None:
+        """Save the steps since the last checkpoint, if the learners are alive and their state is intact."""
         if self._has_tried_to_save or not self.stop.training:
             return
         self._has_tried_to_save = True
         try:
-            if not await self.workers.learners.are_alive() or (
-                self._updating and not await self._ends_intact(self._updating)
-            ):
+            if not await self.workers.learners.are_alive():
                 return
-            await self._record_step(has_workers=False)
+            if self._updating and not await self._wait_for_intact_state(self._updating):
+                return
+            await self._record_step(with_worker_metrics=False)
             if self.progress.step:
                 await self.saver.save_last(self.progress, export=False, timed=True)
         except Exception as error:  # only the first error is reported
             logger.warning("Step %d could not be saved after the failure: %r", self.progress.step, error)
 
-    async def _ends_intact(self, update: asyncio.Task[None]) -> bool:
-        """Wait for the update. Return whether the learners' state is intact: it finished, or
-        never changed the weights.
-        """
+    async def _wait_for_intact_state(self, update: asyncio.Task[None]) -> bool:
+        """Wait for the update. Return True if it finished, or failed before it changed the learners' state."""
         learners = self.workers.learners
         if not update.done():
             logger.info("A worker is lost. The learners finish their update, and then save.")
@@ -112,7 +114,8 @@ class Trainer:
 
     async def _step(self) -> bool:
         """Train on one batch. Return whether another step follows."""
-        workers, journal, timings = self.workers, self.journal, dict[str, float]()
+        workers, journal = self.workers, self.journal
+        timings: dict[str, float] = {}
         self.collector.release(self.progress)
         journal.begin_step()
         with span("step", timings):
@@ -128,9 +131,9 @@ class Trainer:
             await asyncio.shield(self._updating)  # the update goes on even if a lost worker cancels this task
             journal.set_activity("publishing weights")
             with span("update_weights", timings):
-                await self._switch_engines()
+                await self._load_newest_in_engines()
             await workers.store.clear(batch.keys)
-        await self._record_step(has_workers=True)
+        await self._record_step(with_worker_metrics=True)
         await self._validate_if_due(last=self.schedule.is_over(self.progress.step))
         return not self.wants_to_end(journal.latest_metrics) and not self._is_done
 
@@ -151,36 +154,38 @@ class Trainer:
         with span("update_weights", timings):
             await self._publish()
 
-    async def _record_step(self, has_workers: bool) -> None:
+    async def _record_step(self, with_worker_metrics: bool) -> None:
+        """Write the finished update, if there is one, to the journal."""
         if self._unrecorded:
-            usage = await self.journal.worker_metrics(self.progress.step) if has_workers else {}
-            unrecorded, self._unrecorded, self._updating = self._unrecorded, None, None
-            self.journal.record_step(self.progress, *unrecorded, usage)
+            usage = await self.journal.worker_metrics(self.progress.step) if with_worker_metrics else {}
+            batch, update, timings = self._unrecorded
+            self._unrecorded = self._updating = None
+            self.journal.record_step(self.progress, batch, update, timings, usage)
 
     @property
     def _is_done(self) -> bool:
         return self.schedule.is_over(self.progress.step) or self.validator.has_stalled(self.progress)
 
     async def _prepare_for_update(self) -> None:
-        """Before an update, pause the engines if they must wait for it, and free the version
-        that they are done with.
-        """
+        """Pause the engines if they cannot run during the update, and free the version that they are done with."""
         if self.schedule.is_synchronous or self.schedule.settings.shares_gpus:
-            await self.workers.replicas.use(None)
-        elif self.workers.weights.needs_learners:
+            await self.workers.replicas.pause()
+        elif self.workers.weights.needs_learners:  # the learners take part in each weight transfer
             # Let pending weight loads finish first, or they would have to wait for the whole update.
             await self.workers.replicas.wait_for_loads()
         # Withdraw early, because Ray frees memory too slowly for the next version to reuse it otherwise.
         if self.schedule.is_synchronous:
-            await self.workers.weights.withdraw(self.progress.step + 1)
+            await self.workers.weights.withdraw(oldest_needed=self.progress.step + 1)
 
     async def _publish(self) -> None:
-        await self.workers.weights.withdraw(self.schedule.version_for(self.progress.step + 1))
+        """Free the versions that no batch needs any more, and offer the current one to the engines."""
+        await self.workers.weights.withdraw(oldest_needed=self.schedule.version_for(self.progress.step + 1))
         await self.workers.weights.publish(self.progress.step)
 
-    async def _switch_engines(self) -> None:
+    async def _load_newest_in_engines(self) -> None:
+        """Load the current version now, unless the schedule has the collector load each batch's version."""
         if self.schedule.engines_follow_the_learner and not self.stop.requested.is_set():
-            await self.workers.replicas.use(self.progress.step)
+            await self.workers.replicas.switch_to(self.progress.step)
 
     async def _validate_if_due(self, last: bool) -> None:
         if self.validator.is_due(self.progress, last):
@@ -191,16 +196,10 @@ class Trainer:
         self.journal.set_activity("validating")
         metrics, groups = await self.stop.unless_requested(self.validator.run(step))
         self.journal.record_validation(step, metrics, groups)
-        nondeterministic = (
-            episode.reward for group in groups for episode in group.episodes if episode.reward.nondeterministic
-        )
-        cause = next(
-            (
-                f"{describe_nondeterministic_failure(reward)} in the validation of step {step}"
-                for reward in nondeterministic
-            ),
-            None,
-        )
+        rewards = (episode.reward for group in groups for episode in group.episodes)
+        cause = None
+        if reward := next((reward for reward in rewards if reward.nondeterministic), None):
+            cause = f"{describe_nondeterministic_failure(reward)} in the validation of step {step}"
         self.progress = replace(
             self.progress,
             validated_step=step,
@@ -213,7 +212,7 @@ class Trainer:
         await self.collector.stop()
         self._has_tried_to_save = True
         if self.progress.step:
-            await self.saver.save_last(self.progress, export and not self.stop.requested.is_set())
+            await self.saver.save_last(self.progress, export=export and not self.stop.requested.is_set())
 
     def activity(self) -> str:
         """Describe what the loop is waiting for."""

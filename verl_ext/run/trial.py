@@ -21,7 +21,7 @@ class Trial:
     group_size: int
     reward: Reward | None = None
     """What the reward gave a made-up answer, if it could be tried."""
-    shown_episode: str | None = None
+    episode_preview: str | None = None
     """The text of a made-up episode, with its trained tokens marked."""
     reads: dict[str, Reads] = field(default_factory=dict)
     """The files and packages that the code used, under the keys `reward` and `agent`."""
@@ -40,12 +40,14 @@ class Trial:
         from verl_ext.environments.hosting.sessions import EpisodeProcessPool
         from verl_ext.environments.preview import preview
 
+        processes = EpisodeProcessPool(agent)
         try:
-            self.reads["agent"] = await (processes := EpisodeProcessPool(agent)).start()
+            self.reads["agent"] = await processes.start()
         finally:
             await processes.close()
-        self.shown_episode, request, warning = await preview(agent, tokenizer, task)
-        self.warnings |= {"call_format": warning} if warning else {}
+        self.episode_preview, request, warning = await preview(agent, tokenizer, task)
+        if warning:
+            self.warnings["call_format"] = warning
         may_score_itself = bool(agent.episode_function or agent.toolbox.environment)
         if may_score_itself and not self.reward_settings.is_given:
             return
@@ -58,7 +60,7 @@ class Trial:
             self._require_extras(reward)
 
     def _require_extras(self, reward: Reward) -> None:
-        """Refuse a reward that lacks an extra which the filter or GDPO reads."""
+        """Refuse a reward that lacks an extra which the filter or GDPO reads. Each look-up raises if it is missing."""
         if self.algorithm.filter:
             metric_value(self.algorithm.filter.metric, reward)
         for name in self.algorithm.gdpo_weights:

@@ -37,21 +37,27 @@ class Validator:
     """The episode record that this run replays, if any. Only the validations that it holds can be repeated."""
 
     def is_due(self, progress: Progress, last: bool) -> bool:
-        step, every = progress.step, self.settings.test_freq
-        periodic = every > 0 and step % every == 0 if step else self.settings.val_before_train
+        """Return whether to validate now. `last` says that the run ends with this step."""
+        step = progress.step
+        if step == 0:
+            periodic = self.settings.val_before_train
+        else:
+            periodic = self.settings.test_freq > 0 and step % self.settings.test_freq == 0
         is_possible = self.size > 0 and (not self.record or self.record.has_validation(step))
         return (last or periodic) and is_possible and progress.validated_step != step
 
     def has_stalled(self, progress: Progress) -> bool:
         """Return whether early stopping applies, because the best result is too many validations ago."""
-        best, patience = progress.best, self.settings.early_stop_patience
+        best = progress.best
+        patience = self.settings.early_stop_patience
         if not patience or best.get("metric") != self.settings.keep_best_metric:
             return False
         return (progress.validated_step or 0) - best["step"] >= patience * self.settings.test_freq
 
     async def run(self, step: int) -> tuple[dict[str, float], list[Group]]:
         """Validate the weights after `step`. Return the metrics and the groups."""
-        with span("testing", timing := dict[str, float]()):
+        timing: dict[str, float] = {}
+        with span("testing", timing):
             answers, groups = await self.answer(step)
             metrics = validation_metrics(answers)
         if any(episode.activity for group in groups for episode in group.counted):
@@ -62,14 +68,16 @@ class Validator:
 
     async def answer(self, version: int) -> tuple[list[Answer], list[Group]]:
         """Generate and score all tasks with this version of the weights."""
-        slots, questions = asyncio.Semaphore(self.settings.validation_concurrency), {}
+        slots = asyncio.Semaphore(self.settings.validation_concurrency)
+        questions: dict[int, str] = {}  # a hash for each draw, which rows share if they are copies of one question
 
         async def play(draw: int) -> Group:
             async with slots:
                 task = await self.tasks(draw)
                 task = replace(task, record=self.record.of_validation(version, draw)) if self.record else task
                 questions[draw] = hashlib.sha256(repr((task.token_ids, task.ground_truth)).encode()).hexdigest()
-                return await self.play(task, draw < self.settings.dumped_groups)
+                transcribe = draw < self.settings.dumped_groups
+                return await self.play(task, transcribe)
 
         async with self.engines_at(version):
             groups = await together(map(play, range(self.size)))
@@ -78,16 +86,14 @@ class Validator:
 
     def best(self, progress: Progress, metrics: dict[str, float]) -> dict[str, Any]:
         """Return the best validation so far, given this step's metrics."""
-        name, best, sign = (
-            self.settings.keep_best_metric,
-            progress.best,
-            -1 if self.settings.keep_best_mode == "min" else 1,
-        )
+        name = self.settings.keep_best_metric
+        best = progress.best
+        sign = -1 if self.settings.keep_best_mode == "min" else 1
         if name and name not in metrics:
             raise UserError(
                 f"trainer.keep_best_metric={name} is no validation metric. Choose from: {', '.join(metrics)}."
             )
-        if not (name and progress.step and math.isfinite(metrics[name])):
+        if not name or progress.step == 0 or not math.isfinite(metrics[name]):  # step 0 has no checkpoint to keep
             return best
         if best.get("metric") != name or sign * metrics[name] > sign * best["value"]:
             return {"metric": name, "step": progress.step, "value": metrics[name]}
@@ -97,8 +103,9 @@ class Validator:
 def failure_warnings(groups: list[Group]) -> dict[str, str]:
     """Return a warning, by its key, if any validation episode failed."""
     errors = [episode.reward.error for group in groups for episode in group.episodes if episode.reward.error]
-    warning = f"{len(errors)} validation episodes failed, and count as wrong:\n{errors and errors[0]}"
-    return {"validation_failures": warning} if errors else {}
+    if not errors:
+        return {}
+    return {"validation_failures": f"{len(errors)} validation episodes failed, and count as wrong:\n{errors[0]}"}
 
 
 def _answer(group: Group, reward: Reward, questions: dict[int, str]) -> Answer:
@@ -109,7 +116,7 @@ def _with_failed_groups_scored(groups: list[Group]) -> list[Group]:
     """Give a score to groups in which every episode failed.
 
     A failed episode normally takes its worst sibling's score. These have no scored sibling, so the worst score of their
-    data source stands in.
+    data source stands in, or the worst of all sources if the whole source failed.
     """
     rewards = [episode.reward for group in groups for episode in group.episodes]
     if rewards and all(reward.error and not reward.at_limit for reward in rewards):

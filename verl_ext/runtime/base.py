@@ -12,27 +12,28 @@ if TYPE_CHECKING:  # under Ray, the driver must not import the workers' heavy li
     from verl_ext.rollout.worker import RolloutWorker
 
 Role = TypeVar("Role", covariant=True)
+"""The class of a worker, such as `LearnerWorker`."""
 
 
-class Watched(Protocol):
+class ReportsProgress(Protocol):
     """A worker that the driver can check for a stall."""
 
     async def progress(self) -> int | None:
         """Return a count that rises while the worker works, or None while it is idle."""
 
 
-class Active(Protocol):
+class ReportsActivity(Protocol):
     """A worker that can tell whether its processes are busy, for phases in which it has no progress to count."""
 
     async def is_active(self) -> bool:
-        """Return whether its processes have computed, read or written since the last call."""
+        """Return whether the worker's processes have computed, read or written since the last call."""
 
 
 @dataclass(frozen=True, eq=False)
 class Worker(Generic[Role]):
     """A handle on a worker, wherever it runs: `await worker.call.update(...)`.
 
-    If it is gone, a call raises `WorkerLost`.
+    A worker is "lost" once it has died or stalled. A call to a dead worker raises `WorkerLost`.
     """
 
     name: str
@@ -43,16 +44,17 @@ class Worker(Generic[Role]):
 class Runtime(Protocol):
     """Starts the workers and the episode store. Which runtime is used never changes the results of a run.
 
-    await runtime.start()
-    worker = runtime.start_rollout_worker(0)
-    await worker.call.connect(await runtime.store_opener())
+    Example:
+        await runtime.start()
+        worker = runtime.start_rollout_worker(0)
+        await worker.call.connect(await runtime.store_opener())
     """
 
     learners: "list[Worker[LearnerWorker]]"
     reward_models: "list[Worker[RewardModelWorker]]"
     """The reward models that have a resource pool of their own."""
-    services: list[Worker[Watched]]
-    """Other processes that the run depends on, such as the queue's."""
+    services: list[Worker[ReportsProgress]]
+    """Other processes that the run depends on, such as TransferQueue's."""
     replica_count: int
     host: str
     """The address of the learners' rendezvous."""

@@ -23,15 +23,17 @@ class Learners:
     """Sends each call to all learner ranks, and combines their results."""
 
     def __init__(self, ranks: "list[LearnerWorker]", host: str) -> None:
-        self.ranks, self._host = ranks, host
+        self.ranks = ranks
+        self._host = host
         self.collective_lock = asyncio.Lock()
         """Held during any call that uses collectives, so that all ranks run such calls in the same order."""
 
     async def load(
-        self, settings: LearnerSettings, weights: WeightSettings, total_steps: int | None, profiles: bool
+        self, settings: LearnerSettings, weights: WeightSettings, total_steps: int | None, profiling: bool
     ) -> list[str]:
         """Form the process group and load the models. Return notes for the user."""
-        port, *_ = await together(rank.begin(settings, self._host, profiles) for rank in self.ranks)
+        # Rank 0 opens the rendezvous, and returns its port.
+        port, *_ = await together(rank.begin(settings, self._host, profiling) for rank in self.ranks)
         loaded = await together(rank.load(weights, total_steps, self._host, port) for rank in self.ranks)
         notes, self.base_fingerprint = loaded[0]
         return notes
@@ -40,26 +42,29 @@ class Learners:
         await together(rank.restore(checkpoint, with_reference) for rank in self.ranks)
 
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
+        """Train on a batch, and return rank 0's result."""
         async with self.collective_lock:
             return (await together(rank.update(step, batch, kl_coefficient) for rank in self.ranks))[0]
 
     async def are_alive(self) -> bool:
         try:
-            await asyncio.wait_for(together(rank.progress() for rank in self.ranks), 10)
+            await asyncio.wait_for(together(rank.progress() for rank in self.ranks), timeout=10)
         except (TimeoutError, WorkerLost):
             return False
         return True
 
     async def are_as_before_update(self) -> bool:
         """Return whether an interrupted update has left every rank's state unchanged."""
+        polling = together(rank.is_as_before_update() for rank in self.ranks)
         try:
-            return all(await asyncio.wait_for(together(rank.is_as_before_update() for rank in self.ranks), 30))
+            return all(await asyncio.wait_for(polling, timeout=30))
         except (TimeoutError, WorkerLost):
             return False
 
     async def final_rewards(self, group: list[Summary], kl_coefficient: float) -> list[float]:
-        """Return a group's rewards after the KL penalty. Each call takes one group, so batching
-        cannot change the bits.
+        """Return a group's rewards after the KL penalty.
+
+        Each call takes one group, so that the rounding cannot depend on which groups finished together.
         """
         async with self.collective_lock:
             call = asyncio.create_task(together(rank.final_rewards(group, kl_coefficient) for rank in self.ranks))
@@ -80,14 +85,14 @@ class Learners:
 
     async def damaged_files(self, folder: Path, checksums: Checksums) -> dict[str, str]:
         """Verify a folder's files, divided among the ranks. Return the problem with each damaged one."""
-        files, count = sorted(checksums.items()), len(self.ranks)
-        parts = await together(rank.damaged_files(folder, dict(files[n::count])) for n, rank in enumerate(self.ranks))
+        files = sorted(checksums.items())
+        parts = await together(
+            rank.damaged_files(folder, dict(files[index :: len(self.ranks)])) for index, rank in enumerate(self.ranks)
+        )
         return {name: problem for part in parts for name, problem in part.items()}
 
     async def ensure_export(self, checkpoint: Path) -> bool:
-        """Make sure that the checkpoint has an intact Hugging Face export. Return whether a
-        damaged one was replaced.
-        """
+        """Give the checkpoint an intact Hugging Face export. Return whether a damaged one had to be replaced."""
         output = checkpoint / names.EXPORT
         if (checksums := export.recorded_checksums(output)) and not await self.damaged_files(output, checksums):
             return False

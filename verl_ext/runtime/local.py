@@ -10,7 +10,7 @@ from verl_ext.core.episode import EpisodeStore
 from verl_ext.learner.worker import LearnerWorker
 from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rollout.worker import RolloutWorker
-from verl_ext.runtime.base import Watched, Worker
+from verl_ext.runtime.base import ReportsProgress, Worker
 from verl_ext.system.machine import local_threads
 from verl_ext.weights.shards import CopiedShards
 
@@ -22,7 +22,8 @@ class MemoryStore:
         self._episodes: dict[str, Columns] = {}
 
     async def put(self, episodes: dict[str, Columns]) -> None:
-        self._episodes |= {key: self._episodes.get(key, {}) | columns for key, columns in episodes.items()}
+        for key, columns in episodes.items():
+            self._episodes[key] = self._episodes.get(key, {}) | columns
 
     async def get(self, keys: list[str], columns: list[str] | None = None) -> list[Columns]:
         episodes = [self._episodes[key] for key in keys]
@@ -39,12 +40,13 @@ class MemoryStore:
 class LocalRuntime:
     """The `Runtime` whose workers are plain objects in the driver's process."""
 
-    replica_count, host = 1, "127.0.0.1"
+    replica_count = 1
+    host = "127.0.0.1"
 
     def __init__(self) -> None:
         self.learners = [Worker("The learner", LearnerWorker(0, 0, local_threads(), CopiedShards))]
         self.reward_models: list[Worker[RewardModelWorker]] = []
-        self.services: list[Worker[Watched]] = []
+        self.services: list[Worker[ReportsProgress]] = []
         self._store = MemoryStore()
 
     async def start(self) -> None:
@@ -58,5 +60,5 @@ class LocalRuntime:
 
     async def close(self, store: EpisodeStore | None) -> None:
         with suppress(TimeoutError):  # after a second stop signal, the learner may still be in an update
-            await asyncio.wait_for(self.learners[0].call.close(), 5)
+            await asyncio.wait_for(self.learners[0].call.close(), timeout=5)
         gc.collect()  # the next run in this process needs the models' memory

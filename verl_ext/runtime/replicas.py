@@ -1,4 +1,9 @@
-"""The rollout workers, as the driver sees them."""
+"""The rollout workers, as the driver sees them.
+
+Each replica has a lock, which is held while its weights are loaded or its worker is replaced. `switch_to` and `pause`
+take every replica's lock. `play` waits for one replica's lock, but does not hold it while the group is generated.
+Whoever notices a lost worker first, `play` or `watch`, replaces it; the others wait at the lock and find the new one.
+"""
 
 import asyncio
 import itertools
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 _NO_VERSION = -1
+"""The version of an engine that has loaded, but must still be sent version 0."""
 
 
 @dataclass
@@ -35,9 +41,8 @@ class _Replica:
     worker: "Worker[RolloutWorker]"
     version: int | None = 0
     """The version of its weights, or None while it is paused."""
-    groups: int = 0
-    """The number of groups that it is generating."""
-    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    running_groups: int = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while its weights are loaded or its worker is replaced."""
 
 
@@ -49,11 +54,13 @@ class Replicas:
     """
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._tickets = runtime, itertools.count()
+        self._runtime = runtime
+        self._tickets = itertools.count()  # a number for each attempt at a group, by which it can be aborted
         self._replicas = [
             _Replica(index, runtime.start_rollout_worker(index)) for index in range(runtime.replica_count)
         ]
-        self._busy_s = self._busy_since = self._sync_s = 0.0
+        self._busy_s = self._busy_since = 0.0
+        self._longest_sync_s = 0.0
 
     @property
     def workers(self) -> "list[Worker[RolloutWorker]]":
@@ -62,7 +69,7 @@ class Replicas:
     @property
     def busy_s(self) -> float:
         """The seconds so far during which at least one group was being generated."""
-        is_busy = any(replica.groups for replica in self._replicas)
+        is_busy = any(replica.running_groups for replica in self._replicas)
         return self._busy_s + (time.monotonic() - self._busy_since if is_busy else 0)
 
     async def connect(self, open_store: Callable[[], EpisodeStore], store: EpisodeStore) -> None:
@@ -70,65 +77,78 @@ class Replicas:
         await together(worker.call.connect(open_store) for worker in self.workers)
 
     async def load(
-        self, settings: RolloutSettings, recovery: TrainerSettings, weights: WeightChannel, profiles: bool
+        self, settings: RolloutSettings, trainer: TrainerSettings, weights: WeightChannel, profiling: bool
     ) -> list[str]:
         """Load the engines. Return notes for the user."""
-        self._settings, self._recovery, self._weights, self._profiles = settings, recovery, weights, profiles
+        self._settings = settings
+        self._trainer = trainer
+        self._weights = weights
+        self._profiling = profiling
         self._first_version = _NO_VERSION if settings.engine.awaits_weights else 0
-        self._wanted: int | None = self._first_version
-        self._replaced, self.waste = 0, Counter[str]()
+        self._wanted_version: int | None = self._first_version
+        self._replacements = 0
+        self.waste = Counter[str]()
+        """The counts `tokens_wasted` by cancelled draws, and `draws_redone` after a worker was lost."""
         for replica in self._replicas:
             replica.version = self._first_version
-        return (await together(map(self._load, self._replicas)))[0]
+        notes_by_replica = await together(map(self._load, self._replicas))
+        return notes_by_replica[0]
 
-    async def use(self, version: int | None) -> None:
-        """Load a published version on every worker, or pause them all (None)."""
-        self._wanted = version
-        await together(self._synchronise(replica) for replica in self._replicas)
+    async def switch_to(self, version: int) -> None:
+        """Load a published version on every worker. This also ends a pause."""
+        self._wanted_version = version
+        await self.wait_for_loads()
+
+    async def pause(self) -> None:
+        """Pause the engines until the next `switch_to`. With `free_cache_engine`, they also sleep to free memory."""
+        self._wanted_version = None
+        await self.wait_for_loads()
 
     def note_step(self) -> None:
         """Reset the count of replacements, because a step has been trained in spite of them."""
-        self._replaced = 0
+        self._replacements = 0
 
     async def wait_for_loads(self) -> None:
-        """Wait for the weight loads that are under way."""
-        await self.use(self._wanted)
+        """Wait until every worker has the version, or is in the pause, that was last asked for."""
+        await together(self._synchronise(replica) for replica in self._replicas)
 
     async def play(self, task: Task, validation: bool = False, transcribe: bool = False) -> Group:
-        """Generate and score a task's group, retrying if its worker is lost. If cancelled,
-        leave no key in the store.
+        """Generate and score a task's group, retrying if the worker is lost.
+
+        With `transcribe`, the group comes with its episodes' text. If cancelled, this leaves no key in the store.
         """
-        replica = min(self._replicas, key=lambda replica: replica.groups)
-        self._count(replica, +1)
+        replica = min(self._replicas, key=lambda replica: replica.running_groups)
+        self._add_running(replica, +1)
         try:
             while True:
                 attempt = Attempt(ticket=next(self._tickets), validation=validation, transcribe=transcribe)
                 keys = [] if validation else attempt.keys(self._settings.training.size)
-                async with replica.changing:  # wait for a replacement or a load to end
+                async with replica.lock:  # wait for a replacement or a load to end
                     worker = replica.worker
                 try:
                     return await self._play_on(worker, task, attempt, keys)
-                except WorkerLost as loss:
+                except WorkerLost as error:
                     self.waste["draws_redone"] += 1
-                    await asyncio.shield(self._recover(replica, worker, loss, keys))
+                    # Shielded, so that cancelling this draw cannot leave the worker half replaced.
+                    await asyncio.shield(self._recover(replica, worker, error, keys))
         finally:
-            self._count(replica, -1)
+            self._add_running(replica, -1)
 
     async def take_metrics(self) -> dict[str, float]:
-        """Return the engines' metrics since the last call. A worker that is being replaced is left out."""
+        """Return the engines' metrics since the last call. Replicas whose lock is held are left out."""
         calls = [
-            asyncio.wait_for(replica.worker.call.usage(), 10)
+            asyncio.wait_for(replica.worker.call.usage(), timeout=10)
             for replica in self._replicas
-            if not replica.changing.locked()
+            if not replica.lock.locked()
         ]
-        usages = [
-            usage for usage in await asyncio.gather(*calls, return_exceptions=True) if isinstance(usage, CacheUsage)
-        ]
-        seconds, self._sync_s = self._sync_s, 0.0
+        replies = await asyncio.gather(*calls, return_exceptions=True)
+        usages = [reply for reply in replies if isinstance(reply, CacheUsage)]
+        sync_s = self._longest_sync_s
+        self._longest_sync_s = 0.0
         return {
             "perf/kv_cache_peak_share": max((usage.peak_share for usage in usages), default=0),
             "perf/preemptions": sum(usage.preemptions for usage in usages),
-            "perf/weight_sync_s": seconds,
+            "perf/weight_sync_s": sync_s,
         }
 
     async def watch(self) -> None:
@@ -136,12 +156,14 @@ class Replicas:
         await together(self._watch(replica) for replica in self._replicas)
 
     async def _load(self, replica: _Replica) -> list[str]:
-        pool = [worker.call for worker in self._runtime.reward_models]
-        return await replica.worker.call.load(self._settings, self._profiles, pool)
+        reward_models = [worker.call for worker in self._runtime.reward_models]
+        return await replica.worker.call.load(self._settings, self._profiling, reward_models)
 
-    def _count(self, replica: _Replica, change: int) -> None:
-        self._busy_s, self._busy_since = self.busy_s, time.monotonic()
-        replica.groups += change
+    def _add_running(self, replica: _Replica, change: int) -> None:
+        """Change a replica's count of running groups, after adding up the busy time under the old count."""
+        self._busy_s = self.busy_s
+        self._busy_since = time.monotonic()
+        replica.running_groups += change
 
     async def _play_on(self, worker: "Worker[RolloutWorker]", task: Task, attempt: Attempt, keys: list[str]) -> Group:
         """Run one attempt on one worker. If cancelled, abort it there and wait for its end before clearing its keys."""
@@ -151,67 +173,72 @@ class Replicas:
                 return group
             raise WorkerLost(f"{worker.name} was closed.")
         except asyncio.CancelledError:
-            while not call.done():
+            while not call.done():  # repeat the abort, since it may reach the worker before the call does
                 aborting = asyncio.create_task(worker.call.abort(attempt.ticket))
                 await asyncio.wait([call], timeout=1)
                 aborting.cancel()
             result = None if call.cancelled() or call.exception() else call.result()
             self.waste["tokens_wasted"] += result.tokens if result else 0
-            if not isinstance(result, Aborted):
+            if not isinstance(result, Aborted):  # an aborted attempt has stored nothing
                 await self._store.clear(keys)
             raise
 
     async def _watch(self, replica: _Replica) -> None:
         while True:
-            async with replica.changing:
+            async with replica.lock:
                 worker = replica.worker
-            loss = await until_lost(worker, self._recovery.stall_timeout_s)
+            error = await until_lost(worker, self._trainer.stall_timeout_s)
             worker.kill()  # this makes the calls that wait for a stalled worker fail
-            await self._recover(replica, worker, loss, [])
+            await self._recover(replica, worker, error, keys=[])
 
-    async def _recover(self, replica: _Replica, lost: Worker[object], loss: WorkerLost, keys: list[str]) -> None:
-        await self._synchronise(replica, lost, loss)
+    async def _recover(self, replica: _Replica, lost: Worker[object], error: WorkerLost, keys: list[str]) -> None:
+        """Replace a lost worker, and clear the keys that it may have written."""
+        await self._synchronise(replica, lost, error)
         await self._store.clear(keys)
 
     async def _synchronise(
-        self, replica: _Replica, lost: Worker[object] | None = None, loss: WorkerLost | None = None
+        self, replica: _Replica, lost: Worker[object] | None = None, error: WorkerLost | None = None
     ) -> None:
-        """Bring a replica to the wanted version. If its worker is still the `lost` one, replace that first."""
-        async with replica.changing:
-            loss = loss if lost is replica.worker else None
-            while loss or replica.version != self._wanted:
+        """Bring a replica to the wanted version. If its worker is still the one `lost` with `error`, replace it."""
+        async with replica.lock:
+            reason_to_replace = error if lost is replica.worker else None
+            # This is a loop, because the worker may be lost, or another version wanted, during each await.
+            while reason_to_replace or replica.version != self._wanted_version:
                 try:
-                    if loss:
-                        await self._replace(replica, loss)
-                    loss, wanted = None, self._wanted
+                    if reason_to_replace:
+                        await self._replace(replica, reason_to_replace)
+                    reason_to_replace = None
+                    wanted = self._wanted_version
                     if wanted is None:
                         await replica.worker.call.pause()
                     elif wanted != replica.version:
                         began = time.monotonic()
                         await self._weights.deliver(wanted, replica.worker.call)
-                        self._sync_s = max(self._sync_s, time.monotonic() - began)
+                        self._longest_sync_s = max(self._longest_sync_s, time.monotonic() - began)
                     replica.version = wanted
-                except WorkerLost as again:
-                    if loss:  # the replacement failed too, so its node or the store is gone
+                except WorkerLost as new_error:
+                    if reason_to_replace:  # the replacement failed too, so its node or the store is gone
                         raise
-                    loss = again
+                    reason_to_replace = new_error
 
-    async def _replace(self, replica: _Replica, loss: WorkerLost) -> None:
-        limits = self._recovery
-        self._replaced += 1
-        if self._replaced > limits.max_restarts * len(self._replicas):
+    async def _replace(self, replica: _Replica, reason: WorkerLost) -> None:
+        """Start and load a new worker for the replica. The caller holds its lock."""
+        trainer = self._trainer
+        self._replacements += 1
+        if self._replacements > trainer.max_restarts * len(self._replicas):
             raise RunError(
-                f"{loss}\nRollout workers were lost {self._replaced} times in one step (trainer.max_restarts)."
+                f"{reason}\nRollout workers were lost {self._replacements} times in one step (trainer.max_restarts)."
             )
         # A new vLLM cannot measure its free memory beside a running learner, so all workers must restart.
-        if limits.shares_gpus:
-            raise WorkerLost(str(loss))
-        logger.warning("%s It is replaced, and its draws are done again with the same seeds.", loss)
+        if trainer.shares_gpus:
+            raise WorkerLost(str(reason))
+        logger.warning("%s It is replaced, and its draws are done again with the same seeds.", reason)
         replica.worker.kill()
-        replica.worker, replica.version = self._runtime.start_rollout_worker(replica.index), self._first_version
+        replica.worker = self._runtime.start_rollout_worker(replica.index)
+        replica.version = self._first_version
         try:
             call = replica.worker.call
             starting = together([self._load(replica), call.connect(self._open_store)])
-            await while_active(starting, [call], limits.start_timeout_s)
+            await while_active(starting, [call], trainer.start_timeout_s)
         except TimeoutError:
             raise WorkerLost(f"{replica.worker.name} did not start again in time (trainer.stall_timeout_s).") from None

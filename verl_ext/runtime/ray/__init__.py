@@ -1,0 +1,1 @@
+"""The Ray runtime, which is the only code that imports Ray. Start at `runtime.py`."""

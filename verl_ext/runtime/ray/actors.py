@@ -1,4 +1,4 @@
-"""Running a role, such as a learner, as a Ray actor behind a typed handle. Ray's errors are turned into ours."""
+"""Running a worker, such as a learner, as a Ray actor behind a typed handle. Ray's errors are turned into ours."""
 
 import asyncio
 import concurrent.futures
@@ -15,7 +15,7 @@ from verl_ext.core.errors import RunError, WorkerFailed, WorkerLost
 from verl_ext.runtime.base import Worker
 
 Role = TypeVar("Role")
-_COLOURS = re.compile(r"\x1b\[\d+m")
+_COLOURS = re.compile(r"\x1b\[\d+m")  # the terminal colour codes in Ray's tracebacks, such as ESC[36m
 _pending_calls: set[concurrent.futures.Future[Any]] = set()
 
 
@@ -32,36 +32,40 @@ async def wait_for_pending_calls() -> None:
 
     A result that arrives while Ray shuts down would crash this process.
     """
-    await asyncio.to_thread(concurrent.futures.wait, list(_pending_calls), 10)
+    await asyncio.to_thread(concurrent.futures.wait, list(_pending_calls), timeout=10)
 
 
-def spawn(name: str, title: str, build: Callable[[], Role], options: dict[str, Any]) -> Worker[Role]:
-    """Start an actor, in which `build` makes the role. Our messages call it `name`; Ray's logs and `ps`, `title`."""
-    titled: Any = ray.remote(type(title, (_Actor,), {}))
-    actor = titled.options(max_concurrency=1_000_000, **options).remote(build)
+def spawn(name: str, class_name: str, build: Callable[[], Role], options: dict[str, Any]) -> Worker[Role]:
+    """Start an actor, which calls `build` to make the worker.
+
+    Our messages call the worker `name`. Ray's logs and `ps` show `class_name`.
+    """
+    actor_class: Any = ray.remote(type(class_name, (_Actor,), {}))
+    actor = actor_class.options(max_concurrency=1_000_000, **options).remote(build)
     return Worker(name, cast(Role, _Proxy(name, actor)), partial(ray.kill, actor))
 
 
 class _Actor:
-    """Holds a role in an actor's process, and passes calls on to it."""
+    """Holds a worker object in an actor's process, and passes calls on to that object."""
 
     def __init__(self, build: Callable[[], Any]) -> None:
-        # Keep the garbage collector away from the modules. Searching them takes a fifth of the time of the imports, and
-        # would then pause every step.
+        # `build` imports large libraries. Garbage collection would take a fifth of that time, and scanning their
+        # objects would later pause every step, so it is off meanwhile, and those objects are then frozen.
         gc.disable()
-        self._role = build()
+        self._worker = build()
         gc.freeze()
         gc.enable()
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self._role, method)(*arguments)
+        return await getattr(self._worker, method)(*arguments)
 
 
 class _Proxy:
-    """Stands for a role in the driver. Each of its methods is the role's, called in the actor."""
+    """Stands in for a worker in another process. `proxy.method(...)` runs in the actor, and takes no keywords."""
 
     def __init__(self, name: str, actor: Any) -> None:
-        self._name, self._actor = name, actor
+        self._name = name
+        self._actor = actor
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Proxy, (self._name, self._actor)
@@ -73,6 +77,7 @@ class _Proxy:
         try:
             return await await_ray_call(self._actor.call.remote(method, *arguments))
         except RayTaskError as error:
+            # Our own errors and those of files reach the caller unchanged. Any other may stem from a dead peer.
             is_network = isinstance(error.cause, ConnectionError | TimeoutError)
             if isinstance(error.cause, RunError | OSError) and not is_network:
                 raise error.cause from None

@@ -12,23 +12,24 @@ from typing import Any
 
 from verl_ext.core.errors import RunError
 
-_CONSTANTS, _NODE = "ray._private.ray_constants", "ray._private.node"
+_CONSTANTS = "ray._private.ray_constants"
+_NODE = "ray._private.node"
 _QUEUE_SOCKET_MODULES = "controller", "storage.simple_storage", "storage.managers.base", "utils.zmq_utils"
 
 
 def keep_ray_on_loopback() -> None:
-    """Ray has a variable for this, but reads it as it is imported, which the caller may have done already."""
+    """Make Ray listen on loopback only. Its environment variable comes too late if the user has imported Ray."""
     _replace(_CONSTANTS, "ENABLE_RAY_CLUSTER", False)
 
 
 def disable_crash_reporter() -> None:
-    """Keep Ray from taking a SIGTERM for a crash of the driver. Its variable for this is also read only on import."""
+    """Keep Ray from taking a SIGTERM for a crash of the driver. Here too, Ray reads its variable on import only."""
     _replace(_CONSTANTS, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
 
 
 @contextmanager
 def without_idle_daemons() -> Iterator[None]:
-    """Make `ray.init` leave out the autoscaler and the dashboard's server. It would wait seconds for the latter."""
+    """Make `ray.init` leave out the autoscaler and the dashboard's server, which takes seconds to start."""
     with _replaced(_NODE, "Node.start_monitor", _do_nothing), _replaced(_NODE, "Node.start_api_server", _do_nothing):
         yield
 
@@ -49,10 +50,11 @@ def before_stopping_daemons(action: Callable[[], object]) -> Iterator[None]:
 def on_each_queue_socket(configure: Callable[[Any], None]) -> None:
     """Call `configure` on every ZeroMQ socket that TransferQueue creates in this process from now on."""
     create = _look_up("transfer_queue.utils.zmq_utils", "create_zmq_socket")
-    create = getattr(create, "unconfigured", create)  # an earlier call has replaced it
+    create = getattr(create, "unconfigured", create)  # the original, if an earlier call has wrapped it
 
     def create_and_configure(*arguments: Any, **options: Any) -> Any:
-        configure(socket := create(*arguments, **options))
+        socket = create(*arguments, **options)
+        configure(socket)
         return socket
 
     create_and_configure.unconfigured = create  # type: ignore[attr-defined]
@@ -61,6 +63,7 @@ def on_each_queue_socket(configure: Callable[[Any], None]) -> None:
 
 
 def _look_up(module: str, path: str) -> Any:
+    """Return a module's attribute by a dotted path, such as "Node.start_monitor". An empty path gives the module."""
     try:
         return reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))
     except (ImportError, AttributeError) as error:
@@ -73,7 +76,8 @@ def _look_up(module: str, path: str) -> Any:
 
 def _replace(module: str, path: str, value: Any) -> Any:
     """Set an attribute that must exist, and return its former value."""
-    former, (owner, _, name) = _look_up(module, path), path.rpartition(".")
+    former = _look_up(module, path)
+    owner, _, name = path.rpartition(".")
     setattr(_look_up(module, owner), name, value)
     return former
 

@@ -20,9 +20,10 @@ class ObjectStoreShards:
         """Yield the buckets in order. Each is fetched while the one before it is in use."""
         # Futures, because `ray.get` would wrongly warn that it blocks the event loop.
         fetches = (reference.future() for reference in self._references)
-        coming = next(fetches, None)
-        while fetch := coming:
-            coming = next(fetches, None)
+        next_fetch = next(fetches, None)
+        while next_fetch:
+            fetch = next_fetch
+            next_fetch = next(fetches, None)
             yield {name: _to_tensor(array) for name, array in fetch.result().items()}
 
 

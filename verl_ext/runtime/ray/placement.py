@@ -1,11 +1,12 @@
 """Reserving nodes, and giving each worker its node, GPUs and threads.
 
-An agent on each node holds that node's GPUs, and workers are told which ones to use. Ray's own accounting
+A `NodeAgent` on each node holds that node's GPUs, and workers are told which ones to use. Ray's own accounting
 cannot express a tensor-parallel engine that shares its GPUs with learner ranks.
 """
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections import Counter
@@ -25,6 +26,8 @@ from verl_ext.runtime.ray.preloading import worker_variables
 from verl_ext.system.machine import core_count, local_threads
 
 logger = logging.getLogger(__name__)
+_QUIET_WAIT_S = 10
+"""How long to wait for the cluster before telling the user so."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ class Placement:
     """
 
     def __init__(self, settings: ClusterSettings, python: str | None = None) -> None:
-        self._settings, self._python = settings, python
+        self._settings = settings
+        self._python = python
         self.nodes: list[Node] = []
         self.agents: list[Any] = []
         self._group: Any = None
@@ -80,20 +84,12 @@ class Placement:
     async def reserve(self) -> None:
         """Wait until the cluster has granted the nodes and GPUs, and check that each node sees the run folder."""
         needed = self._settings.gpus_by_node
-        if needed == [0] and not self._settings.joins:
+        if needed == [0] and not self._settings.joins:  # a private Ray with one node and no GPU: nothing to reserve
             self.nodes = [_this_node([], local_threads())]
             return
         bundles: list[dict[str, float]] = [{"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1} for gpus in needed]
         self._group = placement_group(bundles, "PACK" if any(needed) else "STRICT_SPREAD")
-        ready, timeout_s = asyncio.ensure_future(await_ray_call(self._group.ready())), self._settings.timeout_s
-        if not (await asyncio.wait([ready], timeout=min(timeout_s, 10)))[0]:
-            logger.info("Waiting up to %g s for the cluster. %s", timeout_s, _needed_and_available(needed))
-            if not (await asyncio.wait([ready], timeout=max(timeout_s - 10, 0)))[0]:
-                ready.cancel()
-                raise UserError(
-                    f"The cluster cannot hold the run. {_needed_and_available(needed)} Lower trainer.nnodes or "
-                    "trainer.n_gpus_per_node, add nodes, or raise trainer.resource_timeout_s."
-                )
+        await self._wait_until_granted(needed)
         for index, gpus in enumerate(needed):
             strategy = PlacementGroupSchedulingStrategy(self._group, index)
             self.agents.append(
@@ -102,45 +98,50 @@ class Placement:
         self.nodes = await asyncio.gather(*(await_ray_call(agent.describe.remote()) for agent in self.agents))
         await self._check_run_folder_is_shared()
         roles = {"Learners": self.learner_places(), "Rollout workers": self.rollout_places()}
-        for role, places in (
-            roles | {"Reward models": self.reward_places()} if self._settings.reward_nodes else roles
-        ).items():
+        if self._settings.reward_nodes:
+            roles["Reward models"] = self.reward_places()
+        for role, places in roles.items():
             names = dict.fromkeys(f"{place.node.id[:8]} ({place.node.address})" for place in places)
             logger.info("%s run on node %s.", role, ", ".join(names))
 
     def learner_places(self) -> list[Place]:
         """Return a place for each rank. Neighbouring ranks share a node."""
         nodes = self.nodes[: self._settings.learner_nodes]
-        per_node = -(-self._settings.learners // len(nodes))
+        per_node = math.ceil(self._settings.learners / len(nodes))
         rank_nodes = [nodes[rank // per_node] for rank in range(self._settings.learners)]
         return [
-            Place(node, max(node.cores // per_node, 1), node.gpus, rank % per_node)
+            Place(node, max(node.cores // per_node, 1), node.gpus, gpu_index=rank % per_node)
             for rank, node in enumerate(rank_nodes)
         ]
 
     def rollout_places(self) -> list[Place]:
         """Return a place for each replica, going round the rollout pool's nodes, or else those of the learners."""
-        nodes = self.nodes[: len(self.nodes) - self._settings.reward_nodes]
-        nodes = nodes[self._settings.learner_nodes :] or nodes
-        replica_gpus, places = self._settings.gpus_per_replica, []
-        load = Counter(replica % len(nodes) for replica in range(self._settings.replicas))
+        policy_nodes = self.nodes[: len(self.nodes) - self._settings.reward_nodes]
+        rollout_pool = policy_nodes[self._settings.learner_nodes :]
+        nodes = rollout_pool or policy_nodes
+        replica_gpus = self._settings.gpus_per_replica
+        places = []
+        replicas_on_node = Counter(replica % len(nodes) for replica in range(self._settings.replicas))
         for replica in range(self._settings.replicas):
             slot, index = divmod(replica, len(nodes))
             node = nodes[index]
             gpus = node.gpus[slot * replica_gpus : (slot + 1) * replica_gpus]
-            places.append(Place(node, max(node.cores // load[index], 1), gpus))
+            places.append(Place(node, max(node.cores // replicas_on_node[index], 1), gpus))
         return places
 
     def reward_places(self) -> list[Place]:
         """Return a place for each GPU of the reward model's pool, or one for each node if it has no GPUs."""
         nodes = self.nodes[len(self.nodes) - self._settings.reward_nodes :]
-        by_node = [(node, [[gpu] for gpu in node.gpus] or [[]]) for node in nodes]
-        return [
-            Place(node, max(node.cores // len(gpu_lists), 1), gpus) for node, gpu_lists in by_node for gpus in gpu_lists
-        ]
+        places = []
+        for node in nodes:
+            if node.gpus:
+                places += [Place(node, max(node.cores // len(node.gpus), 1), [gpu]) for gpu in node.gpus]
+            else:
+                places.append(Place(node, max(node.cores, 1), visible_gpus=[]))
+        return places
 
     def actor_options(self, place: Place, trains: bool = False) -> dict[str, Any]:
-        """Return the options that make Ray start an actor in that place."""
+        """Return the options that make Ray start an actor in that place. `trains` is true for a learner."""
         settings = self._settings
         contended = settings.overlaps or place.threads < place.node.cores
         variables = {
@@ -158,12 +159,29 @@ class Placement:
         if self._group:
             remove_placement_group(self._group)
 
+    async def _wait_until_granted(self, needed: list[int]) -> None:
+        """Wait for the placement group. `needed` is the number of GPUs on each of its nodes."""
+        ready = asyncio.ensure_future(await_ray_call(self._group.ready()))
+        timeout_s = self._settings.timeout_s
+        granted, _ = await asyncio.wait([ready], timeout=min(timeout_s, _QUIET_WAIT_S))
+        if granted:
+            return
+        logger.info("Waiting up to %g s for the cluster. %s", timeout_s, _needed_and_available(needed))
+        granted, _ = await asyncio.wait([ready], timeout=max(timeout_s - _QUIET_WAIT_S, 0))
+        if not granted:
+            ready.cancel()
+            raise UserError(
+                f"The cluster cannot hold the run. {_needed_and_available(needed)} Lower trainer.nnodes or "
+                "trainer.n_gpus_per_node, add nodes, or raise trainer.resource_timeout_s."
+            )
+
     async def _check_run_folder_is_shared(self) -> None:
         marker = self._settings.run_dir / f".visible-{secrets.token_hex(8)}"
         with writing_to(self._settings.run_dir):
             marker.touch()
         try:
-            seen = await asyncio.gather(*(await_ray_call(agent.sees.remote(marker, 10)) for agent in self.agents))
+            calls = (await_ray_call(agent.sees.remote(marker, timeout_s=10)) for agent in self.agents)
+            seen = await asyncio.gather(*calls)
         finally:
             marker.unlink()
         if without_folder := [node.address for node, sees in zip(self.nodes, seen, strict=True) if not sees]:
@@ -174,7 +192,8 @@ class Placement:
 
 
 def _needed_and_available(needed: list[int]) -> str:
-    nodes, free = sum(node["Alive"] for node in ray.nodes()), ray.available_resources()
+    nodes = sum(1 for node in ray.nodes() if node["Alive"])
+    free = ray.available_resources()
     return (
         f"Needed: {len(needed)} node(s), each with a free CPU, and {sum(needed)} GPU(s). "
         f"Available: {nodes} node(s), with {free.get('CPU', 0):g} free CPU(s) and {free.get('GPU', 0):g} free GPU(s)."

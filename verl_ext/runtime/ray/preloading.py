@@ -1,6 +1,6 @@
 """Starting the actors of a private Ray on CPU as forks of one process, which has imported the large libraries.
 
-It imports them while the driver does the same and checks its inputs. Otherwise each actor would spend seconds on that.
+That process does its imports while the driver checks the run's inputs. This saves each actor several seconds.
 """
 
 import shlex
@@ -20,7 +20,7 @@ _LIBRARIES = "torch", "tensordict", "transformers.modeling_layers", "transformer
 
 
 def worker_variables(settings: ClusterSettings, threads: int, trains: bool, contended: bool) -> dict[str, str]:
-    """Return the environment variables of an actor. `contended` says that others compute on its cores meanwhile."""
+    """Return the environment variables of an actor. `contended` says that other processes compete for its cores."""
     variables = {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     return variables | process_variables(settings.device, settings.deterministic, trains, contended) | QUIET_LIBRARIES
 
@@ -34,6 +34,7 @@ def preloading(settings: ClusterSettings, ray_options: dict[str, Any]) -> Iterat
         yield None
         return
     contended = settings.overlaps or settings.learners > 1 or settings.replicas > 1
-    variables = worker_variables(settings, local_threads(), False, contended) | {"CUDA_VISIBLE_DEVICES": ""}
+    variables = worker_variables(settings, local_threads(), trains=False, contended=contended)
+    variables["CUDA_VISIBLE_DEVICES"] = ""
     with preloaded_python(_LIBRARIES, variables) as command:
         yield shlex.join(command)

@@ -1,8 +1,8 @@
 """A process of TransferQueue: one storage unit and, in the first, the controller.
 
-Both serve their sockets from threads of their own. Separate processes would each load torch, which takes 300 MB.
-`transfer_queue.init` would also give them cluster-wide names, so that two jobs would share them and the first to
-finish would end both. And it would reserve a CPU for each.
+Both serve their sockets from threads of their own, so they can share a process. We avoid `transfer_queue.init`, which
+makes each an actor with a reserved CPU and its own 300 MB of torch. Those actors also get cluster-wide names, so two
+jobs would share them, and the first job to finish would end them for both.
 """
 
 from typing import Any
@@ -19,11 +19,11 @@ class QueueProcess:
 
     def __init__(self, with_controller: bool, keys: QueueKeys) -> None:
         require_keys(keys)
-        self._parts = [_plain_class(TransferQueueController)()] if with_controller else []
-        self._parts.append(_plain_class(SimpleStorageUnit)({}))
+        self._servers = [_plain_class(TransferQueueController)()] if with_controller else []
+        self._servers.append(_plain_class(SimpleStorageUnit)({}))
 
     async def addresses(self) -> list[Any]:
-        return [part.get_zmq_server_info() for part in self._parts]
+        return [server.get_zmq_server_info() for server in self._servers]
 
     async def progress(self) -> None:
         """Always report being idle, so that the driver takes only death or silence for a failure."""

@@ -1,12 +1,13 @@
-"""The roles as Ray actors, with TransferQueue between them."""
+"""The Ray runtime: the workers are Ray actors, and pass episodes to each other through TransferQueue."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from verl_ext.config.settings import ClusterSettings
 from verl_ext.core.episode import EpisodeStore
-from verl_ext.runtime.base import Watched, Worker
+from verl_ext.runtime.base import ReportsProgress, Worker
 from verl_ext.runtime.ray.actors import spawn, wait_for_pending_calls
 from verl_ext.runtime.ray.object_store import ObjectStoreShards
 from verl_ext.runtime.ray.placement import Place, Placement
@@ -26,32 +27,26 @@ class RayRuntime:
 
     def __init__(self, settings: ClusterSettings, python: str | None = None) -> None:
         """`python` is the command that starts an actor's process, or None for Ray's default."""
-        self._settings, self._placement = settings, Placement(settings, python)
-        self.replica_count, self.host = settings.replicas, ""
+        self._settings = settings
+        self._placement = Placement(settings, python)
+        self.replica_count = settings.replicas
+        self.host = ""
         self.learners: list[Worker[LearnerWorker]] = []
         self.reward_models: list[Worker[RewardModelWorker]] = []
-        self.services: list[Worker[Watched]] = []
+        self.services: list[Worker[ReportsProgress]] = []
 
     async def start(self) -> None:
         placement = self._placement
         await placement.reserve()
         self.host = placement.nodes[0].address
         for rank, place in enumerate(placement.learner_places()):
-            build, options = partial(_learner, rank, place), placement.actor_options(place, trains=True)
+            build = partial(_learner, rank, place)
+            options = placement.actor_options(place, trains=True)
             self.learners.append(spawn(f"Learner rank {rank}", "LearnerActor", build, options))
-        self._queue = [
-            spawn(
-                f"TransferQueue's {'' if unit else 'controller and '}storage unit {unit}",
-                "QueueActor",
-                partial(QueueProcess, with_controller=unit == 0, keys=queue_keys()),
-                placement.actor_options(Place(placement.nodes[unit % len(placement.nodes)], 1, [])),
-            )
-            for unit in range(self._settings.storage_units)
-        ]
+        self._queue = [self._start_queue_process(unit) for unit in range(self._settings.storage_units)]
         for index, place in enumerate(placement.reward_places()):
-            worker = spawn(
-                f"Reward model {index}", "RewardActor", partial(_reward_model, place), placement.actor_options(place)
-            )
+            options = placement.actor_options(place)
+            worker = spawn(f"Reward model {index}", "RewardActor", partial(_reward_model, place), options)
             self.reward_models.append(worker)
         self.services += [*self._queue, *self.reward_models]
 
@@ -62,7 +57,7 @@ class RayRuntime:
 
     async def store_opener(self) -> Callable[[], EpisodeStore]:
         addresses = await together(process.call.addresses() for process in self._queue)
-        controller, *units = (address for of_process in addresses for address in of_process)
+        controller, *units = chain.from_iterable(addresses)  # the first process lists the controller first
         return partial(QueueStore, QueueAddress(controller, {unit.id: unit for unit in units}, queue_keys()))
 
     async def close(self, store: EpisodeStore | None) -> None:
@@ -72,6 +67,18 @@ class RayRuntime:
         await wait_for_pending_calls()
         if isinstance(store, QueueStore):
             store.close()
+
+    def _start_queue_process(self, unit: int) -> Worker[QueueProcess]:
+        """Start a storage unit of TransferQueue. The units go round the nodes, and the first has the controller."""
+        with_controller = unit == 0
+        name = f"TransferQueue's {'controller and ' if with_controller else ''}storage unit {unit}"
+        build = partial(QueueProcess, with_controller=with_controller, keys=queue_keys())
+        nodes = self._placement.nodes
+        place = Place(nodes[unit % len(nodes)], threads=1, visible_gpus=[])
+        return spawn(name, "QueueActor", build, self._placement.actor_options(place))
+
+
+# These run in the actors, so that only those import the workers' heavy libraries.
 
 
 def _learner(rank: int, place: Place) -> "LearnerWorker":

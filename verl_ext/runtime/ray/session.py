@@ -50,7 +50,8 @@ def private_environment() -> Iterator[str]:
 def ray_session(arguments: dict[str, Any], joins: bool) -> Iterator[None]:
     """Join a cluster or start a private Ray, for the length of the block. `arguments` are passed to `ray.init`."""
     options: dict[str, Any] = {"logging_level": logging.ERROR, **arguments}
-    with _joined(options) if joins else _private(options):
+    session = _joined(options) if joins else _private(options)
+    with session:
         yield
 
 
@@ -68,7 +69,7 @@ def _joined(options: dict[str, Any]) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             if not ray.is_initialized():
-                stack.enter_context(_connected(options, {}))
+                stack.enter_context(_connected(options, variables={}))
         except (ConnectionError, ValueError, TypeError) as error:
             raise UserError(
                 f"Cannot join the Ray cluster: {error} Check RAY_ADDRESS and ray_kwargs.ray_init."
@@ -78,6 +79,7 @@ def _joined(options: dict[str, Any]) -> Iterator[None]:
 
 @contextmanager
 def _private(options: dict[str, Any]) -> Iterator[None]:
+    """Start a Ray of our own. On the way out, `stack` shuts it down first, and `after_shutdown` unwinds after that."""
     with private_environment() as home, ExitStack() as after_shutdown, ExitStack() as stack:
         import ray
 
@@ -86,12 +88,14 @@ def _private(options: dict[str, Any]) -> Iterator[None]:
             return
         internals.keep_ray_on_loopback()
         runtime_env = dict(options.get("runtime_env") or {})
+        # The daemons get the temporary HOME, but the actors need the user's, which holds caches and logins.
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         options = {"include_dashboard": False, **options, "address": "local", "runtime_env": runtime_env}
         defaults = _QUICK_WORKER_START | ({} if options["include_dashboard"] else _WITHOUT_DASHBOARD)
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {"HOME": home}
         daemons: list[psutil.Process] = []
-        # Ray would send each daemon a signal that it blocks, and leave its workers to notice in their own time.
+        # Kill the daemons ourselves. They block the signal that Ray would send (see `_connected`), and Ray would not
+        # wait for their worker processes.
         after_shutdown.enter_context(internals.before_stopping_daemons(lambda: kill_trees(daemons)))
         with nullcontext() if options["include_dashboard"] else internals.without_idle_daemons():
             try:
@@ -111,13 +115,13 @@ def _connected(
 ) -> Iterator[None]:
     """Call `ray.init` with the environment `variables`, pass its result to `on_start`, and shut down after the block.
 
-    Ray is started from a thread that blocks the stop signals. So it installs no handlers in the driver, and its
-    daemons inherit the block. That thread must last as long as the session, because the daemons end with it.
+    Ray is started from a thread that blocks the stop signals. So Ray installs no handlers in the driver, and its
+    daemons inherit the block. That thread must last as long as the session, because the daemons end when it does.
     """
     import ray
 
     internals.disable_crash_reporter()
-    with ThreadPoolExecutor(1, "ray", block_signals) as thread:
+    with ThreadPoolExecutor(1, thread_name_prefix="ray", initializer=block_signals) as thread:
         try:
             # Ray points `breakpoint()` to its own debugger, which a later local run would then get.
             with variables_set(variables | {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}):
@@ -133,8 +137,10 @@ def _connected(
 
 def _daemons(context: Any) -> list[psutil.Process]:
     """Return the processes that `ray.init` has started: our children that name its session, and their descendants."""
-    session, found = Path(context.address_info["session_dir"]).name, []
+    session = Path(context.address_info["session_dir"]).name
+    found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            found += [child] if session in " ".join(child.cmdline()) else []
+            if session in " ".join(child.cmdline()):
+                found.append(child)
     return with_descendants(found)

@@ -1,4 +1,4 @@
-"""The episode store on TransferQueue. Each episode has one key, and each column is a jagged tensor."""
+"""The episode store on TransferQueue. Each episode has one key, and each column travels as a nested tensor."""
 
 import asyncio
 import os
@@ -56,7 +56,7 @@ class QueueStore:
                     await self._write(batch)
                 except Exception as error:
                     self._failure = error
-            if self._failure:
+            if self._failure:  # this may come from another caller's write, which carried our episodes
                 raise WorkerLost(f"TransferQueue refused a write: {self._failure}")
 
     async def get(self, keys: list[str], columns: list[str] | None = None) -> list[Columns]:
@@ -87,17 +87,20 @@ class QueueStore:
     async def _write(self, episodes: dict[str, Columns]) -> None:
         rows = list(map(_as_fields, episodes.values()))
         with span("queue put"):
-            fields = TensorDict({name: _jagged([row[name] for row in rows]) for name in rows[0]}, len(rows))
+            fields = TensorDict({name: _nested([row[name] for row in rows]) for name in rows[0]}, len(rows))
             meta = await self._client.async_kv_retrieve_meta(list(episodes), _PARTITION, create=True)
             await self._client.async_put(fields, meta)
 
 
 def _as_fields(columns: Columns) -> dict[str, np.ndarray]:
+    """Turn an episode's columns into the queue's fields, which are flat arrays. `_as_columns` is the inverse."""
     fields: dict[str, np.ndarray] = {}
     for name, column in columns.items():
-        fields |= (
-            {name: column.values, name + _LENGTHS: column.lengths} if isinstance(column, Ragged) else {name: column}
-        )
+        if isinstance(column, Ragged):
+            fields[name] = column.values
+            fields[name + _LENGTHS] = column.lengths
+        else:
+            fields[name] = column
     return fields
 
 
@@ -109,14 +112,16 @@ def _as_columns(fields: dict[str, np.ndarray]) -> Columns:
     }
 
 
-def _jagged(rows: list[np.ndarray]) -> Tensor:
-    """Use the strided layout: TransferQueue splits a column three times, which for the jagged layout is slow Python
-    code.
+def _nested(rows: list[np.ndarray]) -> Tensor:
+    """Join one field of several episodes into a nested tensor, [episodes, varying length].
+
+    The layout is strided, because TransferQueue splits a column three times, and the jagged layout splits slowly.
     """
     return torch.nested.as_nested_tensor(list(map(torch.from_numpy, rows)), layout=torch.strided)
 
 
 def _rows(column: Any) -> list[np.ndarray]:
-    return (
-        np.split(column.values().numpy(), column.offsets()[1:-1].numpy()) if column.is_nested else list(column.numpy())
-    )
+    """Split a field that the queue returned, nested or dense, into one array for each episode."""
+    if column.is_nested:
+        return np.split(column.values().numpy(), column.offsets()[1:-1].numpy())
+    return list(column.numpy())
