@@ -1,0 +1,1 @@
+"""Turning finished groups into batches, in draw order. Start at `replay.py`."""

@@ -7,8 +7,10 @@ started, so neither it nor the order in which they finish can show in the result
 import math
 from collections.abc import Iterator
 
-_PRIOR_KEEP_RATE = 1 / 3
-_SIGMAS = 4
+# The estimate of the keep rate starts as if one of three draws had passed.
+_PRIOR_KEEP_RATE, _PRIOR_DRAWS = 1 / 3, 3.0
+_MIN_KEEP_RATE = 0.02
+_SIGMAS = 4  # standard deviations of extra draws to start
 # Extra draws shorten the wait for a full batch, but waste work when the engines have few free slots.
 # These are their limits, as a share of the draws that a batch is expected to need.
 _SPARE_IF_AMPLE, _SPARE_IF_SCARCE = 0.25, 0.04
@@ -29,15 +31,21 @@ class Admission:
 
         `end` is the first draw past the last epoch, and `places` is how many whole groups the engines hold at once.
         """
-        self._quota, self._cap, self._end = quota, cap or math.inf, math.inf if end is None else end
-        self._group_capacity, self._filtering = places, filtering
-        self._start = self.cursor = self._next = cursor
+        self._quota = quota
+        self._cap = cap or math.inf
+        self._end = math.inf if end is None else end
+        self._group_capacity = places
+        self._filtering = filtering
+        self._batch_start = self.cursor = self._next_to_launch = cursor
         self.kept = 0
+        """The number of this batch's groups that the cursor has passed."""
         self.running: set[int] = set()
         self._finished: dict[int, bool] = {}
-        self._passed, self._seen = _PRIOR_KEEP_RATE * 3, 3.0
-        self._results = 0
-        """The number of draws that have finished since this batch began."""
+        """For each finished draw that the cursor has not passed, whether its group passed the filter."""
+        # The estimated keep rate is `_passed / _seen`.
+        self._passed = _PRIOR_KEEP_RATE * _PRIOR_DRAWS
+        self._seen = _PRIOR_DRAWS
+        self._finished_this_batch = 0
 
     @property
     def full(self) -> bool:
@@ -45,7 +53,7 @@ class Admission:
 
     @property
     def at_cap(self) -> bool:
-        return self.cursor - self._start >= self._cap
+        return self.cursor - self._batch_start >= self._cap
 
     @property
     def decided(self) -> bool:
@@ -55,11 +63,12 @@ class Admission:
     def launch(self, batches_ahead: int = 0) -> range:
         """Return the draws to start now, for this batch and for `batches_ahead` later ones."""
         batches = 1 + batches_ahead
-        needed = self._quota * batches - self.kept - sum(self._finished.values())
-        limit = min(self._start + self._cap * batches, self._end) - self._next
-        count = int(min(self._target_running(needed) - len(self.running), limit)) if needed > 0 else 0
-        draws = range(self._next, self._next + max(count, 0))
-        self._next = draws.stop
+        passed_ahead_of_cursor = sum(self._finished.values())
+        needed = self._quota * batches - self.kept - passed_ahead_of_cursor
+        allowed = min(self._batch_start + self._cap * batches, self._end) - self._next_to_launch
+        count = int(min(self._target_running(needed) - len(self.running), allowed)) if needed > 0 else 0
+        draws = range(self._next_to_launch, self._next_to_launch + max(count, 0))
+        self._next_to_launch = draws.stop
         self.running.update(draws)
         return draws
 
@@ -67,9 +76,10 @@ class Admission:
         """Note that a draw has finished, and whether its group passed the filter."""
         self.running.remove(draw)
         self._finished[draw] = passed
-        self._passed += passed
+        if passed:
+            self._passed += 1
         self._seen += 1
-        self._results += 1
+        self._finished_this_batch += 1
 
     def redo(self, draw: int) -> None:
         """Mark a finished draw as running again."""
@@ -79,7 +89,9 @@ class Admission:
     def advance(self) -> Iterator[int]:
         """Move the cursor over the finished draws that it can reach, and yield them."""
         while not self.decided and self.cursor in self._finished:
-            self.kept += self._finished.pop(self.cursor)
+            passed = self._finished.pop(self.cursor)
+            if passed:
+                self.kept += 1
             self.cursor += 1
             yield self.cursor - 1
 
@@ -89,6 +101,7 @@ class Admission:
         needed = self._quota - self.kept
         if not self.decided and len(passing) < needed:
             return set()
+        # The batch ends at this draw, or earlier if a running draw before it passes too.
         last = self.cursor - 1 if self.decided else passing[needed - 1]
         surplus = {draw for draw in self.running if draw > last}
         self.running -= surplus
@@ -96,25 +109,33 @@ class Admission:
 
     def next_batch(self, carry_over: bool) -> None:
         """Begin the next batch at the cursor. Without `carry_over`, the draws past it will be launched again."""
-        self._start, self.kept = self.cursor, 0
+        self._batch_start = self.cursor
+        self.kept = 0
+        self._finished_this_batch = 0
         weight = min(0.5, self._quota / self._seen)  # older results count for less, since the policy is changing
-        self._passed, self._seen, self._results = self._passed * weight, self._seen * weight, 0
+        self._passed *= weight
+        self._seen *= weight
         if not carry_over:
-            self._next = self.cursor
+            self._next_to_launch = self.cursor
             self._finished.clear()
             self.running.clear()
 
     def _target_running(self, needed: int) -> int:
-        """Return how many draws should be running so that `needed` more are likely to pass the filter."""
+        """Return how many draws should be running so that `needed` more are likely to pass the filter.
+
+        At the keep rate p, the number of draws that this takes is negative binomial, with mean m = needed / p and
+        variance m (1 - p) / p. As p is estimated from n draws, that variance is multiplied by 1 + m / n.
+        """
         limit = math.ceil(self._group_capacity * _OVERSUBSCRIPTION)
         if not self._filtering:
             return min(needed, limit)
         # Until this batch has results, the keep rate is that of older weights, so do not fill the queue on its basis.
-        if self._results < self._group_capacity:
+        if self._finished_this_batch < self._group_capacity:
             limit = min(limit, max(math.ceil(self._group_capacity), needed))
-        rate = max(self._passed / self._seen, 0.02)
-        expected, whole_batch = needed / rate, self._quota / rate
-        spread = math.sqrt(expected * (1 - rate) / rate * (1 + expected / self._seen))
-        ample = self._group_capacity >= 3 * self._quota
-        spare = min(_SIGMAS * spread, whole_batch * (_SPARE_IF_AMPLE if ample else _SPARE_IF_SCARCE))
+        rate = max(self._passed / self._seen, _MIN_KEEP_RATE)
+        expected = needed / rate
+        whole_batch = self._quota / rate
+        deviation = math.sqrt(expected * (1 - rate) / rate * (1 + expected / self._seen))
+        has_ample_slots = self._group_capacity >= 3 * self._quota
+        spare = min(_SIGMAS * deviation, whole_batch * (_SPARE_IF_AMPLE if has_ample_slots else _SPARE_IF_SCARCE))
         return min(max(round(expected + spare), needed), limit)

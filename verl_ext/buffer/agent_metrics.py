@@ -12,13 +12,13 @@ class AgentMetrics:
     """Adds up tool calls, their failures and the ways in which episodes ended."""
 
     def __init__(self) -> None:
-        self._sums: Counter[str] = Counter()
+        self._totals: Counter[str] = Counter()
         self._ends: Counter[str] = Counter()
         self._seconds: list[float] = []
 
     def add(self, episode: Summary) -> None:
         if activity := episode.activity:
-            self._sums.update(activity.failures, calls=activity.calls, retries=activity.retries)
+            self._totals.update(activity.failures, calls=activity.calls, retries=activity.retries)
             self._ends[episode.end] += 1
             self._seconds.append(activity.seconds)
 
@@ -26,10 +26,10 @@ class AgentMetrics:
         if not (count := self._ends.total()):
             return {}
         return {
-            "agent/calls/mean": self._sums["calls"] / count,
-            **{f"agent/failures/{kind}": self._sums[kind] for kind in CALL_FAILURES},
+            "agent/calls/mean": self._totals["calls"] / count,
+            **{f"agent/failures/{kind}": self._totals[kind] for kind in CALL_FAILURES},
             **{f"agent/ends/{end}": self._ends[end] / count for end in ENDS},
-            "perf/agent_retries": self._sums["retries"],
+            "perf/agent_retries": self._totals["retries"],
             "perf/tool_seconds/mean": sum(self._seconds) / count,
             "perf/tool_seconds/max": max(self._seconds),
         }

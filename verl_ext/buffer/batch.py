@@ -26,11 +26,15 @@ class Batch:
         self.dumped: list[Group] = []
         """The first groups examined, kept or not, for `rollouts/<step>.jsonl`."""
         self.counts: Counter[str] = Counter()
+        """The number of groups with each `Verdict`, and other counts by name, such as `prompts_examined`."""
         self.first_failure: str | None = None
+        """The error of the first episode that failed and counts as wrong."""
         self.first_left_out: str | None = None
+        """The error of the first episode that failed and is left out of training and of the statistics."""
         self.inexact: str | None = None
         """The first event, such as a timeout, that another run with the same settings might not have."""
         self.records: list[str] = []
+        """The lines that `trainer.record_episodes` writes, one for each examined group."""
         self.outcomes: list[tuple[int, Verdict]] = []
         """The row number and the verdict of each examined draw."""
         self.drop_counts: DropCounts | None = None
@@ -65,12 +69,14 @@ class Batch:
         for episode in group.episodes:
             self._observe(group, episode)
         self.outcomes.append((group.row_index, verdict))
-        self._sources[group.data_source].update(prompts_examined=1, groups_kept=verdict is Verdict.KEPT)
-        self.records += [group.record] if group.record else []
+        self._sources[group.data_source].update(prompts_examined=1, groups_kept=int(verdict is Verdict.KEPT))
+        if group.record:
+            self.records.append(group.record)
         if len(self.dumped) < self._settings.trainer.dumped_groups:
             self.dumped.append(group)
         if verdict is Verdict.KEPT:
             self.groups.append(replace(group, transcripts=[], record=None))
+            # With the filter off, groups that are all wrong or all right are kept. Count them as such too.
             outcome = uniform_outcome([episode.reward for episode in group.counted])
             if outcome and not self._settings.algorithm.filter_groups.enable:
                 self.counts[outcome] += 1
@@ -88,10 +94,8 @@ class Batch:
             return replace(episode, reward=failure_score.given_to(episode.reward)) if needs_score else episode
 
         self._examined = [(source, scored(episode)) for source, episode in self._examined]
-        self.groups, self.dumped = (
-            [replace(group, episodes=tuple(map(scored, group.episodes))) for group in groups]
-            for groups in (self.groups, self.dumped)
-        )
+        self.groups = [replace(group, episodes=tuple(map(scored, group.episodes))) for group in self.groups]
+        self.dumped = [replace(group, episodes=tuple(map(scored, group.episodes))) for group in self.dumped]
 
     def describe(self) -> str:
         """Say how many groups were kept, and why the others were not."""
@@ -105,8 +109,9 @@ class Batch:
 
     def metrics(self, step: int) -> dict[str, float]:
         settings, counts, episodes = self._settings, self.counts, self.episodes
-        names = ["prompts_examined", *(verdict.value for verdict in Verdict), "skips", "tokens_wasted", "draws_redone"]
-        names += ["left_out"]
+        verdicts = [verdict.value for verdict in Verdict]
+        names = ["prompts_examined", *verdicts, "skips", "tokens_wasted", "draws_redone", "left_out"]
+        full_prompts = sum(1 for episode in episodes if episode.prompt_length >= settings.data.max_prompt_length)
         metrics: dict[str, float] = {f"sampling/{name}": counts[name] for name in names}
         metrics |= self._means() | self._agent.metrics()
         metrics |= {
@@ -115,25 +120,22 @@ class Batch:
             "reward/timeouts": counts["timeouts"],
             "train/num_gen_batches": math.ceil(counts["prompts_examined"] / settings.data.gen_batch_size),
             "response_length/clip_ratio": sum(episode.truncated for episode in episodes) / len(episodes),
-            "prompt_length/clip_ratio": sum(
-                episode.prompt_length >= settings.data.max_prompt_length for episode in episodes
-            )
-            / len(episodes),
+            "prompt_length/clip_ratio": full_prompts / len(episodes),
             "perf/total_num_tokens": sum(sum(episode.segment_lengths) for episode in episodes),
         }
-        for source, source_counts in self._sources.items() if settings.tallies_sources else ():
-            metrics |= {f"source/{source}/{name}": int(count) for name, count in source_counts.items()}
+        if settings.tallies_sources:
+            for source, source_counts in self._sources.items():
+                metrics |= {f"source/{source}/{name}": count for name, count in source_counts.items()}
         if self.drop_counts:
             metrics["sampling/resting_rows"] = self.drop_counts.resting
+        versions = [episode.versions for episode in episodes]  # the oldest and newest weights that sampled each
         columns: dict[str, list[float]] = {
             "critic/score": [episode.reward.score for episode in episodes],
             "response_length": [episode.response_length for episode in episodes],
             "prompt_length": [episode.prompt_length for episode in episodes],
             "training/num_turns": [episode.turns for episode in episodes],
-            "training/off_policy/trajectory_staleness": [step - 1 - episode.versions[0] for episode in episodes],
-            "training/off_policy/trajectory_spans": [
-                episode.versions[1] - episode.versions[0] + 1 for episode in episodes
-            ],
+            "training/off_policy/trajectory_staleness": [step - 1 - oldest for oldest, _ in versions],
+            "training/off_policy/trajectory_spans": [newest - oldest + 1 for oldest, newest in versions],
         }
         for name, values in columns.items():
             metrics |= {
@@ -146,9 +148,8 @@ class Batch:
     def _observe(self, group: Group, episode: Summary) -> None:
         reward = episode.reward
         self._agent.add(episode)
-        self.inexact = self.inexact or (
-            f"{describe_nondeterministic_failure(reward)} at draw {group.draw}" if reward.nondeterministic else None
-        )
+        if reward.nondeterministic and not self.inexact:
+            self.inexact = f"{describe_nondeterministic_failure(reward)} at draw {group.draw}"
         self.counts.update(timeouts=reward.timeouts)
         if reward.left_out:
             self.counts.update(left_out=1)

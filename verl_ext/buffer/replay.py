@@ -1,4 +1,8 @@
-"""The replay buffer: it starts draws, admits their groups in draw order, and clears the keys of all the others."""
+"""The replay buffer: it starts draws, admits their groups in draw order, and clears the keys of all the others.
+
+Each draw is a task, which waits for its group and then wakes `collect`. `collect` moves the cursor as far as the
+finished draws allow, starts more draws, and sleeps again. `Admission` does the counting for both.
+"""
 
 import asyncio
 import logging
@@ -16,6 +20,7 @@ from verl_ext.core.summaries import Group
 logger = logging.getLogger(__name__)
 _CLEAR_AT = 2048  # unneeded keys are cleared in bulk, once there are this many
 Judge = Callable[[Group, list[float] | None], Verdict]
+"""The filter. It gets a group, and the rewards after the KL penalty if it goes by those."""
 
 
 class Source(Protocol):
@@ -36,6 +41,8 @@ class Source(Protocol):
 
 @dataclass
 class _Draw:
+    """A draw that has been started, and that the cursor has not passed. `outcome` is None until it finishes."""
+
     task: asyncio.Task[None]
     group: Group | None = None
     outcome: Verdict | Exception | None = None
@@ -48,8 +55,12 @@ class ReplayBuffer:
     """
 
     def __init__(self, settings: BufferSettings, source: Source, judge: Judge, cursor: int, end: int | None) -> None:
-        self._settings, self._source, self._judge = settings, source, judge
-        self._carry_over, self._first_draw = settings.trainer.is_free, cursor
+        self._settings = settings
+        self._source = source
+        self._judge = judge
+        self._carry_over = settings.trainer.is_free
+        """Whether draws past the cursor are kept for the next batch. Otherwise they are cancelled, and done again."""
+        self._batch_start = cursor
         self._admission = Admission(
             cursor=cursor,
             quota=settings.data.train_batch_size,
@@ -79,14 +90,15 @@ class ReplayBuffer:
         batches may already be started.
         """
         self.batch = batch = Batch(self._settings)
-        self._oldest_version, admission = oldest_version, self._admission
-        self._first_draw = admission.cursor
+        self._oldest_version = oldest_version
+        admission = self._admission
+        self._batch_start = admission.cursor
         for draw, entry in list(self._draws.items()):
             if entry.outcome and self._discard_if_stale(entry):
                 admission.redo(draw)
                 self._start(draw)
         try:
-            while True:
+            while True:  # this repeats only if the draws up to the cap are skipped
                 await self._fill_batch(batches_ahead)
                 done = admission.full or (admission.at_cap and self._accepts_short_batch())
                 ran_out = not admission.full and not admission.at_cap
@@ -96,7 +108,7 @@ class ReplayBuffer:
                 if ran_out:
                     self._unneeded_keys += batch.keys
                 if done or ran_out:
-                    await self._clear()
+                    await self._clear_unneeded()
                     batch.score_failed_groups()
                     batch.counts.update(self._source.take_waste())
                     return batch if done else None
@@ -106,50 +118,53 @@ class ReplayBuffer:
 
     async def close(self) -> None:
         await self._cancel_all()
-        await self._clear()
+        await self._clear_unneeded()
 
     async def _fill_batch(self, batches_ahead: Callable[[], int]) -> None:
+        """Add groups to the batch until it is full, the cap is reached or the data has run out."""
         admission = self._admission
         while True:
             self._changed.clear()
             for draw in admission.advance():
                 self._examine(self._draws.pop(draw))
             if admission.decided:
-                return self._check_failures()
+                self._check_failures()
+                return
             if not self._carry_over:
                 for draw in admission.surplus():
                     self._draws[draw].task.cancel()
             for draw in admission.launch(batches_ahead()):
                 self._start(draw)
             if len(self._unneeded_keys) >= _CLEAR_AT:
-                await self._clear()
+                await self._clear_unneeded()
             await self._changed.wait()
             for entry in self._draws.values():
-                if isinstance(entry.outcome, WorkerLost):
+                if isinstance(entry.outcome, WorkerLost):  # unlike other errors, this cannot wait for the cursor
                     raise entry.outcome
 
     def _start(self, draw: int) -> None:
         self._draws[draw] = _Draw(asyncio.create_task(self._produce(draw)))
 
     async def _produce(self, draw: int) -> None:
-        entry, dumped = self._draws[draw], self._settings.trainer.dumped_groups
+        entry = self._draws[draw]
+        dumped = self._settings.trainer.dumped_groups
         # Only a batch's first draws are dumped, but a draw that carries over may be among the first of a later batch.
-        transcribe = draw - self._first_draw < dumped or (self._carry_over and dumped > 0)
+        transcribe = draw - self._batch_start < dumped or (self._carry_over and dumped > 0)
         try:
             while entry.group is None or self._discard_if_stale(entry):
                 entry.group = await self._source.produce(draw, transcribe)
-            scored = self._settings.algorithm.filters_after_kl and bool(entry.group.counted)
-            entry.outcome = self._judge(entry.group, await self._source.final_rewards(entry.group) if scored else None)
+            rewards_after_kl = None
+            if self._settings.algorithm.filters_after_kl and entry.group.counted:
+                rewards_after_kl = await self._source.final_rewards(entry.group)
+            entry.outcome = self._judge(entry.group, rewards_after_kl)
         except Exception as error:
             entry.outcome = error  # it is raised only if the cursor reaches this draw
         if draw in self._admission.running:
-            self._admission.record(draw, entry.outcome is Verdict.KEPT)
+            self._admission.record(draw, passed=entry.outcome is Verdict.KEPT)
         self._changed.set()
 
     def _discard_if_stale(self, entry: _Draw) -> bool:
-        """Discard the group if weights older than the oldest allowed sampled any of it, and return whether that
-        happened.
-        """
+        """Discard the draw's group if any token comes from weights that are too old. Return True if discarded."""
         if not entry.group or all(episode.versions[0] >= self._oldest_version for episode in entry.group.counted):
             return False
         self.batch.counts["draws_redone"] += 1
@@ -173,6 +188,7 @@ class ReplayBuffer:
             self._check_failures()
 
     def _check_failures(self) -> None:
+        """Stop the run if more than half of the batch's episodes were left out, or could not be scored."""
         counts = self.batch.counts
         if 2 * counts["left_out"] > counts["answers"]:
             raise RewardFailures(
@@ -190,7 +206,8 @@ class ReplayBuffer:
 
         Return True to train on the groups so far, or False to skip them and go on.
         """
-        batch, rule = self.batch, self._settings.algorithm.filter_groups
+        batch = self.batch
+        rule = self._settings.algorithm.filter_groups
         problem = f"Sampling reached its cap of {self._settings.draw_cap} prompts a step, with {batch.describe()}."
         if rule.on_exhausted == "train_partial" and batch.groups:
             logger.warning("%s Training on those kept.", problem)
@@ -202,7 +219,8 @@ class ReplayBuffer:
                 f"{problem} That makes {rule.max_consecutive_skips} skips in a row. {self._advice()}."
             )
         logger.warning("%s Skipping them.", problem)
-        batch.counts.update({"skips": 1, Verdict.KEPT: -len(batch.groups)})
+        batch.counts["skips"] += 1
+        batch.counts[Verdict.KEPT] -= len(batch.groups)
         self._unneeded_keys += batch.keys
         batch.groups = []
         return False
@@ -227,7 +245,7 @@ class ReplayBuffer:
         for entry in entries:
             self._discard(entry)
 
-    async def _clear(self) -> None:
+    async def _clear_unneeded(self) -> None:
         keys = list(self._unneeded_keys)
         await self._source.clear(keys)
-        del self._unneeded_keys[: len(keys)]
+        del self._unneeded_keys[: len(keys)]  # more may have been added during the await

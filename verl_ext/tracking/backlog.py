@@ -8,7 +8,7 @@ from pathlib import Path
 from verl_ext.system.durable import write_atomically
 
 MAX_CHARACTERS = 2**29
-"""The most text that may wait as whole files. Beyond it the largest files, which are dumps of answers, are dropped."""
+"""The most text that may wait as whole files, besides the newest. Beyond that, the largest files are dropped."""
 
 
 class Backlog:
@@ -18,7 +18,7 @@ class Backlog:
         self._changes: deque[Callable[[], None]] = deque()
         self._files: dict[Path, str] = {}
         self._lock = threading.Lock()  # loggers and the report write warnings from other threads
-        self.given_up: list[Path] = []
+        self.dropped_files: list[Path] = []
 
     def add_change(self, change: Callable[[], None]) -> None:
         """Queue a change to a file. Changes are made in order, and one that fails must leave its file as it was."""
@@ -29,8 +29,9 @@ class Backlog:
         with self._lock:
             self._files[path] = text
             while len(self._files) > 1 and sum(map(len, self._files.values())) - len(text) > MAX_CHARACTERS:
-                self.given_up.append(max(self._files, key=lambda path: len(self._files[path])))
-                del self._files[self.given_up[-1]]
+                largest = max(self._files, key=lambda waiting: len(self._files[waiting]))
+                self.dropped_files.append(largest)
+                del self._files[largest]
 
     def flush(self) -> None:
         """Carry out the queued writes. At the first that fails, raise `OSError` and keep the rest."""

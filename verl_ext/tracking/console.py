@@ -24,6 +24,8 @@ _FORMATS = {
     "actor/entropy": "entropy {:.3f}",
     "timing_s/step": "{:.1f} s",
 }
+# What stands before and after the data source in a name such as "val-core/openai/gsm8k/acc/best@8/mean".
+_AROUND_DATA_SOURCE = re.compile(r"^val-core/|/(acc|reward)/\w+@\d+(/mean)?$")
 
 
 class ConsoleLog:
@@ -60,14 +62,18 @@ class ConsoleLog:
                 self._redirected.append((handler, handler.setStream(sys.stderr)))
 
     def show(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Print a line for the step's training, if `metrics` covers that, and one for each main validation metric."""
         if parts := [form.format(metrics[name]) for name, form in _FORMATS.items() if name in metrics]:
             if {"sampling/groups_kept", "sampling/prompts_examined"} <= metrics.keys():
                 parts.insert(
                     1, f"kept {metrics['sampling/groups_kept']:.0f}/{metrics['sampling/prompts_examined']:.0f}"
                 )
             eta = self._eta(step)
-            logger.info("  ".join([self._position(step), *parts, *([] if self._bar else eta)]))
-            if self._bar:
+            line = [self._position(step), *parts]
+            if not self._bar:
+                logger.info("  ".join([*line, *eta]))
+            else:
+                logger.info("  ".join(line))
                 description = "  ".join([self._position(step), parts[0], *eta])
                 self._bar.update(self._task, completed=step, description=description)
         for name, value in sorted(metrics.items()):
@@ -89,23 +95,29 @@ class ConsoleLog:
                 self._bar.stop()
 
     def _position(self, step: int) -> str:
-        return f"step {step:>{len(str(self._total))}}/{self._total}" if self._total else f"step {step}"
+        """Return a text such as "step   7/100"."""
+        if not self._total:
+            return f"step {step}"
+        width = len(str(self._total))
+        return f"step {step:>{width}}/{self._total}"
 
     def _eta(self, step: int) -> list[str]:
         """Record that `step` has ended. Return the ETA's text in a list, which is empty if there is no estimate.
 
-        It comes from the wall time of recent steps, so validation and saves count too.
+        The estimate comes from the wall time of recent steps, so validation and saves count too.
         """
-        (first, then), now = self._step_times[0], time.monotonic()
+        first_step, first_time = self._step_times[0]
+        now = time.monotonic()
         self._step_times.append((step, now))
-        if not self._total or not first < step < self._total:
+        if not self._total or not first_step < step < self._total:
             return []
-        minutes, seconds = divmod(math.ceil((now - then) / (step - first) * (self._total - step)), 60)
+        seconds_per_step = (now - first_time) / (step - first_step)
+        minutes, seconds = divmod(math.ceil(seconds_per_step * (self._total - step)), 60)
         return [f"ETA {minutes // 60}:{minutes % 60:02}:{seconds:02}"]
 
 
 def _failure_remark(metric_name: str, metrics: Mapping[str, float]) -> str:
     """Return a remark on the share of failed episodes in a metric's data source, or "" if none failed."""
-    source = re.sub(r"^val-core/|/(acc|reward)/\w+@\d+(/mean)?$", "", metric_name)
+    source = _AROUND_DATA_SOURCE.sub("", metric_name)
     share = metrics.get(f"val-aux/{source}/failed_share")
     return f"  ({share:.0%} failed, counted as wrong)" if share else ""

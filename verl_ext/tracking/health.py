@@ -22,7 +22,7 @@ class Health:
             return  # a row with only a validation is not a training step
         self._rows.append(row)
         if len(self._first_entropies) < 3:
-            self._first_entropies += self._last("actor/entropy", 1)
+            self._first_entropies += self._last("actor/entropy", steps=1)
 
     def findings(self) -> Iterator[tuple[str, str]]:
         """Yield a key and a message for each problem that the latest steps show."""
@@ -44,12 +44,17 @@ class Health:
     def _no_signal(self) -> str | None:
         """Warn if no group's scores vary. Only with the filter off can such groups fill a batch.
 
-        It takes three such steps in a row, or fewer if the run has had no others.
+        It takes three such steps in a row, or fewer if the run has had only those.
         """
-        steps, size = min(len(self._rows), 3), self._settings.unfiltered_group_size
+        steps = min(len(self._rows), 3)
+        size = self._settings.unfiltered_group_size
         kinds = "kept", "all_wrong", "all_right", "flat"
         kept, wrong, right, flat = (sum(self._last(f"sampling/groups_{kind}", steps)) for kind in kinds)
-        if not size or not kept or (wrong + right + flat if size > 1 else wrong) < kept:
+        if not size or not kept:
+            return None
+        # A group of one never varies, so there only the wrong answers count.
+        without_signal = wrong + right + flat if size > 1 else wrong
+        if without_signal < kept:
             return None
         advice = "Use harder prompts" if right > wrong else "Check the reward on the dumped answers, use easier prompts"
         return (
@@ -59,7 +64,8 @@ class Health:
         )
 
     def _truncation(self) -> str | None:
-        shares, limit = self._last("sampling/truncated_share", 6), self._settings.max_response_length
+        shares = self._last("sampling/truncated_share", steps=6)
+        limit = self._settings.max_response_length
         if not shares or min(shares) <= 0.5 or not limit:
             return None
         return (
@@ -69,12 +75,16 @@ class Health:
         )
 
     def _keep_rate(self) -> str | None:
-        examined, cap = self._last("sampling/prompts_examined", 3), self._settings.draw_cap
+        examined = self._last("sampling/prompts_examined", steps=3)
+        cap = self._settings.draw_cap
+        if not examined or not cap:
+            return None
         # A cap just above the batch size is always near, so measure how much of the room between the two is used.
         batch = self._settings.batch_size
-        if not examined or not cap or min(median(examined), examined[-1]) <= batch + 0.65 * (cap - batch):
+        threshold = batch + 0.65 * (cap - batch)
+        if min(median(examined), examined[-1]) <= threshold:
             return None
-        wrong, right = (sum(self._last(f"sampling/groups_all_{kind}", 3)) for kind in ("wrong", "right"))
+        wrong, right = (sum(self._last(f"sampling/groups_all_{kind}", steps=3)) for kind in ("wrong", "right"))
         advice = "harder prompts" if right > wrong else "easier prompts, check the reward on the dumped answers"
         return (
             f"Sampling is heading for its cap: the last step examined {examined[-1]:.0f} prompts and the cap is {cap}. "
@@ -83,17 +93,20 @@ class Health:
         )
 
     def _entropy_collapse(self) -> str | None:
-        entropies, scores = self._last("actor/entropy", 10), self._last("sampling/score_mean", 20)
-        examined = sum(self._last("sampling/prompts_examined", 10))
+        entropies = self._last("actor/entropy", steps=10)
+        scores = self._last("sampling/score_mean", steps=20)
+        examined = sum(self._last("sampling/prompts_examined", steps=10))
         if not entropies or not scores:
             return None
         # Entropy falls in a healthy run too, so it counts as a collapse only if the reward has stopped rising.
         first, now = fmean(self._first_entropies), fmean(entropies)
         improving = fmean(scores[10:]) - fmean(scores[:10]) > 0.02 * max(map(abs, scores))
         uniform_groups = sum(
-            sum(self._last(f"sampling/groups_{kind}", 10)) for kind in ("all_wrong", "all_right", "flat")
+            sum(self._last(f"sampling/groups_{kind}", steps=10)) for kind in ("all_wrong", "all_right", "flat")
         )
-        if improving or now >= first * (0.2 if uniform_groups > 0.6 * examined else 0.05):
+        # If most groups have no variety left, a smaller fall is enough: to 20% of the first entropy, and not to 5%.
+        collapsed_share = 0.2 if uniform_groups > 0.6 * examined else 0.05
+        if improving or now >= first * collapsed_share:
             return None
         return (
             f"Entropy has collapsed from {first:.2g} to {now:.2g}, and the reward has stopped rising. Unless the task "
@@ -102,12 +115,13 @@ class Health:
 
     def _log_prob_gap(self) -> str | None:
         tolerance = self._settings.tolerance
-        if not tolerance or any(
-            self._last("training/off_policy/trajectory_staleness/max", 2) or [self._settings.may_be_stale]
-        ):
+        # Answers from older weights differ from the learner's for good reason, so only on-policy steps are judged.
+        staleness = self._last("training/off_policy/trajectory_staleness/max", steps=2)
+        is_off_policy = any(staleness) if staleness else self._settings.may_be_stale
+        if not tolerance or is_off_policy:
             return None
         statistic, limit = tolerance.statistic, tolerance.limit
-        gaps = self._last(f"rollout/log_prob_gap_{statistic}", 2)
+        gaps = self._last(f"rollout/log_prob_gap_{statistic}", steps=2)
         if not gaps or min(gaps) <= limit:
             return None
         return (
@@ -117,7 +131,7 @@ class Health:
         )
 
     def _reward_timeouts(self) -> str | None:
-        if not (count := sum(self._last("reward/timeouts", 1))):
+        if not (count := sum(self._last("reward/timeouts", steps=1))):
             return None
         return (
             f"The reward timed out on {count:.0f} of this step's answers, at {self._settings.reward_timeout_s:g} s. "

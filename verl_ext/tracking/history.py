@@ -55,33 +55,35 @@ class StepLog:
 
     def __init__(self, path: Path, keep_through: int | None, backlog: Backlog) -> None:
         """Rewind the file to step `keep_through`, or empty it if that is None."""
-        self._path, self._backlog = path, backlog
-        self._last = -1
+        self._path = path
+        self._backlog = backlog
+        self._last_step = -1
         lines = []
         if keep_through is not None:
             for row in read_steps(path):
-                if self._last < row["step"] <= keep_through:
-                    self._last = row["step"]
-                    lines.append(self._line(self._last, row))
+                if self._last_step < row["step"] <= keep_through:
+                    self._last_step = row["step"]
+                    lines.append(self._line(self._last_step, row))
         backlog.add_change(lambda: write_atomically(path, "".join(lines)))
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """Append a step. If it is the last step again, merge `values` into its line."""
-        if step < self._last:
-            raise ValueError(f"Step {step} was logged after step {self._last}.")
-        if step == self._last:
+        if step < self._last_step:
+            raise ValueError(f"Step {step} was logged after step {self._last_step}.")
+        if step == self._last_step:
             self._backlog.add_change(lambda: self._merge(step, values))
         else:
             self._backlog.add_change(lambda: append_durably(self._path, self._line(step, values).encode()))
-        self._last = step
+        self._last_step = step
 
     def _merge(self, step: int, values: Mapping[str, Any]) -> None:
-        """Rewrite the file atomically, so that a crash cannot lose a line that a checkpoint relies on."""
+        """Add values to the last line. The rewrite is atomic, so a crash cannot lose a line that a checkpoint needs."""
         *earlier, last = self._path.read_text(encoding="utf-8").splitlines(keepends=True)
         write_atomically(self._path, "".join(earlier) + self._line(step, {**json.loads(last), **values}))
 
     @staticmethod
     def _line(step: int, values: Mapping[str, Any]) -> str:
+        """Format a line: the step first, the other keys sorted, and null for NaN and infinity, which JSON lacks."""
         row = {"step": step} | {key: values[key] for key in sorted(values) if key != "step"}
         row |= {key: None for key, value in row.items() if isinstance(value, float) and not math.isfinite(value)}
         return json.dumps(row, allow_nan=False) + "\n"

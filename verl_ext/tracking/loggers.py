@@ -46,7 +46,7 @@ class TensorBoard:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._events: Any = event_pb2
-        self._framing = RecordWriter
+        self._record_writer = RecordWriter
         # We append the records ourselves, because TensorBoard's writer thread dies for good on a full disk.
         self._path = settings.run_dir / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._path.parent.mkdir(exist_ok=True)
@@ -63,7 +63,7 @@ class TensorBoard:
 
     def _add(self, **fields: Any) -> None:
         record = io.BytesIO()
-        self._framing(record).write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
+        self._record_writer(record).write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
         append_durably(self._path, record.getvalue())
 
 
@@ -127,8 +127,8 @@ class Mlflow:
         self._client.log_batch(self._id, params=params)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        now = int(time.time() * 1000)
-        points = [self._entities.Metric(self._name(name), value, now, step) for name, value in metrics.items()]
+        now_ms = int(time.time() * 1000)
+        points = [self._entities.Metric(self._name(name), value, now_ms, step) for name, value in metrics.items()]
         self._client.log_batch(self._id, metrics=points)
 
     def close(self) -> None:
@@ -136,7 +136,10 @@ class Mlflow:
 
     @staticmethod
     def _name(name: str) -> str:
-        """Rewrite a name for MLflow, which allows few characters and requires a normalised relative path."""
+        """Rewrite a name for MLflow, which allows few characters and requires a normalised relative path.
+
+        For example, "val-core/../acc/mean@32" becomes "val-core/_/acc/mean_at_32".
+        """
         name = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))
         return "/".join(part.strip(".") or "_" for part in name.split("/"))
 
@@ -182,7 +185,9 @@ class File:
         if resumed_step is None and self._path.exists() and self._path.stat().st_size:
             # The file is outside the run folder, so it may belong to another run. Rename it rather than overwrite it.
             put_aside(self._path, "earlier")
-        kept = [] if resumed_step is None else [row for row in read_steps(self._path) if row["step"] <= resumed_step]
+        kept = []
+        if resumed_step is not None:
+            kept = [row for row in read_steps(self._path) if row["step"] <= resumed_step]
         write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in kept))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -214,13 +219,17 @@ def missing_loggers(loggers: Iterable[str]) -> list[str]:
 class BackgroundLogger:
     """Feeds one backend from its own thread, so that neither its errors nor its delays reach training.
 
-    After a failure, the unsent steps are kept, and the next attempt sends them through a new client.
+    After a failure, the unsent steps are kept, and the next attempt sends them through a new client. `log`
+    never waits. `close` waits for the thread to send what is left, for a limited time.
     """
 
     def __init__(
         self, name: str, settings: TrackingSettings, resumed_step: int | None, warn: Callable[[str, str], None]
     ) -> None:
-        self._name, self._settings, self._sent_step, self._warn = name, settings, resumed_step, warn
+        self._name = name
+        self._settings = settings
+        self._sent_step = resumed_step
+        self._warn = warn
         self._queue: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
         self._unsent: deque[Entry] = deque(maxlen=_MAX_UNSENT_STEPS)
         self._client: Client | None = None
@@ -232,7 +241,7 @@ class BackgroundLogger:
         self._queue.put((step, {name: value for name, value in metrics.items() if is_finite(value)}))
 
     def close(self) -> None:
-        self._queue.put(None)
+        self._queue.put(None)  # ends the thread
         self._thread.join(_CLOSE_TIMEOUT_S)
         if self._thread.is_alive():
             self._report_failure(f"no answer within {_CLOSE_TIMEOUT_S} s")
@@ -265,7 +274,8 @@ class BackgroundLogger:
             self._disconnect()
 
     def _disconnect(self) -> None:
-        client, self._client = self._client, None
+        client = self._client
+        self._client = None
         try:
             if client:
                 client.close()

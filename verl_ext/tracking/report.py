@@ -24,6 +24,8 @@ SCRIPTS = (
     "main",
 )
 """The files in page/, which run in this order and share one scope."""
+_MIN_SLEEP_S = 2.0
+_SLEEP_PER_CPU_SECOND = 200
 
 
 def write_report(run_dirs: list[Path], output: Path) -> None:
@@ -66,7 +68,8 @@ class LiveReport:
     """
 
     def __init__(self, run_dir: Path, warn: Callable[[str, str], None]) -> None:
-        self._run_dir, self._warn = run_dir, warn
+        self._run_dir = run_dir
+        self._warn = warn
         self._stale, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_current, name="report", daemon=True)
         self._thread.start()
@@ -76,8 +79,9 @@ class LiveReport:
         self._stale.set()
 
     def close(self) -> None:
+        """Wait for the thread to end, and write the report once more."""
         self._closing.set()
-        self._stale.set()
+        self._stale.set()  # wakes the thread
         self._thread.join()
         self._write()
 
@@ -88,7 +92,7 @@ class LiveReport:
             if not self._closing.is_set():
                 began = time.thread_time()
                 self._write()
-                self._closing.wait(max(2.0, 200 * (time.thread_time() - began)))
+                self._closing.wait(max(_MIN_SLEEP_S, _SLEEP_PER_CPU_SECOND * (time.thread_time() - began)))
 
     def _write(self) -> None:
         try:

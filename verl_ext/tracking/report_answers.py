@@ -25,10 +25,12 @@ MIN_TURN_CHARACTERS = 400
 
 def describe_dumps(folder: Path, budget: int) -> Row:
     """Return the groups in a dump folder, in about `budget` characters, and a note on what was left out."""
-    paths, sizes = history.dump_files(folder), {}
+    paths = history.dump_files(folder)
+    sizes = {}
     for step, path in paths.items():
         with suppress(FileNotFoundError):  # a resume may delete the file at any moment
             sizes[step] = path.stat().st_size
+    # The length to which each text is cut. None means that everything fits, so nothing is cut or left out.
     limit = None if sum(sizes.values()) <= budget else MAX_CHARACTERS
 
     def groups_at(step: int) -> Iterator[Row]:
@@ -37,10 +39,12 @@ def describe_dumps(folder: Path, budget: int) -> Row:
 
     steps = list(sizes)
     if limit and len(steps) > MIN_STEPS[folder.name]:
+        # Estimate from three steps how much room one takes.
         sample_sizes = [
             _size(list(islice(groups_at(step), PROMPTS_WANTED[folder.name]))) for step in evenly_spaced(steps, 3)
         ]
-        steps = list(evenly_spaced(steps, max(MIN_STEPS[folder.name], budget * len(sample_sizes) // sum(sample_sizes))))
+        steps_that_fit = budget * len(sample_sizes) // sum(sample_sizes)
+        steps = list(evenly_spaced(steps, max(MIN_STEPS[folder.name], steps_that_fit)))
 
     groups: list[Row] = []
     is_cut = False
@@ -48,25 +52,33 @@ def describe_dumps(folder: Path, budget: int) -> Row:
     for done, step in enumerate(sorted(steps, key=sizes.__getitem__)):
         left_for_others = budget - budget // (len(steps) - done)
         # Take the first draws of each file. That shows the same validation prompts at every step, and reads little.
-        for group in (unread := groups_at(step)):
+        unread = groups_at(step)
+        for group in unread:
             groups.append(group)
             budget -= _size(group)
             if limit and budget <= left_for_others:
                 break
-        is_cut |= next(unread, None) is not None
+        if next(unread, None) is not None:
+            is_cut = True
 
-    shown = [f"{len(steps):,} evenly spaced steps of {len(sizes):,}"] if len(steps) < len(sizes) else []
-    shown += ["the first prompts of each step"] if is_cut else []
-    note = f"A sample: {', and '.join(shown)}. The rest is in {folder.name}/." if shown else ""
+    selection = []
+    if len(steps) < len(sizes):
+        selection.append(f"{len(steps):,} evenly spaced steps of {len(sizes):,}")
+    if is_cut:
+        selection.append("the first prompts of each step")
+    note = f"A sample: {', and '.join(selection)}. The rest is in {folder.name}/." if selection else ""
     return {"groups": sorted(groups, key=lambda group: group["step"]), "note": note}
 
 
-def _size(shown: Any) -> int:
-    return len(json.dumps(shown, separators=(",", ":"), ensure_ascii=False))
+def _size(value: Any) -> int:
+    """Return the number of characters that a value takes in the report."""
+    return len(json.dumps(value, separators=(",", ":"), ensure_ascii=False))
 
 
 def _group(step: int, lines: list[Row], limit: int | None) -> Row:
-    first, scores = lines[0], [line["score"] for line in lines if is_finite(line.get("score"))]
+    first = lines[0]
+    scores = [line["score"] for line in lines if is_finite(line.get("score"))]
+    included = lines[:MAX_ANSWERS] if limit else lines
     return {
         "step": step,
         "draw": short_text(first.get("draw"), limit),
@@ -76,7 +88,7 @@ def _group(step: int, lines: list[Row], limit: int | None) -> Row:
         "kept": any(line.get("kept") for line in lines),
         "size": len(lines),
         "score": short_number(sum(scores) / len(scores)) if scores else None,
-        "answers": [_answer(line, limit) for line in lines[: limit and MAX_ANSWERS]],
+        "answers": [_answer(line, limit) for line in included],
     }
 
 
@@ -90,7 +102,7 @@ def _answer(line: Row, limit: int | None) -> Row:
         "extras": {name: _extra(value) for name, value in extras.items()},
     }
     if turns := line.get("turns"):
-        turn_limit = limit and max(MIN_TURN_CHARACTERS, 2 * limit // len(turns))
+        turn_limit = max(MIN_TURN_CHARACTERS, 2 * limit // len(turns)) if limit else None
         answer |= {"turns": [_turn(turn, turn_limit) for turn in turns], "end": short_text(line.get("end"), limit)}
     else:
         answer["text"] = short_text(line.get("response"), limit)

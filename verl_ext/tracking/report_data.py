@@ -35,7 +35,8 @@ def _describe(run_dir: Path, budget: int) -> Row:
     curves: dict[str, dict[int, Any]] = defaultdict(dict)
     steps = []
     for row in history.read_steps(run_dir / names.METRICS):
-        steps.append(step := row.pop("step"))
+        step = row.pop("step")
+        steps.append(step)
         for name, value in row.items():
             curves[name][step] = value
     longest = max(map(len, curves.values()), default=0)
@@ -58,7 +59,7 @@ def _warning(row: Row) -> Row:
 
 
 def _curve(values: dict[int, Any]) -> Row:
-    """Return a metric's points. If the steps are consecutive, only the first is given, which halves the size."""
+    """Return a metric's points. If the steps are consecutive, only the first step is named, which halves the size."""
     steps = evenly_spaced(sorted(values), MAX_POINTS)
     dense = steps[-1] - steps[0] == len(steps) - 1
     return {"first": steps[0], "steps": None if dense else steps, "values": [short_number(values[at]) for at in steps]}

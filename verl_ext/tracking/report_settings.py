@@ -16,6 +16,7 @@ from verl_ext.tracking.history import Row
 from verl_ext.tracking.report_values import short_text
 
 MAX_CHARACTERS = 20_000
+# Keys with free-form values, such as "ray_kwargs.ray_init.address", and those like "judge.api_key" or "hub_token".
 _MAY_BE_SECRET = re.compile(
     r"^ray_kwargs\.|\.(engine|reward)_kwargs\.|(api_?key|secret|password|[._]token)$", re.IGNORECASE
 )
@@ -35,6 +36,7 @@ def describe_settings(run_dirs: dict[str, Path]) -> Row:
 
 
 def _text(key: str, value: Any, of_all_runs: list[Any]) -> str:
+    """Format a value for the table. Hidden values that differ among the runs are numbered, so that this shows."""
     if value and isinstance(value, (str, list)) and _MAY_BE_SECRET.search(key):
         is_shared = all(other == value for other in of_all_runs)
         return "(hidden)" if is_shared else f"(hidden value {of_all_runs.index(value) + 1})"
@@ -52,6 +54,7 @@ def _read(run_dir: Path) -> Flat:
     with suppress(OSError, ValueError, yaml.YAMLError):
         config |= _parse((run_dir / names.CONFIG).read_text(encoding="utf-8"))
         recorded = json.loads((run_dir / names.IDENTITY).read_bytes())["settings"]
+        # The identity stores a fingerprint as "content <hash>".
         config |= {
             f"{key} (fingerprint)": value for key, value in recorded.items() if str(value).startswith("content ")
         }
@@ -61,4 +64,4 @@ def _read(run_dir: Path) -> Flat:
 @lru_cache(maxsize=1)  # early in a run, parsing takes longer than all the rest of the report
 def _parse(text: str) -> Flat:
     tree = yaml.safe_load(text)
-    return flatten(tree, lambda key: False, keep_empty=True) if isinstance(tree, dict) else {}
+    return flatten(tree, is_leaf=lambda key: False, keep_empty=True) if isinstance(tree, dict) else {}

@@ -10,10 +10,10 @@ T = TypeVar("T")
 
 
 def short_number(value: Any) -> float | None:
-    """Round to six significant digits. Return None for anything but a finite number."""
+    """Round to six significant digits, except from a million up. Return None for anything but a finite number."""
     if not is_finite(value):
         return None
-    if not value % 1 and abs(value) < 1e15:
+    if value % 1 == 0 and abs(value) < 1e15:
         return int(value)
     short = f"{value:.5e}"
     # The page rounds again, and a final 5 could then go the wrong way: 2.4749999 to 2.475, and on to 2.48.
@@ -23,7 +23,9 @@ def short_number(value: Any) -> float | None:
 
 def short_text(value: Any, limit: int | None) -> str:
     """Shorten a text to about `limit` characters. The middle is cut, because an answer's result is at its end."""
-    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if limit is None or len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [… {len(text) - limit:,} characters left out …] {text[-limit // 2 :]}"

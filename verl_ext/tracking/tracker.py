@@ -31,7 +31,8 @@ class Tracker:
     """
 
     def __init__(self, settings: TrackingSettings, total_steps: int | None) -> None:
-        self._settings, self._total_steps = settings, total_steps
+        self._settings = settings
+        self._total_steps = total_steps
         self._step: int | None = None
         self._warnings: dict[str, Row] = {}
         self._warnings_lock = threading.Lock()  # loggers and the report warn from other threads
@@ -43,10 +44,12 @@ class Tracker:
     def start(self, step: int | None) -> None:
         """Start a new run (None), or resume after `step` and delete what the run folder records of later steps."""
         self.close()
-        run_dir, loggers = self._settings.run_dir, self._settings.logger
+        run_dir = self._settings.run_dir
+        loggers = self._settings.logger
         run_dir.mkdir(parents=True, exist_ok=True)
+        self._step = step
         # Any writes that still wait belong to steps after the checkpoint, so they are dropped.
-        self._step, self._backlog = step, Backlog()
+        self._backlog = Backlog()
         self._metrics = StepLog(run_dir / names.METRICS, step, self._backlog)
         self._digests = StepLog(run_dir / names.DIGESTS, step, self._backlog)
         for path in dumps_after(run_dir, step):
@@ -131,8 +134,9 @@ class Tracker:
                 f"{self._settings.run_dir} cannot be written ({error.strerror}). Training goes on, and its history "
                 "waits in memory until there is room. Free some space on that disk.",
             )
-        if self._backlog.given_up:
-            self.warn("dumps_lost", f"Too many answers wait for room on the disk: {self._backlog.given_up[0]} is lost.")
+        if self._backlog.dropped_files:
+            first = self._backlog.dropped_files[0]
+            self.warn("dumps_lost", f"Too many answers wait for room on the disk: {first} is lost.")
 
     def _save_warnings(self) -> None:
         text = "".join(json.dumps(row) + "\n" for row in self._warnings.values())

@@ -67,25 +67,33 @@ def validation_metrics(answers: Iterable[Answer]) -> dict[str, float]:
     Statistics are computed for each row. If rows are copies of a question, their answers are also pooled, which adds
     statistics for larger k: 32 copies with one answer each give `mean@32` beside `mean@1`.
     """
-    answers, metrics = list(answers), dict[str, float]()
-    rows, questions = _by_source(answers, lambda answer: answer.prompt_index), _by_source(answers, _question)
+    answers = list(answers)
+    rows = _by_source(answers, lambda answer: answer.prompt_index)
+    questions = _by_source(answers, _question)
+    metrics: dict[str, float] = {}
     for source in rows:
-        by_row = _source_metrics(source, rows[source], max(map(len, rows[source])))
-        if (pooled := min(map(len, questions[source]))) > max(map(len, rows[source])):
+        answers_per_row = max(map(len, rows[source]))
+        answers_per_question = min(map(len, questions[source]))
+        by_row = _source_metrics(source, rows[source], answers_per_row)
+        if answers_per_question > answers_per_row:
+            # Add only the new statistics. Names are compared without their section, val-core or val-aux.
             taken = {name.partition("/")[2] for name in by_row}
-            by_question = _source_metrics(source, questions[source], pooled)
+            by_question = _source_metrics(source, questions[source], answers_per_question)
             by_row |= {name: value for name, value in by_question.items() if name.partition("/")[2] not in taken}
         metrics |= by_row | {f"val-aux/{source}/failed_share": _failed_share(rows[source])}
     return metrics
 
 
 def _source_metrics(source: str, groups: list[list[Answer]], n: int) -> dict[str, float]:
-    variables, voting, metrics = _variables(groups), _has_votes(groups), {}
+    """Return one data source's metrics, from a group of about `n` answers for each prompt."""
+    variables = _variables(groups)
+    voting = _has_votes(groups)
+    metrics = {}
     core = {f"mean@{n}", f"best@{n}/mean", f"best@{n}/std", f"maj@{n}/mean", f"maj@{n}/std"}
     for variable in variables:
         per_prompt = defaultdict(list)
         for group in groups:
-            for name, value in _statistics(*_column(group, variable), min(len(group), n), voting).items():
+            for name, value in _statistics(*_values_and_votes(group, variable), min(len(group), n), voting).items():
                 per_prompt[name].append(value)
         for name, values in per_prompt.items():
             section = "val-core" if variable == variables[0] and name in core else "val-aux"
@@ -100,12 +108,15 @@ def evaluation_summary(answers: Iterable[Answer]) -> dict[str, SourceSummary]:
     """
     summary = {}
     for source, groups in _by_source(answers, _question).items():
-        variable, k = _variables(groups)[0], min(map(len, groups))
-        columns = [column for group in groups if (column := _column(group, variable))[0]]
+        variable = _variables(groups)[0]
+        k = min(map(len, groups))
+        per_prompt = (_values_and_votes(group, variable) for group in groups)
+        columns = [(values, votes) for values, votes in per_prompt if values]
         means = _estimate([_mean(values) for values, _ in columns])
         majority = means if k == 1 else None
         if _has_votes(groups):
-            majority = _estimate([_moments(*_vote(*column, k, with_replacement=False))[0] for column in columns])
+            winners = [_vote(values, votes, k, with_replacement=False) for values, votes in columns]
+            majority = _estimate([_mean_and_std(values, chances)[0] for values, chances in winners])
         summary[source] = SourceSummary(
             variable=variable,
             prompts=len(groups),
@@ -123,7 +134,10 @@ def _failed_share(groups: list[list[Answer]]) -> float:
 
 
 def _best_of(values: list[float], k: int) -> float:
-    """Return the best of k values, averaged over every choice of k so that the order of the answers cannot matter."""
+    """Return the best of k values, averaged over every choice of k so that the order of the answers cannot matter.
+
+    Of the C(n, k) choices, the value with r smaller ones before it in sorted order is the best in C(r, k - 1).
+    """
     k = min(k, len(values))
     choices = math.comb(len(values), k)
     return math.fsum(value * (math.comb(rank, k - 1) / choices) for rank, value in enumerate(sorted(values)))
@@ -139,10 +153,12 @@ def format_summary(summary: dict[str, SourceSummary]) -> str:
         return f"{estimate.mean:.3f}{error}"
 
     has_failures = any(result.failed_share for result in summary.values())
-    rows = [["data source", "metric", "prompts", "k", "avg@k", "pass@k", "maj@k", *["failed"] * has_failures]]
+    rows = [["data source", "metric", "prompts", "k", "avg@k", "pass@k", "maj@k"]]
+    if has_failures:
+        rows[0].append("failed")
     for source, result in summary.items():
         figures = map(cell, (result.avg_at_k, result.pass_at_k, result.maj_at_k))
-        failed = [f"{result.failed_share:.1%}"] * has_failures
+        failed = [f"{result.failed_share:.1%}"] if has_failures else []
         rows.append([source, result.variable, str(result.prompts), str(result.k), *figures, *failed])
     return as_table(rows)
 
@@ -162,14 +178,15 @@ def _by_source(answers: Iterable[Answer], identity: Callable[[Answer], Hashable]
 def _variables(groups: list[list[Answer]]) -> list[str]:
     """Return the names of the numeric variables, with the headline one (`acc`, else `reward`) first."""
     names = {name for group in groups for answer in group for name, value in answer.extras.items() if is_finite(value)}
-    return [*names & {"acc"}, "reward", *sorted(names - {"acc", "reward", "pred"})]
+    headline = ["acc", "reward"] if "acc" in names else ["reward"]
+    return [*headline, *sorted(names - {"acc", "reward", "pred"})]
 
 
 def _has_votes(groups: list[list[Answer]]) -> bool:
     return any("pred" in answer.extras for group in groups for answer in group)
 
 
-def _column(group: list[Answer], variable: str) -> tuple[list[float], list[Vote]]:
+def _values_and_votes(group: list[Answer], variable: str) -> tuple[list[float], list[Vote]]:
     """Return a variable's values over one prompt's answers, and each answer's vote."""
     values, votes = [], []
     for answer in group:
@@ -178,7 +195,9 @@ def _column(group: list[Answer], variable: str) -> tuple[list[float], list[Vote]
         if is_finite(value) or variable == "acc":
             values.append(float(value) if is_finite(value) else 0.0)
             vote = vote_key(answer.extras.get("pred"))
-            votes.append(vote and (vote_key(answer.extras.get("pred_key")) or vote))
+            if vote:  # a reward may say in `pred_key` which predictions count as equal
+                vote = vote_key(answer.extras.get("pred_key")) or vote
+            votes.append(vote)
     return values, votes
 
 
@@ -192,21 +211,25 @@ def _statistics(values: list[float], votes: list[Vote], n: int, voting: bool) ->
     statistics = {f"mean@{n}": _mean(values)}
     if n == 1:
         return statistics
-    statistics[f"std@{n}"] = _moments(values, [1 / len(values)] * len(values))[1]
+    statistics[f"std@{n}"] = _mean_and_std(values, [1 / len(values)] * len(values))[1]
     ascending = sorted(values)
-    for k in [*(2**power for power in range(1, (n - 1).bit_length())), n]:
+    powers_of_two = [2**power for power in range(1, (n - 1).bit_length())]  # 2, 4, 8, ... below n
+    for k in [*powers_of_two, n]:
         top = _chances_to_be_largest(len(values), k)
-        draws = {"best": (ascending, top), "worst": (ascending[::-1], top)}
+        distributions = {"best": (ascending, top), "worst": (ascending[::-1], top)}
         if voting:
-            draws["maj"] = _vote(values, votes, k, with_replacement=True)
-        for name, weighted in draws.items():
-            statistics[f"{name}@{k}/mean"], statistics[f"{name}@{k}/std"] = _moments(*weighted)
+            distributions["maj"] = _vote(values, votes, k, with_replacement=True)
+        for name, weighted in distributions.items():
+            statistics[f"{name}@{k}/mean"], statistics[f"{name}@{k}/std"] = _mean_and_std(*weighted)
     return statistics
 
 
 @lru_cache(maxsize=256)
 def _chances_to_be_largest(n: int, k: int) -> list[float]:
-    """Return, for each of n sorted values, the probability that it is the largest of k drawn with replacement."""
+    """Return, for each of n sorted values, the probability that it is the largest of k drawn with replacement.
+
+    The largest is among the first r values with probability (r / n) ** k. This returns the steps of that function.
+    """
     return [((rank + 1) / n) ** k - (rank / n) ** k for rank in range(n)]
 
 
@@ -231,21 +254,28 @@ def _chances_to_win(
     """
     if not sizes:
         return {}, 1.0
-    counts, random, total = np.array([*sizes, abstentions]), np.random.default_rng(42), sum(sizes) + abstentions
+    counts = np.array([*sizes, abstentions])
+    total = sum(sizes) + abstentions
+    random = np.random.default_rng(42)
+    # `drawn` is [resamples, predictions + 1]: how many of the k answers gave each prediction, and how many abstained.
     if with_replacement:
-        drawn, undecided = random.multinomial(k, counts / total, _RESAMPLES), (abstentions / total) ** k
+        drawn = random.multinomial(k, counts / total, _RESAMPLES)
+        undecided = (abstentions / total) ** k
     elif k == 1:
         return dict.fromkeys(sizes, 1 / total), abstentions / total
     elif k < total:
         drawn = random.multivariate_hypergeometric(counts, k, _RESAMPLES)
         undecided = math.comb(abstentions, k) / math.comb(total, k)
-    else:
-        drawn, undecided = counts[None], 0.0
-    votes = drawn[drawn[:, :-1].any(axis=1), :-1]
+    else:  # all the answers vote
+        drawn = counts[None]
+        undecided = 0.0
+    has_votes = drawn[:, :-1].any(axis=1)
+    votes = drawn[has_votes, :-1]  # [resamples with a vote, predictions]
     if not len(votes):
         return dict.fromkeys(sizes, (1 - undecided) / sum(sizes)), undecided
     leaders = votes == votes.max(axis=1, keepdims=True)
-    wins = (leaders / leaders.sum(axis=1, keepdims=True)).mean(axis=0) * (1 - undecided)
+    wins = (leaders / leaders.sum(axis=1, keepdims=True)).mean(axis=0) * (1 - undecided)  # [predictions]
+    # Average over the predictions of equal size, and share each one's probability among its answers.
     return {size: float(wins[counts[:-1] == size].mean()) / size for size in sizes}, undecided
 
 
@@ -254,7 +284,7 @@ def _mean(values: Sequence[float]) -> float:
     return math.fsum(values) / len(values) if values else math.nan
 
 
-def _moments(values: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:
+def _mean_and_std(values: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:
     """Return the weighted mean and standard deviation."""
     if min(values) == max(values):
         return values[0], 0.0
@@ -264,5 +294,9 @@ def _moments(values: Sequence[float], weights: Sequence[float]) -> tuple[float, 
 
 
 def _estimate(values: list[float]) -> Estimate:
+    """Return the mean and its standard error, which is the population's standard deviation / sqrt(n - 1)."""
     n = len(values)
-    return Estimate(_mean(values), _moments(values, [1 / n] * n)[1] / math.sqrt(n - 1) if n > 1 else None)
+    if n <= 1:
+        return Estimate(_mean(values), None)
+    _, std = _mean_and_std(values, [1 / n] * n)
+    return Estimate(_mean(values), std / math.sqrt(n - 1))
