@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from tests.tiny import tiny_model
 from verl_ext.kernels.attention import AttentionOptions
 from verl_ext.kernels.cpu.block_attention import BlockAttention
 from verl_ext.kernels.cpu.kernels import CpuKernels
+from verl_ext.kernels.log_probs import Head, LogitTransform
 from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.learner.network import Network
 from verl_ext.learner.packing import cutter
@@ -75,6 +78,25 @@ def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, con
     assert notes_of(network) == []
     assert network.packed and network.chunked and network.kernels.lean
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_soft_capped_head_frees_each_chunk_before_it_computes_the_next(monkeypatch):
+    earlier, log_softmax = [], Head.log_softmax
+
+    def watched(*arguments):
+        assert all(reference() is None for reference in earlier)
+        log_probs_and_slope = log_softmax(*arguments)
+        earlier.extend(map(weakref.ref, log_probs_and_slope))
+        return log_probs_and_slope
+
+    monkeypatch.setattr(Head, "log_softmax", watched)
+    monkeypatch.setattr(CpuKernels, "chunk_logits", 2 * 8)
+    head = Head(torch.nn.Linear(4, 8), LogitTransform(softcap=0.5), 1.0, CpuKernels())
+    hidden, positions = torch.ones(6, 4, requires_grad=True), np.arange(6)
+    head(hidden, positions, torch.arange(6))[0].sum().backward()
+    with torch.no_grad():
+        head.reduce_rows(hidden, positions, lambda log_probs: log_probs.sum(-1), None)
+    assert len(earlier) == 2 * (3 + 2 + 3)  # the backward pass reuses the last of the three chunks
 
 
 def test_key_heads_that_are_spread_over_threads_get_the_plain_gradient():

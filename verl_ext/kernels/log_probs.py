@@ -51,7 +51,7 @@ class Head:
         """Apply `reducer` to each position's log-probs, within its mask if there is one. This gives no gradient."""
         rows, weight, results = hidden.index_select(0, _on_device_of(hidden, positions)), self.layer.weight, []
         for span in _spans(rows, len(weight), self.kernels.chunk_logits):
-            log_probs, _ = self.log_softmax(rows[span], weight, self.layer.bias)
+            log_probs = self.log_softmax(rows[span], weight, self.layer.bias)[0]
             results.append(reducer(log_probs if masks is None else rows_within(log_probs, masks[span])))
             del log_probs  # so that two chunks never exist at once
         return torch.cat(results)
@@ -102,7 +102,8 @@ class _ChunkedHead(torch.autograd.Function):
         picked, entropy = hidden.new_empty(len(targets), dtype=precise), hidden.new_empty(len(hidden), dtype=precise)
         for span in _spans(hidden, len(weight), head.kernels.chunk_logits):
             ctx.last = log_probs = None  # first, so that two chunks never exist at once
-            ctx.last = log_probs, _ = head.log_softmax(hidden[span], weight, bias)
+            ctx.last = head.log_softmax(hidden[span], weight, bias)
+            log_probs = ctx.last[0]
             members, rows = _members(row_of_target, span, hidden)
             picked[members] = log_probs[rows, targets[members]]
             for block in _spans(log_probs, len(weight), head.kernels.block_logits):
@@ -145,5 +146,5 @@ class _ChunkedHead(torch.autograd.Function):
                     kernels.add_product(total, grad.T, hidden[span])
                 if grad_bias is not None:
                     grad_bias += grad.sum(0)
-                del grad
+                del grad, slope
         return grad_hidden, grad_weight, grad_bias, None, None, None
