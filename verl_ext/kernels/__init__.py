@@ -17,9 +17,13 @@ def kernels_for(device: str) -> "Kernels":
 
 
 def process_variables(device: str, deterministic: bool, trains: bool, contended: bool) -> dict[str, str]:
-    """Return the environment variables that a worker process must have before it imports torch."""
+    """Return the environment variables that a worker process must have before it imports torch.
+
+    `trains` is true for a learner. `contended` means that generation and training use the same cores at once.
+    """
     if device == "cpu":
         return cpu_variables(deterministic, trains, contended)
+    # cuBLAS repeats its results only with a workspace of fixed size.
     variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if deterministic else {}
     # Micro-batches of varying sizes would fragment the memory. Only learners get this, since vLLM's sleep refuses it.
     return variables | ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if trains else {})

@@ -24,10 +24,7 @@ class Window:
     chunked: bool = False
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Window":
-        """Models get a window in place of their mask, and Gemma 4 slices that.
-
-        Only a slice of everything is supported.
-        """
+        """Allow `mask[:, :]` and the like: a model gets a `Window` in place of its mask, and Gemma 4 slices it."""
         if any(part.start or part.stop is not None for part in index):
             raise ValueError("it uses a part of its mask")
         return self
@@ -36,7 +33,7 @@ class Window:
         """Return the first position that each of these positions sees."""
         if self.chunked:
             return positions - positions % self.size
-        return (positions - self.size + 1) * (positions >= self.size)
+        return (positions - self.size + 1) * (positions >= self.size)  # max(..., 0), for an int or an array
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class AttentionOptions:
     window: Window | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
-    """For each head, a score that takes part in the softmax and has no value."""
+    """Attention sinks, as [heads]: a learned score that joins each softmax, but has no value vector."""
 
     @property
     def is_plain_softmax(self) -> bool:
@@ -86,9 +83,11 @@ IMPLEMENTATION_NAME = "verl_ext"
 
 def _window(config: Any, use_vmap: bool = False, local_size: int | None = None, **_: Any) -> Window | None:
     """Replace transformers' mask builder. The model passes the result to its layers where it would pass the mask."""
-    if use_vmap:
+    if use_vmap:  # transformers sets this when a model adds a mask function of its own
         raise ValueError("its mask is more than a causal window")
-    return Window(local_size, local_size == getattr(config, "attention_chunk_size", None)) if local_size else None
+    if not local_size:
+        return None
+    return Window(local_size, chunked=local_size == getattr(config, "attention_chunk_size", None))
 
 
 def _attention(
@@ -101,6 +100,10 @@ def _attention(
     attend: Attend,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
+    """Replace transformers' attention function. `attention_mask` is what `_window` returned, and `s_aux` the sinks.
+
+    This module's error messages become the reason in a note to the user, in which "it" is the model.
+    """
     extras = [
         name for name, given in arguments.items() if isinstance(given, Tensor) and name not in ("s_aux", "position_ids")
     ]
@@ -110,7 +113,8 @@ def _attention(
     options = AttentionOptions(scale, attention_mask, arguments.get("softcap"), arguments.get("s_aux"))
     if (value_width := value.shape[-1]) == query.shape[-1]:
         return attend(layer, query, key, value, options), None
-    width = max(value_width, query.shape[-1])  # zeros change no score and no sum
+    # The kernels need keys and values of one width. Padding with zeros changes no score and no output.
+    width = max(value_width, query.shape[-1])
     query, key, value = (F.pad(part, (0, width - part.shape[-1])) for part in (query, key, value))
     return attend(layer, query, key, value, options)[..., :value_width].contiguous(), None
 

@@ -11,6 +11,7 @@ from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.kernels.tree_attention import TreeAttention
 
 Pass = Callable[[], None]
+"""One micro-batch's forward pass and, in training, its backward pass."""
 Cut = Callable[[int], tuple[list[list[int]], int]]
 """A function that takes a token budget, and returns micro-batches as lists of indices, with their total tokens."""
 
@@ -22,9 +23,9 @@ class Kernels:
     """
 
     chunk_logits = 1 << 27
-    """The most logits that exist at once."""
+    """How many logits (rows times vocabulary) the output layer computes at once, at most. This bounds the memory."""
     block_logits = 1 << 27
-    """The most logits that one call of softmax takes."""
+    """How many of a chunk's logits one softmax takes, at most. By default it takes the whole chunk."""
 
     def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
         """Return the attention function for a micro-batch that is packed as this tree."""
@@ -37,28 +38,29 @@ class Kernels:
         return nullcontext()
 
     def tune(self, network: nn.Module, head: nn.Module | None, still_agrees: Callable[[], bool]) -> None:
-        """Put faster layers into an unsharded float32 network, if `still_agrees` finds the results unchanged."""
+        """Put faster layers into an unsharded float32 network, if `still_agrees` finds the results unchanged.
+
+        `head` is the network's output layer, or None for a critic.
+        """
 
     def plan_passes(
         self, cut: Cut, budget: int, logits_of: Callable[[list[int]], int] | None
     ) -> tuple[list[list[int]], Callable[[list[Pass]], None]]:
         """Return the micro-batches, and the function that runs their passes.
 
-        `logits_of` counts a micro-batch's logits. It is None if passes must not run concurrently.
+        `budget` is the most tokens of a micro-batch. `logits_of` counts a micro-batch's logits, and is None if passes
+        must not run concurrently.
         """
         return cut(budget)[0], run_in_order
 
-    def in_order(self, what: object) -> AbstractContextManager[None]:
-        """Return a context that passes enter in their order, even if they run concurrently.
-
-        `what` names the section.
-        """
+    def in_order(self, section: object) -> AbstractContextManager[None]:
+        """Return a critical section that concurrent passes enter in the order of their micro-batches."""
         return nullcontext()
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(inputs, weight, bias)
 
-    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to `total`, in place."""
         if total.dtype == right.dtype:
             total.addmm_(left, right)
@@ -66,10 +68,13 @@ class Kernels:
             total += left.to(right.dtype) @ right
 
     @contextmanager
-    def summing_gradient(self, weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield a tensor in which to add up the weight's gradient, and the value to return to autograd afterwards."""
-        total = torch.zeros_like(weight, dtype=dtype)
-        yield total, total
+    def gradient_accumulator(self, weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yield a tensor in which a backward pass sums the weight's gradient, and what it must then return to autograd.
+
+        Here both are one new tensor. An override may yield `weight.grad` and None, which saves that memory.
+        """
+        accumulator = torch.zeros_like(weight, dtype=dtype)
+        yield accumulator, accumulator
 
     def release_memory(self) -> None:
         """Free cached memory, because an engine on the same device is about to need it."""

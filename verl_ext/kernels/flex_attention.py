@@ -19,13 +19,15 @@ from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.kernels.tree_attention import BLOCK
 
 _FEWEST_NODES = 1024
-# 11 sizes reach a million tokens. Each comes with and without gradients, for each layout of heads in up to four models.
+# There are 11 padded sizes up to a million tokens. Each is compiled with and without gradients, and for each shape of
+# attention heads in up to four models.
 _MAX_COMPILED_SHAPES = 256
 # For very wide heads, such as Gemma 4's, torch's own tiles take more shared memory than a GPU has.
 _SMALL_TILES: Any = {f"BLOCK_{name}": 16 for name in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_stages": 1}
 
 
 def padded_size(nodes: int) -> int:
+    """Round up to a power of two."""
     return max(_FEWEST_NODES, 1 << (nodes - 1).bit_length())
 
 
@@ -36,10 +38,12 @@ class FlexAttention:
     """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._device, self._masks = tree, device, dict[Window | None, BlockMask]()
+        self._tree, self._device = tree, device
+        self._masks: dict[Window | None, BlockMask] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if (window := self._tree.narrowing(options.window)) not in self._masks:
+        window = self._tree.effective_window(options.window)
+        if window not in self._masks:
             self._masks[window] = block_mask(self._tree, window, self._device)
         nodes = query.shape[2]
         parts = [_padded(part, padded_size(nodes)) for part in (query, key, value)]
@@ -53,9 +57,10 @@ class FlexAttention:
 
 
 def _padded(part: Tensor, size: int) -> Tensor:
-    """Pad the nodes.
+    """Turn [1, heads, nodes, width] into [1, size, heads, width], with zeros for the added nodes.
 
-    The result always has one memory layout and needs a gradient, since any variation would be compiled anew.
+    Any change of strides or of `requires_grad` would cause a new compilation. So the result is always contiguous and,
+    in a training pass on a GPU, requires a gradient even if `part` comes from frozen layers.
     """
     padded = F.pad(part.transpose(1, 2), (0, 0, 0, 0, 0, size - part.shape[2])).contiguous()
     return padded.requires_grad_(torch.is_grad_enabled() and padded.is_cuda) if padded.is_leaf else padded
@@ -64,13 +69,16 @@ def _padded(part: Tensor, size: int) -> Tensor:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The function that is compiled. Its tensors are [1, nodes, heads, width]."""
+    """The function that is compiled. Its inputs are [1, nodes, heads, width].
+
+    It returns the output as [1, heads, nodes, width], and the scores' log-sum-exp as [1, heads, nodes].
+    """
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert softcap
         return torch.tanh(score / softcap) * softcap
 
-    output, more = flex_attention(
+    output, auxiliary = flex_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
@@ -81,8 +89,8 @@ def _attend(
         kernel_options=_SMALL_TILES if query.shape[-1] > 256 else None,
         return_aux=AuxRequest(lse=True),
     )
-    assert more.lse is not None
-    return output, more.lse
+    assert auxiliary.lse is not None
+    return output, auxiliary.lse
 
 
 @functools.cache
@@ -95,29 +103,36 @@ def compiled() -> Callable[..., Any]:
 
 
 def block_mask(tree: PrefixTree, window: Window | None, device: torch.device) -> BlockMask:
-    """Find the blocks in which some or all nodes see each other, from each block's extremes.
+    """Return the tree's mask in the form that `flex_attention` takes. A padding node sees only itself.
 
-    A padding node sees only itself.
+    Each pair of a query block and a key block is skipped, full or partial, and only a partial one evaluates `visible`.
+    The pairs are classified by each block's smallest and largest values, without a mask over all nodes.
     """
-    nodes, size = len(tree.tokens), padded_size(len(tree.tokens))
-    ends = np.append(tree.subtree_end, np.arange(nodes, size) + 1)
+    nodes = len(tree.tokens)
+    size = padded_size(nodes)
+    subtree_ends = np.append(tree.subtree_end, np.arange(nodes, size) + 1)
     positions = np.pad(tree.positions, (0, size - nodes))
-    firsts = window.earliest(positions) if window else np.zeros_like(positions)
-    end, position, first = (part.reshape(-1, BLOCK) for part in (ends, positions, firsts))
-    starts = np.arange(0, size, BLOCK)
-    rows = starts[:, None]
-    some = (starts <= rows) & (rows < end.max(1)) & (position.max(1) >= first.min(1)[:, None])
-    whole = (starts < rows) & (rows + BLOCK <= end.min(1)) & (position.min(1) >= first.max(1)[:, None])
+    window_starts = window.earliest(positions) if window else np.zeros_like(positions)
+    # These three are [blocks, BLOCK].
+    end, position, first = (part.reshape(-1, BLOCK) for part in (subtree_ends, positions, window_starts))
+    key_start = np.arange(0, size, BLOCK)
+    query_start = key_start[:, None]
+    # These two are [query blocks, key blocks], and apply the three conditions of `visible` to whole blocks.
+    needed = (key_start <= query_start) & (query_start < end.max(1)) & (position.max(1) >= first.min(1)[:, None])
+    full = (key_start < query_start) & (query_start + BLOCK <= end.min(1)) & (position.min(1) >= first.max(1)[:, None])
 
     def tensor(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.astype(np.int32)).to(device)
 
-    def listed(chosen: np.ndarray) -> tuple[Tensor, Tensor]:
+    def counts_and_indices(chosen: np.ndarray) -> tuple[Tensor, Tensor]:
+        """For each query block, return the number of chosen key blocks, and all indices with the chosen first."""
         return tensor(chosen.sum(1)[None, None]), tensor(np.argsort(~chosen, kind="stable")[None, None])
 
-    end_of, position_of, first_seen_by = map(tensor, (ends, positions, firsts))
+    end_of, position_of, first_seen_by = map(tensor, (subtree_ends, positions, window_starts))
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < end_of[key]) & (position_of[key] >= first_seen_by[query])
 
-    return BlockMask.from_kv_blocks(*listed(some & ~whole), *listed(whole), BLOCK_SIZE=BLOCK, mask_mod=visible)
+    return BlockMask.from_kv_blocks(
+        *counts_and_indices(needed & ~full), *counts_and_indices(full), BLOCK_SIZE=BLOCK, mask_mod=visible
+    )

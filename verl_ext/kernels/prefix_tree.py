@@ -21,6 +21,7 @@ class TokenSequence(NamedTuple):
     columns: Columns
     """What the engine recorded, with one row for each target."""
     items: tuple[ItemSpan, ...]
+    """The spans of inputs that stand for something other than text, such as an image."""
 
     @classmethod
     def of(
@@ -36,7 +37,10 @@ class TokenSequence(NamedTuple):
         return position_keys(self.inputs, self.items)
 
     def with_more_targets(self, more: np.ndarray) -> "TokenSequence":
-        """Put a row of `more` after each target, at the same position. In ragged columns, the new rows are empty."""
+        """Insert `more[i]` after target `i`, as further targets of the same position. `more` is [targets, count].
+
+        For the new targets, a ragged column gets empty rows, and any other column repeats the row of target `i`.
+        """
         count = more.shape[1]
         columns: Columns = {
             name: Ragged(column.values, np.pad(column.lengths[:, None], ((0, 0), (0, count))).ravel())
@@ -50,7 +54,8 @@ class TokenSequence(NamedTuple):
     def within(self, vocabulary: int) -> "TokenSequence":
         """Clip the ids to a smaller vocabulary.
 
-        The policy may sample a padding row of its head, which another model lacks.
+        Output layers are often padded beyond the tokenizer's size, so the policy may sample an id that a teacher or a
+        reference lacks.
         """
         if max(self.inputs.max(), self.targets.max()) < vocabulary:
             return self
@@ -58,7 +63,7 @@ class TokenSequence(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """The nodes that one sequence adds to the tree."""
+    """The run of nodes that one sequence adds to the tree, and the nodes of the prefix that it continues."""
 
     start: int
     stop: int
@@ -66,7 +71,7 @@ class Branch(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A run of query nodes, the key nodes that any of them sees, and the mask between the two."""
+    """A run of query nodes, the key nodes that any of them sees, and a boolean mask as [queries, keys]."""
 
     queries: slice
     keys: np.ndarray
@@ -77,15 +82,21 @@ class PrefixTree:
     """A micro-batch's sequences merged into a tree, with one node for each distinct prefix.
 
     The nodes are in depth-first order, so node `k` is `q` or an ancestor of it when `k <= q < subtree_end[k]`.
+    For example, the inputs `a b c` and `a b d` give:
+
+        tokens       a  b  c  d
+        positions    0  1  2  2
+        subtree_end  4  4  3  4
     """
 
     def __init__(self, sequences: Sequence[TokenSequence]) -> None:
         inputs = [sequence.inputs for sequence in sequences]
-        tokens, positions, size = [], [], 0
+        tokens, positions = [], []
+        size = 0
         self.branches: list[Branch] = []
         subtree_end = np.empty(sum(map(len, inputs)), dtype=np.int64)
         predictors = {}
-        path = np.empty(0, dtype=np.int64)
+        path = np.empty(0, dtype=np.int64)  # the nodes of the latest sequence, from the root
         for index, shared in depth_first(sequences):
             added = len(inputs[index]) - shared
             if added:
@@ -99,7 +110,7 @@ class PrefixTree:
         self.tokens, self.positions = np.concatenate(tokens), np.concatenate(positions)
         self.subtree_end = subtree_end[:size]
         self.predictors = np.concatenate([predictors[index] for index in range(len(sequences))])
-        """For each trained token, in the sequences' order, the node whose output predicts it."""
+        """For each target, in the sequences' order, the node whose output predicts it."""
 
     def pad(self, multiple: int) -> None:
         """Add an unconnected branch, so that the number of nodes is a multiple of `multiple`."""
@@ -110,14 +121,15 @@ class PrefixTree:
             self.positions = np.append(self.positions, np.arange(added))
             self.subtree_end = np.append(self.subtree_end, np.full(added, size + added))
 
-    def narrowing(self, window: Window | None) -> Window | None:
+    def effective_window(self, window: Window | None) -> Window | None:
         """Return the window, or None if no sequence is long enough for it to hide anything."""
         return window if window and self.positions.max() >= window.size else None
 
     def block(self, start: int, stop: int, window: Window | None = None) -> Block:
         """Return what the nodes from `start` to `stop` attend to."""
-        # In depth-first order, whatever a block sees before it is an ancestor of its first node.
-        keys, nodes = np.flatnonzero(self.subtree_end[:stop] > start), np.arange(start, stop)[:, None]
+        # In depth-first order, any earlier node that the block sees is an ancestor of the block's first node.
+        keys = np.flatnonzero(self.subtree_end[:stop] > start)
+        nodes = np.arange(start, stop)[:, None]
         earliest = window.earliest(self.positions[nodes]) if window else np.zeros_like(nodes)
         keys = keys[self.positions[keys] >= earliest.min()]
         visible = (keys <= nodes) & (nodes < self.subtree_end[keys]) & (self.positions[keys] >= earliest)
@@ -132,10 +144,11 @@ class PrefixTree:
 def depth_first(sequences: Sequence[TokenSequence]) -> list[tuple[int, int]]:
     """Sort the sequences so that shared prefixes are adjacent.
 
-    Return each index with the length that it shares with the one before.
+    Return, in that order, each sequence's index and the length of the prefix that it shares with the one before.
     """
     keys = [sequence.keys for sequence in sequences]
     order, previous = [], np.empty(0, dtype=np.int64)
+    # As big-endian bytes, arrays compare element by element.
     for index in sorted(range(len(keys)), key=lambda index: keys[index].astype(">u8").tobytes()):
         common = min(len(previous), len(keys[index]))
         differing = np.flatnonzero(previous[:common] != keys[index][:common])

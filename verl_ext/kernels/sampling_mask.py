@@ -14,20 +14,21 @@ def log_probs_within(sampled: Tensor, kept: Tensor, masks: Ragged) -> Tensor:
     """Return each sampled token's log-prob among the tokens of its mask.
 
     `sampled` and `kept` are log-probs over the whole vocabulary: one for each mask, and one for each id in the masks.
+    For each mask, the result is `sampled - logsumexp(kept)`.
     """
-    rows = _on_device(masks.row_numbers, kept)
+    rows = _on_device_of(kept, masks.row_numbers)
     largest = sampled.detach().scatter_reduce(0, rows, kept.detach(), "amax")
     mass = torch.zeros_like(sampled).index_add(0, rows, (kept - largest[rows]).exp())
-    # A token that had no rival gets exactly zero and no gradient, where the subtraction would leave rounding errors.
-    no_choice = _on_device(masks.lengths <= 1, kept)
+    # A mask of one token, or of none, gets exactly zero and no gradient, which the subtraction would miss by rounding.
+    no_choice = _on_device_of(kept, masks.lengths <= 1)
     return (sampled - largest - mass.masked_fill(no_choice, 1).log()).masked_fill(no_choice, 0)
 
 
 def rows_within(log_probs: Tensor, masks: Ragged) -> Tensor:
-    """Renormalise rows of log-probs over their masks. The other tokens get minus infinity."""
-    kept = _on_device(masks.row_numbers, log_probs), _on_device(masks.values.astype(np.int64), log_probs)
+    """Renormalise log-probs as [positions, vocabulary] over each position's mask. Tokens outside it get -inf."""
+    kept = _on_device_of(log_probs, masks.row_numbers), _on_device_of(log_probs, masks.values.astype(np.int64))
     return torch.full_like(log_probs, -torch.inf).index_put_(kept, log_probs[kept]).log_softmax(-1)
 
 
-def _on_device(values: np.ndarray, beside: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(beside.device)
+def _on_device_of(tensor: Tensor, values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values).to(tensor.device)

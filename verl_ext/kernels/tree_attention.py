@@ -13,13 +13,15 @@ TreeAttention = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 """A function from queries, keys and values as [1, heads, nodes, width] to outputs as [1, nodes, heads, width]."""
 
 BLOCK = 128
+"""The number of nodes in a block of queries."""
 
 
 class PlainAttention:
     """The reference implementation: one block of nodes at a time, through autograd, with activation checkpointing."""
 
     def __init__(self, tree: PrefixTree) -> None:
-        self._tree, self._blocks = tree, dict[Window | None, list[Block]]()
+        self._tree = tree
+        self._blocks: dict[Window | None, list[Block]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         def attend(block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from verl_ext.kernels.tree_attention import BLOCK, PlainAttention
 # Short branches are bundled into one masked call of up to this many tokens, because a call's overhead would exceed
 # their arithmetic.
 _BUNDLE_TOKENS = 96
-_MIN_TOKENS_TO_HALVE = 1024
+_MIN_TOKENS_TO_HALVE = 1024  # see `_gradients_in_halves`
+_NO_DROPOUT = 0.0
 
 
 class _Tile(NamedTuple):
@@ -54,7 +55,9 @@ class BlockAttention:
     """
 
     def __init__(self, tree: PrefixTree) -> None:
-        self._tree, self._plain, self._tiles = tree, PlainAttention(tree), dict[Window | None, _Tiles]()
+        self._tree = tree
+        self._plain = PlainAttention(tree)
+        self._tiles: dict[Window | None, _Tiles] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if options.softcap:  # the flash kernel cannot apply a soft cap
@@ -65,8 +68,9 @@ class BlockAttention:
     def pieces(self, window: Window | None) -> _Tiles:
         """Return the tiles for a window. They are cached, because all layers with that window use the same ones."""
         if window not in self._tiles:
-            if self._tree.narrowing(window):
-                self._tiles[window] = _Tiles(list(map(_Tile.of, self._tree.blocks(BLOCK, window))), [])
+            if self._tree.effective_window(window):
+                masked = [_Tile.of(block) for block in self._tree.blocks(BLOCK, window)]
+                self._tiles[window] = _Tiles(primary=masked, ancestral=[])
             else:
                 self._tiles[window] = _tiles_by_branch(self._tree)
         return self._tiles[window]
@@ -78,7 +82,7 @@ def _tiles_by_branch(tree: PrefixTree) -> _Tiles:
         if not bundles or branch.stop - bundles[-1][0].start > _BUNDLE_TOKENS:
             bundles.append([])
         bundles[-1].append(branch)
-    tiles = _Tiles([], [])
+    tiles = _Tiles(primary=[], ancestral=[])
     for bundle in bundles:
         start, stop, ancestors = bundle[0].start, bundle[-1].stop, bundle[0].ancestors
         if len(bundle) > 1:
@@ -91,6 +95,7 @@ def _tiles_by_branch(tree: PrefixTree) -> _Tiles:
 
 
 def _operands(tile: _Tile, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Select a tile's queries, keys and values, as [1, heads, nodes, width], which the kernel takes."""
     parts = query[:, tile.queries], key.index_select(1, tile.keys), value.index_select(1, tile.keys)
     return [part.transpose(1, 2) for part in parts]
 
@@ -102,49 +107,63 @@ def _gradients(tensors: list[Tensor], causal: bool, mask: Tensor | None, scale: 
     kernel gives each thread whole key heads, so some threads idle if the heads do not divide evenly among them. In that
     case we make more units of work: a long causal tile is halved, or each query head gets a copy of its key head.
     """
-    grad, query, key, value, *results = tensors
-    uneven, heads_per_key = len(key) * key.shape[1] % torch.get_num_threads(), query.shape[1] // key.shape[1]
-    if uneven and causal and len(query) == 1 and query.shape[2] >= _MIN_TOKENS_TO_HALVE:
+    grad, query, key, value, output, log_sum = tensors
+    batch, query_heads, length, _ = query.shape
+    key_heads = key.shape[1]
+    heads_per_key = query_heads // key_heads
+    threads_would_idle = (batch * key_heads) % torch.get_num_threads() != 0
+    if threads_would_idle and causal and batch == 1 and length >= _MIN_TOKENS_TO_HALVE:
         return _gradients_in_halves(tensors, scale)
-    if repeated := uneven and heads_per_key > 1 and query.shape[2] > _BUNDLE_TOKENS:
+    copies_key_heads = threads_would_idle and heads_per_key > 1 and length > _BUNDLE_TOKENS
+    if copies_key_heads:
         key, value = key.repeat_interleave(heads_per_key, 1), value.repeat_interleave(heads_per_key, 1)
     grad_query, *grad_key_value = flash_attention_backward(
-        grad, query, key, value, *results, 0.0, causal, attn_mask=mask, scale=scale
+        grad, query, key, value, output, log_sum, _NO_DROPOUT, causal, attn_mask=mask, scale=scale
     )
-    return [
-        grad_query,
-        *(part.unflatten(1, (-1, heads_per_key)).sum(2) if repeated else part for part in grad_key_value),
-    ]
+    if copies_key_heads:
+        grad_key_value = [part.unflatten(1, (-1, heads_per_key)).sum(2) for part in grad_key_value]
+    return [grad_query, *grad_key_value]
 
 
 def _gradients_in_halves(tensors: list[Tensor], scale: float) -> list[Tensor]:
     """Compute a causal tile's gradients as two calls with a batch of two, so that two threads have equal work.
 
-    The causal triangle is two smaller triangles, which make the first call, and a square, whose upper and lower halves
-    make the second.
+    The first call takes the triangles A and B of the causal mask, and the second the rectangles C and D:
+
+        A              rows are queries, and columns are keys
+        A A
+        C C B
+        D D B B
     """
+    length = tensors[0].shape[2]
 
     def fold(part: Tensor) -> Tensor:
+        """Turn [1, heads, nodes, ...] into [2, heads, nodes / 2, ...]."""
         return part[0].unflatten(1, (2, -1)).transpose(0, 1)
 
     def unfold(part: Tensor) -> Tensor:
         return part.transpose(0, 1).flatten(1, 2)[None]
 
-    # The length is padded to a multiple of 4. Padding has no gradient, and no real query attends to it.
-    length = tensors[0].shape[2]
-    halves = [fold(F.pad(part, (0, 0) * (part.dim() - 3) + (0, -length % 4))) for part in tensors]
-    grad_query, *grad_key_value = _gradients(halves, True, None, scale)
+    def pad_nodes(part: Tensor) -> Tensor:
+        """Pad to a multiple of 4 nodes, to fold twice. Padding has no gradient, and no real query attends to it."""
+        width_padding = (0, 0) if part.dim() == 4 else ()  # the log-sum-exp has no width
+        return F.pad(part, (*width_padding, 0, -length % 4))
+
+    halves = [fold(pad_nodes(part)) for part in tensors]
+    grad_query, *grad_key_value = _gradients(halves, causal=True, mask=None, scale=scale)
+    # C and D split the second half's queries between them, and both take the first half's keys and values.
     rectangles = [fold(part[1:]) for part in halves]
-    rectangles[2:4] = [part[:1].expand_as(part) for part in halves[2:4]]
-    square_grad_query, *square_grad_key_value = _gradients(rectangles, False, None, scale)
-    grad_query[1:] += unfold(square_grad_query)
-    for part, more in zip(grad_key_value, square_grad_key_value, strict=True):
-        part[0] += more.sum(0)
+    key_and_value = slice(2, 4)
+    rectangles[key_and_value] = [part[:1].expand_as(part) for part in halves[key_and_value]]
+    extra_grad_query, *extra_grad_key_value = _gradients(rectangles, causal=False, mask=None, scale=scale)
+    grad_query[1:] += unfold(extra_grad_query)
+    for part, extra in zip(grad_key_value, extra_grad_key_value, strict=True):
+        part[0] += extra.sum(0)
     return [unfold(part)[:, :, :length] for part in (grad_query, *grad_key_value)]
 
 
 class _TiledAttention(torch.autograd.Function):
-    """Tiled attention as an autograd function. Tensors are [1, nodes, heads, head size].
+    """Tiled attention. Tensors are [1, nodes, heads, width], and `log_sum`, the scores' log-sum-exp, has no width.
 
     The backward pass gathers each tile's keys again, so no more is saved for it than plain attention saves.
     """
@@ -156,7 +175,7 @@ class _TiledAttention(torch.autograd.Function):
         def attend(tile: _Tile) -> list[Tensor]:
             mask = tile.mask(query.dtype)
             results = flash_attention(
-                *_operands(tile, query, key, value), 0.0, tile.causal, attn_mask=mask, scale=scale
+                *_operands(tile, query, key, value), _NO_DROPOUT, tile.causal, attn_mask=mask, scale=scale
             )
             return [result.transpose(1, 2) for result in results]
 
@@ -164,6 +183,7 @@ class _TiledAttention(torch.autograd.Function):
         for tile in tiles.ancestral:
             extra, extra_log_sum = attend(tile)
             merged = torch.logaddexp(log_sum[:, tile.queries], extra_log_sum)
+            # The two outputs are averaged, each weighted by its share of the merged softmax's denominator.
             output[:, tile.queries].lerp_(extra, (extra_log_sum - merged).exp()[..., None].to(extra.dtype))
             log_sum[:, tile.queries] = merged
         if sinks is not None:  # an attention sink acts as one more key, whose value is zero
@@ -184,5 +204,6 @@ class _TiledAttention(torch.autograd.Function):
             grad_query[:, tile.queries] += grads[0].transpose(1, 2)
             grad_key[0].index_add_(0, tile.keys, grads[1][0].transpose(0, 1))
             grad_value[0].index_add_(0, tile.keys, grads[2][0].transpose(0, 1))
+        # With p = exp(sink - log_sum) as the sink's attention weight, d output / d sink = -p * output.
         grad_sinks = None if sinks is None else -((sinks - log_sum).exp() * (grad * output).sum(-1)).sum((0, 1))
         return grad_query, grad_key, grad_value, grad_sinks, None, None

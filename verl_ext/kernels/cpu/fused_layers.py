@@ -16,7 +16,8 @@ from verl_ext.kernels.cpu.paired_passes import in_turn
 
 # The model families whose norms and MLPs are known to use Llama's formulas.
 _FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite"
-_NORMS, _MLPS = ({family + kind for family in _FAMILIES} for kind in ("RMSNorm", "MLP"))
+_NORMS = {f"{family}RMSNorm" for family in _FAMILIES}
+_MLPS = {f"{family}MLP" for family in _FAMILIES}
 
 
 def gradient_of(weight: Tensor) -> Tensor:
@@ -33,6 +34,7 @@ def _add_weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -
 
 
 def _add_row_sums(parameter: Tensor | None, rows: Tensor) -> None:
+    """Sum `rows` over all tokens, and add that to the `.grad` of a bias or of a norm's weight."""
     if parameter is not None and parameter.requires_grad:
         total = rows.flatten(0, -2).sum(0)
         in_turn(parameter, lambda: gradient_of(parameter).add_(total))
@@ -47,14 +49,19 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        [inputs], rows = ctx.saved_tensors, grad.flatten(0, -2)
+        [inputs] = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
         _add_weight_gradient(ctx.weight, rows, inputs.flatten(0, -2))
         _add_row_sums(ctx.bias, rows)
-        return matmul(rows, ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None, None, None
+        grad_inputs = matmul(rows, ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None
+        return grad_inputs, None, None
 
 
 class _GatedMlp(torch.autograd.Function):
-    """SwiGLU. It saves two tensors of the intermediate size for the backward pass, where autograd would save four."""
+    """SwiGLU: `down(silu(gate(x)) * up(x))`.
+
+    It saves two tensors of the intermediate size for the backward pass, where autograd would save four.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
@@ -78,6 +85,11 @@ class _GatedMlp(torch.autograd.Function):
 
 
 class _RmsNorm(torch.autograd.Function):
+    """`y = normed * weight`, where `normed = x * scale` and `scale = 1 / sqrt(mean(x^2) + epsilon)`.
+
+    The gradient is `dx = scale * (dy * weight - normed * mean(dy * weight * normed))`, with means over the width.
+    """
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = inputs.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
@@ -87,12 +99,13 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, scale), weight = ctx.saved_tensors, ctx.weight
+        inputs, scale = ctx.saved_tensors
+        weight = ctx.weight
         normed = inputs * scale
         grad_times_normed = grad * normed
         _add_row_sums(weight, grad_times_normed)
-        projection = (grad_times_normed @ weight)[..., None] / -len(weight)
-        return normed.mul_(projection).addcmul_(grad, weight).mul_(scale), None, None
+        minus_mean = (grad_times_normed @ weight)[..., None] / -len(weight)
+        return normed.mul_(minus_mean).addcmul_(grad, weight).mul_(scale), None, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -134,9 +147,12 @@ def _fused_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
 def use_fused_layers(model: nn.Module, enabled: bool) -> None:
     """Switch the fused layers on or off, for every layer of the model that has one."""
     for layer in model.modules():
-        if (forward := _fused_forward(layer)) and enabled:
-            vars(layer)["forward"] = forward
-        elif forward:
+        forward = _fused_forward(layer)
+        if forward is None:
+            continue
+        if enabled:
+            vars(layer)["forward"] = forward  # an instance attribute, which hides the class's method
+        else:
             vars(layer).pop("forward", None)
 
 
@@ -146,4 +162,5 @@ def all_parameters_fused(model: nn.Module) -> bool:
     Only then can micro-batches run in pairs: autograd would add a gradient whenever it is ready, in no fixed order.
     """
     owners = [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
-    return any(type(layer).__name__ in _NORMS for layer in model.modules()) and all(map(_fused_forward, owners))
+    is_known_family = any(type(layer).__name__ in _NORMS for layer in model.modules())
+    return is_known_family and all(map(_fused_forward, owners))

@@ -16,8 +16,8 @@ from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.kernels.threads import threads
 from verl_ext.kernels.tree_attention import TreeAttention
 
-# Splitting micro-batches repeats their shared prefixes. Running two at once gains about 15%, so a split may add that
-# many tokens.
+# Splitting a micro-batch repeats its shared prefixes. Running two at once is about 15% faster, so a split pays as long
+# as the tokens grow by less than this factor.
 _MAX_TOKEN_GROWTH = 1.15
 
 
@@ -39,9 +39,10 @@ class CpuKernels(Kernels):
         return threads(1)
 
     def tune(self, network: nn.Module, head: nn.Module | None, still_agrees: Callable[[], bool]) -> None:
-        use_fused_layers(network, True)
+        use_fused_layers(network, enabled=True)
         self.lean = still_agrees()
-        use_fused_layers(network, self.lean)
+        use_fused_layers(network, enabled=self.lean)
+        # The gradient of the output layer's bias goes through autograd, which would add it in no fixed order.
         self.side_by_side = self.lean and all_parameters_fused(network) and (head is None or head.bias is None)
 
     def plan_passes(
@@ -55,25 +56,25 @@ class CpuKernels(Kernels):
                 return parts, run_in_pairs
         return super().plan_passes(cut, budget, logits_of)
 
-    def in_order(self, what: object) -> AbstractContextManager[None]:
-        return turn(what)
+    def in_order(self, section: object) -> AbstractContextManager[None]:
+        return turn(section)
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return matmuls.linear(inputs, weight, bias)
 
-    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if total.dtype == right.dtype:
             matmuls.add_matmul(total, left, right)
         else:
-            super().add_product(total, left, right)
+            super().add_matmul(total, left, right)
 
     @contextmanager
-    def summing_gradient(self, weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def gradient_accumulator(self, weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor | None]]:
         if self.lean:  # add directly to `.grad`, as the fused layers do
             with turn(weight):
                 yield gradient_of(weight), None
         else:
-            with super().summing_gradient(weight, dtype) as tensors:
+            with super().gradient_accumulator(weight, dtype) as tensors:
                 yield tensors
 
     def release_memory(self) -> None:
@@ -89,6 +90,7 @@ def _cut_for_pairs(cut: Cut, budget: int) -> list[list[int]]:
     """
     fewest, tokens = cut(budget)
     for count in (len(fewest) + len(fewest) % 2, len(fewest)):
+        # The smallest budget that needs no more than `count` micro-batches makes the most even ones.
         smallest_budget = bisect_left(range(budget), True, key=lambda size: len(cut(size)[0]) <= count)
         parts, total = cut(smallest_budget)
         if total <= _MAX_TOKEN_GROWTH * tokens:

@@ -25,9 +25,8 @@ def prefers_onednn() -> bool:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return (
-        all(part.is_cpu and part.dtype == torch.float32 and part.numel() for part in (left, right)) and prefers_onednn()
-    )
+    is_supported = all(part.is_cpu and part.dtype == torch.float32 and part.numel() > 0 for part in (left, right))
+    return is_supported and prefers_onednn()
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -36,7 +35,10 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear` with the faster library. Autograd cannot differentiate the result."""
+    """Compute `F.linear` with the faster library.
+
+    The oneDNN operator has no derivative, so call this only where autograd is off, as in a custom function's passes.
+    """
     if not _suits_onednn(inputs, weight):
         return F.linear(inputs, weight, bias)
     outputs = onednn_linear(inputs, weight)
@@ -52,7 +54,8 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if not _suits_onednn(left, right):
         return total.addmm_(left, right)
     for total_rows, rows in zip(total.split(ROWS_PER_ADD), left.split(ROWS_PER_ADD), strict=True):
-        # torch is slow to transpose a tensor with gaps, so make it dense first.
+        # If `left` is a transposed matrix, a slice of its rows has gaps, and torch is slow to transpose those.
+        # So close the gaps first, keeping the layout.
         dense = rows if rows.is_contiguous() else rows.T.contiguous().T
         total_rows.add_(onednn_linear(dense, right.T))
     return total

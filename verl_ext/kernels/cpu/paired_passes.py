@@ -1,9 +1,9 @@
 """Running two micro-batches at once, each on half the cores, with gradients still summed in one fixed order.
 
 When all threads share each operation, they wait for the slowest of them and for Python thousands of times a pass. So
-passes run in two lanes instead: even-numbered tasks in one, odd-numbered tasks in the other. Floating-point sums depend
-on their order, so the tasks take turns at whatever they share, such as a weight's gradient: task i may touch it only
-after task i - 1 has.
+the passes, called tasks here, run on two Python threads, or lanes: even-numbered tasks in one, odd-numbered tasks in
+the other. Floating-point sums depend on their order, so the tasks take turns at whatever they share, such as a weight's
+gradient: task i may touch it only after task i - 1 has.
 """
 
 import threading
@@ -17,8 +17,8 @@ import torch
 from verl_ext.kernels.threads import set_threads
 
 _LANES = 2
-_lane_threads = ThreadPoolExecutor(_LANES, "lane")
-_current = threading.local()
+_lane_threads = ThreadPoolExecutor(_LANES, thread_name_prefix="lane")
+_current = threading.local()  # while a lane runs a task, `task` holds the `_Turns` and the task's index
 Work = Callable[[], object]
 
 
@@ -29,7 +29,8 @@ class _Turns:
     """
 
     def __init__(self) -> None:
-        self.changed, self.failed = threading.Condition(), False
+        self.changed = threading.Condition()
+        self.failed = False
         self.taken: dict[int, set[Hashable]] = {}
         """For each task that has not ended, the shared objects at which it has had its turn."""
         self.deferred: defaultdict[int, list[tuple[Hashable, Work]]] = defaultdict(list)
@@ -50,9 +51,9 @@ def turn(shared: Hashable) -> Iterator[None]:
     with turns.changed:
         turns.changed.wait_for(lambda: index - 1 not in turns.taken or shared in turns.taken[index - 1])
     if earlier := turns.deferred.get(index - _LANES):
-        for entry in [entry for entry in earlier if entry[0] is shared]:
-            entry[1]()
-        earlier[:] = [entry for entry in earlier if entry[0] is not shared]
+        for change in [change for target, change in earlier if target is shared]:
+            change()
+        earlier[:] = [(target, change) for target, change in earlier if target is not shared]
     yield
     with turns.changed:
         turns.taken[index].add(shared)
@@ -75,8 +76,9 @@ def in_turn(shared: Hashable, change: Work) -> None:
 
 def run_in_pairs(tasks: Sequence[Work]) -> None:
     """Run the tasks two at a time, each on half the threads. An odd task at the end runs alone, on all threads."""
-    threads, turns = torch.get_num_threads(), _Turns()
-    paired = len(tasks) // _LANES * _LANES if threads >= _LANES else 0
+    threads = torch.get_num_threads()
+    paired = len(tasks) - len(tasks) % _LANES if threads >= _LANES else 0  # how many tasks run in the lanes
+    turns = _Turns()
     turns.taken = {index: set() for index in range(paired)}
     try:
         lanes = [
@@ -88,15 +90,16 @@ def run_in_pairs(tasks: Sequence[Work]) -> None:
     for lane in lanes:
         lane.result()
     with torch.no_grad():
-        for _, change in (entry for index in sorted(turns.deferred) for entry in turns.deferred[index]):
-            change()
+        for index in sorted(turns.deferred):
+            for _, change in turns.deferred[index]:
+                change()
     for task in tasks[paired:]:
         task()
 
 
-def _run_lane(tasks: Sequence[Work], first: int, turns: _Turns, threads: int) -> None:
+def _run_lane(tasks: Sequence[Work], lane: int, turns: _Turns, threads: int) -> None:
     set_threads(threads // _LANES)
-    for index in range(first, len(tasks), _LANES):
+    for index in range(lane, len(tasks), _LANES):
         _current.task = turns, index
         try:
             if not turns.failed:
@@ -104,7 +107,8 @@ def _run_lane(tasks: Sequence[Work], first: int, turns: _Turns, threads: int) ->
         except BaseException:
             with turns.changed:
                 turns.failed = True
-                turns.taken = {task: taken for task, taken in turns.taken.items() if task % _LANES != first}
+                # End all of this lane's tasks, so that the other lane does not wait for them.
+                turns.taken = {task: taken for task, taken in turns.taken.items() if task % _LANES != lane}
                 turns.changed.notify_all()
             raise
         finally:
