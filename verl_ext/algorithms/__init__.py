@@ -13,4 +13,5 @@ def make_algorithm(settings: AlgorithmSettings, around_user_code: AbstractContex
 
     A loss or an estimator of the user's runs inside `around_user_code`.
     """
-    return (Distillation if settings.distillation else PolicyGradient)(settings, around_user_code or nullcontext())
+    algorithm_class = Distillation if settings.distillation else PolicyGradient
+    return algorithm_class(settings, around_user_code or nullcontext())

@@ -43,18 +43,25 @@ class Step:
 
 Estimator = Callable[[Step], None]
 GROUP_ARGUMENTS = "lengths", "extras"
+"""The keyword arguments that a user's estimator may take beside the rewards."""
 _KEYS_THAT_INCLUDE_PENALTY = {"overlong_reward", "overlong", "seq_reward", "seq_final_reward"}
+
+
+def _total_reward(sample: Sample) -> float:
+    return sample["rewards"].sum().item()
 
 
 def by_group(advantages_of: Callable[..., Tensor], arguments: Collection[str] = ()) -> Estimator:
     """Make an estimator from a function that maps a group's rewards to one advantage for each episode.
 
-    `arguments` names what else the function takes: `lengths`, `extras` or `results`.
+    `arguments` names what else the function takes, each with one entry for each episode: the answers' `lengths`, the
+    rewards' `extras`, or the whole `Reward` objects as `results`.
     """
 
     def estimate(step: Step) -> None:
-        by_key, summaries = dict[str, float](), {episode.key: episode for episode in step.batch}
-        for group in step.groups(lambda sample: sample["rewards"].sum().item()):
+        summaries = {episode.key: episode for episode in step.batch}
+        by_key: dict[str, float] = {}
+        for group in step.groups(_total_reward):
             available = {
                 "lengths": torch.tensor([summaries[key].response_length for key in group]),
                 "extras": [dict(summaries[key].reward.extras) for key in group],
@@ -86,7 +93,7 @@ def standardised(rewards: Tensor) -> Tensor:
 
 
 def leave_one_out(rewards: Tensor) -> Tensor:
-    """Subtract the mean of the other answers in the group (RLOO)."""
+    """Subtract the mean of the other answers in the group (RLOO), which equals `(r - mean) * n / (n - 1)`."""
     return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
@@ -110,8 +117,9 @@ def gae(step: Step) -> None:
     gamma, lam = step.settings.gamma, step.settings.lam
     for sample in step.samples:
         values = sample["values"].double()
-        following = torch.cat([values[1:], values.new_zeros(1)])
-        sample["advantages"] = discounted_sums(sample["rewards"] + gamma * following - values, gamma * lam)
+        next_values = torch.cat([values[1:], values.new_zeros(1)])
+        td_errors = sample["rewards"] + gamma * next_values - values
+        sample["advantages"] = discounted_sums(td_errors, gamma * lam)
         sample["returns"] = sample["advantages"] + values
     whiten(step)
 
@@ -125,18 +133,18 @@ def remax(step: Step) -> None:
 
 def gpg(step: Step) -> None:
     """GPG: centred rewards, divided by the share of answers whose reward is not zero (Chu et al., 2025)."""
-    nonzero_rewards = sum(
-        sum(map(bool, group.values())) for group in step.groups(lambda sample: sample["rewards"].sum().item())
-    )
+    groups = step.groups(_total_reward)
+    nonzero_rewards = sum(1 for group in groups for reward in group.values() if reward != 0)
     by_group(lambda rewards: centred(rewards) * len(step.batch) / max(nonzero_rewards, 1))(step)
 
 
 def gdpo(step: Step) -> None:
     """GDPO: each part of the reward is normalised within the group before they are added (Liu et al., 2026).
 
-    The overlong penalty is one more part, and its factor is its weight.
+    The overlong penalty is one more part, weighted by its factor, unless one of the named parts already includes it.
     """
-    normalised, weights = standardised if step.settings.norm_adv_by_std_in_grpo else centred, step.settings.gdpo_weights
+    normalised = standardised if step.settings.norm_adv_by_std_in_grpo else centred
+    weights = step.settings.gdpo_weights
     factor = 0 if weights.keys() & _KEYS_THAT_INCLUDE_PENALTY else step.settings.overlong_factor
 
     def combined(rewards: Tensor, results: list[Reward]) -> Tensor:
@@ -152,10 +160,12 @@ def gdpo(step: Step) -> None:
 def _gdpo_part(name: str, weight: float, results: list[Reward]) -> Tensor:
     """Return one part of each episode's reward.
 
-    A failed episode gets the worst value: under a negative weight, the highest.
+    An episode whose scoring failed gets the worst of zero and its siblings' values. Under a negative weight, the worst
+    is the highest.
     """
     scored = {number: reward_part(name, result) for number, result in enumerate(results) if not result.error}
-    worst = (max if weight < 0 else min)([0.0, *scored.values()])
+    candidates = [0.0, *scored.values()]
+    worst = max(candidates) if weight < 0 else min(candidates)
     return torch.tensor([scored.get(number, worst) for number in range(len(results))], dtype=torch.float64)
 
 
@@ -165,22 +175,27 @@ def reward_part(name: str, reward: Reward) -> float:
 
 
 def optimal_token_baseline(step: Step) -> None:
-    """The baseline at each position is the siblings' mean return, weighted by their gradients' size so far (Li et al.,
-    2026).
+    """The baseline at each position is a weighted mean of the siblings' returns there (Li et al., 2026).
+
+    An answer's weight is the sum, up to that position, of its tokens' squared gradient norms. With respect to the
+    logits, that of a token with probability p is `1 - 2p + sum_j p_j^2`, times its importance weight squared.
     """
-    sums: dict[int, Tensor] = {}
+    sums: dict[int, Tensor] = {}  # by draw, [positions, 3]: the sums of weighted returns, of weights and of answers
     for sample in step.samples:
         sample["returns"] = discounted_sums(sample["rewards"], 1)
-        sizes = (1 - 2 * sample["old_log_probs"].double().exp() + sample["squared_mass"]) * sample["importance"] ** 2
-        weights = sizes.cumsum(0)
-        _add_from_start(sums, sample.summary.draw, torch.stack([weights * sample["returns"], weights, weights**0], 1))
+        probabilities = sample["old_log_probs"].double().exp()
+        squared_norms = (1 - 2 * probabilities + sample["squared_mass"]) * sample["importance"] ** 2
+        weights = squared_norms.cumsum(0)
+        rows = torch.stack([weights * sample["returns"], weights, torch.ones_like(weights)], 1)
+        _add_from_start(sums, sample.summary.draw, rows)
     totals: dict[int, Tensor] = {}
     for part in step.gather(sums):
         for draw, rank_sums in part.items():
             _add_from_start(totals, draw, rank_sums)
     for sample in step.samples:
         weighted, weights, answers = totals[sample.summary.draw][: sample.length].T
-        sample["advantages"] = sample["returns"] - (weighted / (weights + 1e-8)).masked_fill(answers < 2, 0)
+        baseline = (weighted / (weights + 1e-8)).masked_fill(answers < 2, 0)  # none where no sibling is this long
+        sample["advantages"] = sample["returns"] - baseline
 
 
 def _add_from_start(sums: dict[int, Tensor], draw: int, rows: Tensor) -> None:
@@ -200,7 +215,7 @@ def whiten(step: Step) -> None:
     for sample in step.samples:
         stats.add("raw", sample["advantages"][sample["mask"]])
     raw = stats.pooled(step.gather)["raw"]
-    variance = max(raw.squares - raw.count * raw.mean**2, 0) / max(raw.count - 1, 1)
+    variance = max(raw.squares - raw.count * raw.mean**2, 0) / max(raw.count - 1, 1)  # unbiased, unlike `raw.variance`
     for sample in step.samples:
         sample["advantages"] = (sample["advantages"] - raw.mean) / (variance + 1e-8) ** 0.5
 

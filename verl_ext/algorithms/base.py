@@ -27,7 +27,10 @@ class Algorithm(Protocol):
     needs_squared_mass: bool
     """True if the old policy's pass must also sum the squared probabilities at each position."""
     old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
-    """The earliest point at which the algorithm needs the log-probs of the weights that the step begins with."""
+    """The earliest point at which the algorithm needs the log-probs of the weights that the step begins with.
+
+    That is before `prepare`, not until `policy_loss`, or never, if the engine's log-probs stand in for them.
+    """
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
         """Decide whether a group is trained on. `final_rewards` are given if the filter reads rewards after KL."""
@@ -43,7 +46,7 @@ class Algorithm(Protocol):
     ) -> None:
         """Add masks, rewards and advantages to the samples.
 
-        They are this rank's part of `batch`, and may split a group.
+        The samples are this rank's part of `batch`, so their siblings may be on other ranks.
         """
 
     def has_gradient(self, sample: Sample) -> bool:

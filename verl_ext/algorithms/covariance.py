@@ -21,7 +21,8 @@ def choose_tokens(samples: list[Sample], column: str, loss: str, options: Policy
         stats.add("log_probs", sample[column][sample["mask"]])
     stats = stats.pooled(gather)
     share = options.clip_cov_ratio if loss == "clip_cov" else options.kl_cov_ratio
-    count, candidates = max(int(share * stats["advantages"].count), 1), []
+    count = max(int(share * stats["advantages"].count), 1)
+    candidates = []  # (-priority, episode, position), so that the highest priority sorts first
     for sample in samples:
         covariance = (sample["advantages"] - stats["advantages"].mean) * (sample[column] - stats["log_probs"].mean)
         priorities = _random_priorities(sample, covariance, options) if loss == "clip_cov" else covariance
@@ -29,12 +30,13 @@ def choose_tokens(samples: list[Sample], column: str, loss: str, options: Policy
         best = zip(values[:count].tolist(), positions[:count].tolist(), strict=True)
         candidates += [(-value, _identity(sample), position) for value, position in best if value > -torch.inf]
         sample["chosen"] = torch.zeros_like(sample["mask"])
-    by_name = {_identity(sample): sample for sample in samples}
-    for _, name, position in sorted(candidate for part in gather(sorted(candidates)[:count]) for candidate in part)[
-        :count
-    ]:
-        if name in by_name:
-            by_name[name]["chosen"][position] = True
+    # The best `count` tokens of all ranks are among the best `count` of each.
+    by_rank = gather(sorted(candidates)[:count])
+    winners = sorted(candidate for rank_candidates in by_rank for candidate in rank_candidates)[:count]
+    local_samples = {_identity(sample): sample for sample in samples}
+    for _, identity, position in winners:
+        if identity in local_samples:
+            local_samples[identity]["chosen"][position] = True
 
 
 def _random_priorities(sample: Sample, covariance: Tensor, options: PolicyLoss) -> Tensor:

@@ -28,16 +28,17 @@ class Distillation(PolicyGradient):
         self._distillation = settings.distillation
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
-        for episode in group.counted[:1]:
-            teacher_number(self._distillation, episode.teacher)
+        if episodes := group.counted:
+            teacher_number(self._distillation, episodes[0].teacher)  # raises on an unknown key, before any training
         return super().judge(group, final_rewards)
 
     def prepare(
         self, samples: list[Sample], batch: list[Summary], kl_coefficient: float, gather: Gather, stats: Stats
     ) -> None:
         super().prepare(samples, batch, kl_coefficient, gather, stats)
-        for sample in samples if self._distillation.stands_alone else ():
-            sample["advantages"] = torch.zeros_like(sample["advantages"])
+        if self._distillation.stands_alone:
+            for sample in samples:
+                sample["advantages"] = torch.zeros_like(sample["advantages"])
 
     def has_gradient(self, sample: Sample) -> bool:
         return bool(sample["mask"].any())
@@ -61,7 +62,9 @@ class Distillation(PolicyGradient):
         aggregation: Aggregation,
         stats: Stats,
     ) -> Tensor:
-        options, width = self._distillation.distillation_loss, self._distillation.top_k + 1
+        options = self._distillation.distillation_loss
+        # Each sampled token has a row: column 0 is the token itself, and the others are the teacher's top tokens.
+        width = self._distillation.top_k + 1
         log_probs, entropy = log_probs.view(-1, width), entropy.view(-1, width)
         full = log_probs if full_log_probs is None else full_log_probs.view_as(log_probs)
         full_at_sampled = None if full_log_probs is None else full[:, 0]
@@ -83,21 +86,23 @@ class Distillation(PolicyGradient):
         weight = 1.0 if self._distillation.stands_alone else options.distillation_loss_coef
         return self._task_loss(samples, inputs, importance, aggregation, stats) + weight * loss
 
-    def _divergence(self, samples: list[Sample], inputs: LossInputs, at_top: Tensor, stats: Stats) -> Tensor:
+    def _divergence(self, samples: list[Sample], inputs: LossInputs, policy_top: Tensor, stats: Stats) -> Tensor:
         """Return each token's divergence from the teacher.
 
-        `at_top` are the policy's log-probs of the teacher's top tokens.
+        Without `top_k`, it is an estimate of KL(policy || teacher) from the sampled token. With `top_k`, it is the part
+        of KL(teacher || policy) that falls on the teacher's top tokens. `policy_top` is [tokens, top_k], and holds the
+        policy's log-probs of those.
         """
-        teacher = joined(samples, "teacher_log_probs", at_top.device)
+        teacher = joined(samples, "teacher_log_probs", policy_top.device)
         stats.add("distillation/kl", (inputs.full_log_probs - teacher)[inputs.mask])
         if not self._distillation.top_k:
             return kl_estimate(inputs.full_log_probs, teacher, self._distillation.distillation_loss.loss_mode)
-        top = joined(samples, "teacher_top_log_probs", at_top.device)
-        stats.add("distillation/student_mass", at_top.exp().sum(1)[inputs.mask])
-        stats.add("distillation/teacher_mass", top.exp().sum(1)[inputs.mask])
+        teacher_top = joined(samples, "teacher_top_log_probs", policy_top.device)
+        stats.add("distillation/student_mass", policy_top.exp().sum(1)[inputs.mask])
+        stats.add("distillation/teacher_mass", teacher_top.exp().sum(1)[inputs.mask])
         if (floor := self._distillation.distillation_loss.log_prob_min_clamp) is not None:
-            top, at_top = top.clamp(min=floor), at_top.clamp(min=floor)
-        return (top.exp() * (top - at_top)).sum(1).clamp(min=0)
+            teacher_top, policy_top = teacher_top.clamp(min=floor), policy_top.clamp(min=floor)
+        return (teacher_top.exp() * (teacher_top - policy_top)).sum(1).clamp(min=0)
 
 
 def teacher_number(settings: schema.Distillation, key: str) -> int:

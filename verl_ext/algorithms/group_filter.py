@@ -11,6 +11,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Group
 
 TOLERANCE = 1e-6
+"""Rewards that differ by no more than this count as equal."""
 
 
 class Verdict(StrEnum):
@@ -20,14 +21,17 @@ class Verdict(StrEnum):
     ALL_WRONG = "groups_all_wrong"
     ALL_RIGHT = "groups_all_right"
     FLAT = "groups_flat"
+    """Filtered out, though neither all wrong nor all right."""
     FAILED = "groups_failed"
+    """Too few of its episodes could be scored."""
     DROPPED = "prompts_dropped"
+    """The prompt was too long, so the group has no episodes."""
 
 
 def metric_value(metric: str, reward: Reward, key: str = "algorithm.filter_groups.metric") -> float:
     """Return one episode's value of a metric.
 
-    A list counts by its sum. `key` is the setting to blame if there is none.
+    A list counts by its sum. `key` is the setting that the error names if the reward has no such metric.
     """
     if metric in ("seq_reward", "seq_final_reward"):
         return reward.score
@@ -45,7 +49,7 @@ def metric_value(metric: str, reward: Reward, key: str = "algorithm.filter_group
 def varies(values: Sequence[float]) -> bool:
     """Return whether the values differ by more than rounding.
 
-    The filter and the advantages both use it, so they agree.
+    The filter and the advantage estimators both use this test, so they agree on which groups teach nothing.
     """
     return max(values) - min(values) > TOLERANCE
 
@@ -57,22 +61,29 @@ class GroupFilter:
     """
 
     def __init__(self, settings: FilterSettings | None) -> None:
-        self._settings, self._rule = settings, settings.rule.load() if settings and settings.rule else None
+        self._settings = settings
+        self._rule = settings.rule.load() if settings and settings.rule else None
 
     def __call__(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
         rewards = [episode.reward for episode in group.counted]
         if not group.episodes:
             return Verdict.DROPPED
-        if not rewards or len(rewards) == 1 < len(group.episodes):  # no baseline is left
+        lost_all_siblings = len(rewards) == 1 and len(group.episodes) > 1  # so no baseline is left
+        if not rewards or lost_all_siblings:
             return Verdict.FAILED
         if not self._settings:
             return Verdict.KEPT
         if all(reward.error for reward in rewards):  # there are no metrics to compare
             return Verdict.KEPT if len(rewards) == 1 else Verdict.ALL_WRONG
         values = final_rewards or [metric_value(self._settings.metric, reward) for reward in rewards]
-        if self._rule(values) if self._rule else len(values) == 1 or varies(values):
+        if self._keeps(values):
             return Verdict.KEPT
         return _kind_of(list(map(_outcome, rewards)))
+
+    def _keeps(self, values: list[float]) -> bool:
+        if self._rule:
+            return bool(self._rule(values))
+        return len(values) == 1 or varies(values)
 
 
 def uniform_outcome(rewards: Sequence[Reward]) -> Verdict | None:
@@ -88,5 +99,6 @@ def _kind_of(outcomes: list[float]) -> Verdict:
 
 
 def _outcome(reward: Reward) -> float:
+    """Return how right an answer is: its `acc` if the reward gives one, or else its score before the penalty."""
     accuracy = reward.extras.get("acc")
     return float(accuracy) if isinstance(accuracy, Real) else reward.score - reward.penalty

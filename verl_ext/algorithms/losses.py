@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from verl_ext.algorithms.kl import clamp_log_ratio
 from verl_ext.config.schema import Actor
 from verl_ext.core.columns import Columns, Ragged, concatenate
 
@@ -29,7 +30,9 @@ class LossInputs:
     """The number of tokens of each answer."""
     clip_low: float
     clip_high: float
+    """The ratio is clipped to the range from `1 - clip_low` to `1 + clip_high`."""
     clip_dual: float
+    """The largest ratio that counts where the advantage is negative."""
     entropy: Tensor | None = None
     ref_log_probs: Tensor | None = None
     """None if the run has no reference. `log_probs - ref_log_probs` is the log-ratio over the whole vocabulary."""
@@ -56,7 +59,8 @@ class LossInputs:
 
     @property
     def ratio(self) -> Tensor:
-        return (self.log_probs - self.old_log_probs).clamp(-20, 20).exp()
+        """Each token's probability now, divided by that under the old policy."""
+        return clamp_log_ratio(self.log_probs - self.old_log_probs).exp()
 
     def clip(self, ratio: Tensor) -> Tensor:
         return ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
@@ -71,15 +75,15 @@ class LossInputs:
 PolicyLoss = Callable[[LossInputs], Tensor | tuple[Tensor, dict[str, Tensor]]]
 
 
-def _pessimistic(inputs: LossInputs, ratio: Tensor) -> tuple[Tensor, Tensor]:
-    """Return PPO's clipped loss, and where the clip decided it."""
-    free, clipped = -inputs.advantages * ratio, -inputs.advantages * inputs.clip(ratio)
-    return torch.maximum(free, clipped), clipped > free
+def _ppo_clip(inputs: LossInputs, ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """Return PPO's loss, `max(-A * ratio, -A * clip(ratio))`, and the tokens where the clipped term is the larger."""
+    unclipped, clipped = -inputs.advantages * ratio, -inputs.advantages * inputs.clip(ratio)
+    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 def vanilla(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     """PPO with DAPO's decoupled clip (Yu et al., 2025) and the dual clip (Ye et al., 2020)."""
-    loss, clipped = _pessimistic(inputs, inputs.ratio)
+    loss, clipped = _ppo_clip(inputs, inputs.ratio)
     ceiling = -inputs.advantages * inputs.clip_dual
     capped = (inputs.advantages < 0) & (loss > ceiling)
     return torch.where(capped, ceiling, loss), {"pg_clipfrac": clipped, "pg_clipfrac_lower": capped}
@@ -88,8 +92,9 @@ def vanilla(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 def gspo(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     """GSPO: each answer has one ratio, the geometric mean of its tokens' ratios (Zheng et al., 2025)."""
     means = inputs.answer_means((inputs.log_probs - inputs.old_log_probs).detach())
+    # The value is the answer's ratio, and the gradient flows through each token's own log-prob.
     ratio = (means + inputs.log_probs - inputs.log_probs.detach()).clamp(max=10).exp()
-    loss, clipped = _pessimistic(inputs, ratio)
+    loss, clipped = _ppo_clip(inputs, ratio)
     return loss, {"pg_clipfrac": clipped}
 
 
@@ -105,8 +110,10 @@ def reinforce(inputs: LossInputs) -> Tensor:
 
 def geo_mean(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     """GMPO: each token's log-ratio is clipped, and an answer's ratio is their geometric mean (Zhao et al., 2025)."""
-    log_ratio, sign = inputs.log_probs - inputs.old_log_probs, inputs.advantages.sign()
+    log_ratio = inputs.log_probs - inputs.old_log_probs
+    sign = inputs.advantages.sign()
     bounded = log_ratio.clamp(-inputs.clip_low, inputs.clip_high)
+    # As in PPO, take the pessimistic one: the smaller for a positive advantage, and the larger for a negative one.
     ratio = inputs.answer_means(sign * torch.minimum(sign * log_ratio, sign * bounded)).exp()
     metrics = {
         "pg_clipfrac": (bounded != log_ratio) & (sign > 0),
@@ -116,14 +123,14 @@ def geo_mean(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
 
 
 def sapo(inputs: LossInputs) -> Tensor:
-    """SAPO: a smooth gate replaces the clip (Gao et al., 2025)."""
-    steepness = torch.where(inputs.advantages > 0, inputs.options.tau_pos, inputs.options.tau_neg)
-    return -inputs.advantages * torch.sigmoid(steepness * (inputs.ratio - 1)) * 4 / steepness
+    """SAPO: a smooth gate replaces the clip (Gao et al., 2025). The factor 4 / tau gives it slope 1 at ratio 1."""
+    tau = torch.where(inputs.advantages > 0, inputs.options.tau_pos, inputs.options.tau_neg)
+    return -inputs.advantages * torch.sigmoid(tau * (inputs.ratio - 1)) * 4 / tau
 
 
 def clip_cov(inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
     """Clip-Cov: the chosen tokens, which would lower the entropy most, are left out (Cui et al., 2025)."""
-    loss, clipped = _pessimistic(inputs, inputs.ratio)
+    loss, clipped = _ppo_clip(inputs, inputs.ratio)
     left_out = ~clipped & inputs.chosen
     return loss.masked_fill(left_out, 0), {"pg_clipfrac": left_out}
 
@@ -142,10 +149,10 @@ POLICY_LOSSES: dict[str, PolicyLoss] = {
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
-    """Return the critic's clipped loss, and where the clip decided it."""
-    free = (values - returns) ** 2
+    """Return the critic's clipped loss, and the tokens where the clipped term is the larger."""
+    unclipped = (values - returns) ** 2
     clipped = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
-    return torch.maximum(free, clipped) / 2, clipped > free
+    return torch.maximum(unclipped, clipped) / 2, clipped > unclipped
 
 
 @dataclass(frozen=True)

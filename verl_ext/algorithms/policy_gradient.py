@@ -26,14 +26,17 @@ from verl_ext.user_code import UserCode
 
 
 class PolicyGradient:
-    """The `Algorithm` made of a group filter, an advantage estimator and a policy loss, with optional KL and off-policy
-    correction.
+    """An `Algorithm` of a group filter, an advantage estimator and a policy loss.
+
+    KL to a reference and off-policy correction are optional. In the correction's bypass mode, the engine's log-probs
+    stand in for the old policy's.
     """
 
     old_log_probs: Literal["before_preparing", "for_the_loss", "never"]
 
     def __init__(self, settings: AlgorithmSettings, around_user_code: AbstractContextManager) -> None:
-        def guarded(code: UserCode) -> Callable[..., Any]:
+        def load_wrapped(code: UserCode) -> Callable[..., Any]:
+            """Load the user's function, and make each call of it run inside `around_user_code`."""
             with around_user_code:
                 function = code.load()
 
@@ -45,28 +48,31 @@ class PolicyGradient:
             return call
 
         self._settings, self._correction = settings, settings.correction
-        self._filter, self._mean_weight = GroupFilter(settings.filter), 1.0
+        self._filter = GroupFilter(settings.filter)
+        self._mean_weight = 1.0
+        """What importance weights are divided by: their mean over the step, if the correction normalises them."""
         estimator, loss = settings.estimator, settings.loss
         if isinstance(estimator, str):
             self._estimator = advantages.ESTIMATORS[estimator]
         else:
-            _, *named = inspect.signature(user_estimator := guarded(estimator)).parameters
-            self._estimator = advantages.by_group(
-                user_estimator, [name for name in named if name in advantages.GROUP_ARGUMENTS]
-            )
-        self._loss = losses.POLICY_LOSSES[loss] if isinstance(loss, str) else guarded(loss)
+            user_estimator = load_wrapped(estimator)
+            _rewards, *other_parameters = inspect.signature(user_estimator).parameters
+            wanted = [name for name in other_parameters if name in advantages.GROUP_ARGUMENTS]
+            self._estimator = advantages.by_group(user_estimator, wanted)
+        self._loss = losses.POLICY_LOSSES[loss] if isinstance(loss, str) else load_wrapped(loss)
         self.needs_reference = bool(
             settings.actor.use_kl_loss or settings.use_kl_in_reward or settings.has_separate_reference
         )
         self.needs_critic = estimator == "gae"
-        self.old_log_probs = "never" if self._correction.bypass_mode else "for_the_loss"
-        self.needs_squared_mass, self._uses_covariance = (
-            estimator == "optimal_token_baseline",
-            loss in ("clip_cov", "kl_cov"),
-        )
-        is_corrected = self._correction.normalises or self._rejects_before_training
-        if settings.use_kl_in_reward or is_corrected or self.needs_squared_mass or self._uses_covariance:
+        self.needs_squared_mass = estimator == "optimal_token_baseline"
+        self._uses_covariance = loss in ("clip_cov", "kl_cov")
+        corrects_in_prepare = self._correction.normalises or self._rejects_before_training
+        if settings.use_kl_in_reward or corrects_in_prepare or self.needs_squared_mass or self._uses_covariance:
             self.old_log_probs = "before_preparing"
+        elif self._correction.bypass_mode:
+            self.old_log_probs = "never"
+        else:
+            self.old_log_probs = "for_the_loss"
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
         return self._filter(group, final_rewards)
@@ -85,33 +91,30 @@ class PolicyGradient:
             sample["rewards"] = self._token_rewards(sample, kl_coefficient, stats)
         if self._correction.normalises:
             self._mean_weight = self._mean_importance(samples, gather)
-        for sample in samples if self.needs_squared_mass else ():
-            log_ratio = sample["old_log_probs"] - sample["rollout_log_probs"]
-            sample["importance"] = self._importance(log_ratio) / self._mean_weight
+        if self.needs_squared_mass:  # the optimal token baseline also reads the importance weights
+            for sample in samples:
+                log_ratio = sample["old_log_probs"] - sample["rollout_log_probs"]
+                sample["importance"] = self._importance(log_ratio) / self._mean_weight
         self._estimator(advantages.Step(samples, batch, gather, self._settings))
 
     def has_gradient(self, sample: Sample) -> bool:
         settings = self._settings
-        by_advantage = isinstance(settings.loss, str) and not (
-            settings.actor.entropy_coeff or settings.actor.use_kl_loss
-        )
-        by_advantage = by_advantage and not (settings.loss == "kl_cov" and sample["chosen"].any())
-        return bool(sample["mask"].any()) and (not by_advantage or bool(sample["advantages"].any()))
+        if not sample["mask"].any():
+            return False
+        # These terms have a gradient even where the advantage is zero, and so may a loss of the user's.
+        if settings.actor.entropy_coeff or settings.actor.use_kl_loss or not isinstance(settings.loss, str):
+            return True
+        if settings.loss == "kl_cov" and sample["chosen"].any():
+            return True
+        return bool(sample["advantages"].any())
 
     def aggregation(self, mini_batch: list[Sample], gather: Gather) -> Aggregation:
+        actor = self._settings.actor
         if self._uses_covariance:
-            choose_tokens(
-                mini_batch, "old_log_probs", str(self._settings.loss), self._settings.actor.policy_loss, gather
-            )
-        counts = [
-            count
-            for rank_counts in gather([int(sample["mask"].sum()) for sample in mini_batch])
-            for count in rank_counts
-            if count
-        ]
-        return Aggregation(
-            self._settings.actor.loss_agg_mode, sum(counts), len(counts), self._settings.actor.loss_scale_factor
-        )
+            choose_tokens(mini_batch, "old_log_probs", str(self._settings.loss), actor.policy_loss, gather)
+        by_rank = gather([int(sample["mask"].sum()) for sample in mini_batch])
+        token_counts = [count for rank_counts in by_rank for count in rank_counts if count]
+        return Aggregation(actor.loss_agg_mode, sum(token_counts), len(token_counts), actor.loss_scale_factor)
 
     def sequences(self, sample: Sample) -> list[TokenSequence]:
         return sample.sequences
@@ -133,13 +136,15 @@ class PolicyGradient:
         self, samples: list[Sample], log_probs: Tensor, entropy: Tensor, full_log_probs: Tensor | None, stats: Stats
     ) -> tuple[LossInputs, Tensor]:
         """Return the inputs of the loss, and each token's importance weight."""
-        # Where no separate pass ran, these weights are still the old ones.
+        # A sample that has no old log-probs yet is in the first mini-batch, so this pass ran on the old weights. In
+        # bypass mode it may be in a later one, but then the loss does not read them.
         keep_as_old(samples, log_probs, entropy, full_log_probs)
         settings, device, bypass = self._settings, log_probs.device, self._correction.bypass_mode
         lengths = [sample.length for sample in samples]
         rollout, mask = joined(samples, "rollout_log_probs", device), joined(samples, "mask", device)
         old = rollout if bypass else joined(samples, "old_log_probs", device)
-        log_ratios = list(((log_probs.detach() if bypass else old) - rollout).split(lengths))
+        trained = log_probs.detach() if bypass else old  # the policy that the engine's samples are corrected towards
+        log_ratios = list((trained - rollout).split(lengths))
         importance = torch.cat([self._importance(ratio) for ratio in log_ratios]) / self._mean_weight
         if self._correction.level:
             stats.add("importance", importance[mask])
@@ -148,7 +153,8 @@ class PolicyGradient:
         present = samples[0].keys() & {"ref_log_probs", "teacher_log_probs", "chosen"}
         optional = {name: joined(samples, name, device) for name in present}
         if full_log_probs is not None:
-            # Other models are compared over the whole vocabulary. The shift lets a loss subtract them from `log_probs`.
+            # The reference and the teacher know no sampling masks. Shift their log-probs, so that for a loss
+            # `log_probs - shifted` equals `full_log_probs - unshifted`.
             optional |= {name: optional[name] + (log_probs - full_log_probs) for name in present - {"chosen"}}
         inputs = LossInputs(
             log_probs=log_probs,
@@ -171,7 +177,8 @@ class PolicyGradient:
         self, samples: list[Sample], inputs: LossInputs, importance: Tensor, aggregation: Aggregation, stats: Stats
     ) -> Tensor:
         """Return the policy loss with its entropy and KL terms."""
-        settings, log_probs, mask, device = self._settings, inputs.log_probs, inputs.mask, inputs.mask.device
+        settings = self._settings
+        log_probs, mask, device = inputs.log_probs, inputs.mask, inputs.mask.device
         result = self._loss(inputs)
         per_token, metrics = result if isinstance(result, tuple) else (result, {})
         if getattr(per_token, "shape", None) != log_probs.shape:
@@ -183,7 +190,7 @@ class PolicyGradient:
         policy_weights = weights = token_weights(samples, aggregation, device) * mask
         if settings.loss in SEQUENCE_MEAN_LOSSES:
             policy_weights = token_weights(samples, replace(aggregation, mode="seq-mean-token-mean"), device) * mask
-        if settings.loss == "geo_mean":
+        if settings.loss == "geo_mean":  # like the ratio, the weight is the answer's geometric mean
             importance = inputs.answer_means((importance + 1e-10).log()).exp()
         loss = weighted_sum(per_token * importance, policy_weights)
         stats.add("sum/actor/pg_loss", loss)
@@ -221,7 +228,7 @@ class PolicyGradient:
         return self._correction.rejects and not self._correction.bypass_mode
 
     def _token_rewards(self, sample: Sample, kl_coefficient: float, stats: Stats) -> Tensor:
-        """The score goes to the last token, and the KL penalty, if any, to each."""
+        """Return each token's reward: the episode's score on the last token, less any KL penalty on every token."""
         rewards = torch.zeros(sample.length, dtype=torch.float64)
         rewards[-1] = sample.summary.reward.score
         if self._settings.use_kl_in_reward:
@@ -246,6 +253,7 @@ class PolicyGradient:
         return importance_weights(log_ratio, level, *self._correction.bounds) if level else torch.ones_like(log_ratio)
 
     def _mean_importance(self, samples: list[Sample], gather: Gather) -> float:
+        """Return the mean weight over all ranks. A weight for a whole answer counts once, not once for each token."""
         stats = Stats()
         for sample in samples:
             weights = self._importance(sample["old_log_probs"] - sample["rollout_log_probs"])

@@ -41,7 +41,10 @@ class Sample(dict[str, Tensor]):
         return {name: tensor.numpy() for name, tensor in self.items() if name not in self.columns}
 
     def _split_into_segments(self, all_tokens: Any, all_trained: Any) -> list[TokenSequence]:
-        ends, sequences, start = np.cumsum(self.summary.segment_lengths)[:-1], [], 0
+        """Return a sequence for each segment that has sampled tokens."""
+        ends = np.cumsum(self.summary.segment_lengths)[:-1]
+        sequences = []
+        start = 0  # the segment's first row in the columns
         segments = zip_longest(np.split(all_tokens, ends), np.split(all_trained, ends), self.summary.segment_items)
         for tokens, trained, items in segments:
             if count := int(trained.sum()):

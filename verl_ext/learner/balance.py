@@ -17,9 +17,9 @@ from verl_ext.core.shape import ModelShape
 from verl_ext.core.summaries import Summary
 
 _BUNDLE_SHARES = 1, 1 / 4, 1 / 16, 0
-"""Siblings are first bundled, up to one of these shares of a micro-batch's mean cost.
+"""The limits to try for a bundle of siblings, as shares of a micro-batch's mean cost.
 
-Each is tried, and the best wins.
+A bundle goes into one micro-batch whole. Large ones repeat fewer prompts, and small ones balance better.
 """
 _ROUND_OVERHEAD_TOKENS = 256  # each round gathers the weights again, which costs about as much as this many tokens
 
@@ -59,10 +59,12 @@ class Balancer:
     def assign(self, episodes: Sequence[Summary]) -> list[list[MicroBatch]]:
         """Return each rank's micro-batches, the most expensive first."""
         singles = [self._single(episode) for episode in episodes]
-        groups = list(self._bundles(singles, math.inf))
-        tokens, flops = sum(min(group.tokens, self.budget) for group in groups), sum(group.flops for group in groups)
-        needed = max(tokens / self.budget, len(singles) / (self.max_episodes or math.inf))
-        min_rounds = math.ceil(needed / self.ranks)
+        # The largest bundles share the most prompts, so they estimate the least work.
+        largest = list(self._bundles(singles, max_flops=math.inf))
+        tokens = sum(min(bundle.tokens, self.budget) for bundle in largest)
+        flops = sum(bundle.flops for bundle in largest)
+        min_micro_batches = max(tokens / self.budget, len(singles) / (self.max_episodes or math.inf))
+        min_rounds = math.ceil(min_micro_batches / self.ranks)
         candidates = (
             self._fill(list(self._bundles(singles, share * flops / (rounds * self.ranks))), rounds)
             for rounds in (min_rounds, min_rounds + 1)
@@ -72,9 +74,11 @@ class Balancer:
         return [best[rank :: self.ranks] for rank in range(self.ranks)]
 
     def _single(self, episode: Summary) -> MicroBatch:
+        """Return a micro-batch of this episode alone."""
         shared = episode.prompt_length if self.shares_prompts else 0
-        *segments, prompt = self.shape.flops(np.array([*episode.segment_lengths, shared])).tolist()
-        return MicroBatch([episode], sum(episode.segment_lengths), sum(segments), {episode.draw: (shared, prompt)})
+        *segment_flops, prompt_flops = self.shape.flops(np.array([*episode.segment_lengths, shared])).tolist()
+        prompts = {episode.draw: (shared, prompt_flops)}
+        return MicroBatch([episode], sum(episode.segment_lengths), sum(segment_flops), prompts)
 
     def _bundles(self, singles: list[MicroBatch], max_flops: float) -> Iterator[MicroBatch]:
         """Join siblings into bundles that fit a micro-batch and cost at most `max_flops`."""
@@ -94,10 +98,10 @@ class Balancer:
     def _fill(self, bundles: list[MicroBatch], rounds: int) -> list[MicroBatch]:
         """Put each bundle, the most expensive first, into the cheapest micro-batch with room.
 
-        If none has any, add a round.
+        If no micro-batch has room, add a round. Return the micro-batches, the most expensive first.
         """
         batches = [MicroBatch() for _ in range(rounds * self.ranks)]
-        cheapest = [(0.0, index) for index in range(len(batches))]
+        cheapest = [(0.0, index) for index in range(len(batches))]  # a heap of (FLOPs, index)
         for bundle in sorted(bundles, key=lambda bundle: -bundle.flops):
             full = []
             while cheapest and not self._fits(batches[cheapest[0][1]], bundle):
@@ -113,7 +117,8 @@ class Balancer:
 
     def _duration(self, batches: list[MicroBatch]) -> float:
         """Estimate the time of all rounds, in FLOPs. `batches` are sorted, so each round's first is its slowest."""
-        overhead = 2 * self.shape.multiplied * min(_ROUND_OVERHEAD_TOKENS, self.budget / 16)
+        flops_per_token = 2 * self.shape.multiplied
+        overhead = flops_per_token * min(_ROUND_OVERHEAD_TOKENS, self.budget / 16)
         return sum(batch.flops + overhead for batch in batches[:: self.ranks])
 
 

@@ -61,18 +61,23 @@ def _shard(
     value_head: nn.Module | None = None,
     is_updated: bool = False,
 ) -> Network:
-    """Cast and shard one block at a time. The others stay memory-mapped meanwhile, so no rank holds the whole model."""
-    dtype, master = ranks.dtype, getattr(torch, settings.mesh.model_dtype)
-    network = Network(model, ranks.device, dtype, value_head)
-    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    """Cast and shard one block at a time. The others stay memory-mapped meanwhile, so no rank holds the whole model.
+
+    Parameters are stored in the master dtype, except those that never change and are already in the compute dtype.
+    """
+    compute_dtype = ranks.dtype
+    master_dtype = getattr(torch, settings.mesh.model_dtype)
+    network = Network(model, ranks.device, compute_dtype, value_head)
+    precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     for module in [*blocks, network]:
         with network.kernels.loading():
             for parameter in module.parameters():
                 if type(parameter.data) is torch.Tensor:  # not sharded yet
-                    keeps_dtype = parameter.dtype == dtype and not parameter.requires_grad and not is_updated
+                    is_constant = not parameter.requires_grad and not is_updated
+                    dtype = compute_dtype if is_constant and parameter.dtype == compute_dtype else master_dtype
                     # Copy it, so that it no longer depends on the memory-mapped file.
-                    parameter.data = values(parameter).to(dtype if keeps_dtype else master, copy=True)
+                    parameter.data = values(parameter).to(dtype, copy=True)
         if settings.model.enable_gradient_checkpointing and module is not network:
             # Transformers' own switch works only in training mode, which would turn dropout on.
             module.forward = functools.partial(

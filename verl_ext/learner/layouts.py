@@ -44,23 +44,26 @@ class TreeLayout:
     def __init__(
         self, sequences: Sequence[TokenSequence], kernels: Kernels, device: torch.device, split: SequenceSplit | None
     ) -> None:
+        self._split, self._device = split, device
         tree = self._tree = PrefixTree(sequences)
         tree.pad(split.size if split else 1)
-        self._attention, self._split, self._device = kernels.attention(tree, device), split, device
+        self._attention = kernels.attention(tree, device)
         local = self._local_nodes = split.local_slice(len(tree.tokens)) if split else slice(0, len(tree.tokens))
-        self._nodes = _tensor(tree.tokens[None, local], device), _tensor(tree.positions[None, local], device)
+        self._input_ids = _tensor(tree.tokens[None, local], device)
+        self._position_ids = _tensor(tree.positions[None, local], device)
         self._local_targets = np.flatnonzero((local.start <= tree.predictors) & (tree.predictors < local.stop))
-        predictors, targets = (
-            tree.predictors - local.start,
-            np.concatenate([sequence.targets for sequence in sequences]),
-        )
-        # A slice that lies within a prompt has no targets. It gets a dummy, since all ranks must run the output layer.
-        self.predictors = predictors[self._local_targets] if len(self._local_targets) else np.zeros(1, np.int64)
-        self.targets = _tensor(targets[self._local_targets] if len(self._local_targets) else targets[:1], device)
+        """The indices of the targets that this rank's nodes predict."""
+        targets = np.concatenate([sequence.targets for sequence in sequences])
+        if len(self._local_targets):
+            self.predictors = tree.predictors[self._local_targets] - local.start
+            self.targets = _tensor(targets[self._local_targets], device)
+        else:  # the slice lies within a prompt, and gets a dummy target since all ranks must run the output layer
+            self.predictors = np.zeros(1, np.int64)
+            self.targets = _tensor(targets[:1], device)
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return {"input_ids": self._nodes[0], "position_ids": self._nodes[1], "attend": self._attend}
+        return {"input_ids": self._input_ids, "position_ids": self._position_ids, "attend": self._attend}
 
     def local_rows(self, column: Column) -> Column:
         """From a column with a row for each target of the micro-batch, select the rows of this rank's `targets`."""
@@ -72,23 +75,28 @@ class TreeLayout:
         """Combine each rank's values for its own `targets` into values for all the targets of the micro-batch."""
         if not self._split:
             return values
-        targets = _tensor(self._local_targets, self._device)
-        return self._split.all_reduce(
-            values.new_zeros(len(self._tree.predictors), *values.shape[1:]).index_copy(
-                0, targets, values[: len(targets)]
-            )
-        )
+        indices = _tensor(self._local_targets, self._device)
+        without_dummy = values[: len(indices)]
+        all_targets_shape = len(self._tree.predictors), *values.shape[1:]
+        return self._split.all_reduce(values.new_zeros(all_targets_shape).index_copy(0, indices, without_dummy))
 
     def through_mixer(self, mixer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """Run a recurrent layer on each branch separately, from its root, so that no state leaks between sequences."""
-        hidden, local, outputs = self._split.all_gather(hidden) if self._split else hidden, self._local_nodes, []
+        """Run a recurrent layer on each branch separately, from its root, so that no state leaks between sequences.
+
+        `hidden` and the result are [1, this rank's nodes, width].
+        """
+        if self._split:
+            hidden = self._split.all_gather(hidden)
+        local = self._local_nodes
         branches = [branch for branch in self._tree.branches if branch.start < local.stop and local.start < branch.stop]
         paths = [
             np.append(branch.ancestors, np.arange(branch.start, min(branch.stop, local.stop))) for branch in branches
         ]
         gathered = hidden.index_select(1, _tensor(np.concatenate(paths), self._device))
+        outputs = []
         for branch, inputs in zip(branches, gathered.split(list(map(len, paths)), 1), strict=True):
-            outputs.append(mixer(inputs)[:, len(branch.ancestors) + max(local.start - branch.start, 0) :])
+            on_earlier_ranks = max(local.start - branch.start, 0)
+            outputs.append(mixer(inputs)[:, len(branch.ancestors) + on_earlier_ranks :])
         return torch.cat(outputs, 1)
 
     def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -35,18 +35,18 @@ class Learner:
 
     def __init__(self, settings: LearnerSettings, ranks: Ranks, total_steps: int | None) -> None:
         self.settings, self.ranks, self._total_steps = settings, ranks, total_steps
-        self.generators = Generators(
-            derive_seed(settings.trainer.seed, "learner", ranks.rank // settings.mesh.sequence_ranks)
-        )
+        sequence_group = ranks.rank // settings.mesh.sequence_ranks  # its ranks must compute the same loss
+        self.generators = Generators(derive_seed(settings.trainer.seed, "learner", sequence_group))
         """The random state in which the user's loss and estimator run."""
         self.algorithm = make_algorithm(settings.algorithm, self.generators)
         sharded = partial(ShardedModel, settings=settings, temperature=settings.rollout.temperature, ranks=ranks)
         self.policy = sharded(building.build_policy(settings, ranks), optimizer=settings.optim)
         self.reference = self.critic = None
         if self.algorithm.needs_reference and (settings.reference_model or not settings.model.lora_rank):
-            reference, is_updated = settings.reference_model or settings.model, bool(settings.ref.update_freq)
+            reference = settings.reference_model or settings.model
+            is_updated = bool(settings.ref.update_freq)
             self.reference = sharded(building.build_frozen(reference, settings, ranks, is_updated))
-        elif self.algorithm.needs_reference:
+        elif self.algorithm.needs_reference:  # with LoRA, the reference shares the policy's base weights
             self.policy.keep_first_adapters()
         separate_reference = settings.reference_model
         self._reference_stops = StopTokens.if_different(settings, separate_reference) if separate_reference else None
@@ -64,7 +64,7 @@ class Learner:
         self.base_fingerprint = self.policy.fingerprint(frozen_too=True)
         if ranks.device.type == "cuda":
             torch.cuda.manual_seed(derive_seed(settings.trainer.seed, "learner device", ranks.data_rank))
-        self._offload(True)
+        self._offload(to_host=True)
 
     @property
     def models(self) -> list[ShardedModel]:
@@ -90,9 +90,10 @@ class Learner:
             network.shape, ranks.data_count, budget, settings.ppo_micro_batch_size_per_gpu, shares_prompts
         )
         micro_batches: list[MicroBatch] = []
-        for draws in self._mini_batches(batch, (step, 0)):
+        for draws in self._mini_batches(batch, step, epoch=0):
             micro_batches += balancer.assign([episode for episode in batch if episode.draw in draws])[ranks.data_rank]
-        # Shuffled later epochs have other mini-batches, so the rank must then cut its own micro-batches.
+        # The balancer's micro-batches fit only packed rows and the first epoch's mini-batches. In any other case, all
+        # episodes get number 0, and the rank cuts its own.
         keeps_assignment = network.packed and not (settings.shuffle and settings.ppo_epochs > 1)
         numbers = {
             episode.key: number if keeps_assignment else 0
@@ -113,14 +114,19 @@ class Learner:
 
     def update(self, step: int, batch: list[Summary], samples: list[Sample], kl_coefficient: float) -> Update:
         """Train one step. `batch` describes the episodes of all ranks, and `samples` are this rank's."""
-        settings, stats, metrics = self.settings, Stats(), dict[str, float]()
-        order = [draws for epoch in range(settings.ppo_epochs) for draws in self._mini_batches(batch, (step, epoch))]
-        mini_batches = [[sample for sample in samples if sample.summary.draw in draws] for draws in order]
+        settings = self.settings
+        stats = Stats()
+        metrics: dict[str, float] = {}
+        draws_by_update = [
+            draws for epoch in range(settings.ppo_epochs) for draws in self._mini_batches(batch, step, epoch)
+        ]
+        mini_batches = [[sample for sample in samples if sample.summary.draw in draws] for draws in draws_by_update]
         trains_policy = step >= settings.trainer.critic_warmup
         for model in self.models:
             model.work = Work()
         with self.on_device():
-            self._score(batch, samples, order[0] if trains_policy else set(), metrics)
+            first_draws = draws_by_update[0] if trains_policy else set()
+            self._score(batch, samples, first_draws, metrics)
             with span("adv", metrics):
                 self.algorithm.prepare(samples, batch, kl_coefficient, self.ranks.gather_data, stats)
             if self.critic:
@@ -131,36 +137,39 @@ class Learner:
                     metrics |= self._train_policy(step, samples, mini_batches, stats)
             else:
                 self._observe_gap(step, samples, stats)
-            self._move_reference(step)
+            self._update_reference(step)
             fingerprint = self.policy.fingerprint()
         metrics |= self._usage()
-        metrics |= step_metrics(samples, stats, len(order), self.ranks.gather_data)
+        metrics |= step_metrics(samples, stats, len(mini_batches), self.ranks.gather_data)
         local_advantages = {sample.summary.key: sample["advantages"].mean().item() for sample in samples}
         advantages = {key: value for part in self.ranks.gather_data(local_advantages) for key, value in part.items()}
-        return Update(metrics, advantages, self.algorithm.conclude(metrics, kl_coefficient, len(batch)), fingerprint)
+        next_kl_coefficient = self.algorithm.conclude(metrics, kl_coefficient, len(batch))
+        return Update(metrics, advantages, next_kl_coefficient, fingerprint)
 
     def log_prob_gap(self, samples: list[Sample]) -> tuple[float, float]:
         """Return the largest and the mean difference between the engine's log-probs and the learner's."""
         with self.on_device():
             self._score_old(samples, {})
-        observe_gap(samples, stats := Stats())
+        stats = Stats()
+        observe_gap(samples, stats)
         gap = stats.pooled(self.ranks.gather_data)["gap"]
         return gap.max, gap.mean
 
     def perturb(self) -> None:
         """Add noise to every trained tensor, so that a check of weight transfer notices any that is not sent."""
-        generator = torch.Generator().manual_seed(self.ranks.rank % self.ranks.shard_count)
+        shard = self.ranks.rank % self.ranks.shard_count  # replicas of a shard must get the same noise
+        generator = torch.Generator().manual_seed(shard)
         for values in map(local, self.policy.parameters.values()):
             if values.numel():
-                size = 0.1 * max(values.abs().mean().item(), 0.02)  # an adapter starts at zero
+                size = 0.1 * max(values.abs().mean().item(), 0.02)  # the floor is for adapters, which start at zero
                 values.add_(torch.randn(values.shape, generator=generator).to(values.device), alpha=size)
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
         """Bring offloaded weights and optimizer state to the device for the block."""
-        self._offload(False)
+        self._offload(to_host=False)
         yield
-        self._offload(True)
+        self._offload(to_host=True)
 
     def _split_sequences(self) -> list[str]:
         """Turn sequence parallelism on if it is asked for and possible. Return notes for the user."""
@@ -174,29 +183,32 @@ class Learner:
         return []
 
     def _usage(self) -> dict[str, float]:
-        work, device = sum((model.work for model in self.models), Work()), self.ranks.device
+        work = sum((model.work for model in self.models), Work())
+        device = self.ranks.device
         metrics = {"perf/busy_share": work.flops / work.lock_step_flops, "perf/longest_pass_tokens": work.longest_pass}
         if device.type == "cuda":
             peaks = self.ranks.gather((torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)))
-            for kind, sizes in zip(("allocated", "reserved"), zip(*peaks, strict=True), strict=True):
-                metrics[f"perf/max_memory_{kind}_gb"] = max(sizes) / 2**30
+            metrics["perf/max_memory_allocated_gb"] = max(allocated for allocated, _ in peaks) / 2**30
+            metrics["perf/max_memory_reserved_gb"] = max(reserved for _, reserved in peaks) / 2**30
         return metrics
 
     def _offload(self, to_host: bool) -> None:
-        device, settings = torch.device("cpu") if to_host else self.ranks.device, self.settings
+        """Move whatever the settings offload to the host, or back to the device."""
+        settings = self.settings
+        device = torch.device("cpu") if to_host else self.ranks.device
         for model in filter(None, (self.policy, self.critic)):
-            model.move(device, settings.mesh.param_offload, settings.mesh.optimizer_offload)
+            model.move(device, weights=settings.mesh.param_offload, optimizer=settings.mesh.optimizer_offload)
         for model in self._frozen:
-            model.move(device, settings.ref.fsdp_config.param_offload)
+            model.move(device, weights=settings.ref.fsdp_config.param_offload)
         if to_host:
             self.policy.network.kernels.release_memory()
 
-    def _mini_batches(self, batch: list[Summary], pass_identity: tuple[int, int] | None = None) -> list[set[int]]:
-        """Return the draws of each mini-batch. `pass_identity`, which is the step and the epoch, seeds the shuffle."""
+    def _mini_batches(self, batch: list[Summary], step: int, epoch: int) -> list[set[int]]:
+        """Return the draws of each mini-batch. The step and the PPO epoch seed the shuffle."""
         draws = [draw for draw, _ in groupby(episode.draw for episode in batch)]
         size = self.settings.ppo_mini_batch_size
-        if pass_identity and self.settings.shuffle:
-            random.Random(derive_seed(self.settings.trainer.seed, "mini-batches", *pass_identity)).shuffle(draws)
+        if self.settings.shuffle:
+            random.Random(derive_seed(self.settings.trainer.seed, "mini-batches", step, epoch)).shuffle(draws)
         return [set(draws[start : start + size]) for start in range(0, len(draws), size)]
 
     def _score(
@@ -204,16 +216,15 @@ class Learner:
     ) -> None:
         """Run the forward-only passes that the algorithm needs.
 
-        The draws of the first mini-batch need no pass for their old log-probs, since the update's own pass gives the
-        same.
+        `first_draws` are those of the first mini-batch, or empty if the policy is not trained in this step. They need
+        no pass for their old log-probs, since their training pass still runs on the old weights.
         """
         algorithm = self.algorithm
-        if not self.settings.algorithm.filters_after_kl:  # otherwise both passes ran before the filter
+        if not self.settings.algorithm.filters_after_kl:  # otherwise `final_rewards` has run these two passes
+            has_later_draws = any(episode.draw not in first_draws for episode in batch)  # the same on every rank
             if algorithm.old_log_probs == "before_preparing" or not first_draws:
                 self._score_old(samples, metrics)
-            elif algorithm.old_log_probs == "for_the_loss" and any(
-                episode.draw not in first_draws for episode in batch
-            ):
+            elif algorithm.old_log_probs == "for_the_loss" and has_later_draws:
                 self._score_old([sample for sample in samples if sample.summary.draw not in first_draws], metrics)
             if algorithm.needs_reference:
                 self._score_reference(samples, metrics)
@@ -242,13 +253,16 @@ class Learner:
                 log_probs = stops.correct_sampled(part, log_probs, scores.reduced)
             fill(part, "ref_log_probs", log_probs)
 
-        with span("ref", metrics), nullcontext() if self.reference else self.policy.with_first_adapters():
-            (self.reference or self.policy).run(samples, keep, reducer=stops.ending_log_probs if stops else None)
+        model = self.reference or self.policy
+        as_reference = nullcontext() if self.reference else self.policy.with_first_adapters()
+        with span("ref", metrics), as_reference:
+            model.run(samples, keep, reducer=stops.ending_log_probs if stops else None)
 
     def _train_policy(
         self, step: int, samples: list[Sample], mini_batches: list[list[Sample]], stats: Stats
     ) -> dict[str, float]:
-        lr, norms = learning_rate(self.settings.optim, step, self._total_steps), list[float]()
+        lr = learning_rate(self.settings.optim, step, self._total_steps)
+        norms: list[float] = []
         began, flops_before = time.perf_counter(), self.policy.work.flops
         self._expert_load.reset()
         for mini_batch in mini_batches:
@@ -258,15 +272,18 @@ class Learner:
             # If no rank has anything to learn, a forward pass still runs, for the metrics.
             anything_to_learn = any(self.ranks.gather_data(bool(with_gradient)))
             to_run = with_gradient if anything_to_learn else mini_batch
-            self.policy.run(to_run, loss, anything_to_learn, sequences=self.algorithm.sequences, replays_masks=True)
-            if not norms:
+            self.policy.run(
+                to_run, loss, backward=anything_to_learn, sequences=self.algorithm.sequences, replays_masks=True
+            )
+            if not norms:  # the first mini-batch now has its old log-probs, and no weight has changed yet
                 self._observe_gap(step, samples, stats)
             with span("optimizer"):
                 norms.append(self.policy.step(lr))
-        speed = (self.policy.work.flops - flops_before) / (time.perf_counter() - began) / self.ranks.count
-        metrics = optimizer_metrics("actor", lr, norms) | {"perf/tflops/actor": speed / 1e12}
+        seconds = time.perf_counter() - began
+        flops_per_second = (self.policy.work.flops - flops_before) / seconds / self.ranks.count  # of one rank
+        metrics = optimizer_metrics("actor", lr, norms) | {"perf/tflops/actor": flops_per_second / 1e12}
         if peak := peak_flops(self.ranks.device):
-            metrics["perf/mfu/actor"] = speed / peak
+            metrics["perf/mfu/actor"] = flops_per_second / peak
         return metrics | self._expert_load.metrics(self.ranks.gather)
 
     def _policy_loss(self, samples: list[Sample], scores: Scores, aggregation: Aggregation, stats: Stats) -> Tensor:
@@ -286,14 +303,16 @@ class Learner:
     def _train_critic(
         self, critic: ShardedModel, step: int, mini_batches: list[list[Sample]], stats: Stats
     ) -> dict[str, float]:
-        lr, norms = learning_rate(self.settings.critic.optim, step, self._total_steps), []
+        lr = learning_rate(self.settings.critic.optim, step, self._total_steps)
+        norms = []
         for mini_batch in mini_batches:
             aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
-            critic.run(mini_batch, partial(self._value_loss, aggregation=aggregation, stats=stats), True)
+            critic.run(mini_batch, partial(self._value_loss, aggregation=aggregation, stats=stats), backward=True)
             norms.append(critic.step(lr))
         return optimizer_metrics("critic", lr, norms)
 
-    def _move_reference(self, step: int) -> None:
+    def _update_reference(self, step: int) -> None:
+        """Every `update_freq` steps, move the reference's weights `update_alpha` of the way to the policy's."""
         settings = self.settings.ref
         if self.reference and settings.update_freq and step % settings.update_freq == 0:
             self.reference.updates += 1
@@ -302,4 +321,5 @@ class Learner:
 
 
 def _squared_mass(log_probs: Tensor) -> Tensor:
+    """Return each position's sum of squared probabilities."""
     return (2 * log_probs).exp().sum(-1)

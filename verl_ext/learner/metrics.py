@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from verl_ext.algorithms.kl import clamp_log_ratio
 from verl_ext.algorithms.sample import Sample
 from verl_ext.algorithms.stats import Gather, Stats
 from verl_ext.core.columns import SAMPLING_MASK, Ragged
@@ -18,7 +19,8 @@ def step_metrics(samples: list[Sample], stats: Stats, updates: int, gather: Gath
     """
     for sample in samples:
         _observe(sample, stats)
-    stats, metrics = stats.pooled(gather), {}
+    stats = stats.pooled(gather)
+    metrics = {}
     for name, moments in stats.items():
         if name.startswith("sum/"):
             metrics[name.removeprefix("sum/")] = moments.total / updates
@@ -30,6 +32,7 @@ def step_metrics(samples: list[Sample], stats: Stats, updates: int, gather: Gath
         metrics["critic/vf_explained_var"] = 1 - stats["residuals"].variance / (stats["returns"].variance + 1e-5)
     if (weights := stats["importance"]).count:
         metrics["rollout_corr/rollout_is_mean"], metrics["rollout_corr/rollout_is_max"] = weights.mean, weights.max
+        # The effective sample size, (sum w)^2 / sum w^2, as a share of the count.
         metrics["rollout_corr/rollout_is_eff_sample_size"] = weights.total * weights.mean / max(weights.squares, 1e-30)
     if (sizes := stats["mask_size"]).count:
         metrics["rollout/sampling_mask_size_mean"], metrics["rollout/sampling_mask_size_max"] = sizes.mean, sizes.max
@@ -54,7 +57,8 @@ def _observe(sample: Sample, stats: Stats) -> None:
         stats.add("mask_size", torch.from_numpy(masks.lengths))
     if "entropy" in sample:
         stats.add("actor/entropy", sample["entropy"])
-    elif masks is None:  # for an answer that needed no pass, minus its log-probs is an unbiased estimate
+    elif masks is None:
+        # No pass ran for this answer. If tokens were sampled from the whole vocabulary, -log p estimates the entropy.
         stats.add("actor/entropy", -sample["rollout_log_probs"])
 
 
@@ -67,15 +71,18 @@ def observe_gap(samples: list[Sample], stats: Stats) -> None:
             stats.add("gap", log_ratio.abs())
             stats.add("probability_gap", (old.exp() - rollout.exp()).abs())
             stats.add("rollout_corr/kl", -log_ratio)
-            stats.add("rollout_corr/k3_kl", log_ratio.clamp(-20, 20).expm1() - log_ratio.clamp(-20, 20))
+            bounded = clamp_log_ratio(log_ratio)
+            stats.add("rollout_corr/k3_kl", bounded.expm1() - bounded)
 
 
 def require_small_gap(samples: list[Sample], step: int, limit: float, gather: Gather) -> None:
     """Stop the run if the engine disagrees with the learner.
 
-    Answers by older weights are expected to, and are skipped.
+    Answers that older weights sampled, even in part, are skipped, since a gap is expected there.
     """
-    observe_gap([sample for sample in samples if sample.summary.versions[0] == step - 1], stats := Stats())
+    on_policy = [sample for sample in samples if sample.summary.versions[0] == step - 1]
+    stats = Stats()
+    observe_gap(on_policy, stats)
     gap = stats.pooled(gather)["gap"]
     if gap.count and gap.mean > limit:
         cause = "The new weights did not reach it whole" if step > 1 else "It computes this model in another way"

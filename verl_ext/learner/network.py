@@ -27,6 +27,7 @@ Layout = TreeLayout | PaddedLayout
 Consensus = Callable[[str | None], str | None]
 """A collective that takes this rank's reason to reject a fast path, or None, and returns that of any rank."""
 
+# Two short sequences with a shared prefix and three targets each, on which a fast path must match the plain one.
 _PROBE = [
     TokenSequence.of(np.array(tokens), np.arange(len(tokens)) >= len(tokens) - 3)
     for tokens in ([5, 6, 7, 8, 9, 4], [5, 6, 4, 7, 9])
@@ -97,9 +98,13 @@ class Network(nn.Module):
         return Scores._make(None if part is None else layout.complete(part) for part in scores)
 
     def choose_path(self, pack: bool, on_any_rank: Consensus = lambda reason: reason) -> None:
-        """Turn on each fast path that matches the plain one on a probe, and note those that do not."""
+        """Turn on each fast path that matches the plain one on a probe, and note those that do not.
+
+        The prefix tree is tried only if `pack` is true.
+        """
         with torch.no_grad(), self.kernels.loading():
-            expected, self.chunked = self._probe(), True
+            expected = self._probe()
+            self.chunked = True
             if on_any_rank(self._mismatch(expected)):
                 self.chunked = False
                 self.notes.append(
@@ -123,10 +128,11 @@ class Network(nn.Module):
         self, layout: Layout, temperature: float, reducer: RowReducer | None, masks: Ragged | None
     ) -> Scores:
         logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
-        rows = (LogitTransform()(logits.index_select(0, self._indices(layout.predictors))) / temperature).log_softmax(
-            -1
-        )
-        log_probs, entropy = rows.gather(1, layout.targets[:, None])[:, 0], -(rows.exp() * rows).sum(-1)
+        upcast = LogitTransform()  # the model has applied its own scale and cap, so this only converts to float32
+        # These log-probs are [targets, vocabulary]. One expression, so that no intermediate of that size stays alive.
+        rows = (upcast(logits.index_select(0, self._indices(layout.predictors))) / temperature).log_softmax(-1)
+        log_probs = rows.gather(1, layout.targets[:, None])[:, 0]
+        entropy = -(rows.exp() * rows).sum(-1)
         if masks is None:
             return Scores(log_probs, entropy, reducer(rows) if reducer else None)
         kept = rows[self._indices(masks.row_numbers), self._indices(masks.values)]
@@ -141,11 +147,14 @@ class Network(nn.Module):
         if masks is None:
             scores = Scores(*head(hidden, positions, layout.targets))
         else:
-            # The kept tokens are further targets at the sampled token's position, so they share its logits.
-            count, targets = len(positions), torch.cat([layout.targets, self._indices(masks.values)])
-            picked, entropy = head(hidden, np.append(positions, positions.repeat(masks.lengths)), targets)
-            sampled = picked[:count]
-            scores = Scores(log_probs_within(sampled, picked[count:], masks), entropy[:count], full_log_probs=sampled)
+            # A mask's tokens are further targets at the sampled token's position, so they share its logits.
+            count = len(positions)
+            targets = torch.cat([layout.targets, self._indices(masks.values)])
+            log_probs, entropy = head(hidden, np.append(positions, positions.repeat(masks.lengths)), targets)
+            sampled = log_probs[:count]
+            scores = Scores(
+                log_probs_within(sampled, log_probs[count:], masks), entropy[:count], full_log_probs=sampled
+            )
         return scores._replace(reduced=head.reduce_rows(hidden, positions, reducer, masks)) if reducer else scores
 
     def _hidden_states(self, layout: Layout) -> Tensor:
@@ -157,26 +166,29 @@ class Network(nn.Module):
     def _through_mixer(
         self, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
+        """Replace the `forward` of a mixer, which is a recurrent or convolutional layer."""
         if isinstance(self._layout, TreeLayout):
             return self._layout.through_mixer(forward, hidden_states)
         return forward(hidden_states, *args, **kwargs)
 
     def _try_packing(self, expected: Tensor, on_any_rank: Consensus) -> str | None:
-        self.use_tree(True)
+        """Switch to the prefix tree, or return the reason why it cannot be used."""
+        self.use_tree(packed=True)
         if reason := on_any_rank(self._mismatch(expected)):
-            self.use_tree(False)
+            self.use_tree(packed=False)
         return reason
 
     def _probe(self) -> Tensor:
         with computing_in_float32(self):
-            return self(_PROBE)[0]
+            return self(_PROBE).main
 
     def _mismatch(self, expected: Tensor) -> str | None:
         """Return how the current path fails to give the expected scores on the probe, or None if it gives them."""
         try:
             is_right = agree(self._probe(), expected)
-            runs = self.compute_dtype == torch.float32 or bool(self(_PROBE)[0].isfinite().all())
-            return None if is_right and runs else "packing changes its output"
+            # The probe ran in float32, so the path must also be shown to work in the dtype of training.
+            is_finite = self.compute_dtype == torch.float32 or bool(self(_PROBE).main.isfinite().all())
+            return None if is_right and is_finite else "packing changes its output"
         except PROBE_ERRORS as error:
             if reset := getattr(self, "reset_iter_state", None):
                 reset()  # the error left FSDP in the middle of a pass

@@ -15,27 +15,36 @@ def cutter(
     """Return a function that cuts these episodes into micro-batches for a given token budget.
 
     The budget counts tree nodes if `packed`, and otherwise padded tokens. A longer episode gets a micro-batch to
-    itself. Recurrent layers compute a shared prefix again for each sequence, so with those it counts each time.
+    itself. In a `recurrent` model, a shared prefix is computed again for each sequence, and so counts each time.
     """
     lengths = [[len(sequence.inputs) for sequence in episode] for episode in episodes]
+    # `order` holds each episode's index, and the number of tokens that it shares with the episode before.
     if packed:
-        order = [(i, 0 if recurrent else shared) for i, shared in depth_first([episode[0] for episode in episodes])]
+        first_segments = [episode[0] for episode in episodes]
+        order = [(index, 0 if recurrent else shared) for index, shared in depth_first(first_segments)]
     else:
         order = [(index, 0) for index in sorted(range(len(episodes)), key=lambda index: max(lengths[index]))]
 
     def cut(budget: int) -> tuple[list[list[int]], int]:
         batches: list[list[int]] = []
-        sizes, rows = list[int](), 0
+        sizes: list[int] = []  # each micro-batch's tokens
+        rows = 0  # the sequences in the last micro-batch
         for index, shared in order:
             segments = lengths[index]
-            joined = sizes[-1] + sum(segments) - shared if packed and sizes else max(segments) * (rows + len(segments))
-            if not batches or joined > budget or len(batches[-1]) == max_episodes:
+            if packed:
+                size_alone = sum(segments)
+                size_if_added = (sizes[-1] if sizes else 0) + size_alone - shared
+            else:  # the episodes come shortest first, so this one sets the padded width
+                size_alone = max(segments) * len(segments)
+                size_if_added = max(segments) * (rows + len(segments))
+            if not batches or size_if_added > budget or len(batches[-1]) == max_episodes:
                 batches.append([index])
-                sizes.append(sum(segments) if packed else max(segments) * len(segments))
+                sizes.append(size_alone)
                 rows = len(segments)
             else:
                 batches[-1].append(index)
-                sizes[-1], rows = joined, rows + len(segments)
+                sizes[-1] = size_if_added
+                rows += len(segments)
         return batches, sum(sizes)
 
     return cut

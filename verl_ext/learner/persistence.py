@@ -29,16 +29,13 @@ class Snapshot:
         self._learner, self._description, self._random = learner, description, random_state
         parts = {}
         if learner.ranks.owns_shard:
-            buffers = (
-                learner.policy.buffers() if learner.ranks.rank == 0 and not learner.settings.model.lora_rank else {}
-            )
+            saves_buffers = learner.ranks.rank == 0 and not learner.settings.model.lora_rank
+            buffers = learner.policy.buffers() if saves_buffers else {}
             parts[names.POLICY] = learner.policy.weights() | buffers
             parts[names.POLICY_OPTIMIZER] = learner.policy.optimizer_state()
             if learner.critic:
-                parts[names.CRITIC], parts[names.CRITIC_OPTIMIZER] = (
-                    learner.critic.weights(),
-                    learner.critic.optimizer_state(),
-                )
+                parts[names.CRITIC] = learner.critic.weights()
+                parts[names.CRITIC_OPTIMIZER] = learner.critic.optimizer_state()
             if learner.reference and learner.settings.ref.update_freq:
                 parts[names.REFERENCE] = learner.reference.weights()
         self._parts = {
@@ -50,15 +47,18 @@ class Snapshot:
     def write(self, folder: Path) -> Checksums:
         rank = self._learner.ranks.rank
         files = [write_shards(folder / part, rank, shards) for part, shards in self._parts.items()]
-        files.append(folder / names.random_state(rank))
-        files[-1].parent.mkdir(exist_ok=True)
-        files[-1].write_text(json.dumps(self._random))
-        return seal(folder, files + (self._description.write(folder) if self._description else []))
+        random_file = folder / names.random_state(rank)
+        random_file.parent.mkdir(exist_ok=True)
+        random_file.write_text(json.dumps(self._random))
+        files.append(random_file)
+        if self._description:
+            files += self._description.write(folder)
+        return seal(folder, files)
 
 
 def describe(learner: Learner) -> Description | None:
     """Return the model's config and tokenizer for the checkpoint on rank 0, which writes them, and None elsewhere."""
-    if learner.ranks.rank:
+    if learner.ranks.rank != 0:
         return None
     description = Description.of(learner.settings.model)
     if learner.settings.model.lora_rank:
@@ -77,15 +77,15 @@ def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
         if learner.reference and with_reference:
             learner.reference.load_weights(ShardReader(folder / names.REFERENCE))
     first_of_group = learner.ranks.data_rank * learner.ranks.sequence_count
-    if (
-        file := folder / names.random_state(first_of_group)
-    ).exists():  # a rank that the saved run lacked keeps its seed
+    file = folder / names.random_state(first_of_group)  # a sequence-parallel group shares one random state
+    if file.exists():  # a rank that the saved run lacked keeps its seed
         _set_random_state(json.loads(file.read_text()), learner)
 
 
 def read_version(learner: Learner, folder: Path, number: int) -> dict[str, Shard]:
     """Read this rank's shards of an earlier version of the weights, which a run with staleness saves too."""
-    reader, shards = ShardReader(folder / names.version(number)), {}
+    reader = ShardReader(folder / names.version(number))
+    shards = {}
     for name, shard in learner.policy.weights().items():
         shards[name] = shard._replace(values=reader.read(name, learner.ranks.local_rows(shard.shape[0])))
     return shards
@@ -105,9 +105,9 @@ def random_state_of(learner: Learner) -> dict[str, Any]:
 
 
 def _set_random_state(state: dict[str, Any], learner: Learner) -> None:
-    version, words, spare = state["python"]
+    version, words, next_gaussian = state["python"]
     learner.generators.state = {
-        "python": (version, tuple(words), spare),
+        "python": (version, tuple(words), next_gaussian),
         "numpy": tuple(state["numpy"]),
         "torch": torch.tensor(state["torch"], dtype=torch.uint8),
     }

@@ -1,5 +1,6 @@
 """A learner's rank, its device mesh and its collectives."""
 
+import math
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,12 +15,14 @@ from verl_ext.system.rendezvous import choose_interface, open_store
 
 T = TypeVar("T")
 _WAIT_AFTER_FAILED_PROBE = timedelta(seconds=120)
+_NO_OBJECTION = "-"
 
 
 class Ranks:
     """This process's place among the learners.
 
-    If `sharded` is false, it needs no process group; otherwise call `join`.
+    `sharded` means that the models are wrapped in FSDP, and then `join` must be called first. A single rank uses FSDP
+    too on a GPU or with bfloat16, since FSDP moves and casts the weights.
     """
 
     def __init__(self, settings: MeshSettings, rank: int = 0, gpu: int = 0) -> None:
@@ -33,6 +36,7 @@ class Ranks:
         self._timeout = timedelta(seconds=settings.timeout_s)
         self._store: Any = None
         self._votes = 0
+        """How often `first_objection` has run, which gives each vote its own keys in the store."""
         self.split: SequenceSplit | None = None
 
     @property
@@ -66,7 +70,7 @@ class Ranks:
         choose_interface(host)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        store = self._store = self._store or dist.TCPStore(host, port, None, False, self._timeout)
+        store = self._store = self._store or dist.TCPStore(host, port, is_master=False, timeout=self._timeout)
         backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count, timeout=self._timeout)
         self.make_mesh()
@@ -96,15 +100,18 @@ class Ranks:
             return reason
         self._votes += 1
         keys = [f"objection/{self._votes}/{rank}" for rank in range(self.count)]
-        self._store.set(keys[self.rank], reason or "-")
+        self._store.set(keys[self.rank], reason or _NO_OBJECTION)
+        # After a failure here, the other ranks may be stuck in a collective, so do not wait the full time for them.
+        timeout = min(_WAIT_AFTER_FAILED_PROBE, self._timeout) if reason else self._timeout
         try:
-            self._store.wait(keys, min(_WAIT_AFTER_FAILED_PROBE, self._timeout) if reason else self._timeout)
+            self._store.wait(keys, timeout)
         except dist.DistError:
             raise RunError(
                 f"The learner ranks did not all end their probe of the model. On rank {self.rank}, "
                 f"{reason or 'it went well'}. Check that all nodes have the same packages and drivers."
             ) from None
-        return next((vote.decode() for vote in self._store.multi_get(keys) if vote != b"-"), None)
+        votes = (vote.decode() for vote in self._store.multi_get(keys))
+        return next((vote for vote in votes if vote != _NO_OBJECTION), None)
 
     def leave(self) -> None:
         if self.mesh is not None:
@@ -123,6 +130,7 @@ class Ranks:
 
     def local_rows(self, rows: int) -> range:
         """Return this rank's part of a tensor's first dimension, as FSDP cuts it."""
-        size = -(-rows // self.shard_count)
-        start = min(self.rank % self.shard_count * size, rows)
+        size = math.ceil(rows / self.shard_count)
+        shard = self.rank % self.shard_count
+        start = min(shard * size, rows)
         return range(start, min(start + size, rows))

@@ -38,15 +38,17 @@ class SequenceSplit:
         The inputs are [1, heads, tokens, width], and the result is [1, tokens, heads, width].
         """
         heads, key_heads = query.shape[1], key.shape[1]
-        padding = -heads % self.size
-        if key_heads % self.size:
-            copies = self.size // key_heads if self.size % key_heads == 0 and not padding else heads // key_heads
+        padding = -heads % self.size  # heads of zeros, added so that each rank gets equally many
+        if key_heads % self.size:  # the key heads do not divide among the ranks, so they are repeated
+            one_per_rank = self.size % key_heads == 0 and not padding  # otherwise, one for each query head
+            copies = self.size // key_heads if one_per_rank else heads // key_heads
             key, value = (part[:, :, None].expand(-1, -1, copies, -1, -1).flatten(1, 2) for part in (key, value))
         if padding:
             query, key, value = (F.pad(part, (0, 0, 0, 0, 0, padding)) for part in (query, key, value))
         if options.sinks is not None:
             options = replace(options, sinks=F.pad(options.sinks, (0, padding))[self.local_slice(heads + padding)])
         output = attention(*map(self._by_heads, (query, key, value)), options)
+        # Exchange back, from all tokens of this rank's heads to all heads of this rank's tokens.
         output = _Exchange.apply(output[0].unflatten(0, (self.size, -1)), self.group)
         return output.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
 
@@ -57,13 +59,14 @@ class SequenceSplit:
     def all_reduce(self, values: Tensor) -> Tensor:
         """Sum over the ranks.
 
-        Each then computes the same loss from the sum, and takes the gradient of its own term only.
+        Every rank then computes the same loss from the sum, and gets the gradient of its own term only.
         """
         total = values.detach().clone()
         dist.all_reduce(total, group=self.group)
-        return total + (values - values.detach())
+        return total + (values - values.detach())  # the value of `total`, with the gradient of `values`
 
     def _by_heads(self, part: Tensor) -> Tensor:
+        """Exchange [1, all heads, this rank's tokens, width] for [1, this rank's heads, all tokens, width]."""
         by_rank = part[0].unflatten(0, (self.size, -1)).transpose(1, 2)
         return _Exchange.apply(by_rank, self.group).flatten(0, 1)[None].transpose(1, 2)
 
@@ -72,11 +75,13 @@ class _Exchange(torch.autograd.Function):
     """An all-to-all with a gradient: row r goes to rank r, and row r of the result comes from rank r."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, group: Any) -> Tensor:
-        context.group, rows = group, rows.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(rows), rows, group=group)
+    def forward(ctx: Any, rows: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        rows = rows.contiguous()
+        received = torch.empty_like(rows)
+        dist.all_to_all_single(received, rows, group=group)
         return received
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Exchange.apply(gradient, context.group), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(gradient, ctx.group), None

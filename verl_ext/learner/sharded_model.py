@@ -1,10 +1,12 @@
 """A network and its optimizer on one rank."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,14 +27,26 @@ from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.usage import Work
 from verl_ext.system.timeline import span
 
-UseScores = Callable[[list[Sample], Scores], Tensor | None]
-_FILLER = [TokenSequence.of(np.array([0, 0]), np.array([False, True]))]
+T = TypeVar("T")
+ScoresCallback = Callable[[list[Sample], Scores], Tensor | None]
+"""A function that gets a micro-batch and its scores. In training, it returns the loss."""
+_DUMMY_SEQUENCES = [TokenSequence.of(np.array([0, 0]), np.array([False, True]))]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a tensor, detached."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def _sum_of_squares(tensor: Tensor) -> Tensor:
+    flat = tensor.flatten().float()
+    return torch.dot(flat, flat)
+
+
+def _sum_of_bits(tensor: Tensor) -> Tensor:
+    """Read this rank's shard as float32 bit patterns, and sum those as integers, with overflow."""
+    return local(tensor).float().view(torch.int32).sum(dtype=torch.int32)
 
 
 def _sequences(samples: list[Sample]) -> list[TokenSequence]:
@@ -51,6 +65,7 @@ class ShardedModel:
         self.network, self._settings, self._ranks, self._optim = network, settings, ranks, optimizer
         self._temperature = temperature
         self.passes = 0
+        """The number of finished passes, by which the driver sees that a long update is progressing."""
         self.work = Work()
         self.updates = 0
         """The number of optimizer steps that have begun to change the weights."""
@@ -69,35 +84,39 @@ class ShardedModel:
     def run(
         self,
         samples: list[Sample],
-        use: UseScores,
+        on_scores: ScoresCallback,
         backward: bool = False,
         reducer: RowReducer | None = None,
         sequences: Callable[[Sample], list[TokenSequence]] = attrgetter("sequences"),
         replays_masks: bool = False,
     ) -> None:
-        """Run the samples in micro-batches, and call `use(micro_batch, scores)` on each.
+        """Run the samples in micro-batches, and call `on_scores(micro_batch, scores)` for each.
 
-        With `backward`, `use` returns the loss.
+        With `backward`, that call returns the loss. `sequences` gives a sample's inputs and targets, and `reducer` and
+        `replays_masks` go to the network.
         """
         network, ranks = self.network, self._ranks
-        parts, run = self._micro_batches(samples)
+        parts, run_passes = self._micro_batches(samples)
         sizes = [tokens_and_flops(_sequences(part), network.packed, network.shape) for part in parts]
         if ranks.data_count > 1:  # the most expensive first, as on the other ranks
             order = sorted(range(len(parts)), key=lambda index: -sizes[index][1])
             parts, sizes = [parts[index] for index in order], [sizes[index] for index in order]
-        by_rank = ranks.gather_data(sizes)
+        by_rank = ranks.gather_data(sizes)  # for each rank, the tokens and FLOPs of each of its passes
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(map(len, by_rank)) - len(parts))
         forward = partial(network, temperature=self._temperature, reducer=reducer, replays_masks=replays_masks)
-        run([partial(self._pass, part, use, backward, forward, sequences) for part in parts])
+        run_passes([partial(self._pass, part, on_scores, backward, forward, sequences) for part in parts])
         self._reshard()
-        costs = [[flops * (3 if backward else 1) for _, flops in passes] for passes in by_rank]
+        cost_factor = 3 if backward else 1  # a backward pass costs two forward passes
+        costs = [[flops * cost_factor for _, flops in passes] for passes in by_rank]
         longest = max((tokens for passes in by_rank for tokens, _ in passes), default=0)
-        self.work += Work(sum(map(sum, costs)), lock_step_flops(costs), -(-longest // ranks.sequence_count))
+        self.work += Work(sum(map(sum, costs)), lock_step_flops(costs), math.ceil(longest / ranks.sequence_count))
 
     def _micro_batches(self, samples: list[Sample]) -> tuple[list[list[Sample]], Callable[[list[Pass]], None]]:
         """Return the micro-batches, and the function that runs their passes."""
-        network, parts, run = self.network, list[list[Sample]](), run_in_order
+        network = self.network
+        parts: list[list[Sample]] = []
+        run_passes = run_in_order
         budget = self._settings.ppo_max_token_len_per_gpu * self._ranks.sequence_count
         recurrent = network.architecture.recurrent
 
@@ -113,25 +132,25 @@ class ShardedModel:
                 recurrent,
             )
             may_overlap = network.packed and not recurrent
-            indices, run = network.kernels.plan_passes(
+            indices, run_passes = network.kernels.plan_passes(
                 cut, budget, partial(logits_of, assigned) if may_overlap else None
             )
             parts += [[assigned[index] for index in part] for part in indices]
-        return parts, run
+        return parts, run_passes
 
     def _pass(
         self,
         batch: list[Sample],
-        use: UseScores,
+        on_scores: ScoresCallback,
         backward: bool,
         forward: Callable[[list[TokenSequence]], Scores],
         sequences: Callable[[Sample], list[TokenSequence]],
     ) -> None:
-        inputs = [sequence for sample in batch for sequence in sequences(sample)] or _FILLER
+        inputs = [sequence for sample in batch for sequence in sequences(sample)] or _DUMMY_SEQUENCES
         with torch.set_grad_enabled(backward), span("forward"):
             scores = forward(inputs)
             with self.network.kernels.in_order("the outputs"):
-                loss = use(batch, scores) if batch else scores.main.sum() * 0
+                loss = on_scores(batch, scores) if batch else scores.main.sum() * 0
         if backward and loss is not None:
             with span("backward"):
                 (loss * self._ranks.count).backward()  # FSDP averages over ranks what we want summed
@@ -148,10 +167,8 @@ class ShardedModel:
             if parameter.grad is None:  # momentum and weight decay still act
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        squares = (
-            torch.stack([torch.dot(flat := grad.flatten().float(), flat) for grad in gradients]).double().sum().item()
-        )
-        norm = sum(self._ranks.gather(squares)[: self._ranks.shard_count]) ** 0.5
+        squares = torch.stack([_sum_of_squares(gradient) for gradient in gradients]).double().sum().item()
+        norm = sum(self._gather_shards(squares)) ** 0.5
         if np.isfinite(norm):
             if norm > self._optim.clip_grad:
                 for gradient in gradients:
@@ -183,7 +200,9 @@ class ShardedModel:
             self._load(parameter, reader, name)
 
     def load_optimizer(self, reader: ShardReader) -> None:
-        for name, parameter in self.parameters.items() if "step" in reader.shapes else ():
+        if "step" not in reader.shapes:  # saved before the first update, when AdamW has no state
+            return
+        for name, parameter in self.parameters.items():
             state = self._optimizer.state[parameter]
             state["step"] = reader.read("step")[0].clone().to(self._ranks.device)
             for moment in _MOMENTS:
@@ -193,23 +212,20 @@ class ShardedModel:
     def fingerprint(self, frozen_too: bool = False) -> str:
         """Hash the sum of each tensor's bits.
 
-        That is fast enough for every step, and the same for any number of ranks.
+        That is fast enough for every step. Integer sums do not depend on their order, so any number of ranks agree.
         """
         tensors = self.network.parameters() if frozen_too else self.parameters.values()
-        sums = (
-            torch.stack([local(tensor).float().view(torch.int32).sum(dtype=torch.int32) for tensor in tensors])
-            .cpu()
-            .numpy()
-        )
-        total = np.sum(self._ranks.gather(sums)[: self._ranks.shard_count], axis=0, dtype=np.int32)
+        sums = torch.stack([_sum_of_bits(tensor) for tensor in tensors]).cpu().numpy()
+        total = np.sum(self._gather_shards(sums), axis=0, dtype=np.int32)
         return hashlib.sha256(total.tobytes()).hexdigest()[:32]
 
     def move(self, device: torch.device, weights: bool, optimizer: bool = False) -> None:
         """Move the weights, the optimizer's state, both or neither to a device."""
         if weights:
             self.network.to(device)
-        for state in self._optimizer.state.values() if optimizer else ():
-            state.update({moment: state[moment].to(device) for moment in _MOMENTS})
+        if optimizer:
+            for state in self._optimizer.state.values():
+                state.update({moment: state[moment].to(device) for moment in _MOMENTS})
 
     def keep_first_adapters(self) -> None:
         """Keep a copy of the LoRA adapters as they are now. The base model with those serves as the reference."""
@@ -227,6 +243,10 @@ class ShardedModel:
         finally:
             for values, kept in zip(live, trained, strict=True):
                 values.copy_(kept)
+
+    def _gather_shards(self, value: T) -> list[T]:
+        """Return one value for each shard. The ranks beyond the first replica hold copies, and are left out."""
+        return self._ranks.gather(value)[: self._ranks.shard_count]
 
     def _reshard(self) -> None:
         if isinstance(self.network, FSDPModule):  # FSDP keeps the root whole after a pass without backward

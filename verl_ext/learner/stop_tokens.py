@@ -42,20 +42,23 @@ class StopTokens:
         return log_probs[:, self._stop_ids_in(log_probs)].logsumexp(1)
 
     def correct_sampled(self, samples: list[Sample], log_probs: Tensor, ending: Tensor) -> Tensor:
-        """Return the other model's log-probs of the sampled tokens, with `ending` wherever the policy stopped."""
+        """Return the other model's log-probs of the sampled tokens, with `ending` wherever the policy stopped.
+
+        `ending` is what `ending_log_probs` gave. Both tensors have one value for each sampled token.
+        """
         sampled = np.concatenate([sequence.targets for sample in samples for sequence in sample.sequences])
-        stops, would_stop = (
+        policy_stops, other_stops = (
             torch.from_numpy(np.isin(sampled, ids)).to(log_probs.device) for ids in (self.policy, self.other)
         )
-        return torch.where(stops, ending, log_probs.masked_fill(would_stop, _UNLIKELY))
+        return torch.where(policy_stops, ending, log_probs.masked_fill(other_stops, _UNLIKELY))
 
     def merged(self, log_probs: Tensor) -> Tensor:
         """Return the rows of log-probs with the whole probability of ending moved to the policy's usual stop token."""
-        merged = torch.nn.functional.pad(
-            log_probs, (0, max(self.policy[0] + 1 - log_probs.shape[1], 0)), value=_UNLIKELY
-        )
+        usual_stop = self.policy[0]
+        missing_columns = max(usual_stop + 1 - log_probs.shape[1], 0)  # the other model's vocabulary may be smaller
+        merged = torch.nn.functional.pad(log_probs, (0, missing_columns), value=_UNLIKELY)
         merged[:, self._stop_ids_in(log_probs)] = _UNLIKELY
-        merged[:, self.policy[0]] = self.ending_log_probs(log_probs)
+        merged[:, usual_stop] = self.ending_log_probs(log_probs)
         return merged
 
     def _stop_ids_in(self, log_probs: Tensor) -> list[int]:

@@ -23,18 +23,18 @@ class Teacher:
     """The correction for its stop tokens, or None if it ends its answers as the policy does."""
 
     def score(self, samples: list[Sample], top_k: int, policy_vocabulary: int) -> None:
-        """Give each sample the teacher's log-probs of the sampled tokens, and its `top_k` likeliest tokens if that is
-        above 0.
+        """Give each sample the teacher's log-probs of the sampled tokens, and the teacher's `top_k` likeliest tokens.
 
-        Those are chosen within `policy_vocabulary`, since models with one tokenizer may pad their output layers
-        differently.
+        The top tokens are chosen within `policy_vocabulary`, since models with one tokenizer may pad their output
+        layers differently.
         """
         stops = self.stop_tokens
 
         def reduce(log_probs: Tensor) -> Tensor:
-            values, tokens = (stops.merged(log_probs) if stops and top_k else log_probs)[:, :policy_vocabulary].topk(
-                top_k
-            )
+            """Return, side by side, the `top_k` log-probs, their token ids and, with `stops`, the ending's log-prob."""
+            candidates = stops.merged(log_probs) if stops and top_k else log_probs
+            values, tokens = candidates[:, :policy_vocabulary].topk(top_k)
+            del candidates  # it may be a copy of the whole chunk
             ending = [stops.ending_log_probs(log_probs)[:, None]] if stops else []
             return torch.cat([values, tokens.to(values.dtype), *ending], 1)  # float32 holds every id below 2**24
 
@@ -55,7 +55,7 @@ def score_with_teachers(
 ) -> None:
     """Have each teacher that the batch needs score its samples.
 
-    All ranks run the same teachers, even with no samples for one.
+    A pass is a collective, so a rank runs each of those teachers even if it has no samples for that one.
     """
     for number in sorted({teacher_number(settings, episode.teacher) for episode in batch}):  # the same on every rank
         assigned = [sample for sample in samples if teacher_number(settings, sample.summary.teacher) == number]

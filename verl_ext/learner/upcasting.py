@@ -13,12 +13,13 @@ from verl_ext.learner.internals import tensor_tables
 
 @contextmanager
 def computing_in_float32(network: nn.Module) -> Iterator[None]:
-    """Within this context, forward passes run in float32 and give no gradients.
+    """Within this context, forward passes run in float32. It is meant for passes without gradients.
 
     A block is upcast only while it runs, which takes little memory.
     """
     blocks = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
     within_blocks = {part for block in blocks for part in block.modules()}
+    # A unit is a module whose hooks upcast a list of modules: each block its own, and the network all the rest.
     units = {network: [part for part in network.modules() if part not in within_blocks]}
     units |= {block: list(block.modules()) for block in blocks}
     replaced: dict[nn.Module, list[tuple[dict[str, Any], str, Any]]] = {}

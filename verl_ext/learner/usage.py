@@ -12,14 +12,14 @@ from verl_ext.algorithms.stats import Gather
 from verl_ext.models.layers import experts_of
 
 # Dense bfloat16 TFLOP/s, by the first entry that the device's name contains.
-_PEAKS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "H20": 148}
-_PEAKS |= {"A100": 312, "A800": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165}
+_PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989}
+_PEAK_TFLOPS |= {"H20": 148, "A100": 312, "A800": 312, "L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165}
 
 
 def peak_flops(device: torch.device) -> float | None:
     """Return the device's peak FLOP/s, or None if we do not know it."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak * 1e12 for model, peak in _PEAKS.items() if model in name), None)
+    return next((peak * 1e12 for model, peak in _PEAK_TFLOPS.items() if model in name), None)
 
 
 @dataclass
@@ -41,7 +41,10 @@ class ExpertLoad:
     """Counts the tokens that each expert gets. A prefix that a micro-batch shares counts once."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers, self._counts, self._lock = list(experts_of(model).values()), dict[int, Tensor](), threading.Lock()
+        self._layers = list(experts_of(model).values())
+        self._counts: dict[int, Tensor] = {}
+        """By layer number, the tokens that each of the layer's experts got."""
+        self._lock = threading.Lock()
         for number, layer in enumerate(self._layers):
             layer.register_forward_pre_hook(partial(self._count, number), with_kwargs=True)
 
@@ -61,9 +64,9 @@ class ExpertLoad:
         }
 
     def _count(self, number: int, layer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        chosen = (
-            next(tensor for tensor in [*arguments, *named.values()] if not tensor.is_floating_point()).flatten().long()
-        )
+        # The router's choice of experts is the layer's only integer argument, whatever the model calls it.
+        expert_ids = next(tensor for tensor in [*arguments, *named.values()] if not tensor.is_floating_point())
+        chosen = expert_ids.flatten().long()
         counts = chosen.new_zeros(layer.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
         with self._lock:  # passes may run concurrently
             self._counts[number] = self._counts.get(number, 0) + counts

@@ -45,14 +45,14 @@ class LearnerWorker:
 
     def __init__(self, rank: int, gpu: int, threads: int, store_shards: StoreShards) -> None:
         self._rank, self._gpu, self._store_shards, self._available_threads = rank, gpu, store_shards, threads
-        self._thread = ThreadPoolExecutor(1, "learner", set_threads, (threads,))
-        self._begun = self._ended = 0
+        self._thread = ThreadPoolExecutor(1, "learner", initializer=set_threads, initargs=(threads,))
+        self._calls_begun = self._calls_ended = 0
         self._loaded: Learner | None = None
         self._snapshots: list[persistence.Snapshot] = []
         self._before_update: tuple[int, dict[str, Any]] | None = None
         """While an update is unfinished, the learner's update count and random state from before it."""
         self._activity = Activity()
-        self._run = ExitStack()
+        self._cleanup = ExitStack()
         """The clean-up of everything that the current run has set up."""
 
     async def connect(self, open_store: Callable[[], EpisodeStore]) -> None:
@@ -67,7 +67,7 @@ class LearnerWorker:
         keep_spans(profiles)
         self._threads = settings.threads[self._rank] if settings.threads else self._available_threads
         await self._compute(set_threads, self._threads)
-        self._run.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        self._cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         make_deterministic(settings.deterministic)
         self._settings, self._ranks = settings, Ranks(settings.mesh, self._rank, self._gpu)
         return self._ranks.listen(host) if self._rank == 0 and self._ranks.sharded else None
@@ -78,23 +78,26 @@ class LearnerWorker:
         """Join the other ranks and load the models. Return notes for the user, and the base model's fingerprint."""
         if port:
             await self._compute(self._ranks.join, host, port)
-            self._run.callback(self._ranks.leave)
+            self._cleanup.callback(self._ranks.leave)
         self._loaded = learner = await self._compute(Learner, self._settings, self._ranks, total_steps)
         ranks, parameters = self._ranks, learner.policy.parameters
         self._sender = await self._compute(
             Sender, weights, self._store_shards, parameters, ranks.shard_group, ranks.device
         )
-        self._run.callback(self._sender.close)
-        self._publishes, self._broadcast_rendezvous = ranks.owns_shard or weights.transfer == "broadcast", None
+        self._cleanup.callback(self._sender.close)
+        self._publishes = ranks.owns_shard or weights.transfer == "broadcast"
+        self._broadcast_rendezvous = None
         if self._rank == 0 and weights.transfer == "broadcast":
             self._broadcast_rendezvous = rendezvous.open_store(host, timedelta(seconds=self._settings.mesh.timeout_s))
         self._description = await self._compute(persistence.describe, learner)
         learner.policy.network.kernels.release_memory()
-        thread_note = (
-            f"The learners keep the checkpoint's {self._threads} thread(s), where they could have "
-            f"{self._available_threads}, to stay bit for bit. 'trainer.allow_changes=[threads]' gives that up."
-        )
-        return learner.notes + [thread_note] * (self._threads != self._available_threads), learner.base_fingerprint
+        notes = list(learner.notes)
+        if self._threads != self._available_threads:
+            notes.append(
+                f"The learners keep the checkpoint's {self._threads} thread(s), where they could have "
+                f"{self._available_threads}, to stay bit for bit. 'trainer.allow_changes=[threads]' gives that up."
+            )
+        return notes, learner.base_fingerprint
 
     async def conditions(self) -> tuple[dict[str, str], int]:
         """Describe this machine, and give the thread count, since both affect rounding."""
@@ -102,7 +105,7 @@ class LearnerWorker:
 
     async def close(self) -> None:
         self._loaded = self._before_update = None
-        await self._compute(self._run.close)
+        await self._compute(self._cleanup.close)
 
     async def restore(self, folder: Path, with_reference: bool) -> None:
         await self._compute(persistence.restore, self._learner, folder, with_reference)
@@ -114,7 +117,7 @@ class LearnerWorker:
         """
         samples = await self._read_local_samples(group)
         rewards = await self._compute(self._learner.final_rewards, samples, kl_coefficient)
-        if self._rank % self._ranks.sequence_count == 0:
+        if self._rank % self._ranks.sequence_count == 0:  # one rank writes for each sequence-parallel group
             await self._store.put({sample.summary.key: sample.computed_columns() for sample in samples})
         return rewards
 
@@ -137,8 +140,9 @@ class LearnerWorker:
         await self._compute(self._learner.perturb)
 
     async def publish(self, version: int, checkpoint: Path | None) -> WeightShards | None:
-        """Offer this rank's shards of the current weights to the engines, or those of an earlier version in a
-        checkpoint.
+        """Offer this rank's shards of the weights to the engines.
+
+        With a `checkpoint`, `version` is an earlier one, and is read from there.
         """
 
         def offer() -> WeightShards | None:
@@ -167,9 +171,9 @@ class LearnerWorker:
         self._sender.withdraw(oldest_needed)
 
     async def snapshot(self, versions: list[int], copied: bool) -> None:
-        """Capture the state for a checkpoint, with these earlier versions of the weights.
+        """Capture the state for a checkpoint, with these earlier versions of the weights, for `write_snapshot`.
 
-        `write_snapshot` writes it.
+        If it is `copied`, training may go on while it is written.
         """
 
         def take() -> persistence.Snapshot:
@@ -178,8 +182,10 @@ class LearnerWorker:
             state = self._before_update[1] if self._before_update else persistence.random_state_of(self._learner)
             return persistence.Snapshot(self._learner, earlier, copied, self._description, state)
 
-        # After another rank's failure, this one's thread may be waiting for it in a collective.
-        self._snapshots = [await (asyncio.to_thread(take) if self._before_update else self._compute(take))]
+        if self._before_update:  # an update failed, and the compute thread may be stuck in a collective
+            self._snapshots = [await asyncio.to_thread(take)]
+        else:
+            self._snapshots = [await self._compute(take)]
 
     async def write_snapshot(self, folder: Path) -> Checksums:
         with span("write checkpoint"):
@@ -197,9 +203,11 @@ class LearnerWorker:
         return await asyncio.to_thread(write)
 
     async def peak_memory(self) -> int:
+        """Return the most bytes that this rank has used on its device."""
         if self._ranks.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._ranks.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
     async def is_active(self) -> bool:
         return self._activity.was_busy()
@@ -207,7 +215,7 @@ class LearnerWorker:
     async def progress(self) -> int | None:
         """Return a count that rises while the learner works, or None while it is idle."""
         passes = sum(model.passes for model in self._loaded.models) if self._loaded else 0
-        return self._ended + passes if self._begun > self._ended else None
+        return self._calls_ended + passes if self._calls_begun > self._calls_ended else None
 
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
         return trace_events(name, since)
@@ -218,11 +226,11 @@ class LearnerWorker:
         return self._loaded
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        self._begun += 1
+        self._calls_begun += 1
         try:
             return await asyncio.wrap_future(self._thread.submit(function, *arguments))
         finally:
-            self._ended += 1
+            self._calls_ended += 1
 
     async def _read_local_samples(self, batch: list[Summary], step: int = 0) -> list[Sample]:
         assigned = self._learner.local_episodes(batch, step)
