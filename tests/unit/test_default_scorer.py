@@ -193,6 +193,10 @@ NUMBERS = [
     (r"\boxed{3^{\text{rd}}}", "3", None),
     ("42", r"42\text{ cm}", "43 cm"),
     ("She wakes at 4:00 am.", "4", "0"),
+    ("Answer: one million, two thousand and three", "1002003", "3"),
+    ("Answer: one thousand million", None, "1000"),
+    ("Answer: one thousand, two thousand", None, "3000"),
+    ("Answer: one thousand, two thousand", None, "2000"),
 ]
 FORMULAS = [
     (r"\boxed{(1, 2)}", r"\left(1,2\right)", "(2, 1)"),

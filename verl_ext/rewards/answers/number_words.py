@@ -1,6 +1,7 @@
 """Rewrites English words for numbers, signs and arithmetic as digits and LaTeX."""
 
 import re
+from itertools import pairwise
 
 from verl_ext.rewards.answers.notation import Rewrites, apply_rewrites
 
@@ -43,6 +44,12 @@ OPERATORS = {
 }
 
 
+def _is_well_formed(words: str) -> bool:
+    """Check what the grammar does not: that the scale words descend, unlike in "one thousand, two thousand"."""
+    scales = [POWERS[word] for word in re.findall(_POWER, words.lower())]
+    return all(earlier > later for earlier, later in pairwise(scales))
+
+
 def _whole(words: str) -> int:
     total = group = 0
     for word in re.findall(r"\w+", words.lower()):
@@ -56,11 +63,15 @@ def _whole(words: str) -> int:
 
 
 def _cardinal(found: re.Match[str]) -> str:
+    if not _is_well_formed(found[0]):
+        return found[0]
     whole, point, decimals = found[0].lower().partition(" point ")
     return str(_whole(whole)) + "." * bool(point) + "".join(str(CARDINALS[digit]) for digit in decimals.split())
 
 
 def _fraction(found: re.Match[str]) -> str:
+    if not _is_well_formed(found[0]):
+        return found[0]
     *numerator, part = re.split("[- ]", found[0].lower())
     return rf"\frac{{{_whole(' '.join(numerator) or 'one')}}}{{{DENOMINATORS[part.removesuffix('s')]}}}"
 
