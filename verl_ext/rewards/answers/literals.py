@@ -5,7 +5,7 @@ import re
 _MONTHS = "january february march april may june july august september october november december"
 MONTHS = {spelling: number for number, name in enumerate(_MONTHS.split(), 1) for spelling in (name, name[:3])}
 MONTHS["sept"] = 9
-_MONTH = rf"(?:{'|'.join(MONTHS)})\b\.?"
+_MONTH = rf"(?a:{'|'.join(MONTHS)})\b\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?\b"
 DATE = re.compile(
     rf"(?i)(?<![\w/.-])(?:(?:{_MONTH} (?:the )?{_DAY}|{_DAY} (?:of )?{_MONTH}|{_MONTH}(?=,? \d{{4}}))(?:,? \d{{4}})?"

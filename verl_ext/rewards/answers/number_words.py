@@ -45,7 +45,12 @@ OPERATORS = {
 
 
 def _is_well_formed(words: str) -> bool:
-    """Check what the grammar does not: that the scale words descend, unlike in "one thousand, two thousand"."""
+    """Check what the grammar does not: that the letters are ASCII, and that the scale words descend.
+
+    A pattern that ignores case also takes a dotless i for an i. "one thousand, two thousand" is not one number.
+    """
+    if not re.sub(r"\d", "", words).isascii():
+        return False
     scales = [POWERS[word] for word in re.findall(_POWER, words.lower())]
     return all(earlier > later for earlier, later in pairwise(scales))
 
@@ -86,7 +91,7 @@ IN_DIGITS: Rewrites = [
     (rf"(?i)(?<![\w\\-]){_CARDINAL}(?!-\w)", _cardinal),
     (r"(?i)(?:^|(?<=[=,(])|(?<= and)|(?<= or)(?<!plus or))( ?)(?:negative|minus|负) ?(?=[\d\\.])", r"\1-"),
     (r"(?i)^(?:positive|plus) (?=[\d\\.])", ""),
-    (rf"(?i)(?:^|(?<=[\d}}]) )({'|'.join(OPERATORS)}) (?=[\d\\])", lambda found: OPERATORS[found[1].lower()]),
+    (rf"(?i)(?:^|(?<=[\d}}]) )((?a:{'|'.join(OPERATORS)})) (?=[\d\\])", lambda found: OPERATORS[found[1].lower()]),
     (rf"(?<=\d) to (?=\d)(?!\d+ {PRECISION})", "--"),  # a range or a ratio
     (r"(?<=\d) out of (?=\d)", "/"),
     (r"(?<=\d) (squared|cubed|factorial)$", lambda found: {"s": "^2", "c": "^3", "f": "!"}[found[1][0]]),
@@ -103,4 +108,6 @@ def in_digits(text: str) -> str:
     >>> in_digits("negative twenty-one")
     '-21'
     """
+    if not text.isascii() and not all(_is_well_formed(found[0]) for found in NUMBER_IN_WORDS.finditer(text)):
+        return text.strip()  # rewriting only the numerator of a misspelt fraction would make it a whole number
     return apply_rewrites(text, IN_DIGITS)

@@ -17,7 +17,7 @@ _TIMES_OF_DAY = {"morning": "am", "afternoon": "pm", "evening": "pm", "noon": "1
 def as_math(text: str) -> str:
     """Normalise a text into the one notation in which values are compared."""
     text = re.sub(
-        r"(?i)(?<=[\dk] )in the (morning|afternoon|evening)$|^(?:12(?::00)? )?(noon|midnight)$",
+        r"(?i)(?<=[\dk] )in the ((?a:morning|afternoon|evening))$|^(?:12(?::00)? )?((?a:noon|midnight))$",
         lambda found: _TIMES_OF_DAY[(found[1] or found[2]).lower()],
         plain(text),
     )
