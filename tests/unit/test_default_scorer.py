@@ -37,6 +37,10 @@ TAGS = [
     ("<answer>x^2 + 1</answer>", "1+x^2", "1"),
     ('{"answer": 42, "confidence": 0.9}', "42", "0.9"),
     ("<answer>42", "42", "4"),
+    ("I use <answer>...</answer> tags. <answer>Paris", "Paris", None),
+    ("<answer></answer><answer>Paris</answer>", "Paris", None),
+    ("<answer>41</answer> or <answer></answer> or <answer>42</answer>", None, "42"),
+    ("<answer></answer><answer>41</answer><answer>42</answer>", None, "42"),
     ("I use <answer> </answer> tags. It is 42.", "42", None),
     ("<|begin_of_box|>42<|end_of_box|> in 3 steps", "42", "3"),
 ]

@@ -47,6 +47,7 @@ RETRACTION = re.compile(
     r"(?:no[,.!]|(?:that|this)(?:['’]s| is| was) (?:wrong|incorrect|not (?:right|correct)))"
 )
 """The rest of an answer's sentence, followed by the start of one that takes it back."""
+_EMPTY_TAG = re.compile(r"(?i)<((?:final_)?answer)>[. \n]*</\1>")
 MAX_MARKERS = 20
 _WORKED_SOLUTION = re.compile(r"\$.+\$|\d.*\.$")
 
@@ -115,6 +116,11 @@ def readings(answer: str, response: str) -> list[str]:
 
 def _tagged(reply: str, truncated: bool) -> str | None:
     """Return the content of the last answer tag that is not empty. A stop string may have cut off the closing tag."""
+    # Skip the empty tags with which a reply may begin by repeating its instructions.
+    position = 0
+    while (first := ANSWER_TAG.search(reply, position)) and (empty := _EMPTY_TAG.match(reply, first.start())):
+        position = empty.end()
+    reply = reply[position:]
     # Two adjacent tags are a hedge.
     reply = re.sub(r"(?i)</answer>[\s,]{0,9}(?:(?:or|and)\s{1,9})?<answer>", " or ", reply)
     found, start = [], None
