@@ -38,8 +38,8 @@ NOT_A_CLAIM = re.compile(
 """Words before a marker which show that no answer is being given, as in "check whether the answer is 5"."""
 FILLER = re.compile(r"(?i)(?:[ *]*\n\s*[-•] )?(?:[\s*_:,}]|(?:therefore|thus|then|still|indeed|clearly|simply)\b)*")
 REMARK = re.compile(
-    r"(?i)(?:not|(?:in)?correct|right|wrong|verified|confirmed|consistent|helpful|[a-z]+ (?:by|on|than)|between"
-    r"|at (?:least|most)|an? (?:multiple|factor|divisor|integer))\b"
+    r"(?i)(?:not|(?:in)?correct|right(?![ -](?:triangle|angle))|wrong|verified|confirmed|consistent|helpful"
+    r"|[a-z]+ (?:by|on|than)|between|at (?:least|most)|an? (?:multiple|factor|divisor|integer))\b"
 )
 """What may follow "the answer is" without being one."""
 RETRACTION = re.compile(
