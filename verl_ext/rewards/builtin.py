@@ -6,8 +6,8 @@ from typing import Any
 from verl_ext.compat.verl.scorers import ScoringRule, is_code_or_search, verl_rule_for
 from verl_ext.core.errors import UserError
 from verl_ext.core.votes import INVALID, vote_key
-from verl_ext.rewards.answers.final_answer import final_answer, read_truth, readings
-from verl_ext.rewards.answers.notation import LONGEST, plain
+from verl_ext.rewards.answers.final_answer import factorial_readings, final_answer, read_truth
+from verl_ext.rewards.answers.notation import MAX_ANSWER_CHARS, plain
 from verl_ext.rewards.answers.parts import sides
 from verl_ext.rewards.answers.prose import closing_answer
 from verl_ext.rewards.answers.quantities import read_quantity
@@ -15,13 +15,15 @@ from verl_ext.rewards.answers.truth import as_math
 
 
 def scorer_for(source: str) -> ScoringRule:
-    """Return the built-in scorer of a data source: verl's where verl has one, and otherwise the default scorer."""
+    """Return the built-in scorer of a data source: `addition`, one of verl's, or else the default scorer."""
     if is_code_or_search(source):
         raise UserError(
             f"No built-in scorer applies to the data source '{source}', whose answers are not mathematics. "
             "Give your own in reward.custom_reward_function.path."
         )
-    return verl_rule_for(source) or (addition if source == "addition" else default_scorer)
+    if source == "addition":
+        return addition
+    return verl_rule_for(source) or default_scorer
 
 
 def default_scorer(response: str, truth: str, truncated: bool) -> dict[str, Any]:
@@ -31,16 +33,17 @@ def default_scorer(response: str, truth: str, truncated: bool) -> dict[str, Any]
 
     expected = read_truth(truth)
     answer = final_answer(response, expected, truncated)
-    if not answer or not (pred := plain(answer[:LONGEST])):
+    if not answer or not (pred := plain(answer[:MAX_ANSWER_CHARS])):
         return {"score": 0.0, "acc": False, "pred": INVALID}
-    right = any(is_right(reading, expected) for reading in readings(answer, response))
-    result, key = {"score": float(right), "acc": right, "pred": pred}, key_of(answer, expected, right)
+    right = any(is_right(reading, expected) for reading in factorial_readings(answer, response))
+    result = {"score": float(right), "acc": right, "pred": pred}
+    key = key_of(answer, expected, right)  # for maj@k; it is left out where `pred` would vote in the same way
     return result if vote_key(key) == vote_key(pred) else result | {"pred_key": key}
 
 
 def addition(response: str, truth: str, truncated: bool) -> dict[str, Any]:
     """Compare the response's last number with the truth. A sum such as `27 + 82` is not worked out, and is wrong."""
-    answer = closing_answer(response.rstrip()[-LONGEST:], read_truth(truth))
+    answer = closing_answer(response.rstrip()[-MAX_ANSWER_CHARS:], read_truth(truth))
     found = sides(as_math(answer))[-1] if answer else ""
     quantity = read_quantity(found)
     pred = quantity.value if quantity and quantity.scale == 1 else found

@@ -21,20 +21,22 @@ class FailureScore:
     """
 
     def __init__(self, rewards: Iterable[Reward]) -> None:
-        self._score = self._unshaped = 0.0
+        self._score = self._score_without_penalty = 0.0
         self._extras: dict[str, Any] = {"score": 0.0}
         for reward in (reward for reward in rewards if not reward.error):
             self._score = min(self._score, reward.score)
-            self._unshaped = min(self._unshaped, reward.score - reward.penalty)
+            self._score_without_penalty = min(self._score_without_penalty, reward.score - reward.penalty)
             for name, value in reward.extras.items():
                 self._lower(name, value)
 
     def given_to(self, failed: Reward) -> Reward:
-        """Return the failed reward with this score. It keeps its overlong penalty, or failing would escape that."""
-        shaping = {name: failed.extras[name] for name in ("overlong_reward", "overlong") if name in failed.extras}
-        return replace(failed, score=min(self._score, self._unshaped + failed.penalty), extras=self._extras | shaping)
+        """Return the failed reward with this score. Its overlong penalty stays, so that failing cannot avoid it."""
+        overlong = {name: failed.extras[name] for name in ("overlong_reward", "overlong") if name in failed.extras}
+        score = min(self._score, self._score_without_penalty + failed.penalty)
+        return replace(failed, score=score, extras=self._extras | overlong)
 
     def _lower(self, name: str, value: Any) -> None:
+        """Lower an extra to `value`, if that is numeric and less than it."""
         if isinstance(value, Real):
             self._extras[name] = min(_total(self._extras.get(name, 0.0)), float(value))
         elif isinstance(value, list) and all(isinstance(part, Real) for part in value):  # lists are ranked by their sum
@@ -45,13 +47,14 @@ def settle_failures(siblings: list[Episode], settings: RewardSettings, validatio
     """Give each failed episode of a group its score, or leave it out of training. In validation, all count."""
     failure_score = FailureScore(episode.reward for episode in siblings)
     for episode in (episode for episode in siblings if episode.reward.error):
-        failed, length = episode.reward, len(episode.sampled)
+        failed = episode.reward
+        length = len(episode.sampled)
         is_excused = settings.on_failure == "leave_out" or (settings.on_failure == "auto" and failed.outage)
-        if not validation and (is_excused or not length):
+        if not validation and (is_excused or length == 0):
             episode.reward = replace(failed, left_out=True)
         else:
-            shaping = shaped(0.0, {}, settings.reward_kwargs, length)
-            episode.reward = failure_score.given_to(replace(failed, extras=shaping.extras, penalty=shaping.penalty))
+            overlong = shaped(0.0, {}, settings.reward_kwargs, length)
+            episode.reward = failure_score.given_to(replace(failed, extras=overlong.extras, penalty=overlong.penalty))
 
 
 def describe_nondeterministic_failure(reward: Reward) -> str:

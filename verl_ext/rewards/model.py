@@ -44,9 +44,11 @@ class RewardModel:
     def __init__(self, settings: RewardModelSettings) -> None:
         self._model, self._tokenizer = _load(settings)
         self._config = self._model.config.get_text_config()
-        self._padding = self._config.pad_token_id
+        self._configured_pad_token = self._config.pad_token_id
         positions = getattr(self._config, "max_position_embeddings", None)
-        self._limit = min(filter(None, (self._tokenizer.model_max_length, positions, settings.max_model_len, 2**31)))
+        # A tokenizer without a limit reports a huge one, hence the cap of 2**31.
+        limits = (self._tokenizer.model_max_length, positions, settings.max_model_len, 2**31)
+        self._max_tokens = min(limit for limit in limits if limit)
         self._tokenizer.truncation_side = "left"  # the end of the answer matters most
         self._renderer = Renderer(
             self._tokenizer, uses_template=True, write_call=_write_call, day=settings.template_date
@@ -66,14 +68,15 @@ class RewardModel:
         messages = [message | {"content": message.get("content") or ""} for message in messages]
         chat = bool(self._tokenizer.chat_template)
         if chat:
-            texts = [self._windows.ending(self._render(messages, variables or {}), self._limit)]
-        else:
+            texts = [self._windows.ending(self._render(messages, variables or {}), self._max_tokens)]
+        else:  # a model without a chat template takes a pair of texts: the prompt and the answer
             *earlier, answer = (with_calls_as_text(message, _write_call)["content"] for message in messages)
             texts = self._shortened_pair("\n\n".join(earlier), answer)
-        encoded = self._tokenizer(*texts, add_special_tokens=not chat, truncation=True, max_length=self._limit)
+        encoded = self._tokenizer(*texts, add_special_tokens=not chat, truncation=True, max_length=self._max_tokens)
         return {name: torch.tensor(values) for name, values in encoded.items()}
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        """Apply the chat template. If it refuses the messages, try again with only user and assistant turns."""
         options = {name: value for name, value in variables.items() if name not in RESERVED}
         with suppress(BadRow):
             return self._renderer.render(messages, options)
@@ -92,19 +95,22 @@ class RewardModel:
         The tokenizer's truncation depends on which text of a pair has more tokens, so the cut keeps that order.
         """
         shorter, longer = sorted((first, second), key=len)
-        if is_long(longer, self._limit):
-            longer = self._windows.ending(longer, max(self._limit, len(self._windows.whole(shorter)) + 1))
+        if is_long(longer, self._max_tokens):
+            longer = self._windows.ending(longer, max(self._max_tokens, len(self._windows.whole(shorter)) + 1))
         return [shorter, longer] if len(first) <= len(second) else [longer, shorter]
 
     @torch.inference_mode()
     def scores(self, batch: list[Encoded]) -> list[float]:
         """Return each conversation's score: the model's one logit, or the second of two minus the first."""
         # The model scores a row at its last token that is not padding. Without a pad token, use one that ends no row.
-        if self._padding is None:
+        if self._configured_pad_token is None:
             last = {int(row["input_ids"][-1]) for row in batch}
             self._config.pad_token_id = next(token for token in count() if token not in last)
         fill = {"input_ids": self._config.pad_token_id}
-        inputs = {name: pad_sequence([row[name] for row in batch], True, fill.get(name, 0)) for name in batch[0]}
+        inputs = {  # each [batch, longest]
+            name: pad_sequence([row[name] for row in batch], batch_first=True, padding_value=fill.get(name, 0))
+            for name in batch[0]
+        }
         logits = self._model(**{name: ids.to(self._model.device) for name, ids in inputs.items()}).logits.float()
         return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
 
@@ -130,7 +136,8 @@ def _load(settings: RewardModelSettings, **options: Any) -> tuple[Any, Any]:
         raise UserError(f"Cannot load the reward model '{path}': {str(error).splitlines()[0]}\n{_FIX}") from None
     options |= {"dtype": getattr(torch, settings.dtype), "trust_remote_code": trusted}
     model, missing, unused = load_checked(AutoModelForSequenceClassification, path, **options)
-    if missing and not any(name.startswith(f"{model.base_model_prefix}.") for name in missing):
+    lacks_only_the_head = missing and not any(name.startswith(f"{model.base_model_prefix}.") for name in missing)
+    if lacks_only_the_head:
         raise UserError(f"'{path}' lacks {missing[0]}, so its scores would be random. {_FIX}")
     require_whole(path, missing, unused)
     require_embeddings(path, model, tokenizer)

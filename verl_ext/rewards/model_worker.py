@@ -1,4 +1,4 @@
-"""Serving a reward model. One thread runs it, and answers that arrive while it is busy form the next batches."""
+"""Serving a reward model. One thread runs it, and requests that arrive while it is busy form the next batches."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from verl_ext.system.activity import Activity
 T = TypeVar("T")
 
 
-class _Answer(NamedTuple):
+class _Request(NamedTuple):
     messages: list[dict[str, Any]]
     variables: dict[str, Any] | None
     score: asyncio.Future[float]
@@ -23,8 +23,9 @@ class RewardModelWorker:
     """Scores conversations with a reward model, either inside a rollout worker or as a worker in a separate pool."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._activity = threads, Activity()
-        self._waiting: list[_Answer] = []
+        self._threads = threads
+        self._activity = Activity()
+        self._waiting: list[_Request] = []
         self._serving: asyncio.Task[None] | None = None
         self._awake = asyncio.Event()
         self.passes = 0
@@ -37,13 +38,14 @@ class RewardModelWorker:
         await self.wake()
 
     async def score(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> float:
-        self._waiting.append(_Answer(messages, variables, score := asyncio.get_running_loop().create_future()))
+        score = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Request(messages, variables, score))
         if not self._serving or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         return await score
 
     async def sleep(self) -> None:
-        """Move the model off a GPU that it shares with a learner. Answers wait until `wake`."""
+        """Move the model off a GPU that it shares with a learner. Requests wait until `wake`."""
         if self._settings.sleeps:
             self._awake.clear()
             await self._on_thread(self._model.move, "cpu")
@@ -63,34 +65,36 @@ class RewardModelWorker:
         while self._waiting:
             waiting, self._waiting = self._waiting, []
             try:
-                await self._score_all([answer for answer in waiting if not answer.score.done()])
+                await self._score_all([request for request in waiting if not request.score.done()])
             except Exception as error:
-                for answer in waiting:
-                    if not answer.score.done():
-                        answer.score.set_exception(error)
+                for request in waiting:
+                    if not request.score.done():
+                        request.score.set_exception(error)
 
-    async def _score_all(self, answers: list[_Answer]) -> None:
+    async def _score_all(self, requests: list[_Request]) -> None:
         inputs = await self._on_thread(
-            lambda: [self._model.encode(answer.messages, answer.variables) for answer in answers]
+            lambda: [self._model.encode(request.messages, request.variables) for request in requests]
         )
         for batch in self._batches(inputs):
             await self._awake.wait()
             scores = await self._on_thread(self._model.scores, [inputs[index] for index in batch])
             self.passes += 1
             for index, score in zip(batch, scores, strict=True):
-                if not answers[index].score.done():  # it is done if its draw was aborted
-                    answers[index].score.set_result(score)
+                if not requests[index].score.done():  # it is done if its draw was aborted
+                    requests[index].score.set_result(score)
 
     def _batches(self, inputs: list[Encoded]) -> Iterator[list[int]]:
         """Yield the indices of each batch. Similar lengths go together, so that there is little padding.
 
         In deterministic mode each input goes alone, since its neighbours could change the last bits of its score.
         """
-        lengths, batch = [len(encoded["input_ids"]) for encoded in inputs], list[int]()
+        lengths = [len(encoded["input_ids"]) for encoded in inputs]
+        batch: list[int] = []
         max_rows = 1 if self._settings.deterministic else self._settings.max_num_seqs
         max_tokens = self._settings.max_num_batched_tokens
         for index in sorted(range(len(inputs)), key=lengths.__getitem__):
-            if batch and (len(batch) == max_rows or (len(batch) + 1) * lengths[index] > max_tokens):
+            padded_tokens = (len(batch) + 1) * lengths[index]  # this input would be the batch's longest
+            if batch and (len(batch) == max_rows or padded_tokens > max_tokens):
                 yield batch
                 batch = []
             batch.append(index)

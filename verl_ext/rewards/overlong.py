@@ -9,6 +9,7 @@ from verl_ext.core.episode import Reward
 def shaped(score: float, extras: dict[str, Any], settings: RewardKwargs, length: int) -> Reward:
     """Return the reward with its overlong penalty. `length` counts the tokens that the policy sampled.
 
+    penalty = -penalty_factor * (length - (max_resp_len - buffer.len)) / buffer.len, once the length is in the buffer.
     An episode with several segments can exceed the length limit, so the penalty is capped at its factor.
     """
     buffer = settings.overlong_buffer_cfg

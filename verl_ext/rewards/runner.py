@@ -60,7 +60,8 @@ class RewardRunner:
     """
 
     def __init__(self, settings: RewardSettings) -> None:
-        self._settings, self._has_run_trial = settings, False
+        self._settings = settings
+        self._has_run_trial = False
         self.capacity = 1
         """How many calls may be in flight at once. It is above 1 if a part is async."""
         self._recording_name = f"trial of {[part.code and part.code.digest for part in settings.parts]}"
@@ -104,11 +105,13 @@ class RewardRunner:
         """
         if requests == "traits":
             takes_groups = any(function.takes_group for function in self._functions)
-            return asyncio.sleep(0, RewardTraits(takes_groups, self._reads() if self._has_run_trial else Reads()))
+            traits = RewardTraits(takes_groups, self._reads() if self._has_run_trial else Reads())
+            return asyncio.sleep(0, result=traits)  # an awaitable that only returns them
         recording = ExitStack()
         if requests[0].is_trial:
             self._has_run_trial = True
             recording.enter_context(recording_reads(self._recording_name))
+        # By part, the output of each call: one call for the whole group, or one for each answer.
         started = {
             function.part.name: [
                 self._start(function, batch)
@@ -137,6 +140,7 @@ class RewardRunner:
     async def _finish(
         self, requests: list[RewardRequest], started: dict[str, list[Any]], recording: ExitStack
     ) -> list[Reward]:
+        """Await the calls that `begin` started, end the recording of file reads, and combine each answer's outputs."""
         with recording:
             results = iter(await asyncio.gather(*(_awaited(output) for calls in started.values() for output in calls)))
         outputs = {}
@@ -150,7 +154,9 @@ class RewardRunner:
 
     def _combined(self, request: RewardRequest, outputs: dict[str, Any]) -> Reward:
         """Turn each part's output for one answer into its reward: the weighted sum, or the first part's failure."""
-        parts, values, explicit = self._settings.parts, {}, []
+        parts = self._settings.parts
+        values: dict[str, dict[str, Any]] = {}  # by part, its score and its extras
+        returned_dicts: list[str] = []
         if not outputs:
             return Reward(error=f"No reward lists the source of {request.task.where} in its data_sources.")
         for part in (part for part in parts if outputs.get(part.name, _NOT_APPLICABLE) is not _NOT_APPLICABLE):
@@ -168,13 +174,16 @@ class RewardRunner:
                     retry_after_s=retry_after(error),
                 )
             if isinstance(output, Mapping):
-                explicit.append(part.name)
-            elif not part.model_path or len(parts) == 1:
+                returned_dicts.append(part.name)
+            elif not part.model_path or len(parts) == 1:  # a bare number is also the accuracy
                 values[part.name]["acc"] = values[part.name]["score"]
         total = sum(part.function.weight * values[part.name]["score"] for part in parts if part.name in values)
-        extras = _merged_extras(values, explicit, total) if len(parts) > 1 or not values else values[parts[0].name]
+        extras = (
+            _merged_extras(values, returned_dicts, total) if len(parts) > 1 or not values else values[parts[0].name]
+        )
         if environment := request.environment_extras:
-            total, extras = total + environment["score"], extras | {"score": extras["score"] + environment["score"]}
+            total = total + environment["score"]
+            extras = extras | {"score": extras["score"] + environment["score"]}
             extras |= {f"environment/{name}": value for name, value in environment.items()}
         extras = without_known_secrets(extras)  # only this process knows a key that the reward loaded from `.env`
         return shaped(total, extras, self._settings.reward_kwargs, len(request.response_ids))
@@ -202,14 +211,17 @@ def _per_answer(output: Any, count: int) -> list[Any]:
     ]
 
 
-def _merged_extras(values: dict[str, dict[str, Any]], explicit: list[str], total: float) -> dict[str, Any]:
-    """Return the extras of several parts, each under its part's name. `explicit` names those that returned a dict."""
+def _merged_extras(values: dict[str, dict[str, Any]], returned_dicts: list[str], total: float) -> dict[str, Any]:
+    """Return the extras of several parts, as `part/key`. `returned_dicts` names the parts that returned a dict."""
     extras = {f"{name}/{key}": value for name, part in values.items() for key, value in part.items()}
-    extras |= {"score": float(total)} | ({} if values else {"acc": 0.0})
+    extras["score"] = float(total)
+    if not values:
+        extras["acc"] = 0.0
     # These also get their plain name, if just one part has them. A dict's entry wins over a bare number's `acc`.
     for key in ("acc", "pred", "pred_key"):
         owners = [name for name in values if key in values[name]]
-        if len(owners := [name for name in owners if name in explicit] or owners) == 1:
+        owners = [name for name in owners if name in returned_dicts] or owners
+        if len(owners) == 1:
             extras[key] = values[owners[0]][key]
     return extras
 
@@ -223,8 +235,9 @@ def _builtin_score(request: RewardRequest, needs_truth: bool) -> Any:
         raise TypeError(f"Built-in scorers need one text or number as the ground truth, not {truth!r:.80}.")
     text = np.format_float_positional(truth, trim="-") if isinstance(truth, float) else str(truth)
     scorer = scorer_for(request.task.data_source)
-    before = request.task.text if request.before_last_turn is None else request.before_last_turn
-    response = (
-        with_tags(request.response, request.raw_last_turn, before) if scorer is default_scorer else request.response
-    )
-    return scorer(response, text, request.finish_reason != "stop")
+    response = request.response
+    if scorer is default_scorer:  # only it tells thinking from the reply
+        before = request.task.text if request.before_last_turn is None else request.before_last_turn
+        response = with_tags(response, request.raw_last_turn, before)
+    truncated = request.finish_reason != "stop"
+    return scorer(response, text, truncated)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # Importing it would load torch.
     from verl_ext.rewards.model_worker import RewardModelWorker
 
 logger = logging.getLogger(__name__)
-_REPORTED_PAUSE_S = 10
+_MIN_LOGGED_PAUSE_S = 10
 
 
 class Scorer:
@@ -37,11 +37,12 @@ class Scorer:
     """
 
     def __init__(self, settings: RewardSettings, models: "Sequence[RewardModelWorker]" = ()) -> None:
-        self._settings, self._models, self.takes_groups = settings, models, False
+        self._settings, self._models = settings, models
+        self.takes_groups = False
         handler = partial(RewardRunner, settings)
         self.pool = ProcessPool(handler, settings.processes, settings.timeout_s, "scoring", "reward.timeout_s")
         self._call_slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else nullcontext()
-        self._quiet_until = 0.0
+        self._next_warning_at = 0.0
 
     async def start(self) -> None:
         if self._settings.processes:
@@ -116,8 +117,10 @@ class Scorer:
     async def _attempt(self, requests: list[RewardRequest]) -> tuple[list[Reward], int]:
         """Call the reward once. Return the rewards, and how many retries that kind of outcome is allowed."""
         if not self._settings.processes:
-            return (rewards := await self._runner.begin(requests)), self._retries_after(rewards)
-        outcome, task = await self.pool.call(requests), requests[0].task
+            rewards = await self._runner.begin(requests)
+            return rewards, self._retries_after(rewards)
+        outcome = await self.pool.call(requests)
+        task = requests[0].task
         if outcome.timed_out or outcome.death:  # The pool has already retried it.
             cause = f"The scoring process {outcome.death}," if outcome.death else "Scoring timed out"
             failed = Reward(error=f"{cause} on {task.where}.", nondeterministic=True, timeouts=outcome.timeouts)
@@ -126,15 +129,18 @@ class Scorer:
         return rewards, self._retries_after(rewards)
 
     def _retries_after(self, rewards: list[Reward]) -> int:
-        """Allow all retries after an outage, and one after a timeout that the reward raised, as after a deadline."""
+        """Return the retries allowed: all after an outage, and one after a transient error such as a timeout."""
         if any(reward.outage for reward in rewards):
             return self._settings.max_retries
-        return min(self._settings.max_retries, int(any(reward.nondeterministic for reward in rewards)))
+        if any(reward.nondeterministic for reward in rewards):
+            return min(self._settings.max_retries, 1)
+        return 0
 
     def _pause(self, attempt: int, retry_after_s: float) -> float:
+        """Return the seconds to wait before the next attempt. Of long pauses that overlap, only one is logged."""
         seconds = pause_before(attempt, retry_after_s)
-        if seconds >= _REPORTED_PAUSE_S and time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + seconds
+        if seconds >= _MIN_LOGGED_PAUSE_S and time.monotonic() >= self._next_warning_at:
+            self._next_warning_at = time.monotonic() + seconds
             logger.warning("The reward's service is down or busy. Trying again in %.0f s.", seconds)
         return seconds
 
@@ -151,7 +157,7 @@ async def try_reward(settings: RewardSettings, task: Task, group_size: int = 1) 
 
 async def score_once(settings: RewardSettings, request: RewardRequest, group_size: int) -> tuple[Reward, Reads]:
     """Score one answer in a scorer of its own. Also return the files that the reward read, to load and to score."""
-    task, response, request = request.task, request.response, replace(request, is_trial=True)
+    request = replace(request, is_trial=True)
     scorer = Scorer(settings.replace(processes=min(settings.processes, 1)))
     try:
         await scorer.start()
@@ -161,10 +167,12 @@ async def score_once(settings: RewardSettings, request: RewardRequest, group_siz
         await scorer.close()
     if reward.timeouts == MAX_TIMEOUTS:
         raise UserError(
-            f"The reward did not return within {settings.timeout_s:g} s on {task.where}. "
+            f"The reward did not return within {settings.timeout_s:g} s on {request.task.where}. "
             "Make it faster, or raise reward.timeout_s."
         )
     if reward.error:
-        advice = f"The response tried was {response!r:.100}. If that is the cause, make the reward take any text."
+        advice = (
+            f"The response tried was {request.response!r:.100}. If that is the cause, make the reward take any text."
+        )
         return replace(reward, error=f"{reward.error}\n{advice}"), reads
     return reward, reads

@@ -27,10 +27,10 @@ class Signature:
         self._function, self._part = function, part
         named = inspect.signature(function).parameters.keys() - part.function.reward_kwargs.keys()
         self.takes = part.function.takes if part.function.takes != "auto" else _guess_convention(named)
-        self._names = [
-            *accepted(function, dict.fromkeys(VERL_ARGUMENTS if self.takes == "answer" else BATCH_ARGUMENTS))
-        ]
-        self._names += [name for name in EXTRA_ARGUMENTS if name in named and self.takes == "answer"]
+        verl_names = VERL_ARGUMENTS if self.takes == "answer" else BATCH_ARGUMENTS
+        self._names = list(accepted(function, dict.fromkeys(verl_names)))
+        if self.takes == "answer":
+            self._names += [name for name in EXTRA_ARGUMENTS if name in named]
         if self.takes != "trl_group":  # TRL's arguments include the row's columns, so they are checked at each call
             self._require(self._names, _AVAILABLE[self.takes])
 
@@ -39,7 +39,7 @@ class Signature:
         if self.takes == "answer":
             return {name: _argument(requests[0], name) for name in self._names}
         if self.takes == "verl_batch":
-            return {name: [_argument(request, name[:-1]) for request in requests] for name in self._names}
+            return {name: [_argument(request, name.removesuffix("s")) for request in requests] for name in self._names}
         offered = trl_arguments(requests[0].task, requests, requests[0].step)
         self._require(list(offered), ", ".join(offered))
         return accepted(self._function, offered)
@@ -55,9 +55,14 @@ class Signature:
 def _guess_convention(named: set[str]) -> str:
     if "solution_str" in named:
         return "answer"
-    return "trl_group" if named & {*TRL_ARGUMENTS} else "verl_batch" if "solution_strs" in named else "answer"
+    if named.intersection(TRL_ARGUMENTS):
+        return "trl_group"
+    return "verl_batch" if "solution_strs" in named else "answer"
 
 
 def _argument(request: RewardRequest, name: str) -> Any:
-    renamed = {"solution_str": request.response, "prompt": request.task.text}
-    return renamed[name] if name in renamed else getattr(request.task if name in VERL_ARGUMENTS else request, name)
+    if name == "solution_str":
+        return request.response
+    if name == "prompt":
+        return request.task.text
+    return getattr(request.task if name in VERL_ARGUMENTS else request, name)

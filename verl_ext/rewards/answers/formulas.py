@@ -39,18 +39,20 @@ IMPLICIT_PRODUCT = re.compile(
     r" ?(?=\(|\\binom|(?<=\))(?:\d|\\[dt]?frac)|(?<=\d)\{)"
 )
 """Implicit multiplication, which must be spelt out: the parser would read `2(3)` as the mixed number 5."""
+_DEPTH_CHANGE = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 KEEP_CASE = ConversionConfig(lowercase_symbols=False)
 CLEAN_UP = NormalizationConfig(basic_latex=True, malformed_operators=True, nits=True, boxed="none")
 
-# math-verify's timeouts are off, because they would make a score depend on the clock. This hides its warning about
-# that.
+# math-verify's timeouts are off, because they would make a score depend on the clock. Hide its warning about that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
-_simplifies_to_zero, _solves_alike = grader.sympy_symbolic_eq, grader.sympy_solve_and_compare
+# Saved here, because `_patched_libraries` replaces them with functions that still need them.
+_original_symbolic_eq = grader.sympy_symbolic_eq
+_original_solve_and_compare = grader.sympy_solve_and_compare
 
 
 def same_formula(answer: str, truth: str) -> bool:
     """Return whether two formulas are mathematically equal. One that cannot be parsed equals nothing."""
-    if len(answer) > 200 + 2 * len(truth):
+    if _is_too_long(answer, truth):
         return False
     with _patched_libraries():
         found, gold = _parse(answer), _parse(truth)
@@ -62,10 +64,11 @@ def same_formula(answer: str, truth: str) -> bool:
 
 
 def same_region(answer: str, truth: str) -> bool:
-    r"""Return whether inequalities or sets cover the same numbers: `x < 1 or x > 2` and `(-\infty, 1) \cup (2, \infty)`
-    do.
+    r"""Return whether inequalities or sets cover the same numbers.
+
+    For example, `x < 1 or x > 2` and `(-\infty, 1) \cup (2, \infty)` do.
     """
-    if len(answer) > 200 + 2 * len(truth):
+    if _is_too_long(answer, truth):
         return False
     are_inequalities = all(
         INEQUALITY.search(text) and len(split(text, LIST_SEPARATOR)) == 1 for text in (answer, truth)
@@ -73,10 +76,16 @@ def same_region(answer: str, truth: str) -> bool:
     if are_inequalities and same_formula(answer, truth):
         return True
     with _patched_libraries(), suppress(Exception):  # sympy cannot turn every condition into a set
-        (found, names), (gold, wanted) = _region(answer), _region(truth)
-        if isinstance(found, sympy.Set) and isinstance(gold, sympy.Set) and len(names | wanted) <= 1:
+        found, found_variables = _region(answer)
+        gold, gold_variables = _region(truth)
+        if isinstance(found, sympy.Set) and isinstance(gold, sympy.Set) and len(found_variables | gold_variables) <= 1:
             return grader.verify(gold, found, timeout_seconds=None)
     return False
+
+
+def _is_too_long(answer: str, truth: str) -> bool:
+    """An answer that is far longer than the truth is not worth the time that parsing it may take."""
+    return len(answer) > 200 + 2 * len(truth)
 
 
 def _region(text: str) -> tuple[Any, set[str]]:
@@ -84,15 +93,16 @@ def _region(text: str) -> tuple[Any, set[str]]:
     if not INEQUALITY.search(text):
         *left_sides, region = sides(text)
         parsed = _parse(region)
-        return None if _is_huge(parsed) else parsed, set(left_sides)
+        return (None if _is_huge(parsed) else parsed), set(left_sides)
     conditions = [grader.unwrap_fcs(_parse(condition)) for condition in split(text, LIST_SEPARATOR)]
     if any(map(_is_huge, conditions)):
         return None, set()
     regions = [condition.as_set() for condition in conditions]
     shared = sympy.Intersection(*regions)
+    # A comma means "and" in "x > 1, x < 2", but "or" in "x < 1, x > 2", where no number meets both.
     is_union = " or " in text or (shared.is_empty and " and " not in text)
     names = {str(name) for condition in conditions for name in condition.free_symbols}
-    return sympy.Union(*regions) if is_union else shared, names
+    return (sympy.Union(*regions) if is_union else shared), names
 
 
 def fingerprint(text: str) -> str:
@@ -103,6 +113,7 @@ def fingerprint(text: str) -> str:
             return without_spaces(text)
         if not isinstance(formula, sympy.Expr):
             return str(getattr(formula, "canonical", formula))
+        # Each variable gets an offset in [0, 1) from its name, so that x + 1 and y + 1 differ.
         offsets = {name: sympy.Rational(zlib.crc32(str(name).encode()), 2**32) for name in formula.free_symbols}
         points = [{name: start + offset for name, offset in offsets.items()} for start in (1, -2)]
         values = [complex(formula.evalf(30, subs=point)) for point in points]
@@ -114,15 +125,15 @@ def fingerprint(text: str) -> str:
 @lru_cache(maxsize=256)  # every answer of a group has the same truth
 def _parse(text: str) -> Any:
     """Return a sympy expression, or None if the text cannot be parsed safely and completely."""
-    depth = max(accumulate((sign in "([{") - (sign in ")]}") for sign in text), default=0)
+    depth = max(accumulate(_DEPTH_CHANGE.get(character, 0) for character in text), default=0)
     if depth > MAX_NESTING or TOO_SLOW_TO_PARSE.search(text) or MISREAD.search(text):
         return None
     # Read as products of variables, "listen" would equal "silent".
     if WORD.search(text) and not re.search(r"\\(?:begin|operatorname)", text):
         return None
     text = IMPLICIT_PRODUCT.sub(r"\1\\cdot ", text.replace("°", ""))
-    # Hydra pins antlr 4.9.3, and the grammar built for it lacks a lone \gamma. The converter asks for that rule
-    # before it handles a percentage, so neither may reach it: the caller has rewritten percentages.
+    # Hydra pins antlr 4.9.3, and the parser's grammar for that version has no rule for a lone \gamma, so it is written
+    # as a letter. The missing rule also breaks percentages, which is why `MISREAD` refuses a "%".
     text = re.sub(r"\\([gG])amma(?! ?\()", lambda found: "γ" if found[1] == "g" else "Γ", text)
     with suppress(Exception):  # the parser raises bare `Exception`s
         text = normalize_latex(text, CLEAN_UP)
@@ -136,6 +147,7 @@ def _is_huge(formula: Any) -> bool:
     for node in sympy.postorder_traversal(list(formula) if isinstance(formula, sympy.MatrixBase) else formula):
         if isinstance(node, sympy.Pow | sympy.exp | sympy.factorial) and node.args[-1].is_number:
             with suppress(Exception):  # for example, the power of a matrix has no size
+                # Roughly the logarithm of the result: |exponent| * max(1, log(|base| + 1))
                 size = abs(node.args[-1].evalf(5))
                 if node.is_Pow and node.base.is_number:
                     size *= max(1, abs(sympy.log(abs(node.base.evalf(5)) + 1)))
@@ -150,7 +162,7 @@ def _same_value(left: Any, right: Any, *_: Any) -> bool:
         left, right = left.doit(), right.doit()
         return left.is_Matrix and right.is_Matrix and left.shape == right.shape and all(map(_same_value, left, right))
     is_rounded = left.has(sympy.Float) or right.has(sympy.Float)
-    left, right = (
+    left, right = (  # make decimals exact: 0.1 becomes 1/10
         side.xreplace({decimal: sympy.Rational(str(decimal)) for decimal in side.atoms(sympy.Float)}).doit()
         for side in (left, right)
     )
@@ -158,23 +170,21 @@ def _same_value(left: Any, right: Any, *_: Any) -> bool:
         return bool(left == right)
     # Evaluating at one point refutes most wrong answers at once, whereas simplifying may take minutes.
     variables = sorted((left - right).free_symbols, key=str)
+    # The variables get 13/11, 19/11, ...: arbitrary values, unlikely to be roots or poles.
     point = {variable: sympy.Rational(13 + 6 * index, 11) for index, variable in enumerate(variables)}
     gap, *sizes = (abs(term.evalf(60, subs=point)) for term in (left - right, left, right))
     if all(value.is_Number and value.is_finite for value in (gap, *sizes)):
-        if (
-            not variables
-            and gap <= min(sizes) * (RELATIVE_TOLERANCE if is_rounded else 1e-50)
-            and gap <= ABSOLUTE_TOLERANCE
-        ):
+        tolerance = RELATIVE_TOLERANCE if is_rounded else 1e-50  # exact values agree to nearly all of the 60 digits
+        if not variables and gap <= min(sizes) * tolerance and gap <= ABSOLUTE_TOLERANCE:
             return True
         if gap > 1e-40 * max(1, *sizes):
             return False
-    return (left - right).evalf() == 0 or _simplifies_to_zero(left, right)
+    return (left - right).evalf() == 0 or _original_symbolic_eq(left, right)
 
 
 def _same_solutions(gold: Any, found: Any, *precision: Any) -> bool:
     """Compare equations by their solutions. math-verify alone takes any two without solutions for equal."""
-    return bool(sympy.solve(gold, gold.free_symbols)) and _solves_alike(gold, found, *precision)
+    return bool(sympy.solve(gold, gold.free_symbols)) and _original_solve_and_compare(gold, found, *precision)
 
 
 def _parse_literal(text: str, *_: Any, **__: Any) -> Any:
@@ -191,7 +201,7 @@ def _patched_libraries() -> Iterator[None]:
         (sympy_parser, "parse_expr", _parse_literal),
         (grader, "sympy_numeric_eq", _same_value),
         (grader, "sympy_compare_symbols", _same_value),  # the original ignores case
-        (grader, "sympy_symbolic_eq", lambda *_: False),
+        (grader, "sympy_symbolic_eq", lambda *_: False),  # `_same_value` calls the original as a last resort
         (grader, "sympy_solve_and_compare", _same_solutions),
     ]
     saved = [(module, name, getattr(module, name)) for module, name, _ in replacements]

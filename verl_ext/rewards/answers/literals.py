@@ -11,13 +11,17 @@ DATE = re.compile(
     rf"(?i)(?<![\w/.-])(?:(?:{_MONTH} (?:the )?{_DAY}|{_DAY} (?:of )?{_MONTH}|{_MONTH}(?=,? \d{{4}}))(?:,? \d{{4}})?"
     r"|\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d{4}|(?<=/\d\d/)\d\d))(?![\w/-])"
 )
+"""A date such as "March 5th, 2024", "5 March", "March 2024", "2024-03-05" or "3/5/2024"."""
 CLOCK = re.compile(r"([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?")
 CHEMICAL = re.compile(
     r"(?=.*[A-Z].*[A-Z]|[A-Z][a-z]?\d|(?:Co|Cs|Hf|Ni|Pb|Po|Si|Sn)$)(?:[A-Z][a-z]?\d*|[(\[]|[)\]]\d*)+"
 )
+"""A chemical formula such as NaCl, O2 or Ca(OH)2, or an element such as Co that in capitals would be a compound."""
+# A code such as "B12" or "3x4b", or a version such as "1.2.3", but not "log2" or "1e5"
 _IDENTIFIER = r"(?!(?:sqrt|log|ln|sin|cos|tan|pi)\d)(?!\d+[eE]\d+$)\d*[A-Za-z]+\d[A-Za-z\d.]*|\d+(?:\.\d+){2,}"
 _BASES = {"binary": 2, "octal": 8, "decimal": 10, "hex": 16, "hexadecimal": 16, "0b": 2, "0o": 8, "0x": 16}
 BASE_IN_WORDS = r"\(?(?:in )?(?:base[- ](\d\d?)|(binary|octal|hex(?:adecimal)?))\)?"
+"""A base after a numeral: "in base 2", "(hex)"."""
 
 
 def read_date(text: str) -> tuple[int | None, ...] | None:
@@ -25,7 +29,8 @@ def read_date(text: str) -> tuple[int | None, ...] | None:
 
     In `3/5/2024` either number may be the month, so the result is None followed by the numbers as written.
     """
-    if not DATE.fullmatch(text := re.sub(r"(?i)^(?:on |the )+|\^\{ ?|(?<=[a-z]) ?\}", "", text)):
+    text = re.sub(r"(?i)^(?:on |the )+|\^\{ ?|(?<=[a-z]) ?\}", "", text)  # on the 5^{th} of May -> 5th of May
+    if not DATE.fullmatch(text):
         return None
     numbers = re.findall(r"\d+", text)
     if month := re.search(_MONTH, text.lower()):
@@ -35,7 +40,7 @@ def read_date(text: str) -> tuple[int | None, ...] | None:
     first, second, third = map(int, numbers)
     if len(numbers[0]) == 4:
         return first, second, third
-    if max(first, second) > 12 or first == second:
+    if max(first, second) > 12 or first == second:  # the order of day and month does not matter
         return third, min(first, second), max(first, second)
     return None, first, second, third
 
@@ -48,7 +53,7 @@ def read_clock(value: str, labels: frozenset[str]) -> tuple[int, int, int] | Non
     if {"am", "pm"} <= labels or ("am" in labels and hours > 12):
         return None
     if labels & {"am", "pm"}:
-        hours = hours % 12 + 12 * ("pm" in labels)
+        hours = hours % 12 + (12 if "pm" in labels else 0)
     return hours, minutes, seconds
 
 
@@ -62,7 +67,10 @@ def normalise_base(text: str) -> str:
         sign, digits, base = found[1], found[3], _BASES[found[2]]
     else:
         return text
-    return sign + digits if base == 10 else f"{sign}{digits.upper().lstrip('0') or 0}_{{{base}}}"
+    if base == 10:
+        return sign + digits
+    digits = digits.upper().lstrip("0") or "0"
+    return f"{sign}{digits}_{{{base}}}"
 
 
 def read_range(value: str) -> tuple[float, ...] | None:
@@ -79,7 +87,7 @@ def read_identifier(text: str) -> str | None:
 
     These must not be compared as formulas, in which the order of factors does not matter.
     """
-    name = re.sub(r"_\{? ?(\d+) ?\}?| ", r"\1", text)
+    name = re.sub(r"_\{? ?(\d+) ?\}?| ", r"\1", text)  # without spaces, and with subscripts as plain digits
     is_phrase = re.search(r"\w \w{2}|\d \d", text) and "_" not in text
     is_variable = "_" in text and len(name) < 3
     if is_phrase or is_variable or normalise_base(text) != text:

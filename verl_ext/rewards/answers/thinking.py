@@ -2,6 +2,7 @@
 
 import re
 
+# "think", "reasoning", "seed:think"
 _NAME = r"(?:\w+[:_])?(?:think|thinking|thoughts?|reason|reasoning|scratchpad)"
 _OPEN = (
     rf"<{_NAME}>|\[think\]|◁think▷|<\|(?:begin_of_thought|start_thinking)\|>"
@@ -14,9 +15,10 @@ _CLOSE = (
 THINKING_TAG = re.compile(rf"(?i:(?P<open>{_OPEN})|{_CLOSE})")
 ANSWER_TAG = re.compile(r"(?i:(?P<start><(?:final_)?answer>|<\|begin_of_box\|>)|</(?:final_)?answer>|<\|end_of_box\|>)")
 TAG = re.compile(f"{THINKING_TAG.pattern}|{ANSWER_TAG.pattern}")
-TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
+SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
 """Text that has the shape of a special token. Ordinary text such as `[0,1]` may have it too."""
-CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>")
+CONTROL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>")
+"""A chat template's token, such as `<|end|>`."""
 
 
 def with_tags(response: str, raw_response: str | None, prompt: str) -> str:
@@ -26,9 +28,10 @@ def with_tags(response: str, raw_response: str | None, prompt: str) -> str:
     block, the opening tag is added.
     """
     if raw_response and len(TAG.findall(raw_response)) > len(TAG.findall(response)):
-        ordinary = set(TOKEN.findall(response))
+        # Keep the tags and drop other special tokens. Whatever survived decoding was ordinary text.
+        ordinary = set(SPECIAL_TOKEN.findall(response))
         response = re.sub(
-            f"(?P<tag>{TAG.pattern})|{TOKEN.pattern}",
+            f"(?P<tag>{TAG.pattern})|{SPECIAL_TOKEN.pattern}",
             lambda found: found[0] if found["tag"] or found[0] in ordinary else "",
             raw_response,
         )
@@ -45,8 +48,10 @@ def without_thinking(response: str) -> str:
             if not tag["open"]:
                 kept.clear()
         position, thinking = tag.end(), bool(tag["open"])
-    reply = "\n".join(kept if thinking else [*kept, response[position:]])
-    return CONTROL.sub(lambda token: token[0] if ANSWER_TAG.match(token[0]) else "\n", reply)
+    if not thinking:
+        kept.append(response[position:])
+    reply = "\n".join(kept)
+    return CONTROL_TOKEN.sub(lambda token: token[0] if ANSWER_TAG.match(token[0]) else "\n", reply)
 
 
 def opens_thinking(prompt: str) -> bool:
@@ -58,6 +63,10 @@ def opens_thinking(prompt: str) -> bool:
     tags = list(THINKING_TAG.finditer(prompt))
     if not tags or not tags[-1]["open"]:
         return False
-    before, after = prompt[: tags[-1].start()], prompt[tags[-1].end() :].removeprefix("<|message|>")
-    is_prefill = before.endswith(("\n", ">", "Assistant: ")) and not TOKEN.search(after) and "\n" not in after.strip()
+    before = prompt[: tags[-1].start()]
+    after = prompt[tags[-1].end() :].removeprefix("<|message|>")
+    # A template may write the first words of the thinking too, as in "<think>Okay,".
+    is_prefill = (
+        before.endswith(("\n", ">", "Assistant: ")) and not SPECIAL_TOKEN.search(after) and "\n" not in after.strip()
+    )
     return is_prefill or not after.strip()

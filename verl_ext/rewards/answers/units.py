@@ -12,8 +12,14 @@ _METRIC = {
     "time": {"s": "second"},
     "volume": {"L": "liter litre"},
     "data": {"B": "byte", "b": "bit"},
-    "other": {"N": "newton", "J": "joule", "W": "watt", "V": "volt", "A": "ampere amp", "Ω": "ohm", "Hz": "hertz"}
-    | {
+    "other": {
+        "N": "newton",
+        "J": "joule",
+        "W": "watt",
+        "V": "volt",
+        "A": "ampere amp",
+        "Ω": "ohm",
+        "Hz": "hertz",
         "Pa": "pascal",
         "mol": "mole",
         "eV": "electronvolt",
@@ -21,9 +27,12 @@ _METRIC = {
         "cal": "calorie",
         "bps": "",
         "M": "molar",
-    }
-    | {"C": "coulomb", "F": "farad", "T": "tesla"},
+        "C": "coulomb",
+        "F": "farad",
+        "T": "tesla",
+    },
 }
+"""By dimension, the units that take a metric prefix: each symbol, with its names."""
 _NAMED = {
     "length": "in inch inches|ft foot feet|yd yard|mi mile|km kms|cm cms",
     "mass": "oz ounce|lb lbs|pound|ton tonne|kg kgs kilo|g gm",
@@ -34,6 +43,7 @@ _NAMED = {
     "money": r"\$ dollar usd buck|¢ cent|€ euro eur|£ gbp|¥|yen jpy|yuan cny rmb|₹ rupee inr rs|pence penny pennies",
     "other": "°C celsius centigrade|°F fahrenheit|K kelvin|atm atmosphere|psi|rpm|dB decibel|acre|ha hectare|ppm|mmHg",
 }
+"""By dimension, the other units and further spellings. "|" separates the units, and each begins with its symbol."""
 
 
 def _table() -> Iterator[tuple[str, list[str]]]:
@@ -52,6 +62,7 @@ _VARIABLES = ("b", "cb", "db", "mb", "nb")
 _SPELLINGS = {name: spellings[0] for _, spellings in _table() for name in spellings if name not in _VARIABLES}
 ABBREVIATIONS = {"mph": "mi/h", "kph": "km/h", "kmh": "km/h", "kmph": "km/h", "mpg": "mi/gal", "sqft": "ft^2"}
 _AMBIGUOUS = {"pound": "lb £", "°": "°C °F", "C": "°C", "F": "°F", "¥": "yen yuan", "'": "ft min", "''": "in s"}
+"""For a symbol with several meanings, the symbols that it may stand for."""
 
 Unit = frozenset[tuple[str, int]]
 """A unit as pairs of a symbol and its power. `km/h` is {("km", 1), ("h", -1)}."""
@@ -59,10 +70,14 @@ Unit = frozenset[tuple[str, int]]
 
 def symbol_of(word: str) -> str | None:
     """Return the symbol of the unit that a word names, or None. Case matters in symbols (mm, Mm), but not in names."""
-    if word in _SPELLINGS or len(word) < 3:
-        return _SPELLINGS.get(word) or (_SPELLINGS[word.lower()] if re.fullmatch("K[gGmM]|CM|Rs", word) else None)
+    if word in _SPELLINGS:
+        return _SPELLINGS[word]
     name = word.lower()
-    return _SPELLINGS.get(name) or (_SPELLINGS.get(name.removesuffix("s")) if len(name) > 3 else None)
+    if len(word) < 3:  # a symbol, of which only a few are commonly written in the wrong case
+        return _SPELLINGS[name] if re.fullmatch("K[gGmM]|CM|Rs", word) else None
+    if name not in _SPELLINGS and len(name) > 3:
+        name = name.removesuffix("s")
+    return _SPELLINGS.get(name)
 
 
 def same_unit(left: Unit, right: Unit) -> bool:

@@ -10,7 +10,7 @@ from verl_ext.rewards.answers.choices import read_choice
 from verl_ext.rewards.answers.equivalence import equivalent_forms, normalise_words
 from verl_ext.rewards.answers.formulas import fingerprint
 from verl_ext.rewards.answers.literals import read_clock
-from verl_ext.rewards.answers.notation import LONGEST, plain, without_spaces
+from verl_ext.rewards.answers.notation import MAX_ANSWER_CHARS, plain, without_spaces
 from verl_ext.rewards.answers.parts import bracketed, members, sides
 from verl_ext.rewards.answers.quantities import Quantity, read_quantity
 from verl_ext.rewards.answers.truth import Truth, as_math
@@ -30,9 +30,12 @@ def key_of(answer: str, truth: Truth, right: bool) -> str:
 
 
 def _key(answer: str, truth: Truth) -> str:
-    answer = plain(answer[:LONGEST])
+    """Return a normal form of the answer. The truth supplies the scale, unit and labels that go without saying."""
+    answer = plain(answer[:MAX_ANSWER_CHARS])
+    if truth.is_choice and (letter := read_choice(answer)):
+        return letter
     if truth.is_choice or truth.is_words:
-        return (truth.is_choice and read_choice(answer)) or normalise_words(answer) or answer
+        return normalise_words(answer) or answer
     wanted = read_quantity(sides(as_math(truth.text))[-1]) or Quantity("")
     return _list_key(members(equivalent_forms(as_math(answer), truth)[0]), wanted, ordered=False) or answer
 
@@ -46,10 +49,11 @@ def _list_key(texts: list[str], wanted: Quantity, ordered: bool) -> str:
 
 def _member_key(text: str, wanted: Quantity) -> str:
     *names, value = sides(text)
-    if names and not re.fullmatch(r"[A-Za-z]\w*|[^A-Za-z]*", names[0]):
+    if names and not re.fullmatch(r"[A-Za-z]\w*|[^A-Za-z]*", names[0]):  # an equation, unlike "x = 5"
         return fingerprint(text)
+    # The count of brackets bounds the recursion.
     if (group := bracketed(value)) and len(re.findall(r"[(\[{]", value)) < 4 * MAX_MEMBERS:
-        return f"{group[0]} {_list_key(group[1], wanted, ordered=not group[0].endswith('}'))}"
+        return f"{group.brackets} {_list_key(group.members, wanted, ordered=not group.is_set)}"
     if re.search(r"\d--\d", value):  # a range, which sympy would evaluate as a sum
         return without_spaces(value)
     if not (quantity := read_quantity(value)):
