@@ -29,43 +29,45 @@ def definition_of(value: Any, parents: tuple[Any, ...] = (), used_names: frozens
     if any(value is parent for parent in parents):
         return "itself"
 
-    def each(*parts: Any, used_names: frozenset[str] = frozenset()) -> list[Any]:
+    def definitions(*parts: Any, used_names: frozenset[str] = frozenset()) -> list[Any]:
         return [definition_of(part, (*parents, value), used_names) for part in parts]
 
     match value:
         case Mapping():
-            return sorted((each(*item) for item in value.items()), key=json.dumps)
+            return sorted((definitions(*item) for item in value.items()), key=json.dumps)
         case set() | frozenset():
-            return sorted(each(*value), key=json.dumps)
+            return sorted(definitions(*value), key=json.dumps)
         case list() | tuple():
-            return each(*value)
+            return definitions(*value)
         case CodeType():
-            return [value.co_code.hex(), *each(value.co_names, value.co_varnames, value.co_consts)]
+            return [value.co_code.hex(), *definitions(value.co_names, value.co_varnames, value.co_consts)]
         case FunctionType() if is_user_defined(value):
             names = frozenset(_names_in(value.__code__))
             referred = [cell.cell_contents for cell in value.__closure__ or ()]
             referred += [value.__globals__[name] for name in sorted(names) if name in value.__globals__]
-            return each(value.__code__, value.__defaults__, value.__kwdefaults__, *referred, used_names=names)
+            return definitions(value.__code__, value.__defaults__, value.__kwdefaults__, *referred, used_names=names)
         case MethodType():
-            return each(value.__func__, value.__self__)
+            return definitions(value.__func__, value.__self__)
         case functools.partial():
-            return each(value.func, value.args, value.keywords)
+            return definitions(value.func, value.args, value.keywords)
         case ModuleType() if is_user_defined(value):
-            return each({name: member for name, member in vars(value).items() if name in used_names})
+            return definitions({name: member for name, member in vars(value).items() if name in used_names})
         case type() if is_user_defined(value):
             members = {name: member for name, member in vars(value).items() if name[0] != "_" or callable(member)}
-            return each(value.__bases__, members)
+            return definitions(value.__bases__, members)
         case ModuleType() | type() | FunctionType():
-            return [value.__name__, *each(getattr(value, "__wrapped__", None))]
+            return [value.__name__, *definitions(getattr(value, "__wrapped__", None))]
         case re.Pattern():
-            return each(value.pattern, value.flags)
+            return definitions(value.pattern, value.flags)
     if wrapped := getattr(value, "__wrapped__", None) or getattr(value, "fget", None):  # a cached function, a property
-        return each(wrapped)
+        return definitions(wrapped)
     if hasattr(value, "tolist"):  # an array's repr leaves values out
         return hashlib.sha256(repr(value.tolist()).encode()).hexdigest()
     if is_user_defined(type(value)) and hasattr(value, "__dict__"):
-        return each(type(value), vars(value))
-    return repr(value) if isinstance(value, str | bytes) else re.sub(r"0x[0-9a-f]+", "", repr(value))  # no addresses
+        return definitions(type(value), vars(value))
+    if isinstance(value, str | bytes):
+        return repr(value)
+    return re.sub(r"0x[0-9a-f]+", "", repr(value))  # without memory addresses, which differ between processes
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

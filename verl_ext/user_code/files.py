@@ -58,7 +58,8 @@ class UserFile:
     def module(self) -> ModuleType:
         """Import the file, unless this process already has."""
         try:
-            # If the function imported torch only when called, the seeding before that call would have skipped torch.
+            # torch is seeded before a call only if it is already imported. So import it now, even if the user's code
+            # does so only inside a function.
             imports_torch = any(name.partition(".")[0] == "torch" for name in self.imported_names())
             if imports_torch and importlib.util.find_spec("torch"):
                 importlib.import_module("torch")

@@ -29,6 +29,8 @@ def import_sources(main_file: Path, sources: dict[str, str]) -> ModuleType:
 
 
 class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+    """Finds and loads the modules of one such package."""
+
     def __init__(self, package: str, folder: Path, sources: dict[str, str]) -> None:
         self._package = package
         texts = {Path(file): text for file, text in sources.items()}
@@ -55,13 +57,15 @@ class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
         return Path(path).read_bytes()
 
     def exec_module(self, module: ModuleType) -> None:
+        # The module gets its own `__import__`, so that only the user's import statements are redirected.
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
         super().exec_module(module)
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         """Turn `import utils` into `from . import utils` where `utils` is one of the user's files."""
         top_module = f"{self._package}.{name.partition('.')[0]}"
-        if not level and top_module in self._modules and top_module != self.main_module:  # a math.py may import math
+        # The main file is exempt: if it is named math.py, its `import math` means the standard library's.
+        if level == 0 and top_module in self._modules and top_module != self.main_module:
             globals, level = {"__package__": self._package}, 1
         return builtins.__import__(name, globals, locals, fromlist, level)
 

@@ -51,12 +51,13 @@ class UserObject:
 
     @functools.cached_property
     def _pickled(self) -> bytes:
-        """The callable's own module is pickled by value if possible, since other nodes may lack its file."""
+        """The pickled callable. Its own module goes in by value if possible, since other nodes may lack the file."""
         module = sys.modules.get(getattr(self._function, "__module__", ""))
         if module and is_user_defined(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             try:
-                with suppress(TypeError, pickle.PicklingError):  # it holds a lock, say; a worker may still import it
+                # This fails if the module holds a lock, say. It is then pickled by name, for a worker to import.
+                with suppress(TypeError, pickle.PicklingError):
                     return cloudpickle.dumps(self._function)
             finally:
                 cloudpickle.unregister_pickle_by_value(module)

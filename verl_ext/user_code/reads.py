@@ -23,10 +23,13 @@ _SECRET_OR_METADATA = re.compile(
     r"|(api[_-]?key|secrets?|credentials?|password|/token)(\.\w+)?$",
     re.IGNORECASE,
 )
-_MAX_BYTES_HASHED_WHOLE, _SAMPLES, _SAMPLE_BYTES = 2**28, 256, 2**16
+"""Files that are never recorded: hidden files, keys and credentials, lock files, and packages' metadata."""
+_MAX_BYTES_HASHED_WHOLE = 2**28
+_SAMPLES = 256
+_SAMPLE_BYTES = 2**16
 _recordings: list[tuple[set[str], set[str]]] = []
 """For each active `recording_reads` block, the paths that were opened for reading, and those opened for writing."""
-_read_by_source: defaultdict[str, set[str]] = defaultdict(set)
+_inputs_by_recording: defaultdict[str, set[str]] = defaultdict(set)
 """The input files of each recording, by its name. They are kept, since loading a module again opens nothing."""
 
 
@@ -41,31 +44,35 @@ class Reads:
 
 
 @contextmanager
-def recording_reads(source: str) -> Iterator[None]:
-    """Record, under the name `source`, the files that Python reads within the block and does not also write."""
+def recording_reads(recording_name: str) -> Iterator[None]:
+    """Record, under `recording_name`, the files that Python reads within the block and does not also write."""
     _install_hook()
-    _recordings.append(recording := (set[str](), set[str]()))
+    read, written = set[str](), set[str]()
+    recording = (read, written)
+    _recordings.append(recording)
     began = time.time()
     try:
         yield
     finally:
         _recordings[:] = [other for other in _recordings if other is not recording]
-        for path in recording[0] - recording[1]:
+        for path in read - written:
             with suppress(OSError, ValueError):
                 path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
                 is_input = not path.startswith(_NOT_INPUTS) and not _SECRET_OR_METADATA.search(path)
+                # A file that changed during the block is an output, even if Python did not write it.
                 if is_input and Path(path).is_file() and not began <= Path(path).stat().st_mtime <= time.time():
-                    _read_by_source[source].add(path)
+                    _inputs_by_recording[recording_name].add(path)
 
 
-def reads_of(sources: Iterable[str], texts: Iterable[str]) -> Reads:
-    """Return what was read in the recordings named `sources`, and the packages that the source `texts` import.
+def reads_of(recording_names: Iterable[str], texts: Iterable[str]) -> Reads:
+    """Return what was read in the named recordings, and the packages that the source `texts` import.
 
     Files that hold one of `texts` are left out, since the code's own digest covers them.
     """
-    texts, digests = list(texts), defaultdict[str, set[str]](set)
+    texts = list(texts)
+    digests = defaultdict[str, set[str]](set)  # by file name, which several files may share
     known = {_digest(normalized_source(text).encode()) for text in texts}
-    for path in {Path(path) for source in sources for path in _read_by_source[source]}:
+    for path in {Path(path) for recording_name in recording_names for path in _inputs_by_recording[recording_name]}:
         with suppress(OSError):
             digests[path.name] |= {_file_digest(path)} - known
     modules = {name.partition(".")[0] for text in texts for level, name in imports_in(text) if not level}
@@ -78,11 +85,13 @@ def reads_of(sources: Iterable[str], texts: Iterable[str]) -> Reads:
 
 @cache
 def _install_hook() -> None:
-    """An audit hook cannot be removed, so one serves all the recordings of a process."""
+    """Listen for every `open`. An audit hook cannot be removed, so one serves all the recordings of a process."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if _recordings and event == "open" and not isinstance(arguments[0], int):
-            path, is_written = os.path.abspath(os.fsdecode(arguments[0])), arguments[2] & (os.O_WRONLY | os.O_RDWR)  # noqa: PTH100
+        if _recordings and event == "open" and not isinstance(arguments[0], int):  # an int is a file descriptor
+            file, flags = arguments[0], arguments[2]
+            path = os.path.abspath(os.fsdecode(file))  # noqa: PTH100
+            is_written = flags & (os.O_WRONLY | os.O_RDWR)
             for read, written in _recordings:
                 (written if is_written else read).add(path)
 

@@ -47,16 +47,21 @@ def read_with_imports(main_file: Path, roots: list[Path], only_package: str | No
 
     Each key is the file's path relative to its root. With `only_package`, imports of other packages are not followed.
     """
-    root_of, queue, sources = {main_file: roots[0]}, [main_file], {}
+    root_of = {main_file: roots[0]}
+    sources = {}
+    queue = [main_file]  # it grows during the loop
     for file in queue:
-        sources[str(file.relative_to(root_of[file]))] = text = _read_source(file)
+        text = _read_source(file)
+        sources[str(file.relative_to(root_of[file]))] = text
         for level, name in imports_in(text):
+            is_relative = level > 0
             package = name.partition(".")[0]
-            if not level and (package == "verl_ext" or only_package not in (None, package)):
+            if not is_relative and (package == "verl_ext" or only_package not in (None, package)):
                 continue
-            for root in [root_of[file]] if level else roots:
-                found = _module_files(file.parents[level - 1] if level else root, name)
-                if found := [path for path in found if path.is_relative_to(root)]:
+            # As in Python, the first root that has the module wins. A relative import stays in its file's root.
+            for root in [root_of[file]] if is_relative else roots:
+                folder = file.parents[level - 1] if is_relative else root
+                if found := [path for path in _module_files(folder, name) if path.is_relative_to(root)]:
                     new_files = [path for path in found if path not in root_of]
                     root_of |= dict.fromkeys(new_files, root)
                     queue += new_files
@@ -75,7 +80,8 @@ def read_installed(module: str) -> dict[str, str]:
     if not (spec.origin or "").endswith(".py"):  # a compiled module has no text, so its name stands for it
         return {module: repr(module)}
     file = Path(str(spec.origin))
-    root = file.parents[module.count(".") + (file.stem == "__init__")]
+    module_path = file.parent if file.stem == "__init__" else file
+    root = module_path.parents[module.count(".")]  # the folder that holds the top-level package
     return read_with_imports(file, [root], only_package=module.partition(".")[0])
 
 

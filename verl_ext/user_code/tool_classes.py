@@ -31,14 +31,16 @@ def read_tool_classes(path: str) -> tuple[ToolClass, ...]:
 
 
 def _read_class(entry: ToolEntry) -> UserFile:
-    """A top-level file is sent to every node.
+    """Read the source of an entry's class.
 
-    A module inside a package may import from the rest of it, so it is imported by name where that works.
+    A top-level module (`my_tools.Search`) is read as a file, whose text is sent to every node. A module in a package
+    (`pkg.tools.Search`) may need the rest of that package, so it is imported by name, and read as a file if that fails.
     """
     file = entry.find_file()
+    is_top_level = "." not in entry.module
     try:
         with verl_stand_ins():
-            return UserFile.read(file if file and "." not in entry.module else PACKAGE + entry.module, entry.class_name)
+            return UserFile.read(file if file and is_top_level else PACKAGE + entry.module, entry.class_name)
     except UserError as error:
         if not file:
             raise UserError(f"{entry.config_file}: {error} {entry.advice_if_missing}") from None

@@ -21,7 +21,8 @@ def function_schema(name: str, function: Any) -> dict[str, Any]:
     """
     from transformers.utils import get_json_schema
 
-    original, bound = without_partial(function), getattr(function, "keywords", {})
+    original = without_partial(function)
+    bound = getattr(function, "keywords", {})  # the arguments that a partial has fixed, which the model does not see
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     if unnamed := [p.name for p in parameters if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]:
         raise UserError(

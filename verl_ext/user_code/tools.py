@@ -31,11 +31,14 @@ class Tool:
 
     @property
     def kind(self) -> Literal["plain", "async", "class"]:
-        return "class" if self.instance else "async" if inspect.iscoroutinefunction(self.function) else "plain"
+        if self.instance:
+            return "class"
+        return "async" if inspect.iscoroutinefunction(self.function) else "plain"
 
     def schema(self) -> dict[str, Any]:
-        given = self.given_schema
-        schema = given.model_dump(exclude_unset=True, exclude_none=True) if hasattr(given, "model_dump") else given
+        schema = self.given_schema
+        if hasattr(schema, "model_dump"):  # one of verl's pydantic models
+            schema = schema.model_dump(exclude_unset=True, exclude_none=True)
         schema = schema or function_schema(self.name, self.function)
         return schema | {"function": schema["function"] | {"name": self.name}}
 
@@ -66,13 +69,14 @@ class Toolbox:
     def digests(self) -> list[Any]:
         """Return what identifies the tools on a resume. Secrets are left out, since they may be rotated."""
         classes = [[tool.code.digest, without_known_secrets(tool.entry.config)] for tool in self.classes]
-        return [code and code.digest for code in (*self.functions, self.file, self.environment)] + classes
+        return [code.digest if code else None for code in (*self.functions, self.file, self.environment)] + classes
 
     def load(self) -> list[Tool]:
         """Load every tool but the environment's methods, since each episode makes its own environment."""
         tools = [_function_tool(code.load()) for code in self.functions]
         with verl_stand_ins():
-            tools += _tools_in(self.file.module(), self.file.path) if self.file else []
+            if self.file:
+                tools += _tools_in(self.file.module(), self.file.path)
             for instance in (tool_class.build() for tool_class in self.classes):
                 tools.append(Tool(instance.name, instance=instance, given_schema=instance.tool_schema))
         return tools
@@ -80,8 +84,9 @@ class Toolbox:
     def describe(self) -> list[ToolDescription]:
         """Load and check every tool, the environment's methods included."""
         tools = [ToolDescription(tool.name, tool.kind, tool.schema()) for tool in self.load()]
-        for method in _method_tools(_environment_class(self.environment)) if self.environment else ():
-            tools.append(ToolDescription(method.name, "method", method.schema()))
+        if self.environment:
+            for method in _method_tools(_environment_class(self.environment)):
+                tools.append(ToolDescription(method.name, "method", method.schema()))
         names = [tool.name for tool in tools]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UserError(f"Two tools are named '{repeated[0]}'. Rename one.")
@@ -117,6 +122,7 @@ def accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str,
 
 
 def _environment_class(code: UserFile | UserObject) -> type:
+    """Return the class of the environments that `code` makes. A factory function is called once to find out."""
     factory = code.load()
     if needed := required_arguments(factory):
         raise UserError(f"The environment {code} needs '{needed[0]}' to be made. Take a row's values in reset().")
@@ -137,7 +143,9 @@ def _function_tool(function: Callable[..., Any]) -> Tool:
 
 def _tools_in(module: types.ModuleType, path: str) -> list[Tool]:
     """Return the functions that the file marks with verl's `@function_tool` or, if there are none, its public ones."""
-    tools = [Tool(entry.name, entry.fn, given_schema=entry.tool_schema) for entry in decorated_tools(module)] or [
+    if decorated := decorated_tools(module):
+        return [Tool(entry.name, entry.fn, given_schema=entry.tool_schema) for entry in decorated]
+    tools = [
         Tool(name, member)
         for name, member in vars(module).items()
         if inspect.isfunction(inspect.unwrap(member)) and member.__module__ == module.__name__ and name[0] != "_"

@@ -11,8 +11,8 @@ TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
 """A function that names one of these is taken to be written for TRL."""
 
 
-class Answer(Protocol):
-    """The fields of a reward request that TRL's arguments are made from."""
+class Completion(Protocol):
+    """One sampled completion: the fields of a `RewardRequest` that TRL's arguments are made from."""
 
     @property
     def response(self) -> str: ...
@@ -24,27 +24,37 @@ class Answer(Protocol):
     def conversation(self) -> list[dict[str, Any]] | None: ...
 
 
-def trl_arguments(task: Task, answers: Sequence[Answer], step: int) -> dict[str, Any]:
-    """Return the keyword arguments for the answers to one prompt.
+def trl_arguments(task: Task, completions: Sequence[Completion], step: int) -> dict[str, Any]:
+    """Return the keyword arguments for the completions of one prompt. All but `trainer_state` have an entry for each.
 
-    Each column of the row comes as a list. Prompts and completions are text if the row's prompt is, and otherwise
-    lists of messages.
+    As in TRL, prompts and completions are text if the row's prompt is text, and otherwise lists of messages. If an
+    agent runs the task (`task.is_played`), a completion may have several turns, so they are always messages.
     """
-    is_text = task.plain_prompt is not None and not task.is_played
-    derived = {"data_source": task.data_source, "ground_truth": task.ground_truth}
-    columns = derived | task.row | {name: value for name, value in derived.items() if task.row.get(name) is None}
-    return {str(name): [value] * len(answers) for name, value in columns.items() if name != "prompt"} | {
-        "prompts": [task.plain_prompt if is_text else task.messages] * len(answers),
-        "completions": [answer.response if is_text else _completion(task, answer) for answer in answers],
-        "completion_ids": [answer.response_ids for answer in answers],
+    as_text = task.plain_prompt is not None and not task.is_played
+    # Every column of the row is an argument. These two are supplied even if the row lacks them or has None there.
+    columns = {"data_source": task.data_source, "ground_truth": task.ground_truth}
+    for name, value in task.row.items():
+        if value is not None or name not in columns:
+            columns[name] = value
+    count = len(completions)
+    return {str(name): [value] * count for name, value in columns.items() if name != "prompt"} | {
+        "prompts": [task.plain_prompt if as_text else task.messages] * count,
+        "completions": [
+            completion.response if as_text else _as_messages(task, completion) for completion in completions
+        ],
+        "completion_ids": [completion.response_ids for completion in completions],
         "trainer_state": SimpleNamespace(global_step=step),
     }
 
 
-def _completion(task: Task, answer: Answer) -> list[dict[str, Any]]:
-    """Return the messages from the model's first turn on. An agent may have replaced the prompt with its own."""
-    conversation, roles = answer.conversation or [], [message["role"] for message in task.messages]
-    if [message["role"] for message in conversation[: len(roles)]] == roles:
-        conversation = conversation[len(roles) :]
-    completion = list(dropwhile(lambda message: message["role"] != "assistant", conversation))
-    return completion or [{"role": "assistant", "content": answer.response}]
+def _as_messages(task: Task, completion: Completion) -> list[dict[str, Any]]:
+    """Return the messages from the model's first turn on, without the prompt."""
+    conversation = completion.conversation or []
+    # Cut the prompt off by its length, since it may hold assistant turns of its own, such as few-shot examples.
+    # It is recognised by its roles alone, because an agent may have edited its text.
+    prompt_roles = [message["role"] for message in task.messages]
+    if [message["role"] for message in conversation[: len(prompt_roles)]] == prompt_roles:
+        conversation = conversation[len(prompt_roles) :]
+    # An agent may also have added to the prompt, or replaced it. So drop whatever still precedes an assistant turn.
+    messages = list(dropwhile(lambda message: message["role"] != "assistant", conversation))
+    return messages or [{"role": "assistant", "content": completion.response}]

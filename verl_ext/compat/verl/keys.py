@@ -90,6 +90,7 @@ _SHORTHAND = {
 
 
 def _keys(pattern: str) -> list[str]:
+    """Expand a pattern of `keys.toml`: its braces, and its abbreviations such as `ARR` and `OPTIM`."""
     keys = expand(pattern)
     for short, long in _SHORTHAND.items():
         keys = expand(*(key.replace(short, long) for key in keys))
@@ -101,7 +102,7 @@ ONLY, ALWAYS, HINTS = (
     {key: value for pattern, value in _TABLE[part].items() for key in _keys(pattern)}
     for part in ("only", "always", "hints")
 )
-"""The sections of `keys.toml` with these names, with their patterns expanded."""
+"""The sections of `keys.toml` with these names, with their patterns expanded. That file explains each."""
 WITHOUT_EFFECT = [key for pattern in _TABLE["without_effect"] for key in _keys(pattern)]
 """Patterns of keys that are accepted and ignored. They do not apply to keys that the schema holds."""
 

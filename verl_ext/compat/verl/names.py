@@ -76,7 +76,8 @@ class BaseTool:
     """The base of verl's tool classes. A subclass defines `execute`, and may keep state by `instance_id`."""
 
     def __init__(self, config: dict[str, Any], tool_schema: Any) -> None:
-        self.config, self.tool_schema = config, tool_schema
+        self.config = config
+        self.tool_schema = tool_schema  # set first, because `get_openai_tool_schema` may read it
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
         if self.tool_schema is None:
             raise ValueError("It has no schema. Give a tool_schema in the YAML, or define get_openai_tool_schema().")
@@ -168,13 +169,14 @@ def verl_stand_ins(modules: dict[str, dict[str, Any]] = _FOR_TOOLS, advice: str 
         return
     for name, members in modules.items():
         module = sys.modules[name] = ModuleType(name)
-        vars(module).update(members, __path__=[])
-        if parent := name.rpartition(".")[0]:
-            setattr(sys.modules[parent], name.rpartition(".")[2], module)
+        vars(module).update(members, __path__=[])  # a `__path__` makes it a package
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, module)
     try:
         yield
     except UserError as error:
-        if "'verl." not in str(error).splitlines()[-1]:
+        if "'verl." not in str(error).splitlines()[-1]:  # as in "No module named 'verl.workers'"
             raise
         raise UserError(f"{error}\n{advice}") from None
     finally:

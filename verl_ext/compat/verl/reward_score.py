@@ -17,7 +17,7 @@ def reward_score_stand_ins(scorer_for: Callable[[str], ScoringRule]) -> Abstract
     """Make the package importable within the block. `default_compute_score` gets its rule from `scorer_for`."""
 
     def default_compute_score(data_source: str, solution_str: str, ground_truth: str, *_: Any, **__: Any) -> Any:
-        return scorer_for(data_source)(solution_str, str(ground_truth), False)
+        return _as_compute_score(scorer_for(data_source))(solution_str, str(ground_truth))
 
     boxes = {"last_boxed_only_string": last_boxed_only_string, "remove_boxed": remove_boxed}
     modules: dict[str, dict[str, Any]] = {
@@ -32,6 +32,7 @@ def reward_score_stand_ins(scorer_for: Callable[[str], ScoringRule]) -> Abstract
 
 
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
+    """verl's GSM8K extraction: the number after `#### ` if strict, and the last number anywhere if flexible."""
     if method not in ("strict", "flexible"):
         raise ValueError(f"The method is 'strict' or 'flexible', not {method!r}.")
     if method == "strict":
@@ -44,11 +45,15 @@ def gsm8k_score(
     solution_str: str, ground_truth: str, method: str = "strict", format_score: float = 0.0, score: float = 1.0
 ) -> float:
     answer = extract_solution(solution_str, method)
-    return 0 if answer is None else score if answer == ground_truth else format_score
+    if answer is None:
+        return 0
+    return score if answer == ground_truth else format_score
 
 
 def _as_compute_score(rule: ScoringRule) -> Callable[[str, str], Any]:
-    return lambda solution_str, ground_truth: rule(solution_str, ground_truth, False)
+    """Give a rule the signature of verl's `compute_score`, which is not told whether the response was truncated."""
+    truncated = False
+    return lambda solution_str, ground_truth: rule(solution_str, ground_truth, truncated)
 
 
 def last_boxed_only_string(string: str) -> str | None:

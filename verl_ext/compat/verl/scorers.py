@@ -1,4 +1,7 @@
-"""verl's rules for scoring its data sources, which compare normalised text. They give the results that verl gives."""
+"""verl's rules for scoring its data sources, which compare normalised text. They give the results that verl gives.
+
+Its quirks are kept on purpose, such as reading only a response's last 300 characters, and the odd entries of `UNITS`.
+"""
 
 import re
 from collections.abc import Callable
@@ -20,6 +23,8 @@ DAPO_EDITS = [
     *[(",\\text{and}", ","), ("\\text{and}", ","), ("\\text{m}", "")],
     *[(unit, "") for unit in UNITS.split()],
 ]
+"""The replacements that `math_dapo` makes, in order."""
+# What each normalisation deletes: spacing, degree signs and the like.
 DAPO_NOISE = re.compile(r'\\text\{[s.]?\}(\^[23])?|\\mathrm\{th\}|\^\\circ|\^\{\\circ\}|\\;|,\\!|\{,\}|"|\\dots')
 MATH_NOISE = re.compile(r"\\!|\\left|\\right|\^\{\\circ\}|\^\\circ|\\\$|\\%")
 
@@ -72,7 +77,10 @@ def last_boxed(text: str) -> str | None:
     _, found, rest = text.rpartition("\\boxed{")
     depth = 1
     for index, character in enumerate(rest if found else ""):
-        depth += (character == "{") - (character == "}")
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if depth == 0:
             return rest[:index]
     return None
@@ -100,8 +108,8 @@ def _dapo_form(text: str) -> str:
 def _math_form(text: str) -> str:
     """The normalisation of the MATH benchmark (Hendrycks et al., 2021)."""
     text = re.sub(r"[td]frac", "frac", text.replace("\n", "").replace("\\\\", "\\"))
-    text = MATH_NOISE.sub("", text).partition("\\text{ ")[0]
-    text = re.sub(r"(^|[ {])\.", r"\g<1>0.", text)
-    text = re.sub(r"^[^=]{0,2}=(?=[^=]*$)", "", text).replace(" ", "")
-    text = _brace_shorthand(re.sub(r"frac([^{])\{", r"frac{\1}{", text))
-    return re.sub(r"^(-?\d+)/(-?\d+)$", r"\\frac{\1}{\2}", "1/2" if text == "0.5" else text)
+    text = MATH_NOISE.sub("", text).partition("\\text{ ")[0]  # the rest is a unit
+    text = re.sub(r"(^|[ {])\.", r"\g<1>0.", text)  # .5 -> 0.5
+    text = re.sub(r"^[^=]{0,2}=(?=[^=]*$)", "", text).replace(" ", "")  # x = 5 -> 5
+    text = _brace_shorthand(re.sub(r"frac([^{])\{", r"frac{\1}{", text))  # frac1{2} -> frac{1}{2}
+    return re.sub(r"^(-?\d+)/(-?\d+)$", r"\\frac{\1}{\2}", "1/2" if text == "0.5" else text)  # 1/2 -> \frac{1}{2}

@@ -45,13 +45,15 @@ def read_tool_config(path: str) -> list[ToolEntry]:
     """Read and check the file. Values that it takes from environment variables count as secrets from then on."""
     file = Path(path).expanduser().absolute()
     try:
-        unresolved: Any = OmegaConf.to_container(loaded := OmegaConf.load(file))
+        loaded = OmegaConf.load(file)
+        unresolved: Any = OmegaConf.to_container(loaded)
         resolved: Any = OmegaConf.to_container(loaded, resolve=True)
     except Exception as error:  # the disk, YAML and interpolation each raise their own kinds
         raise UserError(f"Cannot read the tool config {file}: {error}") from None
     entries = resolved.get("tools") if isinstance(resolved, dict) else None
     if not (entries and isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
         raise UserError(f"{file} must hold a list `tools`, each with a class_name, a config and a tool_schema.")
+    # The names in interpolations such as ${oc.env:API_KEY}
     variables = [name for name in re.findall(r"oc\.env:\s*(\w+)", repr(unresolved)) if name in os.environ]
     remember({os.environ[name]: variable_reference(name) for name in variables})
     return [_parse_entry(entry, file) for entry in entries]
