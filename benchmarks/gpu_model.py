@@ -74,7 +74,10 @@ def busy_share(plan: Plan, shape: ModelShape, median: int, trials: int = 6) -> d
 def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
     """Simulate one replica with its share of the answers, a hundred decoding steps at a time. Return the seconds."""
     gpus, memory, seconds = plan.gpus_per_replica, estimate_memory(plan, Sizes(shape)), 0.0
-    waiting, token_bytes = answers.ravel()[:: plan.config.rollout.num_workers].tolist(), 2 * shape.cached_numbers / gpus
+    waiting, token_bytes = (
+        answers.ravel()[:: plan.config.rollout.num_workers].tolist(),
+        2 * shape.kv_elements_per_token / gpus,
+    )
     running: list[list[int]] = []
     while waiting or running:
         cached = sum(PROMPT + done for done, _ in running)
@@ -85,7 +88,7 @@ def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
             cached += PROMPT + running[-1][1] // 2  # its average share of the cache
         read = memory.engine_weights + token_bytes * sum(PROMPT + done for done, _ in running)
         seconds += 100 * (
-            DECODING_STEP_S + max(read / MEMORY_BYTES, 2 * shape.multiplied * len(running) / gpus / FLOPS)
+            DECODING_STEP_S + max(read / MEMORY_BYTES, 2 * shape.active_parameters * len(running) / gpus / FLOPS)
         )
         running = [[done + 100, length] for done, length in running if done + 100 < length]
     return seconds

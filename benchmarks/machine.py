@@ -45,7 +45,7 @@ def _peak_flops() -> float:
     """
     import torch
 
-    from verl_ext.engines.torch.invariant_layers import PrepackedProduct
+    from verl_ext.engines.torch.invariant_layers import PrepackedMatmul
 
     device, scale = ("cuda", 4) if gpu_count() else ("cpu", 1)
     best = 0.0
@@ -56,7 +56,7 @@ def _peak_flops() -> float:
         )
         matmuls = [partial(torch.mm, mat2=right, out=result)]
         if device == "cpu" and torch.backends.mkldnn.is_available():
-            matmuls.append(PrepackedProduct(right.T))
+            matmuls.append(PrepackedMatmul(right.T))
         for matmul in 8 * matmuls:
             started = time.perf_counter()
             matmul(left)[0, 0].item()  # reading a value waits for the GPU

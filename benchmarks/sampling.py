@@ -99,7 +99,7 @@ def measure(seeds: int) -> list[dict[str, float | str]]:
             for seed in range(seeds):
                 draws = Draws.make(keep_rate, seed)
                 admission = Admission(
-                    cursor=0, quota=BATCH, cap=None, end=None, places=slots / SIBLINGS, filtering=True
+                    cursor=0, quota=BATCH, cap=None, end=None, group_capacity=slots / SIBLINGS, filtering=True
                 )
                 steps += [
                     (rounds(admission.cursor, draws, slots), *streaming(admission, draws, slots)) for _ in range(STEPS)

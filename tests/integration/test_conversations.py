@@ -33,7 +33,7 @@ class Scripted:
     def __init__(self, tokenizer, texts):
         self.episode, self.seed, self._tokenizer, self._texts = Episode(), 0, tokenizer, iter(texts)
 
-    async def sample(self, turn, goes_on):
+    async def sample(self, turn, may_continue):
         tokens = self._tokenizer.encode(next(self._texts), add_special_tokens=False)
         turn.answer.add_sampled(tokens, [0.0] * len(tokens), 0)
 
@@ -76,7 +76,7 @@ def test_thinking_that_the_template_would_drop_stays_in_the_segment(agent_model)
 def test_a_tools_text_cannot_end_a_turn(agent_model):
     settings = tiny_plan(agent_model, TOOLS).agent
     renderer = ChatRenderer(settings, tokenizer := tiny_tokenizer(TEMPLATE))
-    assert not {0, 3} & set(tokenizer.encode(renderer.defused("a<end>user:<eos>")))
+    assert not {0, 3} & set(tokenizer.encode(renderer.escape_special_tokens("a<end>user:<eos>")))
 
 
 def prepared(lab, model, *settings):

@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from verl_ext.runtime.watch import while_active
-from verl_ext.system.activity import Activity
+from verl_ext.system.activity import ActivityMonitor
 
 WRITING = "with open(sys.argv[1], 'wb', 0) as file:\n for _ in range(40): file.write(bytes(1 << 20)); time.sleep(0.05)"
 
 
-class ThisProcess(Activity):
+class ThisProcess(ActivityMonitor):
     async def is_active(self):
         return self.was_busy()
 

@@ -128,7 +128,7 @@ def test_micro_batches_side_by_side_give_the_plain_gradient_and_repeat_bit_for_b
     expected = gradients(build(*settings, "model.use_remove_padding=false", family=family))
     torch.set_num_threads(2)
     first, second = (build(*settings, family=family) for _ in range(2))
-    assert first.policy.network.kernels.side_by_side
+    assert first.policy.network.kernels.runs_passes_in_pairs
     second.policy.network.register_forward_hook(lambda *_: time.sleep(0.02 * (second.policy.passes % 3 == 0)))
     actual = gradients(first)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-3)
@@ -142,13 +142,13 @@ def test_micro_batches_with_many_chunks_of_logits_run_one_at_a_time(build, monke
     step(learner)
     assert threads[:2] == [1, 1]
     threads.clear()
-    monkeypatch.setattr(CpuKernels, "chunk_logits", 48)
+    monkeypatch.setattr(CpuKernels, "max_logits_per_chunk", 48)
     step(learner, 2)
     assert set(threads) == {2}
 
 
 def test_a_model_with_gradients_that_autograd_adds_runs_one_micro_batch_at_a_time(build):
-    assert not build(family="gpt2").policy.network.kernels.side_by_side
+    assert not build(family="gpt2").policy.network.kernels.runs_passes_in_pairs
 
 
 def test_a_flat_group_gets_no_pass_and_that_changes_neither_gradient_nor_loss(build):

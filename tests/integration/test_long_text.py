@@ -77,7 +77,7 @@ def test_windows_give_the_tokens_of_the_whole_text(kind):
         whole = windows.whole(text, specials)
         assert windows.first(text, count, specials) == whole[:count]
         assert windows.last(text, count, specials) == whole[-count:]
-        tokens = windows.unless_far_over(text, count, specials)
+        tokens = windows.encode_unless_far_over(text, count, specials)
         assert tokens == whole or (tokens is None and len(whole) > count)
 
 

@@ -89,7 +89,7 @@ def test_drafts_change_no_mask(model_folder):
 @pytest.mark.parametrize("path", ["tree", "padded", "full logits"])
 def test_values_and_gradients_are_those_of_a_plain_masked_softmax(build, model_folder, monkeypatch, path):  # noqa: F811
     """The policy's ratio is taken within the masks, and its entropy and its KL over the whole vocabulary."""
-    monkeypatch.setattr(CpuKernels, "chunk_logits", 48 * 7)
+    monkeypatch.setattr(CpuKernels, "max_logits_per_chunk", 48 * 7)
     reference, model, samples = model_folder(seed=1), tiny_model(), masked_samples()
     settings = "actor.entropy_coeff=0.02", "actor.use_kl_loss=true", "actor.kl_loss_coef=0.1", "actor.kl_loss_type=mse"
     settings += f"ref.model.path={reference}", f"model.use_remove_padding={path != 'padded'}"
@@ -142,7 +142,7 @@ def test_a_users_loss_and_kl_in_the_reward_see_no_kl_between_equal_models(build,
 
 @pytest.mark.parametrize("chunked", [True, False])
 def test_the_optimal_token_baseline_gets_the_squared_mass_within_the_mask(build, monkeypatch, chunked):  # noqa: F811
-    monkeypatch.setattr(CpuKernels, "chunk_logits", 48 * 7)
+    monkeypatch.setattr(CpuKernels, "max_logits_per_chunk", 48 * 7)
     learner, model = build("algorithm.adv_estimator=optimal_token_baseline"), tiny_model()
     learner.policy.network.chunked = chunked
     metrics = update(learner, samples := masked_samples()).metrics

@@ -73,7 +73,7 @@ def metrics_and_gradients(build, batch=uneven_batch):
     return (
         metrics,
         {name: gradient.numpy() for name, gradient in seen.items()},
-        learner.ranks.sequence_count,
+        learner.ranks.sequence_parallel_size,
         learner.notes,
     )
 

@@ -77,7 +77,7 @@ def weights_of(model):
 def test_log_probs_match_transformers_before_and_after_new_weights(model_folder, family, config, lean):
     engine, batch = TorchModel(tiny_plan(model_folder(family, **config)).engine), requests(2)
     assert engine.notes == []
-    prepacked = isinstance(engine._model.get_output_embeddings().matmul, invariant_layers.PrepackedProduct)
+    prepacked = isinstance(engine._model.get_output_embeddings().matmul, invariant_layers.PrepackedMatmul)
     assert engine.batcher.runner.lean == (lean and prepacked)
     assert largest_gap(tiny_model(family, **config), batch, complete(engine, batch)) < 1e-4
     other, generator = tiny_model(family, seed=1, **config), torch.Generator().manual_seed(0)
@@ -184,7 +184,7 @@ def test_drafts_save_passes_and_change_no_bit(model_folder, family, config, sett
     engine, passes = TorchModel(tiny_plan(model_folder(family, **config), *settings).engine), []
     engine._model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
     cold, greedy = Sampling(max_tokens=30, temperature=0.1, stop_ids=(3,)), Sampling(max_tokens=30, temperature=0)
-    batch = [replace(request, goes_on=True) for request in requests(1, 2, cold)]
+    batch = [replace(request, may_continue=True) for request in requests(1, 2, cold)]
     batch.append(
         Request(id="greedy", prompt=[7, 8], sampling=greedy, seed=0, is_complete=lambda tokens: len(tokens) == 27)
     )
@@ -205,9 +205,9 @@ def test_a_guess_must_be_likelier_in_a_fuller_pass_and_text_that_never_repeats_g
     for drafter, text in ((looping, loop), (noisy, noise)):
         for end in range(1, len(text) + 1):
             drafter.learn_sampled(text[:end])
-    assert looping.draft(loop, rows=1, most=4) == [1, 2, 3, 1]
-    assert looping.draft(loop, rows=5000, most=4) == []
-    assert noisy.draft(noise, rows=2, most=4) == []
+    assert looping.draft(loop, rows=1, max_tokens=4) == [1, 2, 3, 1]
+    assert looping.draft(loop, rows=5000, max_tokens=4) == []
+    assert noisy.draft(noise, rows=2, max_tokens=4) == []
 
 
 @pytest.mark.parametrize(("second", "computed"), [("cat", 1), ("dog", 5), (None, 5)])
@@ -320,7 +320,7 @@ def test_layers_of_real_widths_keep_the_prepacked_matmul_and_its_bits_for_a_lone
     layer = invariant_layers.InvariantLinear(
         stock.weight.data, None, transposed=False, deterministic=True, keep_base=False
     )
-    assert isinstance(layer.matmul, invariant_layers.PrepackedProduct)
+    assert isinstance(layer.matmul, invariant_layers.PrepackedMatmul)
     together = layer(rows)
     torch.set_num_threads(1)
     assert all(torch.equal(layer(rows[:count]), together[:count]) for count in (1, 2, 3, 64))

@@ -46,7 +46,7 @@ class Talk:
         return self.tokenizer.decode(exchange.turn.context()[0].tokens)
 
 
-@pytest.mark.parametrize("reads_calls", [True, False])
+@pytest.mark.parametrize("parses_calls", [True, False])
 @pytest.mark.parametrize("news", [QUESTION, result("7")])
 @pytest.mark.parametrize(
     ("end", "sampled"),
@@ -62,9 +62,9 @@ class Talk:
         ("\n", "\n"),
     ],
 )
-def test_a_sampled_end_of_turn_stands_once(agent_model, end, sampled, news, reads_calls):
+def test_a_sampled_end_of_turn_stands_once(agent_model, end, sampled, news, parses_calls):
     talk = Talk(agent_model, template(end), f"42{sampled}", "b", "c")
-    first = talk.ask([QUESTION], reads_calls=reads_calls)
+    first = talk.ask([QUESTION], parses_calls=parses_calls)
     expected = f"user:code?{end}assistant:42{end}{news['role']}:{news['content']}{end}assistant:"
     assert talk.context(talk.ask([*first.messages, news])) == expected
     rewritten = talk.ask([*chat("other"), first.messages[-1], news])
@@ -111,11 +111,11 @@ def test_a_later_developer_message_is_shown_or_refused(agent_model):
         exchange = talk.ask([*talk.ask([QUESTION]).messages, DEVELOPER, QUESTION])
         return talk.context(exchange), exchange.parent is not None
 
-    text, goes_on = second(template(among="messages if m.role in ['system', 'user', 'assistant']"))
-    assert "a<end>\nsystem:be brief<end>\n" in text and goes_on
+    text, may_continue = second(template(among="messages if m.role in ['system', 'user', 'assistant']"))
+    assert "a<end>\nsystem:be brief<end>\n" in text and may_continue
     hoisted = "{{ messages | selectattr('role', '==', 'system') | join(' ', 'content') }}"
-    text, goes_on = second(template(among="messages if m.role != 'system'", before=hoisted))
-    assert text.startswith("be briefuser:") and not goes_on
+    text, may_continue = second(template(among="messages if m.role != 'system'", before=hoisted))
+    assert text.startswith("be briefuser:") and not may_continue
     with pytest.raises(BadRow, match="system or developer message that is not the first"):
         second(template(among="messages if m.role != 'system'"))
 

@@ -2,7 +2,7 @@ from verl_ext.buffer.admission import Admission
 
 
 def after_a_batch_that_kept_one_in_ten():
-    admission = Admission(cursor=0, quota=8, cap=None, end=None, places=12, filtering=True)
+    admission = Admission(cursor=0, quota=8, cap=None, end=None, group_capacity=12, filtering=True)
     while not admission.decided:
         admission.launch()
         admission.record(draw := min(admission.running), draw % 10 == 9)

@@ -14,12 +14,12 @@ from verl_ext.config.changes import result_settings
 from verl_ext.config.checks import check_plan, guarantee
 from verl_ext.config.correction import correction_settings
 from verl_ext.config.describe import describe_plan
-from verl_ext.config.fitting import memory_problem
+from verl_ext.config.disk_space import disk_space_warning
 from verl_ext.config.keys import FIELDS, nest, settings_of
 from verl_ext.config.loading import config_from_dict, load_config
+from verl_ext.config.memory_advice import memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.config.settings import Rejection
-from verl_ext.config.space import space_warning
 from verl_ext.core.errors import UserError
 from verl_ext.core.shape import AttentionShape, ModelShape, Sizes
 
@@ -30,7 +30,7 @@ SHORT = {name: f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollo
 }
 SHAPE = ModelShape(
     parameters=8 * 2**30,
-    multiplied=7 * 2**30,
+    active_parameters=7 * 2**30,
     largest_block=2**28,
     outside_blocks=2**30,
     layers=32,
@@ -388,5 +388,5 @@ def test_a_component_gets_every_key_of_its_section():
 @pytest.mark.parametrize(("steps", "checkpoints"), [(49, 1), (50, 1), (100, 2), (101, 3)])
 def test_the_disk_warning_counts_the_last_step_once(steps, checkpoints):
     too_large_for_any_disk = SimpleNamespace(num_parameters=lambda: 10**20)
-    warning = space_warning(plan("trainer.save_freq=50 trainer.save_interval_s=0"), too_large_for_any_disk, steps)
+    warning = disk_space_warning(plan("trainer.save_freq=50 trainer.save_interval_s=0"), too_large_for_any_disk, steps)
     assert f": {checkpoints} checkpoint(s)" in warning

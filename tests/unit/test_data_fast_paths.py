@@ -158,7 +158,7 @@ def test_checking_one_row_of_each_shape_finds_what_checking_all_would(monkeypatc
             with monkeypatch.context() as patch:
                 patch.setattr(checks, "first_rows", lambda codes: np.arange(len(codes)))
                 assert found == findings(table, roles), seed
-            if table.encoded and not isinstance(found[0], str):
+            if table.is_json and not isinstance(found[0], str):
                 accepted += 1
                 shown = [as_messages(value, "prompt", False) for value in table.batch_values("prompt", 0)]
                 expected = [SEPARATOR.join(turn["content"] for turn in turns) for turns in shown]

@@ -11,7 +11,7 @@ from verl_ext.core.episode import Episode, Segment, Turn
 from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.environments.replay import _input_record, _recorded_input
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.learner.packing import cutter
+from verl_ext.learner.packing import micro_batch_splitter
 
 CAT, DOG = Item((9, 9, 9), "cat"), Item((9, 9, 9), "dog")
 
@@ -72,7 +72,9 @@ def test_the_prefix_tree_shares_nothing_from_where_digests_differ():
     for other, nodes in ((CAT, 7), (DOG, 2 + 5 + 5), ([9, 9, 9], 2 + 5 + 5)):
         pair = [sequence(CAT), sequence(other)]
         assert pair[0].inputs.tolist() == pair[1].inputs.tolist()
-        assert len(PrefixTree(pair).tokens) == cutter([[one] for one in pair], None, True)(100)[1] == nodes
+        assert (
+            len(PrefixTree(pair).tokens) == micro_batch_splitter([[one] for one in pair], None, True)(100)[1] == nodes
+        )
         assert PrefixTree(pair).tokens.max() == 9  # the model is still given the placeholders
 
 

@@ -14,7 +14,7 @@ from verl_ext.config.schema import RewardKwargs
 from verl_ext.core.episode import Reward
 from verl_ext.core.outages import is_outage, is_transient, pause_before, retry_after
 from verl_ext.rewards.failures import FailureScore
-from verl_ext.rewards.overlong import shaped
+from verl_ext.rewards.overlong import with_overlong_penalty
 
 OVERLONG = RewardKwargs(max_resp_len=10, overlong_buffer_cfg={"enable": True, "len": 2, "log": True})
 
@@ -73,7 +73,7 @@ def test_a_server_says_how_long_to_wait_within_a_bound():
 
 @pytest.mark.parametrize(("length", "score"), [(8, 1), (9, 0.5), (10, 0), (26, 0)])
 def test_the_overlong_penalty_is_at_most_its_factor(length, score):
-    assert shaped(1.0, {}, OVERLONG, length).score == score
+    assert with_overlong_penalty(1.0, {}, OVERLONG, length).score == score
 
 
 answers = st.tuples(st.floats(-5, 5), st.integers(1, 12))
@@ -82,9 +82,13 @@ answers = st.tuples(st.floats(-5, 5), st.integers(1, 12))
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(answers, max_size=4), st.integers(1, 12))
 def test_failing_never_pays(siblings, length):
-    rewards = [shaped(score, {"score": score, "acc": score > 0}, OVERLONG, tokens) for score, tokens in siblings]
-    penalty = shaped(0.0, {}, OVERLONG, length).penalty
-    failed = FailureScore(rewards).given_to(Reward(error="raised", penalty=penalty))
-    as_scored = [shaped(score, {}, OVERLONG, length).score for score in [0.0, *(score for score, _ in siblings)]]
+    rewards = [
+        with_overlong_penalty(score, {"score": score, "acc": score > 0}, OVERLONG, tokens) for score, tokens in siblings
+    ]
+    penalty = with_overlong_penalty(0.0, {}, OVERLONG, length).penalty
+    failed = FailureScore(rewards).apply_to(Reward(error="raised", penalty=penalty))
+    as_scored = [
+        with_overlong_penalty(score, {}, OVERLONG, length).score for score in [0.0, *(score for score, _ in siblings)]
+    ]
     assert failed.score <= min([*as_scored, *(reward.score for reward in rewards)]) + 1e-12
     assert not failed.extras.get("acc")

@@ -14,7 +14,7 @@ from verl_ext.kernels.cpu.kernels import CpuKernels
 from verl_ext.kernels.log_probs import Head, LogitTransform
 from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.learner.network import Network
-from verl_ext.learner.packing import cutter
+from verl_ext.learner.packing import micro_batch_splitter
 
 CPU = torch.device("cpu")
 
@@ -39,7 +39,7 @@ def notes_of(network):
 
 
 def micro_batches(batch, budget, most, packed):
-    return cutter([[row] for row in batch], most, packed)(budget)[0]
+    return micro_batch_splitter([[row] for row in batch], most, packed)(budget)[0]
 
 
 def outputs_and_gradients(network):
@@ -69,14 +69,14 @@ def outputs_and_gradients(network):
     ],
 )
 def test_packed_chunked_and_lean_match_plain_in_values_and_gradients(family, config, monkeypatch, each_product_library):
-    monkeypatch.setattr(CpuKernels, "chunk_logits", 48 * 50)
-    monkeypatch.setattr(CpuKernels, "block_logits", 48 * 16)
+    monkeypatch.setattr(CpuKernels, "max_logits_per_chunk", 48 * 50)
+    monkeypatch.setattr(CpuKernels, "max_logits_per_block", 48 * 16)
     network = Network(tiny_model(family, **config), CPU, torch.float32)
     for norm in (parameter for name, parameter in network.named_parameters() if "norm" in name):
         norm.data += torch.linspace(-0.5, 0.5, len(norm))  # at their first values, they could be left out unnoticed
     expected = outputs_and_gradients(network)
     assert notes_of(network) == []
-    assert network.packed and network.chunked and network.kernels.lean
+    assert network.packed and network.chunked and network.kernels.uses_fused_layers
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -90,7 +90,7 @@ def test_a_soft_capped_head_frees_each_chunk_before_it_computes_the_next(monkeyp
         return log_probs_and_slope
 
     monkeypatch.setattr(Head, "log_softmax", watched)
-    monkeypatch.setattr(CpuKernels, "chunk_logits", 2 * 8)
+    monkeypatch.setattr(CpuKernels, "max_logits_per_chunk", 2 * 8)
     head = Head(torch.nn.Linear(4, 8), LogitTransform(softcap=0.5), 1.0, CpuKernels())
     hidden, positions = torch.ones(6, 4, requires_grad=True), np.arange(6)
     head(hidden, positions, torch.arange(6))[0].sum().backward()
@@ -143,7 +143,7 @@ def test_the_probe_catches_a_layer_that_only_has_a_known_name():
     network = Network(model, CPU, torch.float32)
     expected = outputs_and_gradients(network)
     notes_of(network)
-    assert network.packed and not network.kernels.lean
+    assert network.packed and not network.kernels.uses_fused_layers
     torch.testing.assert_close(outputs_and_gradients(network), expected, atol=1e-5, rtol=1e-4)
 
 

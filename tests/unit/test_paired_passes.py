@@ -14,11 +14,11 @@ from tests.unit.test_network import row_lists
 from verl_ext.kernels.cpu.kernels import _cut_for_pairs
 from verl_ext.kernels.cpu.paired_passes import in_turn, run_in_pairs, turn
 from verl_ext.kernels.prefix_tree import PrefixTree
-from verl_ext.learner.packing import cutter
+from verl_ext.learner.packing import micro_batch_splitter
 
 
 def paired_micro_batches(batch, budget, max_rows):
-    return _cut_for_pairs(cutter([[row] for row in batch], max_rows, True), budget)
+    return _cut_for_pairs(micro_batch_splitter([[row] for row in batch], max_rows, True), budget)
 
 
 @pytest.fixture(autouse=True)

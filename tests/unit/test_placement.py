@@ -1,5 +1,5 @@
 from tests.plans import tiny_plan
-from verl_ext.config.checks import unmet_need
+from verl_ext.config.checks import missing_resources
 from verl_ext.runtime.ray.placement import Node, Placement
 
 GPUS = "trainer.device=cuda", "trainer.n_gpus_per_node=4", "rollout.tensor_model_parallel_size=2"
@@ -24,9 +24,9 @@ def test_a_rollout_pool_has_nodes_of_its_own():
     placement = placed(plan := tiny_plan("none", *GPUS, "rollout.nnodes=1"), 2, "0123")
     assert {place.node.id[-1] for place in placement.learner_places()} == {"1"}
     assert [place.node.id[-1] for place in placement.rollout_places()] == ["2", "2"]
-    assert "needs" not in str(unmet_need(plan, 8)) and "8 GPU(s); available: this machine, with 4" in unmet_need(
-        plan, 4
-    )
+    assert "needs" not in str(
+        missing_resources(plan, 8)
+    ) and "8 GPU(s); available: this machine, with 4" in missing_resources(plan, 4)
 
 
 def test_on_cpu_both_sides_get_every_core_and_see_no_gpu():

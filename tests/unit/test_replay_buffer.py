@@ -189,13 +189,17 @@ def test_the_free_schedule_keeps_work_past_the_cursor_and_redoes_what_is_too_sta
 
 
 def test_the_filter_uses_the_named_metric_and_no_substitute():
-    shaped = group_of((-1.0, -1.3), extras=[{"acc": False, "steps": [1, 2]}, {"acc": False, "steps": [3]}])
-    assert filtering(metric="acc")(shaped) is Verdict.ALL_WRONG
-    assert filtering(metric="seq_reward")(shaped) is Verdict.KEPT
-    assert filtering(metric="steps")(shaped) is Verdict.ALL_WRONG  # token-level scores count by their sum
-    assert filtering(metric="seq_final_reward")(shaped, [0.5, 0.5]) is Verdict.ALL_WRONG
+    with_overlong_penalty = group_of(
+        (-1.0, -1.3), extras=[{"acc": False, "steps": [1, 2]}, {"acc": False, "steps": [3]}]
+    )
+    assert filtering(metric="acc")(with_overlong_penalty) is Verdict.ALL_WRONG
+    assert filtering(metric="seq_reward")(with_overlong_penalty) is Verdict.KEPT
+    assert (
+        filtering(metric="steps")(with_overlong_penalty) is Verdict.ALL_WRONG
+    )  # token-level scores count by their sum
+    assert filtering(metric="seq_final_reward")(with_overlong_penalty, [0.5, 0.5]) is Verdict.ALL_WRONG
     with pytest.raises(UserError, match="no number of that name"):
-        filtering(metric="f1")(shaped)
+        filtering(metric="f1")(with_overlong_penalty)
 
 
 def test_rounding_is_no_spread_a_lone_answer_passes_and_a_user_may_decide():

@@ -28,7 +28,7 @@ def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lif
     sharing, private = (Learner(plan.learner, Ranks(plan.learner.mesh), 10) for _ in range(2))
     sender = Sender(plan.weights, CopiedShards, sharing.policy.parameters, None, torch.device("cpu"))
     lifetime.callback(sender.close)
-    shared = sender.offer(0, {})
+    shared = sender.publish(0, {})
     for number in (1, 2):
         assert step(sharing, number).fingerprint == step(private, number).fingerprint
         [found] = shared.buckets()
@@ -41,7 +41,7 @@ def test_buckets_are_bounded_and_tensors_aligned(lifetime):
         tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedShards, parameters, None, torch.device("cpu")
     )
     lifetime.callback(sender.close)
-    buckets = sender.offer(0, {}).buckets()
+    buckets = sender.publish(0, {}).buckets()
     assert [list(bucket) for bucket in buckets] == [["a", "b"], ["c"]]
     assert {parameter.data_ptr() % 64 for parameter in parameters.values()} == {0}
 

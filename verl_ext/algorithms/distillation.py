@@ -28,7 +28,7 @@ class Distillation(PolicyGradient):
         self._distillation = settings.distillation
 
     def judge(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
-        if episodes := group.counted:
+        if episodes := group.included_episodes:
             teacher_number(self._distillation, episodes[0].teacher)  # raises on an unknown key, before any training
         return super().judge(group, final_rewards)
 
@@ -36,7 +36,7 @@ class Distillation(PolicyGradient):
         self, samples: list[Sample], batch: list[Summary], kl_coefficient: float, gather: Gather, stats: Stats
     ) -> None:
         super().prepare(samples, batch, kl_coefficient, gather, stats)
-        if self._distillation.stands_alone:
+        if self._distillation.is_only_loss:
             for sample in samples:
                 sample["advantages"] = torch.zeros_like(sample["advantages"])
 
@@ -83,7 +83,7 @@ class Distillation(PolicyGradient):
             per_token = vanilla(as_advantages)[0] * importance
         loss = weighted_sum(per_token, token_weights(samples, aggregation, log_probs.device) * inputs.mask)
         stats.add("sum/distillation/loss", loss)
-        weight = 1.0 if self._distillation.stands_alone else options.distillation_loss_coef
+        weight = 1.0 if self._distillation.is_only_loss else options.distillation_loss_coef
         return self._task_loss(samples, inputs, importance, aggregation, stats) + weight * loss
 
     def _divergence(self, samples: list[Sample], inputs: LossInputs, policy_top: Tensor, stats: Stats) -> Tensor:

@@ -65,7 +65,7 @@ class GroupFilter:
         self._rule = settings.rule.load() if settings and settings.rule else None
 
     def __call__(self, group: Group, final_rewards: list[float] | None = None) -> Verdict:
-        rewards = [episode.reward for episode in group.counted]
+        rewards = [episode.reward for episode in group.included_episodes]
         if not group.episodes:
             return Verdict.DROPPED
         lost_all_siblings = len(rewards) == 1 and len(group.episodes) > 1  # so no baseline is left

@@ -25,16 +25,16 @@ class Admission:
     """
 
     def __init__(
-        self, *, cursor: int, quota: int, cap: int | None, end: int | None, places: float, filtering: bool
+        self, *, cursor: int, quota: int, cap: int | None, end: int | None, group_capacity: float, filtering: bool
     ) -> None:
         """`quota` is the groups of a batch, and `cap` the most draws to examine for one.
 
-        `end` is the first draw past the last epoch, and `places` is how many whole groups the engines hold at once.
+        `end` is the first draw past the last epoch. `group_capacity` is how many groups the engines hold at once.
         """
         self._quota = quota
         self._cap = cap or math.inf
         self._end = math.inf if end is None else end
-        self._group_capacity = places
+        self._group_capacity = group_capacity
         self._filtering = filtering
         self._batch_start = self.cursor = self._next_to_launch = cursor
         self.kept = 0

@@ -47,7 +47,7 @@ class Batch:
 
     @property
     def episodes(self) -> list[Summary]:
-        return [episode for group in self.groups for episode in group.counted]
+        return [episode for group in self.groups for episode in group.included_episodes]
 
     @property
     def keys(self) -> list[str]:
@@ -77,7 +77,7 @@ class Batch:
         if verdict is Verdict.KEPT:
             self.groups.append(replace(group, transcripts=[], record=None))
             # With the filter off, groups that are all wrong or all right are kept. Count them as such too.
-            outcome = uniform_outcome([episode.reward for episode in group.counted])
+            outcome = uniform_outcome([episode.reward for episode in group.included_episodes])
             if outcome and not self._settings.algorithm.filter_groups.enable:
                 self.counts[outcome] += 1
 
@@ -91,7 +91,7 @@ class Batch:
 
         def scored(episode: Summary) -> Summary:
             needs_score = episode.draw in unscored and not episode.reward.left_out
-            return replace(episode, reward=failure_score.given_to(episode.reward)) if needs_score else episode
+            return replace(episode, reward=failure_score.apply_to(episode.reward)) if needs_score else episode
 
         self._examined = [(source, scored(episode)) for source, episode in self._examined]
         self.groups = [replace(group, episodes=tuple(map(scored, group.episodes))) for group in self.groups]
@@ -123,11 +123,11 @@ class Batch:
             "prompt_length/clip_ratio": full_prompts / len(episodes),
             "perf/total_num_tokens": sum(sum(episode.segment_lengths) for episode in episodes),
         }
-        if settings.tallies_sources:
+        if settings.per_source_metrics:
             for source, source_counts in self._sources.items():
                 metrics |= {f"source/{source}/{name}": count for name, count in source_counts.items()}
         if self.drop_counts:
-            metrics["sampling/resting_rows"] = self.drop_counts.resting
+            metrics["sampling/resting_rows"] = self.drop_counts.downweighted_rows
         versions = [episode.versions for episode in episodes]  # the oldest and newest weights that sampled each
         columns: dict[str, list[float]] = {
             "critic/score": [episode.reward.score for episode in episodes],
@@ -165,7 +165,7 @@ class Batch:
         for source, episode in self._examined:
             reward = episode.reward
             values_by_name = {"sampling/truncated_share": float(episode.truncated), "sampling/score_mean": reward.score}
-            if self._settings.tallies_sources:
+            if self._settings.per_source_metrics:
                 values_by_name[f"source/{source}/score_mean"] = reward.score
                 values_by_name[f"source/{source}/response_length_mean"] = episode.response_length
             values_by_name |= {

@@ -66,7 +66,7 @@ class ReplayBuffer:
             quota=settings.data.train_batch_size,
             cap=settings.draw_cap,
             end=end,
-            places=settings.places,
+            group_capacity=settings.group_capacity,
             filtering=settings.algorithm.filter_groups.enable,
         )
         self._draws: dict[int, _Draw] = {}
@@ -154,7 +154,7 @@ class ReplayBuffer:
             while entry.group is None or self._discard_if_stale(entry):
                 entry.group = await self._source.produce(draw, transcribe)
             rewards_after_kl = None
-            if self._settings.algorithm.filters_after_kl and entry.group.counted:
+            if self._settings.algorithm.filters_after_kl and entry.group.included_episodes:
                 rewards_after_kl = await self._source.final_rewards(entry.group)
             entry.outcome = self._judge(entry.group, rewards_after_kl)
         except Exception as error:
@@ -165,7 +165,9 @@ class ReplayBuffer:
 
     def _discard_if_stale(self, entry: _Draw) -> bool:
         """Discard the draw's group if any token comes from weights that are too old. Return True if discarded."""
-        if not entry.group or all(episode.versions[0] >= self._oldest_version for episode in entry.group.counted):
+        if not entry.group or all(
+            episode.versions[0] >= self._oldest_version for episode in entry.group.included_episodes
+        ):
             return False
         self.batch.counts["draws_redone"] += 1
         self._discard(entry)

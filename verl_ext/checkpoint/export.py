@@ -17,7 +17,7 @@ from torch import Tensor
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.description import ADAPTER_CONFIG
-from verl_ext.checkpoint.files import Checksums, seal
+from verl_ext.checkpoint.files import Checksums, sync_and_checksum
 from verl_ext.checkpoint.shards import buckets_of
 from verl_ext.checkpoint.sources import Source, base_with_adapter, policy_of
 from verl_ext.checkpoint.tensor_files import write_tensors
@@ -107,7 +107,7 @@ def write_share(source: Source, draft: Path, dtype: Precision | None, writers: i
         files.append(path)
         weight_map |= dict.fromkeys(tensors, file)
         tensor_bytes += sum(tensor.nbytes for tensor in tensors.values())
-    return Written(seal(draft, files), weight_map, tensor_bytes)
+    return Written(sync_and_checksum(draft, files), weight_map, tensor_bytes)
 
 
 def complete(draft: Path, shares: list[Written], output: Path) -> None:
@@ -118,7 +118,7 @@ def complete(draft: Path, shares: list[Written], output: Path) -> None:
         index = {"metadata": {"total_size": sum(share.tensor_bytes for share in shares)}, "weight_map": weight_map}
         index_file = draft / "model.safetensors.index.json"
         index_file.write_text(json.dumps(index, indent=1, sort_keys=True))
-        checksums |= seal(draft, [index_file])
+        checksums |= sync_and_checksum(draft, [index_file])
     write_atomically(draft / names.EXPORT_CHECKSUMS, json.dumps(checksums, indent=1, sort_keys=True))
     draft.rename(output)
     sync(output.parent)

@@ -30,7 +30,7 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def seal(folder: Path, files: Iterable[Path]) -> Checksums:
+def sync_and_checksum(folder: Path, files: Iterable[Path]) -> Checksums:
     """Flush the files and their folders to disk, and return their checksums."""
     checksums = {file.relative_to(folder).as_posix(): checksum(file) for file in files}
     parents = {parent for name in checksums for parent in Path(name).parents}

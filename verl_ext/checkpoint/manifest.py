@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
-from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, seal
+from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, sync_and_checksum
 from verl_ext.checkpoint.ownership import rescue_additions
 from verl_ext.core.errors import UserError
 from verl_ext.core.progress import Progress
@@ -62,7 +62,7 @@ def commit(partial: Path, progress: Progress, identity: Identity, versions: list
     del state["format"]  # the manifest has it
     state[_DROP_COUNTS_KEY] = state.pop("drop_counts")
     (partial / names.STATE).write_text(json.dumps(state, indent=1, sort_keys=True))
-    files = checksums | seal(partial, [partial / names.STATE])
+    files = checksums | sync_and_checksum(partial, [partial / names.STATE])
     write_atomically(
         partial / names.MANIFEST,
         json.dumps({"format": names.FORMAT_VERSION, "files": files}, indent=1, sort_keys=True),

@@ -32,7 +32,7 @@ _MARK_SEARCH_BYTES = 4096
 _NOT_IN_MANIFEST = names.MANIFEST, names.MANIFEST_CHECKSUM, names.TIMED, names.VALIDATED
 
 
-def require_room_for_a_run(run_dir: Path) -> None:
+def require_no_foreign_files(run_dir: Path) -> None:
     """Refuse a folder in which a run would write over files that no run wrote."""
     if _holds_a_run(run_dir):
         foreign = [path for path in _step_files(run_dir) if not _is_dump(path)]

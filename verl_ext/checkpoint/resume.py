@@ -13,7 +13,7 @@ import yaml
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import Checkpoint, Damaged, Identity, verify
-from verl_ext.checkpoint.ownership import dumps_after, require_inputs_to_stay, require_room_for_a_run
+from verl_ext.checkpoint.ownership import dumps_after, require_inputs_to_stay, require_no_foreign_files
 from verl_ext.checkpoint.run_folder import read_run_file, rewind
 from verl_ext.config.settings import TrainerSettings
 from verl_ext.core.errors import UserError
@@ -31,7 +31,7 @@ _RESUME_ADVICE = "To go on with it, set trainer.resume_mode=auto"
 class Resume:
     """Decides where a run starts, and where it restarts after a failure. A `start` of None means the base model.
 
-    Only `claim`, `after_loss` and `after_damage` change anything on disk.
+    Only `claim`, `after_worker_failure` and `after_damage` change anything on disk.
     """
 
     def __init__(self, settings: TrainerSettings, warn: Callable[[str, str], None]) -> None:
@@ -40,7 +40,7 @@ class Resume:
 
     def find_start(self) -> Checkpoint | None:
         """Return the checkpoint that `trainer.resume_mode` chooses, once it has been verified."""
-        require_room_for_a_run(self._run_dir)
+        require_no_foreign_files(self._run_dir)
         if self._settings.resume_mode == "disable":
             return None
         if self._settings.resume_from_path and not self.is_requeued:
@@ -127,7 +127,7 @@ class Resume:
         if start and not continues:
             _copy_history(start, run_dir)
 
-    def after_loss(self, start: Checkpoint | None) -> Checkpoint | None:
+    def after_worker_failure(self, start: Checkpoint | None) -> Checkpoint | None:
         """Return the checkpoint to restart from after workers were lost: the newest usable one, or else `start`."""
         start = self._newest_usable() or start
         rewind(self._run_dir, start.progress.step if start else None, keep_aside=True)
@@ -136,7 +136,7 @@ class Resume:
     def after_damage(self, start: Checkpoint, problems: Iterable[str]) -> Checkpoint:
         """Return the checkpoint to fall back to, after the learner ranks have found `start` damaged."""
         self._damage[start.folder] = "; ".join(problems)
-        earlier = self.after_loss(None)
+        earlier = self.after_worker_failure(None)
         self._damage.clear()  # the folder has been renamed, and a new checkpoint will take its name
         assert earlier, "_newest_usable raises if every checkpoint is damaged."
         return earlier
@@ -156,7 +156,7 @@ class Resume:
                 f"depend on them. Restore them, or accept that with 'trainer.allow_changes=[{MODEL_KEY}]'."
             )
         progress = start.progress
-        if self._settings.lost_reference and start.reference_problem:
+        if self._settings.on_reference_load_failure and start.reference_problem:
             progress = replace(progress, inexact=f"the moving reference of step {progress.step} was lost")
             self._warn(
                 f"reference_lost_{progress.step}",
@@ -207,7 +207,7 @@ class Resume:
         if folder in self._damage:
             raise Damaged(self._damage[folder])
         checkpoint = verify(folder, max_bytes)
-        on_load_failure = self._settings.lost_reference
+        on_load_failure = self._settings.on_reference_load_failure
         if checkpoint.reference_problem and on_load_failure == "previous_checkpoint":
             raise Damaged(checkpoint.reference_problem)
         if checkpoint.reference_problem and on_load_failure == "error":

@@ -16,7 +16,7 @@ from verl_ext.checkpoint.shards import ShardReader
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import from_pretrained, with_revision
 from verl_ext.models.adapters import AdapterReader
-from verl_ext.models.checkpoint_layout import CheckpointLayout, Named, empty_model
+from verl_ext.models.checkpoint_layout import CheckpointLayout, NamedTensor, empty_model
 from verl_ext.models.config import load_model_config
 from verl_ext.models.identity import weights_identity
 from verl_ext.models.stored import stored_tensors
@@ -37,7 +37,7 @@ class Source:
     """Lists of tensor names that must be read together, since they are converted together."""
     sizes: dict[str, int]
     """The number of elements, by tensor name. A group's total may all be listed under its first name."""
-    read: Callable[[list[str]], Iterable[Named]]
+    read: Callable[[list[str]], Iterable[NamedTensor]]
     """Reads the named tensors, and yields them with the names and layout in which the model was published."""
     is_adapter: bool = False
 

@@ -20,7 +20,7 @@ from verl_ext.config.keys import flatten
 from verl_ext.config.loading import Override, load_config, override_keys
 from verl_ext.core.errors import UserError
 from verl_ext.core.result import RunResult
-from verl_ext.user_code import OBJECT
+from verl_ext.user_code import OBJECT_SCHEME
 from verl_ext.user_code.tools import required_arguments
 
 _NAMED_BY_PATH = ("data.transform", "reward.custom_reward_function", "reward.functions.")
@@ -74,8 +74,8 @@ class CallArguments:
         if tools is not None:
             if not (isinstance(tools, list | tuple) and all(map(callable, tools))):
                 raise UserError("tools must be a list of functions.")
-            self.objects[f"{OBJECT}tools"] = tools
-            self.overrides.append({f"{MULTI_TURN}.function_tool_path": f"{OBJECT}tools" if tools else None})
+            self.objects[f"{OBJECT_SCHEME}tools"] = tools
+            self.overrides.append({f"{MULTI_TURN}.function_tool_path": f"{OBJECT_SCHEME}tools" if tools else None})
         if environment is not None:
             if not callable(environment):
                 raise UserError("environment must be a class, not an object of it, or an episode function.")
@@ -94,8 +94,8 @@ class CallArguments:
         paths = rows if isinstance(rows, list | tuple) else [rows]
         if paths and all(isinstance(path, str | os.PathLike) for path in paths):
             return list(map(os.fspath, paths))
-        self.objects[OBJECT + name] = read_object(name, rows)
-        return [OBJECT + name]
+        self.objects[OBJECT_SCHEME + name] = read_object(name, rows)
+        return [OBJECT_SCHEME + name]
 
     def _override(self, override: Any) -> Override:
         """Check one override, and replace the functions in it with placeholder names."""
@@ -109,7 +109,7 @@ class CallArguments:
             if callable(value):
                 if key.startswith(_NAMED_BY_PATH) and not key.endswith(".path"):
                     key = f"{key}.path"
-                placeholder = OBJECT + key
+                placeholder = OBJECT_SCHEME + key
                 self.objects[placeholder] = value
                 value = placeholder
             values[key] = _config_value(key, value)

@@ -13,13 +13,13 @@ from verl_ext.checkpoint.ownership import require_replaceable
 from verl_ext.checkpoint.run_folder import locked, writing_to
 from verl_ext.compat.verl.keys import ARR, CORRECTION
 from verl_ext.config.describe import describe_plan
-from verl_ext.config.fitting import memory_problem
 from verl_ext.config.keys import settings_of
 from verl_ext.config.loading import load_config, override_keys
 from verl_ext.config.memory import estimate_memory
+from verl_ext.config.memory_advice import memory_problem
 from verl_ext.config.schema import Config
 from verl_ext.core.redaction import redacted
-from verl_ext.run.launch import opened
+from verl_ext.run.launch import prepared_run
 from verl_ext.run.stop import StopRequest, run_until_stopped
 from verl_ext.runtime.base import Runtime
 from verl_ext.system.machine import query_gpus
@@ -52,7 +52,7 @@ def doctor(overrides: list[str], config_name: str) -> int:
         if "data.max_response_length" not in given:
             stand_ins["data.max_response_length"] = 16
     config, _ = load_config([*overrides, stand_ins | _SETTINGS], config_name)
-    with opened(config) as (run, start_runtime), locked(run.plan.run_dir):
+    with prepared_run(config) as (run, start_runtime), locked(run.plan.run_dir):
         require_replaceable(run.plan.run_dir / names.DOCTOR, b"## Checks")
         run.read_inputs()
         plan = run.plan

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from verl_ext.config.checks import unmet_need
+from verl_ext.config.checks import missing_resources
 from verl_ext.config.describe import describe_plan
 from verl_ext.config.schema import Config
 from verl_ext.core.redaction import redacted
 from verl_ext.core.result import RunResult
 from verl_ext.core.text import printable
-from verl_ext.run.launch import launch, opened
+from verl_ext.run.launch import launch, prepared_run
 from verl_ext.system.machine import gpu_count
 from verl_ext.tracking.loggers import missing_loggers
 
@@ -31,7 +31,7 @@ def train(
 
 def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
     """Check the run's inputs, and print its plan, its first prompts and a trial reward. No worker is started."""
-    with opened(config, objects, starts_workers=False) as (run, _):
+    with prepared_run(config, objects, starts_workers=False) as (run, _):
         run.find_start()
         plan, data = run.plan, run.data
         start = f"goes on from step {run.start.progress.step} ({run.start.folder})" if run.start else "from step 0"
@@ -48,7 +48,7 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
         lines += ["", f"The reward, called once on a trial answer: {reward.score:g} {printable(repr(reward.extras))}"]
     with suppress(BrokenPipeError):  # the output may be piped into `head`
         print(redacted("\n".join(lines)), flush=True)
-    missing_hardware = None if plan.joins_cluster else unmet_need(plan, gpu_count())
+    missing_hardware = None if plan.joins_cluster else missing_resources(plan, gpu_count())
     for warning in filter(None, [*run.warnings.values(), missing_hardware, *missing_loggers(plan.tracking.logger)]):
         logger.warning("%s", printable(warning))
     if run.refusal:

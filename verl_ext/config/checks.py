@@ -23,7 +23,7 @@ def check_config(config: Config) -> list[str]:
 
 
 def check_plan(plan: Resolved) -> list[str]:
-    """Run the checks that depend on the kind and number of devices. `unmet_need` checks that they exist."""
+    """Run the checks that depend on the kind and number of devices. `missing_resources` checks that they exist."""
     _refuse([*_placement(plan), *_determinism(plan), *_vllm_limits(plan)])
     notes: list[str] = []
     if plan.device == "cpu":
@@ -46,7 +46,7 @@ def check_plan(plan: Resolved) -> list[str]:
     return notes
 
 
-def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
+def missing_resources(plan: Resolved, gpus_here: int) -> str | None:
     """Say what this machine lacks to hold the whole run, or return None if it has everything."""
     rollout = plan.config.rollout
     needed = plan.gpus_by_node
@@ -64,7 +64,7 @@ def unmet_need(plan: Resolved, gpus_here: int) -> str | None:
     return None
 
 
-def unrepeatable(plan: Resolved) -> str | None:
+def nondeterminism_reason(plan: Resolved) -> str | None:
     """Why a run of this kind cannot be repeated bit for bit, if it cannot."""
     rollout = plan.config.rollout
     if plan.config.trainer.schedule == "free":
@@ -80,7 +80,7 @@ def unrepeatable(plan: Resolved) -> str | None:
 def guarantee(plan: Resolved, inexact: str | None = None) -> str:
     """One sentence on how far this run can be reproduced. `inexact` is a reason that the plan itself does not show."""
     trainer = plan.config.trainer
-    if reason := unrepeatable(plan) or inexact:
+    if reason := nondeterminism_reason(plan) or inexact:
         is_free = trainer.schedule == "free"
         return f"Not reproducible: {reason}." if is_free else f"Seeded, but not bit for bit: {reason}."
     if plan.device == "cuda":

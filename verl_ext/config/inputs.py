@@ -15,7 +15,7 @@ from verl_ext.config.schema import RewardFunction
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import with_revision
 from verl_ext.core.seeding import Generators
-from verl_ext.user_code import OBJECT, UserCode, UserFile, UserObject
+from verl_ext.user_code import OBJECT_SCHEME, UserCode, UserFile, UserObject
 from verl_ext.user_code.tool_classes import read_tool_classes
 from verl_ext.user_code.tools import Toolbox, ToolDescription
 
@@ -55,11 +55,11 @@ class Inputs(Resolved):
         routing = None
         if (tools := self.agent_description["tools"]) is not None:
             routing = settings.AgentRouting(by_default=self._uses_agent_by_default, tools=tools)
-        has_other_reward = self._reward_is_given or self.may_score_itself or self.config.distillation.stands_alone
+        has_other_reward = self._reward_is_given or self.agent_may_give_reward or self.config.distillation.is_only_loss
         return settings.DataSettings(
             **dict(data),
-            training=[self._object(name) if name.startswith(OBJECT) else name for name in data.train_files],
-            validation=[self._object(name) if name.startswith(OBJECT) else name for name in data.val_files],
+            training=[self._object(name) if name.startswith(OBJECT_SCHEME) else name for name in data.train_files],
+            validation=[self._object(name) if name.startswith(OBJECT_SCHEME) else name for name in data.val_files],
             model=self.model,
             transform_code=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
             transform_seed=self.config.trainer.seed,
@@ -90,7 +90,7 @@ class Inputs(Resolved):
             processes=math.ceil(reward.num_workers / workers),
             concurrency=max(reward.max_concurrency // workers, 1) if reward.max_concurrency else None,
             model=self.reward_model,
-            needs_truth=not self.config.distillation.stands_alone,
+            needs_truth=not self.config.distillation.is_only_loss,
         )
 
     @cached_property
@@ -137,7 +137,7 @@ class Inputs(Resolved):
         )
 
     @property
-    def may_score_itself(self) -> bool:
+    def agent_may_give_reward(self) -> bool:
         """True if there is an episode function or an environment, either of which may return the score."""
         return bool(self.config.rollout.agent.function or self.config.rollout.agent.environment)
 
@@ -147,8 +147,8 @@ class Inputs(Resolved):
         environment = self.config.rollout.agent.environment
         path = turns.function_tool_path or ""
         return Toolbox(
-            functions=tuple(map(UserObject, self._object(path))) if path.startswith(OBJECT) else (),
-            file=UserFile.read(path, "") if path and not path.startswith(OBJECT) else None,
+            functions=tuple(map(UserObject, self._object(path))) if path.startswith(OBJECT_SCHEME) else (),
+            file=UserFile.read(path, "") if path and not path.startswith(OBJECT_SCHEME) else None,
             classes=read_tool_classes(turns.tool_config_path) if turns.tool_config_path else (),
             environment=self._code_from_reference(environment) if environment else None,
         )
@@ -169,7 +169,7 @@ class Inputs(Resolved):
 
         verl's `default_agent_loop` decides that for tools. An episode function or an environment always gets them.
         """
-        return self.may_score_itself or self.config.rollout.agent.default_agent_loop != "single_turn_agent"
+        return self.agent_may_give_reward or self.config.rollout.agent.default_agent_loop != "single_turn_agent"
 
     @property
     def replayed(self) -> Path | None:
@@ -188,7 +188,7 @@ class Inputs(Resolved):
 
     def _code_from_reference(self, reference: str) -> UserCode:
         """Return the code that `file.py:function`, `pkg://module:function` or a `python://` name stands for."""
-        if reference.startswith(OBJECT):
+        if reference.startswith(OBJECT_SCHEME):
             return UserObject(self._object(reference))
         path, _, name = reference.rpartition(":")
         if not path or not name.isidentifier():
@@ -196,7 +196,7 @@ class Inputs(Resolved):
         return self._code(path, name)
 
     def _code(self, path: str, name: str) -> UserCode:
-        return UserObject(self._object(path)) if path.startswith(OBJECT) else UserFile.read(path, name)
+        return UserObject(self._object(path)) if path.startswith(OBJECT_SCHEME) else UserFile.read(path, name)
 
     def _object(self, name: str) -> Any:
         if name not in self.objects:

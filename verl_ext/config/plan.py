@@ -132,7 +132,7 @@ class Plan(Inputs):
             algorithm=config.algorithm,
             trainer=config.trainer,
             draw_cap=self.draw_cap,
-            places=config.rollout.num_workers * config.rollout.max_num_seqs / config.rollout.n,
+            group_capacity=config.rollout.num_workers * config.rollout.max_num_seqs / config.rollout.n,
         )
 
     @cached_property
@@ -143,8 +143,8 @@ class Plan(Inputs):
             shares_gpus=self.shares_gpus,
             # Several times what the engines hold, so that they stay busy while finished answers are scored.
             validation_concurrency=4 * config.rollout.num_workers * config.rollout.max_num_seqs,
-            exports_each="hf_model" in config.actor.checkpoint.save_contents,
-            lost_reference=config.ref.on_load_failure if config.ref.update_freq else None,
+            exports_every_checkpoint="hf_model" in config.actor.checkpoint.save_contents,
+            on_reference_load_failure=config.ref.on_load_failure if config.ref.update_freq else None,
         )
 
     @cached_property

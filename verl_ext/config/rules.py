@@ -46,7 +46,7 @@ def _objective(config: Config) -> Iterator[str]:
     ):
         if value not in known and ":" not in value:
             yield f"{key}={value}: it should be one of {', '.join(known)}, or your own as file.py:function."
-    compares_siblings = algorithm.adv_estimator in ("grpo", "gdpo") and not config.distillation.stands_alone
+    compares_siblings = algorithm.adv_estimator in ("grpo", "gdpo") and not config.distillation.is_only_loss
     if compares_siblings and config.rollout.n == 1 and not config.trainer.val_only:
         yield (
             f"{algorithm.adv_estimator} compares the answers to a prompt: raise {ARR}.rollout.n, or use "
@@ -95,7 +95,7 @@ def _teachers(config: Config) -> Iterator[str]:
         )
     if loss.loss_mode == "forward_kl_topk" and not loss.topk:
         yield "forward_kl_topk needs distillation.distillation_loss.topk."
-    if distillation.stands_alone and (
+    if distillation.is_only_loss and (
         config.algorithm.adv_estimator in ("gae", "remax") or config.algorithm.use_kl_in_reward
     ):
         yield "Without use_task_rewards, gae, remax and KL in the reward would be computed in vain. Use grpo."

@@ -276,9 +276,9 @@ class BufferSettings:
     trainer: schema.Trainer
     draw_cap: int | None
     """The most draws that a step examines."""
-    places: float
+    group_capacity: float
     """How many whole groups the engines hold at once."""
-    tallies_sources: bool = False
+    per_source_metrics: bool = False
     """Whether metrics are also given for each data source."""
 
 
@@ -288,9 +288,9 @@ class TrainerSettings(schema.Trainer, Settings):
     shares_gpus: bool
     """Whether generation and training must take turns on the same GPUs."""
     validation_concurrency: int
-    exports_each: bool
+    exports_every_checkpoint: bool
     """Whether every checkpoint has a Hugging Face folder."""
-    lost_reference: Literal["base", "previous_checkpoint", "error"] | None
+    on_reference_load_failure: Literal["base", "previous_checkpoint", "error"] | None
     """`ref.on_load_failure`, or None if the reference is frozen."""
 
 

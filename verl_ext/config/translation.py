@@ -58,7 +58,7 @@ def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, li
     for key, value in flat.items():
         if renamed(key) != key and value is not None:
             draft.imply(renamed(key), value, f"{key}={value}")
-    for key, spellings in table.RESPELLED_VALUES.items():
+    for key, spellings in table.VALUE_ALIASES.items():
         if key in draft.values and isinstance(draft.values[key], str | None):
             draft.values[key] = spellings.get(draft.values[key], draft.values[key])
     extra = {key: value for key, value in draft.values.items() if key not in FIELDS and key not in table.COMPUTED}

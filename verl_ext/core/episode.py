@@ -155,7 +155,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     activity: Activity | None = None
     """The agent's counts. It is None for a single answer to a prompt."""
-    shown: dict[str, Any] = field(default_factory=dict)
+    dump_fields: dict[str, Any] = field(default_factory=dict)
     """Fields that are added to, or replace those of, the episode's line in the dumps."""
 
     def add(self, turn: Turn) -> int:

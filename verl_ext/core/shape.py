@@ -24,7 +24,7 @@ class ModelShape:
     """The sizes of a model that the estimates of memory and FLOPs need."""
 
     parameters: int
-    multiplied: int
+    active_parameters: int
     """The parameters that one token is multiplied with.
 
     This leaves out the embedding and the experts that the token is not routed to.
@@ -44,7 +44,7 @@ class ModelShape:
     """The sum of all linear layers' input and output sizes. Times the rank, it gives LoRA's parameters."""
 
     @property
-    def cached_numbers(self) -> int:
+    def kv_elements_per_token(self) -> int:
         """How many numbers one token takes in the KV cache."""
         return sum(2 * layer.key_heads * layer.width for layer in self.attention)
 
@@ -55,7 +55,7 @@ class ModelShape:
         costs 4 * heads * head size: half for the score, and half for the weighted value.
         """
         lengths = lengths.astype(np.float64)
-        total = 2 * self.multiplied * lengths
+        total = 2 * self.active_parameters * lengths
         for window, width in self._widths_by_window.items():
             reach = np.minimum(lengths, window or np.inf)
             # The first `reach` tokens see 1, 2, ..., `reach` keys, and each later token sees `reach`.

@@ -53,7 +53,7 @@ class Group:
     """The group's line in the episode record, if `trainer.record_episodes` is on."""
 
     @property
-    def counted(self) -> list[Summary]:
+    def included_episodes(self) -> list[Summary]:
         """The episodes that are not left out. Only they are in the store."""
         return [episode for episode in self.episodes if not episode.reward.left_out]
 

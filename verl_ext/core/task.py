@@ -30,7 +30,7 @@ class Task:
     """The schemas that the chat template was given."""
     row: dict[str, Any] = field(default_factory=dict)
     """All of the row's columns, after the transform."""
-    is_played: bool = False
+    uses_agent: bool = False
     """True if the task is a multi-turn episode, led by tools, an environment class or an episode function.
 
     False if the policy gives one answer to the prompt. A run with an agent may have rows of both kinds.

@@ -21,7 +21,7 @@ class BadRow(ValueError):
 
 
 @lru_cache(maxsize=1024)
-def fold(heading: str) -> str:
+def normalise_name(heading: str) -> str:
     """Normalise a column's name for comparison, so that `Final Answer` equals `final_answer`."""
     return re.sub(r"[\s_-]+", "_", heading.strip().casefold())
 

@@ -78,7 +78,7 @@ class ChatTemplate:
     ) -> tuple[str, list[int] | None]:
         """Return a prompt's text and its token ids."""
         text = self.render(messages, tools, variables)
-        ids = self._windows.unless_far_over(text, limit, self._needs_specials(text))
+        ids = self._windows.encode_unless_far_over(text, limit, self._needs_specials(text))
         if ids == []:
             raise BadRow("the prompt has no tokens after templating. Fix the row or the template.")
         return text, ids
@@ -138,7 +138,7 @@ class ChatTemplate:
         """Tokenise the text from `following`, without the first `covered` characters, which the model has sampled."""
         # The sampled part is encoded too, since tokenizers treat the start of a text differently.
         sampled = self._windows.whole(text[:covered])
-        ids = self._windows.unless_far_over(text, limit + len(sampled))
+        ids = self._windows.encode_unless_far_over(text, limit + len(sampled))
         if ids is None:
             return None
         if ids[: len(sampled)] == sampled:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.cells import BadRow, decoded, fold, is_blank, readable
+from verl_ext.data.cells import BadRow, decoded, is_blank, normalise_name, readable
 from verl_ext.data.distinct import Shape, first_rows, row_codes
 from verl_ext.data.media import is_media_name
 from verl_ext.data.messages import ROLE_KEYS, STARTS_LIKE_AN_OBJECT, as_messages, parse_conversation
@@ -83,7 +83,7 @@ def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
     if variables := list(filter(gives_variables, columns)):
         yield Check(variables, partial(_read_variables, variables), None)
     places = (*RANK_OF_PLACE, *OBJECT_COLUMNS) if roles.searches_truth else ()
-    if answers := [column for column in columns if column == roles.answer_column or fold(column) in places]:
+    if answers := [column for column in columns if column == roles.answer_column or normalise_name(column) in places]:
         yield Check(answers, partial(_read_answer, roles, answers), _answer_shape(roles, answers))
     if roles.extra_column:
         whole_texts = Shape(lambda _, texts: texts, reads_field=lambda _: False)
@@ -95,18 +95,18 @@ def _significant_in_prompt(field: str | None, texts: pa.Array) -> pa.Array | Non
     if field is None:
         serialised = pc.if_else(contains(texts, STARTS_LIKE_AN_OBJECT), texts, None)
         return pc.replace_substring_regex(serialised, _JSON_CONTENT, '"content":"x"')
-    return texts if fold(field) in (*ROLE_KEYS, "type", "tool_calls") or is_media_name(field) else None
+    return texts if normalise_name(field) in (*ROLE_KEYS, "type", "tool_calls") or is_media_name(field) else None
 
 
 def _answer_shape(roles: ColumnRoles, columns: list[str]) -> Shape:
     """Keep what `_read_answer` depends on: texts with `####` and no final number, and possible serialised objects."""
-    path = fold(roles.answer_field or "")
+    path = normalise_name(roles.answer_field or "")
     names = {path, *(place.rpartition(".")[2] for place in RANK_OF_PLACE)}
-    may_be_objects = bool(path) or any(fold(column) in OBJECT_COLUMNS for column in columns)
+    may_be_objects = bool(path) or any(normalise_name(column) in OBJECT_COLUMNS for column in columns)
 
     def significant(field: str | None, texts: pa.Array) -> pa.Array | None:
         if field is not None:  # a dotted data.answer_key may lead through an object that is saved as text
-            return texts if "." in path and not path.endswith(fold(field)) else None
+            return texts if "." in path and not path.endswith(normalise_name(field)) else None
         matters = contains(texts, "####")
         if matters.any():
             matters &= ~contains(texts, FINAL_NUMBER)
@@ -114,7 +114,7 @@ def _answer_shape(roles: ColumnRoles, columns: list[str]) -> Shape:
             matters |= contains(texts, rf"^[{BLANKS}]*(?:\{{|\[[{BLANKS}]*[\](]|null)")
         return pc.if_else(matters, texts, None)
 
-    return Shape(significant, lambda field: "." in path or fold(field) in names)
+    return Shape(significant, lambda field: "." in path or normalise_name(field) in names)
 
 
 def _read_prompt(column: str, allows_prefill: bool, value: Any) -> Finding:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
-from verl_ext.data.cells import fold
+from verl_ext.data.cells import normalise_name
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.template import placeholders
 from verl_ext.data.truths import ANSWER_NAMES, VERL_TRUTH
@@ -22,7 +22,7 @@ def headings(data: DataSettings) -> set[str]:
     """Return the column names by which a reader can recognise the header of a table."""
     known = [name for tier in PROMPT_NAMES + ANSWER_NAMES for name in tier]
     named = [data.prompt_key, data.answer_key, data.system_key, *placeholders(data.prompt_template)]
-    return {fold(name) for name in known + named if name}
+    return {normalise_name(name) for name in known + named if name}
 
 
 def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Callable[[str], object]) -> ColumnRoles:
@@ -31,7 +31,7 @@ def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Call
     listing = f"Its columns are {', '.join(map(repr, columns[:20]))}."
 
     def find(*names: str) -> list[str]:
-        return [column for column in columns if fold(column) in map(fold, names)]
+        return [column for column in columns if normalise_name(column) in map(normalise_name, names)]
 
     def named(name: str, key: str) -> str:
         """Return the column that the setting `key` names."""
@@ -84,7 +84,7 @@ def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Call
         answer_field=field or None,
         # An empty cell in a flat file's answer column is a mistake, even if the reward needs no answer.
         needs_answer=data.needs_answer or place not in ("", VERL_TRUTH),
-        searches_truth=fold(place) in ("", VERL_TRUTH),
+        searches_truth=normalise_name(place) in ("", VERL_TRUTH),
         source_column=next(iter(find("data_source")), None),
         extra_column=extra,
     )
@@ -92,7 +92,9 @@ def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Call
 
 def require_answer_key(data: DataSettings, files: Sequence[ColumnRoles]) -> None:
     """Refuse a `data.answer_key` that no file has. Single files in verl's schema may go without that column."""
-    if data.answer_key and not any(fold(roles.answer_place) == fold(data.answer_key) for roles in files):
+    if data.answer_key and not any(
+        normalise_name(roles.answer_place) == normalise_name(data.answer_key) for roles in files
+    ):
         raise UserError(
             f"No data file has the column '{data.answer_key}', which data.answer_key names. Check the name."
         )

@@ -32,7 +32,7 @@ class DropCounts:
         return base64.b64encode(zlib.compress(self.counts.tobytes())).decode()
 
     @property
-    def resting(self) -> int:
+    def downweighted_rows(self) -> int:
         """The number of rows whose chance is reduced."""
         return int(np.count_nonzero(self.counts))
 

@@ -57,7 +57,7 @@ class JsonTable(Table):
 
     cells: dict[str, list[JsonCells]] = field(default_factory=dict)
     """By column, its batches."""
-    encoded: ClassVar[bool] = True
+    is_json: ClassVar[bool] = True
 
     @property
     def columns(self) -> list[str]:

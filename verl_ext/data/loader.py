@@ -61,7 +61,7 @@ class Loader:
             return outcome.result
         if isinstance(outcome.result, UserError):
             raise outcome.result
-        problem = outcome.death or f"gave no prompt in {self._settings.timeout_s:g} s (trainer.stall_timeout_s)"
+        problem = outcome.crash_reason or f"gave no prompt in {self._settings.timeout_s:g} s (trainer.stall_timeout_s)"
         raise RunError(f"{stream.raw_row(draw, drop_counts).where}: a loader {problem}. Check the transform.")
 
     def _prefetch(self, stream: TaskStream, draw: int, drop_counts: DropCounts | None) -> None:

@@ -33,7 +33,7 @@ class WindowedTokenizer:
     def whole(self, text: str, specials: bool = False) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=specials, verbose=False)
 
-    def unless_far_over(self, text: str, limit: int, specials: bool = False) -> list[int] | None:
+    def encode_unless_far_over(self, text: str, limit: int, specials: bool = False) -> list[int] | None:
         """Return all the text's tokens, or None as soon as a window proves that they exceed the limit."""
         for size in _window_sizes(text, limit):
             untrusted = _MARGIN + _MAX_TOKENS_PER_CHARACTER * self._reach

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from verl_ext.data.cells import BadRow, decoded, fold, is_blank, parse_serialised
+from verl_ext.data.cells import BadRow, decoded, is_blank, normalise_name, parse_serialised
 
 MEDIA_NAME = re.compile(
     r"((decoded|input|question)_)?(image|img|picture|photo|figure|diagram|video|audio|multi_modal)s?"
@@ -19,7 +19,7 @@ TEXT_ONLY = "but prompts are text only, so the model would answer without it."
 
 
 def is_media_name(name: str) -> bool:
-    return MEDIA_NAME.fullmatch(fold(name)) is not None
+    return MEDIA_NAME.fullmatch(normalise_name(name)) is not None
 
 
 def refuse_media(name: str, value: Any) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from verl_ext.data.cells import BadRow, as_text, fold, parse_serialised, readable, without_nulls
+from verl_ext.data.cells import BadRow, as_text, normalise_name, parse_serialised, readable, without_nulls
 from verl_ext.data.media import TEXT_ONLY, refuse_media
 from verl_ext.data.table import BLANKS
 
@@ -24,7 +24,7 @@ SURELY_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 def role_of(name: str) -> str:
     """Return the usual name of a role. An unknown role stays as typed, for the chat templates that know it."""
-    return ROLES.get(fold(name), name)
+    return ROLES.get(normalise_name(name), name)
 
 
 def parse_conversation(value: Any) -> Any:
@@ -33,7 +33,7 @@ def parse_conversation(value: Any) -> Any:
         return value
     parsed = parse_serialised(value)
     for entry in map(_fields, parsed if isinstance(parsed, list) else [parsed]):
-        has_role = any(fold(str(entry.get(key))) in ROLES for key in ROLE_KEYS)
+        has_role = any(normalise_name(str(entry.get(key))) in ROLES for key in ROLE_KEYS)
         if entry.keys() >= {"role", "content"} or (has_role and entry.keys() & CONTENT_KEYS):
             return parsed
     return value
@@ -69,7 +69,11 @@ def _is_broken_conversation(text: str) -> bool:
 
 def _fields(entry: Any) -> dict[str, Any]:
     """Return an entry's fields under normalised names, without the nulls that parquet pads objects with."""
-    return {fold(str(key)): item for key, item in entry.items() if item is not None} if isinstance(entry, dict) else {}
+    return (
+        {normalise_name(str(key)): item for key, item in entry.items() if item is not None}
+        if isinstance(entry, dict)
+        else {}
+    )
 
 
 def as_message(entry: Any, column: str) -> dict[str, Any]:

@@ -21,7 +21,7 @@ SEPARATOR = "\x1e"
 ARROW_SEPARATOR = pa.scalar(SEPARATOR, pa.large_string())
 
 
-class ShownColumn(NamedTuple):
+class InputColumn(NamedTuple):
     """A column whose cells may reach the model."""
 
     name: str
@@ -33,14 +33,14 @@ class ShownColumn(NamedTuple):
     """True if a conversation may end with the assistant's turn."""
 
 
-def column_texts(table: Table, column: ShownColumn) -> Iterator[pa.Array]:
+def column_texts(table: Table, column: InputColumn) -> Iterator[pa.Array]:
     """Yield the text of each cell, in batches."""
     for number, cells in enumerate(table.batches(column.name)):
         # Arrow gives most texts at once. `offsets` are the cells that Python must read one by one.
         texts = plain_texts(cells, column)
         if texts is None:
             offsets = np.arange(len(cells))
-        elif table.encoded:
+        elif table.is_json:
             offsets = np.flatnonzero(_needs_parsing(cells, texts, column))
         else:
             offsets = np.arange(0)
@@ -61,7 +61,7 @@ def question_texts(
     table: Table,
     roles: ColumnRoles,
     transformed: bool,
-    read_column: Callable[[Table, ShownColumn], Iterator[pa.Array]] = column_texts,
+    read_column: Callable[[Table, InputColumn], Iterator[pa.Array]] = column_texts,
 ) -> Iterator[pa.Array]:
     """Yield the text of each row, in batches. `transformed` says that the run has a `data.transform`."""
     names, prompt = roles.input_columns, roles.prompt_column
@@ -73,14 +73,14 @@ def question_texts(
         roles.template_columns[name]: first for name, first in labels(roles.settings.prompt_template).items()
     }
     columns = [
-        ShownColumn(name, name == prompt, first_labels.get(name), roles.settings.continue_final_message)
+        InputColumn(name, name == prompt, first_labels.get(name), roles.settings.continue_final_message)
         for name in names
     ]
     for parts in zip(*(read_column(table, column) for column in columns), strict=True):
         yield parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_SEPARATOR)
 
 
-def plain_texts(cells: pa.Array, column: ShownColumn) -> pa.Array | None:
+def plain_texts(cells: pa.Array, column: InputColumn) -> pa.Array | None:
     """Return the texts of a batch of plain strings or plain conversations, and None for any other batch."""
     if is_text(cells.type):
         return cells.cast(pa.large_string()) if not column.label and _is_filled(cells) else None
@@ -103,7 +103,7 @@ def _is_filled(cells: pa.Array) -> bool:
     return count_matches(cells, r"\S") == len(cells)
 
 
-def _needs_parsing(cells: pa.Array, texts: pa.Array, column: ShownColumn) -> np.ndarray:
+def _needs_parsing(cells: pa.Array, texts: pa.Array, column: InputColumn) -> np.ndarray:
     """Say for each JSON cell whether `_cell_text` may give another text than `plain_texts` did.
 
     `_cell_text` parses conversations and cleans NULs and no-break spaces. Plain text from other formats skips that.
@@ -114,7 +114,7 @@ def _needs_parsing(cells: pa.Array, texts: pa.Array, column: ShownColumn) -> np.
     return contains(texts, rf"[\x00\xa0]|{STARTS_LIKE_AN_OBJECT}")
 
 
-def _cell_text(value: Any, column: ShownColumn) -> str:
+def _cell_text(value: Any, column: InputColumn) -> str:
     if not column.is_prompt:
         return render(value, column.label)
     return SEPARATOR.join(turn["content"] for turn in as_messages(value, column.name, column.allows_prefill))

@@ -38,7 +38,7 @@ class Table:
     """What messages call the entries of `lines`: a spreadsheet has rows."""
     suspect_cells: dict[tuple[int, str], SuspectCell] = field(default_factory=dict)
     """By line and column. A row that holds only errors is read as blank, so it is recorded here alone."""
-    encoded: ClassVar[bool] = False
+    is_json: ClassVar[bool] = False
     """True for a `JsonTable`, which stores its rows as JSON text."""
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Table:
     @property
     def is_grid(self) -> bool:
         """True if the table was read from a CSV file or a workbook, so that every cell is text."""
-        return bool(self.lines) and not self.encoded
+        return bool(self.lines) and not self.is_json
 
     def line(self, index: int) -> int:
         return self.lines[index] if self.lines else index + 1

@@ -98,7 +98,7 @@ class TaskBuilder:
             messages=messages,
             tools=route.tools,
             row=values,
-            is_played=route.uses_agent,
+            uses_agent=route.uses_agent,
             plain_prompt=None if is_chat else messages[-1]["content"],
             template_variables=variables,
         )

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from verl_ext.data.cells import BadRow, as_object, as_text, decoded, fold, without_nulls
+from verl_ext.data.cells import BadRow, as_object, as_text, decoded, normalise_name, without_nulls
 from verl_ext.data.truths import is_missing
 
 KWARGS, THINKING = "chat_template_kwargs", "enable_thinking"
@@ -19,7 +19,7 @@ _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 
 def gives_variables(column: str) -> bool:
     """Say whether a column holds variables, perhaps flattened as in `chat_template_kwargs.enable_thinking`."""
-    return fold(column).partition(".")[0] == KWARGS or fold(column) == THINKING
+    return normalise_name(column).partition(".")[0] == KWARGS or normalise_name(column) == THINKING
 
 
 def row_variables(row: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def row_variables(row: dict[str, Any]) -> dict[str, Any]:
     for column, value in row.items():
         if not gives_variables(str(column)) or is_missing(value):
             continue
-        if fold(column) == KWARGS:
+        if normalise_name(column) == KWARGS:
             from_kwargs |= without_nulls(decoded(as_object(value, column, '{"enable_thinking": false}')))
         else:
             name = column.partition(".")[2] or THINKING

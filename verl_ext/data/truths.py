@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from verl_ext.data.cells import BadRow, as_text, decoded, fold, is_null, parse_serialised, readable
+from verl_ext.data.cells import BadRow, as_text, decoded, is_null, normalise_name, parse_serialised, readable
 
 VERL_TRUTH = "reward_model.ground_truth"
 # Within a tier two matches are ambiguous; a later tier counts only when the earlier ones have none.
@@ -58,7 +58,11 @@ def field_of(named: Any, field: str) -> Any:
     """Look up a field in any letter case. A dot leads into a nested object, unless a key itself has that dot."""
     if not isinstance(named, dict):
         return None
-    key = field if field in named else next((key for key in named if fold(str(key)) == fold(field)), None)
+    key = (
+        field
+        if field in named
+        else next((key for key in named if normalise_name(str(key)) == normalise_name(field)), None)
+    )
     if key is not None or "." not in field:
         return named.get(key)
     outer, _, inner = field.partition(".")
@@ -69,14 +73,14 @@ def search_truth(row: dict[str, Any], excluded: Collection[str | None]) -> tuple
     """Search a row for an answer under one of the usual names. Return its `column` or `column.field`, and its value."""
     values: dict[str, Any] = {}
     for column, value in row.items():
-        if fold(str(column)) in OBJECT_COLUMNS and isinstance(named := parse_serialised(value), dict):
+        if normalise_name(str(column)) in OBJECT_COLUMNS and isinstance(named := parse_serialised(value), dict):
             values |= {f"{column}.{key}": item for key, item in named.items()}
         elif column not in excluded:
             values[str(column)] = value
     ranks = {
-        place: RANK_OF_PLACE[fold(place)]
+        place: RANK_OF_PLACE[normalise_name(place)]
         for place, value in values.items()
-        if fold(place) in RANK_OF_PLACE and not is_missing(value)
+        if normalise_name(place) in RANK_OF_PLACE and not is_missing(value)
     }
     if not ranks:
         return None
@@ -84,6 +88,6 @@ def search_truth(row: dict[str, Any], excluded: Collection[str | None]) -> tuple
     place, *others = (place for place, rank in ranks.items() if rank == best)
     if others:
         raise BadRow(f"the answer could be in '{place}' or '{others[0]}'. Choose with data.answer_key.")
-    if fold(place) == VERL_TRUTH:  # verl passes this value to the reward as it is
+    if normalise_name(place) == VERL_TRUTH:  # verl passes this value to the reward as it is
         return place, decoded(values[place])
     return place, flat_truth(readable(values[place], place))

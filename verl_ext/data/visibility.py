@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from verl_ext.data.cells import as_text, decoded, fold, parse_serialised
+from verl_ext.data.cells import as_text, decoded, normalise_name, parse_serialised
 from verl_ext.data.media import is_media_name
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.truths import ANSWER_NAMES
@@ -28,7 +28,9 @@ def unused_task_columns(roles: ColumnRoles, columns: list[str]) -> list[str]:
     return [
         name
         for name in unused
-        if SYSTEM_NAME.fullmatch(fold(name)) or TASK_PART_NAME.fullmatch(fold(name)) or is_media_name(name)
+        if SYSTEM_NAME.fullmatch(normalise_name(name))
+        or TASK_PART_NAME.fullmatch(normalise_name(name))
+        or is_media_name(name)
     ]
 
 
@@ -38,7 +40,7 @@ def unused_column_notes(roles: ColumnRoles, samples: dict[str, list[dict[str, An
     for column, rows in samples.items():
         if all(_is_in_prompt(roles, row, column) for row in rows):
             continue
-        if not SYSTEM_NAME.fullmatch(fold(column)):
+        if not SYSTEM_NAME.fullmatch(normalise_name(column)):
             unseen.append(column)
         elif not roles.system_column:
             yield f"the model does not see column '{column}'. To make it the system turn, set data.system_key={column}."
@@ -64,7 +66,7 @@ def leak_warnings(roles: ColumnRoles, row: dict[str, Any]) -> Iterator[str]:
         use = f"{{{name}}} in data.prompt_template"
         fix = f"Remove it, or write {{{{{name}}}}} for the literal text."
         value = parse_serialised(row.get(column))
-        names = {fold(str(key)) for key in [column, *(value if isinstance(value, dict) else ())]}
+        names = {normalise_name(str(key)) for key in [column, *(value if isinstance(value, dict) else ())]}
         if column == roles.answer_column:
             yield f"{use} shows the model the answer (column '{column}'). Is that meant? If not: {fix}"
         elif names & REVEALING_NAMES and not names >= {"label", "text"}:  # ARC's choices have a harmless `label`

@@ -31,7 +31,7 @@ class Request:
     """Requests with a lower number are served first."""
     sampled: tuple[range, ...] = ()
     """The positions in the prompt that earlier turns sampled. With them, the engine can reuse what it cached then."""
-    goes_on: bool = False
+    may_continue: bool = False
     """True if another turn may follow. The answer then stays in the prefix cache while there is room."""
     is_complete: IsComplete | None = None
     """A test of the answer so far, such as for stop strings. It runs after each token, and True ends with `stop`."""

@@ -22,7 +22,7 @@ from verl_ext.environments.conversation import Conversation, Exchange
 from verl_ext.environments.hosting.requests import Conclusion
 from verl_ext.environments.hosting.sessions import EpisodeProcessPool, Session
 from verl_ext.environments.judging import reward_request
-from verl_ext.rewards.overlong import shaped
+from verl_ext.rewards.overlong import with_overlong_penalty
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scorer import Scorer
 
@@ -53,7 +53,7 @@ class Agent:
         self._has_warned = False
 
     async def play(self, task: Task, policy: Policy) -> None:
-        if not task.is_played:
+        if not task.uses_agent:
             return await self._single_turn.play(task, policy)
         max_retries = self._renderer.settings.max_retries
         tool_retries, seconds = 0, 0.0
@@ -89,7 +89,9 @@ class Agent:
         elif not exchanges:
             _fail(task, episode, self._no_turn_failure(conversation))
         elif extras and scores_itself:
-            episode.reward = shaped(extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled))
+            episode.reward = with_overlong_penalty(
+                extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled)
+            )
         else:
             await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges[-1], outcome))
 

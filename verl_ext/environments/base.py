@@ -15,8 +15,8 @@ class Policy(Protocol):
     setup_seed: int
     """The seed of that set-up. Siblings share it, so that their rewards can be compared."""
 
-    async def sample(self, turn: Turn, goes_on: bool = False) -> None:
-        """Fill in the turn's answer and finish reason. `goes_on` says that another turn may follow this one."""
+    async def sample(self, turn: Turn, may_continue: bool = False) -> None:
+        """Fill in the turn's answer and finish reason. `may_continue` says that another turn may follow this one."""
 
 
 class Environment(Protocol):

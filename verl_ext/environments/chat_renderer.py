@@ -73,7 +73,7 @@ class ChatRenderer:
         content = self._special.sub("", parsed.content)
         return replace(parsed, content=content.strip() if parsed.calls else content)
 
-    def defused(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         """Escape special tokens in a tool's text with a zero-width space, so that the text cannot end a turn."""
         return self._special.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
 

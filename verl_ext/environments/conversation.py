@@ -109,10 +109,10 @@ class Conversation:
         """Return whether the token limit leaves room for anything after this reply."""
         return self._tokens_left(exchange.turn) > len(exchange.turn.answer.tokens)
 
-    async def ask(self, request: TurnRequest, in_order: bool = True, reads_calls: bool = True) -> Exchange | None:
+    async def ask(self, request: TurnRequest, in_order: bool = True, parses_calls: bool = True) -> Exchange | None:
         """Sample a reply, or return None at a limit. Raise `BadRow` if the messages cannot be rendered.
 
-        Without `reads_calls`, the reply is taken as plain text, even if it has tool calls.
+        Without `parses_calls`, the reply is taken as plain text, even if it has tool calls.
         """
         if not self.has_turns_left:
             self.limit = "max_turns"
@@ -135,8 +135,8 @@ class Conversation:
         if caps := self._settings.max_turn_tokens:  # one for each turn; the last holds for all later turns
             place = len(exchange.chain) - 1 if exchange.number is None else exchange.number
             turn.max_tokens = min(turn.max_tokens, caps[min(place, len(caps) - 1)])
-        await self._policy.sample(turn, goes_on=True)
-        self._parse_answer(exchange, digests, reads_calls, () if in_order else request.stop)
+        await self._policy.sample(turn, may_continue=True)
+        self._parse_answer(exchange, digests, parses_calls, () if in_order else request.stop)
         self._exchanges.append(exchange)
         return exchange
 
@@ -169,7 +169,7 @@ class Conversation:
             retries=retries,
             seconds=seconds,
         )
-        episode.shown = {"turns": dump_lines}
+        episode.dump_fields = {"turns": dump_lines}
         if exchanges:
             episode.text = exchanges[-1].text
             episode.end = self.limit or exchanges[-1].turn.finish_reason
@@ -234,7 +234,7 @@ class Conversation:
         return self._settings.prompts.max_response_length - used - excess
 
     def _parse_answer(
-        self, exchange: Exchange, digests: list[str], reads_calls: bool, stop_strings: tuple[str, ...]
+        self, exchange: Exchange, digests: list[str], parses_calls: bool, stop_strings: tuple[str, ...]
     ) -> None:
         """Fill in the exchange's text, calls, content and messages from its sampled tokens."""
         turn, new_messages = exchange.turn, exchange.new_messages
@@ -245,7 +245,7 @@ class Conversation:
         parsed = self._renderer.parse(turn, before, prefill, exchange.tools)
         exchange.text = self._renderer.text_of(turn)
         message: Message = {"role": "assistant", "content": prefill + exchange.text}
-        if reads_calls:
+        if parses_calls:
             exchange.calls = [(_call_id(turn, number), call) for number, call in enumerate(parsed.calls)]
             message["content"] = parsed.content
             exchange.has_calls_only_in_thinking = bool(parsed.calls_in_thinking and not parsed.calls)

@@ -87,13 +87,13 @@ class _TurnSampler:
     async def for_chat(self, request: TurnRequest) -> TurnResult | str:
         """Answer `chat.generate`. A string is the message of the error that it should raise."""
         try:
-            exchange = await self._sample(request, in_order=True, reads_calls=True)
+            exchange = await self._sample(request, in_order=True, parses_calls=True)
         except BadRow as error:
             return f"chat.generate(): {error}"
         return TurnResult(exchange.reply, exchange.messages) if exchange else TurnResult()
 
     async def for_endpoint(self, request: TurnRequest) -> Exchange | None:
-        return await self._sample(request, in_order=False, reads_calls=bool(request.tools))
+        return await self._sample(request, in_order=False, parses_calls=bool(request.tools))
 
     async def _next_change(self) -> None:
         """Wait until the function ends, or a turn starts or finishes."""
@@ -110,14 +110,14 @@ class _TurnSampler:
             if is_function_time:
                 self._session.seconds += time.monotonic() - began
 
-    async def _sample(self, request: TurnRequest, in_order: bool, reads_calls: bool) -> Exchange | None:
+    async def _sample(self, request: TurnRequest, in_order: bool, parses_calls: bool) -> Exchange | None:
         """Sample a turn, or return None past a limit of the episode.
 
         Raises `BadRow` if the request is invalid. If the episode ends first, this is cancelled.
         """
         if self._error:
             raise asyncio.CancelledError
-        task = asyncio.create_task(self._conversation.ask(_checked(request), in_order, reads_calls))
+        task = asyncio.create_task(self._conversation.ask(_checked(request), in_order, parses_calls))
         self._sampling.add(task)
         task.add_done_callback(self._on_sampled)
         self._changed.set()

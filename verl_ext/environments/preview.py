@@ -43,7 +43,7 @@ class _ScriptedPolicy:
         self.episode = Episode()
         self.text = ""
 
-    async def sample(self, turn: Turn, goes_on: bool = False) -> None:
+    async def sample(self, turn: Turn, may_continue: bool = False) -> None:
         renderer = self._renderer
         tokens = renderer.tokenizer.encode(self.text, add_special_tokens=False)
         if tokens[-1] not in renderer.end_token_ids:

@@ -43,7 +43,7 @@ def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
     ]
     # Retries and seconds differ from run to run, and equal runs must write equal records.
     activity = episode.activity and asdict(replace(episode.activity, retries=0, seconds=0.0))
-    ending = {"end": episode.end, "text": episode.text, "shown": episode.shown}
+    ending = {"end": episode.end, "text": episode.text, "shown": episode.dump_fields}
     reward = {_STORED_KEYS.get(name, name): value for name, value in asdict(episode.reward).items()}
     return {"turns": turns} | without_known_secrets({"reward": reward, "activity": activity} | ending)
 
@@ -87,13 +87,13 @@ class Replay:
                 max_tokens=recorded["max_tokens"],
                 stop=tuple(recorded["stop"]),
             )
-            await policy.sample(turn, goes_on=number + 1 < len(record["turns"]))
+            await policy.sample(turn, may_continue=number + 1 < len(record["turns"]))
             if turn.answer.tokens != recorded["sampled"]:
                 raise self._token_mismatch(
                     f"{task.where}, sample {sibling}, turn {number + 1}", turn, recorded["sampled"]
                 )
             episode.add(turn)
-        episode.end, episode.text, episode.shown = record["end"], record["text"], record["shown"]
+        episode.end, episode.text, episode.dump_fields = record["end"], record["text"], record["shown"]
         episode.reward = _recorded_reward(record["reward"])
         episode.activity = record["activity"] and Activity(**record["activity"])
 

@@ -23,5 +23,5 @@ class SingleTurn:
         episode.end = turn.finish_reason
         episode.text = self._tokenizer.decode(episode.sampled, skip_special_tokens=True)
         request = reward_request(task, episode, policy.seed, self._tokenizer, task.text)
-        episode.shown = {"response": with_tags(episode.text, request.raw_response, "")}
+        episode.dump_fields = {"response": with_tags(episode.text, request.raw_response, "")}
         await self._scorer.submit(episode, request)

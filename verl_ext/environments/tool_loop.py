@@ -66,7 +66,7 @@ class ToolLoop:
         return replace(conclusion, facts=conclusion.facts | facts)
 
     def _result_message(self, call_id: str, call: Call, text: str) -> Message:
-        text = self._renderer.defused(
+        text = self._renderer.escape_special_tokens(
             shortened(text, self._settings.max_tool_response_length, self._settings.tool_response_truncate_side)
         )
         name = {"name": call.name} if call.name in self._kinds else {}
@@ -82,7 +82,7 @@ class ToolLoop:
         messages = copy.deepcopy(task.messages)
         if text:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-            last["content"] += self._renderer.defused(text)
+            last["content"] += self._renderer.escape_special_tokens(text)
         return messages
 
     async def _run_calls(self, task: Task, exchange: Exchange, session: Session) -> list[ToolResult]:

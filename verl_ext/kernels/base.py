@@ -22,9 +22,9 @@ class Kernels:
     `CpuKernels` overrides them with versions tuned for CPUs.
     """
 
-    chunk_logits = 1 << 27
+    max_logits_per_chunk = 1 << 27
     """How many logits (rows times vocabulary) the output layer computes at once, at most. This bounds the memory."""
-    block_logits = 1 << 27
+    max_logits_per_block = 1 << 27
     """How many of a chunk's logits one softmax takes, at most. By default it takes the whole chunk."""
 
     def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:

@@ -64,7 +64,7 @@ class Head:
         rows = hidden.index_select(0, _on_device_of(hidden, positions))
         weight, bias = self.layer.weight, self.layer.bias
         results = []
-        for chunk in _row_slices(rows, len(weight), self.kernels.chunk_logits):
+        for chunk in _row_slices(rows, len(weight), self.kernels.max_logits_per_chunk):
             log_probs = self.log_softmax(rows[chunk], weight, bias)[0]
             results.append(reducer(log_probs if masks is None else rows_within(log_probs, masks[chunk])))
             del log_probs  # free this chunk before the next is computed
@@ -78,7 +78,7 @@ class Head:
         logits = self.transform(self.kernels.linear(hidden, weight, bias))
         cap = self.transform.softcap
         cap_slope = 1 - (logits / cap) ** 2 if cap else None  # tanh' = 1 - tanh^2
-        for block in _row_slices(logits, logits.shape[1], self.kernels.block_logits):
+        for block in _row_slices(logits, logits.shape[1], self.kernels.max_logits_per_block):
             scaled = logits[block] if self.temperature == 1 else logits[block] / self.temperature
             logits[block] = scaled.log_softmax(-1)
         return logits, cap_slope
@@ -127,13 +127,13 @@ class _ChunkedHead(torch.autograd.Function):
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         target_log_probs = hidden.new_empty(len(targets), dtype=dtype)
         entropy = hidden.new_empty(len(hidden), dtype=dtype)
-        for chunk in _row_slices(hidden, len(weight), head.kernels.chunk_logits):
+        for chunk in _row_slices(hidden, len(weight), head.kernels.max_logits_per_chunk):
             ctx.last_chunk = log_probs = None  # free the previous chunk before this one is computed
             ctx.last_chunk = head.log_softmax(hidden[chunk], weight, bias)  # the backward pass starts with the last
             log_probs = ctx.last_chunk[0]
             indices, rows = _targets_in(chunk, row_of_target, hidden)
             target_log_probs[indices] = log_probs[rows, targets[indices]]
-            for block in _row_slices(log_probs, len(weight), head.kernels.block_logits):
+            for block in _row_slices(log_probs, len(weight), head.kernels.max_logits_per_block):
                 entropy[chunk][block] = -log_probs[block].exp().mul_(log_probs[block]).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         # A saved tensor may come back as another object, and the kernels need the parameter itself to reach `.grad`.
@@ -155,11 +155,11 @@ class _ChunkedHead(torch.autograd.Function):
         accumulator = None  # where the chunks' shares of the weight's gradient are summed
         grad_weight = None  # what autograd gets, which stays None if the accumulator is the weight's own `.grad`
         with ExitStack() as stack:
-            for chunk in reversed(_row_slices(hidden, len(weight), kernels.chunk_logits)):
+            for chunk in reversed(_row_slices(hidden, len(weight), kernels.max_logits_per_chunk)):
                 # `grad` starts as the log-probs, and is turned into the logits' gradient in place.
                 grad, cap_slope = ctx.last_chunk or head.log_softmax(hidden[chunk], weight, bias)
                 ctx.last_chunk = None
-                for block in _row_slices(grad, len(weight), kernels.block_logits):
+                for block in _row_slices(grad, len(weight), kernels.max_logits_per_block):
                     factor = grad_sum_by_row[chunk][block, None]  # what multiplies -p_j in the formula
                     if grad_entropy is not None:
                         centred_log_probs = grad[block] + entropy[chunk][block, None]  # log p_j + H

@@ -117,7 +117,7 @@ class Balancer:
 
     def _duration(self, batches: list[MicroBatch]) -> float:
         """Estimate the time of all rounds, in FLOPs. `batches` are sorted, so each round's first is its slowest."""
-        flops_per_token = 2 * self.shape.multiplied
+        flops_per_token = 2 * self.shape.active_parameters
         overhead = flops_per_token * min(_ROUND_OVERHEAD_TOKENS, self.budget / 16)
         return sum(batch.flops + overhead for batch in batches[:: self.ranks])
 

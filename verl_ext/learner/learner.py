@@ -84,7 +84,7 @@ class Learner:
         settings, ranks, network = self.settings, self.ranks, self.policy.network
         if ranks.data_count == 1:
             return [(episode, 0) for episode in batch]
-        budget = settings.ppo_max_token_len_per_gpu * ranks.sequence_count
+        budget = settings.ppo_max_token_len_per_gpu * ranks.sequence_parallel_size
         shares_prompts = network.packed and not network.architecture.recurrent
         balancer = Balancer(
             network.shape, ranks.data_count, budget, settings.ppo_micro_batch_size_per_gpu, shares_prompts

@@ -9,7 +9,7 @@ from verl_ext.kernels.base import Cut
 from verl_ext.kernels.prefix_tree import TokenSequence, depth_first
 
 
-def cutter(
+def micro_batch_splitter(
     episodes: Sequence[Sequence[TokenSequence]], max_episodes: int | None, packed: bool, recurrent: bool = False
 ) -> Cut:
     """Return a function that cuts these episodes into micro-batches for a given token budget.

@@ -10,7 +10,7 @@ import torch
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.description import Description
-from verl_ext.checkpoint.files import Checksums, seal
+from verl_ext.checkpoint.files import Checksums, sync_and_checksum
 from verl_ext.checkpoint.shards import Shard, ShardReader, write_shards
 from verl_ext.learner.learner import Learner
 
@@ -53,7 +53,7 @@ class Snapshot:
         files.append(random_file)
         if self._description:
             files += self._description.write(folder)
-        return seal(folder, files)
+        return sync_and_checksum(folder, files)
 
 
 def describe(learner: Learner) -> Description | None:
@@ -76,7 +76,7 @@ def restore(learner: Learner, folder: Path, with_reference: bool) -> None:
             learner.critic.load_optimizer(ShardReader(folder / names.CRITIC_OPTIMIZER))
         if learner.reference and with_reference:
             learner.reference.load_weights(ShardReader(folder / names.REFERENCE))
-    first_of_group = learner.ranks.data_rank * learner.ranks.sequence_count
+    first_of_group = learner.ranks.data_rank * learner.ranks.sequence_parallel_size
     file = folder / names.random_state(first_of_group)  # a sequence-parallel group shares one random state
     if file.exists():  # a rank that the saved run lacked keeps its seed
         _set_random_state(json.loads(file.read_text()), learner)

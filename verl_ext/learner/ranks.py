@@ -45,7 +45,7 @@ class Ranks:
         return self.rank < self.shard_count
 
     @property
-    def sequence_count(self) -> int:
+    def sequence_parallel_size(self) -> int:
         """The size of a sequence-parallel group.
 
         Its ranks get the same episodes, and count as one data-parallel rank.
@@ -54,11 +54,11 @@ class Ranks:
 
     @property
     def data_rank(self) -> int:
-        return self.rank // self.sequence_count
+        return self.rank // self.sequence_parallel_size
 
     @property
     def data_count(self) -> int:
-        return self.count // self.sequence_count
+        return self.count // self.sequence_parallel_size
 
     def listen(self, host: str) -> int:
         """Open the rendezvous and return its port."""
@@ -126,7 +126,7 @@ class Ranks:
 
     def gather_data(self, value: T) -> list[T]:
         """Return one value for each data-parallel rank. Use it for values that follow from a rank's episodes."""
-        return self.gather(value)[:: self.sequence_count]
+        return self.gather(value)[:: self.sequence_parallel_size]
 
     def local_rows(self, rows: int) -> range:
         """Return this rank's part of a tensor's first dimension, as FSDP cuts it."""

@@ -22,7 +22,7 @@ from verl_ext.kernels.log_probs import RowReducer
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.learner.balance import lock_step_flops
 from verl_ext.learner.network import Network, Scores
-from verl_ext.learner.packing import cutter, tokens_and_flops
+from verl_ext.learner.packing import micro_batch_splitter, tokens_and_flops
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.usage import Work
 from verl_ext.system.timeline import span
@@ -110,14 +110,16 @@ class ShardedModel:
         cost_factor = 3 if backward else 1  # a backward pass costs two forward passes
         costs = [[flops * cost_factor for _, flops in passes] for passes in by_rank]
         longest = max((tokens for passes in by_rank for tokens, _ in passes), default=0)
-        self.work += Work(sum(map(sum, costs)), lock_step_flops(costs), math.ceil(longest / ranks.sequence_count))
+        self.work += Work(
+            sum(map(sum, costs)), lock_step_flops(costs), math.ceil(longest / ranks.sequence_parallel_size)
+        )
 
     def _micro_batches(self, samples: list[Sample]) -> tuple[list[list[Sample]], Callable[[list[Pass]], None]]:
         """Return the micro-batches, and the function that runs their passes."""
         network = self.network
         parts: list[list[Sample]] = []
         run_passes = run_in_order
-        budget = self._settings.ppo_max_token_len_per_gpu * self._ranks.sequence_count
+        budget = self._settings.ppo_max_token_len_per_gpu * self._ranks.sequence_parallel_size
         recurrent = network.architecture.recurrent
 
         def logits_of(assigned: list[Sample], part: list[int]) -> int:
@@ -125,7 +127,7 @@ class ShardedModel:
 
         for number in dict.fromkeys(sample.micro_batch for sample in samples):
             assigned = [sample for sample in samples if sample.micro_batch == number]
-            cut = cutter(
+            cut = micro_batch_splitter(
                 [sample.sequences for sample in assigned],
                 self._settings.ppo_micro_batch_size_per_gpu,
                 network.packed,

@@ -24,9 +24,9 @@ from verl_ext.learner import persistence
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
 from verl_ext.system import rendezvous
-from verl_ext.system.activity import Activity
+from verl_ext.system.activity import ActivityMonitor
 from verl_ext.system.conditions import machine_conditions
-from verl_ext.system.timeline import keep_spans, span, trace_events
+from verl_ext.system.timeline import set_span_recording, span, trace_events
 from verl_ext.weights.channel import BroadcastEndpoint
 from verl_ext.weights.pair_groups import Rendezvous, device_identity
 from verl_ext.weights.sender import Sender
@@ -51,20 +51,20 @@ class LearnerWorker:
         self._snapshots: list[persistence.Snapshot] = []
         self._before_update: tuple[int, dict[str, Any]] | None = None
         """While an update is unfinished, the learner's update count and random state from before it."""
-        self._activity = Activity()
+        self._activity = ActivityMonitor()
         self._cleanup = ExitStack()
         """The clean-up of everything that the current run has set up."""
 
     async def connect(self, open_store: Callable[[], EpisodeStore]) -> None:
         self._store = await asyncio.to_thread(open_store)
 
-    async def begin(self, settings: LearnerSettings, host: str, profiles: bool) -> int | None:
+    async def begin(self, settings: LearnerSettings, host: str, profiling: bool) -> int | None:
         """Begin a run, replacing any earlier one.
 
         Rank 0 returns the port of the ranks' rendezvous, if they need one.
         """
         await self.close()
-        keep_spans(profiles)
+        set_span_recording(profiling)
         self._threads = settings.threads[self._rank] if settings.threads else self._available_threads
         await self._compute(set_threads, self._threads)
         self._cleanup.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
@@ -117,7 +117,7 @@ class LearnerWorker:
         """
         samples = await self._read_local_samples(group)
         rewards = await self._compute(self._learner.final_rewards, samples, kl_coefficient)
-        if self._rank % self._ranks.sequence_count == 0:  # one rank writes for each sequence-parallel group
+        if self._rank % self._ranks.sequence_parallel_size == 0:  # one rank writes for each sequence-parallel group
             await self._store.put({sample.summary.key: sample.computed_columns() for sample in samples})
         return rewards
 
@@ -129,7 +129,7 @@ class LearnerWorker:
         self._before_update = None
         return update
 
-    async def is_as_before_update(self) -> bool:
+    async def is_unchanged_by_update(self) -> bool:
         """Return whether an update failed before it changed any weights, so that the last step can still be saved."""
         return self._before_update is not None and self._before_update[0] == self._learner.updates
 
@@ -148,8 +148,8 @@ class LearnerWorker:
         def offer() -> WeightShards | None:
             with span("publish"):
                 if checkpoint:
-                    return self._sender.offer(version, persistence.read_version(self._learner, checkpoint, version))
-                return self._sender.offer(version, self._learner.policy.weights())
+                    return self._sender.publish(version, persistence.read_version(self._learner, checkpoint, version))
+                return self._sender.publish(version, self._learner.policy.weights())
 
         return await self._compute(offer) if self._publishes else None
 
@@ -178,7 +178,9 @@ class LearnerWorker:
 
         def take() -> persistence.Snapshot:
             live = self._learner.policy.weights()
-            earlier = {version: self._sender.sent(version, live) for version in versions if self._ranks.owns_shard}
+            earlier = {
+                version: self._sender.published_shards(version, live) for version in versions if self._ranks.owns_shard
+            }
             state = self._before_update[1] if self._before_update else persistence.random_state_of(self._learner)
             return persistence.Snapshot(self._learner, earlier, copied, self._description, state)
 

@@ -19,7 +19,7 @@ from verl_ext.models.internals import conversion_rules, rename_source_key, rever
 from verl_ext.models.layers import towers_of
 from verl_ext.models.loading import auto_class
 
-Named = tuple[str, Tensor]
+NamedTensor = tuple[str, Tensor]
 
 
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
@@ -114,7 +114,7 @@ class CheckpointLayout:
         self.parameters += [name for name in self._tied if name in names]
         self._tied = {name: first for name, first in self._tied.items() if name not in names}
 
-    def convert(self, tensors: Iterable[Named]) -> Iterator[Named]:
+    def convert(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
         """Convert a stream of the model's tensors. Each stored tensor is yielded once all its sources have arrived."""
         waiting: dict[str, Tensor] = {}
         for name, tensor in tensors:
@@ -131,7 +131,7 @@ class CheckpointLayout:
 
     def merged(
         self, stored: Mapping[str, Tensor], adapters: Mapping[str, Adapter], names: Iterable[str], device: str = "cpu"
-    ) -> Iterator[Named]:
+    ) -> Iterator[NamedTensor]:
         """Yield the stored tensors behind the parameters `names`. One with an adapter comes merged, in float32."""
         for group in self.groups(names):
             if any(name in adapters for name in group):
@@ -174,7 +174,7 @@ class _Reshaping:
         self.stored: dict[str, str] = {}
         """Maps the converter's name for each stored tensor to its name in the files."""
 
-    def undo(self, tensors: dict[str, Tensor]) -> Iterator[Named]:
+    def undo(self, tensors: dict[str, Tensor]) -> Iterator[NamedTensor]:
         converter = copy.deepcopy(self._backwards)
         for name, tensor in tensors.items():
             converter.add_tensor(self._name, name, self._patterns[name], tensor)

@@ -26,11 +26,11 @@ def load_model_config(path: str, trust_remote_code: bool = False, overrides: Map
         raise UserError(
             f"Cannot read the model {path}: {error} Name a hub model or a folder that every node has."
         ) from None
-    wanted = {name: value for name, value in (overrides or {}).items() if not is_idle(name)}
+    wanted = {name: value for name, value in (overrides or {}).items() if not is_ignored_override(name)}
     return _overridden(config, wanted, KEY) if wanted else config
 
 
-def is_idle(name: str) -> bool:
+def is_ignored_override(name: str) -> bool:
     """Return whether an override is ignored because the trainer decides it. verl's scripts often set dropout."""
     return name.endswith(("dropout", "pdrop")) or name in ("use_cache", "dtype", "torch_dtype")
 

@@ -51,7 +51,7 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
     if "num_hidden_layers" in settings.override_config:  # the user has cut layers off on purpose
         unused = []
-    require_whole(path, missing, unused)
+    require_matching_tensors(path, missing, unused)
     if getattr(model, "is_quantized", False):
         raise UserError(f"{path} is quantised, and such weights cannot be trained. Name the model that it came from.")
     if config.is_encoder_decoder or any(
@@ -124,7 +124,7 @@ def load_checked(auto_class: Any, path: str | None, **options: Any) -> tuple[Any
     return model.eval(), sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
 
 
-def require_whole(path: str, missing: list[str], unused: list[str]) -> None:
+def require_matching_tensors(path: str, missing: list[str], unused: list[str]) -> None:
     """Refuse a model with missing or left-over tensors. transformers would fill in the first and drop the second."""
     if adapted := [name for name in unused if _LORA_WRAPPER.search(name)]:
         raise UserError(

@@ -17,19 +17,19 @@ def shape_of(model: Any) -> ModelShape:
     blocks = [_parameter_count(part) for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
     in_embeddings = sum(_parameter_count(part) for part in model.modules() if isinstance(part, nn.Embedding))
     head = model.get_output_embeddings()
-    multiplied = _parameter_count(model) - in_embeddings
+    active_parameters = _parameter_count(model) - in_embeddings
     if head and head.weight is embeddings:  # a tied head multiplies with the embeddings after all
-        multiplied += embeddings.numel()
+        active_parameters += embeddings.numel()
     intermediate = _int_attribute(config, "intermediate_size", 4 * embeddings.shape[1])
     experts_per_token = _experts_per_token(config)
     for experts in experts_of(model).values():
         active_size = _parameter_count(experts) * experts_per_token // len(experts.down_proj)
-        multiplied -= _parameter_count(experts) - active_size
+        active_parameters -= _parameter_count(experts) - active_size
         # `down_proj` is [experts, hidden, intermediate], or [experts, intermediate, hidden] if transposed.
         intermediate = experts_per_token * experts.down_proj.shape[1 if experts.is_transposed else 2]
     return ModelShape(
         parameters=_parameter_count(model),
-        multiplied=multiplied,
+        active_parameters=active_parameters,
         largest_block=max(blocks, default=0),
         outside_blocks=_parameter_count(model) - sum(blocks),
         layers=len(blocks) or _int_attribute(config, "num_hidden_layers", 1),

@@ -58,13 +58,13 @@ class PoolHandler(Protocol):
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a call ended: with the handler's `result`, or given up because it `timed_out` or because of a `death`."""
+    """How a call ended: with the handler's `result`, or given up after timeouts or crashes."""
 
     result: Any = None
     """What the handler returned, which may be an error object. It is None if the call was given up."""
     timeouts: int = 0
     """How many attempts missed the deadline. A later attempt may still have given a result."""
-    death: str | None = None
+    crash_reason: str | None = None
     """If the call was given up after `MAX_DEATHS` crashes, a phrase such as "died with exit status 1, 3 times over"."""
 
     @property
@@ -87,9 +87,9 @@ class _Call:
     def is_last_attempt(self) -> bool:
         return self.timeouts == MAX_TIMEOUTS - 1 or self.deaths == MAX_DEATHS - 1
 
-    def resolve(self, result: Any = None, death: str | None = None) -> None:
+    def resolve(self, result: Any = None, crash_reason: str | None = None) -> None:
         if not self.future.done():
-            self.future.set_result(Outcome(result, self.timeouts, death))
+            self.future.set_result(Outcome(result, self.timeouts, crash_reason))
 
     def cancel_timer(self) -> None:
         if self.timer:
@@ -250,7 +250,7 @@ class ProcessPool:
             if call.timeouts == MAX_TIMEOUTS:
                 call.resolve()
             elif call.deaths == MAX_DEATHS:
-                call.resolve(death=f"{cause}, {MAX_DEATHS} times over")
+                call.resolve(crash_reason=f"{cause}, {MAX_DEATHS} times over")
             else:
                 self._queue.appendleft(call)
         self._dispatch()

@@ -7,7 +7,7 @@ from typing import Any
 
 from verl_ext.config.settings import RewardSettings
 from verl_ext.core.episode import Episode, Reward
-from verl_ext.rewards.overlong import shaped
+from verl_ext.rewards.overlong import with_overlong_penalty
 
 
 class FailureScore:
@@ -16,7 +16,7 @@ class FailureScore:
     Its score, and each of its numeric extras, is the lower of 0 and the worst among those that did not fail.
 
     >>> siblings = [Reward(1.0, {"score": 1.0, "acc": True})]
-    >>> FailureScore(siblings).given_to(Reward(error="timed out")).extras
+    >>> FailureScore(siblings).apply_to(Reward(error="timed out")).extras
     {'score': 0.0, 'acc': 0.0}
     """
 
@@ -29,7 +29,7 @@ class FailureScore:
             for name, value in reward.extras.items():
                 self._lower(name, value)
 
-    def given_to(self, failed: Reward) -> Reward:
+    def apply_to(self, failed: Reward) -> Reward:
         """Return the failed reward with this score. Its overlong penalty stays, so that failing cannot avoid it."""
         overlong = {name: failed.extras[name] for name in ("overlong_reward", "overlong") if name in failed.extras}
         score = min(self._score, self._score_without_penalty + failed.penalty)
@@ -53,8 +53,8 @@ def settle_failures(siblings: list[Episode], settings: RewardSettings, validatio
         if not validation and (is_excused or length == 0):
             episode.reward = replace(failed, left_out=True)
         else:
-            overlong = shaped(0.0, {}, settings.reward_kwargs, length)
-            episode.reward = failure_score.given_to(replace(failed, extras=overlong.extras, penalty=overlong.penalty))
+            overlong = with_overlong_penalty(0.0, {}, settings.reward_kwargs, length)
+            episode.reward = failure_score.apply_to(replace(failed, extras=overlong.extras, penalty=overlong.penalty))
 
 
 def describe_nondeterministic_failure(reward: Reward) -> str:

@@ -18,7 +18,7 @@ from verl_ext.data.long_text import WindowedTokenizer, is_long
 from verl_ext.data.rendering import Message, Renderer, with_calls_as_text
 from verl_ext.data.template_variables import RESERVED
 from verl_ext.models.config import load_model_config
-from verl_ext.models.loading import load_checked, require_embeddings, require_whole
+from verl_ext.models.loading import load_checked, require_embeddings, require_matching_tensors
 from verl_ext.models.preflight import has_local_tensors
 
 Encoded = dict[str, Tensor]
@@ -139,7 +139,7 @@ def _load(settings: RewardModelSettings, **options: Any) -> tuple[Any, Any]:
     lacks_only_the_head = missing and not any(name.startswith(f"{model.base_model_prefix}.") for name in missing)
     if lacks_only_the_head:
         raise UserError(f"'{path}' lacks {missing[0]}, so its scores would be random. {_FIX}")
-    require_whole(path, missing, unused)
+    require_matching_tensors(path, missing, unused)
     require_embeddings(path, model, tokenizer)
     if model.config.num_labels > 2:
         raise UserError(f"'{path}' has {model.config.num_labels} labels. {_FIX}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from verl_ext.config.settings import RewardModelSettings
 from verl_ext.kernels.threads import set_threads
 from verl_ext.rewards.model import Encoded, RewardModel
-from verl_ext.system.activity import Activity
+from verl_ext.system.activity import ActivityMonitor
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class RewardModelWorker:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._activity = Activity()
+        self._activity = ActivityMonitor()
         self._waiting: list[_Request] = []
         self._serving: asyncio.Task[None] | None = None
         self._awake = asyncio.Event()

@@ -6,7 +6,7 @@ from verl_ext.config.schema import RewardKwargs
 from verl_ext.core.episode import Reward
 
 
-def shaped(score: float, extras: dict[str, Any], settings: RewardKwargs, length: int) -> Reward:
+def with_overlong_penalty(score: float, extras: dict[str, Any], settings: RewardKwargs, length: int) -> Reward:
     """Return the reward with its overlong penalty. `length` counts the tokens that the policy sampled.
 
     penalty = -penalty_factor * (length - (max_resp_len - buffer.len)) / buffer.len, once the length is in the buffer.

@@ -24,7 +24,7 @@ from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.values import as_extras
 from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.builtin import default_scorer, scorer_for
-from verl_ext.rewards.overlong import shaped
+from verl_ext.rewards.overlong import with_overlong_penalty
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
 from verl_ext.user_code import Reads, UserFile, describe, reads_by
@@ -56,7 +56,7 @@ class RewardTraits:
 class RewardRunner:
     """Loads the parts of a reward (users' functions, built-in scorers) and runs them in this process.
 
-    Each reward process has one. `Scorer` adds what lies outside it: deadlines, retries and the reward model.
+    It is the `PoolHandler` of each reward process. `Scorer` adds deadlines, retries and the reward model.
     """
 
     def __init__(self, settings: RewardSettings) -> None:
@@ -186,7 +186,7 @@ class RewardRunner:
             extras = extras | {"score": extras["score"] + environment["score"]}
             extras |= {f"environment/{name}": value for name, value in environment.items()}
         extras = without_known_secrets(extras)  # only this process knows a key that the reward loaded from `.env`
-        return shaped(total, extras, self._settings.reward_kwargs, len(request.response_ids))
+        return with_overlong_penalty(total, extras, self._settings.reward_kwargs, len(request.response_ids))
 
 
 async def _awaited(output: Any) -> Any:

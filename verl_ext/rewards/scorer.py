@@ -121,8 +121,8 @@ class Scorer:
             return rewards, self._retries_after(rewards)
         outcome = await self.pool.call(requests)
         task = requests[0].task
-        if outcome.timed_out or outcome.death:  # The pool has already retried it.
-            cause = f"The scoring process {outcome.death}," if outcome.death else "Scoring timed out"
+        if outcome.timed_out or outcome.crash_reason:  # The pool has already retried it.
+            cause = f"The scoring process {outcome.crash_reason}," if outcome.crash_reason else "Scoring timed out"
             failed = Reward(error=f"{cause} on {task.where}.", nondeterministic=True, timeouts=outcome.timeouts)
             return [failed] * len(requests), 0
         rewards = [replace(reward, timeouts=outcome.timeouts) for reward in outcome.result]

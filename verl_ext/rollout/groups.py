@@ -93,7 +93,7 @@ def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
             "finish_reason": episode.end,
         }
         | optional
-        | episode.shown
+        | episode.dump_fields
     )
 
 

@@ -128,7 +128,7 @@ class RecordingPolicy:
         """The number of tokens sampled so far, including those of turns that were cancelled."""
         return sum(len(turn.answer.tokens) for turn in self._turns)
 
-    async def sample(self, turn: Turn, goes_on: bool = False) -> None:
+    async def sample(self, turn: Turn, may_continue: bool = False) -> None:
         sampler = self._sampler
         context, sampled = turn.context()
         self._turns.append(turn)
@@ -139,7 +139,7 @@ class RecordingPolicy:
             seed=turn.seed,
             priority=sampler.priority,
             sampled=sampled,
-            goes_on=goes_on,
+            may_continue=may_continue,
             is_complete=sampler.stop_check(turn.stop),
         )
         turn.finish_reason = await sampler.engine.sample(turn.answer, request)

@@ -31,10 +31,10 @@ from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy, Sampler
-from verl_ext.system.activity import Activity, bounded_waits
+from verl_ext.system.activity import ActivityMonitor, bounded_waits
 from verl_ext.system.concurrency import together
 from verl_ext.system.conditions import machine_conditions
-from verl_ext.system.timeline import keep_spans, trace_events
+from verl_ext.system.timeline import set_span_recording, trace_events
 from verl_ext.weights.broadcast import Listener, Transmission
 from verl_ext.weights.pair_groups import device_identity
 from verl_ext.weights.shards import Bucket, WeightShards, whole_buckets
@@ -53,7 +53,7 @@ class RolloutWorker:
         self._switching_weights = False
         self._running_groups: dict[int, asyncio.Task[Any]] = {}
         """The task that runs each attempt's episodes, by the attempt's ticket."""
-        self._activity = Activity()
+        self._activity = ActivityMonitor()
         self._cleanup = AsyncExitStack()
         """The clean-up of everything that the current run has set up."""
 
@@ -61,11 +61,11 @@ class RolloutWorker:
         self._store = await asyncio.to_thread(open_store)
 
     async def load(
-        self, settings: RolloutSettings, profiles: bool = False, reward_pool: Sequence[RewardModelWorker] = ()
+        self, settings: RolloutSettings, profiling: bool = False, reward_pool: Sequence[RewardModelWorker] = ()
     ) -> list[str]:
         """Start the engine and the scoring, replacing any earlier ones. Return the engine's notes for the user.
 
-        `profiles` records spans for `timeline`. Without a `reward_pool`, this worker hosts any reward model itself.
+        `profiling` records spans for `timeline`. Without a `reward_pool`, this worker hosts any reward model itself.
         """
 
         async def start_models() -> None:
@@ -80,7 +80,7 @@ class RolloutWorker:
             self._environment = await start_environment(settings, self._tokenizer, self._scorer, self._cleanup)
 
         await self.close()
-        keep_spans(profiles)
+        set_span_recording(profiling)
         remember(settings.secrets)
         hosts_reward_model = settings.reward.model and not reward_pool and not settings.trainer.replay_episodes
         self._settings = settings

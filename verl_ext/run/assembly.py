@@ -12,7 +12,7 @@ from typing import Any
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.checkpoint.run_folder import writing_to
-from verl_ext.config.checks import guarantee, unrepeatable
+from verl_ext.config.checks import guarantee, nondeterminism_reason
 from verl_ext.config.secrets import storable
 from verl_ext.config.settings import RolloutSettings
 from verl_ext.core.errors import Interrupted, RunError, UserError
@@ -92,7 +92,7 @@ class Run(Preparation):
         progress = replace(progress, inexact=progress.inexact or self.inexact or found.invariance_problem)
         self._announce_guarantee(progress)
         if start:
-            with_reference = bool(self.plan.trainer.lost_reference) and not start.reference_problem
+            with_reference = bool(self.plan.trainer.on_reference_load_failure) and not start.reference_problem
             await supervisor.while_starting(
                 workers.learners.restore(start.folder, with_reference), "the checkpoint", workers
             )
@@ -118,7 +118,7 @@ class Run(Preparation):
 
     def prepare_restart(self, reason: str) -> None:
         """Choose the checkpoint from which new workers go on, and warn the user."""
-        self.start = self._resume.after_loss(self.start)
+        self.start = self._resume.after_worker_failure(self.start)
         self._tracker.warn(
             f"restart_{time.time()}", f"{reason}, from step {self.start.progress.step if self.start else 0}."
         )
@@ -133,7 +133,7 @@ class Run(Preparation):
         """Say whether the run is reproducible. Warn if it is not, unless the config or the checkpoint implies that."""
         sentence = guarantee(self.plan, progress.inexact)
         was_inexact = self.start and self.start.progress.inexact
-        if progress.inexact and not unrepeatable(self.plan) and not was_inexact:
+        if progress.inexact and not nondeterminism_reason(self.plan) and not was_inexact:
             self._tracker.warn(f"inexact_{progress.step}", sentence)
         else:
             logger.info("%s", sentence)
@@ -162,7 +162,7 @@ class Run(Preparation):
         curriculum = plan.data.curriculum
         saved_counts = progress.drop_counts if self.has_data_of(self.start) else None
         drop_counts = DropCounts.decode(curriculum, saved_counts, rows.row_count) if curriculum.enable else None
-        buffer = replace(plan.buffer, tallies_sources=len(rows.data_sources) > 1)
+        buffer = replace(plan.buffer, per_source_metrics=len(rows.data_sources) > 1)
         collector = Collector(
             buffer, schedule, self.algorithm, workers, training_task, progress.cursor, end, drop_counts
         )

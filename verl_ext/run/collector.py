@@ -119,7 +119,7 @@ class Collector:
         return await self._workers.replicas.play(task, transcribe=transcribe)
 
     async def final_rewards(self, group: Group) -> list[float]:
-        return await self._workers.learners.final_rewards(group.counted, self._released.kl_coefficient)
+        return await self._workers.learners.final_rewards(group.included_episodes, self._released.kl_coefficient)
 
     async def clear(self, keys: list[str]) -> None:
         await self._workers.store.clear(keys)

@@ -19,7 +19,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Attempt, Group
 from verl_ext.core.task import Task
 from verl_ext.core.text import safe_message
-from verl_ext.run.launch import opened
+from verl_ext.run.launch import prepared_run
 from verl_ext.run.stop import run_until_stopped
 from verl_ext.system.durable import write_atomically
 from verl_ext.system.machine import local_threads
@@ -38,7 +38,7 @@ def evaluate(
     """Score the config's model, which may be a checkpoint or a run folder. `save` names a file for the answers."""
     if save and (save.exists() or not os.access(save.absolute().parent, os.W_OK)):
         raise UserError(f"{save} exists, or its folder cannot be written. Name a new file for the answers.")
-    with opened(config, objects, starts_workers=False) as (given, _), tempfile.TemporaryDirectory() as scratch:
+    with prepared_run(config, objects, starts_workers=False) as (given, _), tempfile.TemporaryDirectory() as scratch:
         from verl_ext.data.loader import Loader
         from verl_ext.run.preparation import Preparation
         from verl_ext.run.validation import failure_warnings

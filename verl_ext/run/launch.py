@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.run_folder import locked
-from verl_ext.config.checks import check_plan, unmet_need
+from verl_ext.config.checks import check_plan, missing_resources
 from verl_ext.config.plan import make_plan
 from verl_ext.config.resolved import joins_cluster
 from verl_ext.config.schema import Config
@@ -35,7 +35,7 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
 
     `objects` holds the data and functions given through the Python API.
     """
-    with opened(config, objects) as (run, start_runtime), locked(run.plan.run_dir), closing(run.claim()):
+    with prepared_run(config, objects) as (run, start_runtime), locked(run.plan.run_dir), closing(run.claim()):
         from verl_ext.run.supervisor import Supervisor
 
         plan = run.plan
@@ -65,7 +65,7 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
 
 
 @contextmanager
-def opened(
+def prepared_run(
     config: Config, objects: Mapping[str, Any] | None = None, starts_workers: bool = True
 ) -> "Iterator[tuple[Run, Callable[[], Callable[[], Runtime]]]]":
     """Check the config against the hardware, and yield the prepared run with a function that starts the runtime.
@@ -78,7 +78,7 @@ def opened(
         plan = make_plan(config, gpus)
         for note in check_plan(plan):
             logger.info("%s", note)
-        if not config.trainer.dry_run and not joins and (problem := unmet_need(plan, gpus)):
+        if not config.trainer.dry_run and not joins and (problem := missing_resources(plan, gpus)):
             raise UserError(problem)
         if plan.is_local:
             overlaps = plan.trainer.max_staleness > 0

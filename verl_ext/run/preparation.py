@@ -16,18 +16,18 @@ from verl_ext.checkpoint.migrations.settings import truncated_without_masks, upg
 from verl_ext.checkpoint.record import Record
 from verl_ext.checkpoint.resume import Resume
 from verl_ext.config.changes import MASK_REPLAY, result_settings
-from verl_ext.config.checks import unrepeatable
-from verl_ext.config.fitting import is_hopeless, memory_problem
+from verl_ext.config.checks import nondeterminism_reason
+from verl_ext.config.disk_space import disk_space_warning
+from verl_ext.config.memory_advice import cannot_fit, memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
 from verl_ext.config.secrets import comparable
 from verl_ext.config.settings import ModelSettings, RewardSettings
-from verl_ext.config.space import space_warning
 from verl_ext.core.errors import UserError
 from verl_ext.core.shape import Sizes
 from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
-from verl_ext.models.config import KEY, is_idle
+from verl_ext.models.config import KEY, is_ignored_override
 from verl_ext.models.preflight import (
     check_frozen_model,
     check_models,
@@ -71,7 +71,7 @@ class Preparation:
     @property
     def inexact(self) -> str | None:
         """Why the run will not repeat bit for bit, as far as that is known so far."""
-        return why_inexact(self.start, self.identity.conditions) or unrepeatable(self.plan)
+        return why_inexact(self.start, self.identity.conditions) or nondeterminism_reason(self.plan)
 
     def read_inputs(self, trains: bool = True, earlier: Identity | None = None) -> None:
         """Pin the hub revisions, read the data and check the models. `earlier` describes the run being resumed."""
@@ -92,7 +92,7 @@ class Preparation:
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
-        if ignored := [name for name in plan.model.override_config if is_idle(name)]:
+        if ignored := [name for name in plan.model.override_config if is_ignored_override(name)]:
             self.notes.append(f"Without effect in {KEY}: {', '.join(ignored)}.")
         for model in filter(None, [plan.model, critic]):
             self._check_context(model)
@@ -104,7 +104,7 @@ class Preparation:
             self.notes.append(
                 f"Tools, episode functions and rewards are not called: {plan.replayed} stands in for them."
             )
-        elif plan.reward.is_given or not plan.may_score_itself:
+        elif plan.reward.is_given or not plan.agent_may_give_reward:
             validation_sources = data.validation.data_sources if data.validation else set()
             _check_sources(plan.reward, data.train.data_sources | validation_sources)
 
@@ -164,10 +164,10 @@ class Preparation:
             )
         step = self.start.progress.step if self.start else 0
         steps_left = None if self.total_steps is None else max(self.total_steps - step, 0)
-        if warning := space_warning(plan, self.model, steps_left):
+        if warning := disk_space_warning(plan, self.model, steps_left):
             self.warn(f"disk_space_{step}", warning)
         if problem := memory_problem(plan, self.sizes):
-            if is_hopeless(plan, self.sizes) and not plan.config.trainer.dry_run:
+            if cannot_fit(plan, self.sizes) and not plan.config.trainer.dry_run:
                 raise UserError(problem)
             self.warn("memory", problem)
 
@@ -226,7 +226,7 @@ class Preparation:
         if not plan.is_local:  # refuse now an object that cannot be sent to the workers
             pickle.dumps((plan.reward, plan.algorithm, plan.agent))
         tasks = self.first_tasks(TRIED_TASKS if plan.agent else 1)
-        if plan.agent and (agent_task := next((task for task in tasks if task.is_played), None)):
+        if plan.agent and (agent_task := next((task for task in tasks if task.uses_agent), None)):
             run_sync(self.trial.try_agent(plan.agent, self.data.tokenizer, agent_task))
         else:
             run_sync(self.trial.try_answer(tasks[0]))

@@ -134,7 +134,7 @@ class Saver:
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)
             raise
-        if settings.exports_each:
+        if settings.exports_every_checkpoint:
             await self._unless_stalled(self._workers.learners.ensure_export(folder), folder / names.EXPORT)
         await asyncio.to_thread(
             manifest.prune, settings.run_dir, settings.max_actor_ckpt_to_keep, progress.best.get("step")

@@ -110,7 +110,7 @@ class Trainer:
         if update.done() and not update.exception():
             return True
         update.cancel()
-        return not self._unrecorded and await learners.are_as_before_update()
+        return not self._unrecorded and await learners.are_unchanged_by_update()
 
     async def _step(self) -> bool:
         """Train on one batch. Return whether another step follows."""

@@ -48,15 +48,15 @@ class Trial:
         self.episode_preview, request, warning = await preview(agent, tokenizer, task)
         if warning:
             self.warnings["call_format"] = warning
-        may_score_itself = bool(agent.episode_function or agent.toolbox.environment)
-        if may_score_itself and not self.reward_settings.is_given:
+        agent_may_give_reward = bool(agent.episode_function or agent.toolbox.environment)
+        if agent_may_give_reward and not self.reward_settings.is_given:
             return
         reward, self.reads["reward"] = await score_once(self.reward_settings, request, self.group_size)
         if reward.error:
             self.warnings["trial_reward"] = f"On a made-up episode: {reward.error}"
             return
         self.reward = reward
-        if not may_score_itself:
+        if not agent_may_give_reward:
             self._require_extras(reward)
 
     def _require_extras(self, reward: Reward) -> None:

@@ -60,8 +60,8 @@ class Validator:
         with span("testing", timing):
             answers, groups = await self.answer(step)
             metrics = validation_metrics(answers)
-        if any(episode.activity for group in groups for episode in group.counted):
-            turns = [episode.turns for group in groups for episode in group.counted]
+        if any(episode.activity for group in groups for episode in group.included_episodes):
+            turns = [episode.turns for group in groups for episode in group.included_episodes]
             figures = {"min": min(turns), "max": max(turns), "mean": sum(turns) / len(turns)}
             metrics |= {f"val-aux/num_turns/{name}": value for name, value in figures.items()}
         return metrics | timing, groups
@@ -132,8 +132,8 @@ def _with_failed_groups_scored(groups: list[Group]) -> list[Group]:
     def scored(group: Group) -> Group:
         if not all(episode.reward.error for episode in group.episodes):
             return group
-        given_to = failure_scores[group.data_source].given_to
-        episodes = tuple(replace(episode, reward=given_to(episode.reward)) for episode in group.episodes)
+        apply_to = failure_scores[group.data_source].apply_to
+        episodes = tuple(replace(episode, reward=apply_to(episode.reward)) for episode in group.episodes)
         pairs = zip(group.transcripts, episodes, strict=False)  # only the first groups have transcripts
         transcripts = [transcript | {"score": episode.reward.score} for transcript, episode in pairs]
         return replace(group, episodes=episodes, transcripts=transcripts)

@@ -53,9 +53,9 @@ class Learners:
             return False
         return True
 
-    async def are_as_before_update(self) -> bool:
+    async def are_unchanged_by_update(self) -> bool:
         """Return whether an interrupted update has left every rank's state unchanged."""
-        polling = together(rank.is_as_before_update() for rank in self.ranks)
+        polling = together(rank.is_unchanged_by_update() for rank in self.ranks)
         try:
             return all(await asyncio.wait_for(polling, timeout=30))
         except (TimeoutError, WorkerLost):

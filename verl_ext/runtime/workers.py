@@ -13,7 +13,7 @@ from verl_ext.runtime.learners import Learners
 from verl_ext.runtime.replicas import Replicas
 from verl_ext.runtime.watch import until_lost
 from verl_ext.system.concurrency import together
-from verl_ext.system.timeline import keep_spans, trace_events
+from verl_ext.system.timeline import set_span_recording, trace_events
 from verl_ext.weights.channel import BroadcastChannel, WeightChannel
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Workers:
         profiling: bool,
     ) -> list[str]:
         """Load the models, and return notes for the user. With `profiling`, all processes record for `timeline`."""
-        keep_spans(wanted=profiling)  # the driver's own timing spans; each worker does the same as it loads
+        set_span_recording(wanted=profiling)  # the driver's own timing spans; each worker does the same as it loads
         self._stall_timeout_s = trainer.stall_timeout_s
         self.weights = WeightChannel(self.learners.ranks)
         if weights.transfer == "broadcast":

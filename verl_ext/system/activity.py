@@ -29,7 +29,7 @@ class BoundedWaits:
 bounded_waits = BoundedWaits()
 
 
-class Activity:
+class ActivityMonitor:
     """Watches the CPU time and the I/O of this process and its descendants."""
 
     def __init__(self) -> None:

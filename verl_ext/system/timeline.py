@@ -13,7 +13,7 @@ _spans: deque[tuple[str, float, float]] = deque(maxlen=0)
 _ids = itertools.count()
 
 
-def keep_spans(wanted: bool) -> None:
+def set_span_recording(wanted: bool) -> None:
     """Turn the recording of spans for `trace_events` on or off, and forget those recorded so far."""
     global _spans
     _spans = deque(maxlen=100_000 if wanted else 0)

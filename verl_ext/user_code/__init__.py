@@ -6,11 +6,11 @@ Both kinds can be sent to other processes, and both have a digest, by which a re
 from collections.abc import Iterable
 
 from verl_ext.user_code.files import UserFile
-from verl_ext.user_code.objects import OBJECT, UserObject
+from verl_ext.user_code.objects import OBJECT_SCHEME, UserObject
 from verl_ext.user_code.reads import Reads, reads_of
 from verl_ext.user_code.tracebacks import describe
 
-__all__ = ["OBJECT", "Reads", "UserCode", "UserFile", "UserObject", "describe", "reads_by"]
+__all__ = ["OBJECT_SCHEME", "Reads", "UserCode", "UserFile", "UserObject", "describe", "reads_by"]
 
 UserCode = UserFile | UserObject
 

@@ -16,7 +16,7 @@ from verl_ext.user_code.reads import recording_reads
 from verl_ext.user_code.source import INSTALLED, imports_in, normalized_source, read_installed, read_with_imports
 from verl_ext.user_code.tracebacks import describe
 
-PACKAGE = "pkg://"
+PACKAGE_SCHEME = "pkg://"
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class UserFile:
     @classmethod
     def read(cls, path: str, name: str) -> "UserFile":
         """Read the sources, without running them."""
-        if path.startswith(PACKAGE):
-            module = path.removeprefix(PACKAGE).replace("/", ".")
-            path = PACKAGE + module
+        if path.startswith(PACKAGE_SCHEME):
+            module = path.removeprefix(PACKAGE_SCHEME).replace("/", ".")
+            path = PACKAGE_SCHEME + module
             sources = hashed = read_installed(module)
         else:
             file = Path(path.removeprefix("file://")).expanduser().absolute()
@@ -64,8 +64,8 @@ class UserFile:
             if imports_torch and importlib.util.find_spec("torch"):
                 importlib.import_module("torch")
             with recording_reads(self.path):
-                if self.path.startswith(PACKAGE):
-                    return importlib.import_module(self.path.removeprefix(PACKAGE))
+                if self.path.startswith(PACKAGE_SCHEME):
+                    return importlib.import_module(self.path.removeprefix(PACKAGE_SCHEME))
                 return import_sources(Path(self.path), self.sources)
         except (Exception, SystemExit) as error:
             raise UserError(f"Loading {self.path} failed:\n{describe(error)}") from None

@@ -14,7 +14,7 @@ from verl_ext.core.redaction import without_known_secrets
 from verl_ext.user_code.digests import definition_of, json_digest
 from verl_ext.user_code.source import is_user_defined
 
-OBJECT = "python://"
+OBJECT_SCHEME = "python://"
 """The prefix of the name that stands for an object in the config, which can hold only text."""
 
 

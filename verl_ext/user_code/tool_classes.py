@@ -6,7 +6,7 @@ from typing import Any
 from verl_ext.compat.verl.names import verl_stand_ins
 from verl_ext.compat.verl.tool_config import ToolEntry, read_tool_config
 from verl_ext.core.errors import UserError
-from verl_ext.user_code.files import PACKAGE, UserFile
+from verl_ext.user_code.files import PACKAGE_SCHEME, UserFile
 from verl_ext.user_code.tracebacks import describe
 
 
@@ -40,7 +40,7 @@ def _read_class(entry: ToolEntry) -> UserFile:
     is_top_level = "." not in entry.module
     try:
         with verl_stand_ins():
-            return UserFile.read(file if file and is_top_level else PACKAGE + entry.module, entry.class_name)
+            return UserFile.read(file if file and is_top_level else PACKAGE_SCHEME + entry.module, entry.class_name)
     except UserError as error:
         if not file:
             raise UserError(f"{entry.config_file}: {error} {entry.advice_if_missing}") from None

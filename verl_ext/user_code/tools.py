@@ -15,7 +15,7 @@ from verl_ext.user_code.tool_classes import ToolClass
 from verl_ext.user_code.tool_schemas import function_schema, without_partial
 from verl_ext.user_code.tracebacks import describe
 
-RELEASING = ("close", "aclose", "release")
+CLEANUP_METHODS = ("close", "aclose", "release")
 """The names of an environment's clean-up method, which is called when the episode ends if it needs no argument."""
 
 
@@ -99,14 +99,14 @@ def _method_tools(environment: type) -> list[Tool]:
     for name, member in inspect.getmembers(environment, inspect.isroutine):
         is_method = inspect.isfunction(inspect.getattr_static(environment, name))
         bound = types.MethodType(member, environment) if is_method else member
-        if not (name.startswith("_") or name in ("reset", "get_reward") or releases(name, bound)):
+        if not (name.startswith("_") or name in ("reset", "get_reward") or is_cleanup_method(name, bound)):
             tools.append(Tool(name, bound))
     return tools
 
 
-def releases(name: str, method: Any) -> bool:
+def is_cleanup_method(name: str, method: Any) -> bool:
     """Tell whether this attribute of an environment is its clean-up method."""
-    return name in RELEASING and callable(method) and not required_arguments(method)
+    return name in CLEANUP_METHODS and callable(method) and not required_arguments(method)
 
 
 def required_arguments(function: Callable[..., Any]) -> list[str]:
@@ -114,7 +114,7 @@ def required_arguments(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
 
-def accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+def accepted_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
     """Return the offered keyword arguments that the function names, or all of them if it has `**kwargs`."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -35,7 +35,7 @@ class Sender:
         self.layout = Layout.of(by_bucket, self._dtype, group.size() if group else 1)
         self._broadcaster = Broadcaster(self.layout, group, device)
 
-    def offer(self, version: int, shards: dict[str, Shard]) -> WeightShards | None:
+    def publish(self, version: int, shards: dict[str, Shard]) -> WeightShards | None:
         """Publish a version. Return the shards for an engine to fetch, or None if the version will be broadcast."""
         if self._shared:
             return self._shared
@@ -51,7 +51,7 @@ class Sender:
     def broadcast(self, version: int, peers: list[Rendezvous]) -> None:
         self._broadcaster.send(self._versions[version].buckets(), peers)
 
-    def sent(self, version: int, like: dict[str, Shard]) -> dict[str, Shard]:
+    def published_shards(self, version: int, like: dict[str, Shard]) -> dict[str, Shard]:
         """Return this rank's shards of a published version, for a checkpoint, or {} if the version is not kept.
 
         `like` holds the current shards, which tell where each shard lies in its whole tensor.

@@ -14,9 +14,9 @@ from typing import Any
 import pyarrow as pa
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.cells import as_text, fold
+from verl_ext.data.cells import as_text, normalise_name
 from verl_ext.data.digest import content, hash_columns
-from verl_ext.data.questions import SEPARATOR, ShownColumn, plain_texts, question_texts
+from verl_ext.data.questions import SEPARATOR, InputColumn, plain_texts, question_texts
 from verl_ext.data.selection import select
 from verl_ext.data.stream import TaskStream, fingerprint
 from verl_ext.data.table import Table
@@ -50,17 +50,17 @@ def _with_stripped_cells(table: Table) -> Table:
 
 def _with_json_cells(table: Table) -> Table:
     """Format 1 held each cell of a JSON file as its JSON text, and an absent key as null."""
-    if not table.encoded:
+    if not table.is_json:
         return table
     rows = list(map(table.row, range(len(table))))
     cells = {name: [json.dumps(row[name]) if name in row else None for row in rows] for name in table.columns}
     return Table(table.name, pa.table({name: pa.array(texts, pa.large_string()) for name, texts in cells.items()}))
 
 
-def _texts(table: Table, column: ShownColumn) -> Iterator[pa.Array]:
+def _texts(table: Table, column: InputColumn) -> Iterator[pa.Array]:
     """Yield, in batches, the text by which format 1 compared the cells of a column to find duplicate questions."""
     for number, cells in enumerate(table.batches(column.name)):
-        texts = None if table.encoded else plain_texts(cells, column)
+        texts = None if table.is_json else plain_texts(cells, column)
         if texts is None:
             values = table.batch_values(column.name, number)
             texts = pa.array([_cell_text(value, column.is_prompt) for value in values], pa.large_string())
@@ -75,4 +75,4 @@ def _cell_text(value: Any, is_prompt: bool) -> str:
     if not (is_prompt and isinstance(value, list | dict)):
         return as_text(str(value) if isinstance(value, bytes | list | dict) else value)
     turns = value if isinstance(value, list) else [value]
-    return SEPARATOR.join(str(text) for turn in turns for key, text in turn.items() if fold(key) == "content")
+    return SEPARATOR.join(str(text) for turn in turns for key, text in turn.items() if normalise_name(key) == "content")

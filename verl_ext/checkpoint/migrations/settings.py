@@ -24,7 +24,7 @@ from verl_ext.data.tokenizer import load_tokenizer
 from verl_ext.models.identity import content
 from verl_ext.user_code import UserCode, UserFile, UserObject
 from verl_ext.user_code.digests import json_digest
-from verl_ext.user_code.files import PACKAGE
+from verl_ext.user_code.files import PACKAGE_SCHEME
 
 _DATA_KEY = "data.train_files"
 _REWARD_KEY = "reward.code"
@@ -102,7 +102,7 @@ def format_1_digest(code: UserCode) -> str:
     if not isinstance(code, UserFile):  # that format had no objects, so nothing will match
         return code.digest
     files = [next(iter(code.sources))]  # the user's file itself
-    if not code.path.startswith(PACKAGE):
+    if not code.path.startswith(PACKAGE_SCHEME):
         for file in files:  # the list grows during the loop, so imports are followed breadth first
             for node in ast.walk(ast.parse(code.sources[file])):
                 if isinstance(node, ast.Import | ast.ImportFrom):

@@ -28,9 +28,9 @@ def trl_arguments(task: Task, completions: Sequence[Completion], step: int) -> d
     """Return the keyword arguments for the completions of one prompt. All but `trainer_state` have an entry for each.
 
     As in TRL, prompts and completions are text if the row's prompt is text, and otherwise lists of messages. If an
-    agent runs the task (`task.is_played`), a completion may have several turns, so they are always messages.
+    agent runs the task (`task.uses_agent`), a completion may have several turns, so they are always messages.
     """
-    as_text = task.plain_prompt is not None and not task.is_played
+    as_text = task.plain_prompt is not None and not task.uses_agent
     # Every column of the row is an argument. These two are supplied even if the row lacks them or has None there.
     columns = {"data_source": task.data_source, "ground_truth": task.ground_truth}
     for name, value in task.row.items():

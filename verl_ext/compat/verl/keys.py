@@ -58,7 +58,7 @@ RENAMED = {
 }
 """Our name for each key, or whole section, that verl spells in another way."""
 
-RESPELLED_VALUES: dict[str, dict[Any, Any]] = _with_expanded_keys(
+VALUE_ALIASES: dict[str, dict[Any, Any]] = _with_expanded_keys(
     {
         "algorithm.filter_groups.metric": {"reward": "seq_reward", None: "seq_reward"},
         f"{ARR}.{{rollout,actor.fsdp_config,ref.fsdp_config}}.dtype": {"bf16": "bfloat16", "fp32": "float32"},

@@ -72,6 +72,6 @@ class Distillation(Section):
         return (loss.topk or 0) if loss.loss_mode == "forward_kl_topk" else 0
 
     @property
-    def stands_alone(self) -> bool:
+    def is_only_loss(self) -> bool:
         """Whether the teachers' loss is the only one, so that rewards are not trained on."""
         return self.enabled and not self.distillation_loss.use_task_rewards

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.cells import fold
+from verl_ext.data.cells import normalise_name
 from verl_ext.data.table import Table
 
 HEADER_WITHIN = 30
@@ -34,7 +34,7 @@ def header_candidates(records: Iterable[Record], headings: Collection[str]) -> I
     """Yield the rank and index of each row that could be the header."""
     widest = 0
     for index, (_, cells) in enumerate(islice(records, HEADER_WITHIN)):
-        known = len({fold(cell) for cell in cells} & {*headings})
+        known = len({normalise_name(cell) for cell in cells} & {*headings})
         filled = sum(bool(cell.strip()) for cell in cells)
         # A header is wider than the titles above it. Any other row with just one known word is data.
         if known > 1 or filled > widest:
@@ -53,7 +53,7 @@ def tabulate(name: str, records: Iterator[Record], skip: int, notes: list[str], 
     header = [cell.strip() for cell in header]
     if skip:
         notes.append(f"{name}: took {unit} {header_line} as the header and skipped what is above it.")
-    names = [fold(cell) for cell in header if cell]
+    names = [normalise_name(cell) for cell in header if cell]
     if twice := [cell for cell in names if names.count(cell) > 1]:
         raise UserError(f"{name}, {unit} {header_line}: two columns are named '{twice[0]}'. Rename one.")
     columns: dict[int, list[str]] = {index: [] for index, cell in enumerate(header) if cell}
@@ -64,7 +64,9 @@ def tabulate(name: str, records: Iterator[Record], skip: int, notes: list[str], 
         if titles and _filled(cells) in titles:  # a title again, as on printed pages or in joined files
             continue
         first = stripped[leftmost] if leftmost < len(stripped) else ""
-        may_be_header = len(first) < 100 and fold(first) in names  # a cheap test, since it is made for every row
+        may_be_header = (
+            len(first) < 100 and normalise_name(first) in names
+        )  # a cheap test, since it is made for every row
         if may_be_header and _repeats_header(f"{name}, {unit} {line}", stripped, header):
             continue
         if any(stripped[width:]):
@@ -85,7 +87,7 @@ def _filled(cells: list[str]) -> list[str]:
 
 
 def _repeats_header(where: str, cells: list[str], header: list[str]) -> bool:
-    found, names = ([fold(cell) for cell in _filled(row)] for row in (cells, header))
+    found, names = ([normalise_name(cell) for cell in _filled(row)] for row in (cells, header))
     if sorted(found) != sorted(names):
         return False
     if found != names:

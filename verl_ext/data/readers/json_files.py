@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from verl_ext.core.errors import UserError
-from verl_ext.data.cells import fold
+from verl_ext.data.cells import normalise_name
 from verl_ext.data.json_table import JsonBatch, is_too_deep, json_batch, json_table
 from verl_ext.data.messages import ROLE_KEYS
 from verl_ext.data.readers.json_lines import DECODER, read_json_lines
@@ -73,7 +73,7 @@ def _rows_within(name: str, whole: dict[str, Any], headings: Collection[str]) ->
     """Return the rows within a file's only object, or None if that object is itself a row."""
 
     def has_heading(value: Any) -> bool:
-        return isinstance(value, dict) and any(fold(key) in headings for key in value)
+        return isinstance(value, dict) and any(normalise_name(key) in headings for key in value)
 
     parts = list(whole.values())
     if not has_heading(whole):
@@ -100,7 +100,7 @@ def _rows_within(name: str, whole: dict[str, Any], headings: Collection[str]) ->
 
 def _is_conversation(value: Any) -> bool:
     turn = value[0] if isinstance(value, list) and value else value
-    return isinstance(turn, dict) and any(fold(key) in ROLE_KEYS for key in turn)
+    return isinstance(turn, dict) and any(normalise_name(key) in ROLE_KEYS for key in turn)
 
 
 def _in_order(labels: Collection[str]) -> list[str]:

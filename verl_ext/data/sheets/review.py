@@ -1,6 +1,6 @@
 """Runs the spreadsheet checks on the columns of a workbook or CSV file that the run uses."""
 
-from verl_ext.data.cells import fold
+from verl_ext.data.cells import normalise_name
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.sheets.totals import without_totals
 from verl_ext.data.sheets.values import check_values
@@ -16,7 +16,7 @@ def review_sheet(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> Tab
     answers = [
         name
         for name in columns
-        if name == roles.answer_column or (roles.searches_truth and fold(name) in RANK_OF_PLACE)
+        if name == roles.answer_column or (roles.searches_truth and normalise_name(name) in RANK_OF_PLACE)
     ]
     inputs = roles.input_columns
     others = [name for name in columns if name == roles.source_column]

@@ -118,7 +118,7 @@ class Batcher:
     def _extend(self, sequence: Sequence, position: int) -> None:
         """Give the token at `position` a cache slot. It outlasts the sequence if a later prompt may contain it."""
         kind = sequence.kind(position, self.runner.recurrent)
-        reusable = sequence.is_observed(position) or sequence.request.goes_on
+        reusable = sequence.is_observed(position) or sequence.request.may_continue
         self.cache.extend(sequence.path, sequence.key(position), kind, reusable)
 
     def _draft(self) -> None:

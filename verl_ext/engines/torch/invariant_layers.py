@@ -19,7 +19,7 @@ Matmul = Callable[[Tensor], Tensor]
 """Multiplies [rows, inputs] by one fixed weight of [outputs, inputs], which gives [rows, outputs]."""
 
 
-class PrepackedProduct:
+class PrepackedMatmul:
     """oneDNN's matmul with a prepacked weight, which is the fastest for few rows.
 
     Two workarounds keep it invariant, and `matmul_for` checks that they suffice. A single row is doubled, because with
@@ -73,7 +73,7 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
     rows = torch.rand(150, shape[1], generator=generator).to(dtype) - 0.5
     try:
-        matmul = PrepackedProduct(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
+        matmul = PrepackedMatmul(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
 
         def every_form(rows: Tensor) -> Tensor:
             plain, active = matmul(rows), matmul.with_silu(rows)
@@ -88,7 +88,7 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
 def matmul_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor], Matmul]:
     """Choose the matmul for weights like this one, [outputs, inputs]. Return a function from weight to `Matmul`."""
     if weight.device.type == "cpu" and _prepacking_is_invariant(weight.shape, weight.dtype):
-        return PrepackedProduct
+        return PrepackedMatmul
     return tiled_matmul if deterministic else plain_matmul
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from verl_ext.engines.torch.invariant_layers import InvariantLinear, PrepackedProduct
+from verl_ext.engines.torch.invariant_layers import InvariantLinear, PrepackedMatmul
 from verl_ext.engines.torch.paged_attention import PagedAttention
 from verl_ext.kernels.attention import AttentionOptions, Window
 from verl_ext.models.layers import decoder_of
@@ -20,7 +20,7 @@ OVERHEAD_ROWS = 20
 _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
 
 
-def suits(model: Any) -> bool:
+def supports(model: Any) -> bool:
     """Return whether `decode` can run this model."""
     decoder = decoder_of(model)
     if type(decoder).__module__ not in _FAMILIES or decoder.config.hidden_act != "silu" or model.dtype != torch.float32:
@@ -28,7 +28,7 @@ def suits(model: Any) -> bool:
     linears = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, InvariantLinear)}
     may_have_bias = "q_proj", "k_proj", "v_proj"
     return all(
-        isinstance(layer.matmul, PrepackedProduct) and (layer.bias is None or name.endswith(may_have_bias))
+        isinstance(layer.matmul, PrepackedMatmul) and (layer.bias is None or name.endswith(may_have_bias))
         for name, layer in linears.items()
     )
 

@@ -104,7 +104,9 @@ class TorchModel:
         self._aliases = {aliases[0]: aliases for aliases in names.values()}  # a tied head has two names
         self._adapter_reader = AdapterReader(self._model, lora.lora_scale, lora.target_parameters) if lora else None
         self._needed_names = adapted_tensors(self._model, lora) if lora else list(self._aliases)
-        numbers_per_token = max(shape_of(self._model).cached_numbers, self._model.get_input_embeddings().embedding_dim)
+        numbers_per_token = max(
+            shape_of(self._model).kv_elements_per_token, self._model.get_input_embeddings().embedding_dim
+        )
         tokens_that_fit = settings.kv_cache_bytes // (numbers_per_token * self._dtype.itemsize)
         self._capacity = max(tokens_that_fit, settings.model.max_length, _MIN_CACHE_SLOTS)
         self._set_runner(PlainRunner(self._model), settings.max_num_seqs)

@@ -29,7 +29,7 @@ class PagedRunner:
         self._attention = PagedAttention(capacity, model.device, model.dtype, deterministic)
         self._transform_logits = architecture.logits
         self.recurrent = architecture.recurrent
-        self.lean = lean_decoder.suits(model)
+        self.lean = lean_decoder.supports(model)
         self.overhead_rows = lean_decoder.OVERHEAD_ROWS if self.lean else 0
         self.recurrence = Recurrence(model, max_sequences, deterministic) if self.recurrent else None
         self.operations = InvariantOperations(matmul_for) if deterministic else None

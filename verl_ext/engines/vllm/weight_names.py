@@ -5,7 +5,7 @@ from itertools import chain
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.models.adapters import AdapterReader, adapted_tensors
-from verl_ext.models.checkpoint_layout import CheckpointLayout, Named, empty_model, require_arrival
+from verl_ext.models.checkpoint_layout import CheckpointLayout, NamedTensor, empty_model, require_arrival
 from verl_ext.models.config import load_model_config
 from verl_ext.models.layers import drop_towers
 from verl_ext.models.stored import stored_names, stored_tensors
@@ -39,7 +39,7 @@ class WeightTranslator:
         buffers = layout.merged(stored, adapters={}, names=layout.buffers)  # never trained, so read from the files
         return _in_buckets(chain(trained, buffers))
 
-    def _checked(self, tensors: Iterable[Named]) -> Iterator[Named]:
+    def _checked(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
         arrived = set()
         for name, tensor in tensors:
             arrived.add(name)
@@ -47,7 +47,7 @@ class WeightTranslator:
         require_arrival(self._layout.parameters, arrived, "vLLM")
 
 
-def _in_buckets(tensors: Iterable[Named]) -> Iterator[Bucket]:
+def _in_buckets(tensors: Iterable[NamedTensor]) -> Iterator[Bucket]:
     bucket, size = Bucket(), 0
     for name, tensor in tensors:
         bucket[name] = tensor

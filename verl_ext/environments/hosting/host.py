@@ -28,7 +28,7 @@ from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
 from verl_ext.environments.hosting.requests import CallTool, Conclude, Conclusion, Reset, RunFunction, ToolResult
 from verl_ext.processes.connection import Connection
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
-from verl_ext.user_code.tools import RELEASING, Toolbox, accepted, releases
+from verl_ext.user_code.tools import CLEANUP_METHODS, Toolbox, accepted_arguments, is_cleanup_method
 
 logger = logging.getLogger(__name__)
 
@@ -98,9 +98,9 @@ class EpisodeHandler:
         return _with_secrets(self._begin(request, owner))
 
     def close(self) -> Awaitable[None]:
-        """Release the environment, with the first of the clean-up methods in `RELEASING` that it has."""
-        methods = {name: getattr(self._environment, name, None) for name in RELEASING}
-        releasing = (method for name, method in methods.items() if method and releases(name, method))
+        """Release the environment, with the first of the clean-up methods in `CLEANUP_METHODS` that it has."""
+        methods = {name: getattr(self._environment, name, None) for name in CLEANUP_METHODS}
+        releasing = (method for name, method in methods.items() if method and is_cleanup_method(name, method))
         return _warn_if_raised(_call_seeded(next(releasing, lambda: None), derive_seed(self._seed, "release")))
 
     def _begin(self, request: Reset | CallTool | Conclude | RunFunction, owner: Connection) -> Awaitable[Any]:
@@ -127,7 +127,7 @@ class EpisodeHandler:
         if not (reset := getattr(self._environment, "reset", None)):
             return None
         seed = {"seed": self._setup_seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}
-        return reset(**(seed | accepted(reset, row)))
+        return reset(**(seed | accepted_arguments(reset, row)))
 
     def _call_tool(self, call: CallTool) -> Any:
         tool = self._code.tools.get(call.name)

@@ -26,7 +26,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators
 from verl_ext.processes.open_files import OutputFiles, find_instances, open_descriptors, opened_since
 from verl_ext.user_code import UserCode, UserFile
-from verl_ext.user_code.files import PACKAGE, forget_modules
+from verl_ext.user_code.files import PACKAGE_SCHEME, forget_modules
 from verl_ext.user_code.tools import Tool, Toolbox
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class ForkableCode:
         self._modules = set(sys.modules)
         before = open_descriptors()
         files = [function, *toolbox.codes]
-        self._packages = {file.path.removeprefix(PACKAGE) for file in files if isinstance(file, UserFile)}
+        self._packages = {file.path.removeprefix(PACKAGE_SCHEME) for file in files if isinstance(file, UserFile)}
         self._logs: set[str] = set()
         self._imports_again = False
         # A leftover thread or socket may belong to a library that set itself up once, as for a download. Only one that

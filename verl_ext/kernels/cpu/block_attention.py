@@ -137,7 +137,7 @@ def _gradients_in_halves(tensors: list[Tensor], scale: float) -> list[Tensor]:
     """
     length = tensors[0].shape[2]
 
-    def fold(part: Tensor) -> Tensor:
+    def normalise_name(part: Tensor) -> Tensor:
         """Turn [1, heads, nodes, ...] into [2, heads, nodes / 2, ...]."""
         return part[0].unflatten(1, (2, -1)).transpose(0, 1)
 
@@ -149,10 +149,10 @@ def _gradients_in_halves(tensors: list[Tensor], scale: float) -> list[Tensor]:
         width_padding = (0, 0) if part.dim() == 4 else ()  # the log-sum-exp has no width
         return F.pad(part, (*width_padding, 0, -length % 4))
 
-    halves = [fold(pad_nodes(part)) for part in tensors]
+    halves = [normalise_name(pad_nodes(part)) for part in tensors]
     grad_query, *grad_key_value = _gradients(halves, causal=True, mask=None, scale=scale)
     # C and D split the second half's queries between them, and both take the first half's keys and values.
-    rectangles = [fold(part[1:]) for part in halves]
+    rectangles = [normalise_name(part[1:]) for part in halves]
     key_and_value = slice(2, 4)
     rectangles[key_and_value] = [part[:1].expand_as(part) for part in halves[key_and_value]]
     extra_grad_query, *extra_grad_key_value = _gradients(rectangles, causal=False, mask=None, scale=scale)

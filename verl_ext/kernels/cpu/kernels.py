@@ -24,11 +24,11 @@ _MAX_TOKEN_GROWTH = 1.15
 class CpuKernels(Kernels):
     """The `Kernels` of a CPU learner: tiled attention, fused layers, and two micro-batches at a time."""
 
-    chunk_logits = 1 << 25
-    block_logits = 1 << 19  # small enough that a softmax stays in the processor's cache
-    lean = False
+    max_logits_per_chunk = 1 << 25
+    max_logits_per_block = 1 << 19  # small enough that a softmax stays in the processor's cache
+    uses_fused_layers = False
     """Whether the fused layers of `fused_layers.py` are in use."""
-    side_by_side = False
+    runs_passes_in_pairs = False
     """Whether two micro-batches may run at once."""
 
     def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
@@ -40,19 +40,21 @@ class CpuKernels(Kernels):
 
     def tune(self, network: nn.Module, head: nn.Module | None, still_agrees: Callable[[], bool]) -> None:
         use_fused_layers(network, enabled=True)
-        self.lean = still_agrees()
-        use_fused_layers(network, enabled=self.lean)
+        self.uses_fused_layers = still_agrees()
+        use_fused_layers(network, enabled=self.uses_fused_layers)
         # The gradient of the output layer's bias goes through autograd, which would add it in no fixed order.
-        self.side_by_side = self.lean and all_parameters_fused(network) and (head is None or head.bias is None)
+        self.runs_passes_in_pairs = (
+            self.uses_fused_layers and all_parameters_fused(network) and (head is None or head.bias is None)
+        )
 
     def plan_passes(
         self, cut: Cut, budget: int, logits_of: Callable[[list[int]], int] | None
     ) -> tuple[list[list[int]], Callable[[list[Pass]], None]]:
-        if self.side_by_side and logits_of and torch.get_num_threads() > 1:
+        if self.runs_passes_in_pairs and logits_of and torch.get_num_threads() > 1:
             parts = _cut_for_pairs(cut, budget)
             # A pass holds its turn at the output head through all its chunks of logits. With many chunks, the other
             # pass would mostly wait.
-            if all(logits_of(part) <= 2 * self.chunk_logits for part in parts):
+            if all(logits_of(part) <= 2 * self.max_logits_per_chunk for part in parts):
                 return parts, run_in_pairs
         return super().plan_passes(cut, budget, logits_of)
 
@@ -70,7 +72,7 @@ class CpuKernels(Kernels):
 
     @contextmanager
     def gradient_accumulator(self, weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor | None]]:
-        if self.lean:  # add directly to `.grad`, as the fused layers do
+        if self.uses_fused_layers:  # add directly to `.grad`, as the fused layers do
             with turn(weight):
                 yield gradient_of(weight), None
         else:

@@ -32,7 +32,7 @@ def memory_problem(plan: Resolved, models: Sizes) -> str | None:
     return f"{problem} Lower data.max_response_length, or use more devices or {ARR}.model.lora_rank."
 
 
-def is_hopeless(plan: Resolved, models: Sizes) -> bool:
+def cannot_fit(plan: Resolved, models: Sizes) -> bool:
     """Whether to refuse the run. That takes a GPU of known size: a CPU can swap, and a head node may have no GPU."""
     memory = estimate_memory(plan, models)
     if memory.capacity_source != "a GPU":

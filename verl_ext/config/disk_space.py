@@ -10,7 +10,7 @@ _COPIES_WITH_ADAMW = 3  # the weights and the optimizer's two moments
 _TIMED_CHECKPOINTS_KEPT = 2  # pruning keeps the newest two that `trainer.save_interval_s` causes
 
 
-def space_warning(plan: Resolved, model: Any, steps_left: int | None) -> str | None:
+def disk_space_warning(plan: Resolved, model: Any, steps_left: int | None) -> str | None:
     """Warn if the checkpoints still to be written exceed the free space.
 
     Only the shapes of `model` are read. `steps_left` is None if the length of the run cannot be known beforehand.
