@@ -30,7 +30,7 @@ class Loader:
             partial(_TaskHandler, without_rows),
             settings.dataloader_num_workers,
             settings.timeout_s,
-            title="loader",
+            label="loader",
             timeout_key="trainer.stall_timeout_s",
         )
         self._prefetched: defaultdict[TaskStream, dict[int, asyncio.Task[Outcome]]] = defaultdict(dict)

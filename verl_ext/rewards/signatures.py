@@ -8,7 +8,7 @@ from verl_ext.compat.trl.rewards import TRL_ARGUMENTS, trl_arguments
 from verl_ext.config.settings import RewardPart
 from verl_ext.core.errors import UserError
 from verl_ext.rewards.request import RewardRequest
-from verl_ext.user_code.tools import accepted, required_arguments
+from verl_ext.user_code.tools import accepted_arguments, required_arguments
 
 VERL_ARGUMENTS = ("data_source", "ground_truth", "extra_info", "solution_str")
 EXTRA_ARGUMENTS = ("prompt", "messages", "raw_response", "response_ids", "finish_reason", "step")
@@ -28,7 +28,7 @@ class Signature:
         named = inspect.signature(function).parameters.keys() - part.function.reward_kwargs.keys()
         self.takes = part.function.takes if part.function.takes != "auto" else _guess_convention(named)
         verl_names = VERL_ARGUMENTS if self.takes == "answer" else BATCH_ARGUMENTS
-        self._names = list(accepted(function, dict.fromkeys(verl_names)))
+        self._names = list(accepted_arguments(function, dict.fromkeys(verl_names)))
         if self.takes == "answer":
             self._names += [name for name in EXTRA_ARGUMENTS if name in named]
         if self.takes != "trl_group":  # TRL's arguments include the row's columns, so they are checked at each call
@@ -42,7 +42,7 @@ class Signature:
             return {name: [_argument(request, name.removesuffix("s")) for request in requests] for name in self._names}
         offered = trl_arguments(requests[0].task, requests, requests[0].step)
         self._require(list(offered), ", ".join(offered))
-        return accepted(self._function, offered)
+        return accepted_arguments(self._function, offered)
 
     def _require(self, names: list[str], available: str) -> None:
         given = (*names, *self._part.function.reward_kwargs)
