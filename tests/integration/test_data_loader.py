@@ -57,7 +57,8 @@ def test_loader_processes_and_their_deaths_change_nothing(settings):
         os.kill(loader.pool.pids[0], signal.SIGKILL)
         assert [task(data.validation, draw) for draw in range(2)] == prompts(data.validation)
         assert [task(data.train, draw) for draw in range(40)] == list(map(data.train.task, range(40)))
-        pids = loader.pool.pids
+        while len(pids := loader.pool.pids) < 2:  # the replacement starts while the event loop runs
+            task(data.train, 0)
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
