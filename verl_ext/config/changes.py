@@ -11,7 +11,7 @@ from verl_ext.config.schema import Config
 # The keys that may change on a resume. Any key that is not listed may not, so a new one is safe by default.
 FREE_TO_CHANGE = expand(
     "data.{train_files,val_files,val_max_samples,gen_batch_size,dataloader_num_workers,transform.path}",
-    "data.allow_values",  # if it changes any row, the data's fingerprint changes too
+    "data.{allow_values,reasoning_gym}",  # if it changes any row, the data's fingerprint changes too
     f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing,lora.merge}}",
     f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,ulysses_*,checkpoint.*}}",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",

@@ -26,6 +26,9 @@ def _inputs(config: Config) -> Iterator[str]:
         yield f"No model: set {ARR}.model.path, or try experiment=quickstart."
     if not data.train_files:
         yield "No data: set data.train_files, or try experiment=quickstart."
+    for name in data.reasoning_gym:
+        if not any(entry.startswith(f"reasoning-gym://{name}/") for entry in [*data.train_files, *data.val_files]):
+            yield f"data.reasoning_gym.{name} is not used: add reasoning-gym://{name}/train to data.train_files."
     if data.train_max_samples == 0:
         yield "data.train_max_samples=0 leaves nothing to train on; -1 uses all rows."
     if data.apply_chat_template is False and (data.apply_chat_template_kwargs or config.model.custom_chat_template):

@@ -160,7 +160,7 @@ def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str,
     builder = TaskBuilder(data.prompts, load_tokenizer(data.prompts.model) if tokenizer is None else tokenizer)
     notes = [] if builder.template.is_used else ["Prompts are plain text, without a chat template."]
     warnings: list[str] = []
-    context = SourceContext(headings(data), notes, dict(revisions or {}))
+    context = SourceContext(headings(data), notes, dict(revisions or {}), data.reasoning_gym)
     train_rows = Rows(open_sources(data.training, context), data, builder, notes, warnings)
     has_val_files = data.validation and data.val_max_samples != 0
     val_rows = train_rows

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from verl_ext.compat import reasoning_gym
 from verl_ext.compat.verl.scorers import ScoringRule, is_code_or_search, verl_rule_for
 from verl_ext.core.errors import UserError
 from verl_ext.core.votes import INVALID, vote_key
@@ -12,6 +13,7 @@ from verl_ext.rewards.answers.parts import sides
 from verl_ext.rewards.answers.prose import closing_answer
 from verl_ext.rewards.answers.quantities import read_quantity
 from verl_ext.rewards.answers.truth import as_math
+from verl_ext.rewards.reasoning_gym import reasoning_gym_scorer
 
 
 def scorer_for(source: str) -> ScoringRule:
@@ -23,6 +25,8 @@ def scorer_for(source: str) -> ScoringRule:
         )
     if source == "addition":
         return addition
+    if source.startswith(f"{reasoning_gym.SCHEME}/"):
+        return reasoning_gym_scorer
     return verl_rule_for(source) or default_scorer
 
 

@@ -25,6 +25,7 @@ from verl_ext.core.values import as_extras
 from verl_ext.rewards.answers.thinking import with_tags
 from verl_ext.rewards.builtin import default_scorer, scorer_for
 from verl_ext.rewards.overlong import with_overlong_penalty
+from verl_ext.rewards.reasoning_gym import reasoning_gym_scorer
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
 from verl_ext.user_code import Reads, UserFile, describe, reads_by
@@ -236,7 +237,7 @@ def _builtin_score(request: RewardRequest, needs_truth: bool) -> Any:
     text = np.format_float_positional(truth, trim="-") if isinstance(truth, float) else str(truth)
     scorer = scorer_for(request.task.data_source)
     response = request.response
-    if scorer is default_scorer:  # only it tells thinking from the reply
+    if scorer in (default_scorer, reasoning_gym_scorer):  # only these tell thinking from the reply
         before = request.task.text if request.before_last_turn is None else request.before_last_turn
         response = with_tags(response, request.raw_last_turn, before)
     truncated = request.finish_reason != "stop"

@@ -4,6 +4,7 @@ from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -31,6 +32,23 @@ class Curriculum(Section):
     """Each consecutive drop multiplies a prompt's chance by this. A kept group restores it."""
     floor: Annotated[float, Field(ge=0.001, le=1)] = 0.03
     """The minimum chance, so that every prompt comes back now and then."""
+
+
+class Generator(Section):
+    """An entry of `data.reasoning_gym`. Every key but these three is one of the generator's own settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    size: PositiveInt = 2000
+    """Training questions."""
+    validation_size: PositiveInt = 256
+    """Validation questions."""
+    seed: NonNegativeInt = 0
+    """Where in the generator's sequence of items to begin."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
 
 
 class Data(Section):
@@ -80,6 +98,8 @@ class Data(Section):
     """Give each epoch its own row order."""
     source_weights: dict[str, NonNegativeFloat] = {}
     """By data source, its share of the draws. Empty: each row once an epoch."""
+    reasoning_gym: dict[str, Generator] = {}
+    """By the name of a [reasoning-gym generator](data.md#reasoning-gym), its settings and sizes."""
     curriculum: Curriculum = Curriculum()
     seed: Auto[NonNegativeInt] = UNSET
     """Seed of the row order and of subsets. Null: `trainer.seed`."""

@@ -6,10 +6,12 @@ from verl_ext.data.sources.base import SourceContext, TaskSource
 from verl_ext.data.sources.builtin import open_builtin
 from verl_ext.data.sources.files import open_files
 from verl_ext.data.sources.hub import open_hub
+from verl_ext.data.sources.reasoning_gym import open_reasoning_gym
 
 SCHEMES: dict[str, Callable[[str, SourceContext], Sequence[TaskSource]]] = {
     "builtin": open_builtin,
     "hub": open_hub,
+    "reasoning-gym": open_reasoning_gym,
 }
 """By what stands before `://`, the function that opens an entry. Any other entry is a path or an fsspec URL."""
 

@@ -1,13 +1,14 @@
 """`TaskSource`, the interface between the places that tasks come from and the rest of the run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
+from verl_ext.config.schema.data import Generator
 from verl_ext.data.digest import table_digest
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import Table
@@ -26,6 +27,8 @@ class SourceContext:
     """Remarks for the user, to which a source may add."""
     revisions: dict[str, str] = field(default_factory=dict)
     """By hub data set, the commit to read. A source adds those that it resolves, and a resume passes them back."""
+    generators: Mapping[str, Generator] = field(default_factory=dict)
+    """By name, the settings of reasoning-gym's generators."""
 
 
 class TaskSource(ABC):

@@ -89,7 +89,7 @@ def final_answer(response: str, truth: Truth, truncated: bool = False) -> str | 
     # 1. Thinking never counts, and nor do GSM8K's calculator notes (<<6*7=42>>) or ~~struck-out~~ text.
     reply = re.sub(r"<<[^<>\n]{1,80}>>|~~[^~\s][^~\n]{0,80}~~", "", without_thinking(response))
     # 2. If there is an answer tag, only its content counts.
-    tagged = _answer_tag_content(reply, truncated)
+    tagged = answer_tag_content(reply, truncated)
     text = tagged or reply
     statements = list(_statements(text, truth))
 
@@ -141,7 +141,7 @@ def factorial_readings(answer: str, response: str) -> list[str]:
     return [answer, f"{answer}!"] if closing and closing[1] == plain(answer[:MAX_ANSWER_CHARS]) else [answer]
 
 
-def _answer_tag_content(reply: str, truncated: bool) -> str | None:
+def answer_tag_content(reply: str, truncated: bool) -> str | None:
     """Return the content of the last answer tag that is not empty. A stop string may have cut off the closing tag."""
     # Skip the empty tags with which a reply may begin by repeating its instructions.
     position = 0
