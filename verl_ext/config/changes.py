@@ -22,6 +22,7 @@ FREE_TO_CHANGE = expand(
     f"{MULTI_TURN}.*_path",
     "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
     "reward.{custom_reward_function.path,num_workers,timeout_s,max_*,reward_kwargs.overlong_buffer_cfg.log}",
+    "reward.{sandbox.backend,sandbox_fusion.*}",
     "reward.reward_model.{enable_resource_pool,nnodes,n_gpus_per_node,rollout.{max_num_*,free_cache_engine}}",
     "trainer.{project_name,experiment_name,default_local_dir,total_*,dry_run,deterministic,logger,profile_steps}",
     "trainer.{runtime,device,nnodes,n_gpus_per_node,num_learners,max_restarts,*_timeout_s}",

@@ -17,6 +17,7 @@ def reward_request(task: Task, episode: Episode, seed: int, tokenizer: Any, befo
         task=task,
         response=episode.text,
         seed=derive_seed(seed, "reward"),
+        whole_response=_whole_response(episode, tokenizer) if len(episode.turns) > 1 else None,
         raw_last_turn=raw_last,
         before_last_turn=before,
         raw_response=raw,
@@ -24,3 +25,9 @@ def reward_request(task: Task, episode: Episode, seed: int, tokenizer: Any, befo
         finish_reason=episode.end,
         step=min(episode.versions),
     )
+
+
+def _whole_response(episode: Episode, tokenizer: Any) -> str:
+    """Return the text of each segment from its first sampled token on, without special tokens."""
+    responses = [segment.tokens[segment.trained.index(True) :] for segment in episode.segments if any(segment.trained)]
+    return "\n".join(tokenizer.decode(tokens, skip_special_tokens=True) for tokens in responses)

@@ -15,6 +15,8 @@ class RewardRequest:
     response: str
     """The text of the model's last turn. It never holds a tool's result."""
     seed: int
+    whole_response: str | None = None
+    """All that followed the prompt in an episode of several turns, tools' results included. None after one turn."""
     raw_last_turn: str | None = None
     """The last turn with its special tokens, which may include `<think>`."""
     before_last_turn: str | None = None
