@@ -76,7 +76,7 @@ def test_another_rank_count_is_inexact(pair, unbroken):
 def test_a_failed_probe_and_a_run_that_is_only_seeded_are_inexact(lab, monkeypatch):
     assert inexact(lab.run("trainer.deterministic=false", "trainer.seed=0")) == [1, 1]
     forward = invariant_layers.InvariantLinear.of_rows
-    monkeypatch.setattr("verl_ext.engines.torch.lean_decoder.suits", lambda model: False)
+    monkeypatch.setattr("verl_ext.engines.torch.lean_decoder.supports", lambda model: False)
     monkeypatch.setattr(
         invariant_layers.InvariantLinear, "of_rows", lambda layer, rows: forward(layer, rows) * (1 + 3e-7 * len(rows))
     )

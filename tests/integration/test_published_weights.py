@@ -68,5 +68,5 @@ def test_in_bfloat16_the_probes_pass_a_right_path_and_catch_a_slight_fault(shard
     assert takes_fast_paths() == (True, True)
     right = attention.AttentionOptions
     monkeypatch.setattr(attention, "AttentionOptions", lambda scale, *more: right(scale * 1.02, *more))
-    monkeypatch.setattr("verl_ext.engines.torch.lean_decoder.suits", lambda model: False)
+    monkeypatch.setattr("verl_ext.engines.torch.lean_decoder.supports", lambda model: False)
     assert takes_fast_paths() == (False, False)
