@@ -109,6 +109,8 @@ class RewardSettings(schema.Reward, Settings):
     model: RewardModelSettings | None
     needs_truth: bool
     """If false, a built-in scorer gives 0 where a row has no ground truth."""
+    train_rows: int | None = None
+    """The rows in an epoch, for TRL's `trainer_state`. None outside training."""
 
     @property
     def uses_builtin(self) -> bool:

@@ -32,6 +32,8 @@ class RewardRequest:
     """The reward model's score, if there is one."""
     environment_extras: dict[str, Any] | None = None
     """What the episode's environment reported. Its `score` is added to the reward."""
+    logged: dict[str, Any] = field(default_factory=dict)
+    """What the reward has said of this answer through TRL's `log_metric` and `log_extra`. It joins the extras."""
     is_trial: bool = False
     """True for the made-up answer that is scored before a run starts. The files read for it are recorded."""
 

@@ -81,7 +81,7 @@ class RewardRunner:
             function = part.code.load()
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             self.capacity = ASYNC_CALLS
-        signature = Signature(function, part)
+        signature = Signature(function, part, self._settings)
 
         def call(requests: list[RewardRequest]) -> Any:
             # The function gets copies, so that changing an argument cannot affect a later call.
@@ -186,6 +186,7 @@ class RewardRunner:
             total = total + environment["score"]
             extras = extras | {"score": extras["score"] + environment["score"]}
             extras |= {f"environment/{name}": value for name, value in environment.items()}
+        extras = request.logged | extras
         extras = without_known_secrets(extras)  # only this process knows a key that the reward loaded from `.env`
         return with_overlong_penalty(total, extras, self._settings.reward_kwargs, len(request.response_ids))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from verl_ext.compat.trl.rewards import TRL_ARGUMENTS, trl_arguments
-from verl_ext.config.settings import RewardPart
+from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.errors import UserError
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.user_code.tools import accepted_arguments, required_arguments
@@ -23,8 +23,8 @@ _AVAILABLE = {
 class Signature:
     """Works out which of the three conventions a reward function follows, and builds its keyword arguments."""
 
-    def __init__(self, function: Callable[..., Any], part: RewardPart) -> None:
-        self._function, self._part = function, part
+    def __init__(self, function: Callable[..., Any], part: RewardPart, settings: RewardSettings) -> None:
+        self._function, self._part, self._settings = function, part, settings
         named = inspect.signature(function).parameters.keys() - part.function.reward_kwargs.keys()
         self.takes = part.function.takes if part.function.takes != "auto" else _guess_convention(named)
         verl_names = VERL_ARGUMENTS if self.takes == "answer" else BATCH_ARGUMENTS

@@ -71,6 +71,7 @@ class Run(Preparation):
         plan = self.plan
         profiling = bool(plan.trainer.profile_steps)
         learner = plan.learner.replace(threads=self._threads_to_keep())
+        rollout = replace(rollout, reward=rollout.reward.replace(train_rows=len(self.data.train)))
         loading = workers.load(learner, rollout, plan.weights, plan.trainer, self.total_steps, profiling)
         for note in await supervisor.while_starting(loading, "the models to load", workers):
             logger.info("%s", note)
