@@ -190,6 +190,7 @@ def test_without_the_hub_only_the_right_commit_comes_from_the_cache(hub, client)
 def test_a_run_equals_one_on_parquet_files_though_the_branch_moves(hub, client, variables, model_folder, tmp_path):
     def settings(name, steps, *data):
         local = ["trainer.runtime=local", "reward.num_workers=0", "algorithm.filter_groups.metric=spread"]
+        local.append("trainer.test_freq=1")  # a run that ends at step 1 validates there in any case
         return task_settings(
             tmp_path, model_folder(), tmp_path / name, *local, f"trainer.total_training_steps={steps}", *data
         )

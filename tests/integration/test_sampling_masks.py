@@ -177,13 +177,13 @@ def test_without_replay_the_same_samples_show_a_gap_and_give_another_gradient(la
 
 
 def test_a_run_without_masks_resumes_and_replays_without_them_unless_they_are_asked_for(lab):
-    off = "rollout.replay_sampling_mask=false"
-    whole = lab.run(*TRUNCATED, off, "trainer.record_episodes=true")
-    assert_identical(whole, lab.run(*TRUNCATED, f"trainer.replay_episodes={whole}"))
-    begun = lab.run(*TRUNCATED, off, "trainer.total_training_steps=1")
+    settings, off = (*TRUNCATED, "trainer.test_freq=1"), "rollout.replay_sampling_mask=false"
+    whole = lab.run(*settings, off, "trainer.record_episodes=true")
+    assert_identical(whole, lab.run(*settings, f"trainer.replay_episodes={whole}"))
+    begun = lab.run(*settings, off, "trainer.total_training_steps=1")
     with pytest.raises(UserError, match=r"allow_changes=\[actor_rollout_ref.rollout.replay_sampling_mask\]"):
-        lab.run(*TRUNCATED, "rollout.replay_sampling_mask=true", run_dir=begun)
-    assert_identical(whole, lab.run(*TRUNCATED, run_dir=begun))
+        lab.run(*settings, "rollout.replay_sampling_mask=true", run_dir=begun)
+    assert_identical(whole, lab.run(*settings, run_dir=begun))
 
 
 def test_truncation_that_begins_at_a_resume_gets_masks(lab):
