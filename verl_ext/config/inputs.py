@@ -15,6 +15,9 @@ from verl_ext.config.schema import RewardFunction
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import with_revision
 from verl_ext.core.seeding import Generators
+from verl_ext.tools.base import ToolServer
+from verl_ext.tools.discovery import discover_tools
+from verl_ext.tools.mcp.provider import mcp_servers
 from verl_ext.user_code import OBJECT_SCHEME, UserCode, UserFile, UserObject
 from verl_ext.user_code.tool_classes import read_tool_classes
 from verl_ext.user_code.tools import Toolbox, ToolDescription
@@ -117,6 +120,7 @@ class Inputs(Resolved):
             return {"tools": None, "code": None}
         schemas = [tool.schema for tool in self._tools]
         parts = [schemas, self._toolbox.digests(), self._episode_function and self._episode_function.digest]
+        parts += [server.identity() for server in self._servers]
         digest = hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
         return {"tools": schemas, "code": f"content {digest[:12]}"}
 
@@ -130,6 +134,7 @@ class Inputs(Resolved):
             **dict(rollout.multi_turn),
             toolbox=self._toolbox,
             tools=self._tools,
+            servers=self._servers,
             episode_function=self._episode_function,
             prompts=self.data.prompts,
             stop=tuple(rollout.stop),
@@ -154,9 +159,19 @@ class Inputs(Resolved):
         )
 
     @cached_property
+    def _servers(self) -> tuple[ToolServer, ...]:
+        """The run's tool servers. They know their tools once `_tools` has been read."""
+        agent = self.config.rollout.agent
+        servers: list[ToolServer] = []
+        if agent.mcp_config:
+            servers += mcp_servers(agent.mcp_config, agent.mcp_tools, agent.mcp_stateless, agent.timeout_s)
+        return tuple(servers)
+
+    @cached_property
     def _tools(self) -> list[ToolDescription]:
         with Generators(0):  # seeds any random numbers that a user's file draws as it loads
-            return self._toolbox.describe()
+            user_tools = self._toolbox.describe()
+        return discover_tools(self._servers, user_tools)
 
     @cached_property
     def _episode_function(self) -> UserCode | None:

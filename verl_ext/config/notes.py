@@ -75,7 +75,12 @@ def config_notes(config: Config) -> Iterator[str]:
         (config.rollout.has_agent, "without tools", f"{AGENT}.{{timeout_s,max_*,in_process}}"),
         (not config.rollout.agent.function, "for an episode function", f"{MULTI_TURN}.max_user_turns"),
         (not config.rollout.agent.function, "for an episode function", f"{AGENT}.max_concurrency"),
-        (not config.rollout.agent.in_process, "while tools run in the rollout worker", f"{AGENT}.timeout_s"),
+        (
+            not config.rollout.agent.in_process or config.rollout.has_tool_servers,
+            "while tools run in the rollout worker",
+            f"{AGENT}.timeout_s",
+        ),
+        (config.rollout.agent.mcp_config, "without mcp_config", f"{AGENT}.mcp_*"),
     )
     for active, why, pattern in conditions:
         if not active:

@@ -166,7 +166,7 @@ def _agents(config: Config) -> Iterator[str]:
         yield f"{AGENT}.default_agent_loop=tool_agent needs tools: set {MULTI_TURN}.function_tool_path."
     if rollout.agent.function and rollout.has_tools:
         yield (
-            f"{AGENT}.function runs its own tools, so it does not go with tools or an environment class. Remove one. "
+            f"{AGENT}.function runs its own tools, so it does not go with tools or an environment. Remove one. "
             "To show the model a tool's schema, use the data's `tools` column or chat.generate(tools=...)."
         )
     if rollout.has_agent and config.data.apply_chat_template is False:

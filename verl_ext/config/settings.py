@@ -14,6 +14,7 @@ from pydantic import ConfigDict, SkipValidation
 
 from verl_ext.config import schema
 from verl_ext.core.sampling import Sampling, Tolerance
+from verl_ext.tools.base import ToolServer
 from verl_ext.user_code import UserCode
 from verl_ext.user_code.tools import Toolbox, ToolDescription
 
@@ -134,7 +135,9 @@ class AgentSettings(schema.Agent, schema.MultiTurn, Settings):
     """How to run multi-turn episodes: the tools or the episode function, and their limits."""
 
     toolbox: SkipValidation[Toolbox]
+    servers: SkipValidation[tuple[ToolServer, ...]]
     tools: SkipValidation[list[ToolDescription]]
+    """Those of the toolbox and of the servers."""
     episode_function: SkipValidation[UserCode | None]
     prompts: DataSettings
     stop: tuple[str, ...]

@@ -1,11 +1,12 @@
 """The environment for episodes of several turns. It runs one, repeats it after a retryable failure, and scores it.
 
-`Agent.play` waits for a `Script`. The script waits in turn for the policy, through a `Conversation`, and for the user's
-code in the episode's process, through a `Session`. Each attempt at the episode gets a new conversation and session.
+`Agent.play` waits for a `Script`. The script waits in turn for the policy, through a `Conversation`, and for the tools
+or the episode function, through a session. Each attempt at the episode gets a new conversation and session.
 """
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Protocol
@@ -19,20 +20,28 @@ from verl_ext.data.cells import BadRow
 from verl_ext.environments.base import Environment, Policy
 from verl_ext.environments.chat_renderer import ChatRenderer
 from verl_ext.environments.conversation import Conversation, Exchange
-from verl_ext.environments.hosting.requests import Conclusion
-from verl_ext.environments.hosting.sessions import EpisodeProcessPool, Session
 from verl_ext.environments.judging import reward_request
 from verl_ext.rewards.overlong import with_overlong_penalty
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scorer import Scorer
+from verl_ext.tools.base import Conclusion
 
 logger = logging.getLogger(__name__)
+
+
+class AttemptSession(Protocol):
+    """What a script calls in one attempt: the `EpisodeTools`, or the `Session` of the episode function's process."""
+
+    retries: int
+    seconds: float
+
+    def close(self) -> None: ...
 
 
 class Script(Protocol):
     """Leads an episode by deciding what the model is asked next. It is a `ToolLoop` or an `EpisodeFunction`."""
 
-    async def run(self, task: Task, conversation: Conversation, session: Session) -> Conclusion: ...
+    async def run(self, task: Task, conversation: Conversation, session: Any, /) -> Conclusion: ...
 
 
 class Agent:
@@ -42,13 +51,14 @@ class Agent:
         self,
         renderer: ChatRenderer,
         script: Script,
-        processes: EpisodeProcessPool,
+        new_session: Callable[[Task, int, int], AttemptSession],
         reward: RewardSettings,
         scorer: Scorer,
         single_turn: Environment,
     ) -> None:
-        """`single_turn` gets the rows that ask for a single turn."""
-        self._renderer, self._script, self._processes, self._single_turn = renderer, script, processes, single_turn
+        """`new_session` takes the task, the seed and the set-up seed. `single_turn` gets the rows that ask for one."""
+        self._renderer, self._script, self._single_turn = renderer, script, single_turn
+        self._new_session = new_session
         self._reward, self._scorer = reward, scorer
         self._has_warned = False
 
@@ -59,9 +69,9 @@ class Agent:
         tool_retries, seconds = 0, 0.0
         for attempt in range(max_retries + 1):
             conversation = Conversation(self._renderer, task, policy)
-            with closing(Session(self._processes, policy.seed, policy.setup_seed)) as session:
+            with closing(self._new_session(task, policy.seed, policy.setup_seed)) as session:
                 outcome = await self._outcome(task, conversation, session)
-                tool_retries += session.retries.total()
+                tool_retries += session.retries
                 seconds += session.seconds
                 if not (isinstance(outcome, Failure) and outcome.retryable and attempt < max_retries):
                     return await self._conclude(task, policy, conversation, outcome, tool_retries + attempt, seconds)
@@ -95,7 +105,7 @@ class Agent:
         else:
             await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges[-1], outcome))
 
-    async def _outcome(self, task: Task, conversation: Conversation, session: Session) -> Conclusion | Failure:
+    async def _outcome(self, task: Task, conversation: Conversation, session: AttemptSession) -> Conclusion | Failure:
         try:
             return await self._script.run(task, conversation, session)
         except Failure as failure:

@@ -21,21 +21,26 @@ async def start_environment(
     if not settings.agent:
         return SingleTurn(tokenizer, scorer)
     # A run without an agent does not pay for these imports.
-    from verl_ext.environments.agent import Agent, Script
+    from verl_ext.environments.agent import Agent
     from verl_ext.environments.chat_renderer import ChatRenderer
     from verl_ext.environments.endpoint import Endpoint
     from verl_ext.environments.episode_function import EpisodeFunction
+    from verl_ext.environments.episode_tools import Providers
     from verl_ext.environments.hosting.sessions import EpisodeProcessPool
     from verl_ext.environments.tool_loop import ToolLoop
 
     renderer = ChatRenderer(settings.agent, tokenizer)
-    processes = EpisodeProcessPool(settings.agent)
-    script: Script = ToolLoop(renderer)
+    single_turn = SingleTurn(tokenizer, scorer)
     if settings.agent.episode_function:
         endpoint = Endpoint()
         script = EpisodeFunction(endpoint)
         await endpoint.start()
         cleanup.push_async_callback(endpoint.close)
-    cleanup.push_async_callback(processes.close)
-    await processes.start()
-    return Agent(renderer, script, processes, settings.reward, scorer, SingleTurn(tokenizer, scorer))
+        processes = EpisodeProcessPool(settings.agent)
+        cleanup.push_async_callback(processes.close)
+        await processes.start()
+        return Agent(renderer, script, processes.session, settings.reward, scorer, single_turn)
+    providers = Providers(settings.agent)
+    cleanup.push_async_callback(providers.close)
+    await providers.start()
+    return Agent(renderer, ToolLoop(renderer), providers.for_episode, settings.reward, scorer, single_turn)

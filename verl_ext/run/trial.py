@@ -40,11 +40,12 @@ class Trial:
         from verl_ext.environments.hosting.sessions import EpisodeProcessPool
         from verl_ext.environments.preview import preview
 
-        processes = EpisodeProcessPool(agent)
-        try:
-            self.reads["agent"] = await processes.start()
-        finally:
-            await processes.close()
+        if agent.episode_function or agent.toolbox.codes:
+            processes = EpisodeProcessPool(agent)
+            try:
+                self.reads["agent"] = await processes.start()
+            finally:
+                await processes.close()
         self.episode_preview, request, warning = await preview(agent, tokenizer, task)
         if warning:
             self.warnings["call_format"] = warning

@@ -48,13 +48,14 @@ class ToolDescription:
     """What a process knows of a tool without loading the user's code."""
 
     name: str
-    kind: Literal["plain", "async", "class", "method"]
+    kind: Literal["plain", "async", "class", "method", "server"]
+    """A plain or an async function, one of verl's tool classes, a method of the environment, or a server's tool."""
     schema: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Toolbox:
-    """All the tools of a run. It can be pickled, and runs none of the user's code until `load` or `describe`."""
+    """The tools that are written in Python. It can be pickled, and runs none of them until `load` or `describe`."""
 
     functions: tuple[UserObject, ...] = ()
     file: UserFile | None = None

@@ -63,12 +63,18 @@ class MultiTurn(Section):
 
 
 class Agent(Section):
-    """The user's code that runs an episode, and the limits on that code."""
+    """The user's code or the servers that run an episode, and the limits on them."""
 
     function: str | None = None
     """An episode function, `async def play(task, chat)`, as `file.py:name`."""
     environment: str | None = None
     """A class whose methods are tools, as `file.py:Name`. Each episode gets an object of its own."""
+    mcp_config: str | None = None
+    """A JSON file of the form `{"mcpServers": {…}}`. [Its servers'](environments.md#mcp-servers) tools are offered."""
+    mcp_tools: Names = []
+    """The MCP tools to offer, each as `SERVER/TOOL`, where `*` in TOOL stands for any text. Empty: all."""
+    mcp_stateless: Names = []
+    """The MCP servers that keep nothing between calls, so that episodes may share their processes and connections."""
     default_agent_loop: str | None = None
     """For rows without an `agent_name`: `tool_agent` or `single_turn_agent`. Null: the former, if there are tools."""
     timeout_s: PositiveFloat = 60.0
@@ -78,7 +84,7 @@ class Agent(Section):
     max_concurrency: PositiveInt = 64
     """Tool calls that a rollout worker runs at once."""
     max_processes: PositiveInt = 256
-    """Episodes of a rollout worker that are in the user's code at once. Each has a process from its first call on."""
+    """Episodes of a rollout worker that have a process or a connection at once. Each does from its first call on."""
     in_process: bool = False
     """Run tools and episode functions in the rollout worker, where a debugger reaches them, with no deadline."""
 
@@ -180,8 +186,13 @@ class Rollout(Section):
         return _sampling(self.val_kwargs, max_tokens)
 
     @property
+    def has_tool_servers(self) -> bool:
+        return bool(self.agent.mcp_config)
+
+    @property
     def has_tools(self) -> bool:
-        return bool(self.multi_turn.function_tool_path or self.multi_turn.tool_config_path or self.agent.environment)
+        in_python = self.multi_turn.function_tool_path or self.multi_turn.tool_config_path or self.agent.environment
+        return bool(in_python) or self.has_tool_servers
 
     @property
     def has_agent(self) -> bool:

@@ -27,6 +27,7 @@ from verl_ext.environments.hosting.chat import Chat
 from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
 from verl_ext.environments.hosting.requests import CallTool, Conclude, Conclusion, Reset, RunFunction, ToolResult
 from verl_ext.processes.connection import Connection
+from verl_ext.tools.base import tool_error
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tools import CLEANUP_METHODS, Toolbox, accepted_arguments, is_cleanup_method
 
@@ -227,8 +228,7 @@ def _is_verl_tuple(output: Any) -> bool:
 
 
 def _error_result(name: str, error: BaseException) -> ToolResult:
-    text = str(error)
-    return ToolResult(encodable(f"Error executing tool '{name}': {text or type(error).__name__}"), mistake="tool_error")
+    return tool_error(name, encodable(str(error) or type(error).__name__))
 
 
 def _is_json(value: Any) -> bool:

@@ -7,7 +7,6 @@
 import asyncio
 import resource
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
@@ -17,6 +16,7 @@ from verl_ext.config.settings import AgentSettings
 from verl_ext.core.errors import RunError
 from verl_ext.core.outages import Failure
 from verl_ext.core.redaction import remember
+from verl_ext.core.task import Task
 from verl_ext.environments.hosting import host
 from verl_ext.environments.hosting.loading import load_for_threads
 from verl_ext.processes.connection import Request
@@ -45,8 +45,7 @@ class EpisodeProcessPool:
 
     async def start(self) -> Reads:
         """Load the user's code, and return the files and packages that it read as it loaded."""
-        # Each process takes a socket, and a few connections to the endpoint. 1024 is for the rest of the worker.
-        _allow_open_files(4 * self._settings.max_processes + 1024)
+        allow_open_files(self._settings)
         if self._settings.in_process:
             self._code = load_for_threads(self._settings.toolbox, self._settings.episode_function)
             return reads_by([self._settings.episode_function, *self._settings.toolbox.codes])
@@ -56,6 +55,9 @@ class EpisodeProcessPool:
         if self._closing:
             await asyncio.wait(self._closing, timeout=RELEASE_S + 1)
         self._server.close()
+
+    def session(self, task: Task, seed: int, setup_seed: int) -> "Session":
+        return Session(self, seed, setup_seed)
 
     async def acquire(self, seed: int, setup_seed: int) -> HelperProcess:
         """Wait for a free slot, and start an episode's process in it. Raises `OSError` if it does not start."""
@@ -79,20 +81,17 @@ class EpisodeProcessPool:
 class Session:
     """The calls to the user's code in one attempt at an episode. It has no process until `open` is called."""
 
+    retries = 0
+    """A call that fails is not repeated here."""
+
     def __init__(self, pool: EpisodeProcessPool, seed: int, setup_seed: int) -> None:
         self._pool, self.seed, self.setup_seed, self.timeout_s = pool, seed, setup_seed, pool.timeout_s
         self._helper: HelperProcess | None = None
         self._has_abandoned_call = False
-        self.retries: Counter[int] = Counter()
-        """How often each tool call was repeated, by the call's seed."""
         self.on_request: Callable[[Any], Awaitable[Any]] | None = None
         """Answers the requests that come from the process, which are those of `chat.generate`."""
         self.seconds = 0.0
         """The time spent waiting for the user's code."""
-
-    @property
-    def is_open(self) -> bool:
-        return self._helper is not None
 
     @property
     def is_intact(self) -> bool:
@@ -148,8 +147,10 @@ class Session:
             self._helper.connection.reply(request, self.on_request(request.content))
 
 
-def _allow_open_files(needed: int) -> None:
+def allow_open_files(settings: AgentSettings) -> None:
     """Raise this process's soft limit on open files, as far as the hard one allows. A negative limit means none."""
+    # An episode takes a few pipes or sockets for its process, and for each server. 1024 is for the rest of the worker.
+    needed = 4 * (1 + len(settings.servers)) * settings.max_processes + 1024
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < needed:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))

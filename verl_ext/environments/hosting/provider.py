@@ -1,0 +1,49 @@
+"""The `ToolProvider` of the user's Python code: functions, verl's tool classes, and an environment class."""
+
+from verl_ext.config.settings import AgentSettings
+from verl_ext.core.task import Task
+from verl_ext.environments.hosting.requests import Conclude, Reset
+from verl_ext.environments.hosting.sessions import EpisodeProcessPool, Session
+from verl_ext.tools.base import CallTool, Conclusion, Message, ToolProvider, ToolResult, ToolSession
+
+
+class PythonTools(ToolProvider):
+    """Runs an episode's calls in a process of its own, which is forked from one that has loaded the user's code."""
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self.tools = [tool for tool in settings.tools if tool.kind != "server"]
+        self.is_environment = settings.toolbox.environment is not None
+        self._methods = {tool.name for tool in self.tools if tool.kind == "method"}
+        self._processes = EpisodeProcessPool(settings)
+
+    async def start(self) -> None:
+        await self._processes.start()
+
+    def session(self, task: Task, seed: int, setup_seed: int) -> ToolSession:
+        return _PythonSession(Session(self._processes, seed, setup_seed), task, self._methods)
+
+    async def close(self) -> None:
+        await self._processes.close()
+
+
+class _PythonSession(ToolSession):
+    def __init__(self, process: Session, task: Task, methods: set[str]) -> None:
+        self._process, self._task, self._methods = process, task, methods
+
+    async def open(self) -> None:
+        await self._process.open()
+
+    async def reset(self) -> str | None:
+        return await self._process.call(Reset(self._task.row), "reset()")
+
+    async def call(self, call: CallTool) -> ToolResult:
+        return await self._process.call(call, f"The tool '{call.name}'")
+
+    def can_repeat(self, call: CallTool) -> bool:
+        return self._process.is_intact and call.name not in self._methods  # A method may have half changed its object.
+
+    async def conclude(self, messages: list[Message]) -> Conclusion:
+        return await self._process.call(Conclude(), "get_reward()")
+
+    async def close(self) -> None:
+        self._process.close()

@@ -1,0 +1,146 @@
+"""`ToolProvider`, the interface between the tool loop and whatever runs the tools."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_ext.core.outages import Failure
+from verl_ext.core.task import Task
+from verl_ext.system.activity import bounded_waits
+from verl_ext.user_code.tools import ToolDescription
+
+Message = dict[str, Any]
+TIMEOUT_KEY = "actor_rollout_ref.rollout.agent.timeout_s"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallTool:
+    """A call of the model's that has passed the checks of its name and arguments."""
+
+    name: str
+    arguments: dict[str, Any]
+    seed: int
+    messages: list[Message]
+    """The conversation so far. Only verl's tool classes get it, and `tools_kwargs`."""
+    tools_kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """What a tool call gave: the text that the model reads, and a reward and metrics for the reward function."""
+
+    text: str
+    reward: float = 0.0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    mistake: str | None = None
+    """If the text is an error message, its kind, such as `wrong_arguments`."""
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """What the user's code, or a server, has to say about a finished episode."""
+
+    extras: dict[str, Any] | None = None
+    """The score and any further values, if it gave a score."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Entries to add to the reward's `extra_info`."""
+    messages: list[Message] | None = None
+    """The final `chat.messages` of an episode function."""
+
+
+class ToolSession(ABC):
+    """One provider's tools in one attempt at an episode.
+
+    The tool loop opens it when it is first needed, and closes it however the attempt ends. A mistake of the model's is
+    returned as a `ToolResult`. Anything else that goes wrong, a missed deadline included, is raised as a `Failure`.
+    """
+
+    @abstractmethod
+    async def open(self) -> None:
+        """Get what the calls need, such as a process or a connection. This may wait for one to be free."""
+
+    async def reset(self) -> str | None:
+        """Set the episode's problem up, and return any text to add to the prompt. Only an environment is asked."""
+        return None
+
+    @abstractmethod
+    async def call(self, call: CallTool) -> ToolResult: ...
+
+    def can_repeat(self, call: CallTool) -> bool:
+        """Say whether a call that has failed may be made again. If not, the whole episode is repeated."""
+        return False
+
+    async def conclude(self, messages: list[Message]) -> Conclusion:
+        """Give the verdict on the finished episode. `messages` are those that followed the prompt."""
+        return Conclusion()
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Release whatever `open` got, even if it did not finish. This must not raise or hang."""
+
+
+class ToolProvider(ABC):
+    """Offers tools to the model: it has their schemas, and makes a session that runs the calls of one episode.
+
+    await provider.start()
+    session = provider.session(task, seed, setup_seed)
+    await session.open()
+    result = await session.call(call)
+    """
+
+    tools: Sequence[ToolDescription] = ()
+    is_environment = False
+    """True if every episode begins with its `reset`, and it may give the score."""
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Get ready to make sessions. Each rollout worker calls this on its own copy."""
+
+    @abstractmethod
+    def session(self, task: Task, seed: int, setup_seed: int) -> ToolSession:
+        """Return a session that is not yet open. Siblings share `setup_seed`, and differ in `seed`."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Release what the sessions have shared."""
+
+
+class ToolServer(ToolProvider):
+    """A provider that is the client of a server. The driver calls `discover`, and pickles it for the workers."""
+
+    name: str
+    """What messages call it, such as `The MCP server 'files'`."""
+
+    @abstractmethod
+    async def discover(self) -> None:
+        """Ask the server for its `tools`. Raises a `Failure` or a `UserError` if it cannot be used."""
+
+    def identity(self) -> Any:
+        """Return, as JSON, what a resumed run must share besides the schemas. It holds no secret and no address."""
+        return type(self).__name__
+
+
+def server_tool(name: str, description: str | None, parameters: dict[str, Any]) -> ToolDescription:
+    """Describe a server's tool. Some chat templates fail on a schema that has no description or no properties."""
+    parameters = parameters | {"properties": parameters.get("properties") or {}}
+    function = {"name": name, "description": description or name, "parameters": parameters}
+    return ToolDescription(name, "server", {"type": "function", "function": function})
+
+
+def tool_error(name: str, problem: str) -> ToolResult:
+    """Return the result that tells the model that a tool has raised an error."""
+    return ToolResult(f"Error executing tool '{name}': {problem}", mistake="tool_error")
+
+
+@asynccontextmanager
+async def deadline(who: str, seconds: float) -> AsyncIterator[None]:
+    """Raise a retryable `Failure` that names `who` if the block takes longer than `seconds`."""
+    try:
+        async with asyncio.timeout(seconds):
+            with bounded_waits:
+                yield
+    except TimeoutError:
+        raise Failure(f"{who} took more than {seconds:g} s ({TIMEOUT_KEY}).", retryable=True) from None
