@@ -47,7 +47,7 @@ def traced_peak(plan, config):
         with FakeTensorMode(allow_non_fake_inputs=True):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
             with patch.object(network.Network, "choose_path"):
-                policy = building._place(model, lambda tensor: tensor.data, settings, ranks)
+                policy = building._shard(model, lambda tensor: tensor.data, settings, ranks)
             policy.use_tree(True)
             policy.chunked, policy.split = True, ranks.split
             shards, tracker = [local(tensor) for tensor in policy.parameters()], TotalTracker()
