@@ -1,6 +1,7 @@
 """The part of the plan that says what the user brings: the model, data, rewards and tools."""
 
 import hashlib
+import inspect
 import json
 import math
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from verl_ext.compat.trl.state import RunLength
 from verl_ext.config import settings
 from verl_ext.config.resolved import Resolved, locate_model
 from verl_ext.config.schema import RewardFunction
@@ -19,6 +21,7 @@ from verl_ext.tools.base import ToolServer
 from verl_ext.tools.discovery import discover_tools
 from verl_ext.tools.mcp.provider import mcp_servers
 from verl_ext.user_code import OBJECT_SCHEME, UserCode, UserFile, UserObject
+from verl_ext.user_code.digests import definition_of
 from verl_ext.user_code.tool_classes import read_tool_classes
 from verl_ext.user_code.tools import Toolbox, ToolDescription
 
@@ -86,6 +89,9 @@ class Inputs(Resolved):
         if self.reward_model:
             weighted = RewardFunction(weight=reward.reward_model.weight)
             parts.append(settings.RewardPart(name="reward_model", function=weighted, model_path=self.reward_model.path))
+        trainer, data = self.config.trainer, self.config.data
+        has_environment = self.config.rollout.agent.environment and not self.replayed
+        wants_environments = has_environment and any(_mentions(part.code, "environments") for part in parts)
         return settings.RewardSettings(
             **dict(reward),
             parts=tuple(sorted(parts, key=lambda part: part.name)),  # a fixed order makes their sum repeatable
@@ -94,6 +100,10 @@ class Inputs(Resolved):
             concurrency=max(reward.max_concurrency // workers, 1) if reward.max_concurrency else None,
             model=self.reward_model,
             needs_truth=not self.config.distillation.is_only_loss,
+            environment=self._toolbox.environment if wants_environments else None,
+            run_length=RunLength(
+                steps=trainer.total_training_steps, epochs=trainer.total_epochs, batch_size=data.train_batch_size
+            ),
         )
 
     @cached_property
@@ -135,6 +145,7 @@ class Inputs(Resolved):
             toolbox=self._toolbox,
             tools=self._tools,
             servers=self._servers,
+            copies_environment=self.reward.environment is not None,
             episode_function=self._episode_function,
             prompts=self.data.prompts,
             stop=tuple(rollout.stop),
@@ -217,3 +228,10 @@ class Inputs(Resolved):
         if name not in self.objects:
             raise UserError(f"{name} stands for an object that was handed over from Python. Give it again, or a file.")
         return self.objects[name]
+
+
+def _mentions(code: UserCode | None, word: str) -> bool:
+    """Say whether a word occurs in the user's code. The signature would not show what it reads from `**kwargs`."""
+    if isinstance(code, UserObject):
+        return word in repr(definition_of(code.load())) or word in inspect.signature(code.load()).parameters
+    return code is not None and any(word in text for text in code.sources.values())

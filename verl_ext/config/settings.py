@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, SkipValidation
 
+from verl_ext.compat.trl.state import RunLength
 from verl_ext.config import schema
 from verl_ext.core.sampling import Sampling, Tolerance
 from verl_ext.tools.base import ToolServer
@@ -110,6 +111,9 @@ class RewardSettings(schema.Reward, Settings):
     model: RewardModelSettings | None
     needs_truth: bool
     """If false, a built-in scorer gives 0 where a row has no ground truth."""
+    environment: SkipValidation[UserCode | None] = None
+    """The environment class, if a reward may want its objects, as TRL's argument `environments`."""
+    run_length: SkipValidation[RunLength]
     train_rows: int | None = None
     """The rows in an epoch, for TRL's `trainer_state`. None outside training."""
 
@@ -138,6 +142,8 @@ class AgentSettings(schema.Agent, schema.MultiTurn, Settings):
     servers: SkipValidation[tuple[ToolServer, ...]]
     tools: SkipValidation[list[ToolDescription]]
     """Those of the toolbox and of the servers."""
+    copies_environment: bool
+    """Whether the reward gets a copy of each episode's environment object."""
     episode_function: SkipValidation[UserCode | None]
     prompts: DataSettings
     stop: tuple[str, ...]

@@ -139,7 +139,13 @@ def agent_request(
     request = reward_request(task, episode, policy.seed, renderer.tokenizer, last.observed_text)
     came_through_endpoint = last.number is None  # Then `chat.messages` does not have the last turn.
     messages = conclusion.messages if conclusion.messages and not came_through_endpoint else last.messages
-    return replace(request, conversation=messages, environment_extras=conclusion.extras)
+    return replace(
+        request,
+        conversation=messages,
+        environment_extras=conclusion.extras,
+        environment=conclusion.environment,
+        tool_lists=conclusion.tool_lists,
+    )
 
 
 def _fail(task: Task, episode: Episode, failure: Failure) -> None:

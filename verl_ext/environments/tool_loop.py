@@ -38,6 +38,7 @@ class ToolLoop:
         messages = await self._first_messages(task, tools)
         prompt_length = len(messages) - (messages[-1]["role"] == "assistant")  # The first reply continues a prefill.
         results: list[ToolResult] = []
+        tool_lists = {}
         rounds = 0  # of tool results, which verl calls user turns
         while exchange := await conversation.ask(TurnRequest(messages)):
             messages = list(exchange.messages)
@@ -55,6 +56,8 @@ class ToolLoop:
             rounds += 1
             for (call_id, call), result in zip(exchange.calls, turn_results, strict=True):
                 messages.append(self._result_message(call_id, call, result.text))
+                if result.as_list is not None:
+                    tool_lists[call_id] = result.as_list
                 if result.mistake:
                     conversation.mistakes[call_id] = result.mistake
         conclusion = await tools.conclude(messages[prompt_length:])
@@ -62,7 +65,7 @@ class ToolLoop:
             "tool_rewards": [result.reward for result in results],
             "tool_metrics": [result.metrics for result in results],
         }
-        return replace(conclusion, facts=conclusion.facts | facts)
+        return replace(conclusion, facts=conclusion.facts | facts, tool_lists=tool_lists)
 
     def _result_message(self, call_id: str, call: Call, text: str) -> Message:
         text = self._renderer.escape_special_tokens(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.core.task import Task
 from verl_ext.data.chat_template import Message, with_reply
 
@@ -32,6 +33,10 @@ class RewardRequest:
     """The reward model's score, if there is one."""
     environment_extras: dict[str, Any] | None = None
     """What the episode's environment reported. Its `score` is added to the reward."""
+    environment: EnvironmentCopy | None = None
+    """The episode's environment object, if a reward asks for TRL's `environments`."""
+    tool_lists: dict[str, list[Any]] = field(default_factory=dict)
+    """The results that tools returned as lists, by the call's id. TRL's `completions` hold them, not their text."""
     logged: dict[str, Any] = field(default_factory=dict)
     """What the reward has said of this answer through TRL's `log_metric` and `log_extra`. It joins the extras."""
     is_trial: bool = False

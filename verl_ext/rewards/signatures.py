@@ -8,6 +8,7 @@ from verl_ext.compat.trl.rewards import TRL_ARGUMENTS, trl_arguments
 from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.errors import UserError
 from verl_ext.rewards.request import RewardRequest
+from verl_ext.user_code.tool_schemas import without_partial
 from verl_ext.user_code.tools import accepted_arguments, required_arguments
 
 VERL_ARGUMENTS = ("data_source", "ground_truth", "extra_info", "solution_str")
@@ -27,6 +28,9 @@ class Signature:
         self._function, self._part, self._settings = function, part, settings
         named = inspect.signature(function).parameters.keys() - part.function.reward_kwargs.keys()
         self.takes = part.function.takes if part.function.takes != "auto" else _guess_convention(named)
+        self._environment = None
+        if settings.environment and self.takes == "trl_group":
+            self._environment = without_partial(settings.environment.load())
         verl_names = VERL_ARGUMENTS if self.takes == "answer" else BATCH_ARGUMENTS
         self._names = list(accepted_arguments(function, dict.fromkeys(verl_names)))
         if self.takes == "answer":
@@ -40,7 +44,11 @@ class Signature:
             return {name: _argument(requests[0], name) for name in self._names}
         if self.takes == "verl_batch":
             return {name: [_argument(request, name.removesuffix("s")) for request in requests] for name in self._names}
-        offered = trl_arguments(requests[0].task, requests, requests[0].step)
+        state = self._settings.run_length.state_at(requests[0].step, self._settings.train_rows)
+        offered = trl_arguments(requests[0].task, requests, state)
+        if self._environment:
+            copies = [request.environment for request in requests]
+            offered["environments"] = [copy and copy.restore(self._environment) for copy in copies]
         self._require(list(offered), ", ".join(offered))
         return accepted_arguments(self._function, offered)
 

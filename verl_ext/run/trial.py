@@ -54,7 +54,8 @@ class Trial:
             return
         reward, self.reads["reward"] = await score_once(self.reward_settings, request, self.group_size)
         if reward.error:
-            self.warnings["trial_reward"] = f"On a made-up episode: {reward.error}"
+            if not agent.copies_environment:  # A made-up episode has no environment for the reward to read.
+                self.warnings["trial_reward"] = f"On a made-up episode: {reward.error}"
             return
         self.reward = reward
         if not agent_may_give_reward:

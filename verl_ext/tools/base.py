@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.core.outages import Failure
 from verl_ext.core.task import Task
 from verl_ext.system.activity import bounded_waits
@@ -37,6 +38,8 @@ class ToolResult:
     metrics: dict[str, Any] = field(default_factory=dict)
     mistake: str | None = None
     """If the text is an error message, its kind, such as `wrong_arguments`."""
+    as_list: list[Any] | None = None
+    """The result, if the tool returned a list."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class Conclusion:
     """Entries to add to the reward's `extra_info`."""
     messages: list[Message] | None = None
     """The final `chat.messages` of an episode function."""
+    environment: EnvironmentCopy | None = None
+    tool_lists: dict[str, list[Any]] = field(default_factory=dict)
+    """The results that were lists, by the call's id."""
 
 
 class ToolSession(ABC):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import dropwhile
-from types import SimpleNamespace
 from typing import Any, Protocol
 
+from verl_ext.compat.trl.state import TrainerState, logging_functions
 from verl_ext.core.task import Task
 
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "environments", "trainer_state", "log_metric", "log_extra")
 """A function that names one of these is taken to be written for TRL."""
 
 
@@ -23,9 +23,15 @@ class Completion(Protocol):
     @property
     def conversation(self) -> list[dict[str, Any]] | None: ...
 
+    @property
+    def tool_lists(self) -> dict[str, list[Any]]: ...
 
-def trl_arguments(task: Task, completions: Sequence[Completion], step: int) -> dict[str, Any]:
-    """Return the keyword arguments for the completions of one prompt. All but `trainer_state` have an entry for each.
+    @property
+    def logged(self) -> dict[str, Any]: ...
+
+
+def trl_arguments(task: Task, completions: Sequence[Completion], state: TrainerState) -> dict[str, Any]:
+    """Return the keyword arguments for the completions of one prompt, except `environments`.
 
     As in TRL, prompts and completions are text if the row's prompt is text, and otherwise lists of messages. If an
     agent runs the task (`task.uses_agent`), a completion may have several turns, so they are always messages.
@@ -43,7 +49,8 @@ def trl_arguments(task: Task, completions: Sequence[Completion], step: int) -> d
             completion.response if as_text else _as_messages(task, completion) for completion in completions
         ],
         "completion_ids": [completion.response_ids for completion in completions],
-        "trainer_state": SimpleNamespace(global_step=step),
+        "trainer_state": state,
+        **logging_functions([completion.logged for completion in completions]),
     }
 
 
@@ -57,4 +64,7 @@ def _as_messages(task: Task, completion: Completion) -> list[dict[str, Any]]:
         conversation = conversation[len(prompt_roles) :]
     # An agent may also have added to the prompt, or replaced it. So drop whatever still precedes an assistant turn.
     messages = list(dropwhile(lambda message: message["role"] != "assistant", conversation))
+    for number, message in enumerate(messages):
+        if (call_id := message.get("tool_call_id")) in completion.tool_lists:
+            messages[number] = message | {"content": completion.tool_lists[call_id]}
     return messages or [{"role": "assistant", "content": completion.response}]

@@ -16,6 +16,8 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from verl_ext.compat.trl.content import text_of_blocks
+from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.compat.verl.names import AgentData
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import Failure, is_outage, is_transient, retry_after
@@ -25,10 +27,20 @@ from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
 from verl_ext.environments.hosting.chat import Chat
 from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
-from verl_ext.environments.hosting.requests import CallTool, Conclude, Conclusion, Reset, RunFunction, ToolResult
+from verl_ext.environments.hosting.requests import (
+    CallTool,
+    Conclude,
+    Conclusion,
+    CopyEnvironment,
+    EpisodeRequest,
+    Reset,
+    RunFunction,
+    ToolResult,
+)
 from verl_ext.processes.connection import Connection
 from verl_ext.tools.base import tool_error
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
+from verl_ext.user_code.tool_schemas import without_partial
 from verl_ext.user_code.tools import CLEANUP_METHODS, Toolbox, accepted_arguments, is_cleanup_method
 
 logger = logging.getLogger(__name__)
@@ -95,7 +107,7 @@ class EpisodeHandler:
         self._extra_fields: dict[str, Any] = {}
         """verl's `agent_data.extra_fields`, which its tool classes fill and the reward gets in `extra_info`."""
 
-    def begin(self, request: Reset | CallTool | Conclude | RunFunction, owner: Connection) -> Awaitable[Any]:
+    def begin(self, request: EpisodeRequest, owner: Connection) -> Awaitable[Any]:
         return _with_secrets(self._begin(request, owner))
 
     def close(self) -> Awaitable[None]:
@@ -104,7 +116,7 @@ class EpisodeHandler:
         releasing = (method for name, method in methods.items() if method and is_cleanup_method(name, method))
         return _warn_if_raised(_call_seeded(next(releasing, lambda: None), derive_seed(self._seed, "release")))
 
-    def _begin(self, request: Reset | CallTool | Conclude | RunFunction, owner: Connection) -> Awaitable[Any]:
+    def _begin(self, request: EpisodeRequest, owner: Connection) -> Awaitable[Any]:
         match request:
             case Reset():
                 work = _call_seeded(partial(self._reset, request.row), self._setup_seed)
@@ -116,6 +128,10 @@ class EpisodeHandler:
                 get_reward = getattr(self._environment, "get_reward", lambda: None)
                 work = _call_seeded(get_reward, derive_seed(self._seed, "end"))
                 return _as_reply(work, self._conclusion, "get_reward()")
+            case CopyEnvironment():
+                copy = partial(EnvironmentCopy.of, self._environment, without_partial(self._code.environment))
+                work = _call_seeded(copy, derive_seed(self._seed, "copy"))
+                return _as_reply(work, lambda copied: copied, "A property of the environment")
             case RunFunction():
                 chat = Chat(list(request.task.messages), owner.request, request.base_url, request.api_key)
                 assert self._code.function
@@ -198,6 +214,8 @@ async def _as_reply(
 
 
 def _prompt_addition(text: Any) -> str | None:
+    if (joined := text_of_blocks(text)) is not None:
+        text = joined
     if not isinstance(text, str | None):
         raise ValueError(f"It returned {text!r:.200}. Return text for the prompt, or None.")
     return text and encodable(text)
@@ -214,8 +232,10 @@ def _tool_result(output: Any) -> ToolResult:
         if response.image or response.video:
             raise ValueError("It returned an image or a video. Only text is supported.")
         response = response.text or ""
-    text = json.dumps(plain(response), ensure_ascii=False) if isinstance(response, Mapping) else str(response)
-    return ToolResult(encodable(text), as_extras(reward or 0)["score"], plain(metrics or {}))
+    if (text := text_of_blocks(response)) is None:
+        text = json.dumps(plain(response), ensure_ascii=False) if isinstance(response, Mapping) else str(response)
+    as_list = plain(response) if isinstance(response, list) else None
+    return ToolResult(encodable(text), as_extras(reward or 0)["score"], plain(metrics or {}), as_list=as_list)
 
 
 def _is_verl_tuple(output: Any) -> bool:

@@ -9,7 +9,16 @@ from typing import Any
 from verl_ext.environments.hosting.chat import AgentTask
 from verl_ext.tools.base import CallTool, Conclusion, ToolResult
 
-__all__ = ["CallTool", "Conclude", "Conclusion", "Reset", "RunFunction", "ToolResult"]
+__all__ = [
+    "CallTool",
+    "Conclude",
+    "Conclusion",
+    "CopyEnvironment",
+    "EpisodeRequest",
+    "Reset",
+    "RunFunction",
+    "ToolResult",
+]
 
 
 @dataclass(frozen=True)
@@ -25,9 +34,17 @@ class Conclude:
 
 
 @dataclass(frozen=True)
+class CopyEnvironment:
+    """Copy the environment for the reward. The reply is an `EnvironmentCopy`."""
+
+
+@dataclass(frozen=True)
 class RunFunction:
     """Run the episode function. The reply is a `Conclusion`."""
 
     task: AgentTask
     base_url: str
     api_key: str
+
+
+EpisodeRequest = Reset | CallTool | Conclude | CopyEnvironment | RunFunction

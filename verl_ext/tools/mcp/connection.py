@@ -146,7 +146,7 @@ class McpConnection:
     async def _http_transport(self) -> AsyncIterator[Any]:
         url = self._entry.url
         if self._entry.transport == "sse":
-            transport = sse_client(url, httpx_client_factory=lambda **_: self._http_client(), max_sse_event_size=None)
+            transport = sse_client(url, httpx_client_factory=self._http_client, max_sse_event_size=None)
             async with transport as streams:
                 yield streams
         else:
@@ -155,7 +155,9 @@ class McpConnection:
                 async with transport as streams:
                     yield streams
 
-    def _http_client(self) -> httpx2.AsyncClient:
+    def _http_client(self, *_: Any, **__: Any) -> httpx2.AsyncClient:
+        """Return a client with the server's headers. The arguments are the defaults that `sse_client` passes."""
+
         async def note_status(response: httpx2.Response) -> None:
             if response.request.method == "POST":
                 self._http_error = None
