@@ -24,6 +24,7 @@ from verl_ext.core.errors import RewardFailures, RunError, UserError
 from verl_ext.engines.torch.runners import PagedRunner
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.sharded_model import ShardedModel
+from verl_ext.sandbox import Limits, open_sandbox
 
 ONE_STEP = "trainer.total_training_steps=1", "trainer.val_before_train=false", "data.val_max_samples=0"
 FEW = "data.train_batch_size=1", "rollout.n=2", "algorithm.filter_groups.enable=false"
@@ -380,7 +381,7 @@ def test_the_recipes_train(lab, agent_model, monkeypatch, name):
     [("while True: pass", "did not end"), ("x = bytes(2**30)", "MemoryError"), ("while True: print(1)", "1\n1\n")],
 )
 def test_the_code_recipe_bounds_time_memory_and_output(monkeypatch, code, expected):
-    monkeypatch.setattr(python_tool, "SECONDS", 1)
+    monkeypatch.setattr(python_tool, "SANDBOX", open_sandbox(Limits(timeout_s=1)))
     assert (
         expected in (output := python_tool.python(code.replace("print(1)", "print('1\\n' * 9999)")))
         and len(output) <= 1000

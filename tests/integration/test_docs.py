@@ -97,7 +97,8 @@ def example_with(word):
 def test_the_code_reward_pays_only_for_passing_the_tests():
     programs = "def double(x):\n    return 2 * x", "def double(x):\n    return x", "raise SystemExit"
     answers = [*(f"Here:\n```python\n{program}\n```" for program in programs), "def double(x): return 2 * x"]
-    assert [score(example_with("python_tool"), answer, "assert double(2) == 4") for answer in answers] == [1, 0, 0, 0]
+    results = [score(example_with("score_code"), answer, ["assert double(2) == 4"]) for answer in answers]
+    assert [result["score"] for result in results] == [1, 0, 0, 0]
 
 
 def test_the_format_reward_pays_for_one_closed_block_at_the_start():

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from verl_ext.compat import reasoning_gym
-from verl_ext.compat.verl.scorers import ScoringRule, is_code_or_search, verl_rule_for
+from verl_ext.compat.verl.scorers import CODE_SOURCES, ScoringRule, verl_rule_for
 from verl_ext.core.errors import UserError
 from verl_ext.core.votes import INVALID, vote_key
 from verl_ext.rewards.answers.final_answer import factorial_readings, final_answer, read_truth
@@ -16,9 +16,14 @@ from verl_ext.rewards.answers.truth import as_math
 from verl_ext.rewards.reasoning_gym import reasoning_gym_scorer
 
 
+def is_code(source: str) -> bool:
+    """Tell whether a data source goes to the scorer in `code/`, which also needs a sandbox."""
+    return source in ("code", *CODE_SOURCES) or source.startswith("code/")
+
+
 def scorer_for(source: str) -> ScoringRule:
-    """Return the built-in scorer of a data source: `addition`, one of verl's, or else the default scorer."""
-    if is_code_or_search(source):
+    """Return the scorer of a data source that is not code: `addition`, one of verl's, or else the default scorer."""
+    if source.startswith("searchR1"):
         raise UserError(
             f"No built-in scorer applies to the data source '{source}', whose answers are not mathematics. "
             "Give your own in reward.custom_reward_function.path."

@@ -9,8 +9,8 @@ from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -22,14 +22,17 @@ from verl_ext.core.outages import is_outage, is_transient, retry_after
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.values import as_extras
-from verl_ext.rewards.answers.thinking import with_tags
-from verl_ext.rewards.builtin import default_scorer, scorer_for
+from verl_ext.rewards.answers.thinking import with_tags, without_thinking
+from verl_ext.rewards.builtin import default_scorer, is_code, scorer_for
 from verl_ext.rewards.overlong import with_overlong_penalty
 from verl_ext.rewards.reasoning_gym import reasoning_gym_scorer
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
 from verl_ext.user_code import Reads, UserFile, describe, reads_by
 from verl_ext.user_code.reads import recording_reads
+
+if TYPE_CHECKING:
+    from verl_ext.rewards.code.runner import CodeRunner
 
 ASYNC_CALLS = 64
 """How many calls of an async reward one process may have in flight."""
@@ -63,8 +66,8 @@ class RewardRunner:
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._has_run_trial = False
-        self.capacity = 1
-        """How many calls may be in flight at once. It is above 1 if a part is async."""
+        self.capacity = settings.requests_per_process if settings.sandbox_fusion.url and settings.uses_builtin else 1
+        """How many calls may be in flight at once. It is above 1 if a part is async, or waits for Sandbox Fusion."""
         self._recording_name = f"trial of {[part.code and part.code.digest for part in settings.parts]}"
         with Generators(0):  # seeds any random numbers that a user's file draws as it loads
             self._functions = [self._load(part) for part in settings.parts]
@@ -73,7 +76,7 @@ class RewardRunner:
         if part.model_path:
             return _LoadedPart(part, lambda requests: requests[0].model_score)
         if not part.code:
-            return _LoadedPart(part, lambda requests: _builtin_score(requests[0], self._settings.needs_truth))
+            return _LoadedPart(part, lambda requests: self._builtin_score(requests[0]))
         verl_stand_ins: Callable[[], AbstractContextManager[None]] = nullcontext
         if isinstance(part.code, UserFile) and any(name.startswith("verl.") for name in part.code.imported_names()):
             verl_stand_ins = partial(reward_score_stand_ins, scorer_for)
@@ -91,12 +94,27 @@ class RewardRunner:
 
         return _LoadedPart(part, call, takes_group=signature.takes != "answer")
 
+    @cached_property
+    def _code_runner(self) -> "CodeRunner":
+        from verl_ext.rewards.code.runner import CodeRunner  # most runs never need it
+
+        return CodeRunner(self._settings)
+
+    def _builtin_score(self, request: RewardRequest) -> Any:
+        """Score an answer with the built-in scorer of its data source."""
+        task = request.task
+        if task.ground_truth is None and not self._settings.needs_truth:
+            return 0.0
+        if is_code(task.data_source):
+            return self._code_runner.score(task, without_thinking(_with_thinking_tags(request)))
+        return _compare_with_truth(request)
+
     def prepare(self, requests: list[RewardRequest] | Literal["traits"]) -> None:
         """Import sympy if these requests need it. That is slow, so it happens before their deadline starts."""
         if requests == "traits" or not self._settings.uses_builtin:
             return
         with suppress(UserError):  # the source has no scorer, which `begin` will report
-            if scorer_for(requests[0].task.data_source) is default_scorer:
+            if not is_code(source := requests[0].task.data_source) and scorer_for(source) is default_scorer:
                 importlib.import_module("verl_ext.rewards.answers.equivalence")
 
     def begin(self, requests: list[RewardRequest] | Literal["traits"]) -> Awaitable[Any]:
@@ -228,18 +246,20 @@ def _merged_extras(values: dict[str, dict[str, Any]], returned_dicts: list[str],
     return extras
 
 
-def _builtin_score(request: RewardRequest, needs_truth: bool) -> Any:
-    """Score an answer with the built-in scorer of its data source."""
+def _compare_with_truth(request: RewardRequest) -> Any:
     truth = request.task.ground_truth
-    if truth is None and not needs_truth:
-        return 0.0
     if truth is None or isinstance(truth, list | dict):
-        raise TypeError(f"Built-in scorers need one text or number as the ground truth, not {truth!r:.80}.")
+        raise TypeError(
+            f"This built-in scorer needs one text or number as the ground truth, not {truth!r:.80}. "
+            "For tests of code, set data.data_source=code."
+        )
     text = np.format_float_positional(truth, trim="-") if isinstance(truth, float) else str(truth)
     scorer = scorer_for(request.task.data_source)
-    response = request.response
-    if scorer in (default_scorer, reasoning_gym_scorer):  # only these tell thinking from the reply
-        before = request.task.text if request.before_last_turn is None else request.before_last_turn
-        response = with_tags(response, request.raw_last_turn, before)
+    tells_thinking_from_reply = scorer in (default_scorer, reasoning_gym_scorer)
     truncated = request.finish_reason != "stop"
-    return scorer(response, text, truncated)
+    return scorer(_with_thinking_tags(request) if tells_thinking_from_reply else request.response, text, truncated)
+
+
+def _with_thinking_tags(request: RewardRequest) -> str:
+    before = request.task.text if request.before_last_turn is None else request.before_last_turn
+    return with_tags(request.response, request.raw_last_turn, before)

@@ -36,7 +36,7 @@ from verl_ext.models.preflight import (
     template_warning,
 )
 from verl_ext.models.shape import shape_of
-from verl_ext.rewards.builtin import scorer_for
+from verl_ext.rewards.builtin import is_code, scorer_for
 from verl_ext.rewards.model import check_reward_model
 from verl_ext.run.exactness import run_conditions, why_inexact
 from verl_ext.run.revisions import model_names, pinned_revisions
@@ -45,7 +45,7 @@ from verl_ext.system.concurrency import run_sync
 from verl_ext.system.conditions import machine_conditions
 
 TRIED_TASKS = 64
-"""How many of the first tasks are searched for one that goes to the agent, and for the teachers' keys."""
+"""How many of the first tasks are searched for one that goes to the agent, for teachers' keys, and for bad tests."""
 _DATA = "data.train_files"
 _DATE = "data.chat_template_date"
 
@@ -106,7 +106,22 @@ class Preparation:
             )
         elif plan.reward.is_given or not plan.agent_may_give_reward:
             validation_sources = data.validation.data_sources if data.validation else set()
-            _check_sources(plan.reward, data.train.data_sources | validation_sources)
+            builtin_sources = _check_sources(plan.reward, data.train.data_sources | validation_sources)
+            if code_sources := set(filter(is_code, builtin_sources)):
+                self._check_code_tasks(code_sources)
+
+    def _check_code_tasks(self, sources: set[str]) -> None:
+        """Refuse to score code without a sandbox that works, or if the first rows' truths are no tests."""
+        from verl_ext.rewards.code.runner import CodeRunner
+        from verl_ext.rewards.code.scorer import cases_of
+
+        self.notes.append(f"The model's code runs in {CodeRunner(self.plan.reward).check_sandbox().name}.")
+        for task in self.first_tasks(TRIED_TASKS):
+            try:
+                if task.data_source in sources:
+                    cases_of(task)
+            except UserError as error:
+                raise UserError(f"Row {task.row_index}: {error}") from None
 
     def _check_other_models(self) -> None:
         """Check the teachers, the reference and the reward model, and note all models' sizes."""
@@ -251,13 +266,16 @@ class Preparation:
         )
 
 
-def _check_sources(reward: RewardSettings, sources: set[str]) -> None:
-    """Refuse a data source that no reward scores."""
+def _check_sources(reward: RewardSettings, sources: set[str]) -> set[str]:
+    """Refuse a data source that no reward scores. Return those that a built-in scorer does."""
+    builtin_sources = set()
     for source in sorted(sources):
         if not (parts := [part for part in reward.parts if part.scores(source)]):
             raise UserError(f"No reward scores the data source '{source}'. Add it to the data_sources of one.")
         if reward.needs_truth and any(not part.code and not part.model_path for part in parts):
             scorer_for(source)  # raises if no built-in scorer suits this source
+            builtin_sources.add(source)
+    return builtin_sources
 
 
 def _with_seed_and_date(config: Config, earlier: Identity | None) -> Config:

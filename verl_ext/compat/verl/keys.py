@@ -39,6 +39,8 @@ RENAMED = {
     "reward_model.enable": "reward.reward_model.enable",
     "reward_model.model.path": "reward.reward_model.model_path",
     "reward_model.num_workers": "reward.num_workers",
+    **dict.fromkeys(expand("{reward.,reward_model.,}sandbox_fusion.memory_limit_mb"), "reward.sandbox.memory_limit_mb"),
+    **dict.fromkeys(expand("{reward_model.,}sandbox_fusion"), "reward.sandbox_fusion"),
     "data.tool_config_path": f"{MULTI_TURN}.tool_config_path",
     "data.function_tool_path": f"{MULTI_TURN}.function_tool_path",
     "reward_model.enable_resource_pool": "reward.reward_model.enable_resource_pool",

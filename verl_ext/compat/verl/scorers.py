@@ -14,6 +14,8 @@ ScoringRule = Callable[[str, str, bool], float | dict[str, Any]]
 
 MATH_SOURCES = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
 CODE_SOURCES = ("codecontests", "apps", "codeforces", "taco")
+CODE_CASES = 10
+"""For those sources, the score is the share of this many first cases that pass."""
 UNITS = (
     "square ways integers dollars mph inches hours km units \\ldots sue points feet minutes digits cents degrees cm "
     "gm pounds meters meals edges students childrentickets multiples"
@@ -36,11 +38,6 @@ def verl_rule_for(source: str) -> ScoringRule | None:
     if source in MATH_SOURCES:
         return math_boxed
     return gsm8k if source == "openai/gsm8k" else None
-
-
-def is_code_or_search(source: str) -> bool:
-    """Tell whether this is one of verl's data sources whose answers are not mathematics."""
-    return source in CODE_SOURCES or source.startswith("searchR1")
 
 
 def gsm8k(response: str, truth: str, truncated: bool) -> float:

@@ -1,8 +1,9 @@
 """The keys under `reward`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -83,6 +84,32 @@ class RewardKwargs(Section):
     """The limit of overlong shaping. Null: `data.max_response_length`."""
 
 
+class SandboxSettings(Section):
+    """`reward.sandbox`: where the built-in scorer runs a model's code, and what each run of it may use."""
+
+    backend: Literal["auto", "bubblewrap", "landlock"] = "auto"
+    """The local sandbox. Auto: the first of the two that works."""
+    timeout_s: PositiveFloat = 10.0
+    """Time for one run: a row's asserts together, or one input. Waiting for a core is not counted."""
+    memory_limit_mb: PositiveInt = 1024
+    """Its memory. verl's `reward.sandbox_fusion.memory_limit_mb` is the same key."""
+    max_processes: Annotated[int, Field(ge=2)] = 64
+    """Processes and threads that it may start, in all. Running asserts takes one."""
+    max_output_mb: PositiveInt = 16
+    """The size of what it prints, and that of its files."""
+    packages: Names = []
+    """Installed packages that it may import, besides NumPy, SciPy, SymPy, pandas and sortedcontainers."""
+
+
+class SandboxFusion(Section):
+    """`reward.sandbox_fusion`: a service that runs the code, in place of the local sandbox."""
+
+    url: str | None = None
+    """Its address, as in `http://host:8080/run_code`."""
+    max_concurrent: PositiveInt = 64
+    """Requests at once, shared out among the scoring processes; each gets at least one."""
+
+
 class Reward(Section):
     """`reward`: what scores an answer, and how scoring runs."""
 
@@ -91,6 +118,8 @@ class Reward(Section):
     """Several rewards by name, each with the keys of `custom_reward_function`; logged apart."""
     reward_model: RewardModel = RewardModel()
     reward_kwargs: RewardKwargs = RewardKwargs()
+    sandbox: SandboxSettings = SandboxSettings()
+    sandbox_fusion: SandboxFusion = SandboxFusion()
     num_workers: Auto[NonNegativeInt] = UNSET
     """Scoring processes, shared out among the rollout workers; 0 scores in those. Null: 8 on GPUs, 2 on CPU."""
     timeout_s: PositiveFloat = 60.0
@@ -101,3 +130,8 @@ class Reward(Section):
     """Answers, or groups, that are being scored at once, shared out among the rollout workers. Null: no cap."""
     on_failure: Literal["auto", "worst_score", "leave_out"] = "auto"
     """A failed episode scores the lower of 0 and its worst sibling, or is left out. Auto: only after an outage."""
+
+    @property
+    def requests_per_process(self) -> int:
+        """How many requests to Sandbox Fusion one scoring process may have in flight."""
+        return max(self.sandbox_fusion.max_concurrent // self.num_workers, 1) if self.num_workers else 1
