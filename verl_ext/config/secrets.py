@@ -25,7 +25,7 @@ from verl_ext.core.redaction import HIDDEN, VARIABLE_REFERENCE, variable_referen
 
 _VARIABLE_NAME = re.compile(r"oc\.env:\s*['\"]?(\w+)")
 """Finds `KEY` in `${oc.env:KEY}`, and in `${oc.env:'KEY',default}`."""
-_FREE_FORM_KEY = re.compile(r"^ray_kwargs\.|\.engine_kwargs\.|^reward\..+\.reward_kwargs\.")
+_FREE_FORM_KEY = re.compile(r"^ray_kwargs\.|\.(engine_kwargs|verifiers_config)\.|^reward\..+\.reward_kwargs\.")
 """The keys whose values go as arguments to Ray, vLLM or a reward function. This is where people put API keys."""
 _SECRET_NAME = re.compile(
     r"(api|access|secret|private)[_-]?key|secret|passw(or)?d|authorization|credential"

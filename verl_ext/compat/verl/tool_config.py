@@ -65,5 +65,8 @@ def _parse_entry(entry: dict[str, Any], file: Path) -> ToolEntry:
     if not module:
         raise UserError(f"{file}: each tool needs a class_name such as my_tools.Search.")
     if (kind := config.get("type", "native")) != "native":
-        raise UserError(f"{file}: tools of the type '{kind}' are not supported. Call the server from a plain function.")
+        raise UserError(
+            f"{file}: tools of the type '{kind}' are not supported here. For MCP, remove the entry and name its "
+            "mcp_servers_config_path in actor_rollout_ref.rollout.agent.mcp_config."
+        )
     return ToolEntry(file, module, class_name, config, entry.get("tool_schema"))
