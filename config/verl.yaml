@@ -38,6 +38,7 @@ algorithm:
     max_num_gen_batches: 0
 
 reward:
+  solution_str: whole_response
   reward_kwargs:
     overlong_buffer_cfg:
       penalty_factor: 0.0

@@ -22,6 +22,7 @@ from verl_ext.config.loading import (
 from verl_ext.config.overrides import GROUPS, prepare_override
 from verl_ext.config.resolved import resolve_config
 from verl_ext.config.schema import Config
+from verl_ext.config.user_config import UserConfig
 from verl_ext.core.errors import UserError
 
 HELP = """Train a language model with DAPO.
@@ -47,7 +48,7 @@ common keys (docs/configuration.md has them all):
 flags:
   --cfg job            show every setting and exit
   --config-name verl   start from verl's defaults, not the DAPO paper's
-  --config-dir DIR     look for configs and presets in DIR too
+  --config-dir DIR     look for configs and presets in DIR too; --config-path does so first
   --multirun           run each combination of KEY=A,B in turn
   --hydra-help         Hydra's other flags"""
 
@@ -61,9 +62,9 @@ def read_command_line(arguments: list[str]) -> list[tuple[Config, list[str]]]:
         raise UserError("hydra/launcher is not supported: to run on a cluster, submit this command as a Ray job.")
     if other_flags and not other_flags[0].startswith("-"):
         raise UserError(f"cannot read the argument {other_flags[0]!r}. Write KEY=VALUE, with no space around the =.")
-    if not other_flags:  # hydra.main composes everything twice, which would delay an error by a second
-        return [load_config(overrides, known.config_name)]
-    return _read_with_flags(overrides, flags)
+    if not (other_flags or known.config_path or known.config_dir):
+        return [load_config(overrides, known.config_name)]  # hydra.main would compose twice, which takes a second
+    return _read_with_flags(overrides, other_flags, UserConfig(known.config_name, known.config_path, known.config_dir))
 
 
 def _is_override(argument: str) -> bool:
@@ -82,11 +83,13 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
-    parser.add_argument("--config-name", default="dapo", help=argparse.SUPPRESS)
+    parser.add_argument("--config-name", "-cn", default="dapo", help=argparse.SUPPRESS)
+    parser.add_argument("--config-path", "-cp", help=argparse.SUPPRESS)
+    parser.add_argument("--config-dir", "-cd", help=argparse.SUPPRESS)
     return parser
 
 
-def _read_with_flags(overrides: list[str], flags: list[str]) -> list[tuple[Config, list[str]]]:
+def _read_with_flags(overrides: list[str], flags: list[str], file: UserConfig) -> list[tuple[Config, list[str]]]:
     """Let `hydra.main` handle its own flags, such as `--multirun`, and collect the jobs that it would run."""
     jobs: list[tuple[DictConfig, list[str]]] = []  # each job's composed config, and its overrides
 
@@ -95,10 +98,11 @@ def _read_with_flags(overrides: list[str], flags: list[str]) -> list[tuple[Confi
         jobs.append((composed, list(HydraConfig.get().overrides.task)))
 
     with hydra_errors():
-        with _hydra_process([*map(prepare_override, overrides), *flags]):
+        with _hydra_process([*file.hydra_overrides(), *map(prepare_override, overrides), *file.hydra_flags(), *flags]):
             collect()
+        in_file = file.keys_over_verls_defaults()
         trees = [resolve(composed) for composed, _ in jobs]
-    loaded = [config_from_dict(tree, given=override_keys(overrides)) for tree in trees]
+    loaded = [config_from_dict(tree, override_keys(overrides), in_file) for tree in trees]
     if len(loaded) > 1:
         overrides_by_job = [job_overrides for _, job_overrides in jobs]
         shared = set.intersection(*map(set, overrides_by_job))

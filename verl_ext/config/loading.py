@@ -81,13 +81,16 @@ def _key_of(override: str) -> str:
     return override.lstrip("+").partition("=")[0]
 
 
-def config_from_dict(tree: Mapping[str, Any], given: Collection[str] | None = None) -> tuple[Config, list[str]]:
+def config_from_dict(
+    tree: Mapping[str, Any], given: Collection[str] | None = None, in_file: Collection[str] = ()
+) -> tuple[Config, list[str]]:
     """Check nested settings, such as a run's config.yaml; the schema supplies what is missing.
 
     `given` names the keys that the user chose, as against a preset's. By default that is all of them.
+    `in_file` names those that they chose in a YAML file, which give way to `given`.
     """
     note_logins(tree)
-    settings, notes = translate(tree, flatten(tree) if given is None else given)
+    settings, notes = translate(tree, flatten(tree) if given is None else given, in_file)
     try:
         config = Config.model_validate(nest(settings))
     except ValidationError as error:

@@ -50,11 +50,19 @@ class Draft:
         self.given.add(key)
 
 
-def translate(tree: Mapping[str, Any], given: Collection[str]) -> tuple[Flat, list[str]]:
-    """Return a value for each key of the schema, and notes. `given` are the keys that the user chose."""
+def translate(tree: Mapping[str, Any], given: Collection[str], in_file: Collection[str] = ()) -> tuple[Flat, list[str]]:
+    """Return a value for each key of the schema, and notes.
+
+    `given` are the keys that the user chose on the command line, and `in_file` those in a YAML file of theirs.
+    """
     flat = flatten(tree, lambda key: renamed(key) in FIELDS)
+    # The command line wins over a file, also if it spells the key in another way.
+    chosen = set(map(renamed, given))
+    overridden = {key for key in in_file if key not in given and renamed(key) in chosen}
+    # `_target_` names the class into which verl reads a section.
+    flat = {key: value for key, value in flat.items() if key not in overridden and not key.endswith("._target_")}
     not_renamed = {key: value for key, value in flat.items() if renamed(key) == key}
-    draft = Draft(values=settings_of(Config()) | not_renamed, given=set(given))
+    draft = Draft(values=settings_of(Config()) | not_renamed, given={*given, *in_file} - overridden)
     for key, value in flat.items():
         if renamed(key) != key and value is not None:
             draft.imply(renamed(key), value, f"{key}={value}")

@@ -7,14 +7,14 @@ import inspect
 import math
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from verl_ext.compat.verl.reward_score import reward_score_stand_ins
+from verl_ext.compat.verl.scorers import verl_rule_for
 from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
@@ -28,7 +28,7 @@ from verl_ext.rewards.overlong import with_overlong_penalty
 from verl_ext.rewards.reasoning_gym import reasoning_gym_scorer
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
-from verl_ext.user_code import Reads, UserFile, describe, reads_by
+from verl_ext.user_code import Reads, describe, reads_by
 from verl_ext.user_code.reads import recording_reads
 
 if TYPE_CHECKING:
@@ -77,22 +77,24 @@ class RewardRunner:
             return _LoadedPart(part, lambda requests: requests[0].model_score)
         if not part.code:
             return _LoadedPart(part, lambda requests: self._builtin_score(requests[0]))
-        verl_stand_ins: Callable[[], AbstractContextManager[None]] = nullcontext
-        if isinstance(part.code, UserFile) and any(name.startswith("verl.") for name in part.code.imported_names()):
-            verl_stand_ins = partial(reward_score_stand_ins, scorer_for)
-        with verl_stand_ins():
-            function = part.code.load()
+        function = part.code.load()
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             self.capacity = ASYNC_CALLS
         signature = Signature(function, part, self._settings)
 
         def call(requests: list[RewardRequest]) -> Any:
+            if signature.takes != "trl_group":
+                requests = [self._with_solution_str(request) for request in requests]
             # The function gets copies, so that changing an argument cannot affect a later call.
-            arguments = copy.deepcopy(signature.arguments(requests) | part.function.reward_kwargs)
-            with verl_stand_ins():
-                return function(**arguments)
+            return function(**copy.deepcopy(signature.arguments(requests) | part.function.reward_kwargs))
 
         return _LoadedPart(part, call, takes_group=signature.takes != "answer")
+
+    def _with_solution_str(self, request: RewardRequest) -> RewardRequest:
+        """Put the whole response in place of the last turn, if the settings ask for verl's meaning."""
+        if self._settings.solution_str == "last_turn" or request.whole_response is None:
+            return request
+        return replace(request, response=request.whole_response)
 
     @cached_property
     def _code_runner(self) -> "CodeRunner":
@@ -107,7 +109,7 @@ class RewardRunner:
             return 0.0
         if is_code(task.data_source):
             return self._code_runner.score(task, without_thinking(_with_thinking_tags(request)))
-        return _compare_with_truth(request)
+        return _compare_with_truth(self._with_solution_str(request) if verl_rule_for(task.data_source) else request)
 
     def prepare(self, requests: list[RewardRequest] | Literal["traits"]) -> None:
         """Import sympy if these requests need it. That is slow, so it happens before their deadline starts."""

@@ -19,6 +19,7 @@ from verl_ext.config.changes import MASK_REPLAY, result_settings
 from verl_ext.config.checks import nondeterminism_reason
 from verl_ext.config.disk_space import disk_space_warning
 from verl_ext.config.memory_advice import cannot_fit, memory_problem
+from verl_ext.config.notes import no_effect_notes
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
 from verl_ext.config.secrets import comparable
@@ -47,6 +48,7 @@ from verl_ext.system.conditions import machine_conditions
 TRIED_TASKS = 64
 """How many of the first tasks are searched for one that goes to the agent, for teachers' keys, and for bad tests."""
 _DATA = "data.train_files"
+_SOLUTION = "reward.solution_str"
 _DATE = "data.chat_template_date"
 
 
@@ -109,6 +111,9 @@ class Preparation:
             builtin_sources = _check_sources(plan.reward, data.train.data_sources | validation_sources)
             if code_sources := set(filter(is_code, builtin_sources)):
                 self._check_code_tasks(code_sources)
+            else:
+                why = "while no built-in scorer gets code"
+                self.notes += no_effect_notes(plan.config, why, "reward.{sandbox,sandbox_fusion}.*")
 
     def _check_code_tasks(self, sources: set[str]) -> None:
         """Refuse to score code without a sandbox that works, or if the first rows' truths are no tests."""
@@ -116,6 +121,9 @@ class Preparation:
         from verl_ext.rewards.code.scorer import cases_of
 
         self.notes.append(f"The model's code runs in {CodeRunner(self.plan.reward).check_sandbox().name}.")
+        config = self.plan.config
+        if config.reward.sandbox_fusion.url:
+            self.notes += no_effect_notes(config, "with a service", "reward.sandbox.{backend,max_processes,packages}")
         for task in self.first_tasks(TRIED_TASKS):
             try:
                 if task.data_source in sources:
@@ -201,6 +209,8 @@ class Preparation:
         config = _with_seed_and_date(given, earlier)
         if resumed_or_replayed := earlier or self.record:
             config = _with_mask_replay_of(resumed_or_replayed.settings, config)
+        if earlier:
+            config = self._with_solution_str_of(earlier, config)
         self.plan = make_plan(config, self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent)
         self.read_inputs(earlier=earlier)
         plan = self.plan
@@ -230,6 +240,17 @@ class Preparation:
             resume.require_inputs_to_stay(start, files)
         except UserError as refusal:
             self.refusal = refusal
+
+    def _with_solution_str_of(self, earlier: Identity, config: Config) -> Config:
+        """Keep scoring the last turn in a run that began so, as runs with verl's defaults did in earlier releases."""
+        began_with_last_turn = earlier.settings.get(_SOLUTION, "last_turn") == "last_turn"
+        if not began_with_last_turn or _SOLUTION in config.trainer.allow_changes:
+            return config
+        if config.reward.solution_str != "last_turn" and config.rollout.has_agent:
+            self.notes.append(
+                f"{_SOLUTION} stays last_turn, as the run began. To change it, name it in trainer.allow_changes."
+            )
+        return config.replace(**{_SOLUTION: "last_turn"})
 
     def _try_user_code(self) -> None:
         """Call the reward, or the agent, on one task, so that a fault in the user's code shows before workers start."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from verl_ext.compat.verl.names import verl_stand_ins
 from verl_ext.core.errors import UserError
 from verl_ext.user_code.digests import json_digest
 from verl_ext.user_code.importer import PACKAGE_PREFIX, import_sources
@@ -57,6 +58,10 @@ class UserFile:
 
     def module(self) -> ModuleType:
         """Import the file, unless this process already has."""
+        with verl_stand_ins():
+            return self._import()
+
+    def _import(self) -> ModuleType:
         try:
             # torch is seeded before a call only if it is already imported. So import it now, even if the user's code
             # does so only inside a function.

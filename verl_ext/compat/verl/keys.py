@@ -67,6 +67,7 @@ VALUE_ALIASES: dict[str, dict[Any, Any]] = _with_expanded_keys(
         f"{ARR}.actor.fsdp_config.model_dtype": {"bf16": "bfloat16", "fp32": "float32", None: "float32"},
         f"{ARR}.rollout.expert_parallel_size": {None: 1},
         "data.source_weights": {None: {}},
+        "reward.sandbox_fusion.max_concurrent": {None: 64},
         f"{{{ARR}.actor,critic}}.optim.lr_warmup_steps": {None: -1},
         f"{{{ARR}.actor,critic}}.optim.min_lr_ratio": {None: 0.0},
     }

@@ -1,14 +1,17 @@
-"""Stand-ins for the names that users' tool files import from verl.
+"""Stand-ins for the names that users' files import from verl.
 
-If verl is not installed, `verl_stand_ins` makes them importable under verl's module names while such a file loads.
+If verl is not installed, `verl_stand_ins` makes them importable under verl's module names.
 """
 
+import importlib.abc
 import importlib.util
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -148,37 +151,53 @@ _SUPPLIED: dict[str, list[Any]] = {
     "verl.experimental.agent_loop.tool_agent_loop": [AgentData],
 }
 
-
-_FOR_TOOLS = {name: {member.__name__: member for member in members} for name, members in _SUPPLIED.items()}
-_TOOL_ADVICE = (
-    "Without verl, only its BaseTool, tool schemas, function_tool and rollout_trace_op are supplied. "
+REWARD_SCORE = "verl.utils.reward_score"
+_REWARD_SCORE_STAND_INS = "verl_ext.rewards.verl_reward_score"
+"""It needs the built-in scorers, which are in a higher layer and slow to import. So it is named, and not imported."""
+_ADVICE = (
+    "Without verl, only default_compute_score and most other scorers of verl.utils.reward_score are supplied (see "
+    "docs/rewards.md), with BaseTool, the tool schemas, function_tool and rollout_trace_op. "
     "Write a custom agent loop as an episode function in actor_rollout_ref.rollout.agent.function."
 )
 
 
-@contextmanager
-def verl_stand_ins(modules: dict[str, dict[str, Any]] = _FOR_TOOLS, advice: str = _TOOL_ADVICE) -> Iterator[None]:
-    """Make stand-ins for verl's modules importable within the block, unless verl itself is installed.
+class _StandInImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Makes a module for each of verl's that has stand-ins."""
 
-    `modules` gives the members of each module, parents first. `advice` is added to the error of a file that imports
-    anything else from verl.
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        return None if _members_of(name) is None else ModuleSpec(name, self, is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(_members_of(module.__name__) or {})
+
+
+_IMPORTER = _StandInImporter()
+
+
+def _members_of(module: str) -> dict[str, Any] | None:
+    if module.startswith(REWARD_SCORE):
+        return importlib.import_module(_REWARD_SCORE_STAND_INS).MODULES.get(module)
+    return {member.__name__: member for member in _SUPPLIED[module]} if module in _SUPPLIED else None
+
+
+@contextmanager
+def verl_stand_ins() -> Iterator[None]:
+    """Load a user's code in this block. Unless verl is installed, its stand-ins can be imported from then on.
+
+    So an import inside a function works too. The error of a file that imports anything else from verl gets advice.
     """
-    # A plain folder named verl, such as a clone beside the user's files, has no origin and is not an installed verl.
-    if "verl" in sys.modules or getattr(importlib.util.find_spec("verl"), "origin", None):
-        yield
-        return
-    for name, members in modules.items():
-        module = sys.modules[name] = ModuleType(name)
-        vars(module).update(members, __path__=[])  # a `__path__` makes it a package
-        parent, _, child = name.rpartition(".")
-        if parent:
-            setattr(sys.modules[parent], child, module)
+    if _IMPORTER not in sys.meta_path:
+        # A plain folder named verl, such as a clone beside the user's files, has no origin and is no installed verl.
+        if "verl" in sys.modules or getattr(importlib.util.find_spec("verl"), "origin", None):
+            yield
+            return
+        sys.meta_path.insert(0, _IMPORTER)
     try:
         yield
     except UserError as error:
-        if "'verl." not in str(error).splitlines()[-1]:  # as in "No module named 'verl.workers'"
+        if not re.search(r"'verl[.']", str(error).splitlines()[-1]):  # as in "No module named 'verl.workers'"
             raise
-        raise UserError(f"{error}\n{advice}") from None
-    finally:
-        for name in modules:
-            del sys.modules[name]
+        raise UserError(f"{error}\n{_ADVICE}") from None
+    finally:  # Libraries that look for verl among the loaded modules must not find it.
+        for name in [name for name in list(sys.modules) if name.partition(".")[0] == "verl"]:
+            sys.modules.pop(name, None)

@@ -53,8 +53,8 @@ def gsm8k_answer(response: str) -> str | None:
 def math_dapo(response: str, truth: str, truncated: bool) -> dict[str, Any]:
     """Score 1 or -1 by the last `Answer:` line or, without one, by the last box."""
     if answers := re.findall(r"(?i)answer\s*:\s*([^\n]+)", response[-300:]):
-        pred: str | None = _dapo_form(answers[-1])
-        right = pred == _dapo_form(truth)
+        pred: str | None = dapo_form(answers[-1])
+        right = pred == dapo_form(truth)
     else:
         pred = last_boxed(response[-100:])
         right = pred == truth
@@ -66,7 +66,7 @@ def math_boxed(response: str, truth: str, truncated: bool) -> float:
     pred = last_boxed(response)
     if pred is None and (bare := re.findall(r"\\boxed ([^$]+)", response)):
         pred = bare[-1]
-    return float(pred is not None and _math_form(pred) == _math_form(last_boxed(truth) or truth))
+    return float(pred is not None and math_form(pred) == math_form(last_boxed(truth) or truth))
 
 
 def last_boxed(text: str) -> str | None:
@@ -88,7 +88,7 @@ def _brace_shorthand(text: str) -> str:
     return re.sub(r"sqrt([^{])", r"sqrt{\1}", re.sub(r"frac([^{])(.)", r"frac{\1}{\2}", text))
 
 
-def _dapo_form(text: str) -> str:
+def dapo_form(text: str) -> str:
     """The normalisation of verl's `math_dapo`."""
     text = text.rpartition("=")[2]
     for old, new in DAPO_EDITS:
@@ -102,7 +102,7 @@ def _dapo_form(text: str) -> str:
     return (text.replace(",", "") if text.replace(",", "").isdigit() else text).strip()
 
 
-def _math_form(text: str) -> str:
+def math_form(text: str) -> str:
     """The normalisation of the MATH benchmark (Hendrycks et al., 2021)."""
     text = re.sub(r"[td]frac", "frac", text.replace("\n", "").replace("\\\\", "\\"))
     text = MATH_NOISE.sub("", text).partition("\\text{ ")[0]  # the rest is a unit

@@ -118,6 +118,8 @@ class Reward(Section):
     """Several rewards by name, each with the keys of `custom_reward_function`; logged apart."""
     reward_model: RewardModel = RewardModel()
     reward_kwargs: RewardKwargs = RewardKwargs()
+    solution_str: Literal["last_turn", "whole_response"] = "last_turn"
+    """What that argument holds after several turns. The whole response includes tools' results, as in verl."""
     sandbox: SandboxSettings = SandboxSettings()
     sandbox_fusion: SandboxFusion = SandboxFusion()
     num_workers: Auto[NonNegativeInt] = UNSET

@@ -13,6 +13,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
+import math_verify
 import sympy
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig
@@ -194,16 +195,25 @@ def _parse_literal(text: str, *_: Any, **__: Any) -> Any:
     return sympy.Symbol(text) if text.isidentifier() else sympy.Float(text)
 
 
+def math_verify_accepts(response: str, truth: str) -> bool:
+    """Return the verdict of math-verify's own rules on a whole response, as verl asks for it."""
+    latex, plain_math = math_verify.LatexExtractionConfig(), math_verify.ExprExtractionConfig()
+    with _patched_libraries(compares_exactly=False):
+        truths = math_verify.parse(f"\\boxed{{{truth}}}", [latex], parsing_timeout=None)
+        answers = math_verify.parse(response, [plain_math, latex], parsing_timeout=None)
+        return math_verify.verify(truths, answers, timeout_seconds=None)
+
+
 @contextmanager
-def _patched_libraries() -> Iterator[None]:
+def _patched_libraries(compares_exactly: bool = True) -> Iterator[None]:
     """Patch sympy and math-verify for the length of the block only, so that users' code sees them unchanged."""
-    replacements = [
-        (sympy_parser, "parse_expr", _parse_literal),
+    comparisons: list[tuple[Any, str, Any]] = [
         (grader, "sympy_numeric_eq", _same_value),
         (grader, "sympy_compare_symbols", _same_value),  # the original ignores case
         (grader, "sympy_symbolic_eq", lambda *_: False),  # `_same_value` calls the original as a last resort
         (grader, "sympy_solve_and_compare", _same_solutions),
     ]
+    replacements = [(sympy_parser, "parse_expr", _parse_literal), *(comparisons if compares_exactly else [])]
     saved = [(module, name, getattr(module, name)) for module, name, _ in replacements]
     for module, name, function in replacements:
         setattr(module, name, function)

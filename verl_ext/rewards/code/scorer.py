@@ -39,7 +39,7 @@ def cases_of(task: Task) -> list[Case]:
 
 
 def score_task(sandbox: Sandbox, task: Task, response: str) -> dict[str, Any]:
-    return _score(sandbox, task.data_source, cases_of(task), response)
+    return _score(sandbox, cases_of(task), response, pays_share=task.data_source in CODE_SOURCES)
 
 
 def score_code(
@@ -49,7 +49,13 @@ def score_code(
 
     The result has `score`, `acc`, and whether the program `timed_out`.
     """
-    return _score(sandbox, data_source, _cases(data_source, truth, extra_info or {}, ""), response)
+    cases = _cases(data_source, truth, extra_info or {}, prompt="")
+    return _score(sandbox, cases, response, pays_share=data_source in CODE_SOURCES)
+
+
+def share_passed(response: str, truth: Any, sandbox: Sandbox) -> float:
+    """Return the share of all the cases that the response passes."""
+    return _score(sandbox, read_cases(truth, {}, prompt="", separately=True), response, pays_share=True)["score"]
 
 
 def _cases(source: str, truth: Any, columns: dict[str, Any], prompt: str) -> list[Case]:
@@ -58,9 +64,8 @@ def _cases(source: str, truth: Any, columns: dict[str, Any], prompt: str) -> lis
     return read_cases(truth, columns, prompt, separately=False)
 
 
-def _score(sandbox: Sandbox, source: str, cases: list[Case], response: str) -> dict[str, Any]:
-    """verl's data sources pay the share of cases that pass, and the others all or nothing."""
-    pays_share = source in CODE_SOURCES
+def _score(sandbox: Sandbox, cases: list[Case], response: str, pays_share: bool) -> dict[str, Any]:
+    """The score is the share of the cases that pass, or else all or nothing."""
     passed, timed_out = 0, False
     if program := last_code_block(response):
         for case in cases:
