@@ -5,7 +5,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --constraint const
 TORCH := $(shell grep '^torch==' constraints.txt)
 WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py,conversations data_loader docs endpoint published_templates episode_processes failures \
 	families flex_attention fork_server group_rewards learner mcp trl_files outside_agents preparation processes published_weights \
-	reasoning_gym releases reward_model reward_pool several_ranks sandbox code_scorer torch_engine tracking_browser tracking_loggers users_files without_gpus)
+	reasoning_gym releases reward_model reward_pool several_ranks sandbox code_scorer verl_files verl_yaml torch_engine tracking_browser tracking_loggers users_files without_gpus)
 
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,4 +1,4 @@
-"""Reproducible DAPO training. The names in `__all__` are the whole public Python surface."""
+"""Reproducible DAPO training. The public names are those in `__all__`, and those that the manual shows for the sandbox."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
