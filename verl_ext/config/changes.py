@@ -19,7 +19,7 @@ FREE_TO_CHANGE = expand(
     f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",
     f"{ARR}.rollout.{{kv_cache_gib,gpu_memory_utilization,enable_*,enforce_eager,free_cache_engine,weight_bucket_mib}}",
     f"{AGENT}.{{function,environment,timeout_s,max_*,in_process}}",
-    f"{AGENT}.mcp_*",  # the tools' schemas and the servers' scripts count, as part of the agent's code
+    f"{AGENT}.{{mcp_*,*_url,verifiers_config}}",  # What they lead to counts, as part of the agent's code.
     f"{MULTI_TURN}.*_path",
     "algorithm.filter_groups.{max_num_gen_batches,on_exhausted,max_consecutive_skips}",
     "reward.{custom_reward_function.path,num_workers,timeout_s,max_*,reward_kwargs.overlong_buffer_cfg.log}",

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from verl_ext.compat import nemo_gym, verifiers
 from verl_ext.compat.trl.state import RunLength
 from verl_ext.config import settings
 from verl_ext.config.resolved import Resolved, locate_model
@@ -20,10 +21,12 @@ from verl_ext.core.seeding import Generators
 from verl_ext.tools.base import ToolServer
 from verl_ext.tools.discovery import discover_tools
 from verl_ext.tools.mcp.provider import mcp_servers
+from verl_ext.tools.nemo_gym import NemoGymServer
 from verl_ext.user_code import OBJECT_SCHEME, UserCode, UserFile, UserObject
 from verl_ext.user_code.digests import definition_of
 from verl_ext.user_code.tool_classes import read_tool_classes
 from verl_ext.user_code.tools import Toolbox, ToolDescription
+from verl_ext.user_code.verifiers import VerifiersFunction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +67,8 @@ class Inputs(Resolved):
         has_other_reward = self._reward_is_given or self.agent_may_give_reward or self.config.distillation.is_only_loss
         return settings.DataSettings(
             **dict(data),
-            training=[self._object(name) if name.startswith(OBJECT_SCHEME) else name for name in data.train_files],
-            validation=[self._object(name) if name.startswith(OBJECT_SCHEME) else name for name in data.val_files],
+            training=list(map(self._data_entry, data.train_files)),
+            validation=list(map(self._data_entry, data.val_files)),
             model=self.model,
             transform_code=self._code(data.transform.path, data.transform.name) if data.transform.path else None,
             transform_seed=self.config.trainer.seed,
@@ -155,7 +158,7 @@ class Inputs(Resolved):
     @property
     def agent_may_give_reward(self) -> bool:
         """True if there is an episode function or an environment, either of which may return the score."""
-        return bool(self.config.rollout.agent.function or self.config.rollout.agent.environment)
+        return bool(self.config.rollout.agent.function or self.config.rollout.agent.environment_keys)
 
     @cached_property
     def _toolbox(self) -> Toolbox:
@@ -176,6 +179,12 @@ class Inputs(Resolved):
         servers: list[ToolServer] = []
         if agent.mcp_config:
             servers += mcp_servers(agent.mcp_config, agent.mcp_tools, agent.mcp_stateless, agent.timeout_s)
+        if agent.openenv_url:
+            from verl_ext.tools.openenv.provider import OpenEnvServer  # It imports aiohttp, which is slow.
+
+            servers.append(OpenEnvServer(agent.openenv_url, agent.timeout_s, self.config.rollout.num_workers))
+        if agent.nemo_gym_url:
+            servers.append(NemoGymServer(agent.nemo_gym_url, agent.timeout_s))
         return tuple(servers)
 
     @cached_property
@@ -186,7 +195,10 @@ class Inputs(Resolved):
 
     @cached_property
     def _episode_function(self) -> UserCode | None:
-        function = self.config.rollout.agent.function
+        function, data = self.config.rollout.agent.function, self.config.data
+        if function == verifiers.SCHEME:
+            entries = list(dict.fromkeys([*data.train_files, *data.val_files]))
+            return VerifiersFunction(entries, self.config.rollout.agent.verifiers_config)
         return self._code_from_reference(function) if function else None
 
     @property
@@ -207,6 +219,12 @@ class Inputs(Resolved):
     def _reward_is_given(self) -> bool:
         reward = self.config.reward
         return bool(reward.custom_reward_function.path or reward.reward_model.enable or reward.functions)
+
+    def _data_entry(self, name: str) -> Any:
+        """Return what to open for an entry of a list of files: rows from Python, or a path or URL."""
+        if name.startswith(OBJECT_SCHEME):
+            return self._object(name)
+        return f"{nemo_gym.SCHEME}://{name}" if self.config.rollout.agent.nemo_gym_url else name
 
     def _name_or_code(self, value: str) -> str | UserCode:
         """Return a built-in name such as `grpo` as it is, and for `file.py:function` the user's code."""

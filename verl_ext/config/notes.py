@@ -80,6 +80,7 @@ def config_notes(config: Config) -> Iterator[str]:
             "while tools run in the rollout worker",
             f"{AGENT}.timeout_s",
         ),
+        (config.rollout.agent.function == "verifiers", "without function=verifiers", f"{AGENT}.verifiers_config"),
         (config.rollout.agent.mcp_config, "without mcp_config", f"{AGENT}.mcp_*"),
     )
     for active, why, pattern in conditions:

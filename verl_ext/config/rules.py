@@ -16,7 +16,7 @@ LOSSES = "vanilla", "gspo", "cispo", "gpg", "geo_mean", "sapo", "clip_cov", "kl_
 
 def config_problems(config: Config) -> list[str]:
     """Return one message, with its fix, for each combination of settings that cannot work."""
-    rules = _inputs, _objective, _teachers, _sampling, _rewards, _agents, _running
+    rules = _inputs, _objective, _teachers, _sampling, _rewards, _agents, _environments, _running
     return [problem for rule in rules for problem in rule(config)]
 
 
@@ -175,6 +175,26 @@ def _agents(config: Config) -> Iterator[str]:
         yield f"{ARR}.rollout.stop has an empty string, which would end every answer at once. Remove it."
     if config.trainer.replay_episodes and config.trainer.schedule == "free":
         yield "trainer.replay_episodes cannot hold under trainer.schedule=free, where timing matters: use fixed_lag."
+
+
+def _environments(config: Config) -> Iterator[str]:
+    agent, turns = config.rollout.agent, config.rollout.multi_turn
+    if len(keys := agent.environment_keys) > 1:
+        yield f"{AGENT}.{keys[0]} and {keys[1]} would each set the episode up and score it. Remove one."
+    if agent.nemo_gym_url and (agent.mcp_config or turns.function_tool_path or turns.tool_config_path):
+        yield f"With {AGENT}.nemo_gym_url, each row lists its tools and that server runs them. Remove the other tools."
+    entries = [*config.data.train_files, *config.data.val_files]
+    tasksets = [entry for entry in entries if entry.startswith("verifiers://")]
+    if tasksets and agent.function != "verifiers":
+        yield f"{tasksets[0]} is played and scored by verifiers: set {AGENT}.function=verifiers."
+    if agent.function == "verifiers" and (others := [entry for entry in entries if entry not in tasksets]):
+        yield f"{AGENT}.function=verifiers plays only tasksets, and {others[0]} is none. Write verifiers://ID."
+    data = config.data
+    if tasksets and (data.system_prompt or data.transform.path or data.prompt_template not in (None, "{prompt}")):
+        yield "verifiers writes its own prompts: unset data.system_prompt, data.prompt_template and data.transform."
+    seeds = [entry for entry in entries if entry.startswith("seeds://")]
+    if seeds and not (agent.environment_keys or agent.function):
+        yield f"{seeds[0]} has no problems of its own. Add an environment that makes them, as in {AGENT}.openenv_url."
 
 
 def _running(config: Config) -> Iterator[str]:

@@ -14,6 +14,7 @@ from verl_ext.config.settings import AgentSettings
 from verl_ext.core.outages import Failure, pause_before
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.task import Task
+from verl_ext.data.routing import tool_name
 from verl_ext.environments.hosting.provider import PythonTools
 from verl_ext.environments.hosting.sessions import allow_open_files
 from verl_ext.tools.base import CallTool, Conclusion, Message, ToolProvider, ToolResult, ToolSession
@@ -26,7 +27,6 @@ class Providers:
         allow_open_files(settings)
         python = [PythonTools(settings)] if settings.toolbox.codes else []
         self.all: Sequence[ToolProvider] = [*python, *settings.servers]
-        self.by_tool = {tool.name: provider for provider in self.all for tool in provider.tools}
         self.environment = next((provider for provider in self.all if provider.is_environment), None)
         """The provider that sets each episode up, if any. The config's rules allow only one."""
         self.max_retries = settings.max_retries
@@ -54,6 +54,15 @@ class EpisodeTools:
     def __init__(self, providers: Providers, task: Task, seed: int, setup_seed: int) -> None:
         self._providers, self._task, self._seeds = providers, task, (seed, setup_seed)
         self._sessions: dict[ToolProvider, ToolSession] = {}
+        self._owners: dict[str, ToolProvider] = {}
+        self.kinds: dict[str, str] = {}
+        """The tools that can be run, each with the `kind` of its `ToolDescription`."""
+        for provider in providers.all:
+            kinds: dict[str, str] = {tool.name: tool.kind for tool in provider.tools}
+            if provider.runs_row_tools:
+                kinds = dict.fromkeys(map(tool_name, task.tools), "server")
+            self.kinds |= kinds
+            self._owners |= dict.fromkeys(kinds, provider)
         self.retries = 0
         """How many calls were repeated."""
         self.seconds = 0.0
@@ -69,14 +78,14 @@ class EpisodeTools:
 
     async def prepare(self, name: str) -> None:
         """Open the session that a tool needs. This must come before `call`, and not run beside another."""
-        await self._open(self._providers.by_tool[name])
+        await self._open(self._owners[name])
 
     async def call(self, call: CallTool) -> ToolResult:
         """Run one call, and repeat it after a retryable failure.
 
         If the session cannot repeat it, the failure is raised instead, so that the whole episode is repeated.
         """
-        session = self._sessions[self._providers.by_tool[call.name]]
+        session = self._sessions[self._owners[call.name]]
         attempt = 0
         while True:
             try:

@@ -32,7 +32,6 @@ class ToolLoop:
 
     def __init__(self, renderer: ChatRenderer) -> None:
         self._renderer, self._settings = renderer, renderer.settings
-        self._kinds = {tool.name: tool.kind for tool in self._settings.tools}
 
     async def run(self, task: Task, conversation: Conversation, tools: EpisodeTools) -> Conclusion:
         messages = await self._first_messages(task, tools)
@@ -55,11 +54,13 @@ class ToolLoop:
             results += turn_results
             rounds += 1
             for (call_id, call), result in zip(exchange.calls, turn_results, strict=True):
-                messages.append(self._result_message(call_id, call, result.text))
+                messages.append(self._result_message(call_id, call, result.text, tools))
                 if result.as_list is not None:
                     tool_lists[call_id] = result.as_list
                 if result.mistake:
                     conversation.mistakes[call_id] = result.mistake
+            if any(result.ends_episode for result in turn_results):
+                break
         conclusion = await tools.conclude(messages[prompt_length:])
         facts = {
             "tool_rewards": [result.reward for result in results],
@@ -67,11 +68,11 @@ class ToolLoop:
         }
         return replace(conclusion, facts=conclusion.facts | facts, tool_lists=tool_lists)
 
-    def _result_message(self, call_id: str, call: Call, text: str) -> Message:
+    def _result_message(self, call_id: str, call: Call, text: str, tools: EpisodeTools) -> Message:
         text = self._renderer.escape_special_tokens(
             shortened(text, self._settings.max_tool_response_length, self._settings.tool_response_truncate_side)
         )
-        name = {"name": call.name} if call.name in self._kinds else {}
+        name = {"name": call.name} if call.name in tools.kinds else {}
         return {"role": "tool", "content": encodable(text), "tool_call_id": call_id} | name
 
     async def _first_messages(self, task: Task, tools: EpisodeTools) -> list[Message]:
@@ -87,14 +88,14 @@ class ToolLoop:
         """Return a result for each call of a turn. The calls run concurrently if all are async, else in order."""
         schemas = argument_schemas(task.tools)
         calls = [call for _, call in exchange.calls]
-        refusals = [self._refusal(number, call, schemas) for number, call in enumerate(calls)]
+        refusals = [self._refusal(number, call, schemas, tools) for number, call in enumerate(calls)]
         for call, refusal in zip(calls, refusals, strict=True):
             if not refusal:
                 await tools.prepare(call.name)
 
         async def result(number: int) -> ToolResult:
             call = calls[number]
-            is_class = self._kinds.get(call.name) == "class"
+            is_class = tools.kinds.get(call.name) == "class"
             request = CallTool(
                 name=call.name,
                 arguments=call.arguments,
@@ -104,21 +105,21 @@ class ToolLoop:
             )
             return refusals[number] or await tools.call(request)
 
-        if all(self._kinds.get(call.name) in ("async", "class", None) for call in calls):  # None: refused as unknown
+        if all(tools.kinds.get(call.name) in ("async", "class", None) for call in calls):  # None: refused as unknown
             return await together(map(result, range(len(calls))))
         return [await result(number) for number in range(len(calls))]
 
-    def _refusal(self, number: int, call: Call, schemas: Schemas) -> ToolResult | None:
+    def _refusal(self, number: int, call: Call, schemas: Schemas, tools: EpisodeTools) -> ToolResult | None:
         """Return the error for the model if the call, which has this `number` in its turn, cannot be run."""
         max_calls = self._settings.max_parallel_calls
         if max_calls and number >= max_calls:
             return _mistake("surplus", f"at most {max_calls} call(s) run in one turn")
         if call.mistake:
             return _mistake(call.mistake, call.problem)
-        if call.name not in schemas or call.name not in self._kinds:
+        if call.name not in schemas or call.name not in tools.kinds:
             return _mistake("unknown_tool", f"there is no tool '{call.name:.80}'. The tools are: {', '.join(schemas)}")
         schema = schemas[call.name]
-        if self._kinds[call.name] == "class":  # verl's tool classes convert their arguments' types themselves.
+        if tools.kinds[call.name] == "class":  # verl's tool classes convert their arguments' types themselves.
             schema = {"required": schema.get("required") or []}
         if problem := _argument_problem(call.arguments, schema):
             return _mistake("wrong_arguments", f"wrong arguments for '{call.name}': {problem:.300}")

@@ -49,7 +49,7 @@ class Trial:
         self.episode_preview, request, warning = await preview(agent, tokenizer, task)
         if warning:
             self.warnings["call_format"] = warning
-        agent_may_give_reward = bool(agent.episode_function or agent.toolbox.environment)
+        agent_may_give_reward = bool(agent.episode_function or agent.environment_keys)
         if agent_may_give_reward and not self.reward_settings.is_given:
             return
         reward, self.reads["reward"] = await score_once(self.reward_settings, request, self.group_size)

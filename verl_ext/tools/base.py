@@ -1,6 +1,7 @@
 """`ToolProvider`, the interface between the tool loop and whatever runs the tools."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -9,7 +10,9 @@ from typing import Any
 
 from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.core.outages import Failure
+from verl_ext.core.redaction import redacted
 from verl_ext.core.task import Task
+from verl_ext.core.values import plain
 from verl_ext.system.activity import bounded_waits
 from verl_ext.user_code.tools import ToolDescription
 
@@ -40,6 +43,8 @@ class ToolResult:
     """If the text is an error message, its kind, such as `wrong_arguments`."""
     as_list: list[Any] | None = None
     """The result, if the tool returned a list."""
+    ends_episode: bool = False
+    """True if the environment is done, so that the model gets no further turn."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ class ToolProvider(ABC):
     tools: Sequence[ToolDescription] = ()
     is_environment = False
     """True if every episode begins with its `reset`, and it may give the score."""
+    runs_row_tools = False
+    """True if it has no `tools` of its own, and runs those whose schemas are in the task's row."""
 
     @abstractmethod
     async def start(self) -> None:
@@ -134,6 +141,23 @@ def server_tool(name: str, description: str | None, parameters: dict[str, Any]) 
     parameters = parameters | {"properties": parameters.get("properties") or {}}
     function = {"name": name, "description": description or name, "parameters": parameters}
     return ToolDescription(name, "server", {"type": "function", "function": function})
+
+
+def checked_reward(reward: Any, who: str) -> float:
+    """Return the reward that a server has sent, or raise a `Failure` if it is no finite number."""
+    if not isinstance(reward, int | float) or not math.isfinite(reward):
+        raise lasting_failure(f"{who} gave the reward {reward!r:.80}, which is no finite number.")
+    return float(reward)
+
+
+def scored(score: float, extras: dict[str, Any]) -> Conclusion:
+    """Return the verdict of a server. As with a reward function's bare number, the score is also the accuracy."""
+    return Conclusion(plain(extras) | {"score": score, "acc": score})
+
+
+def lasting_failure(message: str) -> Failure:
+    """Return a failure that running the episode again would only repeat."""
+    return Failure(redacted(message), retryable=False, nondeterministic=False)
 
 
 def tool_error(name: str, problem: str) -> ToolResult:

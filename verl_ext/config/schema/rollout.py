@@ -66,7 +66,7 @@ class Agent(Section):
     """The user's code or the servers that run an episode, and the limits on them."""
 
     function: str | None = None
-    """An episode function, `async def play(task, chat)`, as `file.py:name`."""
+    """An episode function, `async def play(task, chat)`, as `file.py:name`; or `verifiers`, for its environments."""
     environment: str | None = None
     """A class whose methods are tools, as `file.py:Name`. Each episode gets an object of its own."""
     mcp_config: str | None = None
@@ -75,6 +75,12 @@ class Agent(Section):
     """The MCP tools to offer, each as `SERVER/TOOL`, where `*` in TOOL stands for any text. Empty: all."""
     mcp_stateless: Names = []
     """The MCP servers that keep nothing between calls, so that episodes may share their processes and connections."""
+    openenv_url: str | None = None
+    """The address of [an OpenEnv server](environments.md#openenv), which sets each episode up and scores it."""
+    nemo_gym_url: str | None = None
+    """The address of [a NeMo Gym resources server](environments.md#nemo-gym), which runs the rows' tools and scores."""
+    verifiers_config: dict[str, Any] = {}
+    """With `function=verifiers`, [the environment's config](environments.md#verifiers), without its taskset."""
     default_agent_loop: str | None = None
     """For rows without an `agent_name`: `tool_agent` or `single_turn_agent`. Null: the former, if there are tools."""
     timeout_s: PositiveFloat = 60.0
@@ -87,6 +93,11 @@ class Agent(Section):
     """Episodes of a rollout worker that have a process or a connection at once. Each does from its first call on."""
     in_process: bool = False
     """Run tools and episode functions in the rollout worker, where a debugger reaches them, with no deadline."""
+
+    @property
+    def environment_keys(self) -> list[str]:
+        """The keys that name an environment, which sets each episode up and may score it. A run has at most one."""
+        return [key for key in ("environment", "openenv_url", "nemo_gym_url") if getattr(self, key)]
 
 
 class Rollout(Section):
@@ -187,7 +198,7 @@ class Rollout(Section):
 
     @property
     def has_tool_servers(self) -> bool:
-        return bool(self.agent.mcp_config)
+        return bool(self.agent.mcp_config or self.agent.openenv_url or self.agent.nemo_gym_url)
 
     @property
     def has_tools(self) -> bool:

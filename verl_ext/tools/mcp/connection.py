@@ -21,13 +21,12 @@ from mcp_types import CONNECTION_CLOSED, CallToolResult, Tool
 from verl_ext.core.outages import Failure
 from verl_ext.core.text import encodable
 from verl_ext.tools.base import ToolResult, tool_error
-from verl_ext.tools.http import may_use_proxy, request_failure
+from verl_ext.tools.http import CONNECT_S, may_use_proxy, request_failure
 from verl_ext.tools.mcp.config import ServerEntry, without
 from verl_ext.tools.mcp.stdio import StdioServer
 
 T = TypeVar("T")
 _CLOSE_S = 5.0
-_CONNECT_S = 20.0
 _ssl_context = cache(httpx2.create_ssl_context)
 """Reading the certificates would take longer than the rest of connecting."""
 # The client logs URLs, with any keys in them. Its errors also reach us as exceptions, which are reported redacted.
@@ -171,7 +170,7 @@ class McpConnection:
             headers=self._entry.headers,
             verify=_ssl_context(),
             trust_env=may_use_proxy(self._entry.url),
-            timeout=httpx2.Timeout(None, connect=_CONNECT_S),
+            timeout=httpx2.Timeout(None, connect=CONNECT_S),
             # Servers commonly drop an idle connection after 5 s, and a request at that moment would fail.
             limits=httpx2.Limits(keepalive_expiry=1.0),
             event_hooks={"response": [note_status]},

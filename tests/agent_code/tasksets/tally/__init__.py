@@ -1,0 +1,3 @@
+from tally.taskset import Tally
+
+__all__ = ["Tally"]

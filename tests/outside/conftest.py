@@ -1,0 +1,3 @@
+from tests.integration.conftest import lab
+
+__all__ = ["lab"]
