@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
+from mcp import MCPError
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from starlette.responses import Response
@@ -41,6 +42,8 @@ def lookup(user: str):
         os._exit(1)
     if user == "nobody":
         raise ToolError("no such user")
+    if user == "refused":
+        raise MCPError(-32000, "not today")  # The client has the same code for a closed connection.
     if user == "key":
         return f"{os.environ.get('SERVICE_TOKEN')} {os.environ.get('UNLISTED_API_KEY')}"
     if user == "photo":

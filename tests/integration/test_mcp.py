@@ -85,6 +85,7 @@ def test_a_stateless_server_is_reused_and_replaced_when_it_hangs_or_dies(tmp_pat
             assert (await lookup("key")).text == "(hidden) None"
             assert (await lookup("photo")).text == "first\n[image that cannot be shown]\n" + "x" * 2**21
             assert (await lookup("\ud800")).text == str(ord("?"))
+            assert "not today" in (await lookup("refused")).text
             error = await lookup("nobody")
             assert (error.text, error.mistake) == ("Error executing tool 'lookup': no such user", "tool_error")
             for fault, message in (("hang", "took more than 1 s"), ("die", r"giving up with \(hidden\)")):

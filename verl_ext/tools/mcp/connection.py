@@ -13,10 +13,10 @@ from functools import cache
 from typing import Any, TypeVar
 
 import httpx2
-from mcp import Client, MCPError
+from mcp import Client, ConnectionClosedError, MCPError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp_types import CONNECTION_CLOSED, CallToolResult, Tool
+from mcp_types import CallToolResult, Tool
 
 from verl_ext.core.outages import Failure
 from verl_ext.core.text import encodable
@@ -78,7 +78,7 @@ class McpConnection:
         try:
             result = await self._request(self._client.call_tool(name, arguments))
             text, is_error = _text_of(result), result.is_error
-        except (MCPError, ValueError) as error:  # The server has refused the call, or its reply is no valid result.
+        except (MCPError, ValueError, RuntimeError) as error:  # The server refused the call, or gave no valid result.
             text, is_error = str(error), True
         text = without(self._entry.secrets, encodable(text))
         return tool_error(name, text.removeprefix(f"Error executing tool {name}: ")) if is_error else ToolResult(text)
@@ -117,7 +117,7 @@ class McpConnection:
         try:
             await asyncio.wait([request, self._holder], return_when=asyncio.FIRST_COMPLETED)
             error = request.exception() if request.done() else self._holder.result()
-            is_closed = isinstance(error, MCPError) and error.code == CONNECTION_CLOSED
+            is_closed = isinstance(error, ConnectionClosedError)
             if self._holder.done() or is_closed or (error and self._is_refused()):
                 raise await self._failure(error, is_closed)
         finally:

@@ -152,7 +152,7 @@ class _OpenEnvSession(ToolSession):
             if value is not None and name not in _TRAINERS_COLUMNS:
                 arguments[name] = int(value) if name == "seed" and str(value).isdecimal() else value  # CSV has text.
         try:
-            text = _observation_text((await self._socket.request("reset", arguments))["observation"])
+            text = _observation_text((await self._socket.request("reset", arguments)).get("observation", {}))
         except ServerError as error:
             raise lasting_failure(f"{self._server.name} failed in reset: {error}") from None
         return f"\n\n{text}" if text else None
@@ -171,7 +171,7 @@ class _OpenEnvSession(ToolSession):
         reward = checked_reward(step.get("reward") or 0.0, self._server.name)
         self._rewards.append(reward)
         self._is_done = bool(step.get("done"))
-        return replace(_result(call, step["observation"]), reward=reward, ends_episode=self._is_done)
+        return replace(_result(call, step.get("observation", {})), reward=reward, ends_episode=self._is_done)
 
     async def conclude(self, messages: list[Message]) -> Conclusion:
         return scored(sum(self._rewards, 0.0), {"done": self._is_done})
