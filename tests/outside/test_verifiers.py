@@ -35,7 +35,7 @@ def test_two_tasksets_train_two_steps_that_repeat_and_replay(train):
 def test_each_episode_has_the_tasksets_tools_to_itself(train):
     one_group = "trainer.total_training_steps=1", "data.train_batch_size=1", "rollout.agent.max_processes=2"
     limit = "rollout.agent.verifiers_config.agent.max_turns=2"
-    lines = dumped(train("verifiers://tally?task.has_tools=true", *one_group, limit, "rollout.n=6"))
+    lines = dumped(train("verifiers://tally?task.has_tools=true", *one_group, limit, "rollout.n=4"))
     assert any(turn["text"].isdigit() for turn in said(lines, "tool"))
     for line in lines:
         calls = said([line], "assistant")[0].get("calls", ())
