@@ -36,12 +36,10 @@ def test_each_episode_has_the_tasksets_tools_to_itself(train):
     one_group = "trainer.total_training_steps=1", "data.train_batch_size=1", "rollout.agent.max_processes=2"
     limit = "rollout.agent.verifiers_config.agent.max_turns=2"
     lines = dumped(train("verifiers://tally?task.has_tools=true", *one_group, limit, "rollout.n=4"))
-    assert any(turn["text"].isdigit() for turn in said(lines, "tool"))
+    assert sum(turn["text"] == "1" for turn in said(lines, "tool")) > 1
     for line in lines:
-        calls = said([line], "assistant")[0].get("calls", ())
-        amounts = [call["arguments"]["by"] for call in calls if call["name"] == "count"]
         totals = [int(turn["text"]) for turn in said([line], "tool") if turn["text"].isdigit()]
-        assert totals == [sum(amounts[: number + 1]) for number in range(len(amounts))]
+        assert totals == list(range(1, len(totals) + 1))
         assert line["extras"]["turns"] <= 2
 
 

@@ -6,9 +6,9 @@ class Counter(vf.Toolset[vf.ToolsetConfig]):
     total = 0
 
     @vf.tool
-    def count(self, by: int) -> int:
-        """Add to the total."""
-        self.total += by
+    def lookup(self, user: str | int) -> int:
+        """Return how often this was called."""
+        self.total += 1
         return self.total
 
 
