@@ -5,18 +5,23 @@ from verl_ext.core.columns import Ragged
 from verl_ext.core.errors import WorkerLost
 from verl_ext.runtime.local import MemoryStore
 
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+
 
 def test_columns_of_any_name_and_shape_come_back_whole(ray_lab):
     def episode(lengths):
         routes = Ragged.of([np.full((length, 3, 2), 300 + length, np.uint16) for length in lengths])
-        return {"routes": routes, "pairs": np.float32([lengths, lengths]).T}
+        extremes = {kind: np.full(len(lengths), np.iinfo(kind).max, kind) for kind in INTEGERS}
+        others = {kind: np.array(lengths, kind) for kind in ("bool", "float16", "float64")}
+        return {"routes": routes, "pairs": np.float32([lengths, lengths]).T} | extremes | others
 
     async def scenario(store):
         for episodes in ({"a": episode([2, 0, 1]), "b": episode([0]), "c": episode([1, 2])}, {"d": episode([0, 0])}):
             await store.put(episodes)
             for found, sent in zip(await store.get(list(episodes)), episodes.values(), strict=True):
                 assert found.keys() == sent.keys()
-                np.testing.assert_array_equal(found["pairs"], sent["pairs"], strict=True)
+                for name in sent.keys() - {"routes"}:
+                    np.testing.assert_array_equal(found[name], sent[name], strict=True)
                 np.testing.assert_array_equal(found["routes"].values, sent["routes"].values, strict=True)
                 np.testing.assert_array_equal(found["routes"].lengths, sent["routes"].lengths, strict=True)
             assert [list(found) for found in await store.get(list(episodes)[:1], ["routes"])] == [["routes"]]

@@ -21,6 +21,8 @@ warnings.filterwarnings("ignore", "The PyTorch API of nested tensors is in proto
 _PARTITION = "episodes"
 _LENGTHS = "/lengths"
 """A ragged column takes two of the queue's fields. The one with the lengths of its rows has this suffix."""
+_UNSIGNED = "/unsigned"
+"""torch cannot nest unsigned integers of more than a byte. They travel as signed ones, in a field with this suffix."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class QueueStore:
             meta = await self._client.async_kv_retrieve_meta(keys, _PARTITION, create=False)
             if meta.size != len(keys):
                 raise WorkerLost(f"TransferQueue has lost {len(keys) - meta.size} of {len(keys)} episodes.")
-            names = [name for name in meta.field_names if not columns or name.removesuffix(_LENGTHS) in columns]
+            names = [name for name in meta.field_names if not columns or _column_of(name) in columns]
             data = await self._client.async_get_data(meta.select_fields(names))
             rows = zip(*(_rows(data[name]) for name in names), strict=True)
             return [_as_columns(dict(zip(names, row, strict=True))) for row in rows]
@@ -101,10 +103,21 @@ def _as_fields(columns: Columns) -> dict[str, np.ndarray]:
             fields[name + _LENGTHS] = column.lengths
         else:
             fields[name] = column
+    for name, values in list(fields.items()):
+        if values.dtype.kind == "u" and values.itemsize > 1:
+            fields[name + _UNSIGNED] = fields.pop(name).view(f"i{values.itemsize}")
     return fields
 
 
-def _as_columns(fields: dict[str, np.ndarray]) -> Columns:
+def _column_of(field_name: str) -> str:
+    return field_name.removesuffix(_UNSIGNED).removesuffix(_LENGTHS)
+
+
+def _as_columns(stored: dict[str, np.ndarray]) -> Columns:
+    fields = {
+        name.removesuffix(_UNSIGNED): values.view(f"u{values.itemsize}") if name.endswith(_UNSIGNED) else values
+        for name, values in stored.items()
+    }
     return {
         name: Ragged(values, fields[name + _LENGTHS]) if name + _LENGTHS in fields else values
         for name, values in fields.items()
