@@ -4,8 +4,11 @@ It reports no errors. At the first doubt it gives up, and `json_files.py` reads 
 """
 
 import codecs
+import gc
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -23,42 +26,52 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 """Defines what a row means: Python's own parser, which here refuses an object with a repeated key."""
 _FAST_DECODER = msgspec.json.Decoder()
+_BLOCK_BYTES = 1 << 20
 
 
 def read_json_lines(name: str, content: bytes) -> JsonTable | None:
     """Return the rows, or None unless there are several, each a valid object on a line of its own."""
-    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
-    numbers = [number for number, line in enumerate(lines, 1) if line and not line.isspace()]
-    if len(numbers) < 2 or max(map(len, lines)) > MAX_ROW_BYTES:
-        return None
+    was_collecting = gc.isenabled()
+    gc.disable()  # parsed JSON has no cycles, and searching millions of objects for them is slow
     try:
-        return json_table(name, _batches(lines, numbers), "line")
+        table = json_table(name, _batches(_lines(content)), "line")
     except (ValueError, RecursionError):
         return None
+    finally:
+        if was_collecting:
+            gc.enable()
+    return table if len(table) > 1 else None
 
 
-def _batches(lines: list[bytes], numbers: list[int]) -> Iterator[JsonBatch]:
-    for start in range(0, len(numbers), BATCH_ROWS):
-        batch = numbers[start : start + BATCH_ROWS]
-        documents = [lines[number - 1] for number in batch]
+def _lines(content: bytes) -> Iterator[bytes]:
+    """Split the file a block at a time, since a list of all its lines would be a second copy."""
+    file = io.BytesIO(content)
+    file.seek(len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0)
+    while block := file.read(_BLOCK_BYTES) + file.readline():
+        yield from block.splitlines()
+
+
+def _batches(lines: Iterable[bytes]) -> Iterator[JsonBatch]:
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line and not line.isspace())
+    while batch := list(islice(filled, BATCH_ROWS)):
+        numbers, documents = zip(*batch, strict=True)
+        if max(map(len, documents)) > MAX_ROW_BYTES:
+            raise ValueError("a row is too long")
         rows = _parse(documents)
         if set(map(type, rows)) != {dict}:
             raise ValueError("a row is no object")
-        yield json_batch(batch, documents, rows)
+        yield json_batch(numbers, documents, rows)
 
 
-def _parse(documents: list[bytes]) -> list[Any]:
+def _parse(documents: Sequence[bytes]) -> list[Any]:
     """Return what `DECODER` reads in each document. msgspec is used where it is certain to agree, being faster."""
     try:
         rows = list(map(_FAST_DECODER.decode, documents))
         # msgspec silently drops a repeated key, which shows as a missing colon when the rows are encoded again.
         # An escaped colon in the text would come back as a plain one, and could hide that.
         text = b"".join(documents)
-        if (
-            b"\\u003a" not in text
-            and b"\\u003A" not in text
-            and msgspec.json.encode(rows).count(b":") == text.count(b":")
-        ):
+        has_escaped_colon = b"\\u003" in text and (b"\\u003a" in text or b"\\u003A" in text)  # mostly one search
+        if not has_escaped_colon and msgspec.json.encode(rows).count(b":") == text.count(b":"):
             return rows
     except msgspec.DecodeError:  # it also refuses some things that Python writes, such as NaN
         pass
