@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for case in arguments.cases:
             if not (path := (arguments.folder or Path(scratch)) / case).exists():
-                write_file(path, arguments.rows)
+                with ProcessPoolExecutor(1) as writer:  # a child's peak memory would begin at this process's
+                    writer.submit(write_file, path, arguments.rows).result()
             wall, cpu, memory = time_dry_run(path, arguments.model)
             print(f"{case:22}{wall:6.1f} s wall{cpu:6.1f} s CPU{memory:5.1f} GB peak", flush=True)
 

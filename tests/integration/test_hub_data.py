@@ -121,6 +121,8 @@ def test_subsets_splits_and_slices(client, entries, rows):
         ("hub://lab/sums/easy/train", "has no subset 'easy'. Choose one of: main, hard."),
         ("hub://lab/sums/main", "has several splits. Choose one of: train, test."),
         ("hub://lab/sums/main/validation", "has no split 'validation'. Choose one of: train, test."),
+        ("hub://lab/sums/easy/test@main", "Write it as in hub://lab/sums/main/test@main."),
+        ("hub://lab/sums/main/validation@main", "Write it as hub://lab/sums/main/SPLIT@main,"),
         ("hub://lab/sums/main/train[3]", "has no split 'train[3]'"),
         ("hub://lab/sums/main/train@v9", "has no revision 'v9'. End the name with @ and a commit, or one of: main."),
         ("hub://lab/nothing/train", "no data set 'lab/nothing' that you may read"),
@@ -181,7 +183,7 @@ def test_without_the_hub_only_the_right_commit_comes_from_the_cache(hub, client)
     assert client(read, f"{entry}@{old}")["hash"] == client(read, entry, first["revisions"])["hash"] == first["hash"]
     with pytest.raises(UserError, match=f"is not in the cache, and the hub cannot be reached.*moving/main@{old}"):
         client(read, f"{entry}@{'0' * 40}")
-    with pytest.raises(UserError, match=r"no subset 'hard' in the cache.*Choose one of: main\."):
+    with pytest.raises(UserError, match=r"no subset 'hard' in the cache.*has: main\..*run once with the hub in reach"):
         client(read, "hub://lab/moving/hard/train")
     with pytest.raises(UserError, match="The cache has no copy of it"):
         client(read, "hub://lab/unseen/train")

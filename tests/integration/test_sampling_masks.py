@@ -186,6 +186,11 @@ def test_a_run_without_masks_resumes_and_replays_without_them_unless_they_are_as
     assert_identical(whole, lab.run(*settings, run_dir=begun))
 
 
+def test_writing_out_the_implied_top_k_is_no_change(lab):
+    begun = lab.run("rollout.top_p=0.9", "trainer.total_training_steps=1")
+    assert len(metrics_of(lab.run("rollout.top_p=0.9", "rollout.top_k=512", run_dir=begun))) == 3
+
+
 def test_truncation_that_begins_at_a_resume_gets_masks(lab):
     begun = lab.run("trainer.total_training_steps=1")
     lab.run("rollout.top_k=5", "trainer.allow_changes=[actor_rollout_ref.rollout.top_k]", run_dir=begun)

@@ -55,6 +55,8 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
         f"{ARR}.actor.ppo_mini_batch_size": plan.config.actor.ppo_mini_batch_size,
         f"{CORRECTION}.rollout_is": plan.config.algorithm.rollout_correction.rollout_is,
     }
+    if plan.config.rollout.records_masks:  # so that writing out the implied bound is no change
+        settings[f"{ARR}.rollout.top_k"] = plan.config.rollout.training_sampling(max_tokens=1).top_k
     if plan.config.data.val_files:
         del settings["data.val_split"]  # no training rows are held out then
     if not plan.config.rollout.has_agent:  # the agent's keys then do nothing, and count as their defaults

@@ -25,7 +25,8 @@ def with_key_tables(page: str) -> str:
             field = FIELDS[key]
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-            lines.append(f"| `{key.removeprefix(section + '.')}` | {default} | {field.description}{listed} |")
+            meaning = " ".join(str(field.description).split())  # a line break would end the table
+            lines.append(f"| `{key.removeprefix(section + '.')}` | {default} | {meaning}{listed} |")
     return page.partition(MARKER)[0] + MARKER + "\n".join(lines) + "\n"
 
 

@@ -58,9 +58,9 @@ class Health:
             return None
         advice = "Use harder prompts" if right > wrong else "Check the reward on the dumped answers, use easier prompts"
         return (
-            f"There is nothing to learn from: in the last {steps} step(s), no answer was more correct than another to "
-            f"its prompt ({wrong:.0f} groups all wrong, {right:.0f} all right). {advice}, or raise "
-            "actor_rollout_ref.rollout.n."
+            f"There is nothing to learn from correctness: in the last {steps} step(s), no answer was more correct "
+            f"than another to its prompt ({wrong:.0f} groups all wrong, {right:.0f} all right). {advice}, "
+            "or raise actor_rollout_ref.rollout.n."
         )
 
     def _truncation(self) -> str | None:

@@ -112,7 +112,7 @@ class Rollout(Section):
     top_p: PositiveFraction = 1.0
     """Nucleus mass."""
     top_k: TopK = -1
-    """Keep this many tokens; -1 or 0 keeps all."""
+    """Keep this many tokens. -1 or 0 keeps all, or 512 where `top_p` or `min_p` needs sampling masks."""
     min_p: Fraction = 0.0
     """Keep the tokens that are at least this share as likely as the likeliest."""
     replay_sampling_mask: bool | None = None

@@ -28,11 +28,12 @@ def open_hub(entry: str, context: SourceContext) -> list[TaskSource]:
 
     name, revision = parts["repository"], parts["revision"]
     key = f"hub://{name}@{revision or 'main'}"
+    pin = f"@{revision}" if revision else ""  # a suggested name must keep it, or it would read other rows
     with reading_from_hub(entry):
         repository = open_repository(name, revision, context.revisions.get(key))
-        subset, split = _subset_and_split(repository, parts["path"].split("/")[1:])
+        subset, split = _subset_and_split(repository, parts["path"].split("/")[1:], pin)
         builder = repository.builder(subset)
-        split = _checked_split(f"hub://{name}/{subset}", split, repository.splits(builder))
+        split = _checked_split(f"hub://{name}/{subset}", split, repository.splits(builder), pin)
         dataset = repository.load(builder, split)
     context.revisions[key] = repository.commit
     full_name = f"hub://{name}/{subset}/{split}"
@@ -47,7 +48,7 @@ def open_hub(entry: str, context: SourceContext) -> list[TaskSource]:
     return [read_object(full_name, dataset.to_list() if has_json else dataset)]
 
 
-def _subset_and_split(repository: "HubRepository", path: list[str]) -> tuple[str, str | None]:
+def _subset_and_split(repository: "HubRepository", path: list[str], pin: str) -> tuple[str, str | None]:
     """A single word after the data set's name is a subset if there is one of that name, and otherwise a split."""
     subsets = repository.subsets
     subset: str | None
@@ -60,15 +61,18 @@ def _subset_and_split(repository: "HubRepository", path: list[str]) -> tuple[str
     if subset is None or subset not in subsets:
         problem = f"has no subset '{subset}'" if subset else "has several subsets"
         if repository.offline_reason:
-            problem += f" in the cache, and {repository.offline_reason}"
+            raise UserError(
+                f"hub://{repository.name} {problem} in the cache, and {repository.offline_reason}. "
+                f"The cache has: {', '.join(subsets)}. For another subset, run once with the hub in reach."
+            )
         raise UserError(
             f"hub://{repository.name} {problem}. Choose one of: {', '.join(subsets)}. "
-            f"Write it as in hub://{repository.name}/{subsets[0]}/{split or 'train'}."
+            f"Write it as in hub://{repository.name}/{subsets[0]}/{split or 'train'}{pin}."
         )
     return subset, split
 
 
-def _checked_split(prefix: str, split: str | None, splits: list[str]) -> str:
+def _checked_split(prefix: str, split: str | None, splits: list[str], pin: str) -> str:
     """Return the split to read. It may be sliced or joined as in `datasets`: `train[:100]`, `train+test`."""
     if split is None and len(splits) == 1:
         return splits[0]
@@ -76,8 +80,8 @@ def _checked_split(prefix: str, split: str | None, splits: list[str]) -> str:
     if split is None or unknown:
         problem = f"has no split '{unknown[0]}'" if unknown else "has several splits"
         raise UserError(
-            f"{prefix} {problem}. Choose one of: {', '.join(splits)}. "
-            f"Write it as in {prefix}/{splits[0]}, or {prefix}/{splits[0]}[:100] for its first rows."
+            f"{prefix} {problem}. Choose one of: {', '.join(splits)}. Write it as {prefix}/SPLIT{pin}, or as "
+            f"\"'{prefix}/SPLIT[:100]{pin}'\" for its first rows."
         )
     return split
 

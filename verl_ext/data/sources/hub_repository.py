@@ -93,7 +93,8 @@ def open_repository(name: str, revision: str | None, pinned: str | None) -> HubR
             references = api.list_repo_refs(name, repo_type="dataset")
             known = ", ".join(reference.name for reference in [*references.branches, *references.tags])
             raise UserError(
-                f"hub://{name} has no revision '{revision}'. End the name with @ and a commit, or one of: {known}."
+                f"hub://{name} has no revision '{revision}'. End the name with @ and a commit, or one of: {known}. "
+                "The subset and the split go before the @."
             ) from None
         reason = "the hub no longer has the commit that this run began with"
     except errors.RepositoryNotFoundError:
@@ -112,7 +113,7 @@ def open_repository(name: str, revision: str | None, pinned: str | None) -> HubR
     copies = ", ".join(sorted(f"hub://{name}/{folder.parts[-3]}@{folder.name}" for folder in _cached(name)))
     raise UserError(
         f"hub://{name}@{wanted or 'main'} is not in the cache, and {reason}. "
-        f"The cache has {copies or 'no copy of it'}. Run once with the hub in reach, "
+        f"The cache has {copies or 'no copy of it'}. Name a cached commit in full, run once with the hub in reach, "
         "or set HF_HOME to a cache that has it."
     )
 
