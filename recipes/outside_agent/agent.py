@@ -1,4 +1,4 @@
-"""An agent that was written for OpenAI's API, and the few lines that train the model behind it."""
+"""An agent that was written for OpenAI's API, with the `openai` client alone."""
 
 import json
 from typing import Any
@@ -20,7 +20,12 @@ def agent(client: openai.OpenAI, question: str) -> str:
     """An ordinary tool-calling loop, which knows nothing of training."""
     messages: list[Any] = [{"role": "user", "content": question}]
     for _ in range(3):
-        message = client.chat.completions.create(model="any", messages=messages, tools=[ADD]).choices[0].message
+        try:
+            message = client.chat.completions.create(model="any", messages=messages, tools=[ADD]).choices[0].message
+        except openai.BadRequestError as error:
+            if error.code == "context_length_exceeded":
+                return ""
+            raise
         if not message.tool_calls:
             break
         messages.append(message)
@@ -37,7 +42,12 @@ def add(call: Any) -> str:
         return "Give two numbers, a and b."
 
 
+def answer(question: str) -> str:
+    """The agent's entry point, which can be trained as it is."""
+    return agent(openai.OpenAI(), question)
+
+
 async def play(task: Any, chat: Any) -> None:
-    """The episode function. It returns no score, so the run's reward scores the last turn."""
+    """The same from an episode function, which also sees the row and could return a score."""
     with openai.OpenAI(base_url=chat.base_url, api_key=chat.api_key) as client:
         agent(client, task.messages[-1]["content"])

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx2
 import openai
 import openai.resources.chat
+import openai.resources.responses
 
 LOOKUP = {"type": "function", "function": {"name": "lookup", "parameters": {"type": "object", "properties": {}}}}
 
@@ -129,3 +130,25 @@ async def impatient(task, chat):
 async def instructing(task, chat):
     messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "answer"}]
     _client(chat).chat.completions.create(model="any", messages=messages)
+
+
+async def demanding(task, chat):
+    client, tools = _client(chat), [LOOKUP, {"type": "function", "function": {"name": "count"}}]
+    required = _ask(client, "one", tools=tools, tool_choice="required").choices[0]
+    named = {"type": "function", "name": "count"}
+    flat = [{"type": "function"} | tool["function"] for tool in tools]
+    response = client.responses.create(model="any", input="two", tools=flat, tool_choice=named)
+    names = [call.function.name for call in required.message.tool_calls or ()]
+    names += [item.name for item in response.output if item.type == "function_call"]
+    return {"score": task.episode_seed % 9, "names": names}
+
+
+async def structured(task, chat):
+    _ask(_client(chat), "answer", response_format={"type": "json_object"})
+
+
+async def compacting(task, chat):
+    try:
+        _ask(client := _client(chat), "word " * 100)
+    except openai.BadRequestError as error:
+        _ask(client, error.code.replace("_", " "))

@@ -90,9 +90,7 @@ def test_tools_that_would_be_silently_off_are_reported(lab, agent_model):
     unused = prepared(lab, agent_model, TOOLS, "rollout.agent.default_agent_loop=single_turn_agent")
     assert "No row uses the tools" in str(unused.warnings)
     assert "ignores `tools=`" in str(prepared(lab, lab.model, TOOLS).warnings)
-    assert "Set it to hermes" in str(
-        prepared(lab, agent_model, TOOLS, "rollout.multi_turn.format=qwen3_coder").warnings
-    )
+    assert "Set it to auto" in str(prepared(lab, agent_model, TOOLS, "rollout.multi_turn.format=qwen3_coder").warnings)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +99,7 @@ def test_tools_that_would_be_silently_off_are_reported(lab, agent_model):
         ("+actor_rollout_ref.rollout.agent.agent_loop_config_path=loops.yaml", "episode function"),
         ("+data.custom_cls.path=data.py", "data.transform.path"),
         ("rollout.agent.default_agent_loop=mine", "episode function"),
-        ("rollout.multi_turn.format=glm", "hermes"),
+        ("rollout.multi_turn.format=other", "hermes"),
         (f"rollout.agent.function={CODE}/tools.py:lookup", "two arguments"),
         ("rollout.stop_token_ids=[9999]", "the tokenizer has"),
     ],

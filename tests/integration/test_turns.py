@@ -12,7 +12,7 @@ from tests.plans import tiny_plan
 from tests.tiny import tiny_tokenizer
 from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
-from verl_ext.environments.calls import write_call
+from verl_ext.environments.calls import FORMATS
 from verl_ext.environments.chat_renderer import ChatRenderer
 from verl_ext.environments.conversation import Conversation
 from verl_ext.environments.hosting.chat import TurnRequest
@@ -123,14 +123,14 @@ def test_a_later_developer_message_is_shown_or_refused(agent_model):
 def test_calls_stay_in_a_rewritten_context_whose_template_knows_none(agent_model):
     talk = Talk(agent_model, template(), call("lookup", user="ann") + "<end>", "b")
     second = talk.ask([*chat("other"), talk.ask([QUESTION]).messages[-1], result("7")])
-    assert f"assistant:{write_call('hermes', 'lookup', {'user': 'ann'})}<end>\ntool:7" in talk.context(second)
+    assert f"assistant:{FORMATS['hermes'].write('lookup', {'user': 'ann'})}<end>\ntool:7" in talk.context(second)
 
 
 @pytest.mark.parametrize("written", ["qwen3_coder", "hermes"])
 def test_calls_are_read_as_the_template_writes_them(agent_model, written):
     as_tags = "'<function=' + call.function.name + '><parameter=x>' + call.function.arguments.x"
     source = TEMPLATE.replace("{'name': call.function.name, 'arguments': call.function.arguments} | tojson", as_tags)
-    talk = Talk(agent_model, source, write_call(written, "lookup", {"user": "ann"}) + "<end>")
+    talk = Talk(agent_model, source, FORMATS[written].write("lookup", {"user": "ann"}) + "<end>")
     assert [(one.name, one.arguments) for one in talk.ask([QUESTION]).reply.tool_calls] == [("lookup", {"user": "ann"})]
 
 

@@ -63,11 +63,12 @@ class ChatTemplate:
             raise BadRow("the prompt holds half of a Unicode surrogate pair. Remove that character.") from None
         return text
 
-    def render_closed(self, messages: list[Message]) -> str:
-        """Render a finished conversation, without checking that the template shows every message."""
-        return self._renderer.render(
-            messages, self._options | {"add_generation_prompt": False}, dummy_turns=len(messages)
-        )
+    def render_closed(
+        self, messages: list[Message], tools: list[Any] | None = None, dummy_turns: int | None = None
+    ) -> str:
+        """Render a finished conversation. The template may leave out the first `dummy_turns` messages, or else any."""
+        options = self._options | {"add_generation_prompt": False} | ({"tools": tools} if tools else {})
+        return self._renderer.render(messages, options, len(messages) if dummy_turns is None else dummy_turns)
 
     def encode(
         self,
@@ -98,6 +99,10 @@ class ChatTemplate:
 
     def ignores_variable(self, name: str) -> bool:
         return name not in RESERVED and not self._renderer.mentions(rf"\b{re.escape(name)}\b")
+
+    @property
+    def source(self) -> str:
+        return self._renderer.source
 
     @cached_property
     def turn_ends(self) -> TurnEnds:

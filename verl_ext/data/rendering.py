@@ -33,10 +33,14 @@ class Renderer:
         self._clock = _fixed_clock(day) if day else ""
         self._tokenizer, self._uses_template, self._write_call = tokenizer, uses_template, write_call
 
-    def mentions(self, pattern: str) -> bool:
-        """Say whether a pattern occurs in the template's source. A tokenizer may have several named templates."""
+    @property
+    def source(self) -> str:
+        """The template's source. If the tokenizer has several named templates, that of them all."""
         source = self._tokenizer.chat_template if self._uses_template else ""
-        return any(re.search(pattern, text) for text in (source.values() if isinstance(source, dict) else [source]))
+        return "\n".join(source.values()) if isinstance(source, dict) else source
+
+    def mentions(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self.source))
 
     def render(self, messages: list[Message], options: dict[str, Any], dummy_turns: int = 0) -> str:
         """Render the first variant of the messages that the template shows in full, or raise `BadRow`.
@@ -67,6 +71,9 @@ class Renderer:
             joined = "\n\n".join(message["content"] for message in messages[:leading])
             variants.append([variants[-1][0] | {"content": joined}, *variants[-1][leading:]])
         yield from variants
+        if any(message.get("tool_calls") for message in messages):
+            # DeepSeek's templates take calls only as OpenAI's API has them.
+            yield from ([_as_in_openai_api(message) for message in variant] for variant in variants)
         if (write := self._write_call) and any(message.get("tool_calls") for message in messages[dummy_turns:]):
             yield from (
                 [*variant[:dummy_turns], *(with_calls_as_text(message, write) for message in variant[dummy_turns:])]
@@ -75,7 +82,7 @@ class Renderer:
 
     def _apply(self, messages: list[Message], options: dict[str, Any]) -> str:
         if not self._uses_template:
-            return "\n\n".join(message["content"] for message in messages)
+            return "\n\n".join(message["content"] or "" for message in messages)
         try:
             source = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
             source = self._clock + source if "strftime_now" in source else source
@@ -140,8 +147,26 @@ def _function(call: Any) -> dict[str, Any]:
     return function if isinstance(function, dict) else {}
 
 
+def _as_in_openai_api(message: Message) -> Message:
+    """Give a message with calls their arguments as JSON text, and null in place of an empty content."""
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = _function(call).get("arguments") or {}
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        calls.append(_with_function(call, _function(call) | {"arguments": text}))
+    return message | {"content": message["content"] or None, "tool_calls": calls}
+
+
 def _marked_call(call: Any, name: str) -> Any:
-    function = _function(call) | {"name": _MARK.format(name), "arguments": {"text": _MARK.format(name)}}
+    arguments: Any = {"text": _MARK.format(name)}
+    if isinstance(_function(call).get("arguments"), str):
+        arguments = json.dumps(arguments)
+    return _with_function(call, _function(call) | {"name": _MARK.format(name), "arguments": arguments})
+
+
+def _with_function(call: Any, function: dict[str, Any]) -> Any:
     return call | {"function": function} if isinstance(call, dict) and "function" in call else function
 
 

@@ -24,7 +24,7 @@ class TurnEnds:
 
     def __init__(self, tokenizer: Any, closing: str, before_user: str) -> None:
         """`closing` is the template's text after a last turn, and `before_user` its text up to a next user message."""
-        self._tokenizer, self.before_user = tokenizer, before_user
+        self._tokenizer, self.closing, self.before_user = tokenizer, closing, before_user
         self._added = {str(token) for token in tokenizer.added_tokens_decoder.values()}
         first_tokens = [token for token in self._added if closing.lstrip().startswith(token)]
         # The marker is what `closing` and `before_user` both start with. `closing` may go on with an end-of-text token,

@@ -5,6 +5,7 @@ worker whenever it asks for a turn. `_TurnSampler` samples each turn in a task, 
 """
 
 import asyncio
+import re
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,14 +17,17 @@ from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
 from verl_ext.data.messages import as_message
 from verl_ext.data.routing import is_schema
-from verl_ext.environments.conversation import DEFAULT_MAX_TURNS, Conversation, Exchange
+from verl_ext.environments.conversation import DEFAULT_MAX_TURNS, Conversation
 from verl_ext.environments.endpoint import Endpoint
+from verl_ext.environments.exchange import Exchange
 from verl_ext.environments.hosting.chat import AgentTask, TurnRequest, TurnResult
 from verl_ext.environments.hosting.requests import Conclusion, RunFunction
 from verl_ext.environments.hosting.sessions import Session
 from verl_ext.system.activity import bounded_waits
 
 _WHO = "The episode function"
+_AGENTS_OWN_LIMIT = re.compile(r"^[\w.]*\b(MaxTurnsExceeded|GraphRecursionError)\b", re.MULTILINE)
+"""The line of a traceback with which openai-agents or LangGraph ends at its own limit on turns."""
 
 
 class EpisodeFunction:
@@ -42,7 +46,11 @@ class EpisodeFunction:
             with self._endpoint.serving(turns.for_endpoint) as key:
                 return await turns.run_function(RunFunction(agent_task, self._endpoint.url, key))
         except Failure as failure:
-            raise replace(failure, at_limit=bool(conversation.limit) and not failure.nondeterministic) from None
+            if _AGENTS_OWN_LIMIT.search(failure.message):
+                conversation.limit = "max_turns"
+            # Agent libraries raise on a reply that they cannot use. Like a limit, that must not stop the run.
+            is_models_doing = bool(conversation.limit) or conversation.ends_with_faulty_reply
+            raise replace(failure, at_limit=is_models_doing and not failure.nondeterministic) from None
 
 
 class _TurnSampler:
@@ -93,7 +101,8 @@ class _TurnSampler:
         return TurnResult(exchange.reply, exchange.messages) if exchange else TurnResult()
 
     async def for_endpoint(self, request: TurnRequest) -> Exchange | None:
-        return await self._sample(request, in_order=False, parses_calls=bool(request.tools))
+        parses_calls = bool(request.tools) and request.rules.max_calls != 0
+        return await self._sample(request, in_order=False, parses_calls=parses_calls)
 
     async def _next_change(self) -> None:
         """Wait until the function ends, or a turn starts or finishes."""
@@ -117,7 +126,10 @@ class _TurnSampler:
         """
         if self._error:
             raise asyncio.CancelledError
-        task = asyncio.create_task(self._conversation.ask(_checked(request), in_order, parses_calls))
+        request = _checked(request)
+        if request.tools:
+            self._conversation.renderer.warn_of_lost_tools(request.tools)
+        task = asyncio.create_task(self._conversation.ask(request, in_order, parses_calls))
         self._sampling.add(task)
         task.add_done_callback(self._on_sampled)
         self._changed.set()

@@ -11,7 +11,6 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.agent import agent_request
-from verl_ext.environments.calls import write_call
 from verl_ext.environments.chat_renderer import ChatRenderer, argument_schemas
 from verl_ext.environments.conversation import Conversation
 from verl_ext.environments.hosting.chat import TurnRequest
@@ -72,7 +71,10 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
     conversation = Conversation(renderer, task, policy)
     name, schema = next(iter(argument_schemas(task.tools).items()), ("", {}))  # the first tool, if any
     arguments = dict.fromkeys(schema.get("required") or (), "1")
-    policy.text = write_call(renderer.call_format, name, arguments) if settings.tools else "Answer: 1"
+    call, hand_over = renderer.call_format.write(name, arguments), renderer.call_format.stop or ""
+    if len(renderer.encode(hand_over)) == 1 and not call.endswith(hand_over):
+        call += hand_over
+    policy.text = call if settings.tools else "Answer: 1"
     try:
         first = await conversation.ask(TurnRequest(task.messages))
         assert first
@@ -90,14 +92,4 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
     )
     facts = {"tool_rewards": [0.0], "tool_metrics": [{}]} if settings.tools else {}
     request = agent_request(task, policy, renderer, last, Conclusion(facts=facts))
-    return Preview(text, request, _format_warning(renderer) if settings.tools else None)
-
-
-def _format_warning(renderer: ChatRenderer) -> str | None:
-    """Warn if the chosen format cannot parse calls as the template writes them, which is how the model will."""
-    fitting, chosen = renderer.template_formats, renderer.call_format
-    if fitting is None or chosen in fitting:
-        return None
-    key = "actor_rollout_ref.rollout.multi_turn.format"
-    advice = f"Set it to {fitting[0]}." if fitting else "Show the model that format in the prompt."
-    return f"The chat template writes calls in another way than {key}={chosen}, so they may not be found. {advice}"
+    return Preview(text, request, renderer.format_warning)

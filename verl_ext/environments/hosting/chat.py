@@ -48,8 +48,24 @@ class Reply:
     """
 
     text: str = ""
+    """What the model wrote, without its thinking."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish_reason: str = "length"
+    reasoning_content: str = ""
+    """Its thinking, without the tags."""
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    """What a request demands of the reply: OpenAI's `tool_choice`, `parallel_tool_calls` and `response_format`."""
+
+    must_call: tuple[str, ...] = ()
+    """The reply must call one of these tools, if there are any."""
+    may_call: tuple[str, ...] | None = None
+    """Calls of other tools are dropped. None allows any name."""
+    max_calls: int | None = None
+    json_schema: dict[str, Any] | None = None
+    """A reply without a call must be JSON that fits this schema."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,7 @@ class TurnRequest:
     """The tool schemas to show the model. None stands for those of the task."""
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    rules: ReplyRules = ReplyRules()
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,8 @@ class Chat:
         """The conversation, which may be edited. Changing what the model has already seen starts a new segment."""
         self.base_url, self.api_key = base_url, api_key
         """With these, any OpenAI client can call the policy."""
+        self.answer: str | None = None
+        """If it is set, the reward scores this text in place of the model's last turn."""
         self._ask = ask
         self._lock = asyncio.Lock()
         """Makes concurrent calls of `generate` wait for each other, since each one extends `messages`."""

@@ -19,6 +19,24 @@ SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
 """Text that has the shape of a special token. Ordinary text such as `[0,1]` may have it too."""
 CONTROL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>")
 """A chat template's token, such as `<|end|>`."""
+_CLOSING_TAGS = {
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|start_thinking|>": "<|end_thinking|>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>thought": "<channel|>",
+}
+"""The closing tags that are more than the opening tag with a slash."""
+
+
+def closing_tag(tag: str) -> str:
+    """Return the tag that closes a thinking tag, which is the tag itself if it is a closing one.
+
+    >>> closing_tag("[THINK]"), closing_tag("</think>")
+    ('[/THINK]', '</think>')
+    """
+    if not re.fullmatch(_OPEN, tag, re.IGNORECASE):
+        return tag
+    return _CLOSING_TAGS.get(tag, f"{tag[0]}/{tag[1:]}")
 
 
 def with_tags(response: str, raw_response: str | None, prompt: str) -> str:
