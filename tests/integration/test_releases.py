@@ -99,6 +99,7 @@ def test_keys_keep_their_defaults_and_verls_stay_known(release, tmp_path):
     saved = yaml.safe_load((tmp_path / "full/config.yaml").read_text())
     expected = flatten(saved) | {"actor_rollout_ref.model.path": "model"}
     del expected["actor_rollout_ref.ref.on_load_failure"]  # CHANGELOG.md has its new default
+    expected.pop("actor_rollout_ref.rollout.multi_turn.format", None)  # and this one's
     expected.pop("data.chat_template_date", None)  # the day on which that run began
     assert flatten(saved).items() <= settings_of(config_from_dict(saved)[0]).items()
     assert expected.items() <= settings_of(load_config([*release["full"], "trainer.seed=0"])[0]).items()

@@ -103,6 +103,7 @@ class Agent:
                 extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled)
             )
         else:
+            episode.text = episode.text if outcome.answer is None else outcome.answer
             await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges[-1], outcome))
 
     async def _outcome(self, task: Task, conversation: Conversation, session: AttemptSession) -> Conclusion | Failure:
@@ -116,7 +117,7 @@ class Agent:
     def _no_turn_failure(self, conversation: Conversation) -> Failure:
         """Explain an episode in which the model sampled nothing."""
         too_long = "The first prompt leaves no room for an answer. Raise data.max_prompt_length."
-        unasked = "The episode function returned without asking the model. Await chat.generate()."
+        unasked = "The episode function returned without asking the model. Await chat.generate(), or use the endpoint."
         return Failure(too_long if conversation.limit else unasked, retryable=False, nondeterministic=False)
 
     def _warn_once(self, failure: Failure) -> None:
@@ -137,6 +138,8 @@ def agent_request(
     facts: dict[str, Any] = {"tool_rewards": [], "tool_metrics": [], "turn_scores": [], "num_turns": turns}
     task = replace(task, extra_info=task.extra_info | facts | conclusion.facts)
     request = reward_request(task, episode, policy.seed, renderer.tokenizer, last.observed_text)
+    if (answer := conclusion.answer) is not None:
+        request = replace(request, response=answer, raw_last_turn=answer, before_last_turn="")
     came_through_endpoint = last.number is None  # Then `chat.messages` does not have the last turn.
     messages = conclusion.messages if conclusion.messages and not came_through_endpoint else last.messages
     return replace(

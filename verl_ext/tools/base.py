@@ -57,6 +57,8 @@ class Conclusion:
     """Entries to add to the reward's `extra_info`."""
     messages: list[Message] | None = None
     """The final `chat.messages` of an episode function."""
+    answer: str | None = None
+    """What an outside agent returned, which is scored in place of the last turn."""
     environment: EnvironmentCopy | None = None
     tool_lists: dict[str, list[Any]] = field(default_factory=dict)
     """The results that were lists, by the call's id."""

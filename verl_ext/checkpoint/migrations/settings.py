@@ -29,6 +29,7 @@ from verl_ext.user_code.files import PACKAGE_SCHEME
 _DATA_KEY = "data.train_files"
 _REWARD_KEY = "reward.code"
 _TARGETS_KEY = "actor_rollout_ref.model.target_modules"
+_CALL_FORMAT_KEY = "actor_rollout_ref.rollout.multi_turn.format"
 
 
 def upgrade_settings(
@@ -51,6 +52,8 @@ def upgrade_settings(
             stored = stored | tokenizer_settings(inputs.prompts.replace(model=model), load_tokenizer(model))
     elif earlier.format == 2:
         unchanged = [key for key, digest in _format_2_digests(inputs, agent).items() if stored.get(key) == digest]
+    if stored.get(_CALL_FORMAT_KEY) == "hermes" and now.settings.get(_CALL_FORMAT_KEY) == "auto":
+        unchanged.append(_CALL_FORMAT_KEY)  # `hermes` was the default, and did what `auto` does
     return _with_later_keys(stored | {key: now.settings[key] for key in unchanged})
 
 

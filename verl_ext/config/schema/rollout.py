@@ -14,6 +14,33 @@ from pydantic import (
 from verl_ext.config.schema.base import UNSET, Auto, Fraction, Names, PositiveFraction, Precision, Section, TopK
 from verl_ext.core.sampling import DEFAULT_MASK_TOP_K, Sampling
 
+CallFormatName = Literal[
+    "auto",
+    "cohere",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "deepseek_v41",
+    "gemma4",
+    "glm",
+    "gpt-oss",
+    "hermes",
+    "inkling",
+    "kimi",
+    "lfm2",
+    "llama3_json",
+    "minimax",
+    "mistral",
+    "mistral_v3",
+    "muse",
+    "nemotron_json",
+    "olmo3",
+    "pythonic",
+    "qwen3_coder",
+    "seed",
+]
+
 
 class ValSampling(Section):
     """How validation samples its answers."""
@@ -44,8 +71,8 @@ class MultiTurn(Section):
     """Python file, or `pkg://module`, whose public functions are tools; or only those under `@function_tool`."""
     tool_config_path: str | None = None
     """verl's YAML list of tool classes."""
-    format: Literal["hermes", "qwen3_coder", "gpt-oss"] = "hermes"
-    """How the model writes a call."""
+    format: CallFormatName = "auto"
+    """[How the model writes a call](agents.md#call-formats). Auto: as its chat template does, or else `hermes`."""
     max_assistant_turns: NonNegativeInt | None = None
     """Generations in an episode. Null or 0: no limit with tools, 256 for an episode function."""
     max_user_turns: NonNegativeInt | None = None
@@ -66,7 +93,10 @@ class Agent(Section):
     """The user's code or the servers that run an episode, and the limits on them."""
 
     function: str | None = None
-    """An episode function, `async def play(task, chat)`, as `file.py:name`; or `verifiers`, for its environments."""
+    """An episode function, `async def play(task, chat)`, as `file.py:name`; or `verifiers`, for its environments.
+
+    It may also be [an outside agent](agents.md#an-outside-agent), such as `def answer(question)`.
+    """
     environment: str | None = None
     """A class whose methods are tools, as `file.py:Name`. Each episode gets an object of its own."""
     mcp_config: str | None = None

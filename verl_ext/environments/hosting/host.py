@@ -176,7 +176,7 @@ class EpisodeHandler:
         extras = None if score is None else as_extras(score)
         if extras and not isinstance(score, Mapping):
             extras["acc"] = extras["score"]  # as for a reward that returns a bare number
-        return Conclusion(extras, facts, plain(chat.messages) if chat else None)
+        return Conclusion(extras, facts, plain(chat.messages) if chat else None, answer=chat.answer if chat else None)
 
 
 async def _with_secrets(work: Awaitable[Any]) -> tuple[Any, dict[str, str]]:

@@ -24,6 +24,7 @@ from typing import Any
 from verl_ext.compat.verl.names import FUNCTION_TOOL_REGISTRY
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators
+from verl_ext.environments.hosting.outside_agent import load_episode_function
 from verl_ext.processes.open_files import OutputFiles, find_instances, open_descriptors, opened_since
 from verl_ext.user_code import UserCode, UserFile
 from verl_ext.user_code.files import PACKAGE_SCHEME, forget_modules
@@ -47,11 +48,14 @@ class AgentCode:
         with Generators(0):  # for the random numbers that a user's file takes while it loads
             tools = {tool.name: tool for tool in toolbox.load()}
             environment = toolbox.environment.load() if toolbox.environment else None
-            code = cls(tools, environment, function.load() if function else None)
+            code = cls(tools, environment, load_episode_function(function) if function else None)
         try:
             inspect.signature(code.function or (lambda task, chat: None)).bind("task", "chat")
         except TypeError:
-            raise UserError(f"The episode function {function} must take two arguments: play(task, chat).") from None
+            raise UserError(
+                f"The episode function {function} must take two arguments, as in play(task, chat). An outside agent "
+                "takes one that is named question, prompt, query or messages."
+            ) from None
         return code
 
 
