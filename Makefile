@@ -3,9 +3,11 @@ BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
-WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py,conversations data_loader docs endpoint published_templates episode_processes failures \
-	families flex_attention fork_server group_rewards learner mcp trl_files outside_agents preparation processes published_weights \
-	reasoning_gym releases reward_model reward_pool several_ranks sandbox code_scorer verl_files verl_yaml torch_engine tracking_browser tracking_loggers users_files without_gpus)
+WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py, \
+	code_scorer conversations data_loader docs endpoint episode_processes failures families flex_attention \
+	fork_server group_rewards learner mcp outside_agents preparation processes published_templates \
+	published_weights reasoning_gym releases reward_model reward_pool sandbox several_ranks torch_engine \
+	tracking_browser tracking_loggers trl_files users_files verl_files verl_yaml without_gpus)
 
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE

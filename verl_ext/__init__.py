@@ -1,4 +1,4 @@
-"""Reproducible DAPO training. The public names are those in `__all__`, and those that the manual shows for the sandbox."""
+"""Reproducible DAPO training. The public names are those in `__all__`, and the manual's names for the sandbox."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

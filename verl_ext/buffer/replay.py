@@ -58,7 +58,7 @@ class ReplayBuffer:
         self._settings = settings
         self._source = source
         self._judge = judge
-        self._carry_over = settings.trainer.is_free
+        self._carry_over = settings.trainer.has_free_schedule
         """Whether draws past the cursor are kept for the next batch. Otherwise they are cancelled, and done again."""
         self._batch_start = cursor
         self._admission = Admission(

@@ -81,8 +81,8 @@ def guarantee(plan: Resolved, inexact: str | None = None) -> str:
     """One sentence on how far this run can be reproduced. `inexact` is a reason that the plan itself does not show."""
     trainer = plan.config.trainer
     if reason := nondeterminism_reason(plan) or inexact:
-        is_free = trainer.schedule == "free"
-        return f"Not reproducible: {reason}." if is_free else f"Seeded, but not bit for bit: {reason}."
+        has_free_schedule = trainer.schedule == "free"
+        return f"Not reproducible: {reason}." if has_free_schedule else f"Seeded, but not bit for bit: {reason}."
     if plan.device == "cuda":
         return f"Meant to be bit for bit, through {_GPU_KERNELS}, but this has never been run on a GPU."
     probe = " The engine's probe at start-up must confirm that." if trainer.dry_run else ""

@@ -113,7 +113,7 @@ class Plan(Inputs):
     @cached_property
     def weights(self) -> settings.WeightSettings:
         trainer, rollout = self.config.trainer, self.config.rollout
-        takes_turns = not trainer.max_staleness and not trainer.is_free
+        takes_turns = not trainer.max_staleness and not trainer.has_free_schedule
         is_one_cpu_learner = self.device == "cpu" and trainer.num_learners == 1 and len(self.gpus_by_node) == 1
         is_float32 = rollout.dtype == self.config.actor.fsdp_config.model_dtype == "float32"
         return settings.WeightSettings(

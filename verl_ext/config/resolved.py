@@ -37,7 +37,7 @@ class Resolved:
 
     @property
     def draw_cap(self) -> int | None:
-        """The most draws that a step examines."""
+        """The most prompts that one step may sample for, under dynamic sampling. None if there is no limit."""
         rule = self.config.algorithm.filter_groups
         is_capped = rule.enable and rule.max_num_gen_batches > 0
         return rule.max_num_gen_batches * self.config.data.gen_batch_size if is_capped else None
@@ -104,7 +104,7 @@ class Resolved:
         """The mean gap between the engine's and the learner's log-probs at which the run stops. None for no limit."""
         if (asked := self.config.trainer.max_log_prob_gap) is not None:
             return asked or None  # 0 turns the check off
-        return self.tolerance.broken_mean if self.tolerance else None
+        return self.tolerance.fatal_mean_gap if self.tolerance else None
 
     @property
     def gpus_by_node(self) -> list[int]:
@@ -164,22 +164,24 @@ def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
     return {
         "trainer.default_local_dir": f"checkpoints/{trainer.project_name}/{trainer.experiment_name}",
         "trainer.seed": seed,
-        # Determinism is nearly free only with the torch engine on CPU.
-        "trainer.deterministic": not gpus and rollout.name != "vllm" and not trainer.is_free,
+        # Determinism is cheap only with the torch engine on CPU, and `trainer.schedule=free` rules it out.
+        "trainer.deterministic": not gpus and rollout.name != "vllm" and not trainer.has_free_schedule,
         "trainer.device": "cuda" if gpus else "cpu",
         "trainer.num_learners": learners,
         "trainer.total_epochs": None if trainer.total_training_steps else 1,
         "data.seed": seed,
         "data.gen_batch_size": data.train_batch_size,
-        f"{ARR}.model.path": "",
+        f"{ARR}.model.path": "",  # `rules.py` refuses a run without a model; this only makes the type `str`
         f"{ARR}.model.enable_gradient_checkpointing": bool(gpus) or is_long,
         f"{ARR}.rollout.name": "vllm" if gpus else "torch",
         f"{ARR}.rollout.dtype": precision,
         f"{ARR}.rollout.seed": seed,
-        f"{ARR}.rollout.num_workers": max(1, rollout_gpus // gpus_per_replica if gpus else rollout.nnodes),
+        # As many replicas as the GPUs hold; on CPU, one for each node of a rollout pool.
+        f"{ARR}.rollout.num_workers": max(1, (rollout_gpus // gpus_per_replica) if gpus else rollout.nnodes),
         f"{ARR}.rollout.max_num_seqs": 256 if gpus else 96,
         f"{ARR}.actor.fsdp_config.dtype": precision,
         f"{ARR}.actor.ppo_mini_batch_size": data.train_batch_size,
+        # A longer sequence is not refused: it gets a micro-batch to itself.
         f"{ARR}.actor.ppo_max_token_len_per_gpu": 16384 if gpus else data.max_prompt_length + 512,
         f"{ARR}.actor.clip_ratio_low": actor.clip_ratio,
         f"{ARR}.actor.clip_ratio_high": actor.clip_ratio,

@@ -37,14 +37,14 @@ class Tolerance:
     statistic: str
     """Either `max` or `mean`."""
     limit: float
-    broken_mean: float
+    fatal_mean_gap: float
     """A mean difference so large that the weights or the computation must be wrong."""
 
     @classmethod
     def of(cls, *dtypes: object) -> "Tolerance":
         if any("bfloat16" in str(dtype) for dtype in dtypes):
-            return cls("mean", limit=0.1, broken_mean=0.3)
-        return cls("max", limit=1e-3, broken_mean=0.01)
+            return cls("mean", limit=0.1, fatal_mean_gap=0.3)
+        return cls("max", limit=1e-3, fatal_mean_gap=0.01)
 
     def allows(self, largest: float, mean: float) -> bool:
         return (mean if self.statistic == "mean" else largest) < self.limit

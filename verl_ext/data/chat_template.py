@@ -18,6 +18,8 @@ _TURN_MARK = "Q7turnends7Q"
 """The text of a dummy turn, by which its end is found in the rendered conversation."""
 _LATER_MARK = "90817263540981"
 """Stands in for the text of later messages. It is digits, since a template may change the letter case."""
+_DUMMY_CALL_ID = "0" * 9
+"""Mistral's templates refuse an id of any other length."""
 _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": _TURN_MARK}
 
@@ -106,9 +108,11 @@ class ChatTemplate:
 
     @cached_property
     def turn_ends(self) -> TurnEnds:
+        """What the template writes after an assistant's turn: at the conversation's end, and before a user's turn."""
         try:
             closing = self.render_closed([_QUESTION, _ANSWER]).partition(_TURN_MARK)[2]
-            before_user = self._after(_ANSWER, [_QUESTION | {"content": _LATER_MARK}], None).partition(_LATER_MARK)[0]
+            with_next_turn = self._after(_ANSWER, [_QUESTION | {"content": _LATER_MARK}], None)
+            before_user = with_next_turn.partition(_LATER_MARK)[0]
         except BadRow:  # the template needs a row's variables, or has a fault that `following` will report
             closing = before_user = ""
         return TurnEnds(self.tokenizer, closing, before_user)
@@ -135,12 +139,16 @@ class ChatTemplate:
             return self._after_calls(turn, messages, stop_ids, variables)
         if self._after(_ANSWER, marked, variables).count(_LATER_MARK) >= count:
             return self._after(_ANSWER, messages, variables)
+        # Some message is missing from the text after the turn, so the template has moved it further up.
         if any(message["role"] in SYSTEM_ROLES for message in messages):
             return None
         raise BadRow("the chat template puts a message before the turn that it follows. Give one that keeps the order.")
 
     def encode_following(self, text: str, covered: int, limit: int) -> list[int] | None:
-        """Tokenise the text from `following`, without the first `covered` characters, which the model has sampled."""
+        """Tokenise the text from `following`, without the first `covered` characters.
+
+        Those are the end of turn, such as `<|im_end|>`, as far as the model has sampled it itself.
+        """
         # The sampled part is encoded too, since tokenizers treat the start of a text differently.
         sampled = self._windows.whole(text[:covered])
         ids = self._windows.encode_unless_far_over(text, limit + len(sampled))
@@ -170,11 +178,12 @@ class ChatTemplate:
                 or next(iter(name_of_call.values()), "unknown")
             )
             function = {"name": name, "arguments": {"text": _TURN_MARK}}
-            calls.append({"id": result.get("tool_call_id", "0" * 9), "type": "function", "function": function})
+            calls.append({"id": result.get("tool_call_id", _DUMMY_CALL_ID), "type": "function", "function": function})
         try:
             text = self._after(_ANSWER | {"content": "", "tool_calls": calls}, messages, variables, marks=len(calls))
         except BadRow:
             return None
+        # The text begins inside the last dummy call. Skip the rest of that, up to the first end of turn.
         ends = [*(self.tokenizer.decode([token]) for token in stop_ids), self.turn_ends.end.strip()]
         closings = [at for end in ends if end and (at := text.find(end)) >= 0]
         return text[min(closings) :] if closings else None

@@ -75,7 +75,8 @@ def _arrow_pieces(cells: pa.Array, parse: Parser | None) -> Iterable[Any]:
     texts = cells.to_pylist()
     try:
         # Reading the batch as one JSON list is several times faster than `parse`. It also parses cells that `parse`
-        # would leave as text, such as a prompt that is JSON but no conversation. Stored hashes depend on that.
+        # would leave as text, such as a prompt that is JSON but no conversation. Stored hashes depend on that,
+        # though it means that a change to the spacing of such a prompt goes unnoticed.
         values = json.loads(f"[{','.join(texts)}]")
     except (ValueError, TypeError, RecursionError):  # some cell is null, or is not JSON
         values = list(map(parse, texts))
@@ -84,9 +85,9 @@ def _arrow_pieces(cells: pa.Array, parse: Parser | None) -> Iterable[Any]:
 
 def _json_pieces(cells: JsonCells, parse: Parser | None) -> Iterable[Any]:
     """Return the bytes to hash for one batch of a JSON column."""
-    if not isinstance(cells.serialised, bytes):  # only scalars, none of which could be parsed
+    if not isinstance(cells.serialised, bytes):  # an Arrow array: no cell is an object or looks like one
         return content(cells.serialised, sort_fields=True)
-    # Only a scalar cell can be serialised text. Without any, parsing the batch would give the same bytes again.
+    # `parse` changes only cells that are text. If all cells are objects already, it would give the same bytes again.
     has_scalars = any(not pa.types.is_nested(part.type) for part in split_by_type(cells.arrow))
     if parse and has_scalars:
         return [cells.present.tobytes(), _canonical(list(map(parse, json.loads(cells.serialised))))]

@@ -1,4 +1,4 @@
-"""The loop of a process that forks a copy of itself for each connection, and cleans up after those copies."""
+"""A fork server's loop: it forks a child, called a fork, for each connection, and cleans up after those children."""
 
 import gc
 import logging
@@ -15,14 +15,17 @@ from verl_ext.processes.tree import kill_trees
 logger = logging.getLogger(__name__)
 _REAP_INTERVAL_S = 0.1
 _NO_CHILDREN_STATUS = 99
-"""The exit status of a fork that leaves no process behind. It spares the server a search through all processes."""
+"""The exit status of a fork that leaves no process behind. It spares the server a search through all processes.
+
+It is not 0, so that a fork which exits in any other way, as by the user's `os._exit(0)`, causes that search.
+"""
 
 
 def fork_for_each(channel: socket.socket, next_connection: Callable[[], socket.socket]) -> socket.socket:
-    """Fork for each connection that `next_connection` reads from `channel`. Only the forks return, each with its own.
+    """Fork for each connection that `next_connection` reads from `channel`. In the fork, return that connection.
 
-    The server stays here until `next_connection` raises. If it has called `adopt_orphans`, it also kills any
-    processes that a fork leaves behind.
+    The server itself stays here until `next_connection` raises. If it is a subreaper (`tree.adopt_orphans`), it also
+    kills any processes that a fork leaves behind.
     """
     gc.freeze()  # Otherwise each fork's garbage collector would write to, and so copy, every shared page.
     expected_children = {child.pid for child in psutil.Process().children(recursive=True)}
@@ -46,7 +49,10 @@ def fork_for_each(channel: socket.socket, next_connection: Callable[[], socket.s
 
 
 def exit_fork() -> NoReturn:
-    """End a fork at once, without the exit handlers that it inherited from the server."""
+    """End a fork at once, without the exit handlers that it inherited from the server.
+
+    A fork is a subreaper too, so even a daemon that it started is still its child.
+    """
     try:
         os.waitpid(-1, os.WNOHANG)  # raises if this process has no children
     except ChildProcessError:

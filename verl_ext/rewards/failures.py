@@ -32,6 +32,8 @@ class FailureScore:
     def apply_to(self, failed: Reward) -> Reward:
         """Return the failed reward with this score. Its overlong penalty stays, so that failing cannot avoid it."""
         overlong = {name: failed.extras[name] for name in ("overlong_reward", "overlong") if name in failed.extras}
+        # Penalties are negative, and part of each score. So take the lower of: the worst sibling's score; and the worst
+        # score before any penalty, with this episode's own penalty added.
         score = min(self._score, self._score_without_penalty + failed.penalty)
         return replace(failed, score=score, extras=self._extras | overlong)
 
@@ -50,17 +52,18 @@ def settle_failures(siblings: list[Episode], settings: RewardSettings, validatio
         failed = episode.reward
         length = len(episode.sampled)
         is_excused = settings.on_failure == "leave_out" or (settings.on_failure == "auto" and failed.outage)
-        if not validation and (is_excused or length == 0):
+        if not validation and (is_excused or length == 0):  # without tokens there is nothing to train on
             episode.reward = replace(failed, left_out=True)
         else:
-            overlong = with_overlong_penalty(0.0, {}, settings.reward_kwargs, length)
+            overlong = with_overlong_penalty(0.0, {}, settings.reward_kwargs, length)  # only the penalty is wanted
             episode.reward = failure_score.apply_to(replace(failed, extras=overlong.extras, penalty=overlong.penalty))
 
 
 def describe_nondeterministic_failure(reward: Reward) -> str:
-    """Describe a nondeterministic failure, one that another run with the same config might not have."""
+    """Give the cause, for a warning, of a reward whose `nondeterministic` is set: another run might not fail there."""
     return "a tool or a judge was down" if reward.outage else "a tool or a reward ran out of time or memory, or died"
 
 
 def _total(value: Any) -> float:
+    """An extra may be a number in one reward and a list of numbers in another."""
     return float(sum(value) if isinstance(value, list) else value)

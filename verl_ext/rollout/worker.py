@@ -123,7 +123,7 @@ class RolloutWorker:
             await self._store.put(
                 {key: episode.columns() for key, episode in episodes.items() if not episode.reward.left_out}
             )
-        with_versions = settings.trainer.is_free and not attempt.validation
+        with_versions = settings.trainer.has_free_schedule and not attempt.validation
         baseline = greedy.episode.reward if greedy else None
         summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
         if not settings.trainer.record_episodes:

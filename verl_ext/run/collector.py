@@ -66,7 +66,7 @@ class Collector:
     async def engines_at(self, version: int) -> AsyncIterator[None]:
         """Hold the engines at `version`, so that nobody else changes their weights meanwhile."""
         # Under the free schedule the engines always have the newest version, and are shared.
-        if self._schedule.settings.is_free:
+        if self._schedule.settings.has_free_schedule:
             yield
             return
         async with self._engines_lock:

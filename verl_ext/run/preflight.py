@@ -165,7 +165,7 @@ class Preflight:
             await self.workers.replicas.pause()
         tolerance = Tolerance.of(self.rollout.engine.dtype, self.learner.mesh.dtype)
         if self.rollout.engine.quantization:
-            tolerance = replace(tolerance, statistic="mean", limit=Tolerance.of("bfloat16").broken_mean)
+            tolerance = replace(tolerance, statistic="mean", limit=Tolerance.of("bfloat16").fatal_mean_gap)
         largest, mean = (await together(rank.log_prob_gap(batch) for rank in self.workers.learners.ranks))[0]
         bound = f"agreement is {tolerance.statistic} under {tolerance.limit:g}"
         return Check(

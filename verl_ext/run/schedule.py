@@ -19,12 +19,12 @@ class Schedule:
     @property
     def is_synchronous(self) -> bool:
         """Whether generation and training alternate, so that the engines are idle during an update."""
-        return not self.settings.max_staleness and not self.settings.is_free
+        return not self.settings.max_staleness and not self.settings.has_free_schedule
 
     @property
     def engines_follow_the_learner(self) -> bool:
         """Whether the engines load each new version as soon as it is published."""
-        return self.settings.is_free or not self.settings.max_staleness
+        return self.settings.has_free_schedule or not self.settings.max_staleness
 
     def is_over(self, step: int) -> bool:
         return self.total_steps is not None and step >= self.total_steps
@@ -35,11 +35,11 @@ class Schedule:
 
     def versions_to_save(self, published: list[int]) -> list[int]:
         """Return the earlier versions that a checkpoint must hold besides the current weights."""
-        return [] if self.settings.is_free else published[:-1]
+        return [] if self.settings.has_free_schedule else published[:-1]
 
     def batches_ahead(self, batch: int, newest_version: int) -> int:
         """Return how many batches beyond this one the engines may already work on."""
-        if not self.settings.is_free:
+        if not self.settings.has_free_schedule:
             return 0
         last_batch = newest_version + 1 + self.settings.max_staleness
         if self.total_steps:

@@ -19,7 +19,8 @@ async def while_active(
     """Await `work`, and raise `TimeoutError` once all the workers have been idle for `limit_s`.
 
     Active workers time out too, after `_MAX_TOTAL_FACTOR * max(limit_s, usual_s)` in all. `usual_s` is how long the
-    work may normally take.
+    work may normally take. Idle time is counted in polls, so a worker that does not even answer them gets up to twice
+    `limit_s`.
     """
 
     async def until_idle() -> None:
@@ -41,7 +42,7 @@ async def until_lost(worker: Worker[ReportsProgress], stall_timeout_s: float) ->
     interval_s = min(2, stall_timeout_s / 4)
     last_progress: int | None = None
     stalled_s = 0.0
-    # Count polls rather than read the clock, which runs on while a debugger has stopped this process.
+    # Count polls rather than read the clock, so that a debugger may stop this process between two of them.
     while stalled_s < stall_timeout_s:
         await asyncio.sleep(interval_s)
         try:
@@ -50,7 +51,7 @@ async def until_lost(worker: Worker[ReportsProgress], stall_timeout_s: float) ->
             return error
         except TimeoutError:
             break
-        is_stalled = progress is not None and progress == last_progress
+        is_stalled = progress is not None and progress == last_progress  # None means that it has no work
         stalled_s = stalled_s + interval_s if is_stalled else 0
         last_progress = progress
     return WorkerLost(f"{worker.name} made no progress for {stall_timeout_s:g} s (trainer.stall_timeout_s).")

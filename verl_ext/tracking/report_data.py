@@ -15,7 +15,7 @@ from verl_ext.tracking.report_values import evenly_spaced, short_number
 
 MAX_POINTS = 10_000
 TEXT_BUDGET = 3_000_000
-"""How many characters of training answers the report holds over all runs, and as many of validation answers."""
+"""The characters of answers that the report holds over all runs: this many for training, and again for validation."""
 
 
 def describe_runs(run_dirs: list[Path]) -> Row:
@@ -53,7 +53,7 @@ def _describe(run_dir: Path, budget: int) -> Row:
 
 
 def _warning(row: Row) -> Row:
-    """Return a warning without secrets."""
+    """Return a warning without secrets. Earlier releases quoted a reward's arguments, so those are cut out too."""
     message = without_quoted_arguments(redacted(str(row.get("message", ""))))
     return {"step": row.get("step"), "message": message}
 

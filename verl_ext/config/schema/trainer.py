@@ -108,7 +108,7 @@ class Trainer(Section):
         return Path(self.default_local_dir)
 
     @property
-    def is_free(self) -> bool:
+    def has_free_schedule(self) -> bool:
         """Whether the schedule is `free`, under which an answer may go on under newer weights."""
         return self.schedule == "free"
 

@@ -17,14 +17,16 @@ from verl_ext.engines.torch.token_choice import Choice, choose_tokens
 
 T = TypeVar("T")
 _SPARE_SLOTS_TO_ADMIT = 8
+"""A request is admitted only if this many cache slots stay free for each running sequence to grow into."""
 _SPARE_SLOTS_TO_DRAFT = 16
-"""The free cache slots that each running sequence must have to grow into, for a request to be admitted or to draft."""
+"""Drafting needs this many free slots for each running sequence. That is more than the longest draft."""
 
 
 class Runner(Protocol):
     """Runs the model for one step of the batcher."""
 
     recurrent: bool
+    """Whether some layers carry a state from token to token, as Mamba's do."""
     overhead_rows: int
     """The fixed cost of a forward pass, as a number of rows (tokens) that cost the same. 0 turns drafting off."""
 
@@ -45,7 +47,7 @@ def _priority(sequence: Sequence) -> int:
 
 
 def _by_sequence(items: list[T], sequences: Iterable[Sequence]) -> list[list[T]]:
-    """Split a list that has an entry for each sequence's next token, and for the token after each of its drafts."""
+    """Split a flat list by sequence. Each has one entry, plus one for each token that it has drafted."""
     rest = iter(items)
     return [list(islice(rest, sequence.drafted + 1)) for sequence in sequences]
 
@@ -53,9 +55,9 @@ def _by_sequence(items: list[T], sequences: Iterable[Sequence]) -> list[list[T]]
 class Batcher:
     """The scheduler, which queues requests by priority, gives them cache slots and samples their tokens."""
 
-    def __init__(self, runner: Runner, cache: PrefixCache, max_sequences: int, max_new_tokens: int) -> None:
+    def __init__(self, runner: Runner, cache: PrefixCache, max_sequences: int, max_prefill_tokens: int) -> None:
         self.cache, self.runner = cache, runner
-        self._max_sequences, self._max_new_tokens = max_sequences, max_new_tokens
+        self._max_sequences, self._max_prefill_tokens = max_sequences, max_prefill_tokens
         self._waiting: list[Sequence] = []
         self._running: list[Sequence] = []
         self.drafter = Drafter(runner.overhead_rows) if runner.overhead_rows else None
@@ -73,7 +75,10 @@ class Batcher:
 
     def add(self, request: Request) -> None:
         if not 0 < len(request.prompt) <= self.cache.capacity - request.sampling.max_tokens:
-            raise ValueError(f"A prompt of {len(request.prompt)} tokens is empty or does not fit the KV cache.")
+            raise ValueError(
+                f"A prompt of {len(request.prompt)} tokens is empty or does not fit the KV cache, together with an "
+                f"answer of {request.sampling.max_tokens}."
+            )
         bisect.insort(self._waiting, Sequence(request), key=_priority)
 
     def abort(self, request_ids: set[str]) -> dict[str, Completion]:
@@ -101,8 +106,8 @@ class Batcher:
         return ended
 
     def _admit(self) -> None:
-        new_tokens = 0
-        while self._waiting and len(self._running) < self._max_sequences and new_tokens < self._max_new_tokens:
+        prefill_tokens = 0
+        while self._waiting and len(self._running) < self._max_sequences and prefill_tokens < self._max_prefill_tokens:
             sequence = self._waiting[0]
             available_before = self.cache.available
             if available_before < len(sequence.tokens) + _SPARE_SLOTS_TO_ADMIT * len(self._running):
@@ -110,14 +115,19 @@ class Batcher:
             for position in range(len(sequence.tokens)):
                 self._extend(sequence, position)
             slots_taken = available_before - self.cache.available  # a prefix that a running sequence shares takes none
-            new_tokens += slots_taken
+            prefill_tokens += slots_taken
             if self.drafter:
                 self.drafter.learn(sequence.tokens, start=len(sequence.tokens) - slots_taken)
             bisect.insort(self._running, self._waiting.pop(0), key=_priority)
 
     def _extend(self, sequence: Sequence, position: int) -> None:
-        """Give the token at `position` a cache slot. It outlasts the sequence if a later prompt may contain it."""
+        """Give the token at `position` a cache slot, and add that to `sequence.path`, its nodes in the prefix cache.
+
+        Another sequence's slot is shared if it has the same token (`key`), computed by the same kernel (`kind`).
+        """
         kind = sequence.kind(position, self.runner.recurrent)
+        # A slot stays cached after its sequence ends if a later prompt may need it: that is, if the token belongs to
+        # the prompt ("observed"), or if the episode may have another turn.
         reusable = sequence.is_observed(position) or sequence.request.may_continue
         self.cache.extend(sequence.path, sequence.key(position), kind, reusable)
 
@@ -145,18 +155,22 @@ class Batcher:
             group_logits, group_rows = logits, [row for sequence_rows in members.values() for row in sequence_rows]
             if len(by_sampling) > 1:
                 group_logits, group_rows = logits[group_rows], list(range(len(group_rows)))
+            # Each sequence draws its random numbers from its own seed, whatever else is in the batch.
             uniforms = [uniform for sequence in members for uniform in sequence.uniforms()]
             choices = choose_tokens(group_logits, group_rows, uniforms, sampling)
             yield from zip(members, _by_sequence(choices, members), strict=True)
 
     def _accept(self, sequence: Sequence, choices: list[Choice]) -> FinishReason | None:
-        """Accept the sampled tokens up to the first that differs from its draft, and drop the rest."""
+        """Accept sampled tokens while they match their drafts, and then one more. Later ones had a wrong context.
+
+        There is one choice more than drafts, so the last is paired with None and always ends the loop.
+        """
         guesses = [sequence.tokens.pop() for _ in range(sequence.drafted)][::-1]
-        for (token, log_prob, mask), guess in zip_longest(choices, guesses):
+        for (token, log_prob, sampling_mask), guess in zip_longest(choices, guesses):
             sequence.tokens.append(token)
             sequence.log_probs.append(log_prob)
-            if mask is not None:
-                sequence.masks.append(mask)
+            if sampling_mask is not None:
+                sequence.masks.append(sampling_mask)
             self.tokens_generated += 1
             if self.drafter:
                 self.drafter.learn_sampled(sequence.tokens)
@@ -164,14 +178,15 @@ class Batcher:
                 break
         self.cache.release(sequence.path, keep=len(sequence.tokens) - 1)  # `step` gives the last token its slot
         sequence.drafted = 0
-        sequence.slots_known = min(sequence.slots_known, len(sequence.path))
+        # The runner keeps a table of each position's slot. Its entries for rejected drafts are now stale.
+        sequence.slots_filled = min(sequence.slots_filled, len(sequence.path))
         return reason
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free a sequence's slots, and queue it again. Recomputing them later gives the same bits."""
         self.cache.release(sequence.path)
         self.usage.observe(share=1, preemptions=1)
-        sequence.slots_known = 0
+        sequence.slots_filled = 0
         bisect.insort_left(self._waiting, sequence, key=_priority)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> Completion:

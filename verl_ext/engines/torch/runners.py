@@ -46,7 +46,7 @@ class PagedRunner:
         for sequence, start in zip(sequences, starts, strict=True):
             slots = sequence.slots[: len(sequence.path)]
             prompt_tiles: defaultdict[int, list[int]] = defaultdict(lambda: [-1] * TILE)  # see `Tile.rows`
-            for position in range(sequence.slots_known, len(sequence.path)):
+            for position in range(sequence.slots_filled, len(sequence.path)):
                 node = sequence.path[position]
                 slots[position] = node.slot
                 if node in rows or (node.computed and position < start):
@@ -58,7 +58,7 @@ class PagedRunner:
                 else:
                     tiles.append(Tile(position, [rows[node]], slots))
             tiles += [Tile(index * TILE, members, slots) for index, members in prompt_tiles.items()]
-            sequence.slots_known = len(sequence.path)
+            sequence.slots_filled = len(sequence.path)
         self._attention.prepare([node.slot for node in rows], tiles)
         tokens, positions = torch.tensor(inputs, device=self._device).T
         decode = partial(self._decode, tokens, positions)

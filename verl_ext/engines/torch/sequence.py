@@ -31,7 +31,7 @@ class Sequence:
         self.path: list[Node] = []
         self.slots = np.empty(len(self.tokens) + request.sampling.max_tokens, dtype=np.int64)
         """The cache slot of each position."""
-        self.slots_known = 0
+        self.slots_filled = 0
         """How many entries of `slots` the runner has filled in."""
         self.drafted = 0
         """During a pass, how many of the last tokens are drafts."""

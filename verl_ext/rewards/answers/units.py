@@ -1,6 +1,5 @@
 """The units that the scorer knows, each by several spellings. It never converts one unit into another."""
 
-import re
 from collections.abc import Iterator
 from itertools import product
 
@@ -58,7 +57,7 @@ def _table() -> Iterator[tuple[str, list[str]]]:
 
 DIMENSIONS = {spellings[0]: dimension for dimension, spellings in _table()}
 _VARIABLES = ("b", "cb", "db", "mb", "nb")
-"""Symbols of bits that are more often variables, and so are not read as units."""
+"""`b` is the symbol of a bit. In "3b" or "2mb" these are more often algebra, not units."""
 _SPELLINGS = {name: spellings[0] for _, spellings in _table() for name in spellings if name not in _VARIABLES}
 ABBREVIATIONS = {"mph": "mi/h", "kph": "km/h", "kmh": "km/h", "kmph": "km/h", "mpg": "mi/gal", "sqft": "ft^2"}
 _AMBIGUOUS = {"pound": "lb £", "°": "°C °F", "C": "°C", "F": "°F", "¥": "yen yuan", "'": "ft min", "''": "in s"}
@@ -74,8 +73,8 @@ def symbol_of(word: str) -> str | None:
         return _SPELLINGS[word]
     name = word.lower()
     if len(word) < 3:  # a symbol, of which only a few are commonly written in the wrong case
-        return _SPELLINGS[name] if re.fullmatch("K[gGmM]|CM|Rs", word) else None
-    if name not in _SPELLINGS and len(name) > 3:
+        return _SPELLINGS[name] if word in ("Kg", "KG", "Km", "KM", "CM", "Rs") else None
+    if name not in _SPELLINGS and len(name) > 3:  # a plural, such as "meters"
         name = name.removesuffix("s")
     return _SPELLINGS.get(name)
 
@@ -84,8 +83,10 @@ def same_unit(left: Unit, right: Unit) -> bool:
     """Return whether two units may be the same. An ambiguous symbol, such as "pound", matches each of its meanings."""
 
     def covers(unit: Unit, other: Unit) -> bool:
+        """Whether each of the unit's symbols has a match, to the same power, in the other."""
         return all(
-            any(power == other_power and _may_be(symbol, name) for name, other_power in other) for symbol, power in unit
+            any(power == other_power and _may_be(symbol, other_symbol) for other_symbol, other_power in other)
+            for symbol, power in unit
         )
 
     return covers(left, right) and covers(right, left)
