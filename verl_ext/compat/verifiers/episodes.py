@@ -1,5 +1,6 @@
 """The episode function that has verifiers play a task, against the policy's endpoint, and returns its reward."""
 
+import importlib
 import os
 import re
 from statistics import fmean
@@ -14,6 +15,8 @@ from verl_ext.compat.verifiers.tasksets import loading
 
 _KEY_VARIABLE = "VERL_EXT_POLICY_API_KEY"
 """verifiers takes a key only from a variable. It withholds those with API_KEY in their name from its subprocesses."""
+_IMPORTED_ON_FIRST_USE = ("openai.resources", "httpcore", "anyio.streams.tls")
+"""Each episode's fork would spend longer on these than on the rest, so they are imported before it is forked."""
 _OUTAGE = re.compile(r"[^:]*: (\w*Connect(ion)?\w*Error|RateLimitError|InternalServerError): ")
 """verifiers keeps only the text of an error's cause, as in `task Quiz scoring: APIConnectionError: …`."""
 
@@ -22,6 +25,8 @@ class EpisodePlayer:
     """Plays the rows of some `verifiers://` entries. `config` is the environment's, without its taskset."""
 
     def __init__(self, entries: list[str], config: dict[str, Any]) -> None:
+        for module in _IMPORTED_ON_FIRST_USE:
+            importlib.import_module(module)
         self._environments = {}
         for entry in entries:
             with loading(entry):
