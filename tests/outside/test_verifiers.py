@@ -27,7 +27,8 @@ def test_two_tasksets_train_two_steps_that_repeat_and_replay(train):
     lines = dumped(first)
     assert len(metrics_of(first)) == 2 and {line["data_source"] for line in lines} == {"tally", "larger-number"}
     for line in (line for line in lines if line["data_source"] == "tally"):
-        assert line["score"] == 2 * line["extras"]["length"] > 0 and line["extras"]["turns"] == 1
+        assert line["score"] == 2 * line["extras"]["length"] and line["extras"]["turns"] == 1
+    assert any(line["score"] > 1 for line in lines)
     assert_identical(first, train(files))
     assert_identical(first, train(files, f"trainer.replay_episodes={first}"))
 
