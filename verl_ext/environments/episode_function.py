@@ -21,9 +21,10 @@ from verl_ext.environments.conversation import DEFAULT_MAX_TURNS, Conversation
 from verl_ext.environments.endpoint import Endpoint
 from verl_ext.environments.exchange import Exchange
 from verl_ext.environments.hosting.chat import AgentTask, TurnRequest, TurnResult
-from verl_ext.environments.hosting.requests import Conclusion, RunFunction
+from verl_ext.environments.hosting.requests import RunFunction
 from verl_ext.environments.hosting.sessions import Session
 from verl_ext.system.activity import bounded_waits
+from verl_ext.tools.base import Conclusion
 
 _WHO = "The episode function"
 _AGENTS_OWN_LIMIT = re.compile(r"^[\w.]*\b(MaxTurnsExceeded|GraphRecursionError)\b", re.MULTILINE)

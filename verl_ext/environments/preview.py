@@ -14,8 +14,8 @@ from verl_ext.environments.agent import agent_request
 from verl_ext.environments.chat_renderer import ChatRenderer, argument_schemas
 from verl_ext.environments.conversation import Conversation
 from verl_ext.environments.hosting.chat import TurnRequest
-from verl_ext.environments.hosting.requests import Conclusion
 from verl_ext.rewards.request import RewardRequest
+from verl_ext.tools.base import Conclusion
 
 _RESULT = "12345"
 _MAX_TRUTH_LENGTH = 2000

@@ -27,18 +27,9 @@ from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
 from verl_ext.environments.hosting.chat import Chat
 from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
-from verl_ext.environments.hosting.requests import (
-    CallTool,
-    Conclude,
-    Conclusion,
-    CopyEnvironment,
-    EpisodeRequest,
-    Reset,
-    RunFunction,
-    ToolResult,
-)
+from verl_ext.environments.hosting.requests import Conclude, CopyEnvironment, EpisodeRequest, Reset, RunFunction
 from verl_ext.processes.connection import Connection
-from verl_ext.tools.base import tool_error
+from verl_ext.tools.base import CallTool, Conclusion, ToolResult, tool_error
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tool_schemas import without_partial
 from verl_ext.user_code.tools import CLEANUP_METHODS, Toolbox, accepted_arguments, is_cleanup_method

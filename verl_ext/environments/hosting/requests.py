@@ -7,18 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.environments.hosting.chat import AgentTask
-from verl_ext.tools.base import CallTool, Conclusion, ToolResult
-
-__all__ = [
-    "CallTool",
-    "Conclude",
-    "Conclusion",
-    "CopyEnvironment",
-    "EpisodeRequest",
-    "Reset",
-    "RunFunction",
-    "ToolResult",
-]
+from verl_ext.tools.base import CallTool
 
 
 @dataclass(frozen=True)
