@@ -386,3 +386,14 @@ def test_the_code_recipe_bounds_time_memory_and_output(monkeypatch, code, expect
         expected in (output := python_tool.python(code.replace("print(1)", "print('1\\n' * 9999)")))
         and len(output) <= 1000
     )
+
+
+def test_a_reward_finds_the_thinking_in_its_messages(lab, agent_model, tmp_path):
+    (reward := tmp_path / "reward.py").write_text(
+        "def compute_score(messages):\n"
+        "    return sum(m['content'].count('</think>') for m in messages if m['role'] == 'assistant')\n"
+    )
+    settings = f"reward.custom_reward_function.path={reward}", "algorithm.filter_groups.enable=false"
+    lines = dumped(lab.run(*agent_settings(agent_model, TOOLS, *settings, "trainer.total_training_steps=1")))
+    written = [sum(turn["text"].count("</think>") for turn in said([line], "assistant")) for line in lines]
+    assert [line["extras"]["score"] for line in lines] == written and any(written)

@@ -93,8 +93,8 @@ def test_a_job_that_the_first_format_began_from_a_named_checkpoint_is_requeued(p
 
 
 def test_a_source_without_a_scorer_needs_a_reward_of_ones_own(prepare):
-    settings = ["actor_rollout_ref.model.path=model", "data.train_files=train.csv", "data.data_source=apps"]
+    settings = ["actor_rollout_ref.model.path=model", "data.train_files=train.csv", "data.data_source=searchR1_nq"]
     settings += ["data.max_prompt_length=40", "data.max_response_length=8"]
     Preparation(load_config([*settings, "reward.custom_reward_function.path=reward.py"])[0], 0).read_inputs()
-    with pytest.raises(UserError, match="'apps'"):
+    with pytest.raises(UserError, match="'searchR1_nq'"):
         Preparation(load_config(settings)[0], 0).read_inputs()

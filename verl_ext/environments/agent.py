@@ -104,7 +104,7 @@ class Agent:
             )
         else:
             episode.text = episode.text if outcome.answer is None else outcome.answer
-            await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges[-1], outcome))
+            await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges, outcome))
 
     async def _outcome(self, task: Task, conversation: Conversation, session: AttemptSession) -> Conclusion | Failure:
         try:
@@ -130,10 +130,10 @@ class Agent:
 
 
 def agent_request(
-    task: Task, policy: Policy, renderer: ChatRenderer, last: Exchange, conclusion: Conclusion
+    task: Task, policy: Policy, renderer: ChatRenderer, exchanges: list[Exchange], conclusion: Conclusion
 ) -> RewardRequest:
-    """Return what the reward gets for an agent's episode, whose `last` turn counts as the answer."""
-    episode = policy.episode
+    """Return what the reward gets for an agent's episode, whose last turn counts as the answer."""
+    episode, last = policy.episode, exchanges[-1]
     turns = episode.activity.turns if episode.activity else 0
     facts: dict[str, Any] = {"tool_rewards": [], "tool_metrics": [], "turn_scores": [], "num_turns": turns}
     task = replace(task, extra_info=task.extra_info | facts | conclusion.facts)
@@ -144,11 +144,23 @@ def agent_request(
     messages = conclusion.messages if conclusion.messages and not came_through_endpoint else last.messages
     return replace(
         request,
-        conversation=messages,
+        conversation=_with_thinking(messages, exchanges),
         environment_extras=conclusion.extras,
         environment=conclusion.environment,
         tool_lists=conclusion.tool_lists,
     )
+
+
+def _with_thinking(messages: list[dict[str, Any]], exchanges: list[Exchange]) -> list[dict[str, Any]]:
+    """Put the thinking back into the model's messages, where a reward also finds it after a single turn."""
+    unmatched, restored = list(exchanges), []
+    for message in messages:
+        exchange = next((each for each in unmatched if each.messages[-1] == message), None)
+        if exchange:
+            unmatched = [each for each in unmatched if each is not exchange]
+        content = exchange.content_with_thinking if exchange else None
+        restored.append(message if content is None else message | {"content": content})
+    return restored
 
 
 def _fail(task: Task, episode: Episode, failure: Failure) -> None:

@@ -120,6 +120,9 @@ class ChatRenderer:
             text = self.without_special_tokens(opening) + self.text_of(turn)
         else:
             text = self.without_special_tokens(parsed.text)
+        if (with_thinking := parsed.content_with_thinking) is not None:
+            with_thinking = self.without_special_tokens(with_thinking)
+            parsed = replace(parsed, content_with_thinking=with_thinking.strip() if parsed.calls else with_thinking)
         return replace(parsed, text=text, content=content.strip() if parsed.calls else content, reasoning=reasoning)
 
     def without_special_tokens(self, text: str) -> str:

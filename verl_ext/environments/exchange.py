@@ -33,6 +33,8 @@ class Exchange:
     number: int | None
     """Its index among the turns that were requested in order, or None if it came through the HTTP endpoint."""
     rules: ReplyRules = field(default_factory=ReplyRules)
+    content_with_thinking: str | None = None
+    """The content of the reply's message as a reward sees it, if thinking was taken out of that for the agent."""
     has_task_prompt: bool = False
     """True if the model read the task's prompt and nothing else."""
     text: str = ""

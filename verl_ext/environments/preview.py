@@ -91,5 +91,5 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
         for turn in policy.episode.turns
     )
     facts = {"tool_rewards": [0.0], "tool_metrics": [{}]} if settings.tools else {}
-    request = agent_request(task, policy, renderer, last, Conclusion(facts=facts))
+    request = agent_request(task, policy, renderer, [last], Conclusion(facts=facts))
     return Preview(text, request, renderer.format_warning)

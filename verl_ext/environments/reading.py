@@ -20,6 +20,7 @@ def read_reply(
     *earlier_parts, last = exchange.parts
     opening = "".join(part.opening + renderer.decode(part.turn.answer.tokens) for part in earlier_parts) + last.opening
     parsed = renderer.parse(last.turn, before, prefill + opening, exchange.tools)
+    whole_prefill = prefill
     if prefill:  # The agent already has the prefill, but the message needs it, less its thinking.
         as_reply = RawReply(prefill, before, thinking_ends=renderer.thinking_ends)
         prefill = renderer.without_special_tokens(renderer.call_format.parse(as_reply, {}).text)
@@ -37,6 +38,9 @@ def read_reply(
     if (schema := exchange.rules.json_schema) is not None and not tool_calls:
         exchange.content = without_code_fence(exchange.content)
         exchange.json_problem = json_problem(prefill + exchange.content, schema)
+
+    if parsed.content_with_thinking is not None and not earlier_parts:
+        exchange.content_with_thinking = parsed.content_with_thinking if parses_calls else whole_prefill + exchange.text
 
     message: Message = {"role": "assistant", "content": prefill + exchange.content}
     if exchange.reasoning:

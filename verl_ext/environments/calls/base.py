@@ -55,6 +55,8 @@ class ParsedReply:
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     calls_in_thinking: int = 0
+    content_with_thinking: str | None = None
+    """`content` with the thinking and its tags where the model wrote them. None if the format has no such tags."""
 
 
 class Thinking(NamedTuple):

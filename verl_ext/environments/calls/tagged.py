@@ -60,7 +60,18 @@ class TaggedFormat(CallFormat):
             parsed.calls += calls
             if any(call.mistake for call in calls):
                 parsed.content += part.text
+        if text != reply.text:
+            parsed.content_with_thinking = self._without_calls(reply, schemas)
         return parsed
+
+    def _without_calls(self, reply: RawReply, schemas: Schemas) -> str:
+        """Return the reply as it was written, less the calls that could be parsed."""
+
+        def is_parsed(block: Block) -> bool:
+            return (block.is_closed or not reply.is_cut) and not any(call.mistake for call in block.calls)
+
+        parts = self._parts(reply.text, schemas, opens_thinking(reply.before), is_thinking_tag=lambda tag: True)
+        return "".join(part.text for part in parts if not (part.block and is_parsed(part.block)))
 
     def opened_thinking(self, reply: RawReply) -> Thinking | None:
         if opens_thinking(reply.before):
