@@ -1,75 +1,14 @@
 """The learner's attention, compiled down to machine code for the GPU, forward and backward. None of it is executed."""
 
-import copy
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
-import triton
-from functorch.compile import make_boxed_func
-from torch._dynamo.device_interface import CudaInterface
-from torch._inductor import compile_fx, scheduler
-from torch._inductor.runtime import triton_helpers, triton_heuristics
-from torch._subclasses import FakeTensorMode
-from triton.backends.compiler import GPUTarget
 
+from tests.cuda.fakes import CUDA
 from tests.samples import sequence
 from verl_ext.kernels import flex_attention
 from verl_ext.kernels.attention import AttentionOptions, Window
 from verl_ext.kernels.prefix_tree import PrefixTree
-
-CUDA = torch.device("cuda", 0)
-
-
-@pytest.fixture
-def built(gpu, monkeypatch):
-    """The graphs that Dynamo has traced, and the names of the kernels that have become machine code."""
-    built, target = SimpleNamespace(graphs=0, kernels=[]), GPUTarget("cuda", 10 * gpu.major, 32)
-
-    def to_machine_code(kernel, *_, **__):
-        if not kernel.compile_results:
-            kernel.configs = kernel.configs[:1]
-            kernel._precompile_worker()
-            [result] = kernel.compile_results
-            assert result.kernel.asm["cubin"] and result.kernel.metadata.shared <= gpu.shared_memory_per_block_optin
-            built.kernels.append(kernel.fn.__name__)
-
-    def compile_but_run_the_graph(graph, inputs, **options):
-        uncompiled = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
-        compile_fx.compile_fx_inner(graph, inputs, **options)
-        return make_boxed_func(uncompiled.forward)
-
-    def backend(graph, inputs):
-        built.graphs += 1
-        return compile_fx.compile_fx(graph, inputs, inner_compile=compile_but_run_the_graph)
-
-    driver = {"get_current_target": target, "get_current_device": 0, "get_active_torch_device": CUDA}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(**{name: lambda value=value: value for name, value in driver.items()})
-    )
-    for owner in (CudaInterface, CudaInterface.Worker):
-        monkeypatch.setattr(owner, "get_device_properties", lambda *_: gpu)
-    monkeypatch.setattr(CudaInterface, "is_bf16_supported", torch.cuda.is_bf16_supported)
-    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda: True)
-    monkeypatch.setattr(scheduler, "has_triton", lambda: True)
-    monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
-    monkeypatch.setattr(triton_heuristics.CachingAutotuner, "precompile", to_machine_code)
-    compile_as_asked = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda code, **options: compile_as_asked(code, backend=backend, **options))
-    flex_attention.compiled.cache_clear()
-    torch._dynamo.reset()
-    no_real_tensors = {
-        "pattern_matcher": False,
-        "joint_graph_constant_folding": False,
-        "use_static_cuda_launcher": False,
-    }
-    with (
-        torch._inductor.config.patch(compile_threads=1, force_disable_caches=True, **no_real_tensors),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-        FakeTensorMode(allow_non_fake_inputs=True),
-    ):
-        yield built
 
 
 def attend(nodes, heads, key_heads, width, learns=(True, True, True), dtype=torch.bfloat16, **options):

@@ -52,6 +52,7 @@ def sharded(monkeypatch):
     """One rank in bfloat16, with the kernels that a GPU runs."""
     monkeypatch.setattr("verl_ext.learner.network.kernels_for", lambda device: Kernels())
     monkeypatch.setattr("verl_ext.kernels.flex_attention._FEWEST_NODES", 128)  # uncompiled, it computes the padding too
+    monkeypatch.setattr("verl_ext.kernels.fused_head.BLOCK_ROWS", 8)
     settings = tiny_plan(MODEL, *BFLOAT16).learner
     ranks = Ranks(settings.mesh)
     ranks.join("127.0.0.1", ranks.listen("127.0.0.1"))
@@ -63,7 +64,9 @@ def test_in_bfloat16_the_probes_pass_a_right_path_and_catch_a_slight_fault(shard
     def takes_fast_paths():
         with torch.no_grad():
             engine = TorchModel(tiny_plan(MODEL, *BFLOAT16).engine)
-        return sharded().packed, isinstance(engine.batcher.runner, PagedRunner)
+        network = sharded()
+        assert network.chunked
+        return network.packed, isinstance(engine.batcher.runner, PagedRunner)
 
     assert takes_fast_paths() == (True, True)
     right = attention.AttentionOptions

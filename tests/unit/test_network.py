@@ -93,7 +93,7 @@ def test_a_soft_capped_head_frees_each_chunk_before_it_computes_the_next(monkeyp
     monkeypatch.setattr(CpuKernels, "max_logits_per_chunk", 2 * 8)
     head = Head(torch.nn.Linear(4, 8), LogitTransform(softcap=0.5), 1.0, CpuKernels())
     hidden, positions = torch.ones(6, 4, requires_grad=True), np.arange(6)
-    head(hidden, positions, torch.arange(6))[0].sum().backward()
+    head(hidden, positions, np.arange(6))[0].sum().backward()
     with torch.no_grad():
         head.reduce_rows(hidden, positions, lambda log_probs: log_probs.sum(-1), None)
     assert len(earlier) == 2 * (3 + 2 + 3)  # the backward pass reuses the last of the three chunks

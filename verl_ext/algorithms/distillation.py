@@ -72,7 +72,7 @@ class Distillation(PolicyGradient):
         per_token = self._divergence(samples, inputs, full[:, 1:], stats)
         if limit := options.loss_max_clamp:
             per_token = per_token.clamp(-limit, limit)
-        stats.add("distillation/abs_loss", per_token[inputs.mask].abs())
+        stats.add("distillation/abs_loss", per_token.abs(), inputs.mask)
         if options.use_policy_gradient:
             as_advantages = replace(
                 inputs,
@@ -94,12 +94,12 @@ class Distillation(PolicyGradient):
         policy's log-probs of those.
         """
         teacher = joined(samples, "teacher_log_probs", policy_top.device)
-        stats.add("distillation/kl", (inputs.full_log_probs - teacher)[inputs.mask])
+        stats.add("distillation/kl", inputs.full_log_probs - teacher, inputs.mask)
         if not self._distillation.top_k:
             return kl_estimate(inputs.full_log_probs, teacher, self._distillation.distillation_loss.loss_mode)
         teacher_top = joined(samples, "teacher_top_log_probs", policy_top.device)
-        stats.add("distillation/student_mass", policy_top.exp().sum(1)[inputs.mask])
-        stats.add("distillation/teacher_mass", teacher_top.exp().sum(1)[inputs.mask])
+        stats.add("distillation/student_mass", policy_top.exp().sum(1), inputs.mask)
+        stats.add("distillation/teacher_mass", teacher_top.exp().sum(1), inputs.mask)
         if (floor := self._distillation.distillation_loss.log_prob_min_clamp) is not None:
             teacher_top, policy_top = teacher_top.clamp(min=floor), policy_top.clamp(min=floor)
         return (teacher_top.exp() * (teacher_top - policy_top)).sum(1).clamp(min=0)

@@ -12,6 +12,7 @@ from torch import Tensor
 from verl_ext.algorithms.kl import clamp_log_ratio
 from verl_ext.config.schema import Actor
 from verl_ext.core.columns import Columns, Ragged, concatenate
+from verl_ext.kernels.transfers import to_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +54,9 @@ class LossInputs:
         """Return a column that the engine recorded. A ragged one comes as a nested tensor with the jagged layout."""
         column, device = concatenate([answer[name] for answer in self.columns]), self.log_probs.device
         if isinstance(column, Ragged):
-            values, offsets = (torch.from_numpy(part).to(device) for part in (column.values, column.offsets))
+            values, offsets = (to_device(part, device) for part in (column.values, column.offsets))
             return torch.nested.nested_tensor_from_jagged(values, offsets)
-        return torch.from_numpy(column).to(device)
+        return to_device(column, device)
 
     @property
     def ratio(self) -> Tensor:

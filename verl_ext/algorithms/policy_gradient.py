@@ -22,6 +22,7 @@ from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES, AlgorithmSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.summaries import Group, Summary
 from verl_ext.kernels.prefix_tree import TokenSequence
+from verl_ext.kernels.transfers import to_device
 from verl_ext.user_code import UserCode
 
 
@@ -147,7 +148,7 @@ class PolicyGradient:
         log_ratios = list((trained - rollout).split(lengths))
         importance = torch.cat([self._importance(ratio) for ratio in log_ratios]) / self._mean_weight
         if self._correction.level:
-            stats.add("importance", importance[mask])
+            stats.add("importance", importance, mask)
         if bypass and self._correction.rejects:
             mask = mask & self._accepted(log_ratios, stats)
         present = samples[0].keys() & {"ref_log_probs", "teacher_log_probs", "chosen"}
@@ -186,7 +187,7 @@ class PolicyGradient:
                 "policy_loss.loss_mode must return a tensor with one loss for each token, shaped like log_probs."
             )
         for name, values in {**metrics, "ppo_kl": inputs.old_log_probs - log_probs}.items():
-            stats.add(f"actor/{name}", values[mask])
+            stats.add(f"actor/{name}", values, mask)
         policy_weights = weights = token_weights(samples, aggregation, device) * mask
         if settings.loss in SEQUENCE_MEAN_LOSSES:
             policy_weights = token_weights(samples, replace(aggregation, mode="seq-mean-token-mean"), device) * mask
@@ -210,8 +211,8 @@ class PolicyGradient:
         )
         loss = weighted_sum(per_token, token_weights(samples, aggregation, values.device))
         stats.add("sum/critic/vf_loss", loss)
-        stats.add("critic/vf_clipfrac", clipped[mask])
-        stats.add("critic/vpred_mean", values[mask])
+        stats.add("critic/vf_clipfrac", clipped, mask)
+        stats.add("critic/vpred_mean", values, mask)
         return loss
 
     def conclude(self, metrics: dict[str, float], kl_coefficient: float, episodes: int) -> float:
@@ -264,7 +265,8 @@ class PolicyGradient:
 
 def token_weights(samples: list[Sample], aggregation: Aggregation, device: torch.device) -> Tensor:
     """Return the weight of each token in the mini-batch's loss. A masked token has weight 0."""
-    return torch.cat([sample["mask"] * aggregation.weight(int(sample["mask"].sum())) for sample in samples]).to(device)
+    weights = [sample["mask"] * aggregation.weight(int(sample["mask"].sum())) for sample in samples]
+    return to_device(torch.cat(weights), device)
 
 
 def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:

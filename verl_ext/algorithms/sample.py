@@ -11,6 +11,7 @@ from torch import Tensor
 from verl_ext.core.columns import Columns
 from verl_ext.core.summaries import Summary
 from verl_ext.kernels.prefix_tree import TokenSequence
+from verl_ext.kernels.transfers import to_device
 
 
 class Sample(dict[str, Tensor]):
@@ -40,6 +41,10 @@ class Sample(dict[str, Tensor]):
         """Return the tensors that were added since the sample was read, in the form that the store takes."""
         return {name: tensor.numpy() for name, tensor in self.items() if name not in self.columns}
 
+    def move_to_host(self) -> None:
+        """Fetch the columns that `fill` left on a GPU. This waits for the GPU, so call it after the last pass."""
+        self.update({name: tensor.cpu() for name, tensor in self.items()})
+
     def _split_into_segments(self, all_tokens: Any, all_trained: Any) -> list[TokenSequence]:
         """Return a sequence for each segment that has sampled tokens."""
         ends = np.cumsum(self.summary.segment_lengths)[:-1]
@@ -55,14 +60,20 @@ class Sample(dict[str, Tensor]):
 
 
 def joined(samples: Iterable[Sample], column: str, device: torch.device | None = None) -> Tensor:
-    """Concatenate one tensor of each sample."""
-    return torch.cat([sample[column] for sample in samples]).to(device)
+    """Concatenate one tensor of each sample, on `device` or else on the host."""
+    parts, device = [sample[column] for sample in samples], device or torch.device("cpu")
+    if all(part.is_cpu for part in parts):
+        return to_device(torch.cat(parts), device)
+    return torch.cat([to_device(part, device) for part in parts])
 
 
 def fill(samples: list[Sample], column: str, values: Tensor | None) -> None:
-    """Split a micro-batch's tensor among its samples. A sample that already has the column keeps its values."""
+    """Split a micro-batch's tensor among its samples. A sample that already has the column keeps its values.
+
+    The parts stay on their device until `Sample.move_to_host`.
+    """
     if values is not None:
-        parts = values.detach().cpu().split([sample.length for sample in samples])
+        parts = values.detach().split([sample.length for sample in samples])
         for sample, part in zip(samples, parts, strict=True):
             sample.setdefault(column, part)
 

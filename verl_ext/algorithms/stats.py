@@ -34,19 +34,33 @@ class Moments:
 
 
 class Stats(dict[str, Moments]):
-    """Moments by name. A name that has no values yet gives empty ones."""
+    """Moments by name. A name that has no values yet gives empty ones.
+
+    Values on a GPU count only from `pooled` on, since reading them at once would stall the pass that adds them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_device: list[tuple[str, Tensor, Tensor | None]] = []
 
     def __missing__(self, name: str) -> Moments:
         return Moments()
 
-    def add(self, name: str, values: Tensor) -> None:
-        if values.numel():
-            array = values.detach().double().cpu().numpy()
+    def add(self, name: str, values: Tensor, mask: Tensor | None = None) -> None:
+        """Add the values or, with a `mask`, those where it is true."""
+        values = values.detach()
+        if not values.is_cpu:
+            self._on_device.append((name, values.clone(), mask))  # a loss of the user's may reuse its tensor
+        elif (values := values if mask is None else values[mask]).numel():
+            array = values.double().numpy()
             figures = array.sum(), (array * array).sum(), array.min(), array.max()
             self[name] += Moments(array.size, *map(float, figures))
 
     def pooled(self, gather: Gather) -> "Stats":
         """Return the statistics of all ranks together. Every rank must call it."""
+        for name, values, mask in self._on_device:
+            self.add(name, values.cpu(), None if mask is None else mask.cpu())
+        self._on_device.clear()
         pooled = Stats()
         for stats in gather(self):
             for name, moments in stats.items():

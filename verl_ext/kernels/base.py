@@ -22,6 +22,8 @@ class Kernels:
     `CpuKernels` overrides them with versions tuned for CPUs.
     """
 
+    fuses_head = True
+    """Whether `FusedHead` scores the targets. The next two limits then apply only to reductions of whole rows."""
     max_logits_per_chunk = 1 << 27
     """How many logits (rows times vocabulary) the output layer computes at once, at most. This bounds the memory."""
     max_logits_per_block = 1 << 27
@@ -64,6 +66,8 @@ class Kernels:
         """Add `left @ right` to `total`, in place."""
         if total.dtype == right.dtype:
             total.addmm_(left, right)
+        elif total.is_cuda:  # cuBLAS adds to the float32 total itself, with no rounded copy of it
+            torch.addmm(total, left.to(right.dtype), right, out_dtype=total.dtype, out=total)
         else:
             total += left.to(right.dtype) @ right
 

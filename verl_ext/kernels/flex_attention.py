@@ -4,8 +4,6 @@ The tree is padded to a power of two, and each size is compiled on its own. So t
 short enough for torch's decoding kernel, and a pass gets the same kernel whatever ran before it.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,13 +13,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from verl_ext.kernels.attention import AttentionOptions, Window
+from verl_ext.kernels.compilation import run_compiled
 from verl_ext.kernels.prefix_tree import PrefixTree
+from verl_ext.kernels.transfers import to_device
 from verl_ext.kernels.tree_attention import BLOCK
 
 _FEWEST_NODES = 1024
-# There are 11 padded sizes up to a million tokens. Each is compiled with and without gradients, and for each shape of
-# attention heads in up to four models.
-_MAX_COMPILED_SHAPES = 256
 # For very wide heads, such as Gemma 4's, torch's own tiles take more shared memory than a GPU has.
 _SMALL_TILES: Any = {f"BLOCK_{name}": 16 for name in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_stages": 1}
 
@@ -47,9 +44,7 @@ class FlexAttention:
             self._masks[window] = block_mask(self._tree, window, self._device)
         nodes = query.shape[2]
         parts = [_padded(part, padded_size(nodes)) for part in (query, key, value)]
-        attend: Callable[..., Any] = compiled() if self._device.type == "cuda" else _attend
-        with torch.compiler.config.patch(recompile_limit=_MAX_COMPILED_SHAPES):  # type: ignore[attr-defined]
-            output, log_sum = attend(*parts, self._masks[window], options.scale, options.softcap)
+        output, log_sum = run_compiled(_attend, *parts, self._masks[window], options.scale, options.softcap)
         output = output[:, :, :nodes]
         if options.sinks is not None:  # a sink has no value, so it only scales the output down
             output = output * torch.sigmoid(log_sum[:, :, :nodes] - options.sinks[:, None])[..., None].to(output.dtype)
@@ -93,15 +88,6 @@ def _attend(
     return output, auxiliary.lse
 
 
-@functools.cache
-def compiled() -> Callable[..., Any]:
-    """Compile `_attend`.
-
-    Without `fullgraph`, torch could fall back to eager mode, which builds the whole score matrix.
-    """
-    return torch.compile(_attend, dynamic=False, fullgraph=True)
-
-
 def block_mask(tree: PrefixTree, window: Window | None, device: torch.device) -> BlockMask:
     """Return the tree's mask in the form that `flex_attention` takes. A padding node sees only itself.
 
@@ -122,7 +108,7 @@ def block_mask(tree: PrefixTree, window: Window | None, device: torch.device) ->
     full = (key_start < query_start) & (query_start + BLOCK <= end.min(1)) & (position.min(1) >= first.max(1)[:, None])
 
     def tensor(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.int32)).to(device)
+        return to_device(values.astype(np.int32), device)
 
     def counts_and_indices(chosen: np.ndarray) -> tuple[Tensor, Tensor]:
         """For each query block, return the number of chosen key blocks, and all indices with the chosen first."""

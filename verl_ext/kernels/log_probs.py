@@ -16,6 +16,7 @@ from torch import Tensor
 from verl_ext.core.columns import Ragged
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.sampling_mask import rows_within
+from verl_ext.kernels.transfers import to_device
 
 RowReducer = Callable[[Tensor], Tensor]
 """A function that reduces each row of log-probs over the vocabulary to one number, or to a few."""
@@ -44,7 +45,7 @@ class Head:
     temperature: float
     kernels: Kernels
 
-    def __call__(self, hidden: Tensor, positions: np.ndarray, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, hidden: Tensor, positions: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return each target's log-prob and its position's entropy, both [targets].
 
         `hidden` is [tokens, width], and row `positions[i]` of it predicts `targets[i]`. A position has several targets
@@ -52,16 +53,21 @@ class Head:
         Its logits are computed only once.
         """
         distinct, row_of_target = np.unique(positions, return_inverse=True)  # on the host, to avoid a GPU sync
-        rows = hidden.index_select(0, _on_device_of(hidden, distinct))
-        log_probs, entropy = _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, row_of_target, targets, self)
-        return log_probs, entropy.index_select(0, _on_device_of(hidden, row_of_target))
+        rows = hidden.index_select(0, to_device(distinct, hidden.device))
+        log_probs, entropy = self._score(rows, row_of_target, targets.astype(np.int64))
+        return log_probs, entropy.index_select(0, to_device(row_of_target, hidden.device))
+
+    def _score(self, rows: Tensor, row_of_target: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return each target's log-prob, and each row's entropy."""
+        tokens = to_device(targets, rows.device)
+        return _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, row_of_target, tokens, self)
 
     def reduce_rows(self, hidden: Tensor, positions: np.ndarray, reducer: RowReducer, masks: Ragged | None) -> Tensor:
         """Apply `reducer` to each position's log-probs over the vocabulary. Call this with gradients off.
 
         With sampling `masks`, each position's log-probs are first renormalised over the token ids in its mask.
         """
-        rows = hidden.index_select(0, _on_device_of(hidden, positions))
+        rows = hidden.index_select(0, to_device(positions, hidden.device))
         weight, bias = self.layer.weight, self.layer.bias
         results = []
         for chunk in _row_slices(rows, len(weight), self.kernels.max_logits_per_chunk):
@@ -93,14 +99,10 @@ def _row_slices(rows: Tensor, vocabulary: int, max_logits: int) -> list[slice]:
     return [slice(max(stop - size, 0), stop) for stop in range(len(rows), 0, -size)][::-1]
 
 
-def _on_device_of(tensor: Tensor, indices: np.ndarray) -> Tensor:
-    return torch.from_numpy(indices).to(tensor.device)
-
-
 def _targets_in(chunk: slice, row_of_target: np.ndarray, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """Return the indices of the targets that a chunk predicts, and the row of each within the chunk."""
     indices = np.flatnonzero((row_of_target >= chunk.start) & (row_of_target < chunk.stop))
-    return _on_device_of(hidden, indices), _on_device_of(hidden, row_of_target[indices] - chunk.start)
+    return to_device(indices, hidden.device), to_device(row_of_target[indices] - chunk.start, hidden.device)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -149,7 +151,7 @@ class _ChunkedHead(torch.autograd.Function):
         _, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
         scale = head.transform.scale / head.temperature
         grad_targets = entropy.new_zeros(len(targets)) if grad_targets is None else grad_targets * scale
-        grad_sum_by_row = torch.zeros_like(entropy).index_add_(0, _on_device_of(hidden, row_of_target), grad_targets)
+        grad_sum_by_row = torch.zeros_like(entropy).index_add_(0, to_device(row_of_target, hidden.device), grad_targets)
         grad_hidden = torch.empty_like(hidden)
         grad_bias = entropy.new_zeros(len(weight)) if bias_needs_grad else None
         accumulator = None  # where the chunks' shares of the weight's gradient are summed

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from verl_ext.core.columns import Ragged
+from verl_ext.kernels.transfers import to_device
 
 
 def log_probs_within(sampled: Tensor, kept: Tensor, masks: Ragged) -> Tensor:
@@ -16,19 +17,15 @@ def log_probs_within(sampled: Tensor, kept: Tensor, masks: Ragged) -> Tensor:
     `sampled` and `kept` are log-probs over the whole vocabulary: one for each mask, and one for each id in the masks.
     For each mask, the result is `sampled - logsumexp(kept)`.
     """
-    rows = _on_device_of(kept, masks.row_numbers)
+    rows = to_device(masks.row_numbers, kept.device)
     largest = sampled.detach().scatter_reduce(0, rows, kept.detach(), "amax")
     mass = torch.zeros_like(sampled).index_add(0, rows, (kept - largest[rows]).exp())
     # A mask of one token, or of none, gets exactly zero and no gradient, which the subtraction would miss by rounding.
-    no_choice = _on_device_of(kept, masks.lengths <= 1)
+    no_choice = to_device(masks.lengths <= 1, kept.device)
     return (sampled - largest - mass.masked_fill(no_choice, 1).log()).masked_fill(no_choice, 0)
 
 
 def rows_within(log_probs: Tensor, masks: Ragged) -> Tensor:
     """Renormalise log-probs as [positions, vocabulary] over each position's mask. Tokens outside it get -inf."""
-    kept = _on_device_of(log_probs, masks.row_numbers), _on_device_of(log_probs, masks.values.astype(np.int64))
+    kept = to_device(masks.row_numbers, log_probs.device), to_device(masks.values.astype(np.int64), log_probs.device)
     return torch.full_like(log_probs, -torch.inf).index_put_(kept, log_probs[kept]).log_softmax(-1)
-
-
-def _on_device_of(tensor: Tensor, values: np.ndarray) -> Tensor:
-    return torch.from_numpy(values).to(tensor.device)

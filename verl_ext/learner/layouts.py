@@ -15,6 +15,7 @@ from verl_ext.core.columns import Column
 from verl_ext.kernels.attention import AttentionOptions
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.prefix_tree import PrefixTree, TokenSequence
+from verl_ext.kernels.transfers import to_device
 from verl_ext.learner.sequence_split import SequenceSplit
 
 
@@ -26,7 +27,7 @@ class PaddedLayout:
         rows = np.stack([np.pad(sequence.inputs, (0, width - len(sequence.inputs))) for sequence in sequences])
         self.inputs: dict[str, Any] = {"input_ids": _tensor(rows, device)}
         self.predictors = np.concatenate([row * width + sequence.predictors for row, sequence in enumerate(sequences)])
-        self.targets = _tensor(np.concatenate([sequence.targets for sequence in sequences]), device)
+        self.targets = np.concatenate([sequence.targets for sequence in sequences])
 
     def local_rows(self, column: Column) -> Column:
         return column
@@ -56,10 +57,10 @@ class TreeLayout:
         targets = np.concatenate([sequence.targets for sequence in sequences])
         if len(self._local_targets):
             self.predictors = tree.predictors[self._local_targets] - local.start
-            self.targets = _tensor(targets[self._local_targets], device)
+            self.targets = targets[self._local_targets]
         else:  # the slice lies within a prompt, and gets a dummy target since all ranks must run the output layer
             self.predictors = np.zeros(1, np.int64)
-            self.targets = _tensor(targets[:1], device)
+            self.targets = targets[:1]
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -106,4 +107,4 @@ class TreeLayout:
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(values.astype(np.int64)).to(device)
+    return to_device(values.astype(np.int64), device)

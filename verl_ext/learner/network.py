@@ -12,9 +12,11 @@ from torch.distributed.fsdp import FSDPModule
 from verl_ext.core.columns import SAMPLING_MASK, Ragged, concatenate
 from verl_ext.kernels import kernels_for
 from verl_ext.kernels.attention import IMPLEMENTATION_NAME
+from verl_ext.kernels.fused_head import FusedHead
 from verl_ext.kernels.log_probs import Head, LogitTransform, RowReducer
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.kernels.sampling_mask import log_probs_within, rows_within
+from verl_ext.kernels.transfers import to_device
 from verl_ext.learner.internals import attention_implementation
 from verl_ext.learner.layouts import PaddedLayout, TreeLayout
 from verl_ext.learner.sequence_split import SequenceSplit
@@ -131,7 +133,7 @@ class Network(nn.Module):
         upcast = LogitTransform()  # the model has applied its own scale and cap, so this only converts to float32
         # These log-probs are [targets, vocabulary]. One expression, so that no intermediate of that size stays alive.
         rows = (upcast(logits.index_select(0, self._indices(layout.predictors))) / temperature).log_softmax(-1)
-        log_probs = rows.gather(1, layout.targets[:, None])[:, 0]
+        log_probs = rows.gather(1, self._indices(layout.targets)[:, None])[:, 0]
         entropy = -(rows.exp() * rows).sum(-1)
         if masks is None:
             return Scores(log_probs, entropy, reducer(rows) if reducer else None)
@@ -143,13 +145,14 @@ class Network(nn.Module):
         self, layout: Layout, temperature: float, reducer: RowReducer | None, masks: Ragged | None
     ) -> Scores:
         hidden, positions = self._hidden_states(layout), layout.predictors
-        head = Head(self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels)
+        make_head = FusedHead if self.kernels.fuses_head else Head
+        head = make_head(self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels)
         if masks is None:
             scores = Scores(*head(hidden, positions, layout.targets))
         else:
             # A mask's tokens are further targets at the sampled token's position, so they share its logits.
             count = len(positions)
-            targets = torch.cat([layout.targets, self._indices(masks.values)])
+            targets = np.append(layout.targets, masks.values)
             log_probs, entropy = head(hidden, np.append(positions, positions.repeat(masks.lengths)), targets)
             sampled = log_probs[:count]
             scores = Scores(
@@ -158,10 +161,16 @@ class Network(nn.Module):
         return scores._replace(reduced=head.reduce_rows(hidden, positions, reducer, masks)) if reducer else scores
 
     def _hidden_states(self, layout: Layout) -> Tensor:
-        return decoder_of(self.model)(**layout.inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        inputs = layout.inputs
+        if self.packed:
+            # transformers waits for the GPU to look for packed sequences unless it gets a mask, and in a recurrent
+            # model to look for padding if that mask has two dimensions. Our attention reads no mask.
+            mask = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+            inputs = inputs | {"attention_mask": mask[None] if self.architecture.recurrent else mask}
+        return decoder_of(self.model)(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
     def _indices(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device, torch.int64)
+        return to_device(values.astype(np.int64), self.device)
 
     def _through_mixer(
         self, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any

@@ -107,6 +107,8 @@ class ShardedModel:
         forward = partial(network, temperature=self._temperature, reducer=reducer, replays_masks=replays_masks)
         run_passes([partial(self._pass, part, on_scores, backward, forward, sequences) for part in parts])
         self._reshard()
+        for sample in samples:
+            sample.move_to_host()
         cost_factor = 3 if backward else 1  # a backward pass costs two forward passes
         costs = [[flops * cost_factor for _, flops in passes] for passes in by_rank]
         longest = max((tokens for passes in by_rank for tokens, _ in passes), default=0)

@@ -13,6 +13,7 @@ from torch import Tensor
 from verl_ext.algorithms.sample import Sample
 from verl_ext.config.settings import LearnerSettings, ModelSettings
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
+from verl_ext.kernels.transfers import to_device
 from verl_ext.models.preflight import tokenizer_of
 
 _UNLIKELY = -20.0
@@ -48,7 +49,7 @@ class StopTokens:
         """
         sampled = np.concatenate([sequence.targets for sample in samples for sequence in sample.sequences])
         policy_stops, other_stops = (
-            torch.from_numpy(np.isin(sampled, ids)).to(log_probs.device) for ids in (self.policy, self.other)
+            to_device(np.isin(sampled, ids), log_probs.device) for ids in (self.policy, self.other)
         )
         return torch.where(policy_stops, ending, log_probs.masked_fill(other_stops, _UNLIKELY))
 
@@ -57,9 +58,10 @@ class StopTokens:
         usual_stop = self.policy[0]
         missing_columns = max(usual_stop + 1 - log_probs.shape[1], 0)  # the other model's vocabulary may be smaller
         merged = torch.nn.functional.pad(log_probs, (0, missing_columns), value=_UNLIKELY)
-        merged[:, self._stop_ids_in(log_probs)] = _UNLIKELY
+        merged.index_fill_(1, self._stop_ids_in(log_probs), _UNLIKELY)
         merged[:, usual_stop] = self.ending_log_probs(log_probs)
         return merged
 
-    def _stop_ids_in(self, log_probs: Tensor) -> list[int]:
-        return sorted(token for token in {*self.policy, *self.other} if token < log_probs.shape[1])
+    def _stop_ids_in(self, log_probs: Tensor) -> Tensor:
+        ids = sorted(token for token in {*self.policy, *self.other} if token < log_probs.shape[1])
+        return to_device(np.array(ids, np.int64), log_probs.device)

@@ -24,6 +24,7 @@ _MAX_TOKEN_GROWTH = 1.15
 class CpuKernels(Kernels):
     """The `Kernels` of a CPU learner: tiled attention, fused layers, and two micro-batches at a time."""
 
+    fuses_head = False
     max_logits_per_chunk = 1 << 25
     max_logits_per_block = 1 << 19  # small enough that a softmax stays in the processor's cache
     uses_fused_layers = False
