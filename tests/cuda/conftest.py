@@ -57,26 +57,36 @@ def gpu():
         yield chosen
 
 
-@pytest.fixture
-def built(gpu, monkeypatch):
-    """The graphs that Dynamo has traced, and the names and sources of the kernels that became machine code."""
+@pytest.fixture(scope="session")
+def triton_target(gpu):
     import triton
+    from triton.backends.compiler import GPUTarget
+
+    driver = {"get_current_target": GPUTarget("cuda", 10 * gpu.major, 32), "get_active_torch_device": CUDA}
+    driver |= {"get_current_device": 0, "get_current_stream": 0}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(**{name: lambda *_, value=value: value for name, value in driver.items()})
+    )
+
+
+@pytest.fixture
+def built(gpu, triton_target, monkeypatch):
+    """The graphs that Dynamo has traced, and the names and sources of the kernels that became machine code."""
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import compile_fx, scheduler
     from torch._inductor.runtime import triton_helpers, triton_heuristics
-    from triton.backends.compiler import GPUTarget
 
     from verl_ext.kernels import compilation
 
-    built, target = SimpleNamespace(graphs=0, kernels=[], sources=[]), GPUTarget("cuda", 10 * gpu.major, 32)
+    built = SimpleNamespace(graphs=0, kernels=[], sources=[])
 
     def to_machine_code(kernel, *_, **__):
         if not kernel.compile_results:
-            assert kernel.deterministic_mode and (len(kernel.configs) == 1 or "_poi_" in kernel.fn.__name__)
-            kernel.configs = kernel.configs[:1]
+            assert kernel.deterministic_mode and len(kernel.configs) == 1  # so no timing chooses
             kernel._precompile_worker()
             [result] = kernel.compile_results
             assert result.kernel.asm["cubin"] and result.kernel.metadata.shared <= gpu.shared_memory_per_block_optin
+            assert "tt.atomic" not in result.kernel.asm["ttir"]  # which would add in no fixed order
             built.kernels.append(kernel.fn.__name__)
             built.sources.append(kernel.fn.src)
 
@@ -89,10 +99,6 @@ def built(gpu, monkeypatch):
         built.graphs += 1
         return compile_fx.compile_fx(graph, inputs, inner_compile=compile_but_run_the_graph, config_patches=options)
 
-    driver = {"get_current_target": target, "get_current_device": 0, "get_active_torch_device": CUDA}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(**{name: lambda value=value: value for name, value in driver.items()})
-    )
     for owner in (CudaInterface, CudaInterface.Worker):
         monkeypatch.setattr(owner, "get_device_properties", lambda *_: gpu)
     monkeypatch.setattr(CudaInterface, "is_bf16_supported", torch.cuda.is_bf16_supported)
@@ -125,7 +131,11 @@ def fake_gpu(gpu, monkeypatch):
     from tests.pretend import fused_attention
     from verl_ext.kernels import compilation
 
+    def launch(kernel, *arguments, **_):
+        assert all(tensor.is_cuda for tensor in arguments if isinstance(tensor, torch.Tensor))
+
     mode, make = FakeOnTheGpu(), torch.tensor
+    monkeypatch.setattr("triton.JITFunction.run", launch)
     monkeypatch.setattr(compilation, "compiled", lambda function: function)
     # transformers would skip the checks that read a tensor back.
     monkeypatch.setattr("transformers.utils.import_utils.is_fake_tensor", lambda _: False)

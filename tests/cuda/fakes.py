@@ -1,5 +1,6 @@
 """A GPU whose tensors are fake, and which counts the copies that would wait for it and the bytes that it would move."""
 
+import re
 import traceback
 
 import torch
@@ -80,8 +81,8 @@ class FakeOnTheGpu(TorchDispatchMode):
             return operation(*arguments, **keywords)
         if self._blocks(operation, arguments, keywords):
             frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-            caller = next(f for f in frames if "verl_ext/" in f.filename or "transformers/" in f.filename)
-            self.blocking.append(f"{caller.filename}:{caller.lineno}")
+            lines = [f"{frame.filename}:{frame.lineno}" for frame in frames]
+            self.blocking.append(next((line for line in lines if re.search("verl_ext/|transformers/", line)), "a test"))
         if operation in _READ_A_NUMBER:
             return torch.ones((), dtype=arguments[0].dtype).item()
         if operation is aten.index.Tensor and any(

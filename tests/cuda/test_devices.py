@@ -10,7 +10,8 @@ from tests.integration.test_several_ranks import SETTINGS, split_by, uneven_batc
 from tests.integration.test_torch_engine import complete
 from tests.plans import tiny_plan
 from tests.pretend import lone_rank, trusting_probes
-from tests.samples import masked_samples, update
+from tests.samples import masked_samples, sample, segment, update
+from verl_ext.engines.torch import gpu_probe
 from verl_ext.engines.torch import model as engine_model
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.sharded_model import ShardedModel
@@ -19,15 +20,31 @@ TEACHER = "distillation.teacher_models.teacher_model.model_path"
 TOP_K = "distillation.distillation_loss.loss_mode=forward_kl_topk"
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2", "qwen3_moe", "qwen3_5_text"])
-def test_the_torch_engine_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, monkeypatch, family):
+@pytest.fixture
+def blocking_by_pass(fake_gpu, monkeypatch):
+    """For each pass, the lines at which it would wait for the GPU. A pass includes its loss, metrics and backward."""
+    run_pass, blocking_by_pass = ShardedModel._pass, []
+
+    def counted(*arguments):
+        fake_gpu.blocking.clear()
+        run_pass(*arguments)
+        blocking_by_pass.append(list(fake_gpu.blocking))
+
+    monkeypatch.setattr(ShardedModel, "_pass", counted)
+    return blocking_by_pass
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "qwen3_moe", "qwen3_5_text"])
+def test_the_torch_engine_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, monkeypatch, family, deterministic):
     plan = tiny_plan(save_family(tmp_path, family), "trainer.device=cuda", "rollout.name=torch")
     monkeypatch.setattr(engine_model, "agree", lambda *_: True)
     monkeypatch.setattr(engine_model, "PROBE_ERRORS", ())
+    monkeypatch.setattr(gpu_probe, "_SIZE", 2)
     weights = dict(plain_model(tmp_path).named_parameters())
     monkeypatch.setattr(nn.Module, "to", lambda part, to: fake_gpu.move(part.parameters(), part.buffers(), to) or part)
     with fake_gpu, torch.no_grad():
-        engine = engine_model.TorchModel(plan.engine)
+        engine = engine_model.TorchModel(plan.engine.replace(deterministic=deterministic))
         engine.release_memory()
         engine.load_weights([{name: tensor.data.cuda(0) for name, tensor in weights.items()}])
         answers = complete(engine, requests())
@@ -52,18 +69,12 @@ def test_the_torch_engine_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, mo
     ],
 )
 def test_an_update_keeps_each_tensor_on_its_device_and_no_pass_waits_for_it(
-    fake_gpu, tmp_path, monkeypatch, family, settings
+    fake_gpu, tmp_path, blocking_by_pass, family, settings
 ):
-    path, run_pass, blocking_by_pass = save_family(tmp_path, family), ShardedModel._pass, []
+    path = save_family(tmp_path, family)
     settings = [setting.replace("MODEL", path) for setting in settings]
     plan = tiny_plan(path, *SETTINGS, "trainer.device=cuda", "trainer.n_gpus_per_node=4", *settings)
 
-    def counted(*arguments):
-        fake_gpu.blocking.clear()
-        run_pass(*arguments)
-        blocking_by_pass.append(list(fake_gpu.blocking))
-
-    monkeypatch.setattr(ShardedModel, "_pass", counted)
     with lone_rank(plan.learner.mesh) as ranks, trusting_probes(), fake_gpu:
         ranks.gather = lambda value: [value] * ranks.count
         learner = Learner(plan.learner, ranks, 10)
@@ -72,3 +83,14 @@ def test_an_update_keeps_each_tensor_on_its_device_and_no_pass_waits_for_it(
     assert {tensor.device.type for tensor in learner.policy.parameters.values()} == {"cuda"}
     assert blocking_by_pass and {line for lines in blocking_by_pass for line in lines} == set()
     assert fake_gpu.blocking  # the results are fetched after the passes
+
+
+def test_a_pass_of_8192_tokens_with_a_real_vocabulary_never_waits(fake_gpu, tmp_path, blocking_by_pass):
+    path = save_family(tmp_path, "qwen3", vocab_size=151936)
+    settings = "trainer.device=cuda", "data.max_response_length=1000", "actor.ppo_max_token_len_per_gpu=8192"
+    plan = tiny_plan(path, *settings, "trainer.max_log_prob_gap=0", "trainer.n_gpus_per_node=1")
+    with lone_rank(plan.learner.mesh) as ranks, trusting_probes(), fake_gpu:
+        update(
+            Learner(plan.learner, ranks, 10), [sample(n, 0, n % 2, segment(range(200), [n] * 1000)) for n in range(8)]
+        )
+    assert [len(lines) for lines in blocking_by_pass] == [0]

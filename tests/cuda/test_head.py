@@ -11,19 +11,19 @@ from tests.unit.test_fused_head import CASES, plain_head, values_and_gradients
 from verl_ext.kernels import compilation, fused_head
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.fused_head import FusedHead
-from verl_ext.kernels.log_probs import Head, LogitTransform
+from verl_ext.kernels.log_probs import LogitTransform
 
 VOCABULARY, WIDTH = 151936, 1024  # Qwen3-0.6B's
 
 
-def forward_and_backward(make_head, rows, transform=CASES[0][0], vocabulary=VOCABULARY, dtype=torch.bfloat16):
+def forward_and_backward(rows, transform=CASES[0][0], vocabulary=VOCABULARY, dtype=torch.bfloat16):
     layer = torch.nn.Linear(WIDTH, vocabulary, bias=False, device="meta")
     weight, hidden = (
         torch.empty(size, WIDTH, device=CUDA, dtype=dtype).requires_grad_() for size in (vocabulary, rows)
     )
     del layer.weight
     layer.weight = weight
-    log_probs, _ = make_head(layer, transform, 0.7, Kernels())(hidden, np.arange(rows), np.arange(rows))
+    log_probs, _ = FusedHead(layer, transform, 0.7, Kernels())(hidden, np.arange(rows), np.arange(rows))
     torch.autograd.grad(log_probs.sum(), [hidden, weight])
 
 
@@ -48,13 +48,13 @@ def logit_accesses(sources, vocabulary=VOCABULARY):
 )
 def test_two_graphs_serve_every_size_and_store_the_logits_only_as_their_gradient(built, vocabulary, transform, dtype):
     for rows in (1, 513, 3000, 8192):
-        forward_and_backward(FusedHead, rows, transform, vocabulary, dtype)
+        forward_and_backward(rows, transform, vocabulary, dtype)
     assert built.graphs == 2
     assert logit_accesses(built.sources, vocabulary) == ["load", "load", "load", "store"]
 
 
-def test_the_fused_head_moves_a_fifth_of_the_bytes(fake_gpu, monkeypatch):
-    """With `-s`, this prints the figures of docs/performance.md."""
+def test_the_bytes_that_a_logit_moves(fake_gpu, monkeypatch):
+    """The figure of docs/performance.md, with the matmuls."""
 
     def as_one_kernel(function, logits, *arguments):
         """The test above shows that each touches the logits twice."""
@@ -63,14 +63,9 @@ def test_the_fused_head_moves_a_fifth_of_the_bytes(fake_gpu, monkeypatch):
         return result
 
     monkeypatch.setattr(fused_head, "run_compiled", as_one_kernel)
-    by_logit = {}
-    for make_head in (Head, FusedHead):
-        fake_gpu.bytes_moved = 0
-        with fake_gpu:
-            forward_and_backward(make_head, 8192)
-        by_logit[make_head] = fake_gpu.bytes_moved / (8192 * VOCABULARY)
-        print(f"{make_head.__name__}: {by_logit[make_head]:.1f} bytes a logit")  # noqa: T201
-    assert by_logit[FusedHead] < 25 and not fake_gpu.blocking
+    with fake_gpu:
+        forward_and_backward(8192)
+    assert fake_gpu.bytes_moved / (8192 * VOCABULARY) == pytest.approx(22, abs=0.5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])

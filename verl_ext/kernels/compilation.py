@@ -25,7 +25,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     With dynamic shapes, the first call's sizes would choose the order of the sums, and a resumed run has another first
     call. Without `fullgraph`, torch could fall back to eager mode, which for attention builds the whole score matrix.
-    `deterministic` keeps timings from choosing that order. `torch.use_deterministic_algorithms` sets this option too,
-    but only for the thread that calls it.
+    The options keep timings from choosing among kernels. `torch.use_deterministic_algorithms` sets the first too, but
+    only for the thread that calls it.
     """
-    return torch.compile(function, dynamic=False, fullgraph=True, options={"deterministic": True})
+    options: dict[str, Any] = {"deterministic": True, "triton.autotune_pointwise": False}
+    return torch.compile(function, dynamic=False, fullgraph=True, options=options)

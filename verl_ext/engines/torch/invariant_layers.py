@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from verl_ext.engines.torch import internals
+from verl_ext.engines.torch import gpu, internals
 from verl_ext.engines.torch.invariant_operations import opaque
 from verl_ext.models.adapters import Adapter
-from verl_ext.models.layers import experts_of
 
 _TILE_ROWS = 16
 Matmul = Callable[[Tensor], Tensor]
@@ -61,6 +60,12 @@ def tiled_matmul(weight: Tensor) -> Matmul:
     return matmul
 
 
+def triton_matmul(weight: Tensor) -> Matmul:
+    from verl_ext.engines.torch.gpu.matmul import matmul
+
+    return functools.partial(matmul, weight=weight.clone(memory_format=torch.contiguous_format))
+
+
 def plain_matmul(weight: Tensor) -> Matmul:
     return functools.partial(F.linear, weight=weight.clone())
 
@@ -87,7 +92,9 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
 
 def matmul_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor], Matmul]:
     """Choose the matmul for weights like this one, [outputs, inputs]. Return a function from weight to `Matmul`."""
-    if weight.device.type == "cpu" and _prepacking_is_invariant(weight.shape, weight.dtype):
+    if gpu.uses_triton(weight.device):
+        return triton_matmul if deterministic else plain_matmul
+    if _prepacking_is_invariant(weight.shape, weight.dtype):
         return PrepackedMatmul
     return tiled_matmul if deterministic else plain_matmul
 
@@ -135,61 +142,11 @@ class InvariantLinear(nn.Module):
         vars(self).pop("matmul", None)
 
 
-class InvariantStack(nn.Module):
-    """A batch-invariant replacement for a tensor that holds one matrix of each expert."""
-
-    def __init__(self, stack: Tensor, transposed: bool, deterministic: bool, keep_base: bool) -> None:
-        super().__init__()
-        self.experts = [InvariantLinear(weight, None, transposed, deterministic, keep_base) for weight in stack]
-
-    def load(self, stack: Tensor) -> None:
-        for expert, weight in zip(self.experts, stack, strict=True):
-            expert.load(weight)
-
-    def merge(self, adapter: Adapter) -> None:
-        for expert, down, up in zip(self.experts, adapter.down, adapter.up, strict=True):
-            expert.merge(adapter._replace(down=down, up=up))
-
-    def release(self) -> None:
-        for expert in self.experts:
-            expert.release()
-
-
-def _experts_forward(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Add up each token's experts in the order of their numbers, whichever other tokens are routed to them.
-
-    `hidden_states` is [tokens, hidden]. The router's choices and their weights are [tokens, top_k].
-    """
-
-    def project(name: str, expert: int, rows: Tensor) -> Tensor:
-        outputs = getattr(layer, name).experts[expert](rows)
-        return outputs + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else outputs
-
-    up_name, activate = ("gate_up_proj", internals.gate_of(layer)) if layer.has_gate else ("up_proj", layer.act_fn)
-    total = torch.zeros_like(hidden_states, dtype=torch.float32)
-    choices = top_k_index.flatten()
-    by_expert = choices.argsort(stable=True).split(choices.bincount().tolist())  # indices into `choices`
-    for expert, routed in enumerate(by_expert):
-        if len(routed):
-            tokens = routed // top_k_index.shape[1]
-            outputs = project("down_proj", expert, activate(project(up_name, expert, hidden_states[tokens])))
-            total[tokens] += outputs * top_k_weights.flatten()[routed, None]
-    return total.to(hidden_states.dtype)
-
-
 def make_invariant(model: Any, deterministic: bool, keep_base: bool) -> None:
-    """Replace the model's linear layers and experts, in place."""
+    """Replace the model's linear layers, in place."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
                 transposed = type(child) is Conv1D
                 replacement = InvariantLinear(child.weight.data, child.bias, transposed, deterministic, keep_base)
                 setattr(parent, name, replacement)
-    if not deterministic and model.device.type != "cpu":
-        return  # on a GPU, transformers' grouped matmul for experts is faster, though not batch-invariant
-    for layer in experts_of(model).values():
-        for name in ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj"):
-            stack = getattr(layer, name).data
-            delattr(layer, name)
-            setattr(layer, name, InvariantStack(stack, layer.is_transposed, deterministic, keep_base))
-        layer.forward = functools.partial(_experts_forward, layer)

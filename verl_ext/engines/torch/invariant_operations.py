@@ -14,9 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
+from verl_ext.engines.torch import gpu
+from verl_ext.engines.torch.invariant_rows import GPU_REPLACEMENTS, row_sum
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# The operations that are batch-invariant as they are, named without leading or trailing underscores.
+# The operations that are batch-invariant as they are, named without leading or trailing underscores. On a GPU, those of
+# `GPU_REPLACEMENTS` are not.
 _DATA_MOVEMENT = """
 get set getitem setitem len bool int float index iter size dim numel stride item tolist numpy is_contiguous
 is_floating_point to type type_as long half bfloat16 double cpu detach clone contiguous copy view view_as reshape
@@ -75,7 +79,10 @@ def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype |
 
     torch's own sum serves where it is invariant: for integers, and along contiguous rows on a CPU.
     """
-    if not x.is_floating_point() or (dim in (-1, x.ndim - 1) and x.is_cpu):
+    along_rows = dim in (-1, x.ndim - 1)
+    if x.is_floating_point() and along_rows and gpu.uses_triton(x.device):
+        return (row_sum(x)[..., None] if keepdim else row_sum(x)).to(dtype or x.dtype)
+    if not x.is_floating_point() or along_rows:
         return x.contiguous().sum(dim, keepdim, dtype=dtype)
     if not isinstance(dim, int):
         return None
@@ -89,7 +96,7 @@ def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype |
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor | None:
-    if dim in (-1, x.ndim - 1) and x.is_cpu:
+    if dim in (-1, x.ndim - 1) and not gpu.uses_triton(x.device):
         return x.contiguous().mean(dim, keepdim)
     total = _sum(x, dim, keepdim)
     return None if total is None else total / x.shape[dim]
@@ -137,16 +144,21 @@ def _has_floats(value: Any) -> bool:
 class InvariantOperations(TorchFunctionMode):
     """A torch function mode that replaces operations by invariant versions. `unknown` lists those that have none."""
 
-    def __init__(self, matmul_for: Callable[[Tensor], Callable[[Tensor], Callable[[Tensor], Tensor]]]) -> None:
+    def __init__(
+        self, matmul_for: Callable[[Tensor], Callable[[Tensor], Callable[[Tensor], Tensor]]], device: torch.device
+    ) -> None:
         super().__init__()
         self._matmul_for = matmul_for
         self._replacements = _REPLACEMENTS | {"linear": self._linear}
+        if gpu.uses_triton(device):
+            self._replacements |= GPU_REPLACEMENTS
+        self._invariant = _INVARIANT - self._replacements.keys()
         self.unknown: set[str] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = function.__name__
-        if function in _OPAQUE or name.strip("_") in _INVARIANT:
+        if function in _OPAQUE or name.strip("_") in self._invariant:
             return function(*args, **kwargs)
         try:
             # `__pow__` is replaced as `pow` is. The in-place `pow_` is not, since no replacement works in place.

@@ -11,10 +11,12 @@ from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Completion, Request, Sampling
+from verl_ext.engines.torch import gpu
 from verl_ext.engines.torch.batcher import Batcher, Runner
+from verl_ext.engines.torch.gpu_probe import find_gpu_problem
+from verl_ext.engines.torch.invariant_experts import InvariantStack, make_experts_invariant
 from verl_ext.engines.torch.invariant_layers import (
     InvariantLinear,
-    InvariantStack,
     make_invariant,
     matmul_for,
     with_adapter,
@@ -61,6 +63,8 @@ class TorchModel:
             self.notes.append(f"The torch engine runs this model one sequence at a time, because {reason}.")
             if settings.deterministic:
                 torch.set_num_threads(1)  # torch's own kernels round differently for each thread count
+        if settings.deterministic and gpu.uses_triton(self._device):
+            self._note_invariance(find_gpu_problem(self.batcher, Architecture.of(self._model).recurrent))
         self._kernels.release_memory()
 
     def load_weights(self, buckets: Iterable[dict[str, Tensor]]) -> None:
@@ -148,7 +152,7 @@ class TorchModel:
             self._base_weights[name] = weight.clone()
         base = self._base_weights[name]
         if base.ndim == 2 and not adapter.transposed:  # a router, whose bits must not depend on the thread count
-            weight.copy_(with_adapter(base, adapter, matmul_for(adapter.down.T)))
+            weight.copy_(with_adapter(base, adapter, matmul_for(adapter.down.T.to(base.device))))
         else:
             weight.copy_(base + adapter.change().to(base))
 
@@ -167,6 +171,7 @@ class TorchModel:
             [expected] = self._complete(_PROBE_PROMPTS[:1])
         try:
             decoder_of(self._model).set_attn_implementation(IMPLEMENTATION_NAME)
+            make_experts_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
             make_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
             runner = PagedRunner(self._model, self._capacity, settings.max_num_seqs, settings.deterministic)
             self._set_runner(runner, settings.max_num_seqs)
@@ -187,13 +192,17 @@ class TorchModel:
         if self._dtype != final_dtype:
             return None
         if settings.deterministic and alone != together:
-            problem = "torch engine is not batch-invariant for this model on this processor"
-            if settings.requires_determinism:
-                raise UserError(f"The {problem}. Set trainer.deterministic=auto to run without that guarantee.")
-            self.invariance_problem = f"the {problem}"
+            self._note_invariance("torch engine is not batch-invariant for this model on this processor")
         if runner.recurrence:
             self._set_runner(runner, runner.recurrence.fit_into(settings.kv_cache_bytes))
         return None
+
+    def _note_invariance(self, problem: str | None) -> None:
+        """Take the claim of equal bits away if there is a problem, or stop if the user insists on that claim."""
+        if problem and self._settings.requires_determinism:
+            raise UserError(f"The {problem}. Set trainer.deterministic=auto to run without that guarantee.")
+        if problem:
+            self.invariance_problem = f"the {problem}"
 
     def _complete(self, prompts: list[list[int]]) -> list[Completion]:
         """Decode two greedy tokens for each of a probe's prompts, in one batch, and leave the batcher clean."""

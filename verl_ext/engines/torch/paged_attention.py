@@ -5,7 +5,8 @@ Queries are grouped in *tiles*. With `TILE` = 32, the prompt tokens at positions
 63 the next, and so on, even if some of them are already cached. A sampled token is a tile of one.
 
 `_GatheredCall` copies each tile's keys out of the cache, padded to a multiple of `TILE`, and runs tiles of one shape as
-the items of a batch. In float32 on CPU, sampled tokens take `_InPlaceCall` instead, which needs no copy.
+the items of a batch. In float32 on CPU, sampled tokens take `_InPlaceCall` instead, which needs no copy. On a GPU,
+all tokens take `_TritonCall`.
 
 One layer's cache, `stored`, is [slots, 2, kv_heads, width]: for each slot, the keys and then the values.
 """
@@ -14,13 +15,14 @@ import warnings
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from verl_ext.engines.torch import gpu
 from verl_ext.engines.torch.invariant_operations import opaque
 from verl_ext.kernels.attention import AttentionOptions, Window, additive_mask
 from verl_ext.kernels.threads import threads
@@ -28,7 +30,7 @@ from verl_ext.kernels.threads import threads
 TILE = 32
 # Query rows are padded to a multiple of this. Every thread's scratch space is then aligned alike, and rounds alike.
 _QUERY_ROWS = 8
-_GATHERED_TOKENS = {"cpu": 2048, "cuda": 1 << 18}  # keys gathered at once; on CPU, what fits its cache
+_GATHERED_TOKENS = 2048  # keys gathered at once: what fits a processor's cache
 
 
 @dataclass(frozen=True)
@@ -53,24 +55,24 @@ class Tile:
 class _GatheredCall:
     """One call of the attention kernel for tiles of one shape, whose keys and values are copied out of the cache."""
 
-    def __init__(self, tiles: list[Tile], window: Window | None, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, tiles: list[Tile], window: Window | None, dtype: torch.dtype) -> None:
         spans = [tile.keys(window) for tile in tiles]
         slots = np.empty((len(tiles), len(spans[0])), dtype=np.int64)
         for padded, tile, span in zip(slots, tiles, spans, strict=True):
             known = tile.slots[span.start : span.stop]
             padded[: len(known)] = known
             padded[len(known) :] = known[0]  # padding is masked, but an unwritten slot could hold NaN
-        self.slots = torch.from_numpy(slots).flatten().to(device)
+        self.slots = torch.from_numpy(slots).flatten()
         rows = torch.tensor([tile.rows for tile in tiles])
         self.tile_count, self.tile_size = rows.shape
-        self.query_rows = rows.flatten().clamp(min=0).to(device)  # a gap in a tile reads row 0; its output is dropped
-        self.real_queries = (rows.flatten() >= 0).nonzero().flatten().to(device)
+        self.query_rows = rows.flatten().clamp(min=0)  # a gap in a tile reads row 0; its output is dropped
+        self.real_queries = (rows.flatten() >= 0).nonzero().flatten()
         self.output_rows = self.query_rows[self.real_queries]
         # The positions of the queries and of the keys, which broadcast to a mask of [tiles, 1, queries, keys].
         positions = np.add.outer([tile.first_position for tile in tiles], np.arange(self.tile_size))[:, None, :, None]
         keys = np.add.outer([span.start for span in spans], np.arange(len(spans[0])))[:, None, None]
         visible = (keys <= positions) & (keys >= (window.earliest(positions) if window else 0))
-        self.mask = additive_mask(torch.from_numpy(visible), dtype).to(device)
+        self.mask = additive_mask(torch.from_numpy(visible), dtype)
 
     def attend(self, queries: Tensor, stored: Tensor, options: AttentionOptions) -> Tensor:
         """Take all of the pass's queries as [rows, heads, width], and return the outputs for `output_rows`."""
@@ -185,6 +187,33 @@ class _Pattern:
         """Views of `weights`, as [queries, heads, 1, keys] for each padded length."""
 
 
+class _TritonCall:
+    """Attention for all of a pass's rows in one kernel, which needs only each row's slots."""
+
+    def __init__(self, tiles: list[Tile], window: Window | None, device: torch.device) -> None:
+        tables = {id(tile.slots): tile.slots for tile in tiles}  # the tiles of a sequence share its table
+        starts = dict(zip(tables, accumulate(map(len, tables.values()), initial=0), strict=False))
+        queries = sorted(
+            (row, starts[id(tile.slots)], position)
+            for tile in tiles
+            for position, row in enumerate(tile.rows, tile.first_position)
+            if row >= 0
+        )
+        rows, table_starts, positions = np.array(queries).T
+        earliest = window.earliest(positions) if window else 0
+        spans = np.stack([table_starts + earliest, table_starts + positions + 1], 1)
+        self.output_rows, self._spans = (torch.from_numpy(np.ascontiguousarray(p)).to(device) for p in (rows, spans))
+        self._slots = torch.from_numpy(np.concatenate(list(tables.values()))).to(device)
+
+    def attend(self, queries: Tensor, stored: Tensor, options: AttentionOptions) -> Tensor:
+        from verl_ext.engines.torch.gpu.attention import attend
+
+        return attend(queries.index_select(0, self.output_rows), stored, self._slots, self._spans, options)
+
+
+_Call = _GatheredCall | _InPlaceCall | _TritonCall
+
+
 class PagedAttention:
     """Holds the KV cache of every layer, and computes attention over it. Call `prepare` before each forward pass."""
 
@@ -197,7 +226,7 @@ class PagedAttention:
         """Describe the next forward pass: the slot that each row writes, and the tiles that cover the rows."""
         self._written_slots = torch.tensor(slots, device=self._device)
         self._tiles = tiles
-        self._calls: dict[tuple[Window | None, bool], list[_GatheredCall | _InPlaceCall]] = {}
+        self._calls: dict[tuple[Window | None, bool], list[_Call]] = {}
         """The results of `_plan` by its arguments, since most layers can share them."""
 
     def release_memory(self) -> None:
@@ -234,11 +263,13 @@ class PagedAttention:
                 output.index_copy_(0, call.output_rows, call.attend(queries, stored, options))
         return output
 
-    def _plan(self, window: Window | None, tile_by_tile: bool) -> list[_GatheredCall | _InPlaceCall]:
+    def _plan(self, window: Window | None, tile_by_tile: bool) -> list[_Call]:
         """Divide the pass's tiles among kernel calls."""
-        calls: list[_GatheredCall | _InPlaceCall] = []
+        if gpu.uses_triton(self._device):
+            return [_TritonCall(self._tiles, window, self._device)]
+        calls: list[_Call] = []
         tiles = self._tiles
-        if self._device.type == "cpu" and self._dtype == torch.float32:
+        if self._dtype == torch.float32:
             if singles := [tile for tile in tiles if len(tile.rows) == 1]:
                 calls.append(_InPlaceCall(singles, window))
             tiles = [tile for tile in tiles if len(tile.rows) > 1]
@@ -246,7 +277,7 @@ class PagedAttention:
         for tile in tiles:
             by_shape[len(tile.rows), len(tile.keys(window))].append(tile)
         for (_, length), same_shape in by_shape.items():
-            max_tiles = 1 if tile_by_tile else max(1, _GATHERED_TOKENS[self._device.type] // length)
+            max_tiles = 1 if tile_by_tile else max(1, _GATHERED_TOKENS // length)
             for start in range(0, len(same_shape), max_tiles):
-                calls.append(_GatheredCall(same_shape[start : start + max_tiles], window, self._device, self._dtype))
+                calls.append(_GatheredCall(same_shape[start : start + max_tiles], window, self._dtype))
         return calls

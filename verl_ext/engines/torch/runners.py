@@ -32,7 +32,7 @@ class PagedRunner:
         self.lean = lean_decoder.supports(model)
         self.overhead_rows = lean_decoder.OVERHEAD_ROWS if self.lean else 0
         self.recurrence = Recurrence(model, max_sequences, deterministic) if self.recurrent else None
-        self.operations = InvariantOperations(matmul_for) if deterministic else None
+        self.operations = InvariantOperations(matmul_for, model.device) if deterministic else None
 
     @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:

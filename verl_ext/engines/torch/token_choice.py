@@ -13,6 +13,7 @@ from torch import Tensor
 
 from verl_ext.core.errors import RunError
 from verl_ext.engines.base import Sampling
+from verl_ext.engines.torch.invariant_rows import log_softmax, row_sum, running_sum, softmax
 
 _BLOCK_TOKENS = 128
 
@@ -49,7 +50,7 @@ def _kept_ids(log_probs: Tensor) -> list[np.ndarray]:
 def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     """Return the log-probs after temperature, min-p, top-k and top-p. A token that is cut off has -inf."""
     if sampling.temperature == 0:
-        return logits.log_softmax(-1)
+        return log_softmax(logits)
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
     if sampling.min_p:  # before the others, as in vLLM
@@ -58,10 +59,10 @@ def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
         outside = _outside_top_k(logits, sampling.top_k, breaks_ties=sampling.records_mask)
         logits = logits.masked_fill(outside, -torch.inf)
     if sampling.top_p < 1:
-        ordered, order = logits.softmax(-1).sort(descending=True, stable=True)
-        beyond = ordered.double().cumsum(-1) - ordered >= sampling.top_p  # the likelier tokens already reach top_p
+        ordered, order = softmax(logits).sort(descending=True, stable=True)
+        beyond = running_sum(ordered) - ordered >= sampling.top_p  # the likelier tokens already reach top_p
         logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
-    return logits.log_softmax(-1)
+    return log_softmax(logits)
 
 
 def _outside_top_k(logits: Tensor, top_k: int, breaks_ties: bool) -> Tensor:
@@ -87,7 +88,7 @@ def _invert_cdf(log_probs: Tensor, rows: list[int], uniforms: list[float]) -> Te
     if padding := -probabilities.shape[1] % _BLOCK_TOKENS:
         probabilities = F.pad(probabilities, (0, padding))
     blocks = probabilities.view(len(log_probs), -1, _BLOCK_TOKENS)
-    block, within = _choose(blocks.sum(-1)[rows], torch.tensor(uniforms, dtype=torch.float64, device=blocks.device))
+    block, within = _choose(row_sum(blocks)[rows], torch.tensor(uniforms, dtype=torch.float64, device=blocks.device))
     tokens = block * _BLOCK_TOKENS + _choose(blocks[rows, block], within)[0]
     return tokens.clamp_(max=log_probs.shape[1] - 1)  # logits that are not finite can lead into the padding
 
@@ -97,7 +98,7 @@ def _choose(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
     `weights` is [samples, entries] and `uniforms` is [samples]. An entry of weight 0 is never chosen.
     """
-    edges = F.pad(weights.double().cumsum(-1), (1, 0))  # in float32 the rare tokens would be lost
+    edges = F.pad(running_sum(weights), (1, 0))
     targets = uniforms[:, None].clamp(max=1 - 2**-50) * edges[:, -1:]  # strictly below the total weight
     chosen = (torch.searchsorted(edges, targets, right=True) - 1).clamp_(0, weights.shape[1] - 1)
     low, high = edges.gather(1, chosen), edges.gather(1, chosen + 1)
