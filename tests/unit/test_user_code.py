@@ -1,6 +1,7 @@
 import pickle
 import shutil
 import sys
+from types import ModuleType
 
 import pytest
 
@@ -8,6 +9,7 @@ from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
 from verl_ext.user_code import UserObject
+from verl_ext.user_code.source import is_user_defined
 
 
 def parse(reference):
@@ -114,3 +116,9 @@ def test_the_digest_of_a_callable_object_follows_its_state_and_methods():
     )
     variants = source, source, source.replace("1", "2"), source.replace("5", "6")
     assert len({defined(variant).digest for variant in variants}) == 3
+
+
+def test_a_package_of_another_environment_is_not_the_users_code():
+    library, script = ModuleType("library"), ModuleType("script")
+    library.__file__, script.__file__ = "/other/lib/python3.11/site-packages/library.py", "/project/script.py"
+    assert is_user_defined(script) and not is_user_defined(library)

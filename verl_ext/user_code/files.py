@@ -14,7 +14,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.user_code.digests import json_digest
 from verl_ext.user_code.importer import PACKAGE_PREFIX, import_sources
 from verl_ext.user_code.reads import recording_reads
-from verl_ext.user_code.source import INSTALLED, imports_in, normalized_source, read_installed, read_with_imports
+from verl_ext.user_code.source import imports_in, is_installed, normalized_source, read_installed, read_with_imports
 from verl_ext.user_code.tracebacks import describe
 
 PACKAGE_SCHEME = "pkg://"
@@ -91,6 +91,6 @@ def forget_modules(kept: Collection[str], packages: Collection[str]) -> None:
     """
     for name in sys.modules.keys() - kept:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-        is_user_file = file.endswith(".py") and not file.startswith(INSTALLED) and not name.startswith("verl_ext")
+        is_user_file = file.endswith(".py") and not is_installed(file) and not name.startswith("verl_ext")
         if is_user_file or name.startswith(PACKAGE_PREFIX) or name in packages:
             del sys.modules[name]

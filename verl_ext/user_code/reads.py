@@ -15,9 +15,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from verl_ext.user_code.source import INSTALLED, imports_in, normalized_source
+from verl_ext.user_code.source import imports_in, is_installed, normalized_source
 
-_NOT_INPUTS = (*INSTALLED, str(Path(__file__).parents[1]), "/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib/")
+_NOT_INPUTS = (str(Path(__file__).parents[1]), "/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib/")
 _SECRET_OR_METADATA = re.compile(
     r"/\.[^/]*$|\.(env|pem|key|lock)$|\.(egg|dist)-info/|/\.(aws|config|ssh)/"
     r"|(api[_-]?key|secrets?|credentials?|password|/token)(\.\w+)?$",
@@ -58,7 +58,7 @@ def recording_reads(recording_name: str) -> Iterator[None]:
         for path in read - written:
             with suppress(OSError, ValueError):
                 path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
-                is_input = not path.startswith(_NOT_INPUTS) and not _SECRET_OR_METADATA.search(path)
+                is_input = not (is_installed(path) or path.startswith(_NOT_INPUTS) or _SECRET_OR_METADATA.search(path))
                 # A file that changed during the block is an output, even if Python did not write it.
                 if is_input and Path(path).is_file() and not began <= Path(path).stat().st_mtime <= time.time():
                     _inputs_by_recording[recording_name].add(path)

@@ -11,15 +11,22 @@ from types import ModuleType
 
 from verl_ext.core.errors import UserError
 
-INSTALLED = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-"""The folders of the standard library and of installed packages."""
+_OWN_LIBRARIES = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+
+
+def is_installed(file: str) -> bool:
+    """Tell whether a file is of the standard library or of an installed package.
+
+    The package may be in another environment that this one sees, as under `uv run --with`.
+    """
+    return file.startswith(_OWN_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def is_user_defined(value: object) -> bool:
     """Tell whether a module, class or function comes from a script, a notebook or a file that is not installed."""
     module = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", None) or "")
     file = getattr(module, "__file__", None)
-    return module is None or module.__name__ == "__main__" or bool(file and not file.startswith(INSTALLED))
+    return module is None or module.__name__ == "__main__" or bool(file and not is_installed(file))
 
 
 def normalized_source(text: str) -> str:

@@ -8,8 +8,8 @@ import inspect
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from importlib import import_module
 from numbers import Real
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 from verl_ext.core.errors import UserError
 from verl_ext.core.text import encodable
 from verl_ext.environments.hosting.chat import AgentTask, Chat
+from verl_ext.system.variables import variables_set
 from verl_ext.user_code import UserCode, UserFile
 from verl_ext.user_code.files import forget_modules
 
@@ -24,8 +25,8 @@ _PROMPT_PARAMETERS = {"question", "prompt", "query", "messages"}
 _PARAMETERS = _PROMPT_PARAMETERS | {"base_url", "api_key"}
 _NOWHERE = "http://127.0.0.1:0/v1"
 """The URL during the first import, when there is no endpoint yet. No server can have this port."""
-_own_modules: defaultdict[str, set[str]] = defaultdict(set)
-"""The user's modules that each agent's file imports. They are kept, since loading the file again imports nothing."""
+_imported_modules: defaultdict[str, set[str]] = defaultdict(set)
+"""The modules that each agent's file imported when it was first loaded. Loading it again would not show them."""
 
 
 def load_episode_function(code: UserCode) -> Callable[..., Any]:
@@ -42,7 +43,7 @@ def load_episode_function(code: UserCode) -> Callable[..., Any]:
             raise
     if not _is_outside_agent(function):
         return function
-    _own_modules[str(code)].update(name for name in sys.modules.keys() - modules if not _is_installed(name))
+    _imported_modules[str(code)].update(sys.modules.keys() - modules)
     return OutsideAgent(code)
 
 
@@ -71,7 +72,7 @@ class OutsideAgent:
     def _import_again(self) -> Callable[..., Any]:
         if isinstance(self._code, UserFile):  # An object that was passed from Python has no file to import.
             main = self._code.module().__name__
-            stale = {main, *_own_modules[str(self._code)]}
+            stale = {main, *_imported_modules[str(self._code)]}
             forget_modules(kept=sys.modules.keys() - stale, packages={main})
         return self._code.load()
 
@@ -112,21 +113,6 @@ def _as_answer(output: Any) -> str | None:
     raise TypeError(f"The agent returned a {type(output).__name__}. Return its answer as text or a number, or None.")
 
 
-def _is_installed(module: str) -> bool:
-    """Say whether a module lies among installed packages, even those of another environment on the import path."""
-    file = getattr(sys.modules[module], "__dict__", {}).get("__file__") or ""
-    return "site-packages" in file or "dist-packages" in file
-
-
-@contextmanager
-def _pointing_at(base_url: str, api_key: str) -> Iterator[None]:
+def _pointing_at(base_url: str, api_key: str) -> AbstractContextManager[None]:
     """Set the variables that OpenAI's clients read. LangChain and LiteLLM prefer an older name for the URL."""
-    values = {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": api_key}
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+    return variables_set({"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": api_key})
