@@ -23,11 +23,11 @@ class Server(example.StatefulCounterResourcesServer):
 
     async def verify(self, request: Request, body: example.StatefulCounterVerifyRequest):
         if body.expected_count < 0:
-            raise (JudgeError if body.expected_count == -1 else ValueError)("no verdict")
+            raise {-1: JudgeError, -2: ConnectionRefusedError, -3: ValueError}[body.expected_count]("no verdict")
         verdict = await super().verify(request, body)
         outputs = sum(item.type == "function_call_output" for item in body.response.output)
         total = (await self.get_counter_value(request)).count
-        return verdict.model_dump() | {"total": total, "outputs": outputs, "verify_time": 0.1}
+        return verdict.model_dump() | {"total": total, "outputs": outputs, "verify_time": 0.1, "sentiment": 1}
 
 
 serve(Server, int(sys.argv[1]))

@@ -1,9 +1,8 @@
-"""A real NeMo Gym resources server. NEMO_GYM_PYTHON names a Python that has the package, unless this one does."""
+"""A real NeMo Gym resources server. NEMO_GYM_PYTHON names a Python that has the package."""
 
 import asyncio
 import json
 import os
-import sys
 
 import pytest
 
@@ -15,7 +14,8 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.outages import Failure
 from verl_ext.tools.nemo_gym import NemoGymServer
 
-PYTHON = os.environ.get("NEMO_GYM_PYTHON", sys.executable)
+PYTHON = os.environ.get("NEMO_GYM_PYTHON")
+pytestmark = pytest.mark.skipif(not PYTHON, reason="Install micromamba, or set NEMO_GYM_PYTHON.")
 COUNT = {"type": "function", "name": "count", "strict": True, "parameters": {"type": "object", "required": ["by"]}}
 FEW = "data.train_batch_size=2", "algorithm.filter_groups.enable=false", "data.val_max_samples=0"
 OWN_SCORE = "reward.custom_reward_function.path=null", "trainer.record_episodes=true"
@@ -41,14 +41,15 @@ def test_gyms_rows_train_two_steps_and_replay_without_the_server(lab, agent_mode
         assert line["prompt"].startswith("<bos>tools: count<end>\nsystem:count") and not line["left_out"]
         totals = [json.loads(turn["text"])["count"] for turn in said([line], "tool") if "error" not in turn]
         assert line["extras"]["total"] == max(totals, default=10) and line["extras"]["outputs"] >= len(totals)
-        assert line["score"] == (not totals) and "verify_time" not in line["extras"]
+        assert line["score"] == (not totals)
+        assert line["extras"].keys() & {"sentiment", "verify_time"} == {"sentiment"}
     gone = f"rollout.agent.nemo_gym_url=http://127.0.0.1:{free_port()}"
     assert_identical(first, lab.run(*settings, gone, f"trainer.replay_episodes={first}"))
     with pytest.raises(UserError, match="NeMo Gym server is down"):
         lab.run(*settings, gone)
 
 
-@pytest.mark.parametrize(("expected", "is_outage"), [(-1, True), (-2, False)])
+@pytest.mark.parametrize(("expected", "is_outage"), [(-1, True), (-2, True), (-3, False)])
 def test_only_a_judge_that_is_down_is_an_outage(url, expected, is_outage):
     async def scenario():
         row = {"initial_count": 1, "expected_count": expected}
@@ -60,7 +61,7 @@ def test_only_a_judge_that_is_down_is_an_outage(url, expected, is_outage):
 
     with pytest.raises(Failure, match="no verdict") as caught:
         asyncio.run(scenario())
-    assert caught.value.outage == is_outage
+    assert caught.value.retryable and caught.value.outage == caught.value.nondeterministic == is_outage
 
 
 def test_another_kind_of_server_is_refused(url):

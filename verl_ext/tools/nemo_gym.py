@@ -5,6 +5,7 @@ An episode posts its row to `/seed_session`, each call to `/<tool name>`, and th
 """
 
 import json
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
 
 _OUTAGE_STATUSES = (408, 429, 502, 503, 504)
 """500 is not among them. The server gives it for any exception in a tool or a verifier, which an answer can cause."""
+_FAILED_CONNECTION = re.compile(r'"(\w*Connect\w*|ServerDisconnected|ClientOS)Error\(')
+"""The start of such a reply, which is the exception's `repr`, if the server could not reach another one."""
+_TIME_WORDS = {"time", "timestamp", "runtime", "duration", "latency", "elapsed", "seconds", "sec", "s", "ms"}
 _OUTAGE_KINDS = (
     *("transport_unreachable", "transport_peer_drop", "provider_unavailable", "provider_quota_exhausted"),
     *("judge_failed", "session_lost", "shutdown"),
@@ -89,8 +93,8 @@ class _NemoGymSession(ToolSession):
         await self._post_row("seed_session", self._row)
 
     async def call(self, call: CallTool) -> ToolResult:
-        is_ok, text = await self._post(call.name, call.arguments)
-        return ToolResult(text, mistake=None if is_ok else "tool_error")
+        status, text = await self._post(call.name, call.arguments)
+        return ToolResult(text, mistake="tool_error" if status >= 400 else None)
 
     async def conclude(self, messages: list[Message]) -> Conclusion:
         name = self._server.name
@@ -108,22 +112,26 @@ class _NemoGymSession(ToolSession):
         await self._http.close()
 
     async def _post_row(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        is_ok, text = await self._post(path, body)
-        if is_ok:
+        status, text = await self._post(path, body)
+        if status < 400:
             with suppress(ValueError, TypeError):  # The reply is no JSON object.
                 return dict(json.loads(text) or {})
-        raise lasting_failure(f"{self._server.name} failed in /{path}: {text:.1000}")
+        message = f"{self._server.name} failed in /{path}: {text:.1000}"
+        if status < 500:
+            raise lasting_failure(message)
+        # An exception that recurs in every attempt is taken for the answer's doing, unless a connection failed.
+        is_outage = bool(_FAILED_CONNECTION.match(text))
+        raise Failure(redacted(message), retryable=True, nondeterministic=is_outage, outage=is_outage)
 
-    async def _post(self, path: str, body: dict[str, Any]) -> tuple[bool, str]:
-        """Return whether the request succeeded, and the reply's text. An outage or a timeout is raised."""
+    async def _post(self, path: str, body: dict[str, Any]) -> tuple[int, str]:
+        """Return the reply's status and text. An outage or a timeout is raised."""
         async with requesting(f"{self._server.name}'s /{path}", self._server.timeout_s):
             response = await self._http.post(f"{self._server.url}/{quote(path, safe='')}", json=body)
             if response.status in _OUTAGE_STATUSES:
                 response.raise_for_status()
-            return response.ok, await response.text(errors="replace")
+            return response.status, await response.text(errors="replace")
 
 
 def _is_metric(name: str, value: Any) -> bool:
     """Say whether a field of the verdict is worth keeping. Times are not, since they differ from run to run."""
-    is_time = any(word in name for word in ("time", "duration", "latency", "elapsed", "seconds"))
-    return isinstance(value, int | float) and not is_time and not name.endswith(("_s", "_ms"))
+    return isinstance(value, int | float) and _TIME_WORDS.isdisjoint(re.split(r"[\W_]+", name.lower()))
