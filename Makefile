@@ -3,6 +3,12 @@ BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
+# Other people's packages clash with each other, so each set has an environment in this folder.
+OUTSIDE := .venv-outside
+OUTSIDE_INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile --no-warn-conflicts \
+	--root-user-action ignore
+# NeMo Gym needs Python 3.13.14, which micromamba can fetch. Without that, name a Python that has nemo-gym.
+NEMO_GYM_PYTHON ?= $(if $(shell command -v micromamba),$(abspath $(OUTSIDE))/nemo_gym/bin/python)
 WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py, \
 	code_scorer conversations data_loader docs endpoint episode_processes failures families flex_attention \
 	fork_server group_rewards learner mcp outside_agents preparation processes published_templates \
@@ -13,11 +19,13 @@ WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py, \
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-dev install-vllm demo test test-integration test-with-ray test-without-ray test-vllm test-wheel
-.PHONY: check-cuda check-gpu lint docs bench bench-quick bench-learning bench-scaling
+.PHONY: install-outside test-outside check-cuda check-gpu lint docs bench bench-quick bench-learning bench-scaling
 
 install: .venv/.installed
 install-dev: .venv/.installed-dev
 install-vllm: .venv-vllm/.installed
+install-outside: $(patsubst %,$(OUTSIDE)/%/.installed, \
+	agents verifiers openenv $(if $(findstring $(OUTSIDE),$(NEMO_GYM_PYTHON)),nemo_gym))
 
 demo: install
 	$(BIN)/python -m recipes.dapo experiment=quickstart
@@ -25,7 +33,8 @@ demo: install
 # The unit tests go first and alone. Most of the others use one core, so two sets run side by side.
 test: install-dev install-vllm
 	$(BIN)/python -m pytest tests/unit
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-with-ray test-wheel test-vllm test-without-ray
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-with-ray test-wheel test-vllm test-without-ray \
+		test-outside
 
 test-integration: test-with-ray test-without-ray
 
@@ -39,6 +48,12 @@ test-without-ray: install-dev
 test-vllm: install-vllm
 	$(VLLM_BIN)/python -m pytest tests/vllm --junitxml=.venv-vllm/junit.xml
 	@if grep -q '<skipped' .venv-vllm/junit.xml; then echo "A vLLM test was skipped." >&2; exit 1; fi
+
+# OpenEnv and NeMo Gym are only servers here, so their tests share the agents' process.
+test-outside: install-outside
+	OPENENV_PYTHON=$(abspath $(OUTSIDE))/openenv/bin/python NEMO_GYM_PYTHON=$(NEMO_GYM_PYTHON) \
+		$(OUTSIDE)/agents/bin/python -m pytest tests/outside --ignore=tests/outside/test_verifiers.py
+	$(OUTSIDE)/verifiers/bin/python -m pytest tests/outside/test_verifiers.py
 
 # Installs the wheel outside the checkout, with no constraints.
 test-wheel: install-dev
@@ -104,3 +119,16 @@ docs: install-dev
 
 .venv-cuda/no_driver.so: tests/cuda/no_driver.c .venv-cuda/.installed
 	$(CC) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $<
+
+# It sees the packages of .venv behind its own, so only what is missing there, or clashes, is installed.
+$(OUTSIDE)/%/.installed: tests/outside/requirements/%.txt .venv/.installed-dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		>$$(echo $(@D)/lib/*/site-packages)/main.pth
+	$(@D)/bin/python $(OUTSIDE_INSTALL) --requirement $<
+	touch $@
+
+$(OUTSIDE)/nemo_gym/.installed: tests/outside/requirements/nemo_gym.txt
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge 'python>=3.13.14,<3.14' pip
+	$(@D)/bin/python $(OUTSIDE_INSTALL) --requirement $<
+	touch $@

@@ -69,6 +69,14 @@ def test_each_episode_has_its_own_server_and_a_record_replays_without_any(lab, a
     assert server_processes(tmp_path) == (1 + callers, [])
 
 
+def test_the_key_mcp_stateless_has_episodes_share_a_server(lab, agent_model, tmp_path):
+    keys = f"rollout.agent.mcp_config={stdio_config(tmp_path)}", "rollout.agent.mcp_stateless=local", "rollout.n=12"
+    one_at_a_time = "rollout.agent.max_concurrency=1", "trainer.total_training_steps=1"
+    lines = dumped(lab.run(*agent_settings(agent_model, *keys, *one_at_a_time, *FEW)))
+    callers = [line for line in lines if any("error" not in turn for turn in said([line], "tool"))]
+    assert len(callers) > 1 and server_processes(tmp_path)[0] == 2  # The first is asked only for its tools.
+
+
 def test_a_stateless_server_is_reused_and_replaced_when_it_hangs_or_dies(tmp_path, monkeypatch):
     monkeypatch.setenv("UNLISTED_API_KEY", "not-for-the-server")
     [provider] = mcp_servers(stdio_config(tmp_path), [], ["local"], timeout_s=1.0)

@@ -1,8 +1,7 @@
-"""Real OpenEnv servers. OPENENV_PYTHON names a Python that has the package, unless this one does."""
+"""Real OpenEnv servers. OPENENV_PYTHON names a Python that has the package."""
 
 import asyncio
 import os
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -14,7 +13,8 @@ from tests.task import metrics_of
 from verl_ext.core.outages import Failure
 from verl_ext.tools.openenv.provider import OpenEnvServer
 
-PYTHON = os.environ.get("OPENENV_PYTHON", sys.executable)
+PYTHON = os.environ.get("OPENENV_PYTHON")
+pytestmark = pytest.mark.skipif(not PYTHON, reason="`make test-outside` sets OPENENV_PYTHON.")
 QUIET = {"FASTMCP_CHECK_FOR_UPDATES": "off", "FASTMCP_LOG_ENABLED": "false", "GRADIO_ANALYTICS_ENABLED": "false"}
 FEW = "data.train_batch_size=2", "algorithm.filter_groups.enable=false", "data.val_max_samples=0"
 OWN_SCORE = "reward.custom_reward_function.path=null", "trainer.record_episodes=true"
@@ -32,15 +32,16 @@ def tally(sessions):
     return server(CODE / "openenv_server.py", "PORT", sessions)
 
 
-def test_two_steps_are_the_same_under_any_limit_and_replay_without_the_server(lab, agent_model):
-    def train(url, *more):
+def test_two_steps_resume_under_another_limit_and_replay_without_the_server(lab, agent_model):
+    def train(url, *more, run_dir=None):
         keys = f"rollout.agent.openenv_url={url}", "data.train_files=seeds://7-20", "rollout.n=8"
-        return lab.run(*agent_settings(agent_model, *keys, *FEW, *OWN_SCORE, *more))
+        return lab.run(*agent_settings(agent_model, *keys, *FEW, *OWN_SCORE, *more), run_dir=run_dir)
 
     with tally(1) as (url, _):
         first = train(url)
-    with tally(5) as (url, _):
-        assert_identical(first, train(url))
+        resumed = train(url, "trainer.total_training_steps=1")
+    with tally(5) as (url, _):  # at another address
+        assert_identical(first, train(url, run_dir=resumed))
     assert_identical(first, train(url, f"trainer.replay_episodes={first}"))
     lines = dumped(first)
     assert [step["perf/agent_retries"] for step in metrics_of(first)] == [0, 0]
