@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 from human_eval.data import HUMAN_EVAL, read_problems
 
-from tests.agents import dumped
+from tests.agents import agent_settings, dumped
 from tests.plans import tiny_plan
 from tests.sandboxes import BACKENDS, fenced, fusion_server, local_sandbox
 from tests.task import metrics_of
@@ -283,6 +283,28 @@ def test_thinking_holds_no_program_and_the_limits_are_the_runs():
     responses = fenced(RIGHT), f"<think>{fenced(RIGHT)}", fenced(f"{RIGHT}\nbytearray(200 * 2**20)")
     scored = rewards(responses, ASSERTS, "reward.num_workers=0", "reward.sandbox.memory_limit_mb=100")
     assert [(reward.score, reward.error) for reward in scored] == [(1, None), (0, None), (0, None)]
+
+
+def test_only_a_program_that_the_clock_stops_makes_the_run_inexact():
+    responses = fenced(RIGHT), fenced("while True: pass"), fenced("raise ValueError")
+    scored = rewards(responses, ASSERTS, "reward.num_workers=1", "reward.sandbox.timeout_s=0.5")
+    assert [(reward.score, reward.error) for reward in scored] == [(1, None), (0, None), (0, None)]
+    assert [reward.nondeterministic for reward in scored] == [False, True, False]
+
+
+@pytest.mark.parametrize("score", [None, 1])
+def test_so_does_one_that_an_agent_runs(lab, agent_model, tmp_path, score):
+    (agent := tmp_path / "agent.py").write_text(
+        "from verl_ext.sandbox import Limits, open_sandbox\n"
+        "async def play(task, chat):\n"
+        "    await chat.generate()\n"
+        "    open_sandbox(Limits(timeout_s=0.3)).run('import time; time.sleep(9)')\n"
+        f"    return {score}"
+    )
+    few = "data.train_batch_size=1", "rollout.n=2", "trainer.total_training_steps=1", "data.val_max_samples=0"
+    keys = f"rollout.agent.function={agent}:play", "algorithm.filter_groups.enable=false"
+    [step] = metrics_of(lab.run(*agent_settings(agent_model, *keys, *few)))
+    assert (step["training/inexact"], step["reward/failures"]) == (1, 0)
 
 
 def test_fusion_scores_several_at_once_and_its_outage_is_retried():

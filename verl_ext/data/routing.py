@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from verl_ext.compat.verl.keys import AGENT
 from verl_ext.config.settings import AgentRouting
 from verl_ext.data.cells import BadRow, as_text, decoded, parse_serialised, without_nulls
-
-_AGENT = "actor_rollout_ref.rollout.agent"
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def route_row(extra_info: dict[str, Any], routing: AgentRouting | None) -> RowRo
     if name not in ("", "single_turn_agent", "tool_agent"):
         raise BadRow(
             f"the agent_name '{name}' is not supported. Use tool_agent or single_turn_agent, or write the loop as an "
-            f"episode function in {_AGENT}.function."
+            f"episode function in {AGENT}.function."
         )
     uses_agent = name == "tool_agent" if name else routing.by_default
     if not (uses_agent and routing.tools):
@@ -54,7 +53,7 @@ def routing_warnings(routes: Iterable[RowRoute], routing: AgentRouting | None) -
     if not agent_rows:
         yield (
             f"No row uses the tools or the agent: all {len(rows)} examined get a single turn. Set "
-            f"{_AGENT}.default_agent_loop=tool_agent, or give rows the agent_name tool_agent."
+            f"{AGENT}.default_agent_loop=tool_agent, or give rows the agent_name tool_agent."
         )
     elif unused := [name for name in known if name not in used]:
         yield f"No row uses the tool '{unused[0]}': the tool_selection of all {len(rows)} examined leaves it out."

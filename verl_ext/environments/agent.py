@@ -99,9 +99,8 @@ class Agent:
         elif not exchanges:
             _fail(task, episode, self._no_turn_failure(conversation))
         elif extras and scores_itself:
-            episode.reward = with_overlong_penalty(
-                extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled)
-            )
+            reward = with_overlong_penalty(extras["score"], extras, self._reward.reward_kwargs, len(episode.sampled))
+            episode.reward = replace(reward, nondeterministic=outcome.program_timed_out)
         else:
             episode.text = episode.text if outcome.answer is None else outcome.answer
             await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges, outcome))
@@ -148,6 +147,7 @@ def agent_request(
         environment_extras=conclusion.extras,
         environment=conclusion.environment,
         tool_lists=conclusion.tool_lists,
+        program_timed_out=conclusion.program_timed_out,
     )
 
 

@@ -108,7 +108,9 @@ class EpisodeTools:
             async with self._running():
                 conclusion = await self._sessions[provider].conclude(messages)
             verdict = replace(
-                conclusion if provider.is_environment else verdict, facts=verdict.facts | conclusion.facts
+                conclusion if provider.is_environment else verdict,
+                facts=verdict.facts | conclusion.facts,
+                program_timed_out=verdict.program_timed_out or conclusion.program_timed_out,
             )
         return verdict
 

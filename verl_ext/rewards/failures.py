@@ -60,7 +60,9 @@ def settle_failures(siblings: list[Episode], settings: RewardSettings, validatio
 
 
 def describe_nondeterministic_failure(reward: Reward) -> str:
-    """Give the cause, for a warning, of a reward whose `nondeterministic` is set: another run might not fail there."""
+    """Give the cause, for a warning, of a reward whose `nondeterministic` is set: another run might differ there."""
+    if not reward.error:
+        return "a program in the sandbox reached its time limit"
     return "a tool or a judge was down" if reward.outage else "a tool or a reward ran out of time or memory, or died"
 
 

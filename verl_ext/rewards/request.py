@@ -39,6 +39,8 @@ class RewardRequest:
     """The results that tools returned as lists, by the call's id. TRL's `completions` hold them, not their text."""
     logged: dict[str, Any] = field(default_factory=dict)
     """What the reward has said of this answer through TRL's `log_metric` and `log_extra`. It joins the extras."""
+    program_timed_out: bool = False
+    """True if a program that the episode ran in the sandbox was stopped at its time limit."""
     is_trial: bool = False
     """True for the made-up answer that is scored before a run starts. The files read for it are recorded."""
 

@@ -28,6 +28,7 @@ from verl_ext.rewards.overlong import with_overlong_penalty
 from verl_ext.rewards.reasoning_gym import reasoning_gym_scorer
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
+from verl_ext.sandbox.timeouts import TimeoutWatch
 from verl_ext.user_code import Reads, describe, reads_by
 from verl_ext.user_code.reads import recording_reads
 
@@ -128,7 +129,7 @@ class RewardRunner:
             takes_groups = any(function.takes_group for function in self._functions)
             traits = RewardTraits(takes_groups, self._reads() if self._has_run_trial else Reads())
             return asyncio.sleep(0, result=traits)  # an awaitable that only returns them
-        recording = ExitStack()
+        recording, watch = ExitStack(), TimeoutWatch()
         if requests[0].is_trial:
             self._has_run_trial = True
             recording.enter_context(recording_reads(self._recording_name))
@@ -141,7 +142,7 @@ class RewardRunner:
             for function in self._functions
             if function.part.scores(requests[0].task.data_source)
         }
-        return self._finish(requests, started, recording)
+        return self._finish(requests, started, recording, watch)
 
     def _reads(self) -> Reads:
         return reads_by((part.code for part in self._settings.parts), self._recording_name)
@@ -159,7 +160,7 @@ class RewardRunner:
         return Generators(seed).awaiting(output) if inspect.isawaitable(output) else output
 
     async def _finish(
-        self, requests: list[RewardRequest], started: dict[str, list[Any]], recording: ExitStack
+        self, requests: list[RewardRequest], started: dict[str, list[Any]], recording: ExitStack, watch: TimeoutWatch
     ) -> list[Reward]:
         """Await the calls that `begin` started, end the recording of file reads, and combine each answer's outputs."""
         with recording:
@@ -168,9 +169,13 @@ class RewardRunner:
         for function in (function for function in self._functions if function.part.name in started):
             returned = [next(results) for _ in started[function.part.name]]
             outputs[function.part.name] = _per_answer(returned[0], len(requests)) if function.takes_group else returned
-        return [
+        rewards = [
             self._combined(request, {name: per_answer[number] for name, per_answer in outputs.items()})
             for number, request in enumerate(requests)
+        ]
+        return [
+            replace(reward, nondeterministic=True) if watch.saw_timeout or request.program_timed_out else reward
+            for request, reward in zip(requests, rewards, strict=True)
         ]
 
     def _combined(self, request: RewardRequest, outputs: dict[str, Any]) -> Reward:

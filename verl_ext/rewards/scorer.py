@@ -132,7 +132,7 @@ class Scorer:
         """Return the retries allowed: all after an outage, and one after a transient error such as a timeout."""
         if any(reward.outage for reward in rewards):
             return self._settings.max_retries
-        if any(reward.nondeterministic for reward in rewards):
+        if any(reward.error and reward.nondeterministic for reward in rewards):
             return min(self._settings.max_retries, 1)
         return 0
 

@@ -8,6 +8,7 @@
 | `supervisor`        | The process that confines one local program and holds it to the limits |
 | `seccomp`, `files`  | The system calls that a local program may make, and what it may read   |
 | `fusion`            | The client of a Sandbox Fusion service                                 |
+| `timeouts`          | Whether the clock has stopped a program, which makes a run inexact     |
 """
 
 from verl_ext.sandbox.base import Limits, ProgramResult, Sandbox, SandboxError

@@ -8,6 +8,7 @@ from urllib.request import Request, urlopen
 
 from verl_ext.core.errors import UserError
 from verl_ext.sandbox.base import MIB, Limits, ProgramResult, SandboxError, encoded
+from verl_ext.sandbox.timeouts import note_timeout
 
 _REPLY_SLACK_S = 30.0
 """How much longer than the program the service may take, as when the request waits in its queue."""
@@ -47,6 +48,7 @@ class SandboxFusion:
         if max(len(stdout), len(stderr)) > max_bytes:
             return ProgramResult(stdout[:max_bytes], stderr[:max_bytes], None, "output")
         if run["status"] == "TimeLimitExceeded":
+            note_timeout()
             return ProgramResult(stdout, stderr, None, "time")
         return ProgramResult(stdout, stderr, run.get("return_code"))
 

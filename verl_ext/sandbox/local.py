@@ -21,6 +21,7 @@ from verl_ext.sandbox import supervisor
 from verl_ext.sandbox.base import MIB, Limit, Limits, ProgramResult, SandboxError, encoded
 from verl_ext.sandbox.files import DEVICES, VisibleFiles
 from verl_ext.sandbox.seccomp import compile_filter
+from verl_ext.sandbox.timeouts import note_timeout
 from verl_ext.system.signals import STOP_SIGNALS, signals_blocked
 
 _START_AND_END_S = 60.0
@@ -52,6 +53,8 @@ class LocalSandbox:
                 break
         if ending.removeprefix("-").isdigit():
             return ProgramResult(stdout, stderr, int(ending))
+        if ending == "time":
+            note_timeout()
         if ending in ("time", "memory", "output"):
             return ProgramResult(stdout, stderr, None, cast(Limit, ending))
         raise SandboxError(ending or stderr.strip().rpartition("\n")[2][:300] or "its supervisor was killed")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_ext.compat.trl.environments import EnvironmentCopy
+from verl_ext.compat.verl.keys import AGENT
 from verl_ext.core.outages import Failure
 from verl_ext.core.redaction import redacted
 from verl_ext.core.task import Task
@@ -17,7 +18,6 @@ from verl_ext.system.activity import bounded_waits
 from verl_ext.user_code.tools import ToolDescription
 
 Message = dict[str, Any]
-TIMEOUT_KEY = "actor_rollout_ref.rollout.agent.timeout_s"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,8 @@ class Conclusion:
     environment: EnvironmentCopy | None = None
     tool_lists: dict[str, list[Any]] = field(default_factory=dict)
     """The results that were lists, by the call's id."""
+    program_timed_out: bool = False
+    """True if a program that the user's code ran in the sandbox was stopped at its time limit."""
 
 
 class ToolSession(ABC):
@@ -162,6 +164,10 @@ def lasting_failure(message: str) -> Failure:
     return Failure(redacted(message), retryable=False, nondeterministic=False)
 
 
+def timeout_failure(who: str, seconds: float) -> Failure:
+    return Failure(f"{who} took more than {seconds:g} s ({AGENT}.timeout_s).", retryable=True)
+
+
 def tool_error(name: str, problem: str) -> ToolResult:
     """Return the result that tells the model that a tool has raised an error."""
     return ToolResult(f"Error executing tool '{name}': {problem}", mistake="tool_error")
@@ -175,4 +181,4 @@ async def deadline(who: str, seconds: float) -> AsyncIterator[None]:
             with bounded_waits:
                 yield
     except TimeoutError:
-        raise Failure(f"{who} took more than {seconds:g} s ({TIMEOUT_KEY}).", retryable=True) from None
+        raise timeout_failure(who, seconds) from None

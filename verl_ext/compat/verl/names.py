@@ -153,7 +153,7 @@ _SUPPLIED: dict[str, list[Any]] = {
 
 REWARD_SCORE = "verl.utils.reward_score"
 _REWARD_SCORE_STAND_INS = "verl_ext.rewards.verl_reward_score"
-"""It needs the built-in scorers, which are in a higher layer and slow to import. So it is named, and not imported."""
+"""It needs the built-in scorers, of a higher layer. Only a user's import statement loads it, and never this package."""
 _ADVICE = (
     "Without verl, only default_compute_score and most other scorers of verl.utils.reward_score are supplied (see "
     "docs/rewards.md), with BaseTool, the tool schemas, function_tool and rollout_trace_op. "

@@ -29,6 +29,7 @@ from verl_ext.environments.hosting.chat import Chat
 from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
 from verl_ext.environments.hosting.requests import Conclude, CopyEnvironment, EpisodeRequest, Reset, RunFunction
 from verl_ext.processes.connection import Connection
+from verl_ext.sandbox.timeouts import TimeoutWatch
 from verl_ext.tools.base import CallTool, Conclusion, ToolResult, tool_error
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tool_schemas import without_partial
@@ -95,6 +96,7 @@ class EpisodeHandler:
     def __init__(self, code: AgentCode, seed: int, setup_seed: int) -> None:
         self._code, self._seed, self._setup_seed = code, seed, setup_seed
         self._environment: Any = None
+        self._watch = TimeoutWatch()
         self._extra_fields: dict[str, Any] = {}
         """verl's `agent_data.extra_fields`, which its tool classes fill and the reward gets in `extra_info`."""
 
@@ -167,7 +169,8 @@ class EpisodeHandler:
         extras = None if score is None else as_extras(score)
         if extras and not isinstance(score, Mapping):
             extras["acc"] = extras["score"]  # as for a reward that returns a bare number
-        return Conclusion(extras, facts, plain(chat.messages) if chat else None, answer=chat.answer if chat else None)
+        messages, answer = (plain(chat.messages), chat.answer) if chat else (None, None)
+        return Conclusion(extras, facts, messages, answer, program_timed_out=self._watch.saw_timeout)
 
 
 async def _with_secrets(work: Awaitable[Any]) -> tuple[Any, dict[str, str]]:

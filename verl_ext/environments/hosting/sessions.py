@@ -22,6 +22,7 @@ from verl_ext.environments.hosting.loading import load_for_threads
 from verl_ext.processes.connection import Request
 from verl_ext.processes.helper import ForkServer, HelperProcess
 from verl_ext.system.activity import bounded_waits
+from verl_ext.tools.base import timeout_failure
 from verl_ext.user_code import Reads, reads_by
 
 RELEASE_S = 10.0
@@ -133,8 +134,8 @@ class Session:
         return reply
 
     def timeout_failure(self, who: str) -> Failure:
-        key = "actor_rollout_ref.rollout.agent.timeout_s"
-        return Failure(f"{who} took more than {self.timeout_s:g} s ({key}).", retryable=True)
+        assert self.timeout_s
+        return timeout_failure(who, self.timeout_s)
 
     def close(self) -> None:
         """End the process, without waiting for it."""
