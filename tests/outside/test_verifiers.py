@@ -52,7 +52,7 @@ def test_an_outage_leaves_an_episode_out_and_a_bug_does_not(train):
     )
     few = "trainer.total_training_steps=1", "data.train_batch_size=4", "rollout.n=2", "rollout.agent.max_retries=0"
     lines = dumped(train(f"[{','.join(entries)}]", *few, "data.shuffle=false"))
-    outcomes = {(line["row"], line["left_out"], line["end"] == "failed") for line in lines if line["row"] < 3}
+    outcomes = {(line["row"], line["left_out"], "error" in line["extras"]) for line in lines if line["row"] < 3}
     assert outcomes == {(0, True, True), (1, False, True), (2, False, False)}
 
 
