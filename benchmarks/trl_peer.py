@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import tempfile
 import time
 from collections.abc import Callable
@@ -45,7 +46,13 @@ class _AfterStep(TrainerCallback):
 
 
 def _trainer(
-    data: str, prompts: int, micro_batch: int, score: IsRight, settings: dict[str, Any], **options: Any
+    data: str,
+    prompts: int,
+    micro_batch: int,
+    score: IsRight,
+    settings: dict[str, Any],
+    model: str = MODEL,
+    **options: Any,
 ) -> GRPOTrainer:
     def reward(completion_ids: list, reward_model: list, **_: Any) -> list[float]:
         tokenizer = trainer.processing_class
@@ -81,7 +88,7 @@ def _trainer(
         "output_dir": tempfile.mkdtemp(dir=Path(data).parent),
     }
     rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
-    trainer = GRPOTrainer(MODEL, reward, GRPOConfig(**common | settings), rows, **options)
+    trainer = GRPOTrainer(model, reward, GRPOConfig(**common | settings), rows, **options)
     return trainer
 
 
@@ -130,6 +137,16 @@ def steps(name: str, data: str, count: int, settings: dict[str, Any], onednn: bo
     trainer.train()
     lengths = _logged(trainer, "completions/mean_length")
     return {"step_s": callback.seconds, "response_length": lengths, "version": {"trl": metadata.version("trl")}}
+
+
+def steps_in_bfloat16(model: str, data: str, prompts: int, length: int, count: int) -> tuple[list[float], list[float]]:
+    """Return each step's seconds and mean answer length, under random rewards, with two groups in a micro-batch."""
+    settings = {"bf16": True, "use_vllm": False, "max_steps": count, "max_completion_length": length}
+    settings |= {"per_device_train_batch_size": 2 * SIBLINGS, "gradient_accumulation_steps": prompts // 2}
+    callback = _AfterStep(lambda: False)
+    trainer = _trainer(data, prompts, 1, lambda *_: random.random(), settings, model, callbacks=[callback])
+    trainer.train()
+    return callback.seconds, _logged(trainer, "completions/mean_length")
 
 
 class _OneDnnLinear(torch.autograd.Function):
