@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from tests.samples import masked_samples
+from tests.tiny import tiny_model
 from verl_ext.kernels import fused_head
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.fused_head import FusedHead
 from verl_ext.kernels.log_probs import LogitTransform
+from verl_ext.learner.network import Network
 
 VOCABULARY, WIDTH = 50, 16
 CASES = [(LogitTransform(), 1.0), (LogitTransform(0.25), 0.7), (LogitTransform(2.0, softcap=3.0), 1.3)]
@@ -57,3 +60,17 @@ def test_in_bfloat16_a_nearly_certain_token_keeps_its_gradient():
     head(torch.ones(1, 1, dtype=torch.bfloat16), first, first)[0].backward()
     rest = 1 / (1 + np.exp(7))
     assert layer.weight.grad.flatten().tolist() == pytest.approx([rest, -rest], rel=0.01)
+
+
+def test_in_a_network_it_replays_sampling_masks_and_reduces_rows():
+    network = Network(tiny_model(), torch.device("cpu"), torch.float32)
+    sequences, results = [sequence for sample in masked_samples()[:3] for sequence in sample.sequences], []
+    network.kernels = Kernels()
+    for chunked in (True, False):
+        network.chunked = chunked
+        scores = network(sequences, 0.7, replays_masks=True)
+        with torch.no_grad():
+            reduced = network(sequences, 0.7, lambda rows: rows.amax(-1), replays_masks=True).reduced
+        gradients = torch.autograd.grad((scores.main + scores.entropy).mean(), list(network.parameters()))
+        results.append([scores.main, scores.entropy, scores.full_log_probs, reduced, *gradients])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
