@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests.task import STATEFUL, metrics_of, task_settings
 from verl_ext.core.errors import WorkerLost
 from verl_ext.system.rendezvous import open_store
 from verl_ext.weights.broadcast import Broadcaster, Layout, Listener, Transmission
-from verl_ext.weights.pair_groups import Rendezvous
+from verl_ext.weights.pair_groups import ENGINE, LEARNER, PairGroup, Rendezvous, open_nccl_group
 
 BROADCAST, OBJECT_STORE = "trainer.weight_transfer=broadcast", "trainer.weight_transfer=object_store"
 CPU = torch.device("cpu")
@@ -94,6 +95,27 @@ def test_a_pair_group_that_breaks_in_mid_send_disturbs_no_other(shares_device):
         sender.close()
         with pytest.raises(WorkerLost, match="broadcast from the learners failed"):
             next(holds.buckets(Transmission(peers[1], layout)))
+
+
+def test_a_learner_learns_of_a_lost_engine_without_waiting_for_nccl():
+    """NCCL does not notice that its peer is gone, so here the weights go to a group that must never be waited for."""
+    store = open_store("127.0.0.1", timedelta(seconds=60))
+    peer = Rendezvous("pair", "127.0.0.1", store.port, False, 60)
+    with ThreadPoolExecutor(2) as ends:
+        learner, engine = ends.map(lambda end: PairGroup(peer, end, CPU), (LEARNER, ENGINE))
+    never = SimpleNamespace(wait=lambda _: pytest.fail("The learner waited for NCCL."))
+    learner._data = SimpleNamespace(broadcast=lambda *_: never)
+    wait = learner.send(torch.zeros(8, dtype=torch.uint8))
+    engine.close()
+    with pytest.raises(RuntimeError, match="by peer"):
+        wait()
+
+
+def test_only_a_pairs_nccl_group_is_made_without_a_watchdog(monkeypatch):
+    monkeypatch.setattr("verl_ext.weights.pair_groups.nccl_options", lambda _: None)
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", lambda *_: dict(os.environ), raising=False)
+    assert open_nccl_group(None, LEARNER, timedelta(seconds=1))["TORCH_NCCL_BLOCKING_WAIT"] == "1"
+    assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 
 def test_two_hosts_give_the_bytes_of_one(pair, tmp_path):

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from verl_ext.system.rendezvous import choose_interface
+from verl_ext.system.variables import variables_set
 from verl_ext.weights.internals import nccl_options, set_allocator_settings
 
 LEARNER, ENGINE = 0, 1
@@ -52,6 +53,16 @@ def open_pair_group(rendezvous: Rendezvous, end: int, device: torch.device) -> "
     return PairGroup(rendezvous, end, device)
 
 
+def open_nccl_group(store: dist.Store, end: int, timeout: timedelta) -> Any:
+    """Return an NCCL group whose failures raise in `wait`.
+
+    By default a watchdog thread would end the whole process. A group reads this variable only as it is made, so the
+    learners' own groups keep their watchdogs.
+    """
+    with variables_set({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
+        return dist.ProcessGroupNCCL(store, end, _GROUP_SIZE, nccl_options(timeout))
+
+
 class PairGroup:
     """One end of the connection between a learner rank and an engine.
 
@@ -69,9 +80,7 @@ class PairGroup:
         self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), end, _GROUP_SIZE, connect_timeout)
         self._data: Any = self._control
         if device.type == "cuda" and not rendezvous.shares_device:
-            self._data = dist.ProcessGroupNCCL(
-                dist.PrefixStore("nccl", store), end, _GROUP_SIZE, nccl_options(self._timeout)
-            )
+            self._data = open_nccl_group(dist.PrefixStore("nccl", store), end, self._timeout)
 
     def begin(self, max_bytes: int) -> None:
         """Wait for the engine to be ready. gloo notices at once if the engine has died, whereas NCCL would hang.
@@ -81,11 +90,26 @@ class PairGroup:
         self._signal(ENGINE)
 
     def send(self, flat: Tensor) -> Wait:
-        return self._broadcast(self._data, flat, LEARNER)
+        sent = self._broadcast(self._data, flat, LEARNER)
+        receipt = self._broadcast(self._control, torch.zeros(1), ENGINE)
+
+        def wait() -> None:
+            # The receipt comes first. If the engine has died it fails at once, whereas NCCL would wait out the timeout,
+            # and by then the other ranks and the driver would have given this rank up.
+            receipt()
+            sent()
+
+        return wait
 
     def receive(self, size: int) -> tuple[Tensor, Wait]:
         flat = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return flat, self._broadcast(self._data, flat, LEARNER)
+        arrived = self._broadcast(self._data, flat, LEARNER)
+
+        def wait() -> None:
+            arrived()
+            self._signal(ENGINE)
+
+        return flat, wait
 
     def end(self) -> None:
         """Wait until the engine has received the last bucket."""
@@ -122,7 +146,7 @@ class SameDevicePairGroup(PairGroup):
     def begin(self, max_bytes: int) -> None:
         super().begin(max_bytes)
         if self._end == LEARNER:
-            self._buffer = _shareable_buffer(max_bytes, self._device)
+            self._buffer = shareable_buffer(max_bytes, self._device)
             handle = reduce_tensor(self._buffer)  # a function that maps the buffer, and its arguments
             self._broadcast_bytes(bytes(ForkingPickler.dumps(handle)))
         else:
@@ -169,7 +193,7 @@ class SameDevicePairGroup(PairGroup):
         return bytes(content.tolist())
 
 
-def _shareable_buffer(size: int, device: torch.device) -> Tensor:
+def shareable_buffer(size: int, device: torch.device) -> Tensor:
     """Allocate a buffer that another process can map.
 
     Expandable segments are turned off for it, because mapping one needs a permission that containers often lack.
