@@ -227,7 +227,6 @@ def test_bad_settings_are_refused_by_name(text, message):
     ("text", "gpus", "message"),
     [
         ("trainer.deterministic=true rollout.name=vllm", 0, "name=torch"),
-        ("trainer.deterministic=true rollout.name=torch", 1, "name=vllm"),
         ("trainer.max_staleness=1", 8, "pool"),
         ("rollout.tensor_model_parallel_size=2 rollout.name=vllm", 0, "needs vLLM on GPUs"),
         ("rollout.tensor_model_parallel_size=2 rollout.name=torch", 8, "needs vLLM on GPUs"),
@@ -290,6 +289,8 @@ def test_thresholds_come_in_the_estimators_units():
         ("trainer.deterministic=false", 0, "Seeded"),
         ("rollout.name=vllm", 0, "Seeded"),
         ("trainer.deterministic=true", 1, "Meant to be"),
+        ("trainer.deterministic=true rollout.name=torch", 1, "Meant to be"),
+        ("rollout.name=torch", 1, "Seeded"),
         ("trainer.schedule=free trainer.max_staleness=1", 0, "Not reproducible"),
     ],
 )

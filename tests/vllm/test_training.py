@@ -13,7 +13,7 @@ from tests.families import QWEN3_5, save_family
 from tests.family_trial import plain_model
 from tests.lab import open_lab
 from tests.task import metrics_of, task_settings
-from tests.vllm.test_engine import buckets_of, gap, plan_for, request, started
+from tests.vllm.engines import buckets_of, gap, plan_for, request, started
 from verl_ext.config.plan import Plan
 from verl_ext.core.errors import UserError
 from verl_ext.engines.vllm.options import engine_arguments

@@ -2,17 +2,20 @@
 
 import importlib.util
 import math
+import os
+import shutil
 from collections.abc import Iterator
 
 from verl_ext.compat.verl.keys import ARR
 from verl_ext.config.correction import correction_settings
+from verl_ext.config.determinism import cannot_hold, vllm_machine_problems, vllm_setting_problems
 from verl_ext.config.notes import config_notes, no_effect_notes
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.rules import config_problems
 from verl_ext.config.schema import Config
 from verl_ext.core.errors import UserError
 
-_GPU_KERNELS = "vLLM's batch-invariant mode and CUDA's deterministic flags"
+_GPU_KERNELS = "a batch-invariant engine and the deterministic settings of CUDA and NCCL"
 
 
 def check_config(config: Config) -> list[str]:
@@ -38,6 +41,8 @@ def check_plan(plan: Resolved) -> list[str]:
             else "use_remove_padding=false"
         )
         notes.append(f"ulysses_sequence_parallel_size={asked} runs as {plan.sequence_ranks}, the most with {cause}.")
+    if plan.config.model.merges_lora and not plan.given.model.merges_lora:
+        notes.append("vLLM gets the adapters merged into the weights: its data-parallel ranks cannot swap adapters.")
     if plan.config.rollout.name == "torch":
         notes += no_effect_notes(plan.given, "with the torch engine, which always merges", f"{ARR}.model.lora.merge")
         notes += no_effect_notes(
@@ -61,6 +66,9 @@ def missing_resources(plan: Resolved, gpus_here: int) -> str | None:
         )
     if rollout.name == "vllm" and not importlib.util.find_spec("vllm"):
         return "vLLM is not installed. Install the `vllm` extra, or set actor_rollout_ref.rollout.name=torch."
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]  # as Triton looks for one
+    if rollout.name == "vllm" and plan.device == "cuda" and not any(map(shutil.which, compilers)):
+        return "vLLM's Triton kernels need a C compiler. Install gcc and Python's headers, or name a compiler in CC."
     return None
 
 
@@ -71,8 +79,6 @@ def nondeterminism_reason(plan: Resolved) -> str | None:
         return "under the free schedule, timing decides which weights write each token"
     if plan.device == "cpu" and rollout.name == "vllm":
         return "the last bits of vLLM's results on CPU depend on how requests are batched"
-    if plan.device == "cuda" and rollout.name == "torch":
-        return "the torch engine is not batch-invariant on GPUs"
     kernels = _GPU_KERNELS if plan.device == "cuda" else "batch-invariant kernels"
     return None if plan.deterministic else f"it lacks {kernels}, which trainer.deterministic=true turns on"
 
@@ -139,12 +145,14 @@ def _placement(plan: Resolved) -> Iterator[str]:
 
 def _determinism(plan: Resolved) -> Iterator[str]:
     rollout = plan.config.rollout
-    invariant_engine = "vllm" if plan.device == "cuda" else "torch"
-    if plan.given.trainer.deterministic is True and rollout.name != invariant_engine:
-        yield (
-            f"trainer.deterministic=true cannot hold: {rollout.name} is not batch-invariant on {plan.device}. "
-            f"Set {ARR}.rollout.name={invariant_engine}, or trainer.deterministic=auto."
-        )
+    if not plan.deterministic or rollout.name != "vllm":
+        return
+    if plan.device == "cpu":
+        yield cannot_hold("vLLM is not batch-invariant on CPU", f"Set {ARR}.rollout.name=torch")
+        return
+    yield from vllm_setting_problems(rollout)
+    if not plan.joins_cluster:
+        yield from vllm_machine_problems()
 
 
 def _vllm_limits(plan: Resolved) -> Iterator[str]:

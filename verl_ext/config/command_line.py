@@ -18,6 +18,7 @@ from verl_ext.config.loading import (
     load_config,
     override_keys,
     resolve,
+    with_named_cluster,
 )
 from verl_ext.config.overrides import GROUPS, prepare_override
 from verl_ext.config.resolved import resolve_config
@@ -101,7 +102,7 @@ def _read_with_flags(overrides: list[str], flags: list[str], file: UserConfig) -
         with _hydra_process([*file.hydra_overrides(), *map(prepare_override, overrides), *file.hydra_flags(), *flags]):
             collect()
         in_file = file.keys_over_verls_defaults()
-        trees = [resolve(composed) for composed, _ in jobs]
+        trees = [resolve(with_named_cluster(*job)) for job in jobs]
     loaded = [config_from_dict(tree, override_keys(overrides), in_file) for tree in trees]
     if len(loaded) > 1:
         overrides_by_job = [job_overrides for _, job_overrides in jobs]

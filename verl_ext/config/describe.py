@@ -116,7 +116,8 @@ def _workers(plan: Resolved, inexact: str | None) -> Lines:
         place = f"on a pool of {_count(rollout.nnodes, 'node')}"
     else:
         place = "beside the learners"
-    yield ("Rollout", f"{replicas}{width} {place}, {rollout.dtype}, {rollout.max_num_seqs:,} answers at once each")
+    slots = rollout.max_num_seqs * rollout.data_parallel_size
+    yield ("Rollout", f"{replicas}{width} {place}, {rollout.dtype}, up to {slots:,} answers at once each")
     lag = f"{trainer.schedule}, up to {_count(trainer.max_staleness, 'step')} stale"
     yield "Schedule", lag if trainer.max_staleness else "synchronous"
     yield "Seed", f"{trainer.seed}. {guarantee(plan, inexact)}"

@@ -53,7 +53,21 @@ def compose_settings(overrides: Sequence[Override], config_name: str) -> dict[st
             else:
                 values[key] = value
     with hydra_errors(), initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return with_values(resolve(compose(config_name, texts)), values)
+        return with_values(resolve(with_named_cluster(compose(config_name, texts), texts)), values)
+
+
+def with_named_cluster(composed: DictConfig, overrides: Sequence[str]) -> DictConfig:
+    """Apply a `cluster=` preset again over an `experiment=` beside it, except for the keys that are overridden.
+
+    Hydra applies the experiment last, but its share of a GPU's memory is for the cluster that it was sized for.
+    """
+    named = {_key_of(override).lstrip("~"): override.partition("=")[2] for override in overrides}
+    preset = CONFIG_DIR / "cluster" / f"{named.get('cluster')}.yaml"
+    if "experiment" in named and preset.is_file():
+        for key, value in _leaves(yaml.safe_load(preset.read_text())).items():
+            if not any(f"{key}.".startswith(f"{name}.") for name in named):
+                OmegaConf.update(composed, key, value)
+    return composed
 
 
 def with_values(tree: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

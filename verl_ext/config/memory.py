@@ -157,7 +157,7 @@ def _overhead(plan: Resolved, shape: ModelShape) -> float:
     needs_process_group = {
         "FSDP": trainer.num_learners > 1,
         "sequence parallelism": plan.sequence_ranks > 1,
-        "a replica's GPUs, or the weight broadcast": plan.gpus_per_replica > 1 or not plan.shares_gpus,
+        "a replica's GPUs, or the weight broadcast": plan.gpus_per_replica > 1 or bool(rollout.nnodes),
     }
     process_groups = sum(needs_process_group.values())
     dtype_size = _DTYPE_BYTES[rollout.dtype]

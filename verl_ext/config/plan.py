@@ -42,6 +42,7 @@ class Plan(Inputs):
             requires_determinism=self.given.trainer.deterministic is True,
             awaits_weights=loads_dummy_weights or bool(model.lora_adapter_path),
             shares_gpus=self.shares_gpus,
+            has_default_slots=self.given.rollout.max_num_seqs is None,
         )
 
     @cached_property
@@ -132,7 +133,7 @@ class Plan(Inputs):
             algorithm=config.algorithm,
             trainer=config.trainer,
             draw_cap=self.draw_cap,
-            group_capacity=config.rollout.num_workers * config.rollout.max_num_seqs / config.rollout.n,
+            group_capacity=self.engine_slots / config.rollout.n,
         )
 
     @cached_property
@@ -142,7 +143,7 @@ class Plan(Inputs):
             **dict(config.trainer),
             shares_gpus=self.shares_gpus,
             # Several times what the engines hold, so that they stay busy while finished answers are scored.
-            validation_concurrency=4 * config.rollout.num_workers * config.rollout.max_num_seqs,
+            validation_concurrency=4 * self.engine_slots,
             exports_every_checkpoint="hf_model" in config.actor.checkpoint.save_contents,
             on_reference_load_failure=config.ref.on_load_failure if config.ref.update_freq else None,
         )

@@ -61,7 +61,9 @@ class Resolved:
     @property
     def shares_gpus(self) -> bool:
         """Whether generation and training must take turns."""
-        return self.device == "cuda" and not self.config.rollout.nnodes
+        # In one process, the torch engine's cache has a fixed size, so it can generate beside an update.
+        overlaps = self.is_local and self.config.rollout.name == "torch" and self.config.trainer.max_staleness > 0
+        return self.device == "cuda" and not self.config.rollout.nnodes and not overlaps
 
     @property
     def is_local(self) -> bool:
@@ -82,6 +84,12 @@ class Resolved:
     @property
     def gpus_per_replica(self) -> int:
         return self.config.rollout.tensor_model_parallel_size * self.config.rollout.data_parallel_size
+
+    @property
+    def engine_slots(self) -> int:
+        """The most answers that all the engines generate at once."""
+        rollout = self.config.rollout
+        return rollout.num_workers * rollout.data_parallel_size * rollout.max_num_seqs
 
     @property
     def weight_transfer(self) -> Literal["object_store", "broadcast"]:
@@ -178,7 +186,7 @@ def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
         f"{ARR}.rollout.seed": seed,
         # As many replicas as the GPUs hold; on CPU, one for each node of a rollout pool.
         f"{ARR}.rollout.num_workers": max(1, (rollout_gpus // gpus_per_replica) if gpus else rollout.nnodes),
-        f"{ARR}.rollout.max_num_seqs": 256 if gpus else 96,
+        f"{ARR}.rollout.max_num_seqs": (256 if rollout.name == "torch" else 1024) if gpus else 96,
         f"{ARR}.actor.fsdp_config.dtype": precision,
         f"{ARR}.actor.ppo_mini_batch_size": data.train_batch_size,
         # A longer sequence is not refused: it gets a micro-batch to itself.
@@ -198,7 +206,10 @@ def _normalised_values(config: Config) -> dict[str, Any]:
     template_kwargs = dict(data.apply_chat_template_kwargs)
     continues = bool(template_kwargs.pop("continue_final_message", False)) or data.continue_final_message
     checkpoint = trainer.resume_from_path if trainer.resume_mode == "resume_path" else None
+    # With experts, an idle data-parallel rank of vLLM 0.32 evicts the adapter, and 0.36 takes no second one.
+    needs_merge = bool(config.model.lora_rank) and config.rollout.data_parallel_size > 1
     return {
+        f"{ARR}.model.lora.merge": config.model.lora.merge or needs_merge,
         "trainer.default_local_dir": str(trainer.run_dir.expanduser().absolute()),
         "trainer.resume_from_path": checkpoint and str(Path(checkpoint).expanduser().resolve()),
         "trainer.max_restarts": 0 if trainer.runtime == "local" else trainer.max_restarts,

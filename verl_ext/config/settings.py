@@ -133,6 +133,8 @@ class EngineSettings(schema.Rollout, Settings):
     awaits_weights: bool
     """Whether the engine must be sent version 0: it starts with dummy weights, or without the initial adapter."""
     shares_gpus: bool
+    has_default_slots: bool
+    """Whether the user left `max_num_seqs` unset, so that vLLM may take fewer where the GPU or the model needs it."""
 
 
 class AgentSettings(schema.Agent, schema.MultiTurn, Settings):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from verl_ext.checkpoint.manifest import Checkpoint
-from verl_ext.config.settings import LearnerSettings, RolloutSettings
+from verl_ext.config.settings import EngineSettings, LearnerSettings, RolloutSettings
 
 THREADS = "threads"
 """The learners' thread counts. A resume keeps them, unless this name is in `trainer.allow_changes`."""
@@ -19,15 +19,26 @@ def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines:
     # Where the machines differ, all their values are listed, as in "2.8.0 / 2.9.0".
     of_machines = {name: " / ".join(sorted({machine.get(name, "none") for machine in machines})) for name in names}
     mesh = learner.mesh
-    return of_machines | {
-        "learner ranks": mesh.ranks,
-        "fsdp_size": mesh.shards,
-        "ulysses_sequence_parallel_size": mesh.sequence_ranks,
-        "ppo_max_token_len_per_gpu": learner.ppo_max_token_len_per_gpu,
-        "ppo_micro_batch_size_per_gpu": learner.ppo_micro_batch_size_per_gpu,
-        "use_remove_padding": learner.model.use_remove_padding,
-        "enable_gradient_checkpointing": learner.model.enable_gradient_checkpointing,
-    }
+    of_engine = _vllm_conditions(rollout.engine) if rollout.engine.name == "vllm" else {}
+    return (
+        of_machines
+        | of_engine
+        | {
+            "learner ranks": mesh.ranks,
+            "fsdp_size": mesh.shards,
+            "ulysses_sequence_parallel_size": mesh.sequence_ranks,
+            "ppo_max_token_len_per_gpu": learner.ppo_max_token_len_per_gpu,
+            "ppo_micro_batch_size_per_gpu": learner.ppo_micro_batch_size_per_gpu,
+            "use_remove_padding": learner.model.use_remove_padding,
+            "enable_gradient_checkpointing": learner.model.enable_gradient_checkpointing,
+        }
+    )
+
+
+def _vllm_conditions(engine: EngineSettings) -> Conditions:
+    """Return the settings that may change on a resume, but choose vLLM's kernels or the order of its sums."""
+    names = "tensor_model_parallel_size", "data_parallel_size", "expert_parallel_size", "enforce_eager"
+    return {f"rollout.{name}": getattr(engine, name) for name in names} | {"lora.merge": engine.model.merges_lora}
 
 
 def why_inexact(start: Checkpoint | None, now: Conditions) -> str | None:

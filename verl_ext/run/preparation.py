@@ -40,6 +40,7 @@ from verl_ext.models.shape import shape_of
 from verl_ext.rewards.builtin import is_code, scorer_for
 from verl_ext.rewards.model import check_reward_model
 from verl_ext.run.exactness import run_conditions, why_inexact
+from verl_ext.run.gpu_checks import check_model_on_gpus
 from verl_ext.run.revisions import model_names, pinned_revisions
 from verl_ext.run.trial import Trial
 from verl_ext.system.concurrency import run_sync
@@ -90,6 +91,7 @@ class Preparation:
         critic = plan.learner.critic_model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.engine.ignore_eos)
         if trains:
+            self.notes += check_model_on_gpus(self.model, plan.engine)
             self._check_other_models()
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes

@@ -17,7 +17,10 @@ class LoraOptions(Section):
     """`actor_rollout_ref.model.lora`: how adapters reach vLLM."""
 
     merge: bool = False
-    """Give vLLM whole weights with the adapters added in, not the adapters. The torch engine always merges."""
+    """Give vLLM whole weights with the adapters added in, not the adapters.
+
+    The torch engine always merges, and so does vLLM with `rollout.data_parallel_size` above 1.
+    """
 
 
 class Model(Section):

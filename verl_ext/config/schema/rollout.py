@@ -176,7 +176,10 @@ class Rollout(Section):
     n_gpus_per_node: PositiveInt | None = None
     """GPUs on each node of that pool. Null: as `trainer.n_gpus_per_node`."""
     max_num_seqs: Auto[PositiveInt] = UNSET
-    """Answers that a replica generates at once. Null: 256 on GPUs, 96 on CPU."""
+    """Answers that a replica, or each of its data-parallel ranks, generates at once.
+
+    Null: 96 on CPU and 256 on GPUs, but vLLM takes 1,024 on an H100 or larger, unless the model has recurrent layers.
+    """
     max_num_batched_tokens: PositiveInt = 8192
     """Tokens in one forward pass of the engine."""
     kv_cache_gib: PositiveFloat = 2.0

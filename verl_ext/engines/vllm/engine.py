@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import multiprocessing
 import os
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any, cast
 
 import psutil
 
+from verl_ext.config.determinism import require_invariant_vllm
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import WorkerLost
 from verl_ext.core.hub import from_pretrained
 from verl_ext.engines.base import Completion, Request
-from verl_ext.engines.vllm import internals
+from verl_ext.engines.vllm.adapter import AdapterSlot
 from verl_ext.engines.vllm.options import (
     engine_arguments,
     engine_notes,
@@ -24,61 +27,66 @@ from verl_ext.engines.vllm.options import (
     sampling_arguments,
 )
 from verl_ext.engines.vllm.outputs import Answer
-from verl_ext.engines.vllm.statistics import EngineStatistics
 from verl_ext.engines.vllm.weight_names import WeightTranslator
-from verl_ext.engines.vllm.weights import Bucket, send_adapter, send_ipc, send_shared
+from verl_ext.engines.vllm.weights import Bucket, send_weights
 from verl_ext.processes.tree import kill_and_wait, with_descendants
 
 if TYPE_CHECKING:
-    from vllm.lora.request import LoRARequest
-    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm import AsyncLLMEngine, RequestOutput
+    from vllm.v1.engine.output_processor import RequestOutputCollector
+
+    from verl_ext.engines.vllm.statistics import EngineStatistics
 
 
-def launch(settings: EngineSettings, threads: int, statistics: EngineStatistics) -> AsyncLLM:
-    """Start vLLM's processes with the environment that they need, and then restore this process's."""
+def launch(settings: EngineSettings, threads: int) -> tuple[AsyncLLMEngine, EngineStatistics, list[BaseProcess]]:
+    """Start vLLM with the environment that it needs, and then restore this process's. Return its processes too."""
+    if settings.deterministic and settings.device == "cuda":
+        require_invariant_vllm()
     before = dict(os.environ)
     os.environ.update(environment(settings, threads))
     try:
-        from vllm import AsyncEngineArgs
-        from vllm.v1.engine.async_llm import AsyncLLM
+        from vllm import AsyncEngineArgs, AsyncLLMEngine
+        from vllm.usage.usage_lib import UsageContext
 
-        from verl_ext.engines.vllm.worker import ParallelExecutor, SingleExecutor
+        from verl_ext.engines.vllm.statistics import EngineStatistics
 
         if settings.device == "cpu":
             import_model_class(settings.model.path)
         arguments = engine_arguments(settings)
-        config = AsyncEngineArgs(**arguments).create_engine_config()
-        # Only the V2 runner returns sampling masks, and only a built config tells which runner vLLM will use.
-        if may_return_masks(settings) and config.use_v2_model_runner:
-            config = AsyncEngineArgs(**arguments | {"return_sampling_mask": True}).create_engine_config()
-        parallel = config.parallel_config
+        offline = UsageContext.LLM_CLASS  # whose defaults are for throughput
+        config = AsyncEngineArgs(**arguments).create_engine_config(offline)
+        # Only the V2 runner returns sampling masks. From 0.34 there is no other; before, only a built config can tell.
+        if may_return_masks(settings) and getattr(config, "use_v2_model_runner", True):
+            arguments.pop("return_sampling_mask", None)  # the user may have given it too
+            config = AsyncEngineArgs(**arguments, return_sampling_mask=True).create_engine_config(offline)
         # Inside a Ray actor, vLLM would pass these on to its processes, which must not use Ray.
-        parallel.placement_group = parallel.ray_runtime_env = None
-        executor = ParallelExecutor if parallel.world_size > 1 else SingleExecutor
-        return AsyncLLM(config, executor, log_stats=False, log_requests=False, stat_loggers=[lambda *_: statistics])
+        config.parallel_config.placement_group = config.parallel_config.ray_runtime_env = None
+        statistics, earlier = EngineStatistics(), multiprocessing.active_children()
+        llm = AsyncLLMEngine.from_vllm_config(config, stat_loggers=[lambda *_: statistics], disable_log_stats=True)
+        return llm, statistics, [child for child in multiprocessing.active_children() if child not in earlier]
     finally:
-        # vLLM goes on reading its own variables. The others must not reach this process's later children.
-        for name in [name for name in os.environ if not name.startswith("VLLM_")]:
+        # vLLM goes on reading its own variables. The others must not reach this process's later children, and a later
+        # run must not take our VLLM_BATCH_INVARIANT for the user's.
+        for name in [name for name in os.environ if not name.startswith("VLLM_") or name == "VLLM_BATCH_INVARIANT"]:
             if name in before:
                 os.environ[name] = before[name]
             else:
                 del os.environ[name]
 
 
-def shut_down(llm: AsyncLLM) -> None:
+def shut_down(llm: AsyncLLMEngine, children: list[BaseProcess]) -> None:
     """Stop vLLM, and wait until its processes have ended. vLLM itself does not wait for them to free their memory."""
-    cores = internals.core_processes(llm)
     running = []
-    for core in cores:
+    for child in children:
         with suppress(psutil.NoSuchProcess):
-            if core.is_alive():
-                running.append(psutil.Process(core.pid))
+            if child.is_alive():
+                running.append(psutil.Process(child.pid))
     processes = with_descendants(running)
     llm.shutdown()
     llm.shutdown = lambda *_, **__: None  # or its finaliser would shut down again, during interpreter exit
     kill_and_wait(processes)
-    for core in cores:
-        core.join(timeout=1)
+    for child in children:
+        child.join(timeout=1)
 
 
 def import_model_class(path: str) -> None:
@@ -95,8 +103,14 @@ class VllmEngine:
     """The `Engine` on vLLM, whose engine core and workers are child processes of the rollout worker."""
 
     def __init__(
-        self, settings: EngineSettings, llm: AsyncLLM, translator: WeightTranslator, statistics: EngineStatistics
+        self,
+        settings: EngineSettings,
+        translator: WeightTranslator,
+        llm: AsyncLLMEngine,
+        statistics: EngineStatistics,
+        processes: list[BaseProcess],
     ) -> None:
+        self._processes = processes
         self._statistics = statistics
         self.usage = statistics.usage
         self._vocab_size = llm.model_config.get_vocab_size()
@@ -106,7 +120,7 @@ class VllmEngine:
         self.invariance_problem: str | None = None
         self._settings = settings
         self._llm = llm
-        self._adapter: LoRARequest | None = None
+        self._adapter = AdapterSlot(llm, settings.model)
         self._asleep = False
         self._submitting: dict[str, bool] = {}  # requests on their way to vLLM, and whether they were aborted
         self._running: set[str] = set()
@@ -114,8 +128,8 @@ class VllmEngine:
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> VllmEngine:
         translator = await asyncio.to_thread(WeightTranslator, settings)
-        statistics = EngineStatistics()
-        return cls(settings, await asyncio.to_thread(launch, settings, threads, statistics), translator, statistics)
+        llm, statistics, processes = await asyncio.to_thread(launch, settings, threads)
+        return cls(settings, translator, llm, statistics, processes)
 
     @property
     def tokens_generated(self) -> int:
@@ -128,7 +142,7 @@ class VllmEngine:
         try:
             stream, max_tokens = await self._submit(request)
             while True:
-                output = (await stream.get()).outputs[0]
+                output = cast("RequestOutput", await stream.get()).outputs[0]
                 checked_length = len(answer.tokens)
                 answer.add(output)
                 if request.is_complete:  # an output may bring several tokens, and the answer can end at any of them
@@ -156,7 +170,7 @@ class VllmEngine:
 
         return WorkerLost("vLLM's engine core died.") if isinstance(error, EngineDeadError) else error
 
-    async def _submit(self, request: Request) -> tuple[Any, int]:
+    async def _submit(self, request: Request) -> tuple[RequestOutputCollector, int]:
         """Return the stream of the request's outputs, and the number of tokens at which vLLM will end it."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -175,7 +189,7 @@ class VllmEngine:
                 request.id,
                 prompt_argument(request.prompt),
                 SamplingParams(**arguments, output_kind=kind),
-                lora_request=self._adapter,
+                lora_request=self._adapter.request,
                 priority=request.priority,
             )
         finally:
@@ -209,13 +223,9 @@ class VllmEngine:
         else:
             await llm.pause_generation(mode="abort", clear_cache=True)
         if model.lora_rank and not model.merges_lora:
-            number = self._adapter.lora_int_id + 1 if self._adapter else 1
-            self._adapter = await send_adapter(llm, buckets, model, number)
-        elif self._settings.device == "cuda":
-            gpus = llm.vllm_config.parallel_config.world_size_across_dp
-            await send_ipc(llm, self._translator.whole_model(buckets), gpus)
+            await self._adapter.load(buckets)
         else:
-            await send_shared(llm, self._translator.whole_model(buckets))
+            await send_weights(llm, self._translator.whole_model(buckets), self._settings.device)
         if self._asleep:
             await llm.wake_up()
             self._asleep = False
@@ -234,9 +244,10 @@ class VllmEngine:
     async def close(self) -> None:
         if not self._llm.errored:
             await self.abort([*self._submitting, *self._running])
-        if handler := internals.output_task(self._llm):  # otherwise it would report the shutdown as a crash
+        if handler := self._llm.output_handler:  # otherwise it would report the shutdown as a crash
             handler.cancel()
-        await asyncio.to_thread(shut_down, self._llm)
+        await asyncio.to_thread(shut_down, self._llm, self._processes)
+        self._adapter.close()
 
     async def _while_alive(self, work: Coroutine[Any, Any, None]) -> None:
         """Await a call, and raise if the engine core dies meanwhile.

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
@@ -12,9 +12,16 @@ from verl_ext.engines.base import Request
 from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.layers import is_wrapper, mixers_of
+from verl_ext.system.versions import vllm_release
+
+if TYPE_CHECKING:
+    from vllm.inputs import TokensInput
 
 OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"  # holds the pid of the process that starts vLLM; see `worker.exit_with`
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
+TRANSFER_BACKENDS = {"cpu": "verl_ext_shared_memory", "cuda": "verl_ext_packed_ipc"}  # `worker.py` registers them
+_FIRST_WITH_ONE_RUNNER = 0, 34  # it has only Model Runner V2, and a choice of ways to reload weights
+_RECURRENT_SLOTS = 256  # vLLM refuses to start unless its cache has a recurrent state for every slot
 _MIB = 2**20
 _GREEDY_BY_TOP_K = {"temperature": 1.0, "top_k": 1}
 _ROOM_FOR_TIES = 16  # vLLM keeps every token that ties with the k-th
@@ -43,7 +50,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "enable_prefix_caching": settings.enable_prefix_caching,
         "tensor_parallel_size": settings.tensor_model_parallel_size,
         "distributed_executor_backend": "mp" if settings.tensor_model_parallel_size > 1 else "uni",
-        "worker_extension_cls": "verl_ext.engines.vllm.worker.WeightReceiver",
+        "worker_extension_cls": "verl_ext.engines.vllm.worker.WeightAudit",
+        "weight_transfer_config": {"backend": TRANSFER_BACKENDS[settings.device]},
         "use_tqdm_on_load": False,
     }
     splits_experts = settings.expert_parallel_size > 1
@@ -52,6 +60,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if settings.quantization:
         arguments["quantization"] = settings.quantization
     config = load_model_config(model.path, model.trust_remote_code, model.override_config)
+    mixers = mixers_of(empty_model(config, model.trust_remote_code)).values()
     if is_wrapper(config):
         arguments["language_model_only"] = True
     takes_adapters = model.lora_rank and not model.merges_lora
@@ -66,8 +75,9 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
             "gpu_memory_utilization": settings.gpu_memory_utilization,
             "enforce_eager": settings.enforce_eager,
             "enable_sleep_mode": settings.shares_gpus and settings.free_cache_engine,
-            "weight_transfer_config": {"backend": "ipc"},
         }
+        if settings.has_default_slots:  # given None, vLLM chooses by the GPU
+            arguments["max_num_seqs"] = _RECURRENT_SLOTS if mixers else None
     else:
         arguments |= {
             "kv_cache_memory_bytes": settings.kv_cache_bytes,
@@ -78,7 +88,6 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if settings.device == "cpu":
         # After a partial prefill vLLM rewinds the request's generator, which a CPU generator cannot do.
         arguments |= {"enable_chunked_prefill": False, "long_prefill_token_threshold": 0}
-        mixers = mixers_of(empty_model(config, model.trust_remote_code)).values()
         if mixers:  # vLLM caches a recurrent state only at the end of a prefill chunk
             arguments["enable_prefix_caching"] = False
         has_linear_attention = any(hasattr(mixer, "head_k_dim") for mixer in mixers)
@@ -95,7 +104,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
 def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
     """Return the environment variables for vLLM's processes. The user's own values override the `defaults` only."""
     defaults = {
-        "VLLM_LOGGING_LEVEL": "ERROR",
+        # On GPUs, vLLM's warnings tell of missing kernels and slow fallbacks. On CPU, `engine_notes` has what matters.
+        "VLLM_LOGGING_LEVEL": "WARNING" if settings.device == "cuda" else "ERROR",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
         "PYTHONWARNINGS": "ignore::FutureWarning",
@@ -109,15 +119,21 @@ def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
-        "VLLM_BATCH_INVARIANT": "1" if settings.deterministic and settings.device == "cuda" else "0",
         "OMP_NUM_THREADS": str(max(1, threads // settings.tensor_model_parallel_size)),
     }
+    if settings.device == "cuda" and settings.deterministic:
+        required["VLLM_BATCH_INVARIANT"] = "1"
+    if (vllm_release() or _FIRST_WITH_ONE_RUNNER) >= _FIRST_WITH_ONE_RUNNER:
+        # Only then can `unloaded_tensors` tell what is missing. vLLM's own check skips the update after dummy weights.
+        required["VLLM_RELOAD_MODE"] = "layerwise"
+    elif settings.device == "cpu":
+        required["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # the newer runner needs Triton's CPU backend
     if settings.device == "cpu":
         required |= {
+            "VLLM_BATCH_INVARIANT": "0",  # its kernels are for GPUs
             "MKL_NUM_THREADS": required["OMP_NUM_THREADS"],
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # every replica would pin itself to the same cores
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # keeps the worker inside the core: one process less, no polling
-            "VLLM_USE_V2_MODEL_RUNNER": "0",  # the newer runner needs Triton's CPU backend
             "TORCH_COMPILE_DISABLE": "1",  # even in eager mode the sampler would call a C++ compiler
         }
         # Let glibc reuse activations' memory instead of faulting it in on every step.
@@ -137,13 +153,15 @@ def may_return_masks(settings: EngineSettings) -> bool:
     return settings.records_masks and (validation.is_truncated or not validation.temperature)
 
 
-def prompt_argument(prompt: ModelInput) -> dict[str, Any]:
+def prompt_argument(prompt: ModelInput) -> "TokensInput":
     """Return the prompt in vLLM's form.
 
     vLLM's prefix cache sees only token ids, so a salt keeps apart prompts that differ in other items, such as images.
     """
-    salt = {"cache_salt": hashlib.sha256(repr(prompt.items).encode()).hexdigest()} if prompt.items else {}
-    return {"type": "token", "prompt_token_ids": prompt.tokens} | salt
+    argument: TokensInput = {"type": "token", "prompt_token_ids": prompt.tokens}
+    if prompt.items:
+        argument["cache_salt"] = hashlib.sha256(repr(prompt.items).encode()).hexdigest()
+    return argument
 
 
 def sampling_arguments(request: Request, vocab_size: int, returns_masks: bool) -> dict[str, Any]:
@@ -194,7 +212,8 @@ def engine_notes(settings: EngineSettings, returns_masks: bool) -> list[str]:
 
 def _device_notes(settings: EngineSettings) -> list[str]:
     if settings.device == "cuda":
-        return ["vLLM runs in its batch-invariant mode, which is slower."] if settings.deterministic else []
+        is_invariant = settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT") == "1"
+        return ["vLLM runs in its batch-invariant mode, which is slower."] if is_invariant else []
     notes = [
         "vLLM on CPU is not batch-invariant: log-probs vary in the last bits, so a run does not repeat exactly.",
         "vLLM on CPU always runs eagerly, prefills a prompt in one piece, caches no recurrent state and never sleeps.",

@@ -4,15 +4,21 @@ vLLM returns sampling masks itself only with its Model Runner V2, which needs a 
 its top log-probs: those are taken after truncation, so exactly the kept tokens have a finite one.
 """
 
+from __future__ import annotations
+
 import functools
 import logging
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from verl_ext.core.columns import SAMPLING_MASK, Columns, Ragged
 from verl_ext.engines.base import Completion, FinishReason
+
+if TYPE_CHECKING:
+    from vllm import CompletionOutput
+    from vllm.logprobs import FlatLogprobs
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +32,7 @@ class Answer:
         self._log_probs: list[float] = []
         self._masks: list[np.ndarray] = []
 
-    def add(self, output: Any) -> None:
+    def add(self, output: CompletionOutput) -> None:
         """Take in one of vLLM's `CompletionOutput`s.
 
         Its `FlatLogprobs` lists the ids and log-probs of all positions end to end. A position's entries begin at its
@@ -34,7 +40,7 @@ class Answer:
         """
         if not output.token_ids:
             return
-        table = output.logprobs
+        table = cast("FlatLogprobs", output.logprobs)
         self.tokens += output.token_ids
         if self._records_mask and output.sampling_mask is None:
             for start, stop in pairwise([*table.start_indices, len(table.logprobs)]):
@@ -42,8 +48,9 @@ class Answer:
                     np.array(table.token_ids[start:stop], np.int32), np.array(table.logprobs[start:stop])
                 )
             return
-        self._log_probs += [table.logprobs[start] for start in table.start_indices]
-        if self._records_mask:
+        log_probs = list(table.logprobs)  # newer releases keep an array, which is slow to read by the item
+        self._log_probs += [log_probs[start] for start in table.start_indices]
+        if self._records_mask and output.sampling_mask is not None:
             self._masks += [np.array(ids, np.int32) for ids in output.sampling_mask.token_ids]
 
     def completion(self, reason: FinishReason, length: int | None = None) -> Completion:

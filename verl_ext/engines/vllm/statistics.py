@@ -2,26 +2,28 @@
 
 from typing import Any
 
+from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.stats import IterationStats, SchedulerStats
+
 from verl_ext.core.cache_usage import CacheUsage
 
 
-class EngineStatistics:
-    """The totals over all of one replica's engine cores. It has the methods of vLLM's `StatLoggerBase`."""
+class EngineStatistics(StatLoggerBase):
+    """The totals over all of one replica's engine cores."""
 
     def __init__(self) -> None:
         self.tokens = 0
         self.usage = CacheUsage()
 
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+    def record(
+        self, scheduler_stats: SchedulerStats | None, iteration_stats: IterationStats | None, *_: Any, **__: Any
+    ) -> None:
         """vLLM calls this after each step of an engine core."""
-        if scheduler_stats:
-            self.usage.observe(share=scheduler_stats.kv_cache_usage, preemptions=0)
+        # The iteration counts the preemptions before vLLM 0.35, and the scheduler from then on.
+        preemptions = sum(getattr(stats, "num_preempted_reqs", 0) for stats in (scheduler_stats, iteration_stats))
+        self.usage.observe(share=scheduler_stats.kv_cache_usage if scheduler_stats else 0, preemptions=preemptions)
         if iteration_stats:
             self.tokens += iteration_stats.num_generation_tokens
-            self.usage.observe(share=0, preemptions=iteration_stats.num_preempted_reqs)
 
     def log_engine_initialized(self) -> None:
-        pass
-
-    def record_sleep_state(self, *_: Any) -> None:
         pass

@@ -1,125 +1,123 @@
-"""Three ways to hand weights to vLLM's workers: shared memory, CUDA IPC, and a LoRA adapter."""
+"""Handing weights to vLLM's workers. `worker.py` has the receiving end.
+
+Each bucket is packed into one buffer, which the workers map: a file in memory on CPU, and CUDA IPC on GPUs. vLLM has a
+packed form of its own, but its layout differs between releases, and its sender serves one GPU and needs pickle.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import os
-import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-import safetensors.torch
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from verl_ext.config.settings import ModelSettings
+from verl_ext.config.settings import Device
 from verl_ext.models.checkpoint_layout import require_arrival
+from verl_ext.weights.pair_groups import device_identity, shareable_buffer
 from verl_ext.weights.shards import Bucket, round_up
 
 if TYPE_CHECKING:
-    from vllm.lora.request import LoRARequest
-    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm import AsyncLLMEngine
 
 _ALIGNMENT_BYTES = 64
+Place = tuple[str, str, list[int], int, int]
+"""A tensor's name, dtype and shape, and its first byte and end byte in the buffer."""
 
 
-async def send_shared(llm: AsyncLLM, buckets: Iterable[Bucket]) -> None:
-    """Send weights to CPU workers, each bucket through a file in memory."""
-    await llm.collective_rpc("begin_shared_update")
+async def send_weights(llm: AsyncLLMEngine, buckets: Iterable[Bucket], device: Device) -> None:
+    """Overwrite all of vLLM's weights. Raise if a layer received none: vLLM would go on with whatever it held."""
+    send = _send_by_ipc if device == "cuda" else _send_by_file
+    await llm.start_weight_update()
     async for bucket in fetch(buckets):
-        # A new file each time: the worker still reads the last one if a fused layer spans the two.
-        with memory_file() as (file, path):
-            places = await asyncio.to_thread(write_bucket, file, bucket)
-            await llm.collective_rpc("load_shared_bucket", args=(path, file.tell(), places))
-    await require_all_loaded(llm)
-    await llm.collective_rpc("end_shared_update")
-
-
-async def require_all_loaded(llm: AsyncLLM) -> None:
-    """Raise if a layer received no weights. vLLM itself would go on with whatever that layer held."""
+        await send(llm, bucket)
     by_worker = await llm.collective_rpc("unloaded_tensors")
     require_arrival(needed={name for names in by_worker for name in names}, arrived=(), engine="vLLM")
+    await llm.finish_weight_update()
+    if device == "cuda":
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
 
 
-def write_bucket(file: BinaryIO, bucket: Bucket) -> list[tuple[str, str, list[int], int, int]]:
-    """Write the tensors to the file. Return the name, dtype, shape, first byte and end byte of each."""
-    places = []
+async def _send_by_file(llm: AsyncLLMEngine, bucket: Bucket) -> None:
+    places = places_of(bucket)
+    # A new file each time: the worker still reads the last one if a fused layer spans the two.
+    with memory_file() as (file, path):
+        await asyncio.to_thread(_write, file, bucket, places)
+        await _update(llm, {"places": places, "path": path})
+
+
+async def _send_by_ipc(llm: AsyncLLMEngine, bucket: Bucket) -> None:
+    places = places_of(bucket)
+    gpus = [torch.device("cuda", index) for index in range(llm.vllm_config.parallel_config.world_size_across_dp)]
+
+    def export() -> dict[str | None, torch.Tensor]:
+        buffers = pack(bucket, places, gpus)
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+        return dict(zip(map(device_identity, gpus), buffers, strict=True))
+
+    buffers = await asyncio.to_thread(export)
+    handles = {uuid: plain_ipc_handle(reduce_tensor(buffer)[1]) for uuid, buffer in buffers.items()}
+    await _update(llm, {"places": places, "handles": handles})
+
+
+async def _update(llm: AsyncLLMEngine, update: dict[str, Any]) -> None:
+    from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+
+    await llm.update_weights(WeightTransferUpdateRequest(update_info=update))
+
+
+def places_of(bucket: Bucket) -> list[Place]:
+    places, end = [], 0
     for name, tensor in bucket.items():
-        start = file.seek(round_up(file.tell(), _ALIGNMENT_BYTES))
-        file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-        places.append((name, dtype_name(tensor), list(tensor.shape), start, file.tell()))
-    file.flush()
+        start = round_up(end, _ALIGNMENT_BYTES)
+        end = start + tensor.nbytes
+        places.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), start, end))
     return places
 
 
-async def send_ipc(llm: AsyncLLM, buckets: Iterable[Bucket], gpus: int) -> None:
-    """Send weights through vLLM's CUDA IPC engine. vLLM's own sender serves one GPU per process, and needs pickle."""
-    await llm.start_weight_update()
-    async for bucket in fetch(buckets):
-        update, copies = await asyncio.to_thread(export_bucket, bucket, gpus)
-        await llm.collective_rpc("load_ipc_bucket", args=(update,))
-        copies.clear()  # torch does not free a copy while a worker still maps it
-    await require_all_loaded(llm)
-    await llm.finish_weight_update()
-    torch.cuda.ipc_collect()
-    torch.cuda.empty_cache()
+def unpack(buffer: torch.Tensor, places: list[Place]) -> list[tuple[str, torch.Tensor]]:
+    """Return the tensors as views of the buffer."""
+    return [
+        (name, buffer[start:end].view(getattr(torch, dtype)).view(shape)) for name, dtype, shape, start, end in places
+    ]
 
 
-def export_bucket(bucket: Bucket, gpus: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """Copy a bucket to every GPU, since each rank cuts its shard from whole tensors.
-
-    Return the update, which holds IPC handles of the copies, and the copies, which must live until it is loaded.
-    """
-    handles: list[dict[str, list[Any]]] = [{} for _ in bucket]  # for each tensor, its handle by the GPU's UUID
-    copies = []
-    for index in range(gpus):
-        gpu = str(torch.cuda.get_device_properties(index).uuid)
-        for by_gpu, tensor in zip(handles, bucket.values(), strict=True):
-            copies.append(tensor.detach().contiguous().to(f"cuda:{index}"))
-            _, rebuild_arguments = reduce_tensor(copies[-1])
-            by_gpu[gpu] = plain_ipc_handle(rebuild_arguments)
-        torch.cuda.synchronize(index)
-    return describe_ipc_update(bucket, handles), copies
+def pack(bucket: Bucket, places: list[Place], devices: list[torch.device]) -> list[torch.Tensor]:
+    """Return a buffer with the whole bucket on each device, since each of vLLM's ranks cuts its own shard."""
+    first, *others = (shareable_buffer(buffer_size(places), device) for device in devices)
+    for name, view in unpack(first, places):
+        view.copy_(bucket[name].detach())
+    return [first, *(other.copy_(first) for other in others)]
 
 
-def describe_ipc_update(bucket: Bucket, handles: list[dict[str, list[Any]]]) -> dict[str, Any]:
-    """Return the update in the form that vLLM's IPC engine takes."""
-    return {
-        "names": list(bucket),
-        "dtype_names": [dtype_name(tensor) for tensor in bucket.values()],
-        "shapes": [list(tensor.shape) for tensor in bucket.values()],
-        "ipc_handles": handles,
-    }
+def buffer_size(places: list[Place]) -> int:
+    *_, end = places[-1]
+    return end
+
+
+def _write(file: BinaryIO, bucket: Bucket, places: list[Place]) -> None:
+    for name, _, _, start, _ in places:
+        file.seek(start)
+        file.write(bucket[name].detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+    file.flush()
 
 
 def plain_ipc_handle(arguments: tuple[Any, ...]) -> list[Any]:
-    """Return the arguments of torch's `rebuild_cuda_tensor`, without those that only pickle could carry."""
-    _tensor_class, size, stride, offset, _storage_class, _dtype, *storage = arguments
+    """Return a buffer's arguments for `rebuild_cuda_tensor`, without its device and what only pickle could carry."""
+    _tensor_class, size, stride, offset, _storage_class, _dtype, _device, *storage = arguments
     return [list(size), list(stride), offset, *storage]
 
 
-async def send_adapter(llm: AsyncLLM, buckets: Iterable[Bucket], lora: ModelSettings, number: int) -> LoRARequest:
-    """Put a new adapter in vLLM's one slot. The base weights are never written, so they cannot drift."""
-    from vllm.lora.request import LoRARequest
-
-    tensors = {
-        f"base_model.model.{name}": tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        async for bucket in fetch(buckets)
-        for name, tensor in bucket.items()
-    }
-    settings = {"r": lora.lora_rank, "lora_alpha": lora.lora_alpha, "target_modules": lora.target_modules}
-    # vLLM takes adapters from a folder only, so it gets one whose weights are a link to memory.
-    with tempfile.TemporaryDirectory() as folder, memory_file() as (file, path):
-        await asyncio.to_thread(lambda: file.write(safetensors.torch.save(tensors)))
-        file.flush()
-        Path(folder, "adapter_model.safetensors").symlink_to(path)
-        Path(folder, "adapter_config.json").write_text(json.dumps(settings))
-        adapter = LoRARequest(lora_name=f"policy-{number}", lora_int_id=number, lora_path=folder)
-        await llm.add_lora(adapter)
-    return adapter
+def rebuild_arguments(handle: list[Any], device_index: int) -> tuple[Any, ...]:
+    """Undo `plain_ipc_handle`, in a process that knows the buffer's GPU by this index."""
+    size, stride, offset, *storage = handle
+    geometry = torch.Size(size), tuple(stride), offset
+    return torch.Tensor, *geometry, torch.storage.TypedStorage, torch.uint8, device_index, *storage
 
 
 async def fetch(buckets: Iterable[Bucket]) -> AsyncIterator[Bucket]:
@@ -138,7 +136,3 @@ def memory_file() -> Iterator[tuple[BinaryIO, str]]:
     """
     with os.fdopen(os.memfd_create("weights"), "wb") as file:
         yield file, f"/proc/{os.getpid()}/fd/{file.fileno()}"
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

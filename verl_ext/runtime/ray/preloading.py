@@ -17,11 +17,16 @@ from verl_ext.system.variables import QUIET_LIBRARIES
 
 # Ray itself is left out, because it reads the actor's own environment variables as it is imported.
 _LIBRARIES = "torch", "tensordict", "transformers.modeling_layers", "transformers.models.auto.tokenization_auto"
+# NCCL otherwise chooses among algorithms that add in different orders, some of them inside the switches. Both ends of a
+# weight broadcast must agree, so every actor gets these. vLLM's own processes replace them with vLLM's choice.
+_FIXED_NCCL_ORDER = {"NCCL_ALGO": "Ring", "NCCL_PROTO": "Simple", "NCCL_NVLS_ENABLE": "0", "NCCL_COLLNET_ENABLE": "0"}
 
 
 def worker_variables(settings: ClusterSettings, threads: int, trains: bool, contended: bool) -> dict[str, str]:
     """Return the environment variables of an actor. `contended` says that other processes compete for its cores."""
     variables = {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if settings.device == "cuda" and settings.deterministic:
+        variables |= _FIXED_NCCL_ORDER
     return variables | process_variables(settings.device, settings.deterministic, trains, contended) | QUIET_LIBRARIES
 
 

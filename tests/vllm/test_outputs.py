@@ -1,0 +1,45 @@
+"""Reading sampling masks from vLLM's outputs."""
+
+import math
+
+import pytest
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.logprobs import FlatLogprobs
+from vllm.outputs import CompletionOutput, SamplingMask
+
+from tests.tiny import VOCAB_SIZE
+from tests.vllm.engines import plan_for, request
+from verl_ext.core.columns import SAMPLING_MASK
+from verl_ext.engines.vllm.options import (
+    may_return_masks,
+    sampling_arguments,
+)
+from verl_ext.engines.vllm.outputs import Answer
+
+
+def output_of(ids, log_probs, mask=None):
+    """One sampled token, which is the first of `ids`."""
+    (table := FlatLogprobs()).append_fast(ids, log_probs, [1] * len(ids), [None] * len(ids))
+    return CompletionOutput(0, "", ids[:1], None, table, sampling_mask=mask and SamplingMask([mask]))
+
+
+def test_vllms_own_masks_are_asked_for_in_terms_that_it_accepts_and_are_read(model_folder):
+    """The runner that makes them needs a GPU, so this covers our side alone."""
+    assert AsyncEngineArgs(model=model_folder(), return_sampling_mask=True).return_sampling_mask
+    assert may_return_masks(plan_for(model_folder(), top_p=0.9)) and not may_return_masks(plan_for(model_folder()))
+    assert not may_return_masks(plan_for(model_folder(), top_p=0.9, val_kwargs={"temperature": 1}))
+    for options, top_k in (
+        ({"temperature": 0}, 1),
+        ({"top_p": 0.7}, VOCAB_SIZE),
+        ({"top_k": 9, "records_mask": True}, 9),
+    ):
+        params = SamplingParams(**sampling_arguments(request(**options), VOCAB_SIZE, returns_masks=True))
+        assert params.temperature > 0 and (params.top_k, params.logprobs, params.max_tokens) == (top_k, 0, 12)
+    (answer := Answer(True, VOCAB_SIZE)).add(output_of([7], [-0.5], mask=[4, 7]))
+    completion = answer.completion("stop")
+    assert completion.log_probs == [-0.5] and completion.columns[SAMPLING_MASK].values.tolist() == [4, 7]
+
+
+def test_ties_beyond_the_listed_log_probs_are_reported_and_leave_no_gap(caplog):
+    (answer := Answer(True, VOCAB_SIZE)).add(output_of([7, 4, 5], [math.log(0.1)] * 3))
+    assert answer.completion("stop").log_probs == pytest.approx([math.log(1 / 3)]) and "tied" in caplog.text
