@@ -13,7 +13,7 @@ WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py, \
 	code_scorer conversations data_loader docs endpoint episode_processes failures families flex_attention \
 	fork_server group_rewards learner mcp outside_agents preparation processes published_templates \
 	published_weights reasoning_gym releases reward_model reward_pool sandbox several_ranks torch_engine \
-	tracking_browser tracking_loggers trl_files users_files verl_files verl_yaml without_gpus)
+	tracking_browser tracking_loggers trl_files users_files verl_files verl_yaml vllm_releases without_gpus)
 
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
