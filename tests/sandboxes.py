@@ -45,7 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply_to(self, request):
         limits = Limits(timeout_s=request["run_timeout"], memory_limit_mb=request["memory_limit_MB"])
-        result = open_sandbox(limits).run(request["code"], request["stdin"])
+        # Without a backend, a run in this process would have it ask this very server.
+        result = open_sandbox(limits, backend="auto").run(request["code"], request["stdin"])
         status = "TimeLimitExceeded" if result.exceeded == "time" else "Finished"
         run = {"status": status, "return_code": result.exit_status, "stdout": result.stdout, "stderr": result.stderr}
         return {"status": "Success" if result.succeeded else "Failed", "message": "", "run_result": run}

@@ -8,7 +8,8 @@ from textwrap import dedent
 import pytest
 from human_eval.data import HUMAN_EVAL, read_problems
 
-from tests.agents import agent_settings, dumped
+import verl_ext
+from tests.agents import agent_settings, dumped, said
 from tests.plans import tiny_plan
 from tests.sandboxes import BACKENDS, fenced, fusion_server, local_sandbox
 from tests.task import metrics_of
@@ -19,6 +20,7 @@ from verl_ext.rewards.code.blocks import last_code_block
 from verl_ext.rewards.code.scorer import score_code, score_task
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scorer import Scorer
+from verl_ext.sandbox.choice import default_sandbox
 
 ASSERTS = ["assert double(2) == 4", "assert abs(double(0.25) - 0.5) < 1e-9", "assert double([7]) == [7, 7]"]
 CHECK = "def check(candidate):\n    assert candidate(2) == 4\n    assert candidate(1234) == 2468\n"
@@ -316,6 +318,23 @@ def test_fusion_scores_several_at_once_and_its_outage_is_retried():
         assert server.most_at_once == 2
     [failed] = rewards(responses[:1], STDIN, "reward.num_workers=0", "reward.max_retries=0", *settings)
     assert failed.outage
+
+
+@pytest.mark.parametrize("place", [["reward.num_workers=1"], ["rollout.agent.in_process=true"]])
+def test_the_sandbox_keys_reach_the_users_tools_and_rewards(lab, agent_model, tmp_path, place):
+    opening = "from verl_ext.sandbox import open_sandbox\nNAME = open_sandbox().name\nassert NAME == 'Sandbox Fusion'\n"
+    (tools := tmp_path / "tools.py").write_text(opening + "def count(by: int) -> str: return open_sandbox().name")
+    (reward := tmp_path / "reward.py").write_text(
+        opening + "def compute_score(solution_str): return open_sandbox().run('print(3)').stdout == '3\\n'"
+    )
+    files = f"rollout.multi_turn.function_tool_path={tools}", f"reward.custom_reward_function.path={reward}"
+    few = "data.train_batch_size=1", "rollout.n=8", "trainer.total_training_steps=1", "data.val_max_samples=0"
+    with fusion_server() as server:
+        keys = f"reward.sandbox_fusion.url={server.url}", "algorithm.filter_groups.enable=false"
+        settings = lab.settings(lab.new_folder(), *agent_settings(agent_model, *files, *keys, *few, *place))
+        lines = dumped(verl_ext.train(*settings).run_dir)
+    assert {turn["text"] for turn in said(lines, "tool") if "error" not in turn} == {"Sandbox Fusion"}
+    assert all(line["score"] == 1 for line in lines) and default_sandbox().url is None
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from verl_ext.config.schema import RewardFunction
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import with_revision
 from verl_ext.core.seeding import Generators
+from verl_ext.sandbox.choice import use_by_default
 from verl_ext.tools.base import ToolServer
 from verl_ext.tools.discovery import discover_tools
 from verl_ext.tools.mcp.provider import mcp_servers
@@ -150,6 +151,7 @@ class Inputs(Resolved):
             servers=self._servers,
             copies_environment=self.reward.environment is not None,
             episode_function=self._episode_function,
+            sandbox=self.config.reward.sandbox_choice,
             prompts=self.data.prompts,
             stop=tuple(rollout.stop),
             stop_ids=tuple(rollout.stop_token_ids),
@@ -189,7 +191,8 @@ class Inputs(Resolved):
 
     @cached_property
     def _tools(self) -> list[ToolDescription]:
-        with Generators(0):  # seeds any random numbers that a user's file draws as it loads
+        # As it loads, a user's file may draw random numbers, and open the sandbox.
+        with Generators(0), use_by_default(self.config.reward.sandbox_choice):
             user_tools = self._toolbox.describe()
         return discover_tools(self._servers, user_tools)
 

@@ -15,6 +15,7 @@ from pydantic import ConfigDict, SkipValidation
 from verl_ext.compat.trl.state import RunLength
 from verl_ext.config import schema
 from verl_ext.core.sampling import Sampling, Tolerance
+from verl_ext.sandbox.choice import SandboxChoice
 from verl_ext.tools.base import ToolServer
 from verl_ext.user_code import UserCode
 from verl_ext.user_code.tools import Toolbox, ToolDescription
@@ -147,6 +148,7 @@ class AgentSettings(schema.Agent, schema.MultiTurn, Settings):
     copies_environment: bool
     """Whether the reward gets a copy of each episode's environment object."""
     episode_function: SkipValidation[UserCode | None]
+    sandbox: SkipValidation[SandboxChoice]
     prompts: DataSettings
     stop: tuple[str, ...]
     stop_ids: tuple[int, ...]

@@ -107,7 +107,7 @@ class Reward:
     """What the reward functions returned, as plain JSON values. Its `score` is the one before shaping."""
     error: str | None = None
     nondeterministic: bool = False
-    """True if a deadline or an outage caused the error, so that another run might not have it."""
+    """True if a deadline or an outage caused the error or affected the score, so that another run might differ."""
     timeouts: int = 0
     """How many attempts at scoring missed their deadline."""
     left_out: bool = False

@@ -28,6 +28,7 @@ from verl_ext.rewards.overlong import with_overlong_penalty
 from verl_ext.rewards.reasoning_gym import reasoning_gym_scorer
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.signatures import Signature
+from verl_ext.sandbox.choice import use_by_default
 from verl_ext.sandbox.timeouts import TimeoutWatch
 from verl_ext.user_code import Reads, describe, reads_by
 from verl_ext.user_code.reads import recording_reads
@@ -214,6 +215,12 @@ class RewardRunner:
         extras = request.logged | extras
         extras = without_known_secrets(extras)  # only this process knows a key that the reward loaded from `.env`
         return with_overlong_penalty(total, extras, self._settings.reward_kwargs, len(request.response_ids))
+
+
+def runner_for_process(settings: RewardSettings) -> RewardRunner:
+    """Make the handler of a process that does nothing but score."""
+    use_by_default(settings.sandbox_choice)
+    return RewardRunner(settings)
 
 
 async def _awaited(output: Any) -> Any:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +17,8 @@ from verl_ext.core.outages import pause_before
 from verl_ext.core.task import Task
 from verl_ext.processes.pool import MAX_TIMEOUTS, ProcessPool
 from verl_ext.rewards.request import RewardRequest
-from verl_ext.rewards.runner import RewardRunner, RewardTraits
+from verl_ext.rewards.runner import RewardRunner, RewardTraits, runner_for_process
+from verl_ext.sandbox.choice import use_by_default
 from verl_ext.system.activity import bounded_waits
 from verl_ext.system.concurrency import together
 from verl_ext.system.timeline import span
@@ -39,15 +40,17 @@ class Scorer:
     def __init__(self, settings: RewardSettings, models: "Sequence[RewardModelWorker]" = ()) -> None:
         self._settings, self._models = settings, models
         self.takes_groups = False
-        handler = partial(RewardRunner, settings)
+        handler = partial(runner_for_process, settings)
         self.pool = ProcessPool(handler, settings.processes, settings.timeout_s, "scoring", "reward.timeout_s")
         self._call_slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else nullcontext()
         self._next_warning_at = 0.0
+        self._cleanup = ExitStack()
 
     async def start(self) -> None:
         if self._settings.processes:
             await self.pool.start()
         else:
+            self._cleanup.enter_context(use_by_default(self._settings.sandbox_choice))
             self._runner = RewardRunner(self._settings)
         self.takes_groups = (await self.traits()).takes_groups
 
@@ -58,6 +61,7 @@ class Scorer:
         return (await self.pool.call("traits")).result or RewardTraits(self.takes_groups, Reads())
 
     async def close(self) -> None:
+        self._cleanup.close()
         await self.pool.close()
 
     async def submit(self, episode: Episode, request: RewardRequest) -> None:

@@ -7,6 +7,7 @@ import re
 import string
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from verl_ext.compat.verl import scorers
 from verl_ext.compat.verl.names import REWARD_SCORE
 from verl_ext.core.votes import INVALID
 from verl_ext.rewards.builtin import is_code, scorer_for
+from verl_ext.sandbox.choice import default_sandbox, open_sandbox
 
 _MAX_ANSWER_TAGS = 10
 """A search answer with more tags than this earns a quarter."""
@@ -45,13 +47,15 @@ def _code_score(
     extra_info: dict[str, Any] | None = None,
     url: str | None = None,
     memory_limit_mb: int | None = None,
-    timeout_s: float = 10.0,
+    timeout_s: float | None = None,
     share_of_all: bool = False,
 ) -> float:
     from verl_ext.rewards.code.scorer import score_code, share_passed
-    from verl_ext.sandbox import Limits, open_sandbox
 
-    limits = Limits(timeout_s=timeout_s, memory_limit_mb=memory_limit_mb or Limits.memory_limit_mb)
+    limits = default_sandbox().limits
+    limits = replace(
+        limits, timeout_s=timeout_s or limits.timeout_s, memory_limit_mb=memory_limit_mb or limits.memory_limit_mb
+    )
     sandbox = open_sandbox(limits, url=url)
     if share_of_all:
         return share_passed(response, truth, sandbox)
@@ -71,7 +75,7 @@ def sandbox_fusion_score(
     completion: str,
     test_cases: Any,
     continuous: bool = False,
-    timeout: float = 10,
+    timeout: float | None = None,
 ) -> tuple[float, list[Any]]:
     """Return the share that passes: of the first ten cases if `continuous`, and otherwise of all."""
     score = partial(_code_score, url=sandbox_fusion_url, memory_limit_mb=memory_limit_mb, timeout_s=timeout)

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
@@ -15,22 +17,61 @@ _ADVICE = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class SandboxChoice:
+    """Which sandbox to open: the Sandbox Fusion service at `url`, or else a local one."""
+
+    limits: Limits = field(default_factory=Limits)
+    backend: Backend = "auto"
+    packages: tuple[str, ...] = ()
+    url: str | None = None
+
+    def open(self) -> Sandbox:
+        if self.url:
+            from verl_ext.sandbox.fusion import SandboxFusion
+
+            return SandboxFusion(self.url, self.limits)
+        if sys.platform != "linux":
+            raise UserError("Only Linux has a local sandbox for the model's code. Set reward.sandbox_fusion.url.")
+        return _local_sandbox(self.limits, self.backend, self.packages)
+
+
+_defaults: dict[ExitStack, SandboxChoice] = {}
+"""The choices of the open `use_by_default` blocks. The newest applies."""
+
+
+def default_sandbox() -> SandboxChoice:
+    return next(reversed(_defaults.values()), SandboxChoice())
+
+
+def use_by_default(choice: SandboxChoice) -> ExitStack:
+    """Have `open_sandbox` follow a run's settings, until the result is closed. A helper process need not close it."""
+    block = ExitStack()
+    _defaults[block] = choice
+    block.callback(_defaults.pop, block)
+    return block
+
+
 def open_sandbox(
-    limits: Limits | None = None, *, backend: Backend = "auto", packages: Sequence[str] = (), url: str | None = None
+    limits: Limits | None = None,
+    *,
+    backend: Backend | None = None,
+    packages: Sequence[str] | None = None,
+    url: str | None = None,
 ) -> Sandbox:
     """Return the Sandbox Fusion service at `url`, or else a local sandbox in which a trial program has run.
 
-    `packages` names installed distributions that local programs may import, besides the usual numerical ones.
+    `packages` names installed distributions that local programs may import, besides the usual numerical ones. In a
+    run's rewards and tools, what is not given comes from `reward.sandbox` and `reward.sandbox_fusion.url`.
     Raises `UserError` if no local sandbox works. A program is never run without one.
     """
-    limits = limits or Limits()
-    if url:
-        from verl_ext.sandbox.fusion import SandboxFusion
-
-        return SandboxFusion(url, limits)
-    if sys.platform != "linux":
-        raise UserError("Only Linux has a local sandbox for the model's code. Set reward.sandbox_fusion.url.")
-    return _local_sandbox(limits, backend, tuple(packages))
+    default = default_sandbox()
+    return SandboxChoice(
+        limits=limits or default.limits,
+        backend=backend or default.backend,
+        packages=default.packages if packages is None else tuple(packages),
+        url=url or (None if backend else default.url),  # To name a backend is to ask for a local sandbox.
+    ).open()
 
 
 def require_working(sandbox: Sandbox) -> None:

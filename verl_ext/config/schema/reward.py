@@ -11,6 +11,8 @@ from pydantic import (
 )
 
 from verl_ext.config.schema.base import UNSET, Auto, Names, Precision, Section
+from verl_ext.sandbox.base import Limits
+from verl_ext.sandbox.choice import SandboxChoice
 
 
 class RewardFunction(Section):
@@ -85,7 +87,7 @@ class RewardKwargs(Section):
 
 
 class SandboxSettings(Section):
-    """`reward.sandbox`: where the built-in scorer runs a model's code, and what each run of it may use."""
+    """`reward.sandbox`: where a model's code runs, and what each run of it may use."""
 
     backend: Literal["auto", "bubblewrap", "landlock"] = "auto"
     """The local sandbox. Auto: the first of the two that works."""
@@ -137,3 +139,10 @@ class Reward(Section):
     def requests_per_process(self) -> int:
         """How many requests to Sandbox Fusion one scoring process may have in flight."""
         return max(self.sandbox_fusion.max_concurrent // self.num_workers, 1) if self.num_workers else 1
+
+    @property
+    def sandbox_choice(self) -> SandboxChoice:
+        keys = self.sandbox
+        limits = Limits(**keys.model_dump(exclude={"backend", "packages"}))
+        url = self.sandbox_fusion.url
+        return SandboxChoice(limits=limits, backend=keys.backend, packages=tuple(keys.packages), url=url)

@@ -29,6 +29,7 @@ from verl_ext.environments.hosting.chat import Chat
 from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
 from verl_ext.environments.hosting.requests import Conclude, CopyEnvironment, EpisodeRequest, Reset, RunFunction
 from verl_ext.processes.connection import Connection
+from verl_ext.sandbox.choice import SandboxChoice, use_by_default
 from verl_ext.sandbox.timeouts import TimeoutWatch
 from verl_ext.tools.base import CallTool, Conclusion, ToolResult, tool_error
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
@@ -38,11 +39,12 @@ from verl_ext.user_code.tools import CLEANUP_METHODS, Toolbox, accepted_argument
 logger = logging.getLogger(__name__)
 
 
-def preload(toolbox: Toolbox, function: UserCode | None) -> tuple[ForkableCode, Reads]:
+def preload(toolbox: Toolbox, function: UserCode | None, sandbox: SandboxChoice) -> tuple[ForkableCode, Reads]:
     """Load the user's code in the fork server, and report which files it read."""
     for name in ("no_proxy", "NO_PROXY"):  # a proxy could not reach the policy's endpoint
         exempt = os.environ.get(name) or os.environ.get(name.swapcase())
         os.environ[name] = exempt if exempt == "*" else ",".join(filter(None, [exempt, "127.0.0.1"]))
+    use_by_default(sandbox)
     return ForkableCode(toolbox, function), reads_by([function, *toolbox.codes])
 
 

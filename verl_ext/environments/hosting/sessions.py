@@ -8,7 +8,7 @@ import asyncio
 import resource
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from verl_ext.environments.hosting import host
 from verl_ext.environments.hosting.loading import load_for_threads
 from verl_ext.processes.connection import Request
 from verl_ext.processes.helper import ForkServer, HelperProcess
+from verl_ext.sandbox.choice import use_by_default
 from verl_ext.system.activity import bounded_waits
 from verl_ext.tools.base import timeout_failure
 from verl_ext.user_code import Reads, reads_by
@@ -41,13 +42,16 @@ class EpisodeProcessPool:
         # On threads, episode functions would wait for each other's hold on the global random generators.
         is_one_at_a_time = settings.in_process and settings.episode_function
         self._slots = asyncio.Semaphore(1 if is_one_at_a_time else settings.max_processes)
-        self._server = ForkServer(partial(host.preload, settings.toolbox, settings.episode_function), "tool")
+        preload = partial(host.preload, settings.toolbox, settings.episode_function, settings.sandbox)
+        self._server = ForkServer(preload, "tool")
+        self._cleanup = ExitStack()
         self._closing: set[asyncio.Task[None]] = set()
 
     async def start(self) -> Reads:
         """Load the user's code, and return the files and packages that it read as it loaded."""
         allow_open_files(self._settings)
         if self._settings.in_process:
+            self._cleanup.enter_context(use_by_default(self._settings.sandbox))
             self._code = load_for_threads(self._settings.toolbox, self._settings.episode_function)
             return reads_by([self._settings.episode_function, *self._settings.toolbox.codes])
         return await self._server.start()
@@ -56,6 +60,7 @@ class EpisodeProcessPool:
         if self._closing:
             await asyncio.wait(self._closing, timeout=RELEASE_S + 1)
         self._server.close()
+        self._cleanup.close()
 
     def session(self, task: Task, seed: int, setup_seed: int) -> "Session":
         return Session(self, seed, setup_seed)

@@ -10,7 +10,7 @@ from verl_ext.config.schema import Reward
 from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
 from verl_ext.rewards.code.scorer import score_task
-from verl_ext.sandbox import Limits, Sandbox, SandboxError, open_sandbox
+from verl_ext.sandbox import Sandbox, SandboxError
 from verl_ext.sandbox.choice import require_working
 
 
@@ -22,10 +22,7 @@ class CodeRunner:
 
     @cached_property
     def sandbox(self) -> Sandbox:
-        settings = self._settings.sandbox
-        limits = Limits(**settings.model_dump(exclude={"backend", "packages"}))
-        url = self._settings.sandbox_fusion.url
-        return open_sandbox(limits, backend=settings.backend, packages=settings.packages, url=url)
+        return self._settings.sandbox_choice.open()
 
     def check_sandbox(self) -> Sandbox:
         """Return the sandbox, or raise `UserError` if it cannot run a program."""
