@@ -17,15 +17,15 @@ def train(
     val_data: Any = None,
     reward: Any = None,
     tools: Sequence[Callable[..., Any]] | None = None,
-    environment: Callable[..., Any] | None = None,
+    environment: Callable[..., Any] | Mapping[str, Callable[[], Any]] | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> RunResult:
     """Do what `python -m recipes.dapo OVERRIDES...` does, and raise a `RunError` where that would exit with an error.
 
     `data` and `val_data` are a list of dicts, a `datasets.Dataset`, an Arrow table, a DataFrame or paths. `reward` is
     a function, a list of them, or a mapping of names to them. `tools` are plain functions. `environment` is a class
-    whose methods are tools, or an episode function. `on_step` gets each step's metrics; if it returns True, the run
-    saves and ends.
+    whose methods are tools, a mapping of names to such classes, or an episode function. `on_step` gets each step's
+    metrics; if it returns True, the run saves and ends.
 
         result = train("experiment=quickstart", {"trainer.runtime": "local"}, data=rows, reward=is_right)
     """
@@ -40,7 +40,7 @@ def evaluate(
     data: Any = None,
     reward: Any = None,
     tools: Sequence[Callable[..., Any]] | None = None,
-    environment: Callable[..., Any] | None = None,
+    environment: Callable[..., Any] | Mapping[str, Callable[[], Any]] | None = None,
     k: int | None = None,
     save: str | os.PathLike[str] | None = None,
 ) -> dict[str, dict[str, Any]]:

@@ -35,3 +35,33 @@ def progress(completions, trainer_state, log_metric, log_extra, **kwargs):
     log_metric("acc", 1)
     log_metric("acc", 2)
     return [0.0 for _ in kwargs["environments"]]
+
+
+class Doubler:
+    def reset(self, **row):
+        assert "environment" not in row
+        self.reward = 0
+
+    def count(self, by: int) -> str:
+        """Double a number."""
+        self.reward = -by
+        return f"twice {2 * by}"
+
+    def add(self, a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+
+class Toolless:
+    reward = 0.5
+
+    def reset(self, **row):
+        return " no tools"
+
+
+def own_reward(environments, environment, **kwargs):
+    assert [type(env).__name__.lower() for env in environments] == environment
+    return [env.reward for env in environments]
+
+
+ENVIRONMENTS = {"tally": Tally, "doubler": Doubler, "toolless": lambda: Toolless()}

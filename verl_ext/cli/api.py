@@ -76,7 +76,10 @@ class CallArguments:
                 raise UserError("tools must be a list of functions.")
             self.objects[f"{OBJECT_SCHEME}tools"] = tools
             self.overrides.append({f"{MULTI_TURN}.function_tool_path": f"{OBJECT_SCHEME}tools" if tools else None})
-        if environment is not None:
+        if isinstance(environment, Mapping):
+            self.objects[name := f"{OBJECT_SCHEME}environments"] = dict(environment)
+            self.overrides.append({f"{AGENT}.function": None, f"{AGENT}.environment": name})
+        elif environment is not None:
             if not callable(environment):
                 raise UserError("environment must be a class, not an object of it, or an episode function.")
             keys: dict[str, Any]

@@ -26,7 +26,7 @@ from verl_ext.tools.nemo_gym import NemoGymServer
 from verl_ext.user_code import OBJECT_SCHEME, UserCode, UserFile, UserObject
 from verl_ext.user_code.digests import definition_of
 from verl_ext.user_code.tool_classes import read_tool_classes
-from verl_ext.user_code.tools import Toolbox, ToolDescription
+from verl_ext.user_code.tools import Toolbox, ToolDescription, environment_factories
 from verl_ext.user_code.verifiers import VerifiersFunction
 
 
@@ -64,7 +64,8 @@ class Inputs(Resolved):
         data, reward = self.config.data, self.config.reward
         routing = None
         if (tools := self.agent_description["tools"]) is not None:
-            routing = settings.AgentRouting(by_default=self._uses_agent_by_default, tools=tools)
+            by_name = self.agent_description.get("environments", {})
+            routing = settings.AgentRouting(by_default=self._uses_agent_by_default, tools=tools, environments=by_name)
         has_other_reward = self._reward_is_given or self.agent_may_give_reward or self.config.distillation.is_only_loss
         return settings.DataSettings(
             **dict(data),
@@ -136,7 +137,12 @@ class Inputs(Resolved):
         parts = [schemas, self._toolbox.digests(), self._episode_function and self._episode_function.digest]
         parts += [server.identity() for server in self._servers]
         digest = hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
-        return {"tools": schemas, "code": f"content {digest[:12]}"}
+        by_name = {
+            name: [tool.schema for tool in self._tools if tool.environment in (None, name)]
+            for name in environment_factories(self._toolbox.environment)
+            if name is not None
+        }
+        return {"tools": schemas, "code": f"content {digest[:12]}"} | ({"environments": by_name} if by_name else {})
 
     @cached_property
     def agent(self) -> settings.AgentSettings | None:

@@ -48,6 +48,8 @@ class AgentRouting:
     by_default: bool
     """Whether a row with no `agent_name` goes to the agent."""
     tools: list[dict[str, Any]]
+    environments: dict[str, list[dict[str, Any]]]
+    """If there are several, the tools that each one's rows get, by its name."""
 
 
 class DataSettings(schema.Data, Settings):

@@ -8,6 +8,9 @@ from verl_ext.compat.verl.keys import AGENT
 from verl_ext.config.settings import AgentRouting
 from verl_ext.data.cells import BadRow, as_text, decoded, parse_serialised, without_nulls
 
+ENVIRONMENT = "environment"
+"""TRL's column that chooses among several environments."""
+
 
 @dataclass(frozen=True)
 class RowRoute:
@@ -32,12 +35,23 @@ def route_row(extra_info: dict[str, Any], routing: AgentRouting | None) -> RowRo
             f"episode function in {AGENT}.function."
         )
     uses_agent = name == "tool_agent" if name else routing.by_default
+    environment = chosen_environment(extra_info, routing) if uses_agent else None
     if not (uses_agent and routing.tools):
         return RowRoute(name, tool_selection=[], uses_agent=uses_agent, tools=row_tools)
     chosen = decoded(parse_serialised(extra_info.get("tool_selection"))) or list(map(tool_name, row_tools))
     selection = list(map(str, chosen if isinstance(chosen, list) else [chosen]))
-    offered = [tool for tool in routing.tools if not selection or tool_name(tool) in selection]
+    tools = routing.tools if environment is None else routing.environments[environment]
+    offered = [tool for tool in tools if not selection or tool_name(tool) in selection]
     return RowRoute(name, tool_selection=selection, uses_agent=True, tools=offered)
+
+
+def chosen_environment(extra_info: dict[str, Any], routing: AgentRouting | None) -> str | None:
+    """Return the name of a row's environment, or None unless the run has several."""
+    if not (routing and routing.environments):
+        return None
+    if (name := as_text(extra_info.get(ENVIRONMENT))) not in routing.environments:
+        raise BadRow(f"its column '{ENVIRONMENT}' has {name!r:.80}. Give one of: {', '.join(routing.environments)}.")
+    return name
 
 
 def routing_warnings(routes: Iterable[RowRoute], routing: AgentRouting | None) -> Iterator[str]:
@@ -56,7 +70,8 @@ def routing_warnings(routes: Iterable[RowRoute], routing: AgentRouting | None) -
             f"{AGENT}.default_agent_loop=tool_agent, or give rows the agent_name tool_agent."
         )
     elif unused := [name for name in known if name not in used]:
-        yield f"No row uses the tool '{unused[0]}': the tool_selection of all {len(rows)} examined leaves it out."
+        column = f"{ENVIRONMENT} or tool_selection" if routing.environments else "tool_selection"
+        yield f"No row uses the tool '{unused[0]}': the {column} of all {len(rows)} examined leaves it out."
     if unknown := sorted({name for row in agent_rows for name in row.tool_selection} - set(known)):
         yield f"Rows select the tool '{unknown[0]}', but there are only: {', '.join(known)}."
 

@@ -9,7 +9,7 @@ from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.errors import UserError
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.user_code.tool_schemas import without_partial
-from verl_ext.user_code.tools import accepted_arguments, required_arguments
+from verl_ext.user_code.tools import accepted_arguments, environment_factories, required_arguments
 
 VERL_ARGUMENTS = ("data_source", "ground_truth", "extra_info", "solution_str")
 EXTRA_ARGUMENTS = ("prompt", "messages", "raw_response", "response_ids", "finish_reason", "step")
@@ -28,9 +28,8 @@ class Signature:
         self._function, self._part, self._settings = function, part, settings
         named = inspect.signature(function).parameters.keys() - part.function.reward_kwargs.keys()
         self.takes = part.function.takes if part.function.takes != "auto" else _guess_convention(named)
-        self._environment = None
-        if settings.environment and self.takes == "trl_group":
-            self._environment = without_partial(settings.environment.load())
+        factories = environment_factories(settings.environment if self.takes == "trl_group" else None)
+        self._factories = {name: without_partial(factory) for name, factory in factories.items()}
         verl_names = VERL_ARGUMENTS if self.takes == "answer" else BATCH_ARGUMENTS
         self._names = list(accepted_arguments(function, dict.fromkeys(verl_names)))
         if self.takes == "answer":
@@ -46,9 +45,9 @@ class Signature:
             return {name: [_argument(request, name.removesuffix("s")) for request in requests] for name in self._names}
         state = self._settings.run_length.state_at(requests[0].step, self._settings.train_rows)
         offered = trl_arguments(requests[0].task, requests, state)
-        if self._environment:
+        if self._factories:
             copies = [request.environment for request in requests]
-            offered["environments"] = [copy and copy.restore(self._environment) for copy in copies]
+            offered["environments"] = [copy and copy.restore(self._factories[copy.name]) for copy in copies]
         self._require(list(offered), ", ".join(offered))
         return accepted_arguments(self._function, offered)
 

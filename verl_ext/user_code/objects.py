@@ -3,8 +3,8 @@
 import functools
 import pickle
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import cloudpickle
@@ -19,7 +19,7 @@ OBJECT_SCHEME = "python://"
 
 
 class UserObject:
-    """Wraps a callable so that plain pickle can send it to other processes, by way of cloudpickle.
+    """Wraps a callable, or a dict of them, so that plain pickle can send it to other processes, by way of cloudpickle.
 
     `load` returns the callable itself in the process that wrapped it, and a copy in any other.
     """
@@ -52,15 +52,15 @@ class UserObject:
     @functools.cached_property
     def _pickled(self) -> bytes:
         """The pickled callable. Its own module goes in by value if possible, since other nodes may lack the file."""
-        module = sys.modules.get(getattr(self._function, "__module__", ""))
-        if module and is_user_defined(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(module)
-            try:
-                # This fails if the module holds a lock, say. It is then pickled by name, for a worker to import.
-                with suppress(TypeError, pickle.PicklingError):
-                    return cloudpickle.dumps(self._function)
-            finally:
-                cloudpickle.unregister_pickle_by_value(module)
+        callables = self._function.values() if isinstance(self._function, Mapping) else [self._function]
+        # This fails if a module holds a lock, say. It is then pickled by name, for a worker to import.
+        with ExitStack() as registered, suppress(TypeError, pickle.PicklingError):
+            for module in (sys.modules.get(getattr(each, "__module__", "")) for each in callables):
+                by_value = cloudpickle.list_registry_pickle_by_value()
+                if module and is_user_defined(module) and module.__name__ not in by_value:
+                    cloudpickle.register_pickle_by_value(module)
+                    registered.callback(cloudpickle.unregister_pickle_by_value, module)
+            return cloudpickle.dumps(self._function)
         try:
             return cloudpickle.dumps(self._function)
         except (TypeError, pickle.PicklingError) as error:

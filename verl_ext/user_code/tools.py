@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,6 +51,8 @@ class ToolDescription:
     kind: Literal["plain", "async", "class", "method", "server"]
     """A plain or an async function, one of verl's tool classes, a method of the environment, or a server's tool."""
     schema: dict[str, Any]
+    environment: str | None = None
+    """If the run has several environments, the name of the one whose method this is."""
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,32 @@ class Toolbox:
     def describe(self) -> list[ToolDescription]:
         """Load and check every tool, the environment's methods included."""
         tools = [ToolDescription(tool.name, tool.kind, tool.schema()) for tool in self.load()]
-        if self.environment:
-            for method in _method_tools(_environment_class(self.environment)):
-                tools.append(ToolDescription(method.name, "method", method.schema()))
-        names = [tool.name for tool in tools]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise UserError(f"Two tools are named '{repeated[0]}'. Rename one.")
+        _require_distinct(shared := list(tools))
+        for name, factory in environment_factories(self.environment).items():
+            label = f"{self.environment}" if name is None else f"'{name}' of {self.environment}"
+            methods = _method_tools(_environment_class(factory, label))
+            described = [ToolDescription(method.name, "method", method.schema(), name) for method in methods]
+            _require_distinct(shared + described)  # Two environments may each have a `step`.
+            tools += described
         return tools
+
+
+def environment_factories(code: UserFile | UserObject | None) -> dict[str | None, Callable[[], Any]]:
+    """Load what makes a run's environments. As in TRL, there may be a dict of them. A single one is named None."""
+    if code is None:
+        return {}
+    named = getattr(code.module(), code.name, None) if isinstance(code, UserFile) else code.load()
+    if not isinstance(named, Mapping):
+        return {None: code.load()}
+    if not (named and all(isinstance(name, str) and callable(factory) for name, factory in named.items())):
+        raise UserError(f"The environments {code} must map names to classes, as in {{'game': Game}}.")
+    return dict(named)
+
+
+def _require_distinct(tools: list[ToolDescription]) -> None:
+    names = [tool.name for tool in tools]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"Two tools are named '{repeated[0]}'. Rename one.")
 
 
 def _method_tools(environment: type) -> list[Tool]:
@@ -122,17 +143,16 @@ def accepted_arguments(function: Callable[..., Any], offered: dict[str, Any]) ->
     return {key: value for key, value in offered.items() if takes_all or key in parameters}
 
 
-def _environment_class(code: UserFile | UserObject) -> type:
-    """Return the class of the environments that `code` makes. A factory function is called once to find out."""
-    factory = code.load()
+def _environment_class(factory: Callable[[], Any], label: str) -> type:
+    """Return the class of the environments that `factory` makes. A function is called once to find out."""
     if needed := required_arguments(factory):
-        raise UserError(f"The environment {code} needs '{needed[0]}' to be made. Take a row's values in reset().")
+        raise UserError(f"The environment {label} needs '{needed[0]}' to be made. Take a row's values in reset().")
     if inspect.isclass(environment := without_partial(factory)):
         return environment
     try:
         return type(factory())
     except Exception as error:
-        raise UserError(f"Making the environment {code} failed:\n{describe(error)}") from None
+        raise UserError(f"Making the environment {label} failed:\n{describe(error)}") from None
 
 
 def _function_tool(function: Callable[..., Any]) -> Tool:

@@ -28,14 +28,16 @@ class EnvironmentCopy:
     """The values of the properties. They are taken only if an attribute is lost, since they may need that one."""
     pickled_class: bytes | None
     """None if the class is the factory itself."""
+    name: str | None = None
+    """The factory's name, if the run has several."""
 
     @classmethod
-    def of(cls, environment: Any, factory: Callable[[], Any]) -> "EnvironmentCopy":
+    def of(cls, environment: Any, factory: Callable[[], Any], name: str | None = None) -> "EnvironmentCopy":
         attributes, properties = _pickled_attributes(environment), {}
         if None in attributes.values():
-            properties = {name: _pickled(value) for name, value in _property_values(environment).items()}
+            properties = {key: _pickled(value) for key, value in _property_values(environment).items()}
             attributes = _pickled_attributes(environment)  # A property may have stored its result.
-        return cls(attributes, properties, None if type(environment) is factory else _pickled(type(environment)))
+        return cls(attributes, properties, None if type(environment) is factory else _pickled(type(environment)), name)
 
     def restore(self, factory: Callable[[], Any]) -> Any:
         """Return the copy. `factory` is the user's class or function, whose loading imports what the pickles name."""

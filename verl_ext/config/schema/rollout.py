@@ -98,7 +98,7 @@ class Agent(Section):
     It may also be [an outside agent](agents.md#an-outside-agent), such as `def answer(question)`.
     """
     environment: str | None = None
-    """A class whose methods are tools, as `file.py:Name`. Each episode gets an object of its own."""
+    """A class whose methods are tools, or a dict of them, as `file.py:Name`. Each episode gets its own object."""
     mcp_config: str | None = None
     """A JSON file of the form `{"mcpServers": {…}}`. [Its servers'](environments.md#mcp-servers) tools are offered."""
     mcp_tools: Names = []

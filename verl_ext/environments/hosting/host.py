@@ -98,6 +98,7 @@ class EpisodeHandler:
     def __init__(self, code: AgentCode, seed: int, setup_seed: int) -> None:
         self._code, self._seed, self._setup_seed = code, seed, setup_seed
         self._environment: Any = None
+        self._environment_name: str | None = None
         self._watch = TimeoutWatch()
         self._extra_fields: dict[str, Any] = {}
         """verl's `agent_data.extra_fields`, which its tool classes fill and the reward gets in `extra_info`."""
@@ -114,7 +115,7 @@ class EpisodeHandler:
     def _begin(self, request: EpisodeRequest, owner: Connection) -> Awaitable[Any]:
         match request:
             case Reset():
-                work = _call_seeded(partial(self._reset, request.row), self._setup_seed)
+                work = _call_seeded(partial(self._reset, request.row, request.name), self._setup_seed)
                 return _as_reply(work, _prompt_addition, "reset()")
             case CallTool():
                 work = _call_seeded(partial(self._call_tool, request), request.seed)
@@ -124,7 +125,8 @@ class EpisodeHandler:
                 work = _call_seeded(get_reward, derive_seed(self._seed, "end"))
                 return _as_reply(work, self._conclusion, "get_reward()")
             case CopyEnvironment():
-                copy = partial(EnvironmentCopy.of, self._environment, without_partial(self._code.environment))
+                factory = without_partial(self._code.environments[self._environment_name])
+                copy = partial(EnvironmentCopy.of, self._environment, factory, self._environment_name)
                 work = _call_seeded(copy, derive_seed(self._seed, "copy"))
                 return _as_reply(work, lambda copied: copied, "A property of the environment")
             case RunFunction():
@@ -133,9 +135,8 @@ class EpisodeHandler:
                 work = _call_seeded(partial(self._code.function, request.task, chat), self._setup_seed)
                 return _as_reply(work, partial(self._conclusion, chat=chat), "The episode function")
 
-    def _reset(self, row: dict[str, Any]) -> Any:
-        assert self._code.environment
-        self._environment = self._code.environment()
+    def _reset(self, row: dict[str, Any], name: str | None) -> Any:
+        self._environment, self._environment_name = self._code.environments[name](), name
         if not (reset := getattr(self._environment, "reset", None)):
             return None
         seed = {"seed": self._setup_seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}

@@ -28,7 +28,7 @@ from verl_ext.environments.hosting.outside_agent import load_episode_function
 from verl_ext.processes.open_files import OutputFiles, find_instances, open_descriptors, opened_since
 from verl_ext.user_code import UserCode, UserFile
 from verl_ext.user_code.files import PACKAGE_SCHEME, forget_modules
-from verl_ext.user_code.tools import Tool, Toolbox
+from verl_ext.user_code.tools import Tool, Toolbox, environment_factories
 
 logger = logging.getLogger(__name__)
 _SQLITE_WAIT_MS = 24 * 3600 * 1000
@@ -40,15 +40,15 @@ class AgentCode:
     """The user's tools, environment and episode function, ready to be called."""
 
     tools: dict[str, Tool]
-    environment: Callable[[], Any] | None
+    environments: dict[str | None, Callable[[], Any]]
     function: Callable[..., Any] | None
 
     @classmethod
     def load(cls, toolbox: Toolbox, function: UserCode | None) -> "AgentCode":
         with Generators(0):  # for the random numbers that a user's file takes while it loads
             tools = {tool.name: tool for tool in toolbox.load()}
-            environment = toolbox.environment.load() if toolbox.environment else None
-            code = cls(tools, environment, load_episode_function(function) if function else None)
+            environments = environment_factories(toolbox.environment)
+            code = cls(tools, environments, load_episode_function(function) if function else None)
         try:
             inspect.signature(code.function or (lambda task, chat: None)).bind("task", "chat")
         except TypeError:

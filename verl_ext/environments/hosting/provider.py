@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from verl_ext.config.settings import AgentSettings
 from verl_ext.core.task import Task
+from verl_ext.data.routing import ENVIRONMENT, chosen_environment
 from verl_ext.environments.hosting.requests import Conclude, CopyEnvironment, Reset
 from verl_ext.environments.hosting.sessions import EpisodeProcessPool, Session
 from verl_ext.tools.base import CallTool, Conclusion, Message, ToolProvider, ToolResult, ToolSession
@@ -36,7 +37,10 @@ class _PythonSession(ToolSession):
         await self._process.open()
 
     async def reset(self) -> str | None:
-        return await self._process.call(Reset(self._task.row), "reset()")
+        row, name = self._task.row, chosen_environment(self._task.extra_info, self._settings.prompts.routing)
+        if name is not None:  # As in TRL, the column that chooses it is not passed on.
+            row = {column: value for column, value in row.items() if column != ENVIRONMENT}
+        return await self._process.call(Reset(row, name), "reset()")
 
     async def call(self, call: CallTool) -> ToolResult:
         return await self._process.call(call, f"The tool '{call.name}'")

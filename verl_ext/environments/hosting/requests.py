@@ -15,6 +15,8 @@ class Reset:
     """Create the environment and reset it. The reply is the text that it adds to the prompt, or None."""
 
     row: dict[str, Any]
+    name: str | None = None
+    """Which environment, if the run has several."""
 
 
 @dataclass(frozen=True)
