@@ -33,6 +33,7 @@ GEMMA = DENSE | WINDOWS | {"query_pre_attn_scalar": 32}
 GEMMA4 = DENSE | WINDOWS | {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "global_head_dim": 64}
 GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
 GEMMA4 |= {"num_kv_shared_layers": 2, "final_logit_softcapping": 30.0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 LATENT = PLAIN | ROUTED | {"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1}
 LATENT |= {"first_k_dense_replace": 1, "kv_lora_rank": 32, "q_lora_rank": 48}
 LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32}
@@ -98,6 +99,8 @@ FAMILIES = {  # by name, the model type and its settings
 LATECOMERS = {
     "lfm2": ("lfm2", PLAIN | {"layer_types": ["conv", "full_attention"]}),
     "glm4_moe": ("glm4_moe", DENSE | ROUTED | {"n_routed_experts": 4, "first_k_dense_replace": 1}),
+    "gemma4_moe": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS),
+    "deepseek_v2": ("deepseek_v2", LATENT | {"topk_method": "group_limited_greedy"}),
     "exaone4": ("exaone4", DENSE | WINDOWS),
     "falcon_mamba": ("falcon_mamba", TOKENS | {"hidden_size": 64, "num_hidden_layers": 2}),
     "bloom": ("bloom", TOKENS | {"hidden_size": 64, "n_layer": 2, "n_head": 4}),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from verl_ext.kernels import flex_attention
+from verl_ext.learner.expert_split import ExpertSplit
 from verl_ext.learner.network import Network
 from verl_ext.learner.ranks import Ranks
 
@@ -38,3 +39,8 @@ def fused_attention():
         return output, output.new_empty(output.shape[:-1], dtype=torch.float32)
 
     return patch.object(flex_attention, "_attend", attend)
+
+
+def even_routing():
+    """Where the tokens' experts are unknown, every rank gets as many tokens as it sends."""
+    return patch.object(ExpertSplit, "_run_lengths", lambda self, _, __, pairs: [[pairs // self.size] * self.size] * 2)

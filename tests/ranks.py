@@ -4,6 +4,8 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from tests.plans import tiny_plan
 from verl_ext.learner.learner import Learner
 from verl_ext.learner.ranks import Ranks
@@ -16,17 +18,19 @@ _ranks = None
 def rank_processes(count):
     """Yield `run(model, settings, function, *arguments)`, which returns each rank's `function(build, *arguments)`.
 
-    `build()` makes the rank's learner.
+    `build()` makes the rank's learner. With `count=`, only so many of the ranks take part.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])  # imported once for all
     with ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(count)]
 
-        def run(model, settings, function, *arguments):
+        def run(model, settings, function, *arguments, count=count):
             plan = tiny_plan(model, f"trainer.num_learners={count}", "trainer.stall_timeout_s=60", *settings)
             port = pools[0].submit(_listen, plan.learner.mesh).result()
-            calls = [pool.submit(_work, plan.learner, n, port, function, arguments) for n, pool in enumerate(pools)]
+            calls = [
+                pool.submit(_work, plan.learner, n, port, function, arguments) for n, pool in enumerate(pools[:count])
+            ]
             return [call.result() for call in calls]
 
         yield run
@@ -39,6 +43,7 @@ def _listen(mesh):
 
 
 def _work(settings, rank, port, function, arguments):
+    torch.set_num_threads(1)  # there are more ranks than cores
     ranks = Ranks(settings.mesh, rank) if rank else _ranks
     ranks.join(_HOST, port)
     try:

@@ -43,7 +43,9 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     evaluate.add_argument("--save", type=Path, metavar="FILE", help="write every answer there, a line of JSON each")
     doctor = command("doctor", "doctor.doctor", "Rehearse a run on this hardware, and write a report of it.")
     doctor.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for python -m recipes.dapo")
-    doctor.add_argument("--config-name", default="dapo")
+    doctor.add_argument("--config-name", "-cn", default="dapo")
+    doctor.add_argument("--config-path", "-cp")
+    doctor.add_argument("--config-dir", "-cd")
     # Options and positional arguments may come in any order. argparse allows that only without subcommands, so the
     # command's own parser is called directly.
     if arguments and arguments[0] in commands.choices:

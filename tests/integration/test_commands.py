@@ -8,6 +8,7 @@ import signal
 import pytest
 
 import verl_ext
+from tests.agents import TOOLS, agent_settings, save_agent
 from tests.commands import Command, assert_identical, run, steps_done
 from tests.plans import spell
 from tests.task import STATEFUL, metrics_of, task_settings
@@ -87,6 +88,54 @@ def test_export_and_eval_reproduce_the_last_validation(lab, unbroken, tmp_path, 
         assert summary["avg_at_k"]["mean"] == pytest.approx(metrics_of(unbroken)[-1]["val-core/default/acc/mean@1"])
     evaluate.evaluate(str(unbroken / "global_step_1"), [], k=4, as_json=False)
     assert re.search(r"pass@k.*\ndefault +acc +3 +4 ", capsys.readouterr().out)
+
+
+def test_eval_on_several_workers_saves_the_answers_of_one(unbroken, tmp_path):
+    evaluate.evaluate(str(unbroken), [], k=4, as_json=True, save=tmp_path / "one.jsonl")
+    arguments = [
+        "eval",
+        str(unbroken),
+        "-k",
+        "4",
+        "--save",
+        str(tmp_path / "two.jsonl"),
+        *spell(["rollout.num_workers=2"]),
+    ]
+    assert "with 2 rollout worker(s)" in run(arguments, tmp_path / "log", module="verl_ext")
+    assert (tmp_path / "one.jsonl").read_bytes() == (tmp_path / "two.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        ("data.curriculum.enable=true", "rollout.min_p=0.1", "actor.optim.lr_scheduler_type=cosine"),
+        (
+            "rollout.top_k=1",
+            "algorithm.rollout_correction.rollout_rs=token",
+            "algorithm.rollout_correction.rollout_rs_threshold=2",
+            "algorithm.rollout_correction.rollout_rs_threshold_lower=0.4",
+        ),
+        (
+            "algorithm.use_kl_in_reward=true",
+            "algorithm.filter_groups.metric=seq_final_reward",
+            "actor.mask_truncated=true",
+        ),
+        ("algorithm.adv_estimator=remax", "rollout.n=1", "actor.policy_loss.loss_mode=kl_cov"),
+        ("distillation.enabled=true", "distillation.teacher_models.teacher_model.model_path=MODEL"),
+    ],
+)
+def test_the_doctor_takes_what_trains(lab, tmp_path, chosen):
+    assert doctor(lab.settings(tmp_path, *(setting.replace("MODEL", lab.model) for setting in chosen)), "dapo") == 0
+
+
+def test_the_doctor_takes_a_yaml_file_with_an_agent_and_experts(lab, tmp_path):
+    model = save_agent(tmp_path / "model", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [dapo, _self_]\nactor_rollout_ref: {actor: {router_replay: {mode: R3}}}\n"
+    )
+    settings = lab.settings(tmp_path / "run", *agent_settings(model, TOOLS))
+    assert doctor(settings, "mine", config_path=str(tmp_path)) == 0
+    assert "router replay R3" in (tmp_path / "run/doctor.md").read_text()
 
 
 def test_the_doctor_rehearses_the_run_and_leaves_only_its_report(lab, tmp_path):

@@ -16,6 +16,11 @@ from verl_ext.weights.shards import CopiedShards
 from verl_ext.weights.shared_memory import move_to_shared_memory
 
 
+def sender_of(plan, parameters):
+    shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+    return Sender(plan.weights, CopiedShards, parameters, shapes, None, torch.device("cpu"))
+
+
 @pytest.fixture
 def lifetime():
     with Generators(0), ExitStack() as stack:
@@ -26,7 +31,7 @@ def lifetime():
 def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lifetime, settings):
     plan = tiny_plan(model_folder(), "data.train_batch_size=3", "actor.optim.lr=1e-2", NO_GAP_LIMIT, *settings)
     sharing, private = (Learner(plan.learner, Ranks(plan.learner.mesh), 10) for _ in range(2))
-    sender = Sender(plan.weights, CopiedShards, sharing.policy.parameters, None, torch.device("cpu"))
+    sender = sender_of(plan, sharing.policy.parameters)
     lifetime.callback(sender.close)
     shared = sender.publish(0, {})
     for number in (1, 2):
@@ -37,9 +42,7 @@ def test_readers_see_the_bits_of_a_learner_that_does_not_share(model_folder, lif
 
 def test_buckets_are_bounded_and_tensors_aligned(lifetime):
     parameters = {name: torch.nn.Parameter(torch.randn(100_001)) for name in "abc"}
-    sender = Sender(
-        tiny_plan("model", "rollout.weight_bucket_mib=1").weights, CopiedShards, parameters, None, torch.device("cpu")
-    )
+    sender = sender_of(tiny_plan("model", "rollout.weight_bucket_mib=1"), parameters)
     lifetime.callback(sender.close)
     buckets = sender.publish(0, {}).buckets()
     assert [list(bucket) for bucket in buckets] == [["a", "b"], ["c"]]

@@ -22,6 +22,7 @@ from verl_ext.checkpoint.shards import buckets_of
 from verl_ext.checkpoint.sources import Source, base_with_adapter, policy_of
 from verl_ext.checkpoint.tensor_files import write_tensors
 from verl_ext.config.settings import Precision
+from verl_ext.kernels.rounding import round_stochastically
 from verl_ext.system.durable import sync, write_atomically
 
 _ELEMENTS_PER_FILE = 1 << 29  # 2 GiB of float32
@@ -90,7 +91,8 @@ def write_share(source: Source, draft: Path, dtype: Precision | None, writers: i
             return tensor
         if name in in_float32:
             return tensor.to(torch.float32)
-        return tensor.to(getattr(torch, dtype) if dtype else default)
+        wanted = getattr(torch, dtype) if dtype else default
+        return round_stochastically(tensor, wanted) if source.rounds_stochastically else tensor.to(wanted)
 
     files = _write_description(source, draft, dtype) if writer == 0 else []
     weight_map: dict[str, str] = {}

@@ -22,6 +22,7 @@ from verl_ext.models.identity import weights_identity
 from verl_ext.models.stored import stored_tensors
 
 _PEFT_PREFIX = "base_model.model."
+_DTYPE_KEY = "actor_rollout_ref.actor.fsdp_config.dtype"
 _MODEL_KEY = "actor_rollout_ref.model.path"
 
 
@@ -40,6 +41,8 @@ class Source:
     read: Callable[[list[str]], Iterable[NamedTensor]]
     """Reads the named tensors, and yields them with the names and layout in which the model was published."""
     is_adapter: bool = False
+    rounds_stochastically: bool = False
+    """Whether rounding to the nearest bfloat16 would lose small updates, since the weights lack offsets."""
 
 
 def policy_of(checkpoint: Path, merge: bool) -> Source:
@@ -50,7 +53,9 @@ def policy_of(checkpoint: Path, merge: bool) -> Source:
     model = _empty_model_in(checkpoint / names.DESCRIPTION, description)
     description, model = upgrade_description(checkpoint, description, model, settings, reader.shapes, reader.read)
     if ADAPTER_CONFIG not in description.files:
-        return _full_weights(description, model, reader)
+        return replace(
+            _full_weights(description, model, reader), rounds_stochastically=settings.get(_DTYPE_KEY) != "bfloat16"
+        )
     description, tensors = upgrade_adapter(description, model, {name: reader.read(name) for name in reader.shapes})
     if not merge:
         return _adapter_alone(description, tensors)
@@ -122,7 +127,9 @@ def _merged(
         group[0]: sum(stored[name].numel() for name in layout.stored_for(group) if name in stored) for group in groups
     }
     description = replace(description, untrained={n: stored[n] for n in layout.others if n in description.dtypes})
-    return Source(description, groups, sizes, lambda group: layout.merged(stored, adapters, group))
+    return Source(
+        description, groups, sizes, lambda group: layout.merged(stored, adapters, group), rounds_stochastically=True
+    )
 
 
 def _empty_model_in(folder: Path, description: Description) -> Any:

@@ -56,8 +56,9 @@ def evaluate(model: Any, given: "CallArguments", data: Any, k: Any, save: Any) -
         raise UserError(f"The model is of the type {type(model).__name__}. Give a hub name or a folder.")
     if k is not None and not isinstance(k, int):
         raise UserError(f"k is of the type {type(k).__name__}. Give the number of answers a prompt.")
+    has_code = bool(given.objects)  # the caller's functions may hold what cannot be sent to other processes
     files = [] if data is None else given.rows("data", data)
-    config = evaluation_config(os.fspath(model), files, given.overrides, k, given.has_reward)
+    config = evaluation_config(os.fspath(model), files, given.overrides, k, given.has_reward, in_process=has_code)
     summary = evaluation.evaluate(config, given.objects, Path(save) if save else None)
     return {source: asdict(result) for source, result in summary.items()}
 

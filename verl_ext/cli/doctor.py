@@ -12,9 +12,10 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.ownership import require_replaceable
 from verl_ext.checkpoint.run_folder import locked, writing_to
 from verl_ext.compat.verl.keys import ARR, CORRECTION
+from verl_ext.config.command_line import read_command_line
 from verl_ext.config.describe import describe_plan
 from verl_ext.config.keys import settings_of
-from verl_ext.config.loading import load_config, override_keys
+from verl_ext.config.loading import override_keys
 from verl_ext.config.memory import estimate_memory
 from verl_ext.config.memory_advice import memory_problem
 from verl_ext.config.schema import Config
@@ -28,11 +29,16 @@ if TYPE_CHECKING:  # slow imports are put off until the config is known to be va
     from verl_ext.run.assembly import Run
 
 # Settings that the checks need. Sampling is untruncated, so that the engine's and the learner's log-probs can be
-# compared, and nothing may keep the made-up batch from changing the weights.
+# compared, and nothing may keep the made-up batch from changing the weights. They are applied after the user's config
+# has been checked, so they cannot clash with it.
 _SETTINGS = {
-    f"{ARR}.rollout": {"top_p": 1, "top_k": -1},
-    f"{ARR}.actor.optim": {"lr_warmup_steps": 0, "lr_warmup_steps_ratio": 0},
-    CORRECTION: {"rollout_is": None, "rollout_rs": None, "rollout_token_veto_threshold": None},
+    f"{ARR}.rollout.top_p": 1.0,
+    f"{ARR}.rollout.top_k": -1,
+    f"{ARR}.rollout.min_p": 0.0,
+    f"{ARR}.actor.optim.lr_warmup_steps": 0,
+    f"{ARR}.actor.optim.lr_warmup_steps_ratio": 0.0,
+    f"{ARR}.actor.optim.lr_scheduler_type": "constant",
+    **{f"{CORRECTION}.{key}": None for key in ("rollout_is", "rollout_rs", "rollout_token_veto_threshold")},
     f"{CORRECTION}.bypass_mode": False,
     f"{CORRECTION}.loss_type": "ppo_clip",
     "algorithm.filter_groups.enable": False,
@@ -42,16 +48,11 @@ _PACKAGES = {"verl-ext", "torch", "triton", "transformers", "peft", "ray", "Tran
 _STATUS = {True: "ok", False: "FAIL", None: ""}
 
 
-def doctor(overrides: list[str], config_name: str) -> int:
+def doctor(
+    overrides: list[str], config_name: str, config_path: str | None = None, config_dir: str | None = None
+) -> int:
     """Run the checks and write the report. Return the exit status."""
-    given = override_keys(overrides)
-    stand_ins: dict[str, Any] = {}
-    # If no data is named, check the workers on the built-in task.
-    if not given & {"experiment", "data", "data.train_files"}:
-        stand_ins = {"data.train_files": "builtin://addition/train", "data.val_split": 0}
-        if "data.max_response_length" not in given:
-            stand_ins["data.max_response_length"] = 16
-    config, _ = load_config([*overrides, stand_ins | _SETTINGS], config_name)
+    config = _config(overrides, config_name, config_path, config_dir).replace(**_SETTINGS)
     with prepared_run(config) as (run, start_runtime), locked(run.plan.run_dir):
         require_replaceable(run.plan.run_dir / names.DOCTOR, b"## Checks")
         run.read_inputs()
@@ -68,6 +69,21 @@ def doctor(overrides: list[str], config_name: str) -> int:
         finally:
             _write(report, {"Checks": lines} | sections)
             print(f"Report: {report}", flush=True)
+
+
+def _config(overrides: list[str], name: str, path: str | None, folder: str | None) -> Config:
+    """Read the config as the training command does. If it can name no data, the built-in task stands in."""
+    given = override_keys(overrides)
+    if not (path or folder or given & {"experiment", "data", "data.train_files"}):
+        stand_ins = {
+            "data.train_files": "builtin://addition/train",
+            "data.val_split": 0,
+            "data.max_response_length": 16,
+        }
+        overrides = [*overrides, *(f"{key}={value}" for key, value in stand_ins.items() if key not in given)]
+    flags = {"--config-name": name, "--config-path": path, "--config-dir": folder}
+    [(config, _)] = read_command_line([*overrides, *(f"{flag}={value}" for flag, value in flags.items() if value)])
+    return config
 
 
 def _run_checks(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]) -> bool:

@@ -13,12 +13,14 @@ from omegaconf import OmegaConf
 from verl_ext.checkpoint import names
 from verl_ext.checkpoint.manifest import best_of
 from verl_ext.compat.verl.keys import ARR
+from verl_ext.config.keys import Flat, flatten, settings_of
 from verl_ext.config.loading import Override, compose_settings, config_from_dict, override_keys, with_values
 from verl_ext.config.overrides import GROUPS
 from verl_ext.config.schema import Config
 from verl_ext.config.secrets import restored
 from verl_ext.core.errors import UserError
 from verl_ext.run import evaluation
+from verl_ext.system.machine import gpu_count
 from verl_ext.tracking.validation import format_summary
 
 _MODEL_FILES = ("config.json", "adapter_config.json", names.MANIFEST, names.IDENTITY)
@@ -26,8 +28,8 @@ _OVERRIDE = re.compile(r"[+\w.]+=")  # the start of "rollout.n=4" or "+data.key=
 _GLOB_OR_URL = re.compile(r"\*|://")  # as in "data/*.parquet" or "builtin://addition/train"
 _DEFAULTS = ["data.max_response_length=2048", "reward.reward_kwargs.overlong_buffer_cfg.enable=false"]
 """The defaults for a model that has neither a run's config nor a preset."""
-_LOCAL_WORKER = {
-    "trainer": {"runtime": "local", "nnodes": 1, "n_gpus_per_node": None, "num_learners": None, "dry_run": False},
+_WITHOUT_TRAINING = {
+    "trainer": {"nnodes": 1, "num_learners": None, "dry_run": False, "max_staleness": 0, "schedule": "fixed_lag"},
     "trainer.record_episodes": False,
     "trainer.resume_from_path": None,
     "trainer.resume_mode": "auto",
@@ -35,16 +37,21 @@ _LOCAL_WORKER = {
     "trainer.project_name": "verl-ext",
     "trainer.experiment_name": "eval",
     "trainer.replay_episodes": None,
-    "trainer.max_staleness": 0,
-    "trainer.schedule": "fixed_lag",
-    f"{ARR}.rollout": {"nnodes": 0, "num_workers": 1},
+    "trainer.early_stop_patience": None,
+    f"{ARR}.actor": {
+        "expert_parallel_size": 1,
+        "router_replay": {"mode": "disabled"},
+        "fsdp_config": {"fsdp_size": -1},
+    },
+    f"{ARR}.actor.ulysses_sequence_parallel_size": 1,
+    f"{ARR}.rollout.nnodes": 0,
     f"{ARR}.model.lora_rank": 0,
     f"{ARR}.model.lora_adapter_path": None,
     "critic.model.path": None,
-    "trainer.early_stop_patience": None,
+    "reward.reward_model.enable_resource_pool": False,
     "data.source_weights": None,
 }
-"""Overrides that turn a training config into one for a single local rollout worker."""
+"""Overrides that take out of a config what only training needs, and what would take it beyond this machine."""
 
 
 def evaluate(
@@ -75,9 +82,17 @@ def sort_arguments(arguments: list[str]) -> tuple[str, list[str], list[str]]:
 
 
 def evaluation_config(
-    model: str, files: list[str], overrides: Sequence[Override], k: int | None, replaces_reward: bool = False
+    model: str,
+    files: list[str],
+    overrides: Sequence[Override],
+    k: int | None,
+    replaces_reward: bool = False,
+    in_process: bool = False,
 ) -> Config:
-    """Return the config for scoring a model. One in a run folder gets that run's settings, unless a preset is named."""
+    """Return the config for scoring a model. One in a run folder gets that run's settings, unless a preset is named.
+
+    With `in_process`, it keeps to one rollout worker in this process, unless the overrides ask for more.
+    """
     has_preset = bool(override_keys(overrides) & set(GROUPS))
     run = None if has_preset else _run_folder_of(Path(model))
     if run:
@@ -88,19 +103,52 @@ def evaluation_config(
             tree = with_values(tree, _parsed(override) if isinstance(override, str) else override)
     else:
         tree = compose_settings(overrides if has_preset else [*_DEFAULTS, *overrides], "dapo")
-    fixed: dict[str, Any] = _LOCAL_WORKER | {f"{ARR}.model.path": model}
+    fixed: dict[str, Any] = _WITHOUT_TRAINING | {f"{ARR}.model.path": model}
     if files:
         fixed["data"] = {"train_files": files, "val_files": files, "val_max_samples": -1}
+        generators = tree["data"].get("reasoning_gym") or {}
+        tree["data"]["reasoning_gym"] = {
+            name: settings for name, settings in generators.items() if any(f"://{name}/" in file for file in files)
+        }
     if k is not None:
         temperature = tree[ARR]["rollout"]["val_kwargs"]["temperature"]
         if not temperature:  # greedy decoding would give k equal answers
             temperature = 1.0 if k > 1 else 0.0
         fixed[f"{ARR}.rollout.val_kwargs"] = {"n": k, "temperature": temperature}
-    tree = with_values(tree, fixed)
-    if run:
-        tree = restored(tree | {"ray_kwargs": {}})  # the stored config has its secrets hidden
-    config, _ = config_from_dict(tree)
+    tree = with_values(tree, fixed) | {"ray_kwargs": {"ray_init": {"address": "local"}}}
+    tree = with_values(tree, _placement(settings_of(Config()) | flatten(tree), override_keys(overrides), in_process))
+    config, _ = config_from_dict(restored(tree) if run else tree)  # a stored config has its secrets hidden
     return config
+
+
+def _placement(settings: Flat, chosen: set[str], in_process: bool) -> Flat:
+    """Return the overrides that spread the engines over this machine's GPUs. They leave the `chosen` keys alone.
+
+    A replica keeps the size that it had in training if the machine has that many GPUs, and otherwise gets what fits.
+    """
+    placement: Flat = {}
+
+    def settle(key: str, value: Any) -> Any:
+        placement[key] = settings[key] if key in chosen else value
+        return placement[key]
+
+    rollout = f"{ARR}.rollout"
+    is_local = "trainer.runtime" in chosen and settings["trainer.runtime"] == "local"
+    device = settle("trainer.device", "cpu" if settings["trainer.device"] == "cpu" else "auto")
+    available = min(gpu_count(), 1) if in_process or is_local else gpu_count()
+    gpus = settle("trainer.n_gpus_per_node", 0 if device == "cpu" else max(available, int(device == "cuda"))) or 0
+    room = max(gpus, 1) if settings[f"{rollout}.name"] != "torch" else 1
+    asked = settings[f"{rollout}.tensor_model_parallel_size"]
+    fitting = max(size for size in range(1, room + 1) if asked % size == 0)
+    tensor_size = settle(f"{rollout}.tensor_model_parallel_size", fitting)
+    data_size = settle(f"{rollout}.data_parallel_size", min(settings[f"{rollout}.data_parallel_size"], room // fitting))
+    replica_gpus = tensor_size * data_size
+    settle(
+        f"{rollout}.expert_parallel_size", replica_gpus if (settings[f"{rollout}.expert_parallel_size"] or 1) > 1 else 1
+    )
+    replicas = settle(f"{rollout}.num_workers", max(gpus // replica_gpus, 1)) or 1
+    settle("trainer.runtime", "ray" if max(gpus, replicas) > 1 else "local")
+    return placement
 
 
 def _run_folder_of(model: Path) -> Path | None:

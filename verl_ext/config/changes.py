@@ -14,6 +14,7 @@ FREE_TO_CHANGE = expand(
     "data.{allow_values,reasoning_gym}",  # if it changes any row, the data's fingerprint changes too
     f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing,lora.merge}}",
     f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,ulysses_*,checkpoint.*}}",
+    f"{ARR}.actor.expert_parallel_size",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",
     f"{ARR}.ref.on_load_failure",
     f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from verl_ext.compat.verl.keys import ARR
 from verl_ext.config.correction import correction_settings
 from verl_ext.config.determinism import cannot_hold, vllm_machine_problems, vllm_setting_problems
+from verl_ext.config.experts import expert_problems
 from verl_ext.config.notes import config_notes, no_effect_notes
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.rules import config_problems
@@ -27,7 +28,7 @@ def check_config(config: Config) -> list[str]:
 
 def check_plan(plan: Resolved) -> list[str]:
     """Run the checks that depend on the kind and number of devices. `missing_resources` checks that they exist."""
-    _refuse([*_placement(plan), *_determinism(plan), *_vllm_limits(plan)])
+    _refuse([*_placement(plan), *_determinism(plan), *_vllm_limits(plan), *expert_problems(plan)])
     notes: list[str] = []
     if plan.device == "cpu":
         offload = f"{ARR}.{{actor,ref}}.fsdp_config.*_offload"

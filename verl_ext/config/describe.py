@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from verl_ext.config.checks import guarantee
+from verl_ext.config.experts import expert_ranks
 from verl_ext.config.memory import estimate_memory, gib
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES
@@ -20,6 +21,7 @@ def describe_plan(
         *_sizes(plan, train_rows, validation_rows, models.policy),
         *_algorithm(plan),
         *_workers(plan, inexact),
+        *_experts(plan, models.policy),
         *_memory(plan, models),
     ]
     return "\n".join(f"{label:<12} {text}" for label, text in lines)
@@ -124,10 +126,25 @@ def _workers(plan: Resolved, inexact: str | None) -> Lines:
     yield "Folder", str(plan.run_dir)
 
 
+def _experts(plan: Resolved, shape: ModelShape) -> Lines:
+    if experts := shape.experts:
+        actor, ranks = plan.config.actor, expert_ranks(plan, shape)
+        parts = [
+            f"{experts.per_token} of {experts.count} a token",
+            f"divided over {ranks} ranks" if ranks > 1 else "all gathered on each rank",
+            f"router replay {actor.router_replay.mode}",
+            f"auxiliary loss times {actor.router_aux_loss_coef:g}" if actor.router_aux_loss_coef else "",
+        ]
+        yield "Experts", ", ".join(filter(None, parts))
+
+
 def _memory(plan: Resolved, models: Sizes) -> Lines:
     memory = estimate_memory(plan, models)
     yield "Memory", f"roughly {gib(memory.peak)} at the peak, against {gib(memory.capacity)} {memory.capacity_source}"
-    yield "", f"learner: {gib(memory.learner_state)} of weights and optimizer, {gib(memory.activations)} of activations"
+    learner = f"learner: {gib(memory.learner_state)} of weights and optimizer, {gib(memory.activations)} of activations"
+    if recomputed := models.policy.layers - memory.kept_layers:
+        learner += f" with {recomputed} of {models.policy.layers} layers recomputed"
+    yield "", learner
     yield "", f"engine: {gib(memory.engine_weights)} of weights, {gib(memory.kv_cache)} of KV cache"
     if memory.overhead:
         yield "", f"other: {gib(memory.overhead)} of CUDA contexts, NCCL buffers and weights in transit"

@@ -6,6 +6,7 @@ from functools import cache
 
 import psutil
 
+from verl_ext.config.experts import expert_ranks
 from verl_ext.config.resolved import Resolved
 from verl_ext.core.shape import ModelShape, Sizes
 from verl_ext.system.machine import query_gpus
@@ -15,7 +16,11 @@ _DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 _CUDA_CONTEXT_BYTES = 0.6 * GIB  # with kernels and cuBLAS's workspace, in each process on a GPU
 _NCCL_BUFFER_BYTES = 0.5 * GIB  # for each process group
 _VLLM_WORKSPACE_BYTES = 2 * GIB  # activations and CUDA graphs, which count towards `gpu_memory_utilization`
-_LOGITS_PER_CHUNK = 1 << 27  # the learner computes logits in chunks, never for a whole micro-batch
+_LOGIT_BYTES_PER_CHUNK = GIB  # the learner computes logits in chunks, never for a whole micro-batch
+# No GPU has confirmed the estimate, and families differ in what they save. So layers keep their activations only while
+# so many times the estimate of those would fit into this share of the GPU.
+_KEPT_ACTIVATIONS_MARGIN = 1.5
+_USABLE_SHARE = 0.85
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,8 @@ class Memory:
     """Weights, gradients and optimizer state."""
     activations: float
     """These include the weights that a pass gathers, and their gradients."""
+    kept_layers: int
+    """How many layers keep their activations where the others are recomputed."""
     overhead: float
     """CUDA contexts, NCCL's buffers and the weights on their way to the engines."""
     engine_weights: float
@@ -54,14 +61,38 @@ class Memory:
 
 
 def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
-    """Estimate the peaks of training and of generating. All sizes are in bytes."""
+    """Estimate the peaks of training and of generating, with as few layers recomputed as memory allows."""
+    shape, model = sizes.policy, plan.config.model
+    if not model.enable_gradient_checkpointing:
+        return _estimate(plan, sizes, kept_layers=shape.layers)
+    memory = _estimate(plan, sizes, kept_layers=0)
+    # The estimate does not hold for padded rows, recurrent layers, or a critic that is another model.
+    is_predictable = model.use_remove_padding and len(shape.attention) == shape.layers
+    is_predictable &= not (plan.uses_critic and plan.config.critic.model.path)
+    if plan.given.model.enable_gradient_checkpointing or memory.capacity_source != "a GPU" or not is_predictable:
+        return memory
+    room = _USABLE_SHARE * memory.capacity - memory.training_peak
+    kept_layers = int(room / (_KEPT_ACTIVATIONS_MARGIN * layer_activations(plan, shape)))
+    return _estimate(plan, sizes, kept_layers=min(max(kept_layers, 0), shape.layers))
+
+
+def layer_activations(plan: Resolved, shape: ModelShape) -> float:
+    """Return the bytes that one layer leaves for the backward pass, unless it is recomputed."""
+    attention = max((layer.width * (layer.heads + layer.key_heads) for layer in shape.attention), default=0)
+    numbers = 8 * shape.hidden + 5 * attention + 4 * shape.intermediate
+    if shape.experts:  # each of a token's experts keeps its input, and its output before and after unsorting
+        numbers += 3 * shape.experts.per_token * shape.hidden
+    return plan.tokens_per_pass * _DTYPE_BYTES[plan.config.actor.fsdp_config.dtype] * numbers
+
+
+def _estimate(plan: Resolved, sizes: Sizes, kept_layers: int) -> Memory:
     config, shape = plan.config, sizes.policy
     trainer, rollout, fsdp = config.trainer, config.rollout, config.actor.fsdp_config
     capacity, capacity_source = _capacity(plan.device)
 
     persistent, gradients = _learner_state(plan, shape)
     persistent += sizes.frozen_parameters * _DTYPE_BYTES[fsdp.dtype] / plan.learner_shards
-    activations = _activations(plan, shape)
+    activations = _activations(plan, shape, kept_layers)
     training = persistent + gradients + activations
 
     tp_size = rollout.tensor_model_parallel_size
@@ -94,6 +125,7 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
     return Memory(
         learner_state=persistent + gradients,
         activations=activations,
+        kept_layers=kept_layers,
         overhead=overhead,
         engine_weights=engine_weights,
         kv_cache=kv_cache,
@@ -119,27 +151,30 @@ def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
     return persistent / plan.learner_shards, trained_parameters * master_size / plan.learner_shards
 
 
-def _activations(plan: Resolved, shape: ModelShape) -> float:
+def _activations(plan: Resolved, shape: ModelShape, kept_layers: int) -> float:
     """Return the most bytes that a forward and backward pass over one micro-batch adds to the learner's state."""
-    actor = plan.config.actor
-    dtype_size = _DTYPE_BYTES[actor.fsdp_config.dtype]
-    tokens = max(actor.ppo_max_token_len_per_gpu, plan.max_length / plan.sequence_ranks)
-    numbers_per_layer = 10 * shape.hidden + 4 * shape.intermediate  # what a token leaves for the backward pass
-    if plan.config.model.enable_gradient_checkpointing:  # each layer saves its input, and one at a time is recomputed
-        saved = tokens * dtype_size * shape.layers * shape.hidden
-        in_a_block = tokens * dtype_size * (numbers_per_layer + 2 * shape.intermediate)
-    else:
-        saved = tokens * dtype_size * shape.layers * numbers_per_layer
-        in_a_block = 0
+    dtype_size = _DTYPE_BYTES[plan.config.actor.fsdp_config.dtype]
+    tokens, of_a_layer = plan.tokens_per_pass, layer_activations(plan, shape)
+    recomputed_layers = shape.layers - kept_layers  # each saves only its input
+    saved = kept_layers * of_a_layer + recomputed_layers * tokens * dtype_size * shape.hidden
+    in_a_block = 0.0 if kept_layers else of_a_layer  # the kept layers come last, and have freed theirs by then
+    in_a_block += tokens * dtype_size * shape.intermediate
     head_parameters = shape.vocabulary * shape.hidden
-    logits = min(_LOGITS_PER_CHUNK, tokens * shape.vocabulary)
-    in_the_head = 10 * logits + 6 * head_parameters  # bytes for each, with their gradients and temporary copies
+    in_the_head = min(_LOGIT_BYTES_PER_CHUNK, tokens * shape.vocabulary * dtype_size)
+    in_the_head += 0 if plan.config.model.lora_rank else 6 * head_parameters  # its gradient, in float32 and as cast
     if plan.device == "cpu" and plan.config.trainer.num_learners == 1:  # no FSDP
         return saved + max(in_a_block, in_the_head)
     # FSDP keeps what is outside the blocks unsharded, gathers one block ahead, and reduces gradients in float32.
     float32_size = _DTYPE_BYTES["float32"]
-    in_a_block += shape.largest_block * (3 * dtype_size + float32_size) + head_parameters * dtype_size
-    in_the_last_reduction = shape.outside_blocks * (dtype_size + float32_size) + shape.largest_block * float32_size
+    block = float(shape.largest_block)
+    if shape.experts and (ranks := expert_ranks(plan, shape)) > 1:
+        block -= shape.experts.parameters * (1 - 1 / ranks)  # a rank gathers only its own experts
+        in_a_block += 2 * tokens * dtype_size * shape.experts.per_token * shape.hidden  # both ends of an exchange
+    in_a_block += block * 3 * dtype_size
+    if plan.config.model.lora_rank:  # the gathered weights get no gradients
+        return shape.outside_blocks * dtype_size + saved + max(in_a_block, in_the_head)
+    in_a_block += block * float32_size + head_parameters * dtype_size
+    in_the_last_reduction = shape.outside_blocks * (dtype_size + float32_size) + block * float32_size
     return shape.outside_blocks * dtype_size + max(saved + in_a_block, saved + in_the_head, in_the_last_reduction)
 
 
@@ -157,6 +192,8 @@ def _overhead(plan: Resolved, shape: ModelShape) -> float:
     needs_process_group = {
         "FSDP": trainer.num_learners > 1,
         "sequence parallelism": plan.sequence_ranks > 1,
+        "expert parallelism": expert_ranks(plan, shape) > 1,
+        "the experts' FSDP": 1 < expert_ranks(plan, shape) < trainer.num_learners,
         "a replica's GPUs, or the weight broadcast": plan.gpus_per_replica > 1 or bool(rollout.nnodes),
     }
     process_groups = sum(needs_process_group.values())

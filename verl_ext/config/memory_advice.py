@@ -1,4 +1,7 @@
-"""The warning that a run is too large for its memory, with settings under which it would fit."""
+"""The warning that a run is too large for its memory, with settings under which it would fit.
+
+It never forbids a run, because no GPU has confirmed the estimate.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +12,6 @@ from verl_ext.config.memory import GIB, Memory, estimate_memory, gib
 from verl_ext.config.resolved import Resolved, resolve_config
 from verl_ext.core.shape import Sizes
 
-_REFUSAL_MARGIN = 1.15  # the estimate has been within a tenth of traced peaks
 Overrides = dict[str, Any]
 
 
@@ -30,15 +32,6 @@ def memory_problem(plan: Resolved, models: Sizes) -> str | None:
         arguments = " ".join(f"{key}={str(value).lower()}" for key, value in overrides.items())
         return f"{problem} It would fit with {arguments}."
     return f"{problem} Lower data.max_response_length, or use more devices or {ARR}.model.lora_rank."
-
-
-def cannot_fit(plan: Resolved, models: Sizes) -> bool:
-    """Whether to refuse the run. That takes a GPU of known size: a CPU can swap, and a head node may have no GPU."""
-    memory = estimate_memory(plan, models)
-    if memory.capacity_source != "a GPU":
-        return False
-    engine_share = plan.config.rollout.gpu_memory_utilization if plan.config.rollout.name == "vllm" else 1
-    return memory.peak > _REFUSAL_MARGIN * memory.capacity or memory.engine_weights > engine_share * memory.capacity
 
 
 def _overrides_that_fit(plan: Resolved, models: Sizes, memory: Memory) -> Overrides | None:

@@ -1,17 +1,20 @@
 """The plan: the resolved config, divided into each component's settings. A component sees only its own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from verl_ext.config import schema, settings
 from verl_ext.config.correction import correction_settings
+from verl_ext.config.experts import expert_ranks
 from verl_ext.config.inputs import Inputs
 from verl_ext.config.keys import flatten
+from verl_ext.config.memory import estimate_memory
 from verl_ext.config.resolved import resolve_config
 from verl_ext.config.secrets import storable
 from verl_ext.core.redaction import known_secrets
+from verl_ext.core.shape import Sizes
 
 
 def make_plan(
@@ -28,6 +31,9 @@ def make_plan(
 class Plan(Inputs):
     """Builds each component's settings: its section of the config, and what it needs from the other sections."""
 
+    sizes: Sizes | None = None
+    """The sizes of the models, once they have been read. Some settings of `auto` follow from them."""
+
     @cached_property
     def engine(self) -> settings.EngineSettings:
         model = self.model
@@ -41,6 +47,7 @@ class Plan(Inputs):
             deterministic=self.deterministic,
             requires_determinism=self.given.trainer.deterministic is True,
             awaits_weights=loads_dummy_weights or bool(model.lora_adapter_path),
+            records_routing=self.config.actor.router_replay.mode == "R3",
             shares_gpus=self.shares_gpus,
             has_default_slots=self.given.rollout.max_num_seqs is None,
         )
@@ -49,11 +56,12 @@ class Plan(Inputs):
     def rollout(self) -> settings.RolloutSettings:
         config, rollout = self.config, self.config.rollout
         max_tokens = config.data.max_response_length
+        sampling = replace(rollout.training_sampling(max_tokens), records_routing=self.engine.records_routing)
         return settings.RolloutSettings(
             engine=self.engine,
             agent=self.agent,
             reward=self.reward,
-            training=settings.GroupSettings(size=rollout.n, sampling=rollout.training_sampling(max_tokens)),
+            training=settings.GroupSettings(size=rollout.n, sampling=sampling),
             validation=settings.GroupSettings(
                 size=rollout.val_kwargs.n, sampling=rollout.validation_sampling(max_tokens)
             ),
@@ -92,6 +100,7 @@ class Plan(Inputs):
             ranks=config.trainer.num_learners,
             shards=self.learner_shards,
             sequence_ranks=self.sequence_ranks,
+            expert_ranks=expert_ranks(self, self.sizes.policy if self.sizes else None),
             timeout_s=config.trainer.stall_timeout_s,
         )
         critic_path = self.located(config.critic.model.path or config.model.path)
@@ -109,6 +118,7 @@ class Plan(Inputs):
             trainer=config.trainer,
             deterministic=self.deterministic,
             max_gap=self.max_log_prob_gap,
+            kept_layers=estimate_memory(self, self.sizes).kept_layers if self.sizes else 0,
         )
 
     @cached_property
@@ -119,6 +129,7 @@ class Plan(Inputs):
         is_float32 = rollout.dtype == self.config.actor.fsdp_config.model_dtype == "float32"
         return settings.WeightSettings(
             dtype="float32" if self.model.lora_rank else rollout.dtype,
+            rounds_stochastically=self.config.actor.fsdp_config.dtype == "float32",
             bucket_bytes=rollout.weight_bucket_mib * 2**20,
             in_place=trainer.weight_transfer == "auto" and takes_turns and is_one_cpu_learner and is_float32,
             transfer=self.weight_transfer,

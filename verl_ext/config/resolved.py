@@ -82,6 +82,11 @@ class Resolved:
         return max(size for size in range(1, asked + 1) if self.config.trainer.num_learners % size == 0)
 
     @property
+    def tokens_per_pass(self) -> float:
+        """The most tokens that a learner rank has in one pass. A sequence that exceeds the budget is not cut."""
+        return max(self.config.actor.ppo_max_token_len_per_gpu, self.max_length / self.sequence_ranks)
+
+    @property
     def gpus_per_replica(self) -> int:
         return self.config.rollout.tensor_model_parallel_size * self.config.rollout.data_parallel_size
 
@@ -191,6 +196,7 @@ def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
         f"{ARR}.actor.ppo_mini_batch_size": data.train_batch_size,
         # A longer sequence is not refused: it gets a micro-batch to itself.
         f"{ARR}.actor.ppo_max_token_len_per_gpu": 16384 if gpus else data.max_prompt_length + 512,
+        f"{ARR}.actor.router_aux_loss_coef": _aux_loss_override(config.model.override_config),
         f"{ARR}.actor.clip_ratio_low": actor.clip_ratio,
         f"{ARR}.actor.clip_ratio_high": actor.clip_ratio,
         f"{ARR}.actor.loss_scale_factor": data.max_response_length,
@@ -198,6 +204,11 @@ def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
         "reward.reward_kwargs.max_resp_len": data.max_response_length,
         "reward.reward_model.rollout.dtype": precision,
     }
+
+
+def _aux_loss_override(overrides: dict[str, Any]) -> float:
+    """Return the weight that the user gave the router's auxiliary loss under its name in transformers, or 0."""
+    return (overrides | overrides.get("text_config", {})).get("router_aux_loss_coef") or 0.0
 
 
 def _normalised_values(config: Config) -> dict[str, Any]:

@@ -135,6 +135,8 @@ class EngineSettings(schema.Rollout, Settings):
     """Whether the user asked for `trainer.deterministic=true`, which makes a failed batch-invariance probe an error."""
     awaits_weights: bool
     """Whether the engine must be sent version 0: it starts with dummy weights, or without the initial adapter."""
+    records_routing: bool = False
+    """Whether training replays the experts that the engine chose, if the model has any."""
     shares_gpus: bool
     has_default_slots: bool
     """Whether the user left `max_num_seqs` unset, so that vLLM may take fewer where the GPU or the model needs it."""
@@ -246,6 +248,8 @@ class MeshSettings(schema.Fsdp, Settings):
     """How many ranks hold one copy of the model between them."""
     sequence_ranks: int
     """How many ranks split one micro-batch between them."""
+    expert_ranks: int
+    """How many ranks divide a layer's experts between them."""
     timeout_s: float
 
 
@@ -267,6 +271,8 @@ class LearnerSettings(schema.Actor, Settings):
     deterministic: bool
     max_gap: float | None
     """The run stops if the engine's and the learner's log-probs, under the same weights, differ by this on average."""
+    kept_layers: int = 0
+    """With `enable_gradient_checkpointing`, how many of the last layers keep their activations all the same."""
     threads: list[int] | None = None
     """Each rank's thread count before a resume, since rounding depends on it. None takes what the machine has."""
 
@@ -276,6 +282,8 @@ class WeightSettings:
     """How weights travel from the learners to the engines."""
 
     dtype: str
+    rounds_stochastically: bool
+    """Whether the sender must do so. A learner that computes in bfloat16 has the offsets in its master weights."""
     bucket_bytes: int
     in_place: bool
     """Whether the engines can read the learner's own memory."""

@@ -85,6 +85,7 @@ def translate(tree: Mapping[str, Any], given: Collection[str], in_file: Collecti
         _teachers,
         _resume_path,
         _sizes,
+        _routing_replay,
         _adapter,
         _dumps,
         _python_executable,
@@ -302,6 +303,13 @@ def _sizes(draft: Draft) -> None:
         if window < needed:
             raise UserError(f"{key}={window} would cut answers short: prompt and response take up to {needed} tokens.")
         draft.without_effect.append(key)
+
+
+def _routing_replay(draft: Draft) -> None:
+    """verl has a second switch for R3, in the engine's section. Here the mode alone decides."""
+    switch, mode = f"{ARR}.rollout.enable_rollout_routing_replay", f"{ARR}.actor.router_replay.mode"
+    if draft.read(switch, bool) and draft.values[mode] != "R3":
+        draft.notes.append(f"{switch} has no effect without {mode}=R3.")
 
 
 def _adapter(draft: Draft) -> None:

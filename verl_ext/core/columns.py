@@ -12,6 +12,8 @@ import numpy as np
 
 SAMPLING_MASK = "sampling_mask"
 """The ragged column of the token ids that top-p, top-k and min-p kept when each token was sampled."""
+ROUTED_EXPERTS = "routed_experts"
+"""The `PerPosition` column of the experts that each position went to. An entry is [expert layers, top_k]."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +50,29 @@ class Ragged:
     def __getitem__(self, rows: slice | np.ndarray) -> "Ragged":
         if isinstance(rows, slice) and rows.step is None:  # adjacent rows need no copy
             start, stop, _ = rows.indices(len(self))
-            return Ragged(self.values[self.lengths[:start].sum() : self.lengths[:stop].sum()], self.lengths[rows])
+            return type(self)(self.values[self.lengths[:start].sum() : self.lengths[:stop].sum()], self.lengths[rows])
         lengths = self.lengths[rows]
         old_starts, new_starts = self.offsets[:-1][rows], lengths.cumsum() - lengths
         shifts = old_starts - new_starts  # Entry i of the result is entry i + (its row's shift) of `values`.
-        return Ragged(self.values[np.arange(lengths.sum()) + shifts.repeat(lengths)], lengths)
+        return type(self)(self.values[np.arange(lengths.sum()) + shifts.repeat(lengths)], lengths)
+
+
+class PerPosition(Ragged):
+    """A column with an entry for every position that the model read, those of prompts and tool results too.
+
+    A token's row ends with the position that predicted it, and begins where the row before ended. So a segment's
+    `values` has one entry for each of its tokens but the last.
+
+    >>> PerPosition.ending_with(tokens=2, entries=np.arange(4)).lengths.tolist()
+    [3, 1]
+    """
+
+    @classmethod
+    def ending_with(cls, tokens: int, entries: np.ndarray) -> "PerPosition":
+        """Divide the entries among the consecutive `tokens` that the last of them predicted."""
+        lengths = np.ones(tokens, np.int32)
+        lengths[0] += len(entries) - tokens
+        return cls(entries, lengths)
 
 
 Column = np.ndarray | Ragged
@@ -62,7 +82,7 @@ Columns = dict[str, Column]
 def concatenate(parts: Sequence[Column]) -> Column:
     """Join the rows of one or more parts of a column."""
     if ragged := [part for part in parts if isinstance(part, Ragged)]:
-        return Ragged(
+        return type(ragged[0])(
             np.concatenate([part.values for part in ragged]), np.concatenate([part.lengths for part in ragged])
         )
     return np.concatenate(parts)  # type: ignore[arg-type]

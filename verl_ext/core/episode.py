@@ -1,13 +1,13 @@
 """An episode, which is one attempt of the policy at a task, and the store through which it reaches the learners."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
 
-from verl_ext.core.columns import Columns, join_columns
+from verl_ext.core.columns import Columns, PerPosition, join_columns
 from verl_ext.core.model_input import Item, ModelInput
 
 
@@ -81,16 +81,33 @@ class Turn:
 
     def context(self) -> tuple[ModelInput, tuple[range, ...]]:
         """Return all that comes before the answer, and the positions in it that earlier turns sampled."""
-        chain = [self]
-        while parent := chain[-1].parent:
-            chain.append(parent)
         chunks: list[list[int] | Item] = []
         sampled, length = [], 0
-        for turn in reversed(chain[1:]):
+        for turn in self._chain()[:-1]:
             chunks += [*turn.observed.chunks(), turn.answer.tokens]
             length += len(turn.observed) + len(turn.answer.tokens)
             sampled.append(range(length - len(turn.answer.tokens), length))
         return ModelInput(*chunks, *self.observed.chunks()), tuple(sampled)
+
+    def answer_from(self, position: int) -> Segment:
+        """Return the answer, with its `PerPosition` columns beginning at this position of the context.
+
+        The engine leaves out what the earlier turns have recorded. A segment that branches off needs that too.
+        """
+        columns = dict(self.answer.columns)
+        for name, column in columns.items():
+            if isinstance(column, PerPosition):
+                parts: list[Any] = [turn.answer.columns[name] for turn in self._chain() if turn.answer.tokens]
+                entries = np.concatenate([part.values for part in parts])[position:].copy()
+                columns[name] = PerPosition.ending_with(len(column), entries)
+        return replace(self.answer, columns=columns)
+
+    def _chain(self) -> list["Turn"]:
+        """Return the turns that lead to this one, from the first, and this one last."""
+        chain = [self]
+        while parent := chain[-1].parent:
+            chain.append(parent)
+        return chain[::-1]
 
 
 @dataclass(frozen=True)
@@ -167,7 +184,8 @@ class Episode:
             self.segments.append(Segment())
         segment = self.segments[number]
         segment.add_observed(*context.chunks(len(segment.input)))
-        segment.extend(turn.answer)
+        last_sampled = max(compress(range(len(segment.trained)), segment.trained), default=0)
+        segment.extend(turn.answer_from(last_sampled))
         self.turns.append(turn)
         return number
 

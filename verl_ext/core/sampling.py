@@ -20,6 +20,8 @@ class Sampling:
     """The only tokens that end an answer. The one that ended it stays in the answer."""
     records_mask: bool = False
     """Whether the engine records the tokens that truncation kept. This needs a `top_k`, which bounds the record."""
+    records_routing: bool = False
+    """Whether the engine records the experts that each position went to, if the model has any."""
 
     @property
     def is_truncated(self) -> bool:

@@ -20,6 +20,25 @@ class AttentionShape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertShape:
+    """The sizes of a model's mixture-of-experts layers."""
+
+    layers: int
+    count: int
+    """The routed experts of one layer."""
+    per_token: int
+    parameters: int
+    """The parameters of one layer's routed experts together."""
+    is_divisible: bool
+    """Whether every parameter belongs to one expert, so that ranks can divide the experts among them."""
+
+    @property
+    def id_dtype(self) -> np.dtype:
+        """The smallest type that holds an expert's number."""
+        return np.min_scalar_type(self.count - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelShape:
     """The sizes of a model that the estimates of memory and FLOPs need."""
 
@@ -42,6 +61,8 @@ class ModelShape:
     """One entry for each layer that has attention."""
     linear_widths: int = 0
     """The sum of all linear layers' input and output sizes. Times the rank, it gives LoRA's parameters."""
+    experts: ExpertShape | None = None
+    """None for a dense model."""
 
     @property
     def kv_elements_per_token(self) -> int:

@@ -31,6 +31,8 @@ class Request:
     """Requests with a lower number are served first."""
     sampled: tuple[range, ...] = ()
     """The positions in the prompt that earlier turns sampled. With them, the engine can reuse what it cached then."""
+    recorded: int = 0
+    """How many of the prompt's first positions a `PerPosition` column leaves out, since earlier answers have them."""
     may_continue: bool = False
     """True if another turn may follow. The answer then stays in the prefix cache while there is room."""
     is_complete: IsComplete | None = None

@@ -1,11 +1,12 @@
 """Packing sequences as a tree, in which a prefix that they share is computed only once."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from verl_ext.core.columns import Columns, Ragged
+from verl_ext.core.columns import ROUTED_EXPERTS, Columns, Ragged
 from verl_ext.core.model_input import ItemSpan, position_keys
 from verl_ext.kernels.attention import Window
 
@@ -33,8 +34,19 @@ class TokenSequence(NamedTuple):
 
     @property
     def keys(self) -> np.ndarray:
-        """One number for each input, which is equal only where the model reads the same thing."""
-        return position_keys(self.inputs, self.items)
+        """One number for each input, which is equal only where the model reads the same thing in the same way."""
+        keys = position_keys(self.inputs, self.items)
+        if (routing := self.routed_experts) is None:
+            return keys
+        # A node can replay only one routing, so siblings share their prompt only as far as they agree on it.
+        checksums = np.fromiter(map(zlib.crc32, np.ascontiguousarray(routing)), np.int64, len(routing))
+        return keys ^ (checksums << 30)
+
+    @property
+    def routed_experts(self) -> np.ndarray | None:
+        """The experts to replay, as [inputs, expert layers, top_k], or None to let the routers choose."""
+        column = self.columns.get(ROUTED_EXPERTS)
+        return column.values if isinstance(column, Ragged) else None
 
     def with_more_targets(self, more: np.ndarray) -> "TokenSequence":
         """Insert `more[i]` after target `i`, as further targets of the same position. `more` is [targets, count].
@@ -95,7 +107,7 @@ class PrefixTree:
         size = 0
         self.branches: list[Branch] = []
         subtree_end = np.empty(sum(map(len, inputs)), dtype=np.int64)
-        predictors = {}
+        paths = {}
         path = np.empty(0, dtype=np.int64)  # the nodes of the latest sequence, from the root
         for index, shared in depth_first(sequences):
             added = len(inputs[index]) - shared
@@ -106,10 +118,14 @@ class PrefixTree:
             subtree_end[path] = size
             tokens.append(inputs[index][shared:])
             positions.append(np.arange(shared, shared + added))
-            predictors[index] = path[sequences[index].predictors]
+            paths[index] = path
         self.tokens, self.positions = np.concatenate(tokens), np.concatenate(positions)
         self.subtree_end = subtree_end[:size]
-        self.predictors = np.concatenate([predictors[index] for index in range(len(sequences))])
+        self.paths = [paths[index] for index in range(len(sequences))]
+        """For each sequence, the node of each of its inputs."""
+        self.predictors = np.concatenate(
+            [paths[index][sequence.predictors] for index, sequence in enumerate(sequences)]
+        )
         """For each target, in the sequences' order, the node whose output predicts it."""
 
     def pad(self, multiple: int) -> None:

@@ -1,6 +1,7 @@
 """Building the policy, the reference, teachers and the critic, sharded as they are loaded."""
 
 import functools
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from verl_ext.learner.network import Network
 from verl_ext.learner.ranks import Ranks
 from verl_ext.models.adapters import add_adapters
 from verl_ext.models.in_parts import Values, load_in_parts
-from verl_ext.models.layers import decoder_of
+from verl_ext.models.layers import decoder_of, experts_of
 from verl_ext.models.rotary import rotary_notes
 
 
@@ -31,6 +32,8 @@ def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
         )
     notes = add_adapters(model, settings.model, settings.trainer.seed) if settings.model.lora_rank else []
     network = _shard(model, values, settings, ranks)
+    if settings.router_replay.mode != "disabled" or settings.router_aux_loss_coef:
+        network.watch_routers(keeps_logits=settings.router_aux_loss_coef > 0)
     network.notes += notes + rotary_notes(model)
     return network
 
@@ -70,6 +73,8 @@ def _shard(
     network = Network(model, ranks.device, compute_dtype, value_head)
     precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    experts = network.shape.experts
+    expert_split = ranks.expert_split if experts and experts.is_divisible else None
     for module in [*blocks, network]:
         with network.kernels.loading():
             for parameter in module.parameters():
@@ -78,12 +83,29 @@ def _shard(
                     dtype = compute_dtype if is_constant and parameter.dtype == compute_dtype else master_dtype
                     # Copy it, so that it no longer depends on the memory-mapped file.
                     parameter.data = values(parameter).to(dtype, copy=True)
-        if settings.model.enable_gradient_checkpointing and module is not network:
-            # Transformers' own switch works only in training mode, which would turn dropout on.
-            module.forward = functools.partial(
-                checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
-            )  # type: ignore[method-assign]
+        if expert_split and module is not network:
+            for layer in experts_of(module).values():
+                expert_split.divide(layer)
+                fully_shard(layer, mesh=expert_split.mesh, mp_policy=precision)
         if ranks.mesh is not None:
             fully_shard(module, mesh=ranks.mesh, mp_policy=precision)
+    if expert_split:
+        _gather_ahead(blocks)
     network.choose_path(settings.model.use_remove_padding, ranks.first_objection)
+    if settings.model.enable_gradient_checkpointing:
+        kept_layers = settings.kept_layers if network.packed else 0  # they were counted for the prefix tree
+        for block in blocks[: max(len(blocks) - kept_layers, 0)]:
+            # Transformers' own switch works only in training mode, which would turn dropout on.
+            block.forward = functools.partial(  # type: ignore[method-assign]
+                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+            )
     return network
+
+
+def _gather_ahead(blocks: list[Any]) -> None:
+    """Have each block start gathering its experts and the next block.
+
+    FSDP otherwise relies on the host running ahead of the device, which the exchange of tokens prevents.
+    """
+    for block, following in zip_longest(blocks, blocks[1:]):
+        block.set_modules_to_forward_prefetch([*experts_of(block).values(), *filter(None, [following])])

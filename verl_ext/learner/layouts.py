@@ -1,7 +1,8 @@
 """The two ways to lay out a micro-batch as a model's input: as padded rows, or as a prefix tree.
 
 Both give the model's `inputs`, the `targets` to score, and the flat positions (`predictors`) whose outputs predict
-them.
+them. Their `paths` hold the flat position of every input of each sequence, out of `size` positions, of which this rank
+has the slice `local`.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ class PaddedLayout:
         width = max(len(sequence.inputs) for sequence in sequences)
         rows = np.stack([np.pad(sequence.inputs, (0, width - len(sequence.inputs))) for sequence in sequences])
         self.inputs: dict[str, Any] = {"input_ids": _tensor(rows, device)}
+        self.paths = [row * width + np.arange(len(sequence.inputs)) for row, sequence in enumerate(sequences)]
+        self.size, self.local = rows.size, slice(0, rows.size)
         self.predictors = np.concatenate([row * width + sequence.predictors for row, sequence in enumerate(sequences)])
         self.targets = np.concatenate([sequence.targets for sequence in sequences])
 
@@ -49,7 +52,8 @@ class TreeLayout:
         tree = self._tree = PrefixTree(sequences)
         tree.pad(split.size if split else 1)
         self._attention = kernels.attention(tree, device)
-        local = self._local_nodes = split.local_slice(len(tree.tokens)) if split else slice(0, len(tree.tokens))
+        self.paths, self.size = tree.paths, len(tree.tokens)
+        local = self.local = split.local_slice(len(tree.tokens)) if split else slice(0, len(tree.tokens))
         self._input_ids = _tensor(tree.tokens[None, local], device)
         self._position_ids = _tensor(tree.positions[None, local], device)
         self._local_targets = np.flatnonzero((local.start <= tree.predictors) & (tree.predictors < local.stop))
@@ -88,7 +92,7 @@ class TreeLayout:
         """
         if self._split:
             hidden = self._split.all_gather(hidden)
-        local = self._local_nodes
+        local = self.local
         branches = [branch for branch in self._tree.branches if branch.start < local.stop and local.start < branch.stop]
         paths = [
             np.append(branch.ancestors, np.arange(branch.start, min(branch.stop, local.stop))) for branch in branches
@@ -104,6 +108,9 @@ class TreeLayout:
         if self._split:
             return self._split.attend(self._attention, query, key, value, options)
         return self._attention(query, key, value, options)
+
+
+Layout = TreeLayout | PaddedLayout
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> Tensor:

@@ -17,12 +17,14 @@ from verl_ext.algorithms.stats import Stats
 from verl_ext.config.settings import LearnerSettings
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.summaries import Summary, Update
+from verl_ext.kernels.rounding import offset_master_weights
 from verl_ext.learner import building
 from verl_ext.learner.balance import Balancer, MicroBatch
 from verl_ext.learner.learning_rate import learning_rate
 from verl_ext.learner.metrics import observe_gap, optimizer_metrics, require_small_gap, step_metrics
 from verl_ext.learner.network import Scores
 from verl_ext.learner.ranks import Ranks
+from verl_ext.learner.router_training import AuxLoss, RouterTraining
 from verl_ext.learner.sharded_model import ShardedModel, local
 from verl_ext.learner.stop_tokens import StopTokens
 from verl_ext.learner.teachers import Teacher, score_with_teachers
@@ -60,8 +62,13 @@ class Learner:
         if self.algorithm.needs_critic:
             self.critic = sharded(building.build_critic(settings, ranks), optimizer=settings.critic.optim)
         self.notes = self.policy.network.notes + self._split_sequences()
-        self._expert_load = ExpertLoad(self.policy.network)
+        self._expert_load = ExpertLoad(self.policy.network, self.policy.network.shape)
+        self._router_training = RouterTraining(self.policy, settings, ranks.gather_data)
         self.base_fingerprint = self.policy.fingerprint(frozen_too=True)
+        if settings.mesh.model_dtype == "float32" and settings.mesh.dtype == "bfloat16":
+            for model in filter(None, (self.policy, self.critic)):
+                for shard in model.weights().values():
+                    offset_master_weights(shard.values, shard.first_row)
         if ranks.device.type == "cuda":
             torch.cuda.manual_seed(derive_seed(settings.trainer.seed, "learner device", ranks.data_rank))
         self._offload(to_host=True)
@@ -220,14 +227,15 @@ class Learner:
         no pass for their old log-probs, since their training pass still runs on the old weights.
         """
         algorithm = self.algorithm
-        if not self.settings.algorithm.filters_after_kl:  # otherwise `final_rewards` has run these two passes
-            has_later_draws = any(episode.draw not in first_draws for episode in batch)  # the same on every rank
-            if algorithm.old_log_probs == "before_preparing" or not first_draws:
-                self._score_old(samples, metrics)
-            elif algorithm.old_log_probs == "for_the_loss" and has_later_draws:
-                self._score_old([sample for sample in samples if sample.summary.draw not in first_draws], metrics)
-            if algorithm.needs_reference:
-                self._score_reference(samples, metrics)
+        is_scored = self.settings.algorithm.filters_after_kl  # then `final_rewards` has run the first two passes
+        has_later_draws = any(episode.draw not in first_draws for episode in batch)  # the same on every rank
+        loss_needs_old = algorithm.old_log_probs == "for_the_loss" and not is_scored
+        if (algorithm.old_log_probs == "before_preparing" or not first_draws) and not is_scored:
+            self._score_old(samples, metrics)
+        elif has_later_draws and (loss_needs_old or self._router_training.records):
+            self._score_old([sample for sample in samples if sample.summary.draw not in first_draws], metrics)
+        if algorithm.needs_reference and not is_scored:
+            self._score_reference(samples, metrics)
         if distillation := self.settings.algorithm.distillation:
             with span("teacher", metrics):
                 score_with_teachers(self.teachers, distillation, batch, samples, self.policy.network.outputs_per_token)
@@ -239,10 +247,11 @@ class Learner:
         def keep(part: list[Sample], scores: Scores) -> None:
             keep_as_old(part, scores.main, scores.entropy, scores.full_log_probs)
             fill(part, "squared_mass", scores.reduced)
+            self._router_training.record(part, scores)
 
         with span("old_log_prob", metrics):
             reducer = _squared_mass if self.algorithm.needs_squared_mass else None
-            self.policy.run(samples, keep, reducer=reducer, replays_masks=True)
+            self.policy.run(samples, keep, reducer=reducer, replays=True)
 
     def _score_reference(self, samples: list[Sample], metrics: dict[str, float]) -> None:
         stops = self._reference_stops
@@ -267,14 +276,13 @@ class Learner:
         self._expert_load.reset()
         for mini_batch in mini_batches:
             aggregation = self.algorithm.aggregation(mini_batch, self.ranks.gather_data)
-            loss = partial(self._policy_loss, aggregation=aggregation, stats=stats)
-            with_gradient = list(filter(self.algorithm.has_gradient, mini_batch))
+            aux_loss = self._router_training.aux_loss(mini_batch, stats)
+            loss = partial(self._policy_loss, aggregation=aggregation, aux_loss=aux_loss, stats=stats)
+            with_gradient = mini_batch if aux_loss else list(filter(self.algorithm.has_gradient, mini_batch))
             # If no rank has anything to learn, a forward pass still runs, for the metrics.
             anything_to_learn = any(self.ranks.gather_data(bool(with_gradient)))
             to_run = with_gradient if anything_to_learn else mini_batch
-            self.policy.run(
-                to_run, loss, backward=anything_to_learn, sequences=self.algorithm.sequences, replays_masks=True
-            )
+            self.policy.run(to_run, loss, backward=anything_to_learn, sequences=self.algorithm.sequences, replays=True)
             if not norms:  # the first mini-batch now has its old log-probs, and no weight has changed yet
                 self._observe_gap(step, samples, stats)
             with span("optimizer"):
@@ -286,11 +294,15 @@ class Learner:
             metrics["perf/mfu/actor"] = flops_per_second / peak
         return metrics | self._expert_load.metrics(self.ranks.gather)
 
-    def _policy_loss(self, samples: list[Sample], scores: Scores, aggregation: Aggregation, stats: Stats) -> Tensor:
+    def _policy_loss(
+        self, samples: list[Sample], scores: Scores, aggregation: Aggregation, aux_loss: AuxLoss | None, stats: Stats
+    ) -> Tensor:
         assert scores.entropy is not None
-        return self.algorithm.policy_loss(
+        self._router_training.record(samples, scores)
+        loss = self.algorithm.policy_loss(
             samples, scores.main, scores.entropy, scores.full_log_probs, aggregation=aggregation, stats=stats
         )
+        return loss + aux_loss(samples, scores) if aux_loss else loss
 
     def _value_loss(self, samples: list[Sample], scores: Scores, aggregation: Aggregation, stats: Stats) -> Tensor:
         return self.algorithm.value_loss(samples, scores.main, aggregation=aggregation, stats=stats)

@@ -18,14 +18,14 @@ from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.kernels.sampling_mask import log_probs_within, rows_within
 from verl_ext.kernels.transfers import to_device
 from verl_ext.learner.internals import attention_implementation
-from verl_ext.learner.layouts import PaddedLayout, TreeLayout
+from verl_ext.learner.layouts import Layout, PaddedLayout, TreeLayout
+from verl_ext.learner.routers import Routers, Routing
 from verl_ext.learner.sequence_split import SequenceSplit
 from verl_ext.learner.upcasting import computing_in_float32
 from verl_ext.models.architecture import PROBE_ERRORS, Architecture, agree, describe_probe_error
 from verl_ext.models.layers import decoder_of, mixers_of
 from verl_ext.models.shape import shape_of
 
-Layout = TreeLayout | PaddedLayout
 Consensus = Callable[[str | None], str | None]
 """A collective that takes this rank's reason to reject a fast path, or None, and returns that of any rank."""
 
@@ -47,6 +47,8 @@ class Scores(NamedTuple):
     """What the caller's reducer made of the position's log-probs."""
     full_log_probs: Tensor | None = None
     """The target's log-prob over the whole vocabulary. It is given only if masks are replayed."""
+    routing: Routing | None = None
+    """What the routers did, if the network watches them. Unlike the tensors, it covers every input."""
 
 
 class Network(nn.Module):
@@ -65,6 +67,7 @@ class Network(nn.Module):
         self.architecture, self.shape = Architecture.of(model), shape_of(model)
         self.packed = self.chunked = False
         self.split: SequenceSplit | None = None
+        self.routers: Routers | None = None
         self.notes: list[str] = []
         self._layout: Layout | None = None
         """The layout of the latest pass. Recurrent layers read it, also when the backward pass recomputes them."""
@@ -80,9 +83,9 @@ class Network(nn.Module):
         sequences: Sequence[TokenSequence],
         temperature: float = 1.0,
         reducer: RowReducer | None = None,
-        replays_masks: bool = False,
+        replays: bool = False,
     ) -> Scores:
-        """With `replays_masks`, log-probs are normalised over the sequences' sampling masks, if they have any."""
+        """With `replays`, the pass follows the sampling masks and the routed experts that the sequences have."""
         sequences = [sequence.within(self.shape.vocabulary) for sequence in sequences]
         layout = self._layout = (
             TreeLayout(sequences, self.kernels, self.device, self.split)
@@ -93,11 +96,21 @@ class Network(nn.Module):
             hidden = self._hidden_states(layout).index_select(0, self._indices(layout.predictors))
             return Scores(layout.complete(self.value_head(hidden)[:, 0].float()))
         masks: Any = None
-        if replays_masks and any(SAMPLING_MASK in sequence.columns for sequence in sequences):
+        if replays and any(SAMPLING_MASK in sequence.columns for sequence in sequences):
             masks = layout.local_rows(concatenate([sequence.columns[SAMPLING_MASK] for sequence in sequences]))
         score = self._score_in_chunks if self.chunked else self._score_with_full_logits
-        scores = score(layout, temperature, reducer, masks)
-        return Scores._make(None if part is None else layout.complete(part) for part in scores)
+        if self.routers:
+            self.routers.begin(layout, self.split, sequences if replays else ())
+        *tensors, _ = score(layout, temperature, reducer, masks)
+        complete = [None if part is None else layout.complete(part) for part in tensors]
+        return Scores._make([*complete, self.routers.end() if self.routers else None])
+
+    def watch_routers(self, keeps_logits: bool) -> None:
+        """From now on, replay the sequences' routed experts and report each pass's routing. This is a collective."""
+        if self.shape.experts:
+            self.routers = Routers(self.model, self.shape.experts, self.device, keeps_logits)
+            with torch.no_grad():
+                self(_PROBE)  # raises if the routers cannot be followed
 
     def choose_path(self, pack: bool, on_any_rank: Consensus = lambda reason: reason) -> None:
         """Turn on each fast path that matches the plain one on a probe, and note those that do not.

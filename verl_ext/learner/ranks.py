@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from verl_ext.config.settings import MeshSettings
 from verl_ext.core.errors import RunError
+from verl_ext.learner.expert_split import ExpertSplit
 from verl_ext.learner.sequence_split import SequenceSplit
 from verl_ext.system.rendezvous import choose_interface, open_store
 
@@ -38,6 +39,8 @@ class Ranks:
         self._votes = 0
         """How often `first_objection` has run, which gives each vote its own keys in the store."""
         self.split: SequenceSplit | None = None
+        self._expert_ranks = settings.expert_ranks
+        self.expert_split: ExpertSplit | None = None
 
     @property
     def owns_shard(self) -> bool:
@@ -81,6 +84,13 @@ class Ranks:
         else:
             shape = (self.count // self.shard_count, self.shard_count)
             self.mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replica", "shard"))
+        if (size := self._expert_ranks) > 1:
+            replicas = self.count // self.shard_count
+            names = ("replica", "shard", "expert")
+            mesh = init_device_mesh(self.device.type, (replicas, self.shard_count // size, size), mesh_dim_names=names)
+            same_experts = mesh["replica", "shard"] if replicas > 1 else mesh["shard"]
+            group = mesh.get_group("expert")
+            self.expert_split = ExpertSplit(group, size, self.rank % size, self.shard_count, same_experts)
 
     @property
     def shard_group(self) -> Any:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from verl_ext.kernels.attention import AttentionOptions
+from verl_ext.learner.all_to_all import all_to_all
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class SequenceSplit:
             options = replace(options, sinks=F.pad(options.sinks, (0, padding))[self.local_slice(heads + padding)])
         output = attention(*map(self._by_heads, (query, key, value)), options)
         # Exchange back, from all tokens of this rank's heads to all heads of this rank's tokens.
-        output = _Exchange.apply(output[0].unflatten(0, (self.size, -1)), self.group)
+        output = all_to_all(output[0].unflatten(0, (self.size, -1)), self.group)
         return output.transpose(0, 1).flatten(1, 2)[None, :, :heads].contiguous()
 
     def all_gather(self, hidden: Tensor) -> Tensor:
         """Join the hidden states of all ranks' tokens. Both the input and the result are [1, tokens, width]."""
-        return _Exchange.apply(hidden.expand(self.size, -1, -1), self.group).flatten(0, 1)[None]
+        return all_to_all(hidden.expand(self.size, -1, -1), self.group).flatten(0, 1)[None]
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """Sum over the ranks.
@@ -68,20 +68,4 @@ class SequenceSplit:
     def _by_heads(self, part: Tensor) -> Tensor:
         """Exchange [1, all heads, this rank's tokens, width] for [1, this rank's heads, all tokens, width]."""
         by_rank = part[0].unflatten(0, (self.size, -1)).transpose(1, 2)
-        return _Exchange.apply(by_rank, self.group).flatten(0, 1)[None].transpose(1, 2)
-
-
-class _Exchange(torch.autograd.Function):
-    """An all-to-all with a gradient: row r goes to rank r, and row r of the result comes from rank r."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        rows = rows.contiguous()
-        received = torch.empty_like(rows)
-        dist.all_to_all_single(received, rows, group=group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Exchange.apply(gradient, ctx.group), None
+        return all_to_all(by_rank, self.group).flatten(0, 1)[None].transpose(1, 2)

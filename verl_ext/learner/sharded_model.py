@@ -25,6 +25,7 @@ from verl_ext.learner.network import Network, Scores
 from verl_ext.learner.packing import micro_batch_splitter, tokens_and_flops
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.usage import Work
+from verl_ext.models.layers import experts_of
 from verl_ext.system.timeline import span
 
 T = TypeVar("T")
@@ -76,6 +77,10 @@ class ShardedModel:
             for name, parameter in network.named_parameters()
             if parameter.requires_grad or optimizer is None
         }
+        divided = [layer for layer in experts_of(network).values() if isinstance(layer, FSDPModule)]
+        of_experts = {parameter for layer in divided for parameter in layer.parameters()}  # type: ignore[attr-defined]
+        self._divided = {name for name, parameter in self.parameters.items() if parameter in of_experts}
+        """The names of the parameters that expert parallelism divides. They hold only this rank's experts."""
         if optimizer:
             self._optimizer = torch.optim.AdamW(
                 self.parameters.values(), optimizer.lr, optimizer.betas, weight_decay=optimizer.weight_decay, fused=True
@@ -88,12 +93,12 @@ class ShardedModel:
         backward: bool = False,
         reducer: RowReducer | None = None,
         sequences: Callable[[Sample], list[TokenSequence]] = attrgetter("sequences"),
-        replays_masks: bool = False,
+        replays: bool = False,
     ) -> None:
         """Run the samples in micro-batches, and call `on_scores(micro_batch, scores)` for each.
 
         With `backward`, that call returns the loss. `sequences` gives a sample's inputs and targets, and `reducer` and
-        `replays_masks` go to the network.
+        `replays` go to the network.
         """
         network, ranks = self.network, self._ranks
         parts, run_passes = self._micro_batches(samples)
@@ -104,7 +109,7 @@ class ShardedModel:
         by_rank = ranks.gather_data(sizes)  # for each rank, the tokens and FLOPs of each of its passes
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(map(len, by_rank)) - len(parts))
-        forward = partial(network, temperature=self._temperature, reducer=reducer, replays_masks=replays_masks)
+        forward = partial(network, temperature=self._temperature, reducer=reducer, replays=replays)
         run_passes([partial(self._pass, part, on_scores, backward, forward, sequences) for part in parts])
         self._reshard()
         for sample in samples:
@@ -135,7 +140,7 @@ class ShardedModel:
                 network.packed,
                 recurrent,
             )
-            may_overlap = network.packed and not recurrent
+            may_overlap = network.packed and not recurrent and not network.routers
             indices, run_passes = network.kernels.plan_passes(
                 cut, budget, partial(logits_of, assigned) if may_overlap else None
             )
@@ -170,6 +175,10 @@ class ShardedModel:
         for parameter in parameters:
             if parameter.grad is None:  # momentum and weight decay still act
                 parameter.grad = torch.zeros_like(parameter)
+        if split := self._ranks.expert_split:
+            # FSDP has averaged these over the ranks that run the same experts, though all ranks' tokens went into them.
+            for name in self._divided:
+                local(self.parameters[name].grad).div_(split.size)  # type: ignore[arg-type]
         gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
         squares = torch.stack([_sum_of_squares(gradient) for gradient in gradients]).double().sum().item()
         norm = sum(self._gather_shards(squares)) ** 0.5
@@ -184,7 +193,7 @@ class ShardedModel:
         return norm
 
     def weights(self) -> dict[str, Shard]:
-        return {name: self._shard(parameter) for name, parameter in self.parameters.items()}
+        return {name: self._shard(name, parameter) for name, parameter in self.parameters.items()}
 
     def buffers(self) -> dict[str, Shard]:
         """Return the untrained tensors that belong in a saved model. Each rank has them whole."""
@@ -195,13 +204,13 @@ class ShardedModel:
         shards: dict[str, Shard] = {}
         for name, parameter in self.parameters.items():
             if state := self._optimizer.state.get(parameter):
-                shards |= {f"{name}/{moment}": self._shard(state[moment]) for moment in _MOMENTS}
+                shards |= {f"{name}/{moment}": self._shard(name, state[moment]) for moment in _MOMENTS}
                 shards["step"] = Shard(state["step"].reshape(1), 0, (1,))
         return shards
 
     def load_weights(self, reader: ShardReader) -> None:
         for name, parameter in self.parameters.items():
-            self._load(parameter, reader, name)
+            _load(self._shard(name, parameter), reader, name)
 
     def load_optimizer(self, reader: ShardReader) -> None:
         if "step" not in reader.shapes:  # saved before the first update, when AdamW has no state
@@ -211,7 +220,7 @@ class ShardedModel:
             state["step"] = reader.read("step")[0].clone().to(self._ranks.device)
             for moment in _MOMENTS:
                 state[moment] = torch.zeros_like(parameter)
-                self._load(state[moment], reader, f"{name}/{moment}")
+                _load(self._shard(name, state[moment]), reader, f"{name}/{moment}")
 
     def fingerprint(self, frozen_too: bool = False) -> str:
         """Hash the sum of each tensor's bits.
@@ -256,10 +265,15 @@ class ShardedModel:
         if isinstance(self.network, FSDPModule):  # FSDP keeps the root whole after a pass without backward
             self.network.reshard()
 
-    def _shard(self, tensor: Tensor) -> Shard:
-        return Shard(local(tensor), self._ranks.local_rows(len(tensor)).start, tuple(tensor.shape))
+    def _shard(self, name: str, tensor: Tensor) -> Shard:
+        """Return this rank's rows of the named parameter, or of a tensor like it, as a view."""
+        experts = self.network.shape.experts
+        count = experts.count if experts and name in self._divided else len(tensor)
+        rows = self._ranks.local_rows(count)
+        return Shard(local(tensor)[: len(rows)], rows.start, (count, *tensor.shape[1:]))
 
-    def _load(self, tensor: Tensor, reader: ShardReader, name: str) -> None:
-        reader.require(name, tuple(tensor.shape))
-        if rows := self._ranks.local_rows(len(tensor)):
-            local(tensor).copy_(reader.read(name, rows))
+
+def _load(shard: Shard, reader: ShardReader, name: str) -> None:
+    reader.require(name, shard.shape)
+    if count := len(shard.values):
+        shard.values.copy_(reader.read(name, range(shard.first_row, shard.first_row + count)))

@@ -1,11 +1,13 @@
 """Running a network in float32 for a moment, whatever dtype its weights are stored and gathered in."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from verl_ext.learner.internals import tensor_tables
@@ -17,11 +19,15 @@ def computing_in_float32(network: nn.Module) -> Iterator[None]:
 
     A block is upcast only while it runs, which takes little memory.
     """
-    blocks = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
-    within_blocks = {part for block in blocks for part in block.modules()}
-    # A unit is a module whose hooks upcast a list of modules: each block its own, and the network all the rest.
-    units = {network: [part for part in network.modules() if part not in within_blocks]}
-    units |= {block: list(block.modules()) for block in blocks}
+    # A unit is the network, a block, or whatever else FSDP gathers by itself. Its hooks upcast the modules in it, but
+    # not those of a unit within it.
+    innermost_unit: dict[nn.Module, nn.Module] = {}
+    for module in network.modules():  # outer ones first
+        if module is network or isinstance(module, GradientCheckpointingLayer | FSDPModule):
+            innermost_unit |= dict.fromkeys(module.modules(), module)
+    units = defaultdict[nn.Module, list[nn.Module]](list)
+    for part, unit in innermost_unit.items():
+        units[unit].append(part)
     replaced: dict[nn.Module, list[tuple[dict[str, Any], str, Any]]] = {}
 
     def upcast(unit: nn.Module, _: Any) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from verl_ext.algorithms.stats import Gather
-from verl_ext.models.layers import experts_of
+from verl_ext.core.shape import ModelShape
+from verl_ext.models.layers import expert_choices, experts_of
 
 # Dense bfloat16 TFLOP/s, by the first entry that the device's name contains.
 _PEAK_TFLOPS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989}
@@ -40,7 +41,8 @@ class Work:
 class ExpertLoad:
     """Counts the tokens that each expert gets. A prefix that a micro-batch shares counts once."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, shape: ModelShape) -> None:
+        self._experts = shape.experts.count if shape.experts else 0
         self._layers = list(experts_of(model).values())
         self._counts: dict[int, Tensor] = {}
         """By layer number, the tokens that each of the layer's experts got."""
@@ -64,9 +66,7 @@ class ExpertLoad:
         }
 
     def _count(self, number: int, layer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        # The router's choice of experts is the layer's only integer argument, whatever the model calls it.
-        expert_ids = next(tensor for tensor in [*arguments, *named.values()] if not tensor.is_floating_point())
-        chosen = expert_ids.flatten().long()
-        counts = chosen.new_zeros(layer.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
+        chosen = expert_choices(arguments, named).flatten().long()
+        counts = chosen.new_zeros(self._experts).scatter_add_(0, chosen, torch.ones_like(chosen))
         with self._lock:  # passes may run concurrently
             self._counts[number] = self._counts.get(number, 0) + counts

@@ -81,8 +81,9 @@ class LearnerWorker:
             self._cleanup.callback(self._ranks.leave)
         self._loaded = learner = await self._compute(Learner, self._settings, self._ranks, total_steps)
         ranks, parameters = self._ranks, learner.policy.parameters
+        shapes = {name: shard.shape for name, shard in learner.policy.weights().items()}
         self._sender = await self._compute(
-            Sender, weights, self._store_shards, parameters, ranks.shard_group, ranks.device
+            Sender, weights, self._store_shards, parameters, shapes, ranks.shard_group, ranks.device
         )
         self._cleanup.callback(self._sender.close)
         self._publishes = ranks.owns_shard or weights.transfer == "broadcast"

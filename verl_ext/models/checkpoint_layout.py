@@ -14,6 +14,7 @@ from torch import Tensor
 
 from verl_ext.core.errors import RunError
 from verl_ext.core.seeding import Generators
+from verl_ext.kernels.rounding import add_rounded
 from verl_ext.models.adapters import Adapter
 from verl_ext.models.internals import conversion_rules, rename_source_key, revert_weight_conversion
 from verl_ext.models.layers import towers_of
@@ -130,13 +131,19 @@ class CheckpointLayout:
                     yield stored, tensor
 
     def merged(
-        self, stored: Mapping[str, Tensor], adapters: Mapping[str, Adapter], names: Iterable[str], device: str = "cpu"
+        self,
+        stored: Mapping[str, Tensor],
+        adapters: Mapping[str, Adapter],
+        names: Iterable[str],
+        device: str = "cpu",
+        dtype: torch.dtype = torch.float32,
     ) -> Iterator[NamedTensor]:
-        """Yield the stored tensors behind the parameters `names`. One with an adapter comes merged, in float32."""
+        """Yield the stored tensors behind the parameters `names`. One with an adapter comes merged, in `dtype`."""
         for group in self.groups(names):
             if any(name in adapters for name in group):
                 changes = [(name, self._change(name, adapters.get(name), device)) for name in group]
-                yield from ((name, stored[name].to(device) + change) for name, change in self.convert(changes))
+                for name, change in self.convert(changes):
+                    yield name, add_rounded(stored[name].to(device, dtype), change)
             else:
                 yield from ((name, stored[name].to(device)) for name in self.stored_for(group) if name in stored)
 

@@ -7,12 +7,13 @@ A *wrapper* is a multimodal model around a language model, and its *towers* are 
 import inspect
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from verl_ext.models.internals import is_experts_layer
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+_ROUTER_NAMES = ("gate", "router")
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
@@ -59,6 +60,28 @@ def drop_towers(model: Any) -> None:
 def experts_of(model: nn.Module) -> dict[str, Any]:
     """Return, by name, the mixture-of-experts layers that hold all their experts' matrices in stacked tensors."""
     return {name: part for name, part in model.named_modules() if is_experts_layer(part)}
+
+
+def routers_of(model: nn.Module) -> list[nn.Module]:
+    """Return the router of each of `experts_of(model)`, or nothing if one of them has no router module."""
+    routers = []
+    for name in experts_of(model):
+        # The router is the experts' sibling, unless LoRA has wrapped them.
+        path = name.split(".")
+        owners = (model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
+        found = (child for owner in owners for label, child in owner.named_children() if label in _ROUTER_NAMES)
+        if (router := next(found, None)) is None:
+            return []
+        routers.append(router)
+    return routers
+
+
+def expert_choices(arguments: tuple[Any, ...], named: dict[str, Any]) -> Tensor:
+    """Return, from the arguments of a call of an experts layer, the experts that each token goes to: [tokens, top_k].
+
+    They are the only integer tensor, whatever the model calls it.
+    """
+    return next(tensor for tensor in [*arguments, *named.values()] if not tensor.is_floating_point())
 
 
 def attention_layers_of(model: nn.Module) -> list[Any]:

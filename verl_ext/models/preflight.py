@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from verl_ext.config.adapter import recorded_base
+from verl_ext.config.experts import AUX_LOSS, SIZE
+from verl_ext.config.schema import Actor
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import split_revision
@@ -16,8 +18,11 @@ from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.models.adapters import adapted_tensors
 from verl_ext.models.config import load_model_config
 from verl_ext.models.identity import weights_identity
+from verl_ext.models.layers import routers_of
 from verl_ext.models.loading import auto_class, load_causal_lm, prepare_for_text, require_embeddings
+from verl_ext.models.shape import shape_of
 
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _UNUSED_TOKEN = re.compile("reserved|unused", re.IGNORECASE)  # as "<|reserved_special_token_0|>" or "<unused12>"
 
 
@@ -50,6 +55,27 @@ def check_frozen_model(settings: ModelSettings, policy: ModelSettings, tokenizer
     stop_and_pad_ids = {*stop_token_ids(policy, tokenizer), tokenizer.pad_token_id}
     _require_same_tokens(settings, tokenizer, role, key, optional=stop_and_pad_ids)
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def check_experts(model: Any, actor: Actor, keys_in_use: list[str]) -> None:
+    """Refuse the settings for experts that this policy's layers do not allow. A dense model ignores them all."""
+    config, experts = model.config.get_text_config(), shape_of(model).experts
+    family = config.model_type
+    if not experts:
+        has_other_experts = any((getattr(config, name, None) or 0) > 1 for name in _EXPERT_COUNTS)
+        if keys_in_use and has_other_experts:
+            raise UserError(
+                f"{family} does not run its experts through transformers' common layer. Unset {keys_in_use[0]}."
+            )
+        return
+    if SIZE in keys_in_use and not experts.is_divisible:
+        raise UserError(f"The experts of {family} share parameters, so ranks cannot divide them. Set {SIZE}=1.")
+    if actor.expert_parallel_size != "auto" and actor.expert_parallel_size > experts.count:
+        raise UserError(f"{SIZE}={actor.expert_parallel_size} is more than the {experts.count} experts. Lower it.")
+    if (needing_routers := [key for key in keys_in_use if key != SIZE]) and not routers_of(model):
+        raise UserError(f"The routers of {family} are no modules of their own. Unset {needing_routers[0]}.")
+    if AUX_LOSS in keys_in_use and not hasattr(config, "router_aux_loss_coef"):
+        raise UserError(f"transformers defines no auxiliary loss for the routers of {family}. Unset {AUX_LOSS}.")
 
 
 def has_local_tensors(path: str) -> bool:

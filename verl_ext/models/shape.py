@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verl_ext.core.shape import AttentionShape, ModelShape
+from verl_ext.core.shape import AttentionShape, ExpertShape, ModelShape
 from verl_ext.models.layers import attention_layers_of, experts_of
 
 
@@ -40,6 +40,21 @@ def shape_of(model: Any) -> ModelShape:
         linear_widths=sum(  # a matrix with a row for each token is the embeddings or the head, which get no LoRA
             sum(weight.shape) for weight in model.parameters() if weight.ndim == 2 and len(weight) < len(embeddings)
         ),
+        experts=_expert_shape(list(experts_of(model).values()), experts_per_token),
+    )
+
+
+def _expert_shape(layers: list[Any], per_token: int) -> ExpertShape | None:
+    if not layers:
+        return None
+    count = len(layers[0].down_proj)
+    first_dimensions = {tensor.shape[:1] for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
+    return ExpertShape(
+        layers=len(layers),
+        count=count,
+        per_token=per_token,
+        parameters=max(map(_parameter_count, layers)),
+        is_divisible=first_dimensions == {(count,)} and {layer.num_experts for layer in layers} == {count},
     )
 
 

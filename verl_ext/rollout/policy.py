@@ -57,6 +57,7 @@ class PausableEngine:
                 prompt=request.prompt.followed_by(answer.tokens),
                 sampling=replace(request.sampling, max_tokens=limit - done),
                 seed=derive_seed(request.seed, "from", done),
+                recorded=len(request.prompt) + done - 1 if done else request.recorded,
                 is_complete=is_complete,
             )
             if (reason := await self._generate(answer, rest)) != "abort":
@@ -139,6 +140,7 @@ class RecordingPolicy:
             seed=turn.seed,
             priority=sampler.priority,
             sampled=sampled,
+            recorded=max((span[-1] for span in sampled if span), default=0),
             may_continue=may_continue,
             is_complete=sampler.stop_check(turn.stop),
         )

@@ -27,6 +27,8 @@ def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines:
             "learner ranks": mesh.ranks,
             "fsdp_size": mesh.shards,
             "ulysses_sequence_parallel_size": mesh.sequence_ranks,
+            "actor.expert_parallel_size": mesh.expert_ranks,
+            "layers that are not recomputed": learner.kept_layers,
             "ppo_max_token_len_per_gpu": learner.ppo_max_token_len_per_gpu,
             "ppo_micro_batch_size_per_gpu": learner.ppo_micro_batch_size_per_gpu,
             "use_remove_padding": learner.model.use_remove_padding,

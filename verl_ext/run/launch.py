@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -66,11 +67,12 @@ def launch(config: Config, objects: Mapping[str, Any] | None = None, on_step: "O
 
 @contextmanager
 def prepared_run(
-    config: Config, objects: Mapping[str, Any] | None = None, starts_workers: bool = True
+    config: Config, objects: Mapping[str, Any] | None = None, starts_workers: bool = True, trains: bool = True
 ) -> "Iterator[tuple[Run, Callable[[], Callable[[], Runtime]]]]":
     """Check the config against the hardware, and yield the prepared run with a function that starts the runtime.
 
     That function starts Ray if needed, and returns a factory for runtimes, since each restart needs a new one.
+    Unless the run `trains`, those start no learners.
     """
     with stopping_on_signals(), variables_set(QUIET_LIBRARIES), short_temporary_folder(), ExitStack() as stack:
         joins = joins_cluster(config) and not config.trainer.dry_run
@@ -98,7 +100,7 @@ def prepared_run(
                 _start_ray(config, stack)
             from verl_ext.runtime.ray.runtime import RayRuntime
 
-            return partial(RayRuntime, plan.cluster, python)
+            return partial(RayRuntime, plan.cluster if trains else replace(plan.cluster, learners=0), python)
 
         yield Run(config, gpus, objects), start_runtime
 

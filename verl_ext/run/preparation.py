@@ -18,7 +18,8 @@ from verl_ext.checkpoint.resume import Resume
 from verl_ext.config.changes import MASK_REPLAY, result_settings
 from verl_ext.config.checks import nondeterminism_reason
 from verl_ext.config.disk_space import disk_space_warning
-from verl_ext.config.memory_advice import cannot_fit, memory_problem
+from verl_ext.config.experts import expert_keys_in_use, expert_notes
+from verl_ext.config.memory_advice import memory_problem
 from verl_ext.config.notes import no_effect_notes
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
@@ -30,6 +31,7 @@ from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
 from verl_ext.models.config import KEY, is_ignored_override
 from verl_ext.models.preflight import (
+    check_experts,
     check_frozen_model,
     check_models,
     context_problem,
@@ -93,6 +95,9 @@ class Preparation:
         if trains:
             self.notes += check_model_on_gpus(self.model, plan.engine)
             self._check_other_models()
+            check_experts(self.model, plan.config.actor, expert_keys_in_use(plan))
+            self.notes += expert_notes(plan, self.sizes.policy)
+            self.plan = plan = replace(plan, sizes=self.sizes)
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
@@ -192,8 +197,6 @@ class Preparation:
         if warning := disk_space_warning(plan, self.model, steps_left):
             self.warn(f"disk_space_{step}", warning)
         if problem := memory_problem(plan, self.sizes):
-            if cannot_fit(plan, self.sizes) and not plan.config.trainer.dry_run:
-                raise UserError(problem)
             self.warn("memory", problem)
 
     def first_tasks(self, count: int) -> list[Task]:

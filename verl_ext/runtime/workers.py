@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from verl_ext.config.settings import LearnerSettings, RolloutSettings, TrainerSettings, WeightSettings
@@ -96,6 +97,13 @@ class Workers:
         else:
             await together([self._connect(), load_engines(), load_reward_models(), load_learners()])
         return sorted(notes)
+
+    async def load_engines(self, rollout: RolloutSettings, trainer: TrainerSettings) -> list[str]:
+        """Load only the rollout workers, with the weights in the model's files. Return notes for the user."""
+        self._stall_timeout_s = trainer.stall_timeout_s
+        from_files = replace(rollout, engine=rollout.engine.replace(awaits_weights=False))
+        await self._connect()
+        return await self.replicas.load(from_files, trainer, WeightChannel(ranks=[]), profiling=False)
 
     async def conditions(self) -> WorkerConditions:
         learners = await together(rank.conditions() for rank in self.learners.ranks)

@@ -7,6 +7,7 @@ from torch import nn
 
 from verl_ext.checkpoint.shards import Shard, buckets_of
 from verl_ext.config.settings import WeightSettings
+from verl_ext.kernels.rounding import round_stochastically
 from verl_ext.weights.broadcast import Broadcaster, Layout
 from verl_ext.weights.pair_groups import Rendezvous
 from verl_ext.weights.shards import CopiedShards, StoreShards, UncopiedShards, WeightShards
@@ -21,13 +22,17 @@ class Sender:
         settings: WeightSettings,
         store_shards: StoreShards,
         parameters: dict[str, nn.Parameter],
+        shapes: dict[str, tuple[int, ...]],
         group: Any,
         device: torch.device,
     ) -> None:
-        """`group` is the process group over which one copy of the model is sharded, or None for a single rank."""
+        """`shapes` are those of the whole tensors.
+
+        `group` is the process group over which one copy of the model is sharded, or None for a single rank.
+        """
         self._settings, self._store_shards = settings, store_shards
         self._dtype = getattr(torch, settings.dtype)
-        shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+        self._rounds = settings.rounds_stochastically and self._dtype == torch.bfloat16
         self._buckets = buckets_of(shapes, settings.bucket_bytes // self._dtype.itemsize)
         self._shared = move_to_shared_memory(parameters, self._buckets) if settings.in_place else None
         self._versions: dict[int, WeightShards] = {}
@@ -40,10 +45,11 @@ class Sender:
         if self._shared:
             return self._shared
         live = [{name: shards[name].values for name in names} for names in self._buckets]
-        converted = ({name: values.to(self._dtype) for name, values in bucket.items()} for bucket in live)
+        converted = ({name: self._convert(shards[name]) for name in names} for names in self._buckets)
         if self._settings.transfer == "broadcast":
             # If training and generation take turns, the weights stay as they are until the broadcast is over.
-            self._versions[version] = UncopiedShards(live) if self._settings.takes_turns else CopiedShards(converted)
+            needs_copy = not self._settings.takes_turns or self._rounds
+            self._versions[version] = CopiedShards(converted) if needs_copy else UncopiedShards(live)
             return None
         self._versions[version] = self._store_shards(converted)
         return self._versions[version]
@@ -67,3 +73,8 @@ class Sender:
         self._broadcaster.close()
         if self._shared:
             self._shared.close()
+
+    def _convert(self, shard: Shard) -> torch.Tensor:
+        if self._rounds:
+            return round_stochastically(shard.values, self._dtype, shard.first_row)
+        return shard.values.to(self._dtype)

@@ -53,6 +53,11 @@ RENAMED = {
     f"{ARR}.actor.policy_loss.tau_pos": f"{ARR}.actor.tau_pos",
     f"{ARR}.actor.policy_loss.tau_neg": f"{ARR}.actor.tau_neg",
     f"{ARR}.actor.fsdp_config.mixed_precision.param_dtype": f"{ARR}.actor.fsdp_config.dtype",
+    **dict.fromkeys(expand(f"{ARR}.actor.{{megatron,veomni}}.router_replay"), f"{ARR}.actor.router_replay"),
+    **dict.fromkeys(
+        expand(f"{ARR}.actor.{{{{veomni,torchtitan}}.expert,megatron.expert_model}}_parallel_size"),
+        f"{ARR}.actor.expert_parallel_size",
+    ),
     "critic.grad_clip": "critic.optim.clip_grad",
     "critic.optim.warmup_style": "critic.optim.lr_scheduler_type",
     "transfer_queue.storage_backend": f"{QUEUE}.storage_backend",
@@ -118,6 +123,7 @@ COMPUTED = [
     "critic.enable",
     f"{ARR}.actor.use_dynamic_bsz",
     f"{ARR}.rollout.max_model_len",
+    f"{ARR}.rollout.enable_rollout_routing_replay",
     f"{CORRECTION}.rollout_rs_threshold_lower",
     *expand(
         "trainer.{rollout,validation}_data_dir",

@@ -37,7 +37,7 @@ class Model(Section):
     use_remove_padding: bool = True
     """Pack a micro-batch into a prefix tree. False takes the plain, padded path."""
     enable_gradient_checkpointing: Auto[bool] = UNSET
-    """Recompute activations in the backward pass. Null: on GPUs, and on CPU past 2,048 tokens a sequence."""
+    """Recompute activations in the backward pass. Null: the layers that a GPU needs; on CPU, past 2,048 tokens."""
     lora_rank: NonNegativeInt = 0
     """Above 0, train LoRA adapters only."""
     lora_alpha: PositiveFloat = 16
@@ -124,6 +124,13 @@ class ActorCheckpoint(Section):
     """Add `hf_model` for a Hugging Face folder in every checkpoint, not only the last."""
 
 
+class RouterReplay(Section):
+    """`actor_rollout_ref.actor.router_replay`: training on the experts that an earlier pass chose."""
+
+    mode: Literal["disabled", "R2", "R3"] = "disabled"
+    """`R2` keeps the experts that the learner chose before the step's first update, and `R3` those of the engine."""
+
+
 class Actor(Section):
     """`actor_rollout_ref.actor`: the policy's update, from batch sizes to the terms of the loss."""
 
@@ -139,6 +146,11 @@ class Actor(Section):
     """Also limit a micro-batch to so many sequences."""
     ulysses_sequence_parallel_size: PositiveInt = 1
     """Ranks that split each micro-batch between them; it then holds so many times the tokens."""
+    expert_parallel_size: PositiveInt | Literal["auto"] = "auto"
+    """Ranks that divide a layer's experts between them. Auto: [a node's GPUs, if that sends less](experts.md)."""
+    router_replay: RouterReplay = RouterReplay()
+    router_aux_loss_coef: Auto[NonNegativeFloat] = UNSET
+    """Weight of the loss that evens out the experts' load. Null: that of `model.override_config`, else 0."""
     clip_ratio: PositiveFloat = 0.2
     """Fills a side of the clip range that is null."""
     clip_ratio_low: Auto[PositiveFloat] = 0.2

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from verl_ext.engines.torch import gpu, internals
 from verl_ext.engines.torch.invariant_operations import opaque
+from verl_ext.kernels.rounding import add_rounded
 from verl_ext.models.adapters import Adapter
 
 _TILE_ROWS = 16
@@ -102,7 +103,7 @@ def matmul_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor],
 def with_adapter(base: Tensor, adapter: Adapter, build_matmul: Callable[[Tensor], Matmul]) -> Tensor:
     """Return `base + up @ down * scale` as [outputs, inputs], computed by a batch-invariant matmul."""
     times_down = build_matmul(adapter.down.T.to(base))
-    return base + times_down(adapter.up.to(base)) * adapter.scale
+    return add_rounded(base, times_down(adapter.up.to(base)) * adapter.scale)
 
 
 class InvariantLinear(nn.Module):

@@ -22,9 +22,11 @@ from verl_ext.engines.torch.invariant_layers import (
     with_adapter,
 )
 from verl_ext.engines.torch.prefix_cache import PrefixCache
+from verl_ext.engines.torch.routing import RoutingRecorder
 from verl_ext.engines.torch.runners import PagedRunner, PlainRunner
 from verl_ext.kernels import kernels_for
 from verl_ext.kernels.attention import IMPLEMENTATION_NAME
+from verl_ext.kernels.rounding import add_rounded
 from verl_ext.kernels.threads import threads
 from verl_ext.models.adapters import Adapter, AdapterReader, adapted_tensors
 from verl_ext.models.architecture import PROBE_ERRORS, Architecture, agree, describe_probe_error
@@ -108,12 +110,13 @@ class TorchModel:
         self._aliases = {aliases[0]: aliases for aliases in names.values()}  # a tied head has two names
         self._adapter_reader = AdapterReader(self._model, lora.lora_scale, lora.target_parameters) if lora else None
         self._needed_names = adapted_tensors(self._model, lora) if lora else list(self._aliases)
-        numbers_per_token = max(
-            shape_of(self._model).kv_elements_per_token, self._model.get_input_embeddings().embedding_dim
-        )
+        shape = shape_of(self._model)
+        experts = shape.experts if settings.records_routing else None
+        self._recorder = RoutingRecorder(self._model, experts) if experts else None
+        numbers_per_token = max(shape.kv_elements_per_token, self._model.get_input_embeddings().embedding_dim)
         tokens_that_fit = settings.kv_cache_bytes // (numbers_per_token * self._dtype.itemsize)
         self._capacity = max(tokens_that_fit, settings.model.max_length, _MIN_CACHE_SLOTS)
-        self._set_runner(PlainRunner(self._model), settings.max_num_seqs)
+        self._set_runner(PlainRunner(self._model, self._recorder), settings.max_num_seqs)
 
     def _layer_with(self, name: str) -> tuple[Any, str]:
         """Return the layer that now holds the named tensor, and the name of the tensor within that layer."""
@@ -154,7 +157,7 @@ class TorchModel:
         if base.ndim == 2 and not adapter.transposed:  # a router, whose bits must not depend on the thread count
             weight.copy_(with_adapter(base, adapter, matmul_for(adapter.down.T.to(base.device))))
         else:
-            weight.copy_(base + adapter.change().to(base))
+            weight.copy_(add_rounded(base, adapter.change()))
 
     def _set_runner(self, runner: Runner, max_sequences: int) -> None:
         cache = PrefixCache(self._capacity, self._settings.enable_prefix_caching)
@@ -173,7 +176,9 @@ class TorchModel:
             decoder_of(self._model).set_attn_implementation(IMPLEMENTATION_NAME)
             make_experts_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
             make_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
-            runner = PagedRunner(self._model, self._capacity, settings.max_num_seqs, settings.deterministic)
+            runner = PagedRunner(
+                self._model, self._capacity, settings.max_num_seqs, settings.deterministic, self._recorder
+            )
             self._set_runner(runner, settings.max_num_seqs)
             [alone] = self._complete(_PROBE_PROMPTS[:1])
             together = self._complete(_PROBE_PROMPTS)[0]

@@ -15,6 +15,7 @@ from verl_ext.engines.torch.invariant_operations import InvariantOperations
 from verl_ext.engines.torch.paged_attention import TILE, PagedAttention, Tile
 from verl_ext.engines.torch.prefix_cache import Node
 from verl_ext.engines.torch.recurrence import Recurrence
+from verl_ext.engines.torch.routing import RoutingRecorder
 from verl_ext.engines.torch.sequence import Sequence
 from verl_ext.models.architecture import Architecture
 from verl_ext.models.layers import cache_argument, decoder_of
@@ -23,7 +24,14 @@ from verl_ext.models.layers import cache_argument, decoder_of
 class PagedRunner:
     """Runs the uncached tokens of all sequences in one forward pass. A token that several of them share is run once."""
 
-    def __init__(self, model: Any, capacity: int, max_sequences: int, deterministic: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        capacity: int,
+        max_sequences: int,
+        deterministic: bool,
+        recorder: RoutingRecorder | None = None,
+    ) -> None:
         architecture = Architecture.of(model)
         self._model, self._device = model, model.device
         self._attention = PagedAttention(capacity, model.device, model.dtype, deterministic)
@@ -33,6 +41,8 @@ class PagedRunner:
         self.overhead_rows = lean_decoder.OVERHEAD_ROWS if self.lean else 0
         self.recurrence = Recurrence(model, max_sequences, deterministic) if self.recurrent else None
         self.operations = InvariantOperations(matmul_for, model.device) if deterministic else None
+        self._recorder = recorder
+        self._routing_by_slot = recorder.empty(capacity) if recorder else np.empty(0)
 
     @torch.inference_mode()
     def __call__(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
@@ -43,6 +53,7 @@ class PagedRunner:
         # In a recurrent model, so does every token after the latest state that was kept.
         first_needed = [len(sequence.path) - 1 - sequence.drafted for sequence in sequences]
         starts = self.recurrence.plan(sequences) if self.recurrence else first_needed
+        first_new = [sequence.slots_filled for sequence in sequences]
         for sequence, start in zip(sequences, starts, strict=True):
             slots = sequence.slots[: len(sequence.path)]
             prompt_tiles: defaultdict[int, list[int]] = defaultdict(lambda: [-1] * TILE)  # see `Tile.rows`
@@ -65,6 +76,12 @@ class PagedRunner:
         hidden = self.recurrence.run(rows, decode) if self.recurrence else decode()
         for node in rows:
             node.computed = True
+        if self._recorder:  # by slot, so that a cache hit brings the routing with which its keys and values were made
+            self._routing_by_slot[[node.slot for node in rows]] = self._recorder.take()
+            for sequence, first in zip(sequences, first_new, strict=True):
+                sequence.record_routing(
+                    self._recorder, first, self._routing_by_slot[sequence.slots[first : len(sequence.path)]]
+                )
         needed_rows = [
             rows[node]
             for sequence, first in zip(sequences, first_needed, strict=True)
@@ -100,8 +117,8 @@ class PlainRunner:
     recurrent = False
     overhead_rows = 0
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._device = model, model.device
+    def __init__(self, model: Any, recorder: RoutingRecorder | None = None) -> None:
+        self._model, self._device, self._recorder = model, model.device, recorder
         # The name under which `forward` takes and returns the cache depends on the version of transformers.
         self._cache_name = "cache" if cache_argument(model) == "cache" else "past_key_values"
 
@@ -120,5 +137,8 @@ class PlainRunner:
             output = self._model(input_ids=tokens, use_cache=True)
         else:
             output = self._model(input_ids=tokens[:, -1:], use_cache=True, **{self._cache_name: sequence.past})
+        if self._recorder:
+            routing = self._recorder.take()
+            sequence.record_routing(self._recorder, len(sequence.tokens) - len(routing), routing)
         sequence.past = getattr(output, self._cache_name, None)
         return output.logits[0, -1].float()

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from verl_ext.core.columns import SAMPLING_MASK, Columns, Ragged
+from verl_ext.core.columns import ROUTED_EXPERTS, SAMPLING_MASK, Columns, PerPosition, Ragged
 from verl_ext.engines.base import Completion, FinishReason, Request
 from verl_ext.engines.torch.prefix_cache import Node
+from verl_ext.engines.torch.routing import RoutingRecorder
 
 
 class Sequence:
@@ -25,6 +26,8 @@ class Sequence:
         self.log_probs: list[float] = []
         self.masks: list[np.ndarray] = []
         """For each sampled token, the ids that truncation kept, if the request asks for them."""
+        self._routing: np.ndarray | None = None
+        """The experts that each position went to, if the request asks for them."""
         self._random = random.Random(request.seed)
         self._uniforms: list[float] = []
         """The n-th number chooses the answer's n-th token, however often a draft has that position computed."""
@@ -59,8 +62,18 @@ class Sequence:
             self._uniforms.append(self._random.random())
         return self._uniforms[len(self.log_probs) : len(self.log_probs) + self.drafted + 1]
 
+    def record_routing(self, recorder: RoutingRecorder, start: int, routing: np.ndarray) -> None:
+        """Keep the experts of the positions from `start` on."""
+        if self.request.sampling.records_routing:
+            if self._routing is None:
+                self._routing = recorder.empty(len(self.slots))
+            self._routing[start : start + len(routing)] = routing
+
     def completion(self, reason: FinishReason) -> Completion:
         columns: Columns = {SAMPLING_MASK: Ragged.of(self.masks)} if self.masks else {}
+        if self._routing is not None and self.log_probs:
+            entries = self._routing[self.request.recorded : len(self.tokens) - 1].copy()
+            columns[ROUTED_EXPERTS] = PerPosition.ending_with(len(self.log_probs), entries)
         return Completion(self.answer, self.log_probs, reason, columns)
 
     def key(self, position: int) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+import torch
+
 from verl_ext.config.settings import EngineSettings
 from verl_ext.models.adapters import AdapterReader, adapted_tensors
 from verl_ext.models.checkpoint_layout import CheckpointLayout, NamedTensor, empty_model, require_arrival
@@ -19,6 +21,7 @@ class WeightTranslator:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._model, self._device = settings.model, settings.device
+        self._dtype = getattr(torch, settings.dtype)
         trusted = settings.model.trust_remote_code
         empty = empty_model(load_model_config(self._model.path, trusted, self._model.override_config), trusted)
         self._layout = CheckpointLayout.of(empty, stored_names(self._model.path))
@@ -33,7 +36,7 @@ class WeightTranslator:
             reader = AdapterReader(layout.model, model.lora_scale, model.target_parameters)
             adapters = dict(reader.adapters((name, tensor.clone()) for name, tensor in tensors))
             require_arrival(adapted_tensors(layout.model, model), adapters, "vLLM")
-            trained = layout.merged(stored, adapters, layout.parameters, self._device)
+            trained = layout.merged(stored, adapters, layout.parameters, self._device, self._dtype)
         else:
             trained = layout.convert(self._checked(tensors))
         buffers = layout.merged(stored, adapters={}, names=layout.buffers)  # never trained, so read from the files

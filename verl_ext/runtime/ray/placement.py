@@ -101,8 +101,8 @@ class Placement:
         if self._settings.reward_nodes:
             roles["Reward models"] = self.reward_places()
         for role, places in roles.items():
-            names = dict.fromkeys(f"{place.node.id[:8]} ({place.node.address})" for place in places)
-            logger.info("%s run on node %s.", role, ", ".join(names))
+            if names := dict.fromkeys(f"{place.node.id[:8]} ({place.node.address})" for place in places):
+                logger.info("%s run on node %s.", role, ", ".join(names))
 
     def learner_places(self) -> list[Place]:
         """Return a place for each rank. Neighbouring ranks share a node."""
