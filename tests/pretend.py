@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from verl_ext.kernels import flex_attention
+from verl_ext.kernels.base import Kernels
+from verl_ext.learner import network
 from verl_ext.learner.expert_split import ExpertSplit
 from verl_ext.learner.network import Network
 from verl_ext.learner.ranks import Ranks
@@ -44,3 +46,7 @@ def fused_attention():
 def even_routing():
     """Where the tokens' experts are unknown, every rank gets as many tokens as it sends."""
     return patch.object(ExpertSplit, "_run_lengths", lambda self, _, __, pairs: [[pairs // self.size] * self.size] * 2)
+
+
+def on_gpu_kernels():
+    return patch.object(network, "kernels_for", lambda _: Kernels())

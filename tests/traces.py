@@ -12,12 +12,11 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from tests.pretend import even_routing, fused_attention, lone_rank, trusting_probes
+from tests.pretend import even_routing, fused_attention, lone_rank, on_gpu_kernels, trusting_probes
 from tests.samples import sequence
 from verl_ext.config import memory
 from verl_ext.core.seeding import Generators
 from verl_ext.core.shape import Sizes
-from verl_ext.kernels.base import Kernels
 from verl_ext.learner import building, network
 from verl_ext.learner.sharded_model import local
 from verl_ext.models.adapters import add_adapters
@@ -67,11 +66,10 @@ def trace(plan, config):
     estimate = memory.estimate_memory(plan, plan.sizes)
     settings = plan.learner.replace(mesh=plan.learner.mesh.replace(device="cpu"))
     batch = [sequence(np.arange(200), np.arange(int(plan.tokens_per_pass * plan.sequence_ranks) - 199))]
-    gpu_kernels = patch.object(network, "kernels_for", lambda _: Kernels())
     on_the_tree = patch.object(network.Network, "choose_path", lambda self, *_: self.use_tree(True))
     with (
         lone_rank(settings.mesh) as ranks,
-        gpu_kernels,
+        on_gpu_kernels(),
         fused_attention(),
         even_routing(),
         trusting_probes(),

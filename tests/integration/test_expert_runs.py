@@ -31,7 +31,7 @@ def test_divided_experts_train_as_one_process_does_by_either_transport_and_acros
     assert_identical(two, pair.run(*settings, DIVIDED, "trainer.weight_transfer=broadcast", *from_step(two, 1)))
     undivided = pair.run(*settings, *from_step(two, 2))
     assert_close(two, undivided)
-    assert "expert_parallel_size (2 -> 1)" in (undivided / "warnings.jsonl").read_text()
+    assert "actor.expert_parallel_size (2 -> 1)" in (undivided / "warnings.jsonl").read_text()
     exported = AutoModelForCausalLM.from_pretrained(two / "global_step_3/actor/huggingface")
     name = "model.layers.1.mlp.experts.gate_up_proj"
     shards = [load_file(two / f"global_step_3/actor/model_rank_{rank}.safetensors")[name] for rank in (0, 1)]

@@ -150,6 +150,20 @@ def test_bfloat16_keeps_the_fast_paths_and_the_gradients_size(on_ranks, folder_o
     assert not divided[0][3]
 
 
+def first_fingerprint(build):
+    return build().policy.fingerprint()
+
+
+def test_the_offsets_for_rounding_do_not_depend_on_the_ranks(on_ranks, folder_of):
+    path, settings = folder_of("qwen3_moe", num_experts=6), ("actor.fsdp_config.dtype=bfloat16",)
+    [undivided] = on_ranks(path, settings, first_fingerprint, count=1)
+    assert (
+        on_ranks(path, [*settings, divided_by(2)], first_fingerprint)[0]
+        == undivided
+        != alone(path, (), first_fingerprint)
+    )
+
+
 def train(build, load, save):
     """Resume, write what was loaded, make an update, and write again. Return both fingerprints."""
     learner, fingerprints = build(), []

@@ -4,69 +4,44 @@ import copy
 import json
 import subprocess
 import sys
-from unittest.mock import patch
 
-import numpy as np
 import pytest
-import torch
-from torch._subclasses import FakeTensorMode
-from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
 
 from tests.commands import ROOT, run
 from tests.integration.test_reward_model import judged_by
 from tests.integration.test_several_ranks import ALL_MODELS, SETTINGS, split_by, uneven_batch, update
 from tests.plans import spell, tiny_plan
-from tests.pretend import fused_attention, lone_rank, trusting_probes
+from tests.pretend import lone_rank, trusting_probes
 from tests.published_sizes import PRESETS, config_of, plan_and_shape
-from tests.samples import sequence
-from verl_ext.config.memory import GIB, estimate_memory
+from tests.traces import on_gpus_of, trace
+from verl_ext.config.memory import estimate_memory
 from verl_ext.core.seeding import Generators
 from verl_ext.core.shape import Sizes
-from verl_ext.kernels.base import Kernels
-from verl_ext.learner import building, network
 from verl_ext.learner.learner import Learner
-from verl_ext.learner.sharded_model import local
 
 
-class TotalTracker(MemTracker):
-    """Without the figures for each module, which take minutes."""
-
-    _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = lambda *_: None
-
-
-def traced_peak(plan, config):
-    """Bytes of a rank in the second of two full passes, beside the first one's gradients and AdamW's moments."""
-    settings = plan.learner.replace(mesh=plan.learner.mesh.replace(device="cpu"))
-    tokens = max(plan.config.actor.ppo_max_token_len_per_gpu * plan.sequence_ranks, plan.max_length)
-    gpu_kernels = patch.object(network, "kernels_for", lambda _: Kernels())
-    with lone_rank(settings.mesh) as ranks, gpu_kernels, fused_attention(), trusting_probes(), Generators(0):
-        if plan.sequence_ranks > 1:
-            ranks.split_sequences(plan.sequence_ranks)
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-            with patch.object(network.Network, "choose_path"):
-                policy = building._shard(model, lambda tensor: tensor.data, settings, ranks)
-            policy.use_tree(True)
-            policy.chunked, policy.split = True, ranks.split
-            shards, tracker = [local(tensor) for tensor in policy.parameters()], TotalTracker()
-            tracker.track_external(*shards)
-            with tracker:
-                for _ in range(2):
-                    policy([sequence(np.arange(200), np.arange(tokens - 199))])[0].sum().backward()
-    return max(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values()) + 2 * sum(
-        tensor.nbytes for tensor in shards
-    )
+@pytest.mark.parametrize(
+    ("preset", "recomputes"),
+    [*((preset, True) for preset in PRESETS), ("qwen3_one_gpu", False), ("qwen3_30b_one_node", False)],
+)
+def test_a_presets_estimate_is_within_a_tenth_of_its_traced_peak(preset, recomputes):
+    plan, _ = plan_and_shape(preset, *spell([f"model.enable_gradient_checkpointing={recomputes}"]))
+    traced = trace(plan, config_of(preset, num_hidden_layers=4))
+    assert traced.estimate == pytest.approx(traced.peak, rel=0.1)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_a_presets_estimate_is_within_a_tenth_of_its_traced_peak(preset):
+def test_a_preset_fits_its_gpus(preset):
     plan, shape = plan_and_shape(preset)
-    memory = estimate_memory(plan, Sizes(shape))
-    estimate, traced = (memory.learner_state + memory.activations) / GIB, traced_peak(plan, config_of(preset)) / GIB
-    assert estimate == pytest.approx(traced, rel=0.1)
-    assert not memory.shortfall
+    with on_gpus_of(24 if preset == "gsm8k_one_gpu" else 79):
+        assert not estimate_memory(plan, Sizes(shape)).shortfall
+
+
+def test_a_run_that_the_estimate_finds_too_large_is_warned_and_not_refused(lab):
+    with on_gpus_of(1e-4):
+        warnings = (lab.run("trainer.total_training_steps=1") / "warnings.jsonl").read_text()
+    assert "probably not fit" in warnings
 
 
 class Collectives(TorchDispatchMode):

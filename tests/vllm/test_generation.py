@@ -5,6 +5,7 @@ import ipaddress
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 
@@ -21,7 +22,7 @@ from tests.vllm.engines import (
     started,
     until_more_tokens,
 )
-from verl_ext.core.columns import SAMPLING_MASK
+from verl_ext.core.columns import ROUTED_EXPERTS, SAMPLING_MASK
 from verl_ext.core.episode import Segment
 from verl_ext.core.errors import WorkerLost
 from verl_ext.core.model_input import Item, ModelInput
@@ -110,6 +111,38 @@ class TestTiedModel:
         for digest in ("cat", "cat", "dog"):
             run(engine.generate(request(prompt=ModelInput(Item((9, 9), digest), PROMPT))))
         assert cached == [0, 64, 0]
+
+    @pytest.mark.parametrize("ending", ["length", "stop string", "abort"])
+    def test_routed_experts_come_through_the_front_end_however_an_answer_ends(self, running, monkeypatch, ending):
+        """Only the GPU's runner records them. So here the core's outputs get made-up ones, which number the positions."""
+        (engine, run), done = running, []
+        process_outputs = engine._llm.output_processor.process_outputs
+
+        def with_routing(outputs, *arguments, **named):
+            for output in outputs:
+                first = len(PROMPT) + len(done) - 1 if done else 20
+                done.extend(output.new_token_ids)
+                positions = np.arange(first, len(PROMPT) + len(done) - 1)
+                output.routed_experts = (positions[:, None, None] + 1000 * np.arange(3)[:, None]).astype(np.uint16)
+            return process_outputs(outputs, *arguments, **named)
+
+        monkeypatch.setattr(engine._llm.output_processor, "process_outputs", with_routing)
+        monkeypatch.setattr(engine, "_replayed_layers", [0, 2])
+        asked = replace(request(max_tokens=6 if ending == "length" else 400, records_routing=True), recorded=20)
+
+        async def scenario():
+            is_complete = (lambda tokens: len(tokens) == 4) if ending == "stop string" else None
+            answering = asyncio.create_task(engine.generate(replace(asked, is_complete=is_complete)))
+            if ending == "abort":
+                await until_more_tokens(engine, 3)
+                await engine.abort([asked.id])
+            return await answering
+
+        answer = run(scenario())
+        column = answer.columns[ROUTED_EXPERTS]
+        positions = np.arange(20, len(PROMPT) + len(answer.tokens) - 1)
+        assert len(column) == len(answer.tokens) < 400
+        assert column.values[..., 0].tolist() == [[position, position + 2000] for position in positions]
 
     def test_an_aborted_answer_can_be_continued(self, running, model):
         engine, run = running

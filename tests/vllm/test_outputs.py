@@ -1,4 +1,4 @@
-"""Reading sampling masks from vLLM's outputs."""
+"""Reading sampling masks and routed experts from vLLM's outputs."""
 
 import math
 
@@ -7,11 +7,15 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.logprobs import FlatLogprobs
 from vllm.outputs import CompletionOutput, SamplingMask
 
+from tests.families import save_family
 from tests.tiny import VOCAB_SIZE
 from tests.vllm.engines import plan_for, request
 from verl_ext.core.columns import SAMPLING_MASK
+from verl_ext.core.errors import RunError
 from verl_ext.engines.vllm.options import (
+    engine_arguments,
     may_return_masks,
+    replayed_layers,
     sampling_arguments,
 )
 from verl_ext.engines.vllm.outputs import Answer
@@ -43,3 +47,17 @@ def test_vllms_own_masks_are_asked_for_in_terms_that_it_accepts_and_are_read(mod
 def test_ties_beyond_the_listed_log_probs_are_reported_and_leave_no_gap(caplog):
     (answer := Answer(True, VOCAB_SIZE)).add(output_of([7, 4, 5], [math.log(0.1)] * 3))
     assert answer.completion("stop").log_probs == pytest.approx([math.log(1 / 3)]) and "tied" in caplog.text
+
+
+def test_routed_experts_are_asked_for_only_of_the_layers_that_have_experts(tmp_path, model_folder):
+    experts = plan_for(save_family(tmp_path, "deepseek_v3", num_hidden_layers=3), gpus=1).replace(records_routing=True)
+    assert replayed_layers(experts) == [1, 2]
+    assert AsyncEngineArgs(**engine_arguments(experts) | {"weight_transfer_config": None}).aux_output_config.enabled
+    for settings in (experts.replace(records_routing=False), plan_for(model_folder()).replace(records_routing=True)):
+        assert "enable_return_routed_experts" not in engine_arguments(settings)
+
+
+def test_routed_experts_that_do_not_cover_the_answer_are_an_error():
+    (answer := Answer(False, VOCAB_SIZE, [0], prompt_rows=3)).add(output_of([7], [-0.5]))
+    with pytest.raises(RunError, match="of 0 positions, where 3 were expected"):
+        answer.completion("stop")

@@ -62,6 +62,11 @@ def experts_of(model: nn.Module) -> dict[str, Any]:
     return {name: part for name, part in model.named_modules() if is_experts_layer(part)}
 
 
+def expert_layer_numbers(model: nn.Module) -> list[int]:
+    """Return the place of each of `experts_of(model)` among all the decoder's layers, dense ones included."""
+    return [int(next(part for part in name.split(".") if part.isdecimal())) for name in experts_of(model)]
+
+
 def routers_of(model: nn.Module) -> list[nn.Module]:
     """Return the router of each of `experts_of(model)`, or nothing if one of them has no router module."""
     routers = []

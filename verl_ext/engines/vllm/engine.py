@@ -24,6 +24,7 @@ from verl_ext.engines.vllm.options import (
     environment,
     may_return_masks,
     prompt_argument,
+    replayed_layers,
     sampling_arguments,
 )
 from verl_ext.engines.vllm.outputs import Answer
@@ -115,6 +116,7 @@ class VllmEngine:
         self.usage = statistics.usage
         self._vocab_size = llm.model_config.get_vocab_size()
         self._returns_masks = llm.model_config.return_sampling_mask
+        self._replayed_layers = replayed_layers(settings)
         self._translator = translator
         self.notes = engine_notes(settings, self._returns_masks)
         self.invariance_problem: str | None = None
@@ -138,7 +140,8 @@ class VllmEngine:
     async def generate(self, request: Request) -> Completion:
         if request.sampling.max_tokens <= 0:
             return Completion([], [], "length")
-        answer = Answer(request.sampling.records_mask, self._vocab_size)
+        layers = self._replayed_layers if request.sampling.records_routing else []
+        answer = Answer(request.sampling.records_mask, self._vocab_size, layers, len(request.prompt) - request.recorded)
         try:
             stream, max_tokens = await self._submit(request)
             while True:
@@ -149,6 +152,8 @@ class VllmEngine:
                     for length in range(checked_length + 1, len(answer.tokens) + 1):
                         if request.is_complete(answer.tokens[:length]):
                             await self._llm.abort(request.id)
+                            while answer.awaits_routing:
+                                answer.add(cast("RequestOutput", await stream.get()).outputs[0])
                             return answer.completion("stop", length)
                 if output.finish_reason == "length" and max_tokens < request.sampling.max_tokens:
                     # `sampling_arguments` lowered the limit. On "abort", the caller continues in a new request.

@@ -11,7 +11,7 @@ from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Request
 from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.config import changed_fields, load_model_config
-from verl_ext.models.layers import is_wrapper, mixers_of
+from verl_ext.models.layers import decoder_of, expert_layer_numbers, is_wrapper, mixers_of
 from verl_ext.system.versions import vllm_release
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         arguments["quantization"] = settings.quantization
     config = load_model_config(model.path, model.trust_remote_code, model.override_config)
     mixers = mixers_of(empty_model(config, model.trust_remote_code)).values()
+    if replayed_layers(settings):
+        arguments["enable_return_routed_experts"] = True
     if is_wrapper(config):
         arguments["language_model_only"] = True
     takes_adapters = model.lora_rank and not model.merges_lora
@@ -99,6 +101,15 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if not arguments["enable_chunked_prefill"]:
         arguments["max_num_batched_tokens"] = max(arguments["max_num_batched_tokens"], arguments["max_model_len"])
     return arguments
+
+
+def replayed_layers(settings: EngineSettings) -> list[int]:
+    """Return the numbers of the layers whose routing vLLM must return. Without R3 or without experts, there are none."""
+    if not settings.records_routing:
+        return []
+    model = settings.model
+    config = load_model_config(model.path, model.trust_remote_code, model.override_config)
+    return expert_layer_numbers(decoder_of(empty_model(config, model.trust_remote_code)))
 
 
 def environment(settings: EngineSettings, threads: int) -> dict[str, str]:
@@ -184,6 +195,8 @@ def sampling_arguments(request: Request, vocab_size: int, returns_masks: bool) -
         "logprobs": 0,  # the sampled token's alone
         "flat_logprobs": True,
         "detokenize": False,
+        # An engine that returns routed experts does so for every request, and one that needs none skips its prompt's.
+        "routed_experts_prompt_start": request.recorded if sampling.records_routing else len(request.prompt) - 1,
     }
     if returns_masks:  # vLLM then refuses a request that is greedy or has no top_k, so ask for an equivalent one
         if not sampling.temperature:

@@ -1,4 +1,4 @@
-"""Reading tokens, log-probs and sampling masks from vLLM's outputs.
+"""Reading tokens, log-probs, sampling masks and routed experts from vLLM's outputs.
 
 vLLM returns sampling masks itself only with its Model Runner V2, which needs a GPU. Elsewhere, they are recovered from
 its top log-probs: those are taken after truncation, so exactly the kept tokens have a finite one.
@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from verl_ext.core.columns import SAMPLING_MASK, Columns, Ragged
+from verl_ext.core.columns import ROUTED_EXPERTS, SAMPLING_MASK, Columns, PerPosition, Ragged
+from verl_ext.core.errors import RunError
 from verl_ext.engines.base import Completion, FinishReason
 
 if TYPE_CHECKING:
@@ -26,11 +28,22 @@ logger = logging.getLogger(__name__)
 class Answer:
     """Collects one request's outputs."""
 
-    def __init__(self, records_mask: bool, vocab_size: int) -> None:
+    def __init__(
+        self, records_mask: bool, vocab_size: int, replayed_layers: Sequence[int] = (), prompt_rows: int = 0
+    ) -> None:
+        """The routing of the `replayed_layers` is kept. vLLM gives it for the prompt's last `prompt_rows` positions too."""
         self._records_mask, self._vocab_size = records_mask, vocab_size
+        self._replayed_layers, self._prompt_rows = list(replayed_layers), prompt_rows
+        self._routing: np.ndarray | None = None
+        self._is_finished = False
         self.tokens: list[int] = []
         self._log_probs: list[float] = []
         self._masks: list[np.ndarray] = []
+
+    @property
+    def awaits_routing(self) -> bool:
+        """Whether the request's last output is still needed. Only that one has the routed experts, also after an abort."""
+        return bool(self._replayed_layers) and not self._is_finished
 
     def add(self, output: CompletionOutput) -> None:
         """Take in one of vLLM's `CompletionOutput`s.
@@ -38,6 +51,7 @@ class Answer:
         Its `FlatLogprobs` lists the ids and log-probs of all positions end to end. A position's entries begin at its
         start index, with those of the sampled token.
         """
+        self._routing, self._is_finished = output.routed_experts, output.finished()
         if not output.token_ids:
             return
         table = cast("FlatLogprobs", output.logprobs)
@@ -56,7 +70,21 @@ class Answer:
     def completion(self, reason: FinishReason, length: int | None = None) -> Completion:
         """Return the answer so far, or its first `length` tokens."""
         columns: Columns = {SAMPLING_MASK: Ragged.of(self._masks[:length])} if self._masks else {}
-        return Completion(self.tokens[:length], self._log_probs[:length], reason, columns)
+        tokens = self.tokens[:length]
+        if self._replayed_layers and tokens:
+            columns[ROUTED_EXPERTS] = self._routed_experts(len(tokens))
+        return Completion(tokens, self._log_probs[:length], reason, columns)
+
+    def _routed_experts(self, tokens: int) -> PerPosition:
+        """Return the routing up to the position that predicted the last of so many tokens."""
+        expected, found = self._prompt_rows + len(self.tokens) - 1, 0 if self._routing is None else len(self._routing)
+        if self._routing is None or found != expected:
+            raise RunError(
+                f"vLLM returned the routed experts of {found} positions, where {expected} were expected. Set "
+                "actor_rollout_ref.actor.router_replay.mode=R2, which does not need them."
+            )
+        entries = self._routing[: self._prompt_rows + tokens - 1, self._replayed_layers]  # vLLM lists dense layers too
+        return PerPosition.ending_with(tokens, np.ascontiguousarray(entries))
 
     def _add_from_top(self, ids: np.ndarray, log_probs: np.ndarray) -> None:
         """Add one position from its top log-probs. The sampled token comes first, and may be listed again."""
