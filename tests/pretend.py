@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from verl_ext.kernels import flex_attention
+from verl_ext.kernels import fused_head as head
 from verl_ext.kernels.base import Kernels
 from verl_ext.learner import network
 from verl_ext.learner.expert_split import ExpertSplit
@@ -50,3 +51,10 @@ def even_routing():
 
 def on_gpu_kernels():
     return patch.object(network, "kernels_for", lambda _: Kernels())
+
+
+def fused_head():
+    """In place of the compiled kernels, which keep no intermediate results."""
+    return patch.object(
+        head, "run_compiled", lambda _, logits, *__: logits.new_empty(len(logits), 3, dtype=torch.float32)
+    )

@@ -1,5 +1,6 @@
 """What one rank of a large run holds and sends in a pass, traced through the real learner on fake tensors."""
 
+import warnings
 from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -12,7 +13,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from tests.pretend import even_routing, fused_attention, lone_rank, on_gpu_kernels, trusting_probes
+from tests.pretend import even_routing, fused_attention, fused_head, lone_rank, on_gpu_kernels, trusting_probes
 from tests.samples import sequence
 from verl_ext.config import memory
 from verl_ext.core.seeding import Generators
@@ -71,6 +72,7 @@ def trace(plan, config):
         lone_rank(settings.mesh) as ranks,
         on_gpu_kernels(),
         fused_attention(),
+        fused_head(),
         even_routing(),
         trusting_probes(),
         Generators(0),
@@ -89,7 +91,7 @@ def trace(plan, config):
             policy.chunked, policy.split = True, ranks.split
             tracker = TotalTracker()
             tracker.track_external(*map(local, policy.parameters()))
-            with tracker:
+            with tracker, warnings.catch_warnings(action="ignore"):  # of the modules that it does not track
                 policy(batch).main.sum().backward()
                 with Traffic() as traffic:
                     policy(batch).main.sum().backward()

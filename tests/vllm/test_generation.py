@@ -114,7 +114,7 @@ class TestTiedModel:
 
     @pytest.mark.parametrize("ending", ["length", "stop string", "abort"])
     def test_routed_experts_come_through_the_front_end_however_an_answer_ends(self, running, monkeypatch, ending):
-        """Only the GPU's runner records them. So here the core's outputs get made-up ones, which number the positions."""
+        """Only the GPU's runner records them, so here the core's outputs get ones that number the positions."""
         (engine, run), done = running, []
         process_outputs = engine._llm.output_processor.process_outputs
 

@@ -79,7 +79,7 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
 def layer_activations(plan: Resolved, shape: ModelShape) -> float:
     """Return the bytes that one layer leaves for the backward pass, unless it is recomputed."""
     attention = max((layer.width * (layer.heads + layer.key_heads) for layer in shape.attention), default=0)
-    numbers = 8 * shape.hidden + 5 * attention + 4 * shape.intermediate
+    numbers = 4 * shape.norms * shape.hidden + 5 * attention + 4 * shape.intermediate
     if shape.experts:  # each of a token's experts keeps its input, and its output before and after unsorting
         numbers += 3 * shape.experts.per_token * shape.hidden
     return plan.tokens_per_pass * _DTYPE_BYTES[plan.config.actor.fsdp_config.dtype] * numbers

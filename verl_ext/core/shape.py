@@ -61,6 +61,8 @@ class ModelShape:
     """One entry for each layer that has attention."""
     linear_widths: int = 0
     """The sum of all linear layers' input and output sizes. Times the rank, it gives LoRA's parameters."""
+    norms: int = 2
+    """How often a block normalises its hidden states. Each time leaves copies in float32 for the backward pass."""
     experts: ExpertShape | None = None
     """None for a dense model."""
 

@@ -14,7 +14,8 @@ def shape_of(model: Any) -> ModelShape:
     config = model.config.get_text_config()
     embeddings = model.get_input_embeddings().weight  # [vocabulary, hidden]
     # transformers derives every decoder block from `GradientCheckpointingLayer`.
-    blocks = [_parameter_count(part) for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
+    layers = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
+    blocks = list(map(_parameter_count, layers))
     in_embeddings = sum(_parameter_count(part) for part in model.modules() if isinstance(part, nn.Embedding))
     head = model.get_output_embeddings()
     active_parameters = _parameter_count(model) - in_embeddings
@@ -40,6 +41,7 @@ def shape_of(model: Any) -> ModelShape:
         linear_widths=sum(  # a matrix with a row for each token is the embeddings or the head, which get no LoRA
             sum(weight.shape) for weight in model.parameters() if weight.ndim == 2 and len(weight) < len(embeddings)
         ),
+        norms=max((_norm_count(layer, embeddings.shape[1]) for layer in layers), default=2),
         experts=_expert_shape(list(experts_of(model).values()), experts_per_token),
     )
 
@@ -56,6 +58,11 @@ def _expert_shape(layers: list[Any], per_token: int) -> ExpertShape | None:
         parameters=max(map(_parameter_count, layers)),
         is_divisible=first_dimensions == {(count,)} and {layer.num_experts for layer in layers} == {count},
     )
+
+
+def _norm_count(block: nn.Module, hidden: int) -> int:
+    """Count a block's norms over all the hidden states, by their weights."""
+    return sum(name.endswith("weight") and weight.shape == (hidden,) for name, weight in block.named_parameters())
 
 
 def _parameter_count(module: nn.Module) -> int:

@@ -104,7 +104,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
 
 
 def replayed_layers(settings: EngineSettings) -> list[int]:
-    """Return the numbers of the layers whose routing vLLM must return. Without R3 or without experts, there are none."""
+    """Return the numbers of the layers whose routing vLLM must return: none without R3, or without experts."""
     if not settings.records_routing:
         return []
     model = settings.model

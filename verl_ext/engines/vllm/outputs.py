@@ -31,7 +31,7 @@ class Answer:
     def __init__(
         self, records_mask: bool, vocab_size: int, replayed_layers: Sequence[int] = (), prompt_rows: int = 0
     ) -> None:
-        """The routing of the `replayed_layers` is kept. vLLM gives it for the prompt's last `prompt_rows` positions too."""
+        """The routing of the `replayed_layers` is kept, from the prompt's last `prompt_rows` positions on."""
         self._records_mask, self._vocab_size = records_mask, vocab_size
         self._replayed_layers, self._prompt_rows = list(replayed_layers), prompt_rows
         self._routing: np.ndarray | None = None
@@ -42,7 +42,7 @@ class Answer:
 
     @property
     def awaits_routing(self) -> bool:
-        """Whether the request's last output is still needed. Only that one has the routed experts, also after an abort."""
+        """Whether the request's last output is still needed. It alone has the routing, also after an abort."""
         return bool(self._replayed_layers) and not self._is_finished
 
     def add(self, output: CompletionOutput) -> None:
