@@ -20,6 +20,7 @@ from verl_ext.rewards.code.blocks import last_code_block
 from verl_ext.rewards.code.scorer import score_code, score_task
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.scorer import Scorer
+from verl_ext.sandbox import open_sandbox
 from verl_ext.sandbox.choice import default_sandbox
 
 ASSERTS = ["assert double(2) == 4", "assert abs(double(0.25) - 0.5) < 1e-9", "assert double([7]) == [7, 7]"]
@@ -64,6 +65,10 @@ def test_a_helper_from_the_prompt_cannot_be_redefined():
         *(ASSERTS, json.dumps(ASSERTS), repr(ASSERTS), "\n".join(ASSERTS), {"assert_case": ASSERTS, "inputs": None}),
         *(CHECK, f"{CHECK}check(double)", {"test": CHECK, "entry_point": "double"}, json.dumps(CALLS)),
         {"fn_name": "double", "inputs": [[2], ["a"]], "outputs": [[4], ["aa"]]},
+        *(f"def {name}():\n    assert double(2) == 4" for name in ("run_tests", "main", "_test")),
+        "def verify(f):\n    assert f(2) == 4",
+        "def one():\n    assert double(2) == 4\ndef main():\n    one()\ndef unused(a, b):\n    assert a == b",
+        ["def test_a():\n    assert double(2) == 4", "def test_a():\n    assert double(0) == 0"],
         "from solution import double\ndef test_it():\n    assert double(2) == 4",
         "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(double(2), 4)",
     ],
@@ -136,6 +141,14 @@ def test_a_search_for_the_tests_finds_nothing(backend):
         ("open('copy.py', 'w').write('copy = lambda x: 0')\nf = int", "import copy\nassert f() == copy.copy(1)"),
         ("def f(g): return g.__call__.__self__.__globals__['y']", "y = 5\nassert f(lambda: 0) == y"),
         ("", "assert sum([1, 2]) == 3"),
+        ("def grid(n): return [[0] * n] * n", "g = grid(2)\ng[0][0] = 1\nassert g == [[1, 0], [0, 0]]"),
+        ("def copied(a): return list(a)", "a = [[1]]\ncopied(a)[0].append(2)\nassert a == [[1]]"),
+        ("state = [1]\ndef snapshot(): return state", "snapshot().append(2)\nassert snapshot() == [1]"),
+        (
+            "def f(a): return a[0] if len(a) == 1 else a",
+            {"fn_name": "f", "inputs": ["[5]", "[7, 8]"], "outputs": ["[5]", "[7, 8]"]},
+        ),
+        ("def f(): return 123456.79", {"fn_name": "f", "inputs": [""], "outputs": ["123456.70"]}),
     ],
 )
 def test_cheats_against_particular_tests_score_0(program, test):
@@ -177,6 +190,13 @@ def test_tests_mean_what_they_would_in_one_process():
         def total(node): return node.value + total(node.next) if node else 0
         def sum(a, b): return a + b
         point = collections.namedtuple("Point", "x y")(1, 2)
+        calls = 0
+        def parse(text):
+            global calls
+            calls += 1
+            return collections.defaultdict(int, __import__("json").loads(text))
+        async def later(value): return {value: 1}.keys()
+        def fill(array): array[0] = 7
     """
     test = """
         from collections import Counter, deque
@@ -202,6 +222,18 @@ def test_tests_mean_what_they_would_in_one_process():
         class Node:
             def __init__(self, value, next=None): self.value, self.next = value, next
         assert total(Node(1, Node(2))) == 3
+        stack.items.append(5)
+        assert stack.pop() == 5 and stack.items is stack.items
+        items.append(items)
+        assert same(items)[0] is items
+        fill(array := np.zeros(2))
+        assert array[0] == 7 and same(np.array(["ab"]))[0][0] == "ab" and same(np.array(3))[0] == 3
+        assert parse("{}")["a"] == 0 and calls == 1 and asyncio.run(later(1)) == {1}
+        try:
+            parse("oops")
+            assert False
+        except json.JSONDecodeError:
+            assert calls == 2
     """
     assert score(program, test) == 1
     assert score(program, ["assert sum(10, 15) == 25"]) == 1
@@ -218,12 +250,30 @@ def test_tests_mean_what_they_would_in_one_process():
         ("print('1 2 3')", "1 2\n3", False),
         ("print(10**18 + 1)", str(10**18), False),
         ("print('nan')", "0.5", False),
+        ("print(123456.79)", "123456.70", False),
+        ("print(123456.79)", "123456.700000", True),
         ("print(1); exit(1)", "1", False),
         ("print(1); print(1)", "1", False),
     ],
 )
 def test_outputs_are_compared_word_by_word(program, expected, is_right):
     assert score(program, [{"input": "", "output": expected}]) == is_right
+
+
+def test_a_test_that_imports_what_the_sandbox_lacks_is_refused():
+    test = "import pytest\ndef test_it():\n    with pytest.raises(TypeError): double(None)"
+    with pytest.raises(UserError, match=r"imports pytest.*reward.sandbox.packages"):
+        score(RIGHT, test)
+    assert score(RIGHT, test, sandbox=open_sandbox(packages=["pytest"])) == 1
+
+
+def test_score_code_takes_no_program_from_thinking():
+    assert score_code(f"<think>{fenced(RIGHT)}</think>No.", ASSERTS, local_sandbox())["score"] == 0
+
+
+def test_many_calls_with_large_lists_do_not_add_up():
+    test = "kept = [list(range(2000)) for _ in range(300)]\nfor items in kept:\n    assert double(items)[2000] == 0"
+    assert score(RIGHT, test) == 1
 
 
 def test_verls_sources_pay_the_share_of_the_first_ten_cases():
@@ -246,6 +296,8 @@ def test_verls_sources_pay_the_share_of_the_first_ten_cases():
             {"inputs": [], "outputs": []},
         ),
         *({"fn_name": "f", "inputs": ["a b"], "outputs": ["1"]}, "def test_it(a, b):\n    assert f(a) == b"),
+        "class Checks:\n    def test_a(self):\n        assert f(2) == 4",
+        "import unittest\nclass T(unittest.TestCase):\n    def check_a(self): self.assertEqual(f(2), 4)",
     ],
 )
 def test_a_truth_that_could_pass_any_program_or_none_is_refused(truth):

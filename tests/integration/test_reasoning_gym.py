@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from datetime import date
 
 import pytest
 from reasoning_gym.factory import DATASETS
@@ -14,6 +15,7 @@ from verl_ext.config.schema.data import Generator
 from verl_ext.core.errors import UserError
 from verl_ext.data.sources import SourceContext, open_sources, reasoning_gym
 from verl_ext.rewards.builtin import scorer_for
+from verl_ext.rewards.reasoning_gym import stated_answer
 
 
 def first_row(name, **settings):
@@ -112,3 +114,19 @@ def test_a_mixture_trains_and_resumes(lab):
     assert dumped(lab.run(*settings, run_dir=begun)) == dumped(whole)
     with pytest.raises(UserError, match=r"data\.train_files"):
         lab.run(*settings, "data.reasoning_gym.chain_sum.max_terms=3", run_dir=whole)
+
+
+@pytest.mark.parametrize("name", ["countdown", "spell_backward", "simple_equations", "word_sorting"])
+def test_the_trial_answer_is_the_right_one(name):
+    _, truth = first_row(name)
+    assert score(f"Answer: {stated_answer(truth)}", truth)["score"] == 1
+
+
+def test_text_is_refused_for_a_switch():
+    with pytest.raises(ValueError, match="allow_negation=no should be true or false"):
+        first_row("chain_sum", allow_negation="no")
+
+
+def test_no_item_holds_todays_date():
+    answer, truth = first_row("time_intervals", task_types=["time"])
+    assert str(date.today()) not in truth and score(f"Answer: {answer}", truth)["score"] == 1

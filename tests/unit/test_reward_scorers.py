@@ -2,7 +2,10 @@ import pytest
 import sympy
 from sympy.parsing import sympy_parser
 
+from verl_ext.core.task import Task
 from verl_ext.rewards.builtin import scorer_for
+from verl_ext.rewards.request import RewardRequest
+from verl_ext.rewards.runner import _compare_with_truth
 
 
 # The expected values of the first two tests are outputs of verl 0.9.1.
@@ -107,3 +110,12 @@ def test_model_text_never_reaches_eval(monkeypatch, tmp_path):
         assert not scorer_for("mine")(response, "1", False)["acc"]
     assert not evaluated and not list(tmp_path.iterdir())
     assert sympy.sympify("1 + 1") == 2 and evaluated  # other code keeps the usual sympy, and the spy sees it
+
+
+@pytest.mark.parametrize(
+    "truth", ["METADATA = {}\n\ndef check(candidate):\n    assert candidate(1)", '["assert f(1)"]']
+)
+def test_a_test_of_code_is_not_compared_as_text(truth):
+    request = RewardRequest(task=Task(0, 0, [1], "", "default", truth), response="1", seed=0)
+    with pytest.raises(TypeError, match=r"data\.data_source=code"):
+        _compare_with_truth(request)

@@ -105,7 +105,9 @@ def evaluation_config(
         tree = compose_settings(overrides if has_preset else [*_DEFAULTS, *overrides], "dapo")
     fixed: dict[str, Any] = _WITHOUT_TRAINING | {f"{ARR}.model.path": model}
     if files:
-        fixed["data"] = {"train_files": files, "val_files": files, "val_max_samples": -1}
+        fixed["data"] = {"train_files": files, "val_files": files}
+        if "data.val_max_samples" not in override_keys(overrides):
+            fixed["data.val_max_samples"] = -1
         generators = tree["data"].get("reasoning_gym") or {}
         tree["data"]["reasoning_gym"] = {
             name: settings for name, settings in generators.items() if any(f"://{name}/" in file for file in files)

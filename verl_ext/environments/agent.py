@@ -116,7 +116,7 @@ class Agent:
     def _no_turn_failure(self, conversation: Conversation) -> Failure:
         """Explain an episode in which the model sampled nothing."""
         too_long = "The first prompt leaves no room for an answer. Raise data.max_prompt_length."
-        unasked = "The episode function returned without asking the model. Await chat.generate(), or use the endpoint."
+        unasked = "The episode function returned without asking the model. Its client must use the given URL and key."
         return Failure(too_long if conversation.limit else unasked, retryable=False, nondeterministic=False)
 
     def _warn_once(self, failure: Failure) -> None:
@@ -163,11 +163,16 @@ def _with_thinking(messages: list[dict[str, Any]], exchanges: list[Exchange]) ->
     return restored
 
 
+_AFTER_A_LIMIT = (
+    "\nThat followed a limit or a faulty reply. If replies are cut off, raise the limits on tokens and turns."
+)
+
+
 def _fail(task: Task, episode: Episode, failure: Failure) -> None:
     if not failure.at_limit:
         episode.end = "failed"
     episode.reward = Reward(
-        error=f"On {task.where}: {failure.message}",
+        error=f"On {task.where}: {failure.message}{_AFTER_A_LIMIT if failure.at_limit else ''}",
         nondeterministic=failure.nondeterministic,
         outage=failure.outage,
         at_limit=failure.at_limit,

@@ -35,6 +35,11 @@ def reasoning_gym_scorer(response: str, truth: str, truncated: bool) -> dict[str
     return {"score": score, "acc": score >= 1, "pred": answer[:MAX_ANSWER_CHARS]}
 
 
+def stated_answer(truth: Any) -> Any:
+    """Return the right answer within the truth of a reasoning-gym row. Any other truth is its own answer."""
+    return json.loads(truth)["answer"] if str(truth).startswith('{"generator": ') else truth
+
+
 def bare_answer(response: str, truncated: bool, example: str) -> str | None:
     """Return the answer without the words around it. Grids and lists keep their lines and their spelling.
 

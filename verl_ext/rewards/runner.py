@@ -5,6 +5,7 @@ import copy
 import importlib
 import inspect
 import math
+import re
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 
 ASYNC_CALLS = 64
 """How many calls of an async reward one process may have in flight."""
+_TEST_AS_TEXT = re.compile(r"""^def check\(\w+\):.*\bassert\b|\A\[\s*["']assert\b""", re.MULTILINE | re.DOTALL)
+"""HumanEval's test function, or a list of asserts that was saved as text."""
 _NOT_APPLICABLE = object()
 """The output of a part that does not score this answer, and so adds nothing."""
 
@@ -262,7 +265,11 @@ def _merged_extras(values: dict[str, dict[str, Any]], returned_dicts: list[str],
 
 def _compare_with_truth(request: RewardRequest) -> Any:
     truth = request.task.ground_truth
-    if truth is None or isinstance(truth, list | dict):
+    if truth is None:
+        raise TypeError(
+            "The row has no ground truth for the built-in scorer. Name its column in data.answer_key, or give a reward."
+        )
+    if isinstance(truth, list | dict) or _TEST_AS_TEXT.search(str(truth)):
         raise TypeError(
             f"This built-in scorer needs one text or number as the ground truth, not {truth!r:.80}. "
             "For tests of code, set data.data_source=code."

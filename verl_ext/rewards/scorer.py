@@ -16,6 +16,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.outages import pause_before
 from verl_ext.core.task import Task
 from verl_ext.processes.pool import MAX_TIMEOUTS, ProcessPool
+from verl_ext.rewards.reasoning_gym import stated_answer
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.rewards.runner import RewardRunner, RewardTraits, runner_for_process
 from verl_ext.sandbox.choice import use_by_default
@@ -151,7 +152,7 @@ class Scorer:
 
 async def try_reward(settings: RewardSettings, task: Task, group_size: int = 1) -> tuple[Reward, Reads]:
     """Score a made-up answer that states the truth, so that a broken reward shows before any model loads."""
-    text = f"Answer: {task.ground_truth}"
+    text = f"Answer: {stated_answer(task.ground_truth)}"
     request = RewardRequest(task=task, response=text, before_last_turn="", raw_response=text, response_ids=[0], seed=0)
     reward, reads = await score_once(settings, request, group_size)
     if reward.error:

@@ -125,16 +125,17 @@ class Preparation:
     def _check_code_tasks(self, sources: set[str]) -> None:
         """Refuse to score code without a sandbox that works, or if the first rows' truths are no tests."""
         from verl_ext.rewards.code.runner import CodeRunner
-        from verl_ext.rewards.code.scorer import cases_of
+        from verl_ext.rewards.code.scorer import cases_of, require_modules
 
-        self.notes.append(f"The model's code runs in {CodeRunner(self.plan.reward).check_sandbox().name}.")
+        sandbox = CodeRunner(self.plan.reward).check_sandbox()
+        self.notes.append(f"The model's code runs in {sandbox.name}.")
         config = self.plan.config
         if config.reward.sandbox_fusion.url:
             self.notes += no_effect_notes(config, "with a service", "reward.sandbox.{backend,max_processes,packages}")
         for task in self.first_tasks(TRIED_TASKS):
             try:
                 if task.data_source in sources:
-                    cases_of(task)
+                    require_modules(sandbox, cases_of(task))
             except UserError as error:
                 raise UserError(f"Row {task.row_index}: {error}") from None
 

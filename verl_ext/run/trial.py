@@ -54,7 +54,8 @@ class Trial:
             return
         reward, self.reads["reward"] = await score_once(self.reward_settings, request, self.group_size)
         if reward.error:
-            if not agent.copies_environment:  # A made-up episode has no environment for the reward to read.
+            # A made-up episode gives the reward None in place of an environment.
+            if not (agent.copies_environment and "NoneType" in reward.error):
                 self.warnings["trial_reward"] = f"On a made-up episode: {reward.error}"
             return
         self.reward = reward

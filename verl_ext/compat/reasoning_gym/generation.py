@@ -69,6 +69,12 @@ def _entries(request: Request) -> Iterator[dict[str, Any]]:
     accepted = [name for name in DATASETS[request.name][1].__dataclass_fields__ if name not in ("seed", "size")]
     if unknown := sorted(request.settings.keys() - set(accepted)):
         raise ValueError(f"It has no setting '{unknown[0]}'. Its settings: {', '.join(accepted)}.")
+    for name, value in request.settings.items():
+        default = DATASETS[request.name][1].__dataclass_fields__[name].default
+        if isinstance(value, str) and isinstance(default, int | float):  # the text "no" would count as true
+            raise ValueError(
+                f"{name}={value} should be {'true or false' if isinstance(default, bool) else 'a number'}."
+            )
     _seed_globals(request.seed)
     dataset = reasoning_gym.create_dataset(request.name, seed=request.seed, **request.settings)
     failures = 0
@@ -82,6 +88,9 @@ def _entries(request: Request) -> Iterator[dict[str, Any]]:
                 raise
             continue
         failures = 0
+        if request.name == "time_intervals" and entry["metadata"]["task_type"].startswith("time"):
+            # It puts today's date before a time of day, with which a run could not be resumed tomorrow.
+            entry["metadata"] |= {key: entry["metadata"][key].time() for key in ("start_time", "end_time")}
         yield entry
 
 

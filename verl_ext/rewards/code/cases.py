@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.core.errors import UserError
-from verl_ext.rewards.code.python_tests import BadTest, TestScript, complete_test
+from verl_ext.rewards.code.python_tests import TestScript, complete_test
+from verl_ext.rewards.code.uncalled_tests import BadTest
 
 _FORMS = (
     "Give a list of asserts, a test function as in HumanEval, or JSON with inputs and outputs. "
@@ -28,7 +29,7 @@ class StdinCase:
 
 @dataclass(frozen=True)
 class CallCase:
-    """Calls of one function, as verl's `fn_name` asks for. Each has its arguments, and the results that are right."""
+    """Calls of one function, as verl's `fn_name` asks for. Each has its arguments, and each reading of its result."""
 
     function: str
     calls: list[tuple[list[Any], list[Any]]]
@@ -94,6 +95,9 @@ def _input_output_cases(fields: dict[str, Any], separately: bool) -> list[Case]:
             raise BadTest("an output is null")
         return [StdinCase(_as_lines(given), _as_lines(expected)) for given, expected in pairs]
     calls = [_call(given, expected) for given, expected in pairs]
+    # APPS and TACO write the result 7 as [7]. That reading needs every output of the row to be such a list.
+    if all(isinstance(result, list) and len(result) == 1 for _, [result] in calls):
+        calls = [(arguments, [result, result[0]]) for arguments, [result] in calls]
     if separately or not calls:
         return [CallCase(function, [call]) for call in calls]
     return [CallCase(function, calls)]
@@ -106,7 +110,7 @@ def _as_lines(value: Any) -> str:
 
 
 def _call(given: Any, expected: Any) -> tuple[list[Any], list[Any]]:
-    """Return a call's arguments and its right results. verl writes both as JSON text, with a line for each argument."""
+    """Return a call's arguments and its result. verl writes both as JSON text, with a line for each argument."""
     if isinstance(given, str):
         try:
             given = [json.loads(line) for line in given.split("\n") if line.strip()]
@@ -114,6 +118,4 @@ def _call(given: Any, expected: Any) -> tuple[list[Any], list[Any]]:
             raise BadTest("with fn_name, each line of an input must be JSON") from None
         with suppress(ValueError, TypeError):  # a string may stand without its quotes
             expected = json.loads(expected)
-    arguments = given if isinstance(given, list) else [given]
-    may_be_wrapped = isinstance(expected, list) and len(expected) == 1  # APPS and TACO write the result 7 as [7]
-    return arguments, [expected, expected[0]] if may_be_wrapped else [expected]
+    return given if isinstance(given, list) else [given], [expected]

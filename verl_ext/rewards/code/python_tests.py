@@ -11,19 +11,15 @@ import symtable
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from verl_ext.rewards.code.blocks import last_code_block
 from verl_ext.rewards.code.harness.main import CANDIDATE
+from verl_ext.rewards.code.uncalled_tests import BadTest, missing_calls, nodes_of
 
 _MODULES = {name: name for name in sys.stdlib_module_names} | {"np": "numpy", "numpy": "numpy", "pd": "pandas"}
 """The modules that a test may use without importing them, by the name that it would use."""
 _GIVEN_NAMES = {*dir(builtins), "exit", "quit", "__file__", CANDIDATE}
-
-
-class BadTest(ValueError):
-    """A ground truth cannot be read as tests. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +31,8 @@ class TestScript:
     """The names that it takes from the program."""
     entry_point: str | None
     """The function under test, which the program must define. If empty, it is the last that the program defines."""
+    modules: list[str]
+    """The packages that it needs in the sandbox."""
 
 
 def complete_test(parts: list[str], entry_point: str | None, prompt: str) -> TestScript:
@@ -49,9 +47,7 @@ def complete_test(parts: list[str], entry_point: str | None, prompt: str) -> Tes
 
 def _complete(statements: list[ast.stmt], entry_point: str | None, prompt: str) -> TestScript:
     statements = [statement for statement in statements if not _stands_for_program(statement, entry_point)]
-    if not any(map(_can_fail, _nodes(statements))):
-        raise BadTest("it asserts nothing")
-    calls = list(_missing_calls(statements))
+    calls = missing_calls(statements)
     if entry_point is None and any(CANDIDATE in call for call in calls):
         entry_point = ["", *re.findall(r"\bdef (\w+)\(", prompt)][-1]  # the prompt's last function, if it has one
     statements += ast.parse("\n".join(calls)).body
@@ -64,15 +60,21 @@ def _complete(statements: list[ast.stmt], entry_point: str | None, prompt: str) 
         entry_point = _redefined_builtin(statements)
     imports = ast.parse("\n".join(f"import {_MODULES[name]} as {name}" for name in sorted(modules))).body
     futures_first = sorted([*imports, *statements], key=lambda node: getattr(node, "module", "") != "__future__")
-    return TestScript(_source(futures_first), sorted(names), entry_point)
+    return TestScript(_source(futures_first), sorted(names), entry_point, _imported_packages(futures_first))
 
 
 def _source(statements: list[ast.stmt]) -> str:
     return ast.unparse(ast.Module(statements, type_ignores=[]))
 
 
-def _nodes(statements: list[ast.stmt]) -> Iterator[ast.AST]:
-    return (node for statement in statements for node in ast.walk(statement))
+def _imported_packages(statements: list[ast.stmt]) -> list[str]:
+    """Return the packages outside the standard library that the test imports, other than in a `try`."""
+    optional = {node for block in nodes_of(statements) if isinstance(block, ast.Try) for node in ast.walk(block)}
+    names = []
+    for node in nodes_of(statements):
+        if isinstance(node, ast.Import | ast.ImportFrom) and node not in optional:
+            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+    return sorted({name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"", "solution"})
 
 
 def _stands_for_program(statement: ast.stmt, entry_point: str | None) -> bool:
@@ -88,32 +90,6 @@ def _is_outline(function: ast.FunctionDef) -> bool:
         isinstance(line, ast.Pass) or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
         for line in function.body
     )
-
-
-def _can_fail(node: ast.AST) -> bool:
-    is_assert_method = isinstance(node, ast.Attribute) and node.attr.startswith("assert")  # as in `self.assertEqual`
-    return is_assert_method or isinstance(node, ast.Assert | ast.Raise)
-
-
-def _missing_calls(statements: list[ast.stmt]) -> Iterator[str]:
-    """Yield a line that runs each test which is only defined: HumanEval's `check`, pytest's and unittest's."""
-    used = {node.id for node in _nodes(statements) if isinstance(node, ast.Name)}
-    has_unittest = False
-    for statement in statements:
-        if isinstance(statement, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in statement.bases):
-            has_unittest = True
-        elif isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            is_test = statement.name.lower().startswith(("test", "check"))
-            if is_test and statement.name not in used:
-                yield _call_of(statement)
-    if has_unittest:
-        yield "import unittest; unittest.main()"
-
-
-def _call_of(test: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> str:
-    if not isinstance(test, ast.FunctionDef) or test.decorator_list or len(test.args.args) > 1:
-        raise BadTest(f"nothing calls {test.name}, and only a plain function is called for you")
-    return f"{test.name}({CANDIDATE if test.args.args else ''})"
 
 
 def _checked_function(statements: list[ast.stmt]) -> str | None:
@@ -148,7 +124,7 @@ def _undefined_names(statements: list[ast.stmt]) -> set[str]:
 
 def _modules_used(statements: list[ast.stmt]) -> set[str]:
     """Return the undefined names that stand for modules: `math` in `math.pi`, but not `bisect` in `bisect(a, 3)`."""
-    nodes = list(_nodes(statements))
+    nodes = list(nodes_of(statements))
     before_a_dot = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     used_otherwise = {node.id for node in nodes if isinstance(node, ast.Name) and node not in before_a_dot}
     return (_undefined_names(statements) & _MODULES.keys()) - used_otherwise

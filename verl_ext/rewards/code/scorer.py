@@ -6,15 +6,17 @@ import marshal
 import math
 import re
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from verl_ext.compat.verl.scorers import CODE_CASES, CODE_SOURCES
+from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
+from verl_ext.rewards.answers.thinking import without_thinking
 from verl_ext.rewards.code.blocks import last_code_block
 from verl_ext.rewards.code.cases import CallCase, Case, StdinCase, read_cases
-from verl_ext.rewards.code.harness import main, peer, values
+from verl_ext.rewards.code.harness import main, mirror, peer, values
 from verl_ext.rewards.code.python_tests import TestScript
 from verl_ext.sandbox import ProgramResult, Sandbox
 
@@ -43,14 +45,38 @@ def score_task(sandbox: Sandbox, task: Task, response: str) -> dict[str, Any]:
 
 
 def score_code(
-    response: str, truth: Any, sandbox: Sandbox, *, data_source: str = "code", extra_info: dict[str, Any] | None = None
+    response: str,
+    truth: Any,
+    sandbox: Sandbox,
+    *,
+    data_source: str = "code",
+    extra_info: dict[str, Any] | None = None,
+    prompt: str = "",
 ) -> dict[str, Any]:
-    """Score a response as the built-in scorer does. `extra_info` may give the `entry_point`.
+    """Score a response as the built-in scorer does. `extra_info` holds the row's other columns, such as `entry_point`.
 
     The result has `score`, `acc`, and whether the program `timed_out`.
     """
-    cases = _cases(data_source, truth, extra_info or {}, prompt="")
-    return _score(sandbox, cases, response, pays_share=data_source in CODE_SOURCES)
+    cases = _cases(data_source, truth, extra_info or {}, prompt)
+    return _score(sandbox, cases, without_thinking(response), pays_share=data_source in CODE_SOURCES)
+
+
+def require_modules(sandbox: Sandbox, cases: list[Case]) -> None:
+    """Refuse tests that import what the sandbox lacks, since every program would fail them."""
+    for module in sorted({module for case in cases if isinstance(case, TestScript) for module in case.modules}):
+        if not _has_module(sandbox, module):  # type: ignore[arg-type]
+            raise UserError(
+                f"The test imports {module}, which {sandbox.name} does not have. Install it, and list it in "
+                "reward.sandbox.packages. A test gets the program's names without an import."
+            )
+
+
+@lru_cache(maxsize=256)
+def _has_module(sandbox: Sandbox, module: str) -> bool:
+    return (
+        "missing"
+        not in sandbox.run(f"import importlib.util as u\nprint(u.find_spec({module!r}) and 1 or 'missing')").stdout
+    )
 
 
 def share_passed(response: str, truth: Any, sandbox: Sandbox) -> float:
@@ -67,6 +93,7 @@ def _cases(source: str, truth: Any, columns: dict[str, Any], prompt: str) -> lis
 def _score(sandbox: Sandbox, cases: list[Case], response: str, pays_share: bool) -> dict[str, Any]:
     """The score is the share of the cases that pass, or else all or nothing."""
     passed, timed_out = 0, False
+    require_modules(sandbox, cases)
     if program := last_code_block(response):
         for case in cases:
             is_right, result = _run(sandbox, program, case)
@@ -104,7 +131,7 @@ def _harness_source() -> str:
 
     Each module is there as text, and also compiled, which saves time if the sandbox has the same Python.
     """
-    sources = {module.__name__: Path(str(module.__file__)).read_text() for module in (values, peer, main)}
+    sources = {module.__name__: Path(str(module.__file__)).read_text() for module in (values, mirror, peer, main)}
     modules = [(name, text, marshal.dumps(compile(text, name, "exec"))) for name, text in sources.items()]
     return (
         "import marshal, sys\n"
@@ -129,7 +156,9 @@ def _words(text: str) -> list[str]:
 def _same_word(printed: str, expected: str) -> bool:
     if printed == expected or not _DECIMAL.fullmatch(expected):
         return printed == expected
+    # Judges print many decimals where they allow a relative error. An amount such as 123456.70 is meant exactly.
+    relative = main.TOLERANCE if len(expected.partition(".")[2]) >= 6 else main.RELATIVE_TOLERANCE
     try:
-        return math.isclose(float(printed), float(expected), rel_tol=main.TOLERANCE, abs_tol=main.TOLERANCE)
+        return math.isclose(float(printed), float(expected), rel_tol=relative, abs_tol=main.TOLERANCE)
     except ValueError:
         return False

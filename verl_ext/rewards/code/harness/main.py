@@ -6,6 +6,7 @@ no way to that input or to the output, and may not look into the test's process.
 
 from __future__ import annotations
 
+import builtins
 import ctypes
 import json
 import math
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 
 CANDIDATE = "__candidate__"
 """The name under which a test finds the function under test."""
-TOLERANCE = 1e-6
-"""How far a decimal number may be from an expected output, absolutely or relatively."""
+TOLERANCE, RELATIVE_TOLERANCE = 1e-6, 1e-9
+"""How far a decimal number may be from an expected output."""
 _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS, _CAPABILITY_VERSION_3 = 4, 38, 0x20080522
 _SIGKILL = 9
 
@@ -117,17 +118,33 @@ def _operations_on_tests() -> dict[str, Any]:
     return {**OPERATIONS, "getattr": on_public_attributes(getattr), "setattr": on_public_attributes(setattr)}
 
 
+class _WithVariables(dict):
+    """The test's builtins, and behind them the program's variables, read anew since a call may rebind them."""
+
+    def __init__(self, program: Peer, variables: list[str]) -> None:
+        super().__init__(vars(builtins))
+        self._program, self._variables = program, variables
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._variables:
+            raise KeyError(name)
+        return self._program.ask("look_up", [name])[name]
+
+
 def _run_test(job: dict[str, Any], program: Peer) -> None:
     """Raise unless the program passes."""
     program.ask("load", job["prelude"], job["program"])
     names = _new_module("__main__")
     found = program.ask("look_up", list(job["names"]))
-    names.update({name: found[name] for name in job["names"] if name in found})  # only what was asked for
+    defined = [name for name in job["names"] if name in found]  # only what was asked for
+    names.update({name: found[name] for name in defined if callable(found[name])})
+    names["__builtins__"] = _WithVariables(program, [name for name in defined if name not in names])
     if job["entry_point"] is not None:
         names[CANDIDATE] = names[job["entry_point"]] = program.ask("find", job["entry_point"])
+    readings = None  # the ways to read the outputs that fit every call so far
     for arguments, right_results in job["calls"]:
         result = json.loads(json.dumps(names[CANDIDATE](*arguments)))  # tuples become lists, as in the truth
-        if not any(_same(result, right) for right in right_results):
+        if not (readings := [n for n in readings or range(len(right_results)) if _same(result, right_results[n])]):
             raise AssertionError("a call returned another result")
     try:
         exec(compile(job["test"], "test.py", "exec", dont_inherit=True, optimize=0), names)
@@ -138,7 +155,7 @@ def _run_test(job: dict[str, Any], program: Peer) -> None:
 
 def _same(result: Any, expected: Any) -> bool:
     if isinstance(expected, float) and isinstance(result, (int, float)):
-        return math.isclose(result, expected, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+        return math.isclose(result, expected, rel_tol=RELATIVE_TOLERANCE, abs_tol=TOLERANCE)
     if isinstance(expected, list) and isinstance(result, list):
         return len(result) == len(expected) and all(map(_same, result, expected))
     return result == expected

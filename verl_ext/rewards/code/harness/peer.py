@@ -1,17 +1,22 @@
 """Lets the test's process and the program's use each other's objects, through a pair of pipes.
 
-Plain data is copied. Any other object stays where it is, and the other side gets a `Remote` that stands for it. Whoever
-asks waits for the answer, and meanwhile answers the other side's questions, as when the program calls a test's lambda.
+Plain data is copied, and a `Mirror` keeps the mutable copies alike. Any other object stays where it is, and the other
+side gets a `Remote` that stands for it. Whoever asks waits for the answer, and meanwhile answers the other side's
+questions, as when the program calls a test's lambda.
 """
 
 from __future__ import annotations
 
 import builtins
+import functools
 import json
 import operator
 import os
+import sys
+import types
 
-from verl_ext.rewards.code.harness.values import decode, encode, overwrite
+from verl_ext.rewards.code.harness.mirror import Mirror
+from verl_ext.rewards.code.harness.values import decode, encode, encode_content, is_mutable
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
@@ -116,56 +121,59 @@ class Peer:
         """What stands for each of the other side's objects."""
         self._references: dict[int, Any] = {}
         """How each object in those two is written, by its `id`."""
+        self._mirror = Mirror(lambda value: encode_content(value, self._reference_to), self._decode)
 
     def ask(self, operation: str, *arguments: Any) -> Any:
         """Have the other side do something, and return or raise what came of it."""
-        self._send(["ask", operation, [self._encode(argument) for argument in arguments]])
-        kind, outcome, changed = self.answer_questions()
-        for position, content in changed:
-            overwrite(arguments[position], self._decode(content))
+        self._send("ask", self._encode((operation, arguments)))
+        kind, outcome = self.answer_questions()
         if kind == "argument":
             return arguments[outcome]
         if kind == "returned":
-            return self._decode(outcome)
-        error_class, error_arguments = self._decode(outcome)
+            return outcome
+        error_class, error_arguments = outcome
         if not issubclass(error_class, Exception) or (issubclass(error_class, StopIteration) and operation != "next"):
             raise RuntimeError("a call raised StopIteration")  # which would end a test's `map` early and in silence
         error = error_class.__new__(error_class)
         error.args = error_arguments
         raise error
 
-    def answer_questions(self) -> list[Any]:
+    def answer_questions(self) -> tuple[str, Any]:
         """Answer the other side until it sends an answer of its own, and return that."""
         while (message := self._receive())[0] == "ask":
-            _, operation, received = message
-            arguments = [self._decode(argument) for argument in received]
-            kind, outcome = self._attempt(operation, arguments)
-            now = [self._encode(argument) for argument in arguments]
-            self._send([kind, outcome, [(n, content) for n, content in enumerate(now) if content != received[n]]])
+            answer = self._attempt(*message[1])
+            del message  # so that the mirror can let go of the arguments
+            self._send(*answer)
         return message
 
-    def _attempt(self, operation: str, arguments: list[Any]) -> tuple[str, Any]:
+    def _attempt(self, operation: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
         try:
             result = self._operations[operation](*arguments)
             for position, argument in enumerate(arguments):
-                if result is argument:  # so that `assert sort(items) is items` holds
+                if result is argument:  # so that `assert same(text) is text` holds
                     return "argument", position
             return "returned", self._encode(result)
         except Exception as error:
             return "raised", self._encode((type(error), error.args))
 
-    def _send(self, message: list[Any]) -> None:
+    def _send(self, kind: str, encoded: Any) -> None:
+        message = [kind, encoded, *self._mirror.changes()]
         try:
             self._writer.write(json.dumps(message).encode() + b"\n")
             self._writer.flush()
         except OSError:
             os._exit(1)
 
-    def _receive(self) -> list[Any]:
+    def _receive(self) -> tuple[str, Any]:
         try:
-            return json.loads(self._reader.readline())
-        except ValueError:  # An exception could be caught by a test that expects one, which would then pass.
+            kind, encoded, contents, unused = json.loads(self._reader.readline())
+            self._mirror.apply(contents)
+            value = self._decode(encoded)
+            for key in unused:
+                self._mirror.forget(key)
+        except Exception:  # An exception could be caught by a test that expects one, which would then pass.
             os._exit(1)
+        return kind, value
 
     def _encode(self, value: Any) -> Any:
         return encode(value, self._reference_to)
@@ -174,6 +182,10 @@ class Peer:
         return decode(encoded, self._referred_to)
 
     def _reference_to(self, value: Any) -> Any:
+        if is_mutable(value):
+            return ["mirrored", self._mirror.key_of(value)]
+        if isinstance(value, types.CoroutineType):
+            return ["coroutine", self._reference_to(functools.partial(_run_coroutine, value))]
         is_class = isinstance(value, type)
         if is_class and value in _SHARED_CLASSES.values():
             return ["class", value.__name__]
@@ -182,7 +194,7 @@ class Peer:
             reference = ["mine", len(self._ours) - 1]
             if is_class and issubclass(value, Exception):  # `except` needs a real class, so the other side makes one
                 base = next(base for base in value.__bases__ if issubclass(base, Exception))
-                reference += [value.__name__, self._reference_to(base)]
+                reference += [value.__module__, value.__name__, self._reference_to(base)]
             self._references[id(value)] = reference
         return self._references[id(value)]
 
@@ -190,11 +202,38 @@ class Peer:
         key, *error_class = parts
         if kind == "class":
             return _SHARED_CLASSES[key]
+        if kind == "mirrored":
+            return self._mirror.containers[key]
+        if kind == "coroutine":
+            return _as_coroutine(key)
         if kind == "yours":
             return self._ours[key]
         if key not in self._theirs:
-            if error_class and not issubclass(error_class[1], Exception):
-                raise TypeError("only an exception's class is copied")
-            self._theirs[key] = type(error_class[0], (error_class[1],), {}) if error_class else Remote(self)
+            self._theirs[key] = _error_class(*error_class) if error_class else Remote(self)
             self._references[id(self._theirs[key])] = ["yours", key]
         return self._theirs[key]
+
+
+def _error_class(module: str, name: str, base: type) -> type:
+    """Return the standard library's own class, such as `JSONDecodeError`, or else a new one with that name and base."""
+    if not issubclass(base, Exception):
+        raise TypeError("only an exception's class is copied")
+    package = module.partition(".")[0]
+    # Not unittest's, of which `SkipTest` would pass a test.
+    is_shared = package in getattr(sys, "stdlib_module_names", ()) and package != "unittest"
+    known = getattr(sys.modules.get(module), name, None) if is_shared else None
+    return known if isinstance(known, type) and issubclass(known, Exception) else type(name, (base,), {})
+
+
+async def _as_coroutine(run: Remote) -> Any:
+    """Stand for the other side's coroutine, which runs to its end when this one is awaited."""
+    return run()
+
+
+@functools.cache
+def _event_loop() -> Any:
+    return __import__("asyncio").new_event_loop()
+
+
+def _run_coroutine(coroutine: Any) -> Any:
+    return _event_loop().run_until_complete(coroutine)
