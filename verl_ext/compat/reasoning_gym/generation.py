@@ -90,7 +90,7 @@ def _entries(request: Request) -> Iterator[dict[str, Any]]:
         failures = 0
         if request.name == "time_intervals" and entry["metadata"]["task_type"].startswith("time"):
             # It puts today's date before a time of day, with which a run could not be resumed tomorrow.
-            entry["metadata"] |= {key: entry["metadata"][key].time() for key in ("start_time", "end_time")}
+            entry["metadata"] |= {key: entry["metadata"][key].split()[-1] for key in ("start_time", "end_time")}
         yield entry
 
 
