@@ -32,7 +32,16 @@ _QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
 _QWEN3 |= {"tie_word_embeddings": True, "eos_token_id": 0, "initializer_range": 0.03}
 
 TIMED = Model("0.6B", _QWEN3)
-CHECKED = [Model("dense", _QWEN3 | {"num_hidden_layers": 4})]
+_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+CHECKED = [
+    Model("dense", _QWEN3 | {"num_hidden_layers": 4}),
+    Model(
+        "experts",
+        _QWEN3 | _EXPERTS | {"num_hidden_layers": 2},
+        on_cpu={"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+        settings=("actor.router_replay.mode=R3",),
+    ),
+]
 """Each of these gets every check that takes a whole model."""
 
 

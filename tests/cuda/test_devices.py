@@ -6,10 +6,11 @@ from torch import nn
 
 from tests.families import save_family
 from tests.family_trial import plain_model, requests
+from tests.integration.test_router_replay import with_random_routing
 from tests.integration.test_several_ranks import SETTINGS, split_by, uneven_batch
 from tests.integration.test_torch_engine import complete
 from tests.plans import tiny_plan
-from tests.pretend import lone_rank, trusting_probes
+from tests.pretend import even_routing, lone_rank, trusting_probes
 from tests.samples import masked_samples, sample, segment, update
 from verl_ext.engines.torch import gpu_probe
 from verl_ext.engines.torch import model as engine_model
@@ -17,6 +18,8 @@ from verl_ext.learner.learner import Learner
 from verl_ext.learner.sharded_model import ShardedModel
 
 TEACHER = "distillation.teacher_models.teacher_model.model_path"
+R3 = "actor.router_replay.mode=R3"
+UNDIVIDED = "actor.expert_parallel_size=1"
 TOP_K = "distillation.distillation_loss.loss_mode=forward_kl_topk"
 
 
@@ -37,7 +40,7 @@ def blocking_by_pass(fake_gpu, monkeypatch):
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "qwen3_moe", "qwen3_5_text"])
 def test_the_torch_engine_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, monkeypatch, family, deterministic):
-    plan = tiny_plan(save_family(tmp_path, family), "trainer.device=cuda", "rollout.name=torch")
+    plan = tiny_plan(save_family(tmp_path, family), "trainer.device=cuda", "rollout.name=torch", R3)
     monkeypatch.setattr(engine_model, "agree", lambda *_: True)
     monkeypatch.setattr(engine_model, "PROBE_ERRORS", ())
     monkeypatch.setattr(gpu_probe, "_SIZE", 2)
@@ -63,8 +66,9 @@ def test_the_torch_engine_keeps_each_tensor_on_its_device(fake_gpu, tmp_path, mo
             "gemma3_wrapper",
             ("actor.fsdp_config.model_dtype=bfloat16", "algorithm.rollout_correction.rollout_is=sequence"),
         ),
-        ("gpt_oss", (split_by(4),)),
-        ("qwen3_moe", ("actor.fsdp_config.fsdp_size=2",)),
+        ("gpt_oss", (split_by(4), UNDIVIDED)),
+        ("qwen3_moe", ("actor.fsdp_config.fsdp_size=2", UNDIVIDED)),
+        ("qwen3_moe", (R3, "actor.router_aux_loss_coef=0.1", split_by(2), UNDIVIDED)),
         ("qwen3_5_wrapper", (split_by(2),)),
     ],
 )
@@ -78,11 +82,36 @@ def test_an_update_keeps_each_tensor_on_its_device_and_no_pass_waits_for_it(
     with lone_rank(plan.learner.mesh) as ranks, trusting_probes(), fake_gpu:
         ranks.gather = lambda value: [value] * ranks.count
         learner = Learner(plan.learner, ranks, 10)
-        metrics = update(learner, masked_samples() if "rollout.top_k=9" in settings else uneven_batch()).metrics
+        samples = with_random_routing(learner.policy.network.shape.experts) if R3 in settings else uneven_batch()
+        metrics = update(learner, masked_samples() if "rollout.top_k=9" in settings else samples).metrics
     assert learner.updates and learner.policy.network.packed and metrics["perf/mfu/actor"] > 0
     assert {tensor.device.type for tensor in learner.policy.parameters.values()} == {"cuda"}
     assert blocking_by_pass and {line for lines in blocking_by_pass for line in lines} == set()
     assert fake_gpu.blocking  # the results are fetched after the passes
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", ("actor.expert_parallel_size=2", "actor.router_replay.mode=R2", "actor.ppo_mini_batch_size=2")),
+        ("gpt_oss", ("actor.expert_parallel_size=4", split_by(2), "actor.router_aux_loss_coef=0.1")),
+        ("deepseek_v3", ("actor.expert_parallel_size=2", "model.lora_rank=2", "actor.fsdp_config.fsdp_size=2")),
+    ],
+)
+def test_divided_experts_stay_on_their_device_and_wait_only_for_the_token_counts(
+    fake_gpu, tmp_path, blocking_by_pass, family, settings
+):
+    """`even_routing` stands in for the one copy that a layer must wait for. Recording the routing waits once more."""
+    plan = tiny_plan(
+        save_family(tmp_path, family), *SETTINGS, "trainer.device=cuda", "trainer.n_gpus_per_node=4", *settings
+    )
+    with lone_rank(plan.learner.mesh) as ranks, trusting_probes(), even_routing(), fake_gpu:
+        ranks.gather = lambda value: [value] * ranks.count
+        learner = Learner(plan.learner, ranks, 10)
+        update(learner, uneven_batch())
+        assert {shard.values.device.type for shard in learner.policy.weights().values()} == {"cuda"}
+    assert learner.updates and learner.policy.network.packed
+    assert all(len(lines) <= 1 and all("routers.py" in line for line in lines) for lines in blocking_by_pass)
 
 
 def test_a_pass_of_8192_tokens_with_a_real_vocabulary_never_waits(fake_gpu, tmp_path, blocking_by_pass):
