@@ -15,8 +15,8 @@ from verl_ext.models.shape import shape_of
 
 RUNS = [  # the model, the preset, more settings, and the expert-parallel sizes
     ("Qwen3-30B-A3B", QWEN3_30B, "qwen3_30b_one_node", [], (1, 8)),
-    ("Qwen3-30B-A3B", QWEN3_30B, "qwen3_30b_four_nodes", [], (1, 8)),
-    ("Qwen3-235B-A22B", QWEN3_235B, "qwen3_30b_four_nodes", ["trainer.nnodes=16"], (1, 8)),
+    ("Qwen3-30B-A3B", QWEN3_30B, "qwen3_30b_four_nodes", [], (1, 8, 32)),
+    ("Qwen3-235B-A22B", QWEN3_235B, "qwen3_30b_four_nodes", ["trainer.nnodes=16"], (1, 8, 32)),
 ]
 
 

@@ -10,11 +10,12 @@ from tests.task import STATEFUL, metrics_of
 from verl_ext.tracking.compare import is_reproducible_metric
 
 THREE_STEPS = *STATEFUL, "trainer.total_training_steps=3", "trainer.save_freq=1", "actor.optim.lr=1e-4"
+DEPEND_ON_RANKS = "training/inexact", "actor/experts/"  # the load counts a shared prefix once in each micro-batch
 
 
 def assert_close(first, second):
     for ours, theirs in zip(metrics_of(first), metrics_of(second), strict=True):
-        names = [name for name in ours if is_reproducible_metric(name) and name != "training/inexact"]
+        names = [name for name in ours if is_reproducible_metric(name) and not name.startswith(DEPEND_ON_RANKS)]
         assert {name: theirs[name] for name in names} == pytest.approx(
             {name: ours[name] for name in names}, rel=2e-3, abs=2e-5
         )
