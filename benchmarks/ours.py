@@ -37,8 +37,7 @@ def common() -> list[str]:
     settings = ["experiment=quickstart", f"model.path={MODEL}", "trainer.val_before_train=false"]
     if not gpu_count():
         return [*settings, "trainer.deterministic=true"]
-    engine = "trainer.deterministic=true" if has_vllm() else "rollout.name=torch"  # on a GPU only vLLM is exact
-    return [*settings, "trainer.n_gpus_per_node=1", engine]
+    return [*settings, "trainer.n_gpus_per_node=1", f"rollout.name={'vllm' if has_vllm() else 'torch'}"]
 
 
 def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict[str, Any]:
