@@ -10,11 +10,11 @@ OUTSIDE_INSTALL := -m pip install --quiet --disable-pip-version-check --no-compi
 # NeMo Gym needs Python 3.13.14, which micromamba can fetch. Without that, name a Python that has nemo-gym.
 NEMO_GYM_PYTHON ?= $(if $(shell command -v micromamba),$(abspath $(OUTSIDE))/nemo_gym/bin/python)
 WITHOUT_RAY := $(patsubst %,tests/integration/test_%.py, \
-	check_gpu_stages code_scorer conversations data_loader docs endpoint episode_processes experts failures families \
-	flex_attention fork_server gpu_checks group_rewards learner mcp outside_agents preparation processes published_templates \
-	published_weights reasoning_gym recomputation releases reward_model reward_pool router_replay sandbox \
-	several_ranks small_updates torch_engine tracking_browser tracking_loggers trl_files users_files \
-	verl_files verl_yaml vllm_releases without_gpus)
+	check_gpu_stages code_scorer conversations data_loader docs endpoint episode_processes eval_placement \
+	expert_settings experts failures families flex_attention fork_server gpu_checks group_rewards learner mcp \
+	outside_agents preparation processes published_templates published_weights reasoning_gym recomputation releases \
+	reward_model reward_pool router_replay sandbox several_ranks small_updates torch_engine tracking_browser \
+	tracking_loggers trl_files users_files verl_files verl_yaml vllm_releases without_gpus)
 
 # vLLM's environment is compiled on first use. With this set, every process would compile it again.
 unexport PYTHONDONTWRITEBYTECODE

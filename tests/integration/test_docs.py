@@ -38,7 +38,8 @@ def test_commands_parse(words, monkeypatch):
     if words[0] == "make":
         subprocess.run([*words, "--dry-run"], check=True, capture_output=True)
     elif "-m" not in words:
-        assert words[0].rpartition("/")[2] in ("source", "pip", "pytest", "jupyter"), "a command that is not checked"
+        others = "source", "pip", "pytest", "jupyter", "apt-get", "vllm"
+        assert words[0].rpartition("/")[2] in others, "a command that is not checked"
     else:
         module, *arguments = words[words.index("-m") + 1 :]
         if module == "recipes.dapo":
@@ -84,7 +85,7 @@ def test_python_examples_run(text, lab, agent_model, model_folder, tmp_path):
 
 def score(names, response, truth="2"):
     offered = {"solution_str": response, "raw_response": response, "ground_truth": truth}
-    offered |= {"data_source": "default", "extra_info": {"unit": "days"}}
+    offered |= {"data_source": "default", "extra_info": {"unit": "days"}, "prompt": "How many?"}
     return names["compute_score"](**{name: offered[name] for name in signature(names["compute_score"]).parameters})
 
 

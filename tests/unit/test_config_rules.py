@@ -369,6 +369,7 @@ def test_resolving_leaves_no_auto_and_keeps_what_was_given(gpus):
     given, values = settings_of(resolved.given), settings_of(resolved.config)
     read_as_auto = {"trainer.weight_transfer", "reward.on_failure", "reward.custom_reward_function.takes"}
     read_as_auto |= {"reward.sandbox.backend", "actor_rollout_ref.rollout.multi_turn.format"}
+    read_as_auto |= {"actor_rollout_ref.actor.expert_parallel_size"}  # it follows from the model's sizes
     assert {key for key, value in values.items() if value == "auto"} == read_as_auto | {"trainer.resume_mode"}
     source = "".join(path.read_text() for path in Path(schema.__file__).parent.glob("*.py"))
     for name in re.findall(r"(\w+): Auto\[", source):

@@ -68,9 +68,9 @@ def test_in_a_network_it_replays_sampling_masks_and_reduces_rows():
     network.kernels = Kernels()
     for chunked in (True, False):
         network.chunked = chunked
-        scores = network(sequences, 0.7, replays_masks=True)
+        scores = network(sequences, 0.7, replays=True)
         with torch.no_grad():
-            reduced = network(sequences, 0.7, lambda rows: rows.amax(-1), replays_masks=True).reduced
+            reduced = network(sequences, 0.7, lambda rows: rows.amax(-1), replays=True).reduced
         gradients = torch.autograd.grad((scores.main + scores.entropy).mean(), list(network.parameters()))
         results.append([scores.main, scores.entropy, scores.full_log_probs, reduced, *gradients])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -1,3 +1,5 @@
+"""The settings for experts, with the published presets and models of their sizes."""
+
 import pytest
 from transformers import AutoConfig
 

@@ -1,3 +1,5 @@
+"""Where `eval` puts its engines for a run that was trained elsewhere."""
+
 import pytest
 import yaml
 
