@@ -41,6 +41,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     evaluate.add_argument("--json", action="store_true", dest="as_json", help="print JSON instead of a table")
     evaluate.add_argument("--best", action="store_true", help="take the run's best step, by trainer.keep_best_metric")
     evaluate.add_argument("--save", type=Path, metavar="FILE", help="write every answer there, a line of JSON each")
+    evaluate.add_argument("--config-dir", "-cd", metavar="DIR", help="look for presets there too")
     doctor = command("doctor", "doctor.doctor", "Rehearse a run on this hardware, and write a report of it.")
     doctor.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for python -m recipes.dapo")
     doctor.add_argument("--config-name", "-cn", default="dapo")

@@ -86,6 +86,10 @@ def test_export_and_eval_reproduce_the_last_validation(lab, unbroken, tmp_path, 
         evaluate.evaluate(str(model), arguments, k=None, as_json=True)
         summary = json.loads(capsys.readouterr().out)["default"]
         assert summary["avg_at_k"]["mean"] == pytest.approx(metrics_of(unbroken)[-1]["val-core/default/acc/mean@1"])
+    (presets := tmp_path / "experiment").mkdir()
+    (presets / "mine.yaml").write_text("# @package _global_\nactor_rollout_ref: {rollout: {val_kwargs: {n: 2}}}\n")
+    evaluate.evaluate(str(tmp_path / "model"), ["experiment=mine", *settings], None, True, config_dir=str(tmp_path))
+    assert json.loads(capsys.readouterr().out)["default"]["k"] == 2
     evaluate.evaluate(str(unbroken / "global_step_1"), [], k=4, as_json=False)
     assert re.search(r"pass@k.*\ndefault +acc +3 +4 ", capsys.readouterr().out)
 

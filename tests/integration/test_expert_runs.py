@@ -43,3 +43,10 @@ def test_an_agents_turns_are_replayed(lab, tmp_path):
     few = "trainer.total_training_steps=1", "data.val_max_samples=0"
     [metrics] = metrics_of(lab.run(*agent_settings(model, TOOLS, R3, *few)))
     assert metrics["training/num_turns/max"] > 2 and metrics["rollout/log_prob_gap_max"] < 1e-4
+
+
+def test_lora_on_the_experts_trains_in_bfloat16(lab, settings):
+    lora = "model.lora_rank=2", "model.target_parameters=[experts.gate_up_proj,experts.down_proj]"
+    half = "actor.fsdp_config.dtype=bfloat16", "rollout.dtype=bfloat16", "trainer.total_training_steps=2"
+    for metrics in metrics_of(lab.run(*settings, *lora, *half)):
+        assert metrics["actor/grad_norm"] > 0 and metrics["rollout/log_prob_gap_mean"] < 0.05

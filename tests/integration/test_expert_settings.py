@@ -4,17 +4,19 @@ import pytest
 from transformers import AutoConfig
 
 from tests.plans import spell
-from tests.published_sizes import plan_and_shape
+from tests.published_sizes import QWEN3_235B, plan_and_shape
 from tests.traces import on_gpus_of
 from verl_ext.config.checks import check_plan
 from verl_ext.config.experts import expert_keys_in_use, expert_notes, expert_ranks
 from verl_ext.config.loading import load_config
 from verl_ext.config.memory import estimate_memory
+from verl_ext.config.memory_advice import memory_problem
 from verl_ext.config.plan import make_plan
 from verl_ext.core.errors import UserError
 from verl_ext.core.shape import Sizes
 from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.preflight import check_experts
+from verl_ext.models.shape import shape_of
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,9 @@ def plan_of(*settings, preset="qwen3_30b_one_node"):
         ((), 8),
         (("trainer.nnodes=4",), 8),
         (("trainer.nnodes=32",), 8),  # more ranks than experts
-        (("trainer.nnodes=3",), 1),  # 24 ranks would get unequal numbers of them
+        (("trainer.nnodes=3",), 8),  # the busiest of them runs 18 experts, for an even 16
+        (("trainer.nnodes=7",), 8),
+        (("trainer.nnodes=5",), 8),
         (("actor.fsdp_config.fsdp_size=4",), 4),
         (("actor.ppo_max_token_len_per_gpu=32768",), 1),  # the tokens would outweigh the weights
         (("model.lora_rank=8", "model.target_parameters=[experts.down_proj]"), 1),
@@ -107,3 +111,22 @@ def test_only_as_many_layers_are_recomputed_as_the_gpu_needs(shapes):
 
     assert 0 == kept(40) < kept(80) < kept(141) == 28 == kept(80, "actor.ppo_max_token_len_per_gpu=4096")
     assert kept(141, "model.enable_gradient_checkpointing=true") == kept(141, "model.use_remove_padding=false") == 0
+
+
+def test_the_estimate_counts_adapters_on_the_experts(shapes):
+    sizes, on_experts = (
+        Sizes(shapes["qwen3_30b_one_node"]),
+        "model.target_parameters=[experts.gate_up_proj,experts.down_proj]",
+    )
+    without, with_them = (estimate_memory(plan_of("model.lora_rank=32", *more), sizes) for more in ((), (on_experts,)))
+    assert with_them.learner_state - without.learner_state == 48 * 128 * 6400 * 32 * 16 / 8
+
+
+def test_the_advice_for_a_235b_model_fits():
+    sizes, nodes = Sizes(shape_of(empty_model(AutoConfig.for_model(**QWEN3_235B)))), "trainer.nnodes=16"
+    with on_gpus_of(80):
+        advice = memory_problem(plan_of(nodes, preset="qwen3_30b_four_nodes"), sizes).partition("It would fit with ")[2]
+        assert "tensor_model_parallel_size=8" in advice and "nnodes" not in advice
+        assert not memory_problem(
+            plan_of(nodes, *advice.removesuffix(".").split(), preset="qwen3_30b_four_nodes"), sizes
+        )

@@ -146,6 +146,8 @@ def _newest_in(source: Path) -> Path:
 def newest_verified(source: Path) -> Path:
     """Verify a checkpoint, or the newest one of a run folder, and return its folder."""
     folder = _newest_in(source)
+    if (folder / names.IDENTITY).exists():  # it is a run's folder
+        raise UserError(f"The run in {folder} has saved no checkpoint yet. Train on until it does.")
     try:
         return verify(folder).folder
     except Damaged as damage:

@@ -55,9 +55,19 @@ _WITHOUT_TRAINING = {
 
 
 def evaluate(
-    model: str, arguments: list[str], k: int | None, as_json: bool, best: bool = False, save: Path | None = None
+    model: str,
+    arguments: list[str],
+    k: int | None,
+    as_json: bool,
+    best: bool = False,
+    save: Path | None = None,
+    config_dir: str | None = None,
 ) -> None:
     model, files, overrides = sort_arguments([model, *arguments])
+    if config_dir:
+        if not override_keys(overrides) & set(GROUPS):
+            raise UserError("--config-dir holds presets, but none is named. Add one, as in experiment=mine.")
+        overrides.append(f"hydra.searchpath=['file://{Path(config_dir).absolute()}']")
     model = str(best_of(Path(model))) if best else model
     summary = evaluation.evaluate(evaluation_config(model, files, overrides, k), save=save)
     if as_json:

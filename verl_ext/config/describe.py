@@ -145,6 +145,7 @@ def _memory(plan: Resolved, models: Sizes) -> Lines:
     if recomputed := models.policy.layers - memory.kept_layers:
         learner += f" with {recomputed} of {models.policy.layers} layers recomputed"
     yield "", learner
-    yield "", f"engine: {gib(memory.engine_weights)} of weights, {gib(memory.kv_cache)} of KV cache"
+    turns = ", while the learner waits" if memory.training_peak != memory.generating_peak and plan.shares_gpus else ""
+    yield "", f"engine: {gib(memory.engine_weights)} of weights, {gib(memory.kv_cache)} of KV cache{turns}"
     if memory.overhead:
         yield "", f"other: {gib(memory.overhead)} of CUDA contexts, NCCL buffers and weights in transit"

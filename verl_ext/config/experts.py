@@ -10,6 +10,7 @@ from verl_ext.core.shape import ExpertShape, ModelShape
 SIZE = f"{ARR}.actor.expert_parallel_size"
 REPLAY = f"{ARR}.actor.router_replay.mode"
 AUX_LOSS = f"{ARR}.actor.router_aux_loss_coef"
+_MAX_EXCESS = 0.15
 
 
 def expert_ranks(plan: Resolved, shape: ModelShape | None) -> int:
@@ -24,10 +25,8 @@ def expert_ranks(plan: Resolved, shape: ModelShape | None) -> int:
     experts, trainer, shards = shape.experts, plan.config.trainer, plan.learner_shards
     # Tokens are exchanged several times a layer, so they stay on the fast links within a node.
     within_node = math.gcd(math.ceil(trainer.num_learners / trainer.nnodes), shards)
-    per_shard = math.ceil(experts.count / shards)
-    even_sizes = [
-        size for size in range(2, within_node + 1) if within_node % size == experts.count % (per_shard * size) == 0
-    ]
+    sizes = [size for size in range(2, within_node + 1) if within_node % size == 0]
+    even_sizes = [size for size in sizes if _excess(experts.count, shards, size) <= _MAX_EXCESS]
     return min([1, *even_sizes], key=lambda size: _layer_bytes(plan, experts, shape.hidden, size))
 
 
@@ -78,6 +77,12 @@ def expert_keys_in_use(plan: Resolved) -> list[str]:
 def _adapts_experts(plan: Resolved) -> bool:
     model = plan.config.model
     return bool(model.lora_rank) and any("proj" in name for name in model.target_parameters or ())
+
+
+def _excess(experts: int, shards: int, size: int) -> float:
+    """Return how far the rank with the most experts is above an even share. A rank runs whole shards of them."""
+    per_shard = math.ceil(experts / shards)
+    return math.ceil(experts / (per_shard * size)) * per_shard / (experts / size) - 1
 
 
 def _layer_bytes(plan: Resolved, experts: ExpertShape, hidden: int, size: int) -> float:

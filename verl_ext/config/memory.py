@@ -66,8 +66,8 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
     if not model.enable_gradient_checkpointing:
         return _estimate(plan, sizes, kept_layers=shape.layers)
     memory = _estimate(plan, sizes, kept_layers=0)
-    # The estimate does not hold for padded rows, recurrent layers, or a critic that is another model.
-    is_predictable = model.use_remove_padding and len(shape.attention) == shape.layers
+    # The estimate does not hold for padded rows, LoRA on experts, recurrent layers, or a critic that is another model.
+    is_predictable = model.use_remove_padding and not model.target_parameters and len(shape.attention) == shape.layers
     is_predictable &= not (plan.uses_critic and plan.config.critic.model.path)
     if plan.given.model.enable_gradient_checkpointing or memory.capacity_source != "a GPU" or not is_predictable:
         return memory
@@ -141,7 +141,7 @@ def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
     """Return one rank's bytes that stay between updates (weights and optimizer state), and those of its gradients."""
     fsdp, lora_rank = plan.config.actor.fsdp_config, plan.config.model.lora_rank
     master_size, compute_size = _DTYPE_BYTES[fsdp.model_dtype], _DTYPE_BYTES[fsdp.dtype]
-    trained_parameters = lora_rank * shape.linear_widths if lora_rank else shape.parameters
+    trained_parameters = _adapter_parameters(plan, shape) or shape.parameters
     if plan.uses_critic:
         trained_parameters += shape.parameters
     persistent = trained_parameters * 3 * master_size  # the weights and AdamW's two moments
@@ -149,6 +149,15 @@ def _learner_state(plan: Resolved, shape: ModelShape) -> tuple[float, float]:
     if lora_rank or reference_copies_policy:  # one copy serves both, since LoRA's reference is its frozen base
         persistent += shape.parameters * (master_size if plan.config.ref.update_freq else compute_size)
     return persistent / plan.learner_shards, trained_parameters * master_size / plan.learner_shards
+
+
+def _adapter_parameters(plan: Resolved, shape: ModelShape) -> int:
+    """Return the number of LoRA's parameters, which is 0 without it."""
+    model, widths = plan.config.model, shape.linear_widths
+    if experts := shape.experts:
+        adapted = {target.rpartition(".")[2] for target in model.target_parameters or ()}
+        widths += experts.layers * sum(width for name, width in experts.stack_widths if name in adapted)
+    return model.lora_rank * widths
 
 
 def _activations(plan: Resolved, shape: ModelShape, kept_layers: int) -> float:
@@ -171,7 +180,8 @@ def _activations(plan: Resolved, shape: ModelShape, kept_layers: int) -> float:
         block -= shape.experts.parameters * (1 - 1 / ranks)  # a rank gathers only its own experts
         in_a_block += 2 * tokens * dtype_size * shape.experts.per_token * shape.hidden  # both ends of an exchange
     in_a_block += block * 3 * dtype_size
-    if plan.config.model.lora_rank:  # the gathered weights get no gradients
+    # The gathered weights get no gradients, unless peft adds the adapters to them, as it does for experts.
+    if plan.config.model.lora_rank and not plan.config.model.target_parameters:
         return shape.outside_blocks * dtype_size + saved + max(in_a_block, in_the_head)
     in_a_block += block * float32_size + head_parameters * dtype_size
     in_the_last_reduction = shape.outside_blocks * (dtype_size + float32_size) + block * float32_size
@@ -198,8 +208,7 @@ def _overhead(plan: Resolved, shape: ModelShape) -> float:
     }
     process_groups = sum(needs_process_group.values())
     dtype_size = _DTYPE_BYTES[rollout.dtype]
-    adapter_parameters = plan.config.model.lora_rank * shape.linear_widths  # 0 without LoRA
-    one_version = dtype_size * (adapter_parameters or shape.parameters)
+    one_version = dtype_size * (_adapter_parameters(plan, shape) or shape.parameters)
     embedding = dtype_size * shape.vocabulary * shape.hidden  # the largest tensor, which a bucket must hold whole
     bucket = min(one_version, max(rollout.weight_bucket_mib * 2**20, embedding))
     # While generation runs ahead, the learners keep each version that an engine may still need.

@@ -31,13 +31,15 @@ def memory_problem(plan: Resolved, models: Sizes) -> str | None:
     if overrides := _overrides_that_fit(plan, models, memory):
         arguments = " ".join(f"{key}={str(value).lower()}" for key, value in overrides.items())
         return f"{problem} It would fit with {arguments}."
+    if memory.training_peak <= memory.capacity and plan.device == "cuda":
+        return f"{problem} Spread the engine over more GPUs, or set {ARR}.rollout.quantization=fp8."
     return f"{problem} Lower data.max_response_length, or use more devices or {ARR}.model.lora_rank."
 
 
 def _overrides_that_fit(plan: Resolved, models: Sizes, memory: Memory) -> Overrides | None:
     """Try the remedies in turn, and keep each one that helps, until the run fits."""
     kept, shortfall = Overrides(), memory.shortfall
-    for remedy in _remedies(plan, models, memory):
+    for remedy in 2 * list(_remedies(plan, models, memory)):  # one may help only once a later one has made room
         changed = resolve_config(plan.given.replace(**(kept | remedy)), plan.gpus_per_node)
         if (left := estimate_memory(changed, models).shortfall) < shortfall:
             kept, shortfall = kept | remedy, left

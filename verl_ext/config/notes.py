@@ -11,6 +11,8 @@ from verl_ext.config.schema import Config
 from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES
 from verl_ext.core.sampling import DEFAULT_MASK_TOP_K
 
+_SMALLEST_BFLOAT16_RATE = 1e-4  # about the step of bfloat16 at a typical weight of 0.02
+
 
 def config_notes(config: Config) -> Iterator[str]:
     """Yield a note for each setting that has no effect here, or an effect that may surprise."""
@@ -18,6 +20,13 @@ def config_notes(config: Config) -> Iterator[str]:
     yield from _sampling_mask_notes(config)
     if config.trainer.record_episodes and config.trainer.schedule == "free":
         yield "Under trainer.schedule=free, timing decides what is sampled, so the record cannot be replayed."
+    if actor.fsdp_config.model_dtype == "bfloat16" and actor.optim.lr < _SMALLEST_BFLOAT16_RATE:
+        yield (
+            f"With {ARR}.actor.fsdp_config.model_dtype=bfloat16, most updates at a rate of {actor.optim.lr:g} are "
+            "rounded away. Leave it at float32."
+        )
+    if actor.router_aux_loss_coef is not None and "router_aux_loss_coef" in config.model.override_config:
+        yield f"{ARR}.actor.router_aux_loss_coef wins over the one in override_config."
     overlong = config.reward.reward_kwargs.overlong_buffer_cfg
     if overlong.enable and not overlong.penalty_factor:
         yield f"Overlong shaping is on, but {OVERLONG}.penalty_factor is 0."

@@ -29,6 +29,8 @@ class ExpertShape:
     per_token: int
     parameters: int
     """The parameters of one layer's routed experts together."""
+    stack_widths: tuple[tuple[str, int], ...]
+    """For each of a layer's stacked matrices, its name and the sum of the experts' input and output sizes."""
     is_divisible: bool
     """Whether every parameter belongs to one expert, so that ranks can divide the experts among them."""
 

@@ -102,7 +102,8 @@ class Network(nn.Module):
         if self.routers:
             self.routers.begin(layout, self.split, sequences if replays else ())
         *tensors, _ = score(layout, temperature, reducer, masks)
-        complete = [None if part is None else layout.complete(part) for part in tensors]
+        # Copies, because FSDP warns of outputs that are views.
+        complete = [None if part is None else layout.complete(part).clone() for part in tensors]
         return Scores._make([*complete, self.routers.end() if self.routers else None])
 
     def watch_routers(self, keeps_logits: bool) -> None:

@@ -34,7 +34,8 @@ def computing_in_float32(network: nn.Module) -> Iterator[None]:
         tables = [table for part in units[unit] for table in tensor_tables(part)]
         replaced[unit] = [(table, name, value) for table in tables for name, value in table.items() if _is_half(value)]
         for table, name, value in replaced[unit]:
-            table[name] = value.float()
+            # A parameter must stay one. peft takes it out for a pass, and would put a plain tensor back as a buffer.
+            table[name] = nn.Parameter(value.float(), False) if isinstance(value, nn.Parameter) else value.float()
 
     def restore(unit: nn.Module, *_: Any) -> None:
         for table, name, value in replaced.pop(unit, ()):

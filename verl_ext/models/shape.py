@@ -56,6 +56,9 @@ def _expert_shape(layers: list[Any], per_token: int) -> ExpertShape | None:
         count=count,
         per_token=per_token,
         parameters=max(map(_parameter_count, layers)),
+        stack_widths=tuple(
+            (name, count * sum(stack.shape[1:])) for name, stack in layers[0].named_parameters() if stack.ndim == 3
+        ),
         is_divisible=first_dimensions == {(count,)} and {layer.num_experts for layer in layers} == {count},
     )
 

@@ -103,6 +103,8 @@ class Preparation:
         self.warnings |= {warning: warning for warning in data.warnings}
         if ignored := [name for name in plan.model.override_config if is_ignored_override(name)]:
             self.notes.append(f"Without effect in {KEY}: {', '.join(ignored)}.")
+        if plan.model.lora_rank and len(plan.model.override_config) > len(ignored):
+            self.notes.append(f"An exported adapter does not hold {KEY}. Load its base with that, or export --merge.")
         for model in filter(None, [plan.model, critic]):
             self._check_context(model)
         if unknown := [token for token in plan.rollout.engine.stop_token_ids if token >= len(data.tokenizer)]:
