@@ -111,6 +111,7 @@ def test_only_as_many_layers_are_recomputed_as_the_gpu_needs(shapes):
 
     assert 0 == kept(40) < kept(80) < kept(141) == 28 == kept(80, "actor.ppo_max_token_len_per_gpu=4096")
     assert kept(141, "model.enable_gradient_checkpointing=true") == kept(141, "model.use_remove_padding=false") == 0
+    assert kept(141, "rollout.agent.function=agent.py:play") == 0
 
 
 def test_the_estimate_counts_adapters_on_the_experts(shapes):

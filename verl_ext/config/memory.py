@@ -66,14 +66,25 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
     if not model.enable_gradient_checkpointing:
         return _estimate(plan, sizes, kept_layers=shape.layers)
     memory = _estimate(plan, sizes, kept_layers=0)
-    # The estimate does not hold for padded rows, LoRA on experts, recurrent layers, or a critic that is another model.
-    is_predictable = model.use_remove_padding and not model.target_parameters and len(shape.attention) == shape.layers
-    is_predictable &= not (plan.uses_critic and plan.config.critic.model.path)
-    if plan.given.model.enable_gradient_checkpointing or memory.capacity_source != "a GPU" or not is_predictable:
+    if plan.given.model.enable_gradient_checkpointing or memory.capacity_source != "a GPU":
+        return memory
+    if not _has_predictable_activations(plan, shape):
         return memory
     room = _USABLE_SHARE * memory.capacity - memory.training_peak
     kept_layers = int(room / (_KEPT_ACTIVATIONS_MARGIN * layer_activations(plan, shape)))
     return _estimate(plan, sizes, kept_layers=min(max(kept_layers, 0), shape.layers))
+
+
+def _has_predictable_activations(plan: Resolved, shape: ModelShape) -> bool:
+    config = plan.config
+    exceptions = {
+        "padded rows": not config.model.use_remove_padding,
+        "recurrent layers": len(shape.attention) < shape.layers,
+        "LoRA on experts": config.model.target_parameters,
+        "a critic that is another model": plan.uses_critic and config.critic.model.path,
+        "episodes of several segments, which may exceed any budget": config.rollout.has_agent,
+    }
+    return not any(exceptions.values())
 
 
 def layer_activations(plan: Resolved, shape: ModelShape) -> float:
@@ -97,7 +108,9 @@ def _estimate(plan: Resolved, sizes: Sizes, kept_layers: int) -> Memory:
 
     tp_size = rollout.tensor_model_parallel_size
     bytes_per_weight = 1 if rollout.quantization else _DTYPE_BYTES[rollout.dtype]
-    engine_weights = shape.parameters * bytes_per_weight / tp_size
+    in_experts = shape.experts.layers * shape.experts.parameters if shape.experts else 0
+    # vLLM divides the experts over all of a replica's GPUs, and everything else over the tensor-parallel ones.
+    engine_weights = ((shape.parameters - in_experts) / tp_size + in_experts / plan.gpus_per_replica) * bytes_per_weight
     kv_numbers_per_token = sum(2 * math.ceil(layer.key_heads / tp_size) * layer.width for layer in shape.attention)
     longest_kv = plan.max_length * kv_numbers_per_token * _DTYPE_BYTES[rollout.dtype]
     if plan.device == "cuda" and rollout.name == "vllm":  # the cache takes what is left of vLLM's share of the GPU
