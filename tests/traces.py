@@ -1,7 +1,6 @@
 """What one rank of a large run holds and sends in a pass, traced through the real learner on fake tensors."""
 
 import warnings
-from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -63,9 +62,8 @@ def on_gpus_of(gib):
 
 def trace(plan, config):
     """The second of two full passes, beside the first one's gradients and AdamW's moments."""
-    plan = replace(plan, sizes=Sizes(shape_of(empty_model(config))))
-    estimate = memory.estimate_memory(plan, plan.sizes)
-    settings = plan.learner.replace(mesh=plan.learner.mesh.replace(device="cpu"))
+    sizes = Sizes(shape_of(empty_model(config)))
+    estimate, settings = memory.estimate_memory(plan, sizes), plan.learner_for(sizes).replace(**{"mesh.device": "cpu"})
     batch = [sequence(np.arange(200), np.arange(int(plan.tokens_per_pass * plan.sequence_ranks) - 199))]
     on_the_tree = patch.object(network.Network, "choose_path", lambda self, *_: self.use_tree(True))
     with (

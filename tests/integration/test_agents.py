@@ -354,6 +354,8 @@ def test_tools_and_environments_come_from_python_and_eval_scores_agents(lab, age
     scores = verl_ext.evaluate(result.model_dir, data=rows, tools=[lookup], environment=Room, reward=turns, k=4)
     assert 2 < scores["default"]["avg_at_k"]["mean"] <= 6
     assert verl_ext.evaluate(agent_model, *settings, data=rows, environment=chatty)["default"]["prompts"] == 3
+    fewer = verl_ext.evaluate(agent_model, *settings, "data.val_max_samples=2", data=rows, environment=chatty)
+    assert fewer["default"]["prompts"] == 2
 
 
 @pytest.mark.parametrize("name", ["tool_use", "game", "code", "outside-agent"])

@@ -3,8 +3,10 @@
 import pytest
 from transformers import AutoConfig
 
+from tests.families import save_family
 from tests.plans import spell
 from tests.published_sizes import QWEN3_235B, plan_and_shape
+from tests.task import task_settings
 from tests.traces import on_gpus_of
 from verl_ext.config.checks import check_plan
 from verl_ext.config.experts import expert_keys_in_use, expert_notes, expert_ranks
@@ -17,6 +19,7 @@ from verl_ext.core.shape import Sizes
 from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.preflight import check_experts
 from verl_ext.models.shape import shape_of
+from verl_ext.run.preparation import Preparation
 
 
 @pytest.fixture(scope="module")
@@ -131,3 +134,12 @@ def test_the_advice_for_a_235b_model_fits():
         assert not memory_problem(
             plan_of(nodes, *advice.removesuffix(".").split(), preset="qwen3_30b_four_nodes"), sizes
         )
+
+
+def test_a_run_gives_its_learners_what_follows_from_the_models_sizes(tmp_path):
+    gpus = "trainer.n_gpus_per_node=4", "rollout.name=torch", "actor.ppo_max_token_len_per_gpu=48"
+    model = save_family(tmp_path / "model", "qwen3_moe")
+    run = Preparation(load_config(task_settings(tmp_path, model, tmp_path / "run", *gpus))[0], gpus_per_node=4)
+    with on_gpus_of(80):
+        run.read_inputs()
+    assert (run.learner.mesh.expert_ranks, run.learner.kept_layers) == (4, 2)

@@ -106,7 +106,7 @@ def _run_checks(run: "Run", new_runtime: Callable[[], Runtime], lines: list[str]
     async def show_all(workers: Workers) -> None:
         scratch = names.partial(plan.run_dir / "doctor")
         estimated_bytes = memory.learner_state + memory.activations
-        preflight = Preflight(workers, plan.learner, rollout, plan.shares_gpus, tasks, scratch, estimated_bytes)
+        preflight = Preflight(workers, run.learner, rollout, plan.shares_gpus, tasks, scratch, estimated_bytes)
         async for check in preflight.checks():
             show(check)
 

@@ -116,7 +116,8 @@ def evaluation_config(
     fixed: dict[str, Any] = _WITHOUT_TRAINING | {f"{ARR}.model.path": model}
     if files:
         fixed["data"] = {"train_files": files, "val_files": files}
-        if "data.val_max_samples" not in override_keys(overrides):
+        # A run's limit was meant for its own data, and 0 only turns a run's validation off.
+        if "data.val_max_samples" not in override_keys(overrides) or not tree["data"]["val_max_samples"]:
             fixed["data.val_max_samples"] = -1
         generators = tree["data"].get("reasoning_gym") or {}
         tree["data"]["reasoning_gym"] = {

@@ -31,9 +31,6 @@ def make_plan(
 class Plan(Inputs):
     """Builds each component's settings: its section of the config, and what it needs from the other sections."""
 
-    sizes: Sizes | None = None
-    """The sizes of the models, once they have been read. Some settings of `auto` follow from them."""
-
     @cached_property
     def engine(self) -> settings.EngineSettings:
         model = self.model
@@ -100,7 +97,7 @@ class Plan(Inputs):
             ranks=config.trainer.num_learners,
             shards=self.learner_shards,
             sequence_ranks=self.sequence_ranks,
-            expert_ranks=expert_ranks(self, self.sizes.policy if self.sizes else None),
+            expert_ranks=expert_ranks(self, shape=None),
             timeout_s=config.trainer.stall_timeout_s,
         )
         critic_path = self.located(config.critic.model.path or config.model.path)
@@ -118,8 +115,12 @@ class Plan(Inputs):
             trainer=config.trainer,
             deterministic=self.deterministic,
             max_gap=self.max_log_prob_gap,
-            kept_layers=estimate_memory(self, self.sizes).kept_layers if self.sizes else 0,
         )
+
+    def learner_for(self, sizes: Sizes) -> settings.LearnerSettings:
+        """Return `learner` with the choices that follow from the models' sizes, once those have been read."""
+        mesh = self.learner.mesh.replace(expert_ranks=expert_ranks(self, sizes.policy))
+        return self.learner.replace(mesh=mesh, kept_layers=estimate_memory(self, sizes).kept_layers)
 
     @cached_property
     def weights(self) -> settings.WeightSettings:

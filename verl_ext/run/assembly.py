@@ -70,7 +70,7 @@ class Run(Preparation):
         """Load the models on the workers."""
         plan = self.plan
         profiling = bool(plan.trainer.profile_steps)
-        learner = plan.learner.replace(threads=self._threads_to_keep())
+        learner = self.learner.replace(threads=self._threads_to_keep())
         rollout = replace(rollout, reward=rollout.reward.replace(train_rows=len(self.data.train)))
         loading = workers.load(learner, rollout, plan.weights, plan.trainer, self.total_steps, profiling)
         for note in await supervisor.while_starting(loading, "the models to load", workers):
@@ -81,7 +81,7 @@ class Run(Preparation):
         await self.load(workers, supervisor, self.plan.rollout)
         await self._verify_start(workers, supervisor)
         found = await supervisor.while_starting(workers.conditions(), "the workers", workers)
-        conditions = self.identity.conditions | run_conditions(self.plan.learner, self.plan.rollout, found.machines)
+        conditions = self.identity.conditions | run_conditions(self.learner, self.plan.rollout, found.machines)
         if self.plan.device == "cpu":
             conditions[THREADS] = found.learner_threads
         self.identity = replace(

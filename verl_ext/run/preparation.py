@@ -97,7 +97,7 @@ class Preparation:
             self._check_other_models()
             check_experts(self.model, plan.config.actor, expert_keys_in_use(plan))
             self.notes += expert_notes(plan, self.sizes.policy)
-            self.plan = plan = replace(plan, sizes=self.sizes)
+            self.learner = plan.learner_for(self.sizes)
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
@@ -291,7 +291,7 @@ class Preparation:
             revisions={key: plan.revisions[name] for key, name in models.items() if name in plan.revisions}
             | self.data.revisions,
             files=known | files,
-            conditions=packages | run_conditions(plan.learner, plan.rollout, machines),
+            conditions=packages | run_conditions(self.learner, plan.rollout, machines),
         )
 
 

@@ -71,6 +71,8 @@ VALUE_ALIASES: dict[str, dict[Any, Any]] = _with_expanded_keys(
         f"{ARR}.{{rollout,actor.fsdp_config,ref.fsdp_config}}.dtype": {"bf16": "bfloat16", "fp32": "float32"},
         f"{ARR}.actor.fsdp_config.model_dtype": {"bf16": "bfloat16", "fp32": "float32", None: "float32"},
         f"{ARR}.rollout.expert_parallel_size": {None: 1},
+        f"{ARR}.actor.router_replay.mode": {None: "disabled"},
+        f"{ARR}.actor.expert_parallel_size": {None: "auto"},
         "data.source_weights": {None: {}},
         "reward.sandbox_fusion.max_concurrent": {None: 64},
         f"{{{ARR}.actor,critic}}.optim.lr_warmup_steps": {None: -1},
