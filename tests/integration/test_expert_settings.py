@@ -59,7 +59,7 @@ def test_auto_divides_the_experts_within_a_node_if_that_sends_less(shapes, setti
         (("actor.expert_parallel_size=2", "model.lora_rank=8", "model.target_parameters=[down_proj]"), "LoRA on"),
         (("rollout.enable_prefix_caching=false",), "only with .*enable_prefix_caching=true"),
         (("trainer.device=cpu", "rollout.name=vllm"), "on CPU, vLLM does not return its routing"),
-        (("+actor_rollout_ref.actor.router_replay.record_file=routes.pt",), "travels with each episode"),
+        (("ref.router_replay.mode=R2",), "routes by its own scores"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_fix(settings, message):
