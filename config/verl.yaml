@@ -20,6 +20,7 @@ actor_rollout_ref:
     ppo_mini_batch_size: 256
     clip_ratio_high: 0.2
     clip_ratio_c: 3.0
+    freeze_vision_tower: false
     optim:
       weight_decay: 0.01
   rollout:

@@ -43,7 +43,8 @@ def converse(model, template, replies, news):
     tokenizer = load_tokenizer((settings := tiny_plan(model, TOOLS).agent).prompts.model)
     tokenizer.chat_template = template
     renderer, tools = ChatRenderer(settings, tokenizer), settings.prompts.routing.tools
-    text, tokens = renderer.template.encode([QUESTION], tools)
+    text, prompt = renderer.template.encode([QUESTION], tools)
+    tokens = prompt.tokens
     policy = Scripted(tokenizer, replies)
     conversation = Conversation(renderer, Task(0, 0, tokens, text, "", "", {}, [QUESTION], tools), policy)
     messages = [QUESTION]

@@ -58,7 +58,8 @@ def episode(server, request):
         tokenizer = byte_tokenizer(template, ["<end>", *specials])
         renderer = ChatRenderer(server.settings, tokenizer)
         renderer.end_token_ids = tuple(renderer.encode("<end>"))
-        text, tokens = renderer.template.encode([QUESTION])
+        text, prompt = renderer.template.encode([QUESTION])
+        tokens = prompt.tokens
         policy = Scripted(tokenizer, replies)
         conversation = Conversation(renderer, Task(0, 0, tokens, text, "", "", {}, [QUESTION]), policy)
         turns = _TurnSampler(conversation, session=None)

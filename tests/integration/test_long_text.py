@@ -103,7 +103,8 @@ def test_a_huge_row_is_refused_dropped_or_cut_by_its_ends(tmp_path, tokenised, t
 def test_a_huge_message_ends_an_episode_by_length(agent_model, tokenised, is_rewritten):
     tokenizer = tiny_tokenizer(TEMPLATE)
     renderer = ChatRenderer(tiny_plan(agent_model, TOOLS).agent, tokenizer)
-    text, tokens = renderer.template.encode([QUESTION])
+    text, prompt = renderer.template.encode([QUESTION])
+    tokens = prompt.tokens
     conversation = Conversation(renderer, Task(0, 0, tokens, text, "", "", {}, [QUESTION]), Scripted(tokenizer, ["a"]))
     earlier = asyncio.run(conversation.ask(TurnRequest([QUESTION]))).messages
     messages = chat(prose(HUGE)) if is_rewritten else [*earlier, {"role": "tool", "content": prose(HUGE)}]

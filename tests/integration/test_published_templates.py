@@ -86,7 +86,8 @@ class Model:
         self.renderer = ChatRenderer(agent_settings, self.tokenizer)
         own_ends = [end for end in (*ENDS, "<|user|>", "<|call|>", "<|tool_response>") if end in source + "<eos>"]
         self.renderer.end_token_ids = tuple(self.tokenizer.convert_tokens_to_ids(own_ends))
-        self.prompt, tokens = self.renderer.template.encode([QUESTION], OFFERED)
+        self.prompt, prompt = self.renderer.template.encode([QUESTION], OFFERED)
+        tokens = prompt.tokens
         self.task = Task(0, 0, tokens, self.prompt, "", "", {}, [QUESTION], OFFERED)
 
     def writes(self, *messages):

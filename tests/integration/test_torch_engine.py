@@ -10,6 +10,7 @@ import torch
 from tests.plans import tiny_plan
 from tests.tiny import tiny_model
 from verl_ext.core.errors import RunError
+from verl_ext.core.images import Image
 from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.torch import invariant_layers
@@ -215,7 +216,8 @@ def test_equal_ids_share_the_cache_only_if_their_digests_are_equal(model_folder,
     """The two text tokens before the item are always shared. The last token is always run, for its logits."""
     engine, sampling, rows = TorchModel(tiny_plan(model_folder()).engine), Sampling(max_tokens=1), []
     prompts = [
-        ModelInput([5, 6], Item((9, 9, 9), digest) if digest else [9, 9, 9], [7, 8]) for digest in ("cat", second)
+        ModelInput([5, 6], Item((9, 9, 9), Image(digest, b"")) if digest else [9, 9, 9], [7, 8])
+        for digest in ("cat", second)
     ]
     complete(engine, [Request(id="first", prompt=prompts[0], sampling=sampling, seed=0)])
     attention = engine.batcher.runner._attention

@@ -35,7 +35,8 @@ class Talk:
         self.tokenizer.add_tokens(["<a>", "<b>", "z\n", "z?"])
         self.tokenizer.add_tokens(list('<>/_="{},'))
         self.renderer = ChatRenderer(tiny_plan(model, TOOLS, *settings).agent, self.tokenizer)
-        text, tokens = self.renderer.template.encode([QUESTION], None, variables)
+        text, prompt = self.renderer.template.encode([QUESTION], None, variables)
+        tokens = prompt.tokens
         self.task = Task(0, 0, tokens, text, "", "", {}, [QUESTION], template_variables=variables or {})
         self.conversation = Conversation(self.renderer, self.task, Scripted(self.tokenizer, replies))
 

@@ -8,12 +8,13 @@ import pytest
 from tests.samples import sample
 from verl_ext.core.columns import Ragged
 from verl_ext.core.episode import Episode, Segment, Turn
+from verl_ext.core.images import Image
 from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.environments.replay import _input_record, _recorded_input
 from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.learner.packing import micro_batch_splitter
 
-CAT, DOG = Item((9, 9, 9), "cat"), Item((9, 9, 9), "dog")
+CAT, DOG = Item((9, 9, 9), Image.of(b"cat")), Item((9, 9, 9), Image.of(b"dog"))
 
 
 def rows_of(column):

@@ -4,15 +4,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from verl_ext.compat.verl.keys import AGENT, ARR, CORRECTION, MULTI_TURN, expand
+from verl_ext.config.inputs import Inputs
 from verl_ext.config.keys import settings_of
-from verl_ext.config.resolved import Resolved
 from verl_ext.config.schema import Config
 
 # The keys that may change on a resume. Any key that is not listed may not, so a new one is safe by default.
 FREE_TO_CHANGE = expand(
     "data.{train_files,val_files,val_max_samples,gen_batch_size,dataloader_num_workers,transform.path}",
-    "data.{allow_values,reasoning_gym}",  # if it changes any row, the data's fingerprint changes too
-    f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing,lora.merge}}",
+    "data.{allow_values,reasoning_gym,max_image_pixels}",  # if it changes any row, the data's fingerprint changes too
+    f"{ARR}.model.{{trust_remote_code,use_remove_padding,enable_gradient_checkpointing,lora.merge,image_cache_mib}}",
     f"{ARR}.actor.{{ppo_max_token_len_per_gpu,ppo_micro_batch_size_per_gpu,ulysses_*,checkpoint.*}}",
     f"{ARR}.actor.expert_parallel_size",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",
@@ -40,11 +40,13 @@ MODEL_PATHS = (
     "reward.reward_model.model_path",
 )
 MASK_REPLAY = f"{ARR}.rollout.replay_sampling_mask"
+READS_IMAGES = f"{ARR}.model.reads_images"
+FREEZE_TOWER = f"{ARR}.actor.freeze_vision_tower"
 TEACHERS = "distillation.teacher_models"
 USER_CODE = ("algorithm.adv_estimator", "algorithm.filter_groups.function", f"{ARR}.actor.policy_loss.loss_mode")
 
 
-def result_settings(plan: Resolved) -> dict[str, Any]:
+def result_settings(plan: Inputs) -> dict[str, Any]:
     """The settings that affect results, by dotted key. Paths of data and code are left out: their content counts."""
     # Most keys count as the user gave them. These count as resolved, since `auto` may mean another value next time.
     settings: dict[str, Any] = settings_of(plan.given) | {
@@ -55,7 +57,11 @@ def result_settings(plan: Resolved) -> dict[str, Any]:
         f"{ARR}.actor.fsdp_config.dtype": plan.config.actor.fsdp_config.dtype,
         f"{ARR}.actor.ppo_mini_batch_size": plan.config.actor.ppo_mini_batch_size,
         f"{CORRECTION}.rollout_is": plan.config.algorithm.rollout_correction.rollout_is,
+        READS_IMAGES: plan.reads_images,
+        FREEZE_TOWER: not plan.model.trains_tower,
     }
+    if not plan.reads_images:  # these keys then do nothing, and count as their defaults
+        settings |= {"data.image_key": None, "data.mm_processor_kwargs": {}}
     if plan.config.rollout.records_masks:  # so that writing out the implied bound is no change
         settings[f"{ARR}.rollout.top_k"] = plan.config.rollout.training_sampling(max_tokens=1).top_k
     if plan.config.data.val_files:

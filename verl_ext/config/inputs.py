@@ -43,6 +43,8 @@ class Inputs(Resolved):
     """In a replay, the recorded run's `agent_description`."""
     revisions: Mapping[str, str] = field(default_factory=dict)
     """The commit of each hub model that every process of the run loads, by the model's name."""
+    reads_images: bool = False
+    """`model.reads_images`, once the model and the data have decided it."""
 
     def located(self, name: str) -> str:
         """Return a model's path, or its hub name with the pinned revision."""
@@ -52,12 +54,21 @@ class Inputs(Resolved):
     def model(self) -> settings.ModelSettings:
         model = self.config.model
         adapter = self.located(model.lora_adapter_path) if model.lora_rank and model.lora_adapter_path else None
-        located = model.replace(path=self.located(model.path), lora_adapter_path=adapter)
-        return settings.ModelSettings(**dict(located), max_length=self.max_length)
+        located = model.replace(
+            path=self.located(model.path), lora_adapter_path=adapter, reads_images=self.reads_images
+        )
+        return settings.ModelSettings(
+            **dict(located),
+            max_length=self.max_length,
+            processor_kwargs=self.config.data.mm_processor_kwargs,
+            trains_tower=self.reads_images and not (self.config.actor.freeze_vision_tower or model.lora_rank),
+        )
 
     def other_model(self, path: str) -> settings.ModelSettings:
         """A frozen model. It may be of another family than the policy, so it takes no overrides and no adapter."""
-        return self.model.replace(path=self.located(path), override_config={}, lora_rank=0, lora_adapter_path=None)
+        return self.model.replace(
+            path=self.located(path), override_config={}, lora_rank=0, lora_adapter_path=None, trains_tower=False
+        )
 
     @cached_property
     def data(self) -> settings.DataSettings:

@@ -107,7 +107,7 @@ class Plan(Inputs):
             algorithm=self.algorithm,
             mesh=mesh,
             critic=config.critic,
-            critic_model=self.model.replace(path=critic_path, lora_rank=0, lora_adapter_path=None),
+            critic_model=self.model.replace(path=critic_path, lora_rank=0, lora_adapter_path=None, trains_tower=False),
             ref=config.ref,
             reference_model=self.other_model(config.ref.model.path) if config.ref.model.path else None,
             teachers=tuple(self.other_model(teacher.model_path or "") for teacher in config.distillation.teachers),

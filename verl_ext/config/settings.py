@@ -39,6 +39,10 @@ class ModelSettings(schema.Model, Settings):
 
     max_length: int
     """The longest sequence that the run gives the model, in tokens."""
+    processor_kwargs: dict[str, Any] = {}
+    """`data.mm_processor_kwargs`."""
+    trains_tower: bool = False
+    """Whether the vision tower's weights change during the run."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""What the model reads: runs of text tokens, and items such as images."""
+"""What the model reads: runs of text tokens, and images."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from verl_ext.core.images import Image, Images
+
 _ITEM_KEY_BIT = 1 << 62
 """Set in the keys of an item's positions, so that they differ from every token id and still fit an int64."""
 
 
 @dataclass(frozen=True)
 class Item:
-    """Content that is not text, such as an image. Its placeholder tokens say nothing about it, so a digest names it."""
+    """An image and its tokens, from its first placeholder to its last. Between tiles or rows, some may be text."""
 
     tokens: tuple[int, ...]
-    digest: str
+    image: Image
 
 
 class ItemSpan(NamedTuple):
@@ -33,20 +35,33 @@ class ModelInput:
     Two inputs with the same ids may hold different images. So whatever shares work between inputs compares their
     `keys`, and never their `tokens`.
 
-    >>> cat, dog = (ModelInput([5], Item((9, 9), digest), [6]) for digest in ("cat", "dog"))
+    >>> cat, dog = (ModelInput([5], Item((9, 9), Image.of(data)), [6]) for data in (b"cat", b"dog"))
     >>> cat.tokens == dog.tokens, cat == dog, cat.starts_with(ModelInput([5]))
     (True, False, True)
     """
 
     def __init__(self, *chunks: Sequence[int] | Item) -> None:
         self.tokens: list[int] = []
+        self.images: dict[str, Image] = {}
+        """The items' images, by digest."""
         spans = []
         for chunk in chunks:
             start = len(self.tokens)
             self.tokens += chunk.tokens if isinstance(chunk, Item) else chunk
             if isinstance(chunk, Item):
-                spans.append(ItemSpan(start, len(self.tokens), chunk.digest))
+                spans.append(ItemSpan(start, len(self.tokens), chunk.image.digest))
+                self.images[chunk.image.digest] = chunk.image
         self.items = tuple(spans)
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], items: Sequence[ItemSpan], images: Images) -> "ModelInput":
+        """Build one from all its tokens, and the spans among them that images take."""
+        chunks: list[Sequence[int] | Item] = []
+        position = 0
+        for start, stop, digest in items:
+            chunks += [tokens[position:start], Item(tuple(tokens[start:stop]), images[digest])]
+            position = stop
+        return cls(*chunks, tokens[position:])
 
     @property
     def keys(self) -> list[int]:
@@ -62,7 +77,7 @@ class ModelInput:
             if span.start >= start:
                 chunks += [
                     self.tokens[start : span.start],
-                    Item(tuple(self.tokens[span.start : span.stop]), span.digest),
+                    Item(tuple(self.tokens[span.start : span.stop]), self.images[span.digest]),
                 ]
                 start = span.stop
         return [chunk for chunk in [*chunks, self.tokens[start:]] if chunk]

@@ -18,6 +18,8 @@ class Sampling:
     min_p: float = 0.0
     stop_ids: tuple[int, ...] = ()
     """The only tokens that end an answer. The one that ended it stays in the answer."""
+    banned_ids: tuple[int, ...] = ()
+    """The tokens that are never sampled: the placeholders of images, video and audio. Log-probs leave them out."""
     records_mask: bool = False
     """Whether the engine records the tokens that truncation kept. This needs a `top_k`, which bounds the record."""
     records_routing: bool = False

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_ext.core.model_input import ModelInput
+from verl_ext.core.images import Image
+from verl_ext.core.model_input import ItemSpan, ModelInput
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Task:
     token_ids: list[int] | None
     """The prompt's tokens. It is None if the prompt was dropped as overlong; the draw then keeps its number."""
     text: str
-    """The prompt's text, after the chat template."""
+    """The prompt's text, after the chat template, with a mark for each image."""
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any] = field(default_factory=dict)
@@ -41,11 +42,15 @@ class Task:
     """In a replay, this draw's line in the episode record."""
     template_variables: dict[str, Any] = field(default_factory=dict)
     """The chat template's variables: the run's, overridden by the row's `chat_template_kwargs`."""
+    images: dict[str, Image] = field(default_factory=dict)
+    """By digest, the images that the marks in `messages` and `text` stand for."""
+    image_spans: tuple[ItemSpan, ...] = ()
+    """Where they lie in `token_ids`."""
 
     @property
     def model_input(self) -> ModelInput:
         """The prompt as the model reads it. It is empty if the prompt was dropped."""
-        return ModelInput(self.token_ids or [])
+        return ModelInput.of(self.token_ids, self.image_spans, self.images) if self.token_ids else ModelInput()
 
     @property
     def where(self) -> str:

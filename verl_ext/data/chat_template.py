@@ -1,13 +1,19 @@
 """Turns messages into text and tokens: a whole prompt, or the part that follows a turn which the model sampled."""
 
 import re
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.images import BadImage, Images, split_at_marks
+from verl_ext.core.model_input import ModelInput
 from verl_ext.data.cells import BadRow
+from verl_ext.data.content_blocks import images_in
 from verl_ext.data.long_text import WindowedTokenizer
+from verl_ext.data.processor import Processor
 from verl_ext.data.rendering import SYSTEM_ROLES, Message, Renderer, WriteCall
 from verl_ext.data.template_variables import RESERVED
 from verl_ext.data.turn_ends import TurnEnds
@@ -28,10 +34,11 @@ class ChatTemplate:
     """The policy's chat template, with the run's options.
 
     Methods that take a `limit` return None in place of tokens if the text is far over it, to save tokenising it all.
+    Those that take `images` read their marks in the messages or the text as those images.
     """
 
     def __init__(self, settings: DataSettings, tokenizer: Any, write_call: WriteCall | None = None) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._model = tokenizer, settings.model
         self.is_used = bool(tokenizer.chat_template) and settings.apply_chat_template is not False
         self._renderer = Renderer(tokenizer, self.is_used, write_call, settings.chat_template_date)
         self._windows = WindowedTokenizer(tokenizer)
@@ -48,8 +55,18 @@ class ChatTemplate:
                 "Unset it, or give one in actor_rollout_ref.model.custom_chat_template."
             )
 
+    @cached_property
+    def processor(self) -> Processor:
+        """The model's processor, which is loaded for the first image. A model without one is a `UserError`."""
+        return Processor(self._model)
+
     def render(
-        self, messages: list[Message], tools: list[Any] | None = None, variables: Variables = None, dummy_turns: int = 0
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        variables: Variables = None,
+        dummy_turns: int = 0,
+        images: Images | None = None,
     ) -> str:
         """Render a prompt. If it ends with the assistant's turn, that turn is left open for the model to continue.
 
@@ -58,7 +75,7 @@ class ChatTemplate:
         options = self._options | (variables or {}) | ({"tools": tools} if tools else {})
         if len(messages) > dummy_turns and messages[-1]["role"] == "assistant":
             options |= {"add_generation_prompt": False, "continue_final_message": True}
-        text = self._renderer.render(messages, options, dummy_turns)
+        text = self._render(messages, options, dummy_turns, images)
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -66,11 +83,26 @@ class ChatTemplate:
         return text
 
     def render_closed(
-        self, messages: list[Message], tools: list[Any] | None = None, dummy_turns: int | None = None
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        dummy_turns: int | None = None,
+        images: Images | None = None,
     ) -> str:
         """Render a finished conversation. The template may leave out the first `dummy_turns` messages, or else any."""
         options = self._options | {"add_generation_prompt": False} | ({"tools": tools} if tools else {})
-        return self._renderer.render(messages, options, len(messages) if dummy_turns is None else dummy_turns)
+        return self._render(messages, options, len(messages) if dummy_turns is None else dummy_turns, images)
+
+    def _render(self, messages: list[Message], options: dict[str, Any], dummy_turns: int, images: Images | None) -> str:
+        """Render with the tokenizer's template. With images, the processor's comes first, if it has another one."""
+        if not (images := images_in(messages, images or {})):
+            return self._renderer.render(messages, options, dummy_turns)
+        render = partial(self._renderer.render, dummy_turns=dummy_turns, images=images, image_token=self.processor.mark)
+        source = self.processor.stock.chat_template if self._model.custom_chat_template is None else None
+        if isinstance(source, str) and source != self.source and ("tools" in source or "tools" not in options):
+            with suppress(BadRow):
+                return render(messages, {"chat_template": source} | options)
+        return render(messages, options)
 
     def encode(
         self,
@@ -78,13 +110,26 @@ class ChatTemplate:
         tools: list[Any] | None = None,
         variables: Variables = None,
         limit: int = 2**62,
-    ) -> tuple[str, list[int] | None]:
-        """Return a prompt's text and its token ids."""
-        text = self.render(messages, tools, variables)
-        ids = self._windows.encode_unless_far_over(text, limit, self._needs_specials(text))
-        if ids == []:
+        images: Images | None = None,
+    ) -> tuple[str, ModelInput | None]:
+        """Return a prompt's text, and what the model reads for it."""
+        text = self.render(messages, tools, variables, images=images)
+        specials = self._needs_specials(text)
+        prompt = self._encode(text, images, lambda text: self._windows.encode_unless_far_over(text, limit, specials))
+        if prompt is not None and not prompt:
             raise BadRow("the prompt has no tokens after templating. Fix the row or the template.")
-        return text, ids
+        return text, prompt
+
+    def _encode(
+        self, text: str, images: Images | None, tokenise: Callable[[str], list[int] | None]
+    ) -> ModelInput | None:
+        parts = split_at_marks(text, images or {})
+        if all(isinstance(part, str) for part in parts):
+            return None if (tokens := tokenise(text)) is None else ModelInput(tokens)
+        try:
+            return self.processor.encode(parts, tokenise)
+        except BadImage as error:
+            raise BadRow(f"an image cannot be used: {error}") from None
 
     def ends_of(self, text: str, first: int, last: int) -> list[int]:
         """Return the `first` tokens of a prompt, followed by its `last` tokens."""
@@ -144,11 +189,14 @@ class ChatTemplate:
             return None
         raise BadRow("the chat template puts a message before the turn that it follows. Give one that keeps the order.")
 
-    def encode_following(self, text: str, covered: int, limit: int) -> list[int] | None:
+    def encode_following(self, text: str, covered: int, limit: int, images: Images | None = None) -> ModelInput | None:
         """Tokenise the text from `following`, without the first `covered` characters.
 
         Those are the end of turn, such as `<|im_end|>`, as far as the model has sampled it itself.
         """
+        return self._encode(text, images, partial(self._tokens_after, covered, limit))
+
+    def _tokens_after(self, covered: int, limit: int, text: str) -> list[int] | None:
         # The sampled part is encoded too, since tokenizers treat the start of a text differently.
         sampled = self._windows.whole(text[:covered])
         ids = self._windows.encode_unless_far_over(text, limit + len(sampled))

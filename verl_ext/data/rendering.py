@@ -7,9 +7,10 @@ from datetime import date
 from itertools import takewhile
 from typing import Any
 
+from verl_ext.core.images import Images
 from verl_ext.data.cells import BadRow
+from verl_ext.data.content_blocks import ContentBlocks, Message, with_text
 
-Message = dict[str, Any]
 WriteCall = Callable[[str, Any], str]
 """Writes a tool call as text, from the tool's name and arguments."""
 SYSTEM_ROLES = ("system", "developer")
@@ -42,16 +43,27 @@ class Renderer:
     def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.source))
 
-    def render(self, messages: list[Message], options: dict[str, Any], dummy_turns: int = 0) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        options: dict[str, Any],
+        dummy_turns: int = 0,
+        images: Images | None = None,
+        image_token: str = "",
+    ) -> str:
         """Render the first variant of the messages that the template shows in full, or raise `BadRow`.
 
-        The first `dummy_turns` messages are only context, and may be left out.
+        The first `dummy_turns` messages are only context, and may be left out. The template writes `image_token` for
+        each of the `images`, and the result has their marks in those places.
         """
         problems = []
-        for variant in self._variants(messages, dummy_turns):
+        takes_blocks = bool(images) or self.mentions(r"""["']image["']""")
+        ways = [ContentBlocks(images or {}, image_token, for_text_too) for for_text_too in (False, True)]
+        ways = ways if takes_blocks else ways[:1]
+        for blocks, variant in ((way, variant) for way in ways for variant in self._variants(messages, dummy_turns)):
             try:
-                text = self._apply(variant, options)
-                self._require_all(variant, options, dummy_turns)
+                text = self._apply(variant, options, blocks)
+                self._require_all(variant, options, blocks, dummy_turns)
                 return text
             except BadRow as problem:
                 problems.append(problem)
@@ -80,19 +92,22 @@ class Renderer:
                 for variant in variants
             )
 
-    def _apply(self, messages: list[Message], options: dict[str, Any]) -> str:
+    def _apply(self, messages: list[Message], options: dict[str, Any], blocks: ContentBlocks) -> str:
         if not self._uses_template:
             return "\n\n".join(message["content"] or "" for message in messages)
         try:
             source = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
             source = self._clock + source if "strftime_now" in source else source
-            return self._tokenizer.apply_chat_template(
-                messages, **options | {"chat_template": source, "tokenize": False}
-            )
+            options = options | {"chat_template": source, "tokenize": False}
+            return blocks.render(self._tokenizer.apply_chat_template, messages, options)
+        except BadRow:
+            raise
         except Exception as error:  # templates raise whatever they like
             raise BadRow(f"the chat template fails: {error!s:.300}. Fix the messages or the template.") from None
 
-    def _require_all(self, messages: list[Message], options: dict[str, Any], dummy_turns: int) -> None:
+    def _require_all(
+        self, messages: list[Message], options: dict[str, Any], blocks: ContentBlocks, dummy_turns: int
+    ) -> None:
         """Raise `BadRow` if the template leaves a message out.
 
         The messages are rendered with unique marks in place of their texts, since a template may trim or escape real
@@ -107,10 +122,10 @@ class Renderer:
                 expected |= dict.fromkeys(names, number)
             elif message["content"].strip():
                 name = f"text{number}x0"
-                marked[number] = message | {"content": _MARK.format(name)}
+                marked[number] = with_text(message, _MARK.format(name), blocks.images)
                 expected[name] = number
         try:
-            found = set(map(str.lower, _MARKS.findall(self._apply(marked, options))))
+            found = set(map(str.lower, _MARKS.findall(self._apply(marked, options, blocks))))
         except BadRow:  # the template inspects the real texts, so it does not skip them
             return
         if omitted := [number for name, number in expected.items() if name not in found]:

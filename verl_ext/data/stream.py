@@ -153,6 +153,7 @@ class Datasets:
     warnings: list[str]
     revisions: dict[str, str]
     """By hub data set, the commit that is read."""
+    has_images: bool = False
 
 
 def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str, str] | None = None) -> Datasets:

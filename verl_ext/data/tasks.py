@@ -82,7 +82,7 @@ class TaskBuilder:
             extra = roles.extra_info(values)
             route = route_row(extra, self.settings.routing)
             variables = self.settings.apply_chat_template_kwargs | row_variables(values)
-            text, ids = self.template.encode(messages, route.tools, variables, self.settings.max_prompt_length)
+            text, prompt = self.template.encode(messages, route.tools, variables, self.settings.max_prompt_length)
         source = roles.data_source(values.get(roles.source_column or ""))
         is_chat = isinstance(
             parse_conversation(decoded(values.get(roles.template_columns.get("prompt", "")))), list | dict
@@ -90,7 +90,7 @@ class TaskBuilder:
         return Task(
             draw=raw.draw,
             row_index=raw.index,
-            token_ids=ids,
+            token_ids=None if prompt is None else prompt.tokens,
             text=text,
             data_source=source,
             ground_truth=truth,

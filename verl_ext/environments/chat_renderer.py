@@ -9,6 +9,7 @@ from typing import Any
 
 from verl_ext.config.settings import AgentSettings
 from verl_ext.core.episode import Turn
+from verl_ext.core.model_input import ModelInput
 from verl_ext.data.cells import BadRow
 from verl_ext.data.chat_template import ChatTemplate, Message, Variables
 from verl_ext.data.tokenizer import stop_token_ids
@@ -134,7 +135,7 @@ class ChatRenderer:
 
     def continuation(
         self, turn: Turn, reply: Message, messages: list[Message], variables: Variables, limit: int
-    ) -> tuple[str, list[int] | None] | None:
+    ) -> tuple[str, ModelInput | None] | None:
         """Return the text and the tokens that show the model `messages` after its `turn`, which gave `reply`.
 
         Returns None if the template cannot append them. Only the tokens are None if the text is far over `limit`.

@@ -190,16 +190,14 @@ class Conversation:
             continuation = self.renderer.continuation(parent.turn, parent.messages[-1], new_messages, variables, room)
         observed: ModelInput | None
         if continuation:
-            text, tokens = continuation
-            observed = _as_input(tokens)
+            text, observed = continuation
         elif shown == task.messages and tools == task.tools:  # the task's prompt, which is already tokenised
             parent = None
             text, observed = task.text, task.model_input
         else:  # a new or rewritten conversation, which is rendered whole
             parent = None
             room = self._settings.prompts.max_prompt_length + self._settings.prompts.max_response_length
-            text, tokens = self.renderer.template.encode(shown, tools, variables, room)
-            observed = _as_input(tokens)
+            text, observed = self.renderer.template.encode(shown, tools, variables, room)
         if observed is None:
             return None, digests
         turn = Turn(observed, seed=0, parent=parent.turn if parent else None, stop=request.stop + self.renderer.stop)
@@ -296,10 +294,6 @@ class Conversation:
 
 def _thinking_in(messages: list[Message]) -> list[str]:
     return [message.get("reasoning_content") or "" for message in messages]
-
-
-def _as_input(tokens: list[int] | None) -> ModelInput | None:
-    return None if tokens is None else ModelInput(tokens)
 
 
 def _ending_with_last_asked(exchanges: list[Exchange]) -> list[Exchange]:

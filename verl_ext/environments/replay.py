@@ -9,6 +9,7 @@ from typing import Any
 from verl_ext.checkpoint.names import FORMAT_VERSION
 from verl_ext.core.episode import Activity, Episode, Reward, Turn
 from verl_ext.core.errors import RunError
+from verl_ext.core.images import Image
 from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.task import Task
@@ -50,12 +51,19 @@ def _episode_record(task: Task, episode: Episode) -> dict[str, Any]:
 
 def _input_record(observed: ModelInput) -> list[Any]:
     """Return a list in which a text token is a number, and an item is an object."""
-    return [entry for chunk in observed.chunks() for entry in ([asdict(chunk)] if isinstance(chunk, Item) else chunk)]
+    return [
+        entry
+        for chunk in observed.chunks()
+        for entry in ([{"tokens": chunk.tokens, "digest": chunk.image.digest}] if isinstance(chunk, Item) else chunk)
+    ]
 
 
 def _recorded_input(entries: list[Any]) -> ModelInput:
     return ModelInput(
-        *(Item(tuple(entry["tokens"]), entry["digest"]) if isinstance(entry, dict) else [entry] for entry in entries)
+        *(
+            Item(tuple(entry["tokens"]), Image(entry["digest"], b"")) if isinstance(entry, dict) else [entry]
+            for entry in entries
+        )
     )
 
 

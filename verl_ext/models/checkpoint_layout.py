@@ -17,7 +17,7 @@ from verl_ext.core.seeding import Generators
 from verl_ext.kernels.rounding import add_rounded
 from verl_ext.models.adapters import Adapter
 from verl_ext.models.internals import conversion_rules, rename_source_key, revert_weight_conversion
-from verl_ext.models.layers import towers_of
+from verl_ext.models.layers import towers_of, vision_towers_of
 from verl_ext.models.loading import auto_class
 
 NamedTensor = tuple[str, Tensor]
@@ -71,10 +71,14 @@ class CheckpointLayout:
         """Maps the model's name to the way back, for the tensors that transformers stacked, fused or split."""
 
     @classmethod
-    def of(cls, model: Any, names: Iterable[str]) -> "CheckpointLayout":
-        """Work out the mapping for a model from `empty_model`, given the tensor names in its files."""
+    def of(cls, model: Any, names: Iterable[str], trains_tower: bool = False) -> "CheckpointLayout":
+        """Work out the mapping for a model from `empty_model`, given the tensor names in its files.
+
+        With `trains_tower`, the vision tower's parameters are among the learner's.
+        """
         state = model.state_dict(keep_vars=True)
-        towers = tuple(f"{name}." for name in towers_of(model))
+        trained = vision_towers_of(model) if trains_tower else []
+        towers = tuple(f"{name}." for name in towers_of(model) if name not in trained)
         first_name = {tensor: name for name, tensor in model.named_parameters()}
         self = cls((name for name in first_name.values() if not name.startswith(towers)), model)
         self._tied = {

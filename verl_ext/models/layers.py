@@ -45,6 +45,11 @@ def towers_of(model: Any) -> list[str]:
     return unneeded(model, "")
 
 
+def vision_towers_of(model: Any) -> list[str]:
+    """Return the names of the submodules that turn pixels into features: the vision tower, and its projector."""
+    return [name for name in towers_of(model) if "audio" not in name]
+
+
 def drop_towers(model: Any) -> None:
     """Remove a wrapper's towers in place, so that it is a plain language model."""
     for name in towers_of(model):

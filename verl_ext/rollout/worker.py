@@ -22,6 +22,7 @@ from verl_ext.core.seeding import derive_seed
 from verl_ext.core.summaries import Aborted, Attempt, Group
 from verl_ext.core.task import Task
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
+from verl_ext.data.vision_families import placeholder_ids
 from verl_ext.engines import start_engine
 from verl_ext.environments.base import Environment
 from verl_ext.environments.choice import start_environment
@@ -90,6 +91,7 @@ class RolloutWorker:
         await together([prepare_environment(), start_models()])
         model_stop_ids = () if settings.engine.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
         self._stop_ids = tuple(sorted({*model_stop_ids, *settings.engine.stop_token_ids}))
+        self._banned_ids = placeholder_ids(settings.engine.model)
         return self._engine.engine.notes
 
     async def close(self) -> None:
@@ -194,7 +196,7 @@ class RolloutWorker:
         settings = self._settings
         stream = "validation" if attempt.validation else "sample"
         group = settings.validation if attempt.validation else settings.training
-        sampling = replace(group.sampling, stop_ids=self._stop_ids)
+        sampling = replace(group.sampling, stop_ids=self._stop_ids, banned_ids=self._banned_ids)
         priority = -1 if attempt.validation else task.draw  # Lower goes first, and the trainer waits for validation.
         setup_seed = derive_seed(settings.trainer.seed, "set-up", stream, task.draw)
         sampler = Sampler(self._engine, sampling, tuple(settings.engine.stop), self._tokenizer, priority, setup_seed)

@@ -43,6 +43,7 @@ from verl_ext.rewards.builtin import is_code, scorer_for
 from verl_ext.rewards.model import check_reward_model
 from verl_ext.run.exactness import run_conditions, why_inexact
 from verl_ext.run.gpu_checks import check_model_on_gpus
+from verl_ext.run.image_checks import may_get_images, with_images
 from verl_ext.run.revisions import model_names, pinned_revisions
 from verl_ext.run.trial import Trial
 from verl_ext.system.concurrency import run_sync
@@ -82,6 +83,8 @@ class Preparation:
         """Pin the hub revisions, read the data and check the models. `earlier` describes the run being resumed."""
         revisions = pinned_revisions(model_names(result_settings(self.plan)), earlier)
         self.plan = plan = replace(self.plan, revisions=revisions)
+        if may_get_images(plan, earlier):
+            self.plan = plan = replace(plan, reads_images=True)
         self.notes += [
             f"{name} stays at one revision. To repeat this run after an upload, name {plan.located(name)}."
             for name in sorted(revisions)
@@ -90,6 +93,8 @@ class Preparation:
         # `revisions` holds models by their config key, and data sets by their URL.
         data_revisions = {key: commit for key, commit in earlier.revisions.items() if "://" in key} if earlier else {}
         self.data = data = open_data(plan.data, revisions=data_revisions)
+        if data.has_images and not plan.reads_images:
+            self.plan = plan = with_images(plan)
         critic = plan.learner.critic_model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.engine.ignore_eos)
         if trains:

@@ -15,7 +15,7 @@ from verl_ext.checkpoint.identity import RunInputs, tokenizer_settings
 from verl_ext.checkpoint.manifest import Identity
 from verl_ext.checkpoint.migrations.format_1_data import format_1_fingerprint
 from verl_ext.compat.verl.keys import ARR
-from verl_ext.config.changes import MASK_REPLAY, MODEL_PATHS
+from verl_ext.config.changes import MASK_REPLAY, MODEL_PATHS, READS_IMAGES
 from verl_ext.config.keys import settings_of
 from verl_ext.config.schema import Config, Rollout
 from verl_ext.config.settings import AgentSettings
@@ -78,9 +78,10 @@ def upgrade_notes(earlier: Identity) -> list[str]:
 def _with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
     """Add the keys that did not exist when the run began.
 
-    It ran as their defaults do, except that it had no agent and no sampling masks.
+    It ran as their defaults do, except that it had no agent, no sampling masks and no images.
     """
     defaults = settings_of(Config()) | {"agent.code": None, MASK_REPLAY: not truncated_without_masks(stored)}
+    defaults[READS_IMAGES] = False
     del defaults["data.val_split"], defaults["data.chat_template_date"]  # neither has one value for all runs
     return defaults | stored
 

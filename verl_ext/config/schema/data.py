@@ -72,6 +72,12 @@ class Data(Section):
     """Column of the prompt. Null: guessed from the usual names, if only one fits."""
     answer_key: str | None = None
     """Ground-truth `column` or `column.field`. Files in verl's schema may lack it. Null: guessed likewise."""
+    image_key: str | None = None
+    """Column of the prompt's [images](data.md#images). Null: `images` or `image`."""
+    max_image_pixels: PositiveInt = 64_000_000
+    """Refuse an image whose width times height is larger, before it is decoded."""
+    mm_processor_kwargs: dict[str, Any] = {}
+    """Settings of the model's image processor, such as `{max_pixels: 401408}` or `{do_image_splitting: false}`."""
     allow_values: list[Literal["dates", "errors", "rounded", "separators", "totals"]] = []
     """[Doubtful values](data.md#spreadsheets) that are meant: `dates`, `errors`, `rounded`, `separators`, `totals`."""
     data_source: str | None = None

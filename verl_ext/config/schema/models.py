@@ -34,6 +34,10 @@ class Model(Section):
     """Changes to the model's config, for the learner and the engine alike. One that would do nothing is refused."""
     custom_chat_template: str | None = None
     """Template text that replaces the tokenizer's."""
+    reads_images: bool | None = None
+    """Load the vision tower. Null: if the data has images, or an agent or a transform may bring some."""
+    image_cache_mib: NonNegativeInt = 1024
+    """Host memory in each worker for the features of the images that it has seen last."""
     use_remove_padding: bool = True
     """Pack a micro-batch into a prefix tree. False takes the plain, padded path."""
     enable_gradient_checkpointing: Auto[bool] = UNSET
@@ -148,6 +152,8 @@ class Actor(Section):
     """Ranks that split each micro-batch between them; it then holds so many times the tokens."""
     expert_parallel_size: PositiveInt | Literal["auto"] = "auto"
     """Ranks that divide a layer's experts between them. Auto: [a node's GPUs, if that sends less](experts.md)."""
+    freeze_vision_tower: bool = True
+    """Leave the vision tower and its projector as they are, so that an image's features are computed once."""
     router_replay: RouterReplay = RouterReplay()
     router_aux_loss_coef: Auto[NonNegativeFloat] = UNSET
     """Weight of the loss that evens out the experts' load. Null: that of `model.override_config`, else 0."""
