@@ -152,7 +152,7 @@ def test_roles_in_any_case_and_by_their_aliases(load, name):
     ("name", "options", "message"),
     [
         ("capital-roles.jsonl", {}, "line 1: 'messages' ends with the assistant's turn"),
-        ("with-images.jsonl", {}, "line 1: 'images' holds an image"),
+        ("with-images.jsonl", {}, "line 1: image 1 of 'images' cannot be used"),
         (
             "missing-template-column.jsonl",
             {"prompt_template": "{question} {choices}"},
@@ -168,20 +168,20 @@ def test_rows_that_would_train_on_something_else_are_refused(name, options, mess
 @EACH_FORMAT
 @pytest.mark.parametrize(
     ("column", "empty", "filled"),
-    [("videos", [], ["a"]), ("Audio", None, {"array": [0.5]}), ("image_1", "", "a.PNG"), ("images", "[]", "['a']")],
+    [("videos", [], ["a"]), ("Audio", None, {"array": [0.5]}), ("image_1", "", "a.PNG"), ("photos", "[]", "['a']")],
 )
 def test_media_is_refused_unless_empty(load, name, column, empty, filled):
     assert len(load([QUESTION | {column: empty}], name).train) == 1
-    with pytest.raises(UserError, match=f"2: '{column}' holds an image, video or audio"):
+    with pytest.raises(UserError, match=f"2: '{column}' holds (video or audio|an image or other media)"):
         load([QUESTION | {column: empty}, QUESTION | {column: filled}], name)
 
 
 @EACH_FORMAT
 def test_media_in_a_message_or_under_another_name(load, name):
-    text, image = {"type": "text", "text": "a", "image": None}, {"type": "image", "text": None, "image": "a.png"}
+    text, video = {"type": "text", "text": "a", "video": None}, {"type": "video", "text": None, "video": "a.mp4"}
     assert pairs(load([verl_row([text, text])], name).train) == [("a\na", "1")]
-    with pytest.raises(UserError, match="2: 'prompt' has a part of type 'image'"):
-        load([verl_row([text]), verl_row([text, image])], name)
+    with pytest.raises(UserError, match="2: 'prompt' has a part of type 'video'"):
+        load([verl_row([text]), verl_row([text, video])], name)
     with pytest.raises(UserError, match="2: 'images' holds"):
         load([verl_row("a") | {"prompt": [chat("a")[0] | {"images": files}]} for files in ([], ["a.png"])], name)
     with pytest.raises(UserError, match="'scan' holds"):

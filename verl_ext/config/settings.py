@@ -70,6 +70,8 @@ class DataSettings(schema.Data, Settings):
     """Whether a built-in scorer runs, so that each row must have a ground truth."""
     routing: AgentRouting | None
     timeout_s: float
+    limit_images: int | None = None
+    """`rollout.limit_images`."""
 
     @property
     def prompts(self) -> "DataSettings":

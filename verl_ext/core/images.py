@@ -75,6 +75,14 @@ class Image:
             is_turned &= picture.format != "TIFF"  # whose size Pillow has already turned
             return (picture.height, picture.width) if is_turned else picture.size
 
+    @property
+    def may_be_cut_off(self) -> bool:
+        """True if the file does not end as its format asks. Only `open` can tell for certain."""
+        data = self.data
+        if data.startswith(b"\xff\xd8"):  # JPEG: the end of the image follows the start of the last scan
+            return not data.endswith(b"\xff\xd9") and data.rfind(b"\xff\xd9") <= data.rfind(b"\xff\xda")
+        return data.startswith(b"\x89PNG") and not data.endswith(b"IEND\xaeB`\x82")
+
     def require_at_most(self, pixels: int) -> None:
         width, height = self.size
         if width * height > pixels:

@@ -15,7 +15,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.data.cells import BadRow, decoded, is_blank, normalise_name, readable
 from verl_ext.data.distinct import Shape, first_rows, row_codes
 from verl_ext.data.media import is_media_name
-from verl_ext.data.messages import ROLE_KEYS, STARTS_LIKE_AN_OBJECT, as_messages, parse_conversation
+from verl_ext.data.messages import IMAGE_SLOT, ROLE_KEYS, STARTS_LIKE_AN_OBJECT, as_messages, parse_conversation
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import BATCH_ROWS, BLANKS, Table, contains
 from verl_ext.data.template_variables import gives_variables, row_variables
@@ -68,7 +68,8 @@ def check_table(table: Table, roles: ColumnRoles, notes: dict[str, str]) -> list
 
 def _checks(roles: ColumnRoles, columns: list[str]) -> Iterator[Check]:
     for column in filter(is_media_name, columns):
-        yield Check([column], partial(roles.check_media, column), None)
+        if not roles.may_hold_images(column):
+            yield Check([column], partial(roles.check_media, column), None)
     for name, column in roles.template_columns.items():
         if name == "prompt":
             yield Check(
@@ -121,7 +122,10 @@ def _read_prompt(column: str, allows_prefill: bool, value: Any) -> Finding:
     conversation = parse_conversation(value := decoded(value))
     messages = as_messages(conversation, column, allows_prefill)
     note = None if conversation is value else f"'{column}' is a conversation saved as text, and is read as messages."
-    return Finding(note, tuple((message["role"], bool(message.get("tool_calls"))) for message in messages))
+    kind = (
+        (message["role"], bool(message.get("tool_calls")), IMAGE_SLOT in message["content"]) for message in messages
+    )
+    return Finding(note, tuple(kind))
 
 
 def _read_template_cell(roles: ColumnRoles, column: str, value: Any) -> Finding | None:

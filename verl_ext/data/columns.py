@@ -6,6 +6,7 @@ from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.data.cells import normalise_name
 from verl_ext.data.roles import ColumnRoles
+from verl_ext.data.row_images import is_image_name
 from verl_ext.data.template import placeholders
 from verl_ext.data.truths import ANSWER_NAMES, VERL_TRUTH
 
@@ -50,7 +51,7 @@ def find_roles(data: DataSettings, file: str, columns: Sequence[str], note: Call
         note(f"the {role} is column '{matches[0]}'." if matches else f"there is no {role} column.")
         return matches[0] if matches else None
 
-    if not names:
+    if not names and not any(is_image_name(column, data.image_key) for column in columns):
         raise UserError("data.prompt_template would make all prompts the same. Put {prompt} or a {column} into it.")
     is_verl = "reward_model" in columns
     fields = {name: named(name, "data.prompt_template") for name in names if name != "prompt"}

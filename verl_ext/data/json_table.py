@@ -6,7 +6,7 @@ rows are parsed at start-up, each column is also put into the two forms that the
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from json.encoder import encode_basestring_ascii
 from types import NoneType
@@ -66,6 +66,12 @@ class JsonTable(Table):
     def row(self, index: int) -> dict[str, Any]:
         row = json.loads(self.arrow[0][index].as_py())
         return {column: row[column] for column in self.cells if column in row}
+
+    def without(self, columns: Sequence[str]) -> "JsonTable":
+        return replace(self, cells={name: cells for name, cells in self.cells.items() if name not in columns})
+
+    def pieces(self, column: str) -> Iterator[pa.Array]:
+        return self.batches(column)
 
     def batches(self, column: str) -> Iterator[pa.Array]:
         return (batch.arrow for batch in self.cells[column])

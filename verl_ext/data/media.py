@@ -1,4 +1,4 @@
-"""Recognises images, video and audio in a row. Prompts are text only, so the model would never see them."""
+"""Recognises images, video and audio in a row, and refuses those that the model would never see."""
 
 import re
 from typing import Any
@@ -11,29 +11,38 @@ MEDIA_NAME = re.compile(
 )
 """Names of a column or field with media, such as `images`, `image_1` or `video_url`."""
 MEDIA_REFERENCE = re.compile(
-    r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|mov|avi|mkv|webm|wav|flac|ogg|m4a)\s*$|^(data:|\w+://|[\w+/]{64})",
+    r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m|svg|mp[34]|mov|avi|mkv|webm|wav|flac|ogg|m4a)\s*$"
+    r"|^(data:|\w+://|[\w+/]{64})",
     re.IGNORECASE,
 )
 """Text that stands for media: a file name such as `cat.png`, a URL, or base64."""
-TEXT_ONLY = "but prompts are text only, so the model would answer without it."
+UNSEEN = "so the model would answer without it."
 
 
 def is_media_name(name: str) -> bool:
     return MEDIA_NAME.fullmatch(normalise_name(name)) is not None
 
 
+def holds_media(value: Any) -> bool:
+    """Say whether a cell with a name such as `image` holds media. Text may also be a caption, or name a container."""
+    value = parse_serialised(decoded(value))
+    if isinstance(value, str):
+        return MEDIA_REFERENCE.search(value) is not None
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return any(holds_media(item) or not is_blank(item) for item in items)
+    return not isinstance(value, int | float | None)
+
+
 def refuse_media(name: str, value: Any) -> None:
     """Raise `BadRow` if a column or a message's field holds media, or the name of a media file."""
     is_embedded = isinstance(value, dict) and value.keys() == {"bytes", "path"}  # as the datasets library stores them
-    if not is_embedded and not is_media_name(name):
+    if not (is_embedded or is_media_name(name)) or not holds_media(value):
         return
-    value = parse_serialised(decoded(value))
-    if isinstance(value, str):  # other text under such a name may be a caption, or the name of a container image
-        is_media = MEDIA_REFERENCE.search(value) is not None
-    else:
-        is_media = isinstance(value, list | dict | bytes) and not is_blank(value)
-    if is_media:
-        raise BadRow(
-            f"'{name}' holds an image, video or audio, {TEXT_ONLY} "
-            "Remove such rows, or the column if the text is enough (a data.transform can drop it)."
-        )
+    remove = "emove such rows, or the column if the text is enough (a data.transform can drop it)."
+    if re.search("video|audio", normalise_name(name)):
+        raise BadRow(f"'{name}' holds video or audio. Only text and images are read, {UNSEEN} R{remove}")
+    raise BadRow(
+        f"'{name}' holds an image or other media, but is not the column of images, {UNSEEN} Name that one column "
+        f"with data.image_key, or r{remove}"
+    )

@@ -1,10 +1,13 @@
 """Turns a cell into a conversation of `{role, content}` messages, whichever convention it follows."""
 
 import re
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
-from verl_ext.data.cells import BadRow, as_text, normalise_name, parse_serialised, readable, without_nulls
-from verl_ext.data.media import TEXT_ONLY, refuse_media
+from verl_ext.core.images import Image
+from verl_ext.data.cells import BadRow, as_text, decoded, normalise_name, parse_serialised, readable, without_nulls
+from verl_ext.data.media import UNSEEN, refuse_media
 from verl_ext.data.table import BLANKS
 
 ROLES = {
@@ -20,6 +23,8 @@ STARTS_LIKE_AN_OBJECT = rf"^[{BLANKS}]*(?:\[[{BLANKS}]*)?\{{"
 """A looser pattern for Arrow, which matches at least every text that `parse_conversation` would parse."""
 SURELY_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 """The start of a list of messages, such as `[{"role":`."""
+IMAGE_SLOT = "<image:?>"
+"""Stands in a message's text for an image block whose image is elsewhere in the row, or has not been read yet."""
 
 
 def role_of(name: str) -> str:
@@ -45,7 +50,7 @@ def as_messages(value: Any, column: str, allows_prefill: bool) -> list[dict[str,
     if isinstance(value, str) and _is_broken_conversation(value):
         raise BadRow(f"'{column}' starts like a list of messages, but cannot be read as one. Save it as whole JSON.")
     if isinstance(value, list | dict):
-        messages = [as_message(entry, column) for entry in (value if isinstance(value, list) else [value])]
+        messages = [_message(entry, column, _mark_of) for entry in (value if isinstance(value, list) else [value])]
     else:
         messages = [{"role": "user", "content": as_text(value)}]
     if not any(message["content"].strip() for message in messages):
@@ -77,12 +82,22 @@ def _fields(entry: Any) -> dict[str, Any]:
 
 
 def as_message(entry: Any, column: str) -> dict[str, Any]:
-    """Return one message with a standard `role`, a text `content`, and its other fields."""
+    """Return one message with a standard `role`, a text `content`, and its other fields. It may have no images."""
+    return _message(entry, column, lambda part: None)
+
+
+def _message(entry: Any, column: str, mark_of: Callable[[Any], str | None]) -> dict[str, Any]:
     fields = _fields(entry)
     role = _pop_first(fields, ROLE_KEYS)
     content = _pop_first(fields, CONTENT_KEYS)
     if isinstance(content, list):
-        content = "\n".join(_text_part(part, column) for part in content)
+        runs = groupby(content, lambda part: mark_of(part) is not None)  # only texts get a line break between them
+        content = "".join(
+            "".join(mark_of(part) or "" for part in run)
+            if are_images
+            else "\n".join(_text_part(part, column) for part in run)
+            for are_images, run in runs
+        )
     if calls := parse_serialised(fields.get("tool_calls")):
         if not isinstance(calls, list):
             raise BadRow(f"'{column}' has 'tool_calls' that are no list.")
@@ -109,12 +124,26 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
+def is_image_block(part: Any) -> bool:
+    return decoded(_kind(_fields(part))) in ("image", "image_url", "input_image")
+
+
+def _mark_of(part: Any) -> str | None:
+    """Return the text that stands for an image block, or None for any other part."""
+    if not is_image_block(part):
+        return None
+    return image.mark if isinstance(image := part.get("image"), Image) else IMAGE_SLOT
+
+
+def _kind(fields: dict[str, Any]) -> Any:
+    return fields.get("type") or next((key for key in fields if key != "text"), "text")
+
+
 def _text_part(part: Any, column: str) -> str:
     """Return the text of one part of a content list, such as `{"type": "text", "text": "Hi"}`."""
     fields = {"text": part} if isinstance(part, str) else _fields(part)
-    kind = fields.get("type") or next((key for key in fields if key != "text"), "text")
-    if kind not in ("text", "input_text", "output_text"):
-        raise BadRow(f"'{column}' has a part of type '{kind}', {TEXT_ONLY} Remove such rows.")
+    if (kind := _kind(fields)) not in ("text", "input_text", "output_text"):
+        raise BadRow(f"'{column}' has a part of type '{kind}', which is not read, {UNSEEN} Remove such rows.")
     if not isinstance(fields.get("text"), str):
         raise BadRow(f"'{column}' has a part without text. Give each part a 'text', or make the content one text.")
     return fields["text"]

@@ -63,6 +63,16 @@ class Processor:
             first += count
         return ModelInput.of(tokens, spans, {part.digest: part for part in parts if isinstance(part, Image)})
 
+    def length(self, size: tuple[int, int]) -> int:
+        """Return how many tokens an image of this size takes."""
+        return len(self.stock.tokenizer.encode(self.expansion(size), add_special_tokens=False, verbose=False))
+
+    @property
+    def side_step(self) -> int:
+        """The side of the square that one token covers, if the processor rounds an image's sides to it, or else 1."""
+        images = self.stock.image_processor
+        return images.patch_size * images.merge_size if hasattr(images, "merge_size") else 1
+
     def _expansion(self, size: tuple[int, int]) -> str:
         """Return the text that replaces the mark. It depends on the size alone, so a blank image stands in."""
         processed = self._process(PIL.Image.new("RGB", size, "white"), return_text_replacement_offsets=True)

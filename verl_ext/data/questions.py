@@ -3,7 +3,7 @@
 Rows with equal text are copies of one question, and the text's size bounds the prompt's length.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,17 @@ def question_texts(
     ]
     for parts in zip(*(read_column(table, column) for column in columns), strict=True):
         yield parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, ARROW_SEPARATOR)
+
+
+def with_image_names(texts: Iterator[pa.Array], names: Mapping[int, str], rows: int) -> Iterator[pa.Array]:
+    """Append to each text the names of its row's images, since the same question of another image is no copy."""
+    for start in range(0, rows, BATCH_ROWS):
+        batch = next(texts, None)  # there are none if the prompt template alone makes the text
+        if not names and batch is not None:
+            yield batch
+            continue
+        shown = pa.array([names.get(row, "") for row in range(start, min(start + BATCH_ROWS, rows))], pa.large_string())
+        yield shown if batch is None else pc.binary_join_element_wise(batch, shown, pa.scalar("", shown.type))
 
 
 def plain_texts(cells: pa.Array, column: InputColumn) -> pa.Array | None:

@@ -5,9 +5,10 @@ from typing import Any
 
 from verl_ext.config.settings import DataSettings
 from verl_ext.data.cells import BadRow, as_object, as_text, decoded, is_null, readable
-from verl_ext.data.media import refuse_media
+from verl_ext.data.media import holds_media, refuse_media
 from verl_ext.data.messages import as_messages
 from verl_ext.data.rendering import SYSTEM_ROLES
+from verl_ext.data.row_images import entries_of, is_image_name, place_images
 from verl_ext.data.template import fill, render
 from verl_ext.data.truths import field_of, flat_truth, is_missing, search_truth
 
@@ -34,6 +35,8 @@ class ColumnRoles:
     """The `data_source` column."""
     extra_column: str | None
     """The `extra_info` column."""
+    image_columns: tuple[str, ...] = ()
+    """The columns in which all that is not empty must be an image, since some cell is one."""
 
     @property
     def prompt_column(self) -> str | None:
@@ -51,7 +54,18 @@ class ColumnRoles:
         return ".".join(filter(None, [self.answer_column, self.answer_field]))
 
     def messages(self, row: dict[str, Any]) -> list[dict[str, Any]]:
-        """Return the row's conversation, with the prompt template and the system message applied."""
+        """Return the row's conversation, with the prompt template and the system message applied.
+
+        The row's images must have been read, and the messages get their marks.
+        """
+        messages = self.unmarked_messages(row)
+        column = self.image_column(row)
+        images = entries_of(row[column]) if column else []
+        place_images(messages, images, column)
+        return messages
+
+    def unmarked_messages(self, row: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the conversation without the marks of the column of images, which need not have been read."""
         for name, value in row.items():
             self.check_media(name, value)
         column = self.prompt_column
@@ -73,12 +87,32 @@ class ColumnRoles:
             messages.insert(0, {"role": "system", "content": system})
         return messages
 
+    def image_column(self, row: dict[str, Any]) -> str | None:
+        """Return the column that has this row's images, if any. A transform may add it to some rows only."""
+        filled = [
+            name
+            for name in filter(self.may_hold_images, row)
+            if entries_of(row[name])
+            and (name in self.image_columns or self.settings.image_key or holds_media(row[name]))
+        ]
+        if len(filled) > 1:
+            raise BadRow(
+                f"both '{filled[0]}' and '{filled[1]}' hold images. Remove one (a data.transform can drop it)."
+            )
+        return filled[0] if filled else None
+
+    def may_hold_images(self, column: str) -> bool:
+        has_other_role = column in (self.answer_column, self.prompt_column)
+        return is_image_name(str(column), self.settings.image_key) and not has_other_role
+
     def check_media(self, column: str, value: Any) -> None:
-        if column not in (self.answer_column, self.prompt_column):
+        if column not in (self.answer_column, self.prompt_column) and not self.may_hold_images(column):
             refuse_media(str(column), value)
 
     def template_cell(self, row: dict[str, Any], column: str) -> Any:
         """Return a cell that `data.prompt_template` uses, and refuse one that has no value."""
+        if self.may_hold_images(column) and holds_media(row.get(column)):
+            raise BadRow(f"data.prompt_template has {{{column}}}, which holds an image. Write <image> in its place.")
         value = readable(row.get(column), column)
         if len(self.template_columns) == 1 and not render(value).strip():
             raise BadRow(f"'{column}' is empty. Fill in the prompt or remove the row.")
@@ -117,7 +151,8 @@ class ColumnRoles:
         """Return the columns that have no other role, updated with the row's `extra_info`."""
         # An answer column of objects stays, since the ground truth is only one of its fields.
         plain_answer_column = None if self.answer_field else self.answer_column
-        taken = (self.prompt_column, plain_answer_column, self.source_column, "reward_model")
+        taken: tuple[str | None, ...] = (self.prompt_column, plain_answer_column, self.source_column, "reward_model")
+        taken += (*self.image_columns, self.image_column(row))
         others = {key: value for key, value in row.items() if key not in taken}
         if self.extra_column:
             others |= as_object(others.pop(self.extra_column, None), self.extra_column, '{"level": 3}')

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -14,11 +15,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verl_ext.config.settings import DataSettings
+from verl_ext.core.errors import UserError
+from verl_ext.core.images import BadImage
 from verl_ext.data.cells import BadRow, is_blank
 from verl_ext.data.checks import check_table
 from verl_ext.data.columns import find_roles
+from verl_ext.data.digest import table_digest
 from verl_ext.data.distinct import row_codes
-from verl_ext.data.questions import SEPARATOR, question_texts
+from verl_ext.data.image_scan import ImageScan, SourceImages, find_image_columns
+from verl_ext.data.questions import SEPARATOR, question_texts, with_image_names
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.sheets.review import review_sheet
 from verl_ext.data.sources.base import TaskSource
@@ -49,6 +54,7 @@ class Rows:
         """Refuse faulty rows. A note or warning that applies to many shards is given once, for the first."""
         self.sources, self.settings, self.builder = sources, settings, builder
         self.roles: list[ColumnRoles] = []
+        self.images: list[SourceImages] = []
         self.starts = [0]
         """The number of each source's first row, and then the total."""
         self.one_of_each_kind: list[int] = []
@@ -61,9 +67,16 @@ class Rows:
             self.starts.append(self.starts[-1] + len(source))
         notes += [f"{place}: {text}" for text, place in noted.items()]
         warnings += [f"{place}: {text}" for text, place in warned.items()]
-        pairs = zip(sources, self.roles, strict=True)
-        digests = (source.fingerprint(None if builder.code else roles) for source, roles in pairs)
-        self.digest = hashlib.sha256(b"".join(digests)).digest()
+        self.has_images = any(self.images)
+        self.digest = hashlib.sha256(b"".join(map(self._fingerprint, sources, self.roles, self.images))).digest()
+
+    def _fingerprint(self, source: TaskSource, roles: ColumnRoles, images: SourceImages) -> bytes:
+        """Images count by their content, and not by the paths or the encoding in their column."""
+        parsed_by = None if self.builder.code else roles
+        if not images:
+            return source.fingerprint(parsed_by)
+        text_digest = table_digest(source.table.without(roles.image_columns), parsed_by)
+        return b"%b%b of %d" % (text_digest, images.digest, len(source))
 
     def _inspect(self, source: TaskSource, start: int, notes: dict[str, str], warnings: dict[str, str]) -> ColumnRoles:
         """Find the roles of a source's columns and check its rows. A spreadsheet loses its rows of totals here."""
@@ -75,11 +88,21 @@ class Rows:
         source.table = table = review_sheet(table, roles, notes)
         for text in leak_warnings(roles, first):
             warnings.setdefault(text, table.name)
-        if not transformed:  # a transform may repair what would be refused here
-            self.one_of_each_kind += [start + index for index in check_table(table, roles, notes)]
+        roles = replace(roles, image_columns=find_image_columns(table, roles))
+        kinds = [] if transformed else check_table(table, roles, notes)  # a transform may repair what is refused there
+        images = ImageScan(source, roles, self.builder, start, len(source) / sum(map(len, self.sources))).run(kinds)
+        self.images.append(images)
+        if not images:
+            roles = replace(roles, image_columns=())
+        elif images.stray_tags:
+            text = "the prompt has <image>, but the row has no image, so that is plain text in rows like this."
+            warnings.setdefault(text, table.where(images.stray_tags[0]))
+        kinds += {len(sizes): index for index, sizes in reversed(images.sizes.items())}.values()
+        self.one_of_each_kind += [start + index for index in kinds if not transformed]
         samples = {
             column: [first] if transformed else list(islice(_filled_rows(table, column), ROWS_SEARCHED_PER_COLUMN))
             for column in unused_task_columns(roles, columns)
+            if not (images and roles.may_hold_images(column))
         }
         with suppress(BadRow):  # building the prompt reports it
             for text in unused_column_notes(roles, samples):
@@ -96,7 +119,7 @@ class Rows:
     def raw_row(self, row: int, draw: int = 0, epoch: int = 0) -> RawRow:
         number = bisect_right(self.starts, row) - 1
         source, index = self.sources[number], row - self.starts[number]
-        return RawRow(draw, epoch, row, source.table.where(index), source.row(index), self.roles[number])
+        return RawRow(draw, epoch, row, source.table.where(index), source.row(index), self.roles[number], source.folder)
 
     def are_examined(self, rows: np.ndarray) -> np.ndarray:
         """Say for each row whether start-up reads it. It does not read the later rows of a large generator."""
@@ -106,15 +129,17 @@ class Rows:
 
     @cached_property
     def questions(self) -> pa.ChunkedArray:
-        """The text that each row puts into its prompt. It is null for a row that start-up does not examine."""
+        """The text that each row puts into its prompt, and its images' names. Null for a row that is not examined."""
         batches: list[pa.Array] = []
-        for source, roles in zip(self.sources, self.roles, strict=True):
-            batches += question_texts(source.table, roles, self.builder.code is not None)
+        for source, roles, images in zip(self.sources, self.roles, self.images, strict=True):
+            texts = question_texts(source.table.without(roles.image_columns), roles, self.builder.code is not None)
+            batches += with_image_names(texts, images.names, len(source.table))
             batches.append(pa.nulls(len(source) - len(source.table), pa.large_string()))
         return pa.chunked_array(batches)
 
     def forget_questions(self) -> None:
-        """Free the memory of `questions`, which only start-up needs."""
+        """Free the memory of `questions` and `images`, which only start-up needs."""
+        self.images = [SourceImages() for _ in self.images]
         vars(self).pop("questions", None)
 
     @cached_property
@@ -122,22 +147,35 @@ class Rows:
         """For each examined row, a length in tokens that its prompt cannot exceed, since a token is at least a byte.
 
         bound = bytes of text * most uses of one placeholder + messages * the templates' tokens for each message
+              + the images' tokens
         """
         bounds = []
         for start, source, roles in zip(self.starts, self.sources, self.roles, strict=False):
             texts = self.questions.slice(start, len(source))
-            repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.template_columns))
+            repeats = max(map(placeholders(roles.settings.prompt_template).count, roles.template_columns), default=1)
             sizes = pc.binary_length(texts).fill_null(0).to_numpy()
             messages = pc.count_substring(texts, SEPARATOR).fill_null(0).to_numpy() + 1
             bounds.append(sizes * repeats + messages * self._overhead(roles))
-        return np.concatenate(bounds)
+        return np.concatenate(bounds) + self.image_tokens
+
+    @cached_property
+    def image_tokens(self) -> np.ndarray:
+        """For each examined row, the tokens that its images take."""
+        tokens = np.zeros(len(self), np.int64)
+        for start, source, images in zip(self.starts, self.sources, self.images, strict=False):
+            for index, sizes in images.sizes.items():
+                try:
+                    tokens[start + index] = sum(map(self.builder.template.processor.length, sizes))
+                except BadImage as error:
+                    raise UserError(f"{source.table.where(index)}: an image cannot be used: {error}") from None
+        return tokens
 
     def _overhead(self, roles: ColumnRoles) -> int:
         """Return the most tokens that the templates add to one message."""
         probe = dict.fromkeys(roles.template_columns.values(), "x")
         limit, template = self.builder.settings.max_prompt_length, self.builder.template
         try:
-            messages = roles.messages(probe)
+            messages = roles.unmarked_messages(probe)
             prompts = [
                 template.encode(messages, variables=variables, limit=limit)[1]
                 for variables in [{}, *self.variable_sets]

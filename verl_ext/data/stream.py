@@ -39,6 +39,7 @@ class TaskStream:
         self.end = None if training else len(chosen)
         """The number of draws, or None for training, which goes on from epoch to epoch."""
         self.row_count = len(rows)
+        self.has_images = rows.has_images
         settings = rows.settings
         sources = rows.data_sources[chosen]
         self.data_sources = set(filter(None, sources.tolist()))
@@ -99,6 +100,7 @@ class TaskStream:
         for number, row in enumerate(tried, 1):
             task = builder.build_uncut(raw := rows.raw_row(int(row)))
             self.data_sources.add(task.data_source)
+            self.has_images |= bool(task.images)
             if builder.is_overlong(task):
                 # A prompt that was too long to tokenise counts as longer than any that has tokens.
                 size = task.token_ids is None, len(task.token_ids or task.text)
@@ -181,7 +183,8 @@ def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str,
         validation.check("validation", notes)
     for rows in (train_rows, val_rows):
         rows.forget_questions()
-    return Datasets(training, validation, builder.tokenizer, notes, warnings, context.revisions)
+    has_images = training.has_images or bool(validation and validation.has_images)
+    return Datasets(training, validation, builder.tokenizer, notes, warnings, context.revisions, has_images)
 
 
 def _overlap_warnings(train_rows: Rows, train: np.ndarray, val_rows: Rows, val: np.ndarray) -> Iterator[str]:

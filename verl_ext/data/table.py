@@ -1,7 +1,7 @@
 """The rows of one file or data set, kept in Arrow until they are drawn."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -67,6 +67,13 @@ class Table:
 
     def row(self, index: int) -> dict[str, Any]:
         return self.arrow.slice(index, 1).to_pylist()[0]
+
+    def without(self, columns: Sequence[str]) -> "Table":
+        return replace(self, arrow=self.arrow.drop_columns([name for name in columns if name in self.columns]))
+
+    def pieces(self, column: str) -> Iterator[pa.Array]:
+        """Yield a column as it lies in memory. Unlike `batches`, this copies nothing, which matters for images."""
+        return iter(self.arrow[column].chunks)
 
     def batches(self, column: str) -> Iterator[pa.Array]:
         """Yield a column in pieces of `BATCH_ROWS`, whatever chunks the file was written in."""

@@ -8,13 +8,17 @@ from typing import Any
 
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
+from verl_ext.core.images import Image
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow, decoded
 from verl_ext.data.chat_template import ChatTemplate
+from verl_ext.data.image_cells import Folder, StoredImage, read_image
+from verl_ext.data.image_cuts import cut_text_only
 from verl_ext.data.messages import parse_conversation
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.routing import RowRoute, route_row
+from verl_ext.data.row_images import with_images_read
 from verl_ext.data.template_variables import row_variables
 from verl_ext.user_code.files import describe
 
@@ -36,6 +40,8 @@ class RawRow:
     """Its file and line, for messages."""
     values: dict[str, Any]
     roles: ColumnRoles
+    folder: Folder
+    """Where the paths of its images start."""
 
 
 class TaskBuilder:
@@ -55,7 +61,7 @@ class TaskBuilder:
             return values
         try:
             with Generators(derive_seed(self.settings.transform_seed, "transform", epoch, row)):
-                result = self._transform(values, **({"epoch": epoch} if self._wants_epoch else {}))
+                result = self._transform(_with_pil_images(values), **({"epoch": epoch} if self._wants_epoch else {}))
         except (Exception, SystemExit) as error:
             raise UserError(f"{where}: the transform {self.code} failed:\n{describe(error)}") from None
         if not isinstance(result, dict):
@@ -72,17 +78,37 @@ class TaskBuilder:
         with _naming_the_row(raw):
             return row_variables(self.transform(raw.values, raw.epoch, raw.index, raw.where))
 
+    def read_image(self, entry: Any, folder: Folder) -> StoredImage:
+        return read_image(entry, folder, self.settings.max_image_pixels, lambda: self.template.processor.side_step)
+
+    def require_few_images(self, count: int) -> None:
+        if (limit := self.settings.limit_images) is not None and count > limit:
+            raise BadRow(
+                f"the prompt has {count} image(s), more than actor_rollout_ref.rollout.limit_images={limit}. "
+                "Raise or unset that, or remove the row."
+            )
+
     def build_uncut(self, raw: RawRow) -> Task:
         """Build the task without applying the length limit. A prompt far over the limit gets no token ids."""
         values = self.transform(raw.values, raw.epoch, raw.index, raw.where)
         roles = raw.roles
+        shown: list[Image] = []
+
+        def read(entry: Any) -> Image:
+            shown.append(self.read_image(entry, raw.folder).shown())
+            return shown[-1]
+
         with _naming_the_row(raw):
+            values = with_images_read(values, roles.image_column(values), roles.prompt_column, read)
+            self.require_few_images(len(shown))
             messages = roles.messages(values)
+            images = {image.digest: image for image in shown}
             truth = roles.ground_truth(values)
             extra = roles.extra_info(values)
             route = route_row(extra, self.settings.routing)
             variables = self.settings.apply_chat_template_kwargs | row_variables(values)
-            text, prompt = self.template.encode(messages, route.tools, variables, self.settings.max_prompt_length)
+            limit = self.settings.max_prompt_length
+            text, prompt = self.template.encode(messages, route.tools, variables, limit, images)
         source = roles.data_source(values.get(roles.source_column or ""))
         is_chat = isinstance(
             parse_conversation(decoded(values.get(roles.template_columns.get("prompt", "")))), list | dict
@@ -101,6 +127,8 @@ class TaskBuilder:
             uses_agent=route.uses_agent,
             plain_prompt=None if is_chat else messages[-1]["content"],
             template_variables=variables,
+            images=images,
+            image_spans=prompt.items if prompt else (),
         )
 
     def is_overlong(self, task: Task) -> bool:
@@ -113,11 +141,14 @@ class TaskBuilder:
         if not self.is_overlong(task):
             return task
         if self.settings.on_overlong_prompt == "drop":
-            return replace(task, token_ids=None)
+            return replace(task, token_ids=None, image_spans=())
         if self.settings.on_overlong_prompt == "error":
             raise UserError(
                 f"{raw.where}: the prompt has {length_of(task)}, over the limit of {limit} tokens. {OVERLONG_FIX}"
             )
+        if task.images:
+            with _naming_the_row(raw):
+                return cut_text_only(task, self.template, limit, self.settings.on_overlong_prompt)
         # The setting names the part that is cut. `head` tokens are kept from the start, and the rest from the end.
         head = {"left": 0, "middle": limit // 2, "right": limit}[self.settings.on_overlong_prompt]
         if ids := task.token_ids:
@@ -125,6 +156,15 @@ class TaskBuilder:
         else:
             ids = self.template.ends_of(task.text, head, limit - head)
         return replace(task, token_ids=ids, text=self.tokenizer.decode(ids))
+
+
+def _with_pil_images(value: Any) -> Any:
+    """Give a transform back the PIL images that were handed over from Python, which a source keeps compressed."""
+    if isinstance(value, dict):
+        return {key: _with_pil_images(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_pil_images, value))
+    return value.open() if isinstance(value, Image) else value
 
 
 def length_of(task: Task) -> str:

@@ -78,7 +78,7 @@ def leak_warnings(roles: ColumnRoles, row: dict[str, Any]) -> Iterator[str]:
 
 def _is_in_prompt(roles: ColumnRoles, row: dict[str, Any], column: str) -> bool:
     """Say whether the prompt already holds a cell's text. Very short texts do not count, as they occur by chance."""
-    prompt = "\n".join(message["content"] for message in roles.messages(row))
+    prompt = "\n".join(message["content"] for message in roles.unmarked_messages(row))
     texts = [text for text in _texts(parse_serialised(row[column])) if text]
     return not texts or (all(text in prompt for text in texts) and max(map(len, texts)) > 3)
 

@@ -22,7 +22,7 @@ def is_code(source: str) -> bool:
 
 
 def scorer_for(source: str) -> ScoringRule:
-    """Return the scorer of a data source that is not code: `addition`, one of verl's, or else the default scorer."""
+    """Return the scorer of a data source that is not code: an example's, one of verl's, or else the default scorer."""
     if source.startswith("searchR1"):
         raise UserError(
             f"No built-in scorer applies to the data source '{source}', whose answers are not mathematics. "
@@ -30,6 +30,8 @@ def scorer_for(source: str) -> ScoringRule:
         )
     if source == "addition":
         return addition
+    if source == "pictures":
+        return pictures
     if source.startswith(f"{reasoning_gym.SCHEME}/"):
         return reasoning_gym_scorer
     return verl_rule_for(source) or default_scorer
@@ -58,3 +60,9 @@ def addition(response: str, truth: str, truncated: bool) -> dict[str, Any]:
     pred = quantity.value if quantity and quantity.scale == 1 else found
     right = not truncated and vote_key(pred) == vote_key(truth) and not re.search("/|frac", pred)
     return {"score": float(right), "acc": right, "pred": pred or INVALID}
+
+
+def pictures(response: str, truth: str, truncated: bool) -> dict[str, Any]:
+    """A response is right if it ends by itself, and is the truth's digit and nothing else."""
+    right = not truncated and response.strip() == truth
+    return {"score": float(right), "acc": right, "pred": response.strip()[:MAX_ANSWER_CHARS] or INVALID}

@@ -10,11 +10,15 @@ import pyarrow.parquet as pq
 from verl_ext.core.errors import UserError
 from verl_ext.data.table import BATCH_ROWS, MAX_DEPTH, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Table, is_list, is_text
 
+_BINARY_BATCH_ROWS = 128
+"""Few enough that their images stay below the 2 GiB that one of Arrow's arrays holds."""
+
 
 def read_parquet(name: str, file: Any) -> Table:
     parquet = pq.ParquetFile(file, pre_buffer=False)
     # Reading it at once would double the peak memory.
-    return checked_table(name, parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS, use_threads=False))
+    rows = _BINARY_BATCH_ROWS if "binary" in str(parquet.schema_arrow.types) else BATCH_ROWS
+    return checked_table(name, parquet.schema_arrow, parquet.iter_batches(rows, use_threads=False))
 
 
 def read_arrow(name: str, file: Any) -> Table:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from verl_ext.config.schema.data import Generator
 from verl_ext.data.digest import table_digest
+from verl_ext.data.image_cells import Folder
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.table import Table
 
@@ -48,6 +49,9 @@ class TaskSource(ABC):
     '144'
     """
 
+    folder = Folder()
+    """Where the paths of its images start."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -73,9 +77,9 @@ class TaskSource(ABC):
 class StoredSource(TaskSource):
     """Tasks whose rows are all in memory: a file, an object from Python, or a split of a hub data set."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, folder: Folder = TaskSource.folder) -> None:
         super().__init__(table.name)
-        self.table = table
+        self.table, self.folder = table, folder
 
     def __len__(self) -> int:
         return len(self.table)

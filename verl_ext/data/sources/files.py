@@ -1,6 +1,7 @@
 """Opens paths, globs, folders and fsspec URLs, as one source for each file."""
 
 import glob
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from verl_ext.core.errors import UserError
+from verl_ext.data.image_cells import Folder
 from verl_ext.data.readers.formats import format_of, read_file
 from verl_ext.data.sources.base import SourceContext, StoredSource, TaskSource
 from verl_ext.data.sources.folders import shards
@@ -29,7 +32,9 @@ def open_files(pattern: str, context: SourceContext) -> list[TaskSource]:
         raise UserError(f"{pattern} has no rows. Add some, or leave it out.")
     if empty:
         context.notes.append(f"{pattern}: skipped {len(empty)} file(s) with no rows (first: {empty[0]}).")
-    return [StoredSource(table) for table in tables if len(table)]
+    remote = None if isinstance(system, LocalFileSystem) else system
+    folders = (Folder(posixpath.dirname(path), remote) for path in files)
+    return [StoredSource(table, folder) for table, folder in zip(tables, folders, strict=True) if len(table)]
 
 
 def _files(system: Any, path: str, pattern: str) -> dict[str, str]:

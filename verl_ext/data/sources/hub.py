@@ -6,7 +6,10 @@ The revision is first resolved to a commit, and only that commit is read, from t
 import re
 from typing import TYPE_CHECKING, Any
 
+import fsspec
+
 from verl_ext.core.errors import UserError
+from verl_ext.data.image_cells import Folder
 from verl_ext.data.sources.base import SourceContext, TaskSource
 from verl_ext.data.sources.objects import read_object
 
@@ -45,7 +48,9 @@ def open_hub(entry: str, context: SourceContext) -> list[TaskSource]:
     context.notes.extend(f"{full_name}: {note}" for note in _type_notes(dataset))
     # `datasets` stores a column of mixed types as JSON text, which only its Python form decodes.
     has_json = "extension<arrow.json>" in str(dataset.data.schema.types)
-    return [read_object(full_name, dataset.to_list() if has_json else dataset)]
+    source = read_object(full_name, dataset.to_list() if has_json else dataset)
+    source.folder = Folder(f"datasets/{name}@{repository.commit}", fsspec.filesystem("hf"))
+    return [source]
 
 
 def _subset_and_split(repository: "HubRepository", path: list[str], pin: str) -> tuple[str, str | None]:
