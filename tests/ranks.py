@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -25,8 +26,9 @@ def rank_processes(count):
     with ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(count)]
 
-        def run(model, settings, function, *arguments, count=count):
+        def run(model, settings, function, *arguments, count=count, reads_images=False):
             plan = tiny_plan(model, f"trainer.num_learners={count}", "trainer.stall_timeout_s=60", *settings)
+            plan = replace(plan, reads_images=reads_images)
             port = pools[0].submit(_listen, plan.learner.mesh).result()
             calls = [
                 pool.submit(_work, plan.learner, n, port, function, arguments) for n, pool in enumerate(pools[:count])

@@ -33,6 +33,7 @@ GEMMA4_TOKENS = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token"
 GEMMA4_TOKENS |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
 QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
 TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+UNTIED = {"tie_word_embeddings": False}
 EXPERTS = ROUTED | {"num_experts": 4}
 
 
@@ -49,7 +50,10 @@ def qwen(processor, text, patch, **tower):
 
 def gemma4(**text):
     return {
-        "config": in_wrapper(GEMMA4 | text, GEMMA4_TOWER | {"position_embedding_size": 64, "patch_size": 4}),
+        # With a tied head, a random Gemma 4 all but surely repeats its last token, whatever it has seen.
+        "config": in_wrapper(
+            GEMMA4 | UNTIED | text, GEMMA4_TOWER | {"position_embedding_size": 64, "patch_size": 4}, **UNTIED
+        ),
         "ids": {f"{name}_id": token for name, token in GEMMA4_TOKENS.items() if name != "eoa_token"}
         | {"video_token_id": "<|video|>"},
         "named": GEMMA4_TOKENS,

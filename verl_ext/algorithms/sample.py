@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_ext.core.columns import Columns
+from verl_ext.core.stored_images import StoredImages
 from verl_ext.core.summaries import Summary
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.kernels.transfers import to_device
@@ -22,7 +23,9 @@ class Sample(dict[str, Tensor]):
     `values` and the teacher's scores as needed, and the algorithm adds `mask`, `rewards`, `advantages` and `returns`.
     """
 
-    def __init__(self, summary: Summary, stored: Columns, micro_batch: int = 0) -> None:
+    def __init__(
+        self, summary: Summary, stored: Columns, micro_batch: int = 0, images: StoredImages | None = None
+    ) -> None:
         self.summary = summary
         self.columns = {name: column for name, column in stored.items() if name not in ("tokens", "trained")}
         """The sampled tokens' columns as they came from the store, the ragged ones included."""
@@ -31,7 +34,7 @@ class Sample(dict[str, Tensor]):
         )
         self.micro_batch = micro_batch
         """The micro-batch that the balancer assigned. The rank may split one further, but never joins two."""
-        self.sequences = self._split_into_segments(stored["tokens"], stored["trained"])
+        self.sequences = self._split_into_segments(stored["tokens"], stored["trained"], images)
 
     @property
     def length(self) -> int:
@@ -45,7 +48,9 @@ class Sample(dict[str, Tensor]):
         """Fetch the columns that `fill` left on a GPU. This waits for the GPU, so call it after the last pass."""
         self.update({name: tensor.cpu() for name, tensor in self.items()})
 
-    def _split_into_segments(self, all_tokens: Any, all_trained: Any) -> list[TokenSequence]:
+    def _split_into_segments(
+        self, all_tokens: Any, all_trained: Any, images: StoredImages | None
+    ) -> list[TokenSequence]:
         """Return a sequence for each segment that has sampled tokens."""
         ends = np.cumsum(self.summary.segment_lengths)[:-1]
         sequences = []
@@ -54,7 +59,7 @@ class Sample(dict[str, Tensor]):
         for tokens, trained, items in segments:
             if count := int(trained.sum()):
                 columns = {name: column[start : start + count] for name, column in self.columns.items()}
-                sequences.append(TokenSequence.of(tokens, trained, columns, items or ()))
+                sequences.append(TokenSequence.of(tokens, trained, columns, items or (), images))
                 start += count
         return sequences
 

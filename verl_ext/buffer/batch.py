@@ -9,7 +9,7 @@ from numbers import Real
 from verl_ext.algorithms.group_filter import Verdict, uniform_outcome
 from verl_ext.buffer.agent_metrics import AgentMetrics
 from verl_ext.config.settings import BufferSettings
-from verl_ext.core.summaries import Group, Summary
+from verl_ext.core.summaries import Group, Summary, keys_of
 from verl_ext.data.curriculum import DropCounts
 from verl_ext.rewards.failures import FailureScore, describe_nondeterministic_failure
 
@@ -51,7 +51,7 @@ class Batch:
 
     @property
     def keys(self) -> list[str]:
-        return [episode.key for episode in self.episodes]
+        return keys_of(self.episodes)
 
     @property
     def digests(self) -> dict[str, str]:

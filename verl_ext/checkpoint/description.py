@@ -25,6 +25,7 @@ from verl_ext.models.stored import stored_files, stored_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
 _GENERATION_CONFIG = "generation_config.json"
+_PROCESSOR_CONFIG, _IMAGE_PROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
 # Files are copied only if they match these patterns, since a model's folder may also hold its owner's data.
 _MODEL_FILES = ["config.json", _GENERATION_CONFIG, "*processor*.json", "LICENSE*", "NOTICE*"]
 _VOCABULARY_FILES = [
@@ -51,7 +52,7 @@ class Description:
     dtypes: dict[str, str]
     """The dtype of every tensor in the base model's files, by its name there."""
     untrained: dict[str, Tensor]
-    """The tensors that no learner holds, such as those of a vision tower."""
+    """The tensors that no learner holds, such as those of a frozen vision tower."""
 
     @classmethod
     def of(cls, settings: ModelSettings, tokenizer: Any = None) -> "Description":
@@ -60,7 +61,7 @@ class Description:
         tokenizer = tokenizer or load_tokenizer(settings)
         stored = stored_tensors(path)
         config = load_model_config(path, trusted, settings.override_config)
-        layout = CheckpointLayout.of(empty_model(config, trusted), stored)
+        layout = CheckpointLayout.of(empty_model(config, trusted), stored, settings.trains_tower)
         if "num_hidden_layers" in settings.override_config:  # leave out the layers that the override removes
             stored = {name: tensor for name, tensor in stored.items() if layout.others.get(name, True)}
         tokenizer_files = _VOCABULARY_FILES + (_TEMPLATE_FILES if settings.custom_chat_template is None else [])
@@ -77,6 +78,8 @@ class Description:
         described = cls(files, dtypes, untrained).with_fields(
             "config.json", architectures=[type(layout.model).__name__]
         )
+        if settings.reads_images and settings.processor_kwargs:
+            described = described.with_processor_options(settings.processor_kwargs)
         return described.with_stop_tokens(stop_token_ids(settings, tokenizer), config)
 
     @classmethod
@@ -109,6 +112,17 @@ class Description:
         if set(listed) != set(stop_ids):
             fields["eos_token_id"] = list(dict.fromkeys([*listed, *stop_ids]))
         return self.without_file(_GENERATION_CONFIG).with_fields(_GENERATION_CONFIG, **fields)
+
+    def with_processor_options(self, options: dict[str, Any]) -> "Description":
+        """Return a copy whose processor prepares images as they were prepared in training."""
+        fields = self.fields(_PROCESSOR_CONFIG)
+        described = self
+        if _IMAGE_PROCESSOR_CONFIG in self.files:
+            described = described.with_fields(_IMAGE_PROCESSOR_CONFIG, **options)
+        changes = {name: value for name, value in options.items() if name in fields}
+        if "image_processor" in fields:  # newer models have the two configs in one file
+            changes["image_processor"] = fields["image_processor"] | options
+        return described.with_fields(_PROCESSOR_CONFIG, **changes) if changes else described
 
     def with_adapter(self, peft_config: Any) -> "Description":
         """Return a copy that describes a LoRA adapter. It drops the untrained tensors, which the base model has."""

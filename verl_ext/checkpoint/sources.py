@@ -13,6 +13,7 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.description import ADAPTER_CONFIG, Description, whole_model
 from verl_ext.checkpoint.migrations.exports import upgrade_adapter, upgrade_description
 from verl_ext.checkpoint.shards import ShardReader
+from verl_ext.config.changes import FREEZE_TOWER
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import from_pretrained, with_revision
 from verl_ext.models.adapters import AdapterReader
@@ -53,9 +54,8 @@ def policy_of(checkpoint: Path, merge: bool) -> Source:
     model = _empty_model_in(checkpoint / names.DESCRIPTION, description)
     description, model = upgrade_description(checkpoint, description, model, settings, reader.shapes, reader.read)
     if ADAPTER_CONFIG not in description.files:
-        return replace(
-            _full_weights(description, model, reader), rounds_stochastically=settings.get(_DTYPE_KEY) != "bfloat16"
-        )
+        source = _full_weights(description, model, reader, trains_tower=not settings.get(FREEZE_TOWER, True))
+        return replace(source, rounds_stochastically=settings.get(_DTYPE_KEY) != "bfloat16")
     description, tensors = upgrade_adapter(description, model, {name: reader.read(name) for name in reader.shapes})
     if not merge:
         return _adapter_alone(description, tensors)
@@ -92,8 +92,8 @@ def _adapter_alone(description: Description, tensors: dict[str, Tensor]) -> Sour
     )
 
 
-def _full_weights(description: Description, model: Any, reader: ShardReader) -> Source:
-    layout = CheckpointLayout.of(model, description.dtypes) if model else CheckpointLayout(reader.shapes)
+def _full_weights(description: Description, model: Any, reader: ShardReader, trains_tower: bool) -> Source:
+    layout = CheckpointLayout.of(model, description.dtypes, trains_tower) if model else CheckpointLayout(reader.shapes)
     layout.untie(reader.shapes)
     found = {name: reader.find(name) for name in [*layout.parameters, *layout.buffers]}
     if missing := [name for name in found if not found[name]]:

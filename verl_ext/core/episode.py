@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from verl_ext.core.columns import Columns, PerPosition, join_columns
+from verl_ext.core.images import Image
 from verl_ext.core.model_input import Item, ModelInput
 
 
@@ -197,6 +198,11 @@ class Episode:
     @property
     def versions(self) -> list[int]:
         return [version for segment in self.segments for version in segment.versions]
+
+    @property
+    def images(self) -> dict[str, Image]:
+        """The images that the policy was shown, by digest."""
+        return {digest: image for segment in self.segments for digest, image in segment.input.images.items()}
 
     def columns(self) -> Columns:
         """Return what goes into the store: the tokens and the sampled tokens' columns, segment after segment."""

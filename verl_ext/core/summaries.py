@@ -1,5 +1,6 @@
 """The small records that the driver gets from the workers. Tokens stay in the episode store."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,8 @@ class Summary:
     segment_lengths: tuple[int, ...]
     segment_items: tuple[tuple[ItemSpan, ...], ...] = ()
     """For each segment, where its images or other items lie. It is empty for an episode that is all text."""
+    images_key: str | None = None
+    """The key under which the store has its group's images, if the episode has any."""
     truncated: bool = False
     token_checksum: int = 0
     versions: tuple[int, int] = (0, 0)
@@ -36,6 +39,12 @@ class Summary:
     @property
     def turns(self) -> int:
         return self.activity.turns if self.activity else 2  # the prompt and the answer, as verl counts
+
+
+def keys_of(episodes: Sequence[Summary]) -> list[str]:
+    """Return the keys that these episodes and their images have in the store."""
+    of_images = dict.fromkeys(episode.images_key for episode in episodes)
+    return [*(episode.key for episode in episodes), *filter(None, of_images)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +68,7 @@ class Group:
 
     @property
     def keys(self) -> list[str]:
-        return [episode.key for episode in self.episodes]
+        return keys_of(self.episodes)
 
     @property
     def tokens(self) -> int:
@@ -89,6 +98,10 @@ class Attempt:
 
     def keys(self, group_size: int) -> list[str]:
         return [f"{self.ticket}/{sibling}" for sibling in range(group_size)]
+
+    @property
+    def images_key(self) -> str:
+        return f"{self.ticket}/images"
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.columns import Columns
+from verl_ext.core.images import Images
 from verl_ext.core.model_input import ModelInput
 from verl_ext.core.sampling import Sampling
 
@@ -87,3 +88,11 @@ class Engine(Protocol):
         """Free memory until the next `load_weights`. Only the base weights under LoRA are certain to be kept."""
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class SharesFeatures(Protocol):
+    """An engine that can hand on what its vision tower has computed."""
+
+    async def image_features(self, images: Images) -> dict[str, bytes]:
+        """Return each image's `ImageFeatures` as bytes, by its digest."""

@@ -99,12 +99,16 @@ def block_mask(tree: PrefixTree, window: Window | None, device: torch.device) ->
     subtree_ends = np.append(tree.subtree_end, np.arange(nodes, size) + 1)
     positions = np.pad(tree.positions, (0, size - nodes))
     window_starts = window.earliest(positions) if window else np.zeros_like(positions)
-    # These three are [blocks, BLOCK].
-    end, position, first = (part.reshape(-1, BLOCK) for part in (subtree_ends, positions, window_starts))
+    last_seen = np.arange(size) if tree.last_seen is None else np.append(tree.last_seen, np.arange(nodes, size))
+    # These four are [blocks, BLOCK].
+    end, position, first, last = (
+        part.reshape(-1, BLOCK) for part in (subtree_ends, positions, window_starts, last_seen)
+    )
     key_start = np.arange(0, size, BLOCK)
     query_start = key_start[:, None]
     # These two are [query blocks, key blocks], and apply the three conditions of `visible` to whole blocks.
-    needed = (key_start <= query_start) & (query_start < end.max(1)) & (position.max(1) >= first.min(1)[:, None])
+    needed = (key_start <= last.max(1)[:, None]) & (query_start < end.max(1))
+    needed &= position.max(1) >= first.min(1)[:, None]
     full = (key_start < query_start) & (query_start + BLOCK <= end.min(1)) & (position.min(1) >= first.max(1)[:, None])
 
     def tensor(values: np.ndarray) -> Tensor:
@@ -114,10 +118,10 @@ def block_mask(tree: PrefixTree, window: Window | None, device: torch.device) ->
         """For each query block, return the number of chosen key blocks, and all indices with the chosen first."""
         return tensor(chosen.sum(1)[None, None]), tensor(np.argsort(~chosen, kind="stable")[None, None])
 
-    end_of, position_of, first_seen_by = map(tensor, (subtree_ends, positions, window_starts))
+    end_of, position_of, first_seen_by, last_seen_by = map(tensor, (subtree_ends, positions, window_starts, last_seen))
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < end_of[key]) & (position_of[key] >= first_seen_by[query])
+        return (key <= last_seen_by[query]) & (query < end_of[key]) & (position_of[key] >= first_seen_by[query])
 
     return BlockMask.from_kv_blocks(
         *counts_and_indices(needed & ~full), *counts_and_indices(full), BLOCK_SIZE=BLOCK, mask_mod=visible

@@ -24,7 +24,7 @@ class FusedHead(Head):
     """A `Head` that makes no float32 copy of the logits when it scores targets."""
 
     def _score(self, rows: Tensor, row_of_target: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
-        weight, bias = self.layer.weight, self.layer.bias
+        weight, bias = self.layer.weight, self.bias
         # An entry is an index into the flattened logits. Targets that are the same token in the same row share one.
         entries, entry_of_target = np.unique(row_of_target * len(weight) + targets, return_inverse=True)
         whole_blocks = F.pad(rows, (0, 0, 0, -len(rows) % BLOCK_ROWS))

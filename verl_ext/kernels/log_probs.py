@@ -36,6 +36,14 @@ class LogitTransform:
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
+def ban_bias(banned_ids: tuple[int, ...], vocabulary: int) -> Tensor:
+    """Return a bias for the logits that takes these tokens' probability away.
+
+    It is finite, so that entropy and gradients need no special case. Under Gemma's soft cap, about e^-30 remains.
+    """
+    return torch.zeros(vocabulary).index_fill_(0, torch.tensor([n for n in banned_ids if n < vocabulary]).long(), -1e4)
+
+
 @dataclass(frozen=True)
 class Head:
     """A model's output layer and softmax, applied to a chunk of positions at a time."""
@@ -44,6 +52,14 @@ class Head:
     transform: LogitTransform
     temperature: float
     kernels: Kernels
+    ban: Tensor | None = None
+    """From `ban_bias`, if some tokens are never sampled."""
+
+    @property
+    def bias(self) -> Tensor | None:
+        if self.ban is None:
+            return self.layer.bias
+        return self.ban.to(self.layer.weight.dtype) + (0 if self.layer.bias is None else self.layer.bias)
 
     def __call__(self, hidden: Tensor, positions: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return each target's log-prob and its position's entropy, both [targets].
@@ -60,7 +76,7 @@ class Head:
     def _score(self, rows: Tensor, row_of_target: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return each target's log-prob, and each row's entropy."""
         tokens = to_device(targets, rows.device)
-        return _ChunkedHead.apply(rows, self.layer.weight, self.layer.bias, row_of_target, tokens, self)
+        return _ChunkedHead.apply(rows, self.layer.weight, self.bias, row_of_target, tokens, self)
 
     def reduce_rows(self, hidden: Tensor, positions: np.ndarray, reducer: RowReducer, masks: Ragged | None) -> Tensor:
         """Apply `reducer` to each position's log-probs over the vocabulary. Call this with gradients off.
@@ -68,7 +84,7 @@ class Head:
         With sampling `masks`, each position's log-probs are first renormalised over the token ids in its mask.
         """
         rows = hidden.index_select(0, to_device(positions, hidden.device))
-        weight, bias = self.layer.weight, self.layer.bias
+        weight, bias = self.layer.weight, self.bias
         results = []
         for chunk in _row_slices(rows, len(weight), self.kernels.max_logits_per_chunk):
             log_probs = self.log_softmax(rows[chunk], weight, bias)[0]

@@ -1,5 +1,6 @@
 """Packing sequences as a tree, in which a prefix that they share is computed only once."""
 
+import copy
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from verl_ext.core.columns import ROUTED_EXPERTS, Columns, Ragged
 from verl_ext.core.model_input import ItemSpan, position_keys
+from verl_ext.core.stored_images import StoredImages
 from verl_ext.kernels.attention import Window
 
 
@@ -22,15 +24,24 @@ class TokenSequence(NamedTuple):
     columns: Columns
     """What the engine recorded, with one row for each target."""
     items: tuple[ItemSpan, ...]
-    """The spans of inputs that stand for something other than text, such as an image."""
+    """The spans of inputs that stand for an image."""
+    images: StoredImages
+    """Those images, and perhaps others."""
 
     @classmethod
     def of(
-        cls, tokens: np.ndarray, trained: np.ndarray, columns: Columns | None = None, items: tuple[ItemSpan, ...] = ()
+        cls,
+        tokens: np.ndarray,
+        trained: np.ndarray,
+        columns: Columns | None = None,
+        items: tuple[ItemSpan, ...] = (),
+        images: StoredImages | None = None,
     ) -> "TokenSequence":
         """Build one from a segment's tokens and its mask of the sampled ones."""
         positions = np.flatnonzero(trained)
-        return cls(tokens[: positions[-1]].astype(np.int64), positions - 1, tokens[positions], columns or {}, items)
+        inputs = tokens[: positions[-1]].astype(np.int64)
+        read = tuple(item for item in items if item.start < len(inputs))
+        return cls(inputs, positions - 1, tokens[positions], columns or {}, read, images or {})
 
     @property
     def keys(self) -> np.ndarray:
@@ -40,6 +51,8 @@ class TokenSequence(NamedTuple):
             return keys
         # A node can replay only one routing, so siblings share their prompt only as far as they agree on it.
         checksums = np.fromiter(map(zlib.crc32, np.ascontiguousarray(routing)), np.int64, len(routing))
+        for start, stop, _ in self.items:  # an image is shared whole or not at all, since its tokens may look ahead
+            checksums[start] = zlib.crc32(checksums[start:stop].tobytes())
         return keys ^ (checksums << 30)
 
     @property
@@ -127,6 +140,14 @@ class PrefixTree:
             [paths[index][sequence.predictors] for index, sequence in enumerate(sequences)]
         )
         """For each target, in the sequences' order, the node whose output predicts it."""
+        self.last_seen: np.ndarray | None = None
+        """The last node that each node sees, if that is not always the node itself."""
+
+    def looking_ahead(self, last_seen: np.ndarray) -> "PrefixTree":
+        """Return the same tree, in which each node also sees those after it up to `last_seen`, on its own branch."""
+        tree = copy.copy(self)
+        tree.last_seen = last_seen
+        return tree
 
     def pad(self, multiple: int) -> None:
         """Add an unconnected branch, so that the number of nodes is a multiple of `multiple`."""
@@ -144,11 +165,12 @@ class PrefixTree:
     def block(self, start: int, stop: int, window: Window | None = None) -> Block:
         """Return what the nodes from `start` to `stop` attend to."""
         # In depth-first order, any earlier node that the block sees is an ancestor of the block's first node.
-        keys = np.flatnonzero(self.subtree_end[:stop] > start)
         nodes = np.arange(start, stop)[:, None]
+        last = nodes if self.last_seen is None else self.last_seen[nodes]
+        keys = np.flatnonzero(self.subtree_end[: last.max() + 1] > start)
         earliest = window.earliest(self.positions[nodes]) if window else np.zeros_like(nodes)
         keys = keys[self.positions[keys] >= earliest.min()]
-        visible = (keys <= nodes) & (nodes < self.subtree_end[keys]) & (self.positions[keys] >= earliest)
+        visible = (keys <= last) & (nodes < self.subtree_end[keys]) & (self.positions[keys] >= earliest)
         seen = visible.any(0)
         return Block(slice(start, stop), keys[seen], visible[:, seen])
 

@@ -13,12 +13,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from verl_ext.config.settings import LearnerSettings, ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import Generators, derive_seed
+from verl_ext.data.vision_families import placeholder_ids
 from verl_ext.learner.network import Network
 from verl_ext.learner.ranks import Ranks
+from verl_ext.learner.vision import Vision
 from verl_ext.models.adapters import add_adapters
+from verl_ext.models.feature_cache import FeatureCache
 from verl_ext.models.in_parts import Values, load_in_parts
 from verl_ext.models.layers import decoder_of, experts_of
 from verl_ext.models.rotary import rotary_notes
+from verl_ext.models.tower import take_tower
 
 
 def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
@@ -31,7 +35,8 @@ def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
             "Set actor_rollout_ref.model.override_config.tie_word_embeddings=false."
         )
     notes = add_adapters(model, settings.model, settings.trainer.seed) if settings.model.lora_rank else []
-    network = _shard(model, values, settings, ranks)
+    vision = _vision(model, settings, ranks, changes=settings.model.trains_tower, is_engines_tower=True)
+    network = _shard(model, values, vision, settings, ranks)
     if settings.router_replay.mode != "disabled" or settings.router_aux_loss_coef:
         network.watch_routers(keeps_logits=settings.router_aux_loss_coef > 0)
     network.notes += notes + rotary_notes(model)
@@ -39,26 +44,52 @@ def build_policy(settings: LearnerSettings, ranks: Ranks) -> Network:
 
 
 def build_frozen(
-    model_settings: ModelSettings, settings: LearnerSettings, ranks: Ranks, is_updated: bool = False
+    model_settings: ModelSettings, settings: LearnerSettings, ranks: Ranks, policy: Network, is_updated: bool = False
 ) -> Network:
     """Load a reference or a teacher. `is_updated` keeps full precision, for a reference that follows the policy."""
     model, values = load_in_parts(model_settings)
-    return _shard(model.requires_grad_(False), values, settings, ranks, is_updated=is_updated)
+    changes = is_updated and model_settings.trains_tower
+    vision = _shared_vision(model_settings, settings, policy) or _vision(model, settings, ranks, changes)
+    if vision:
+        vision.tower.requires_grad_(False)
+    return _shard(model.requires_grad_(False), values, vision, settings, ranks, is_updated=is_updated)
 
 
-def build_critic(settings: LearnerSettings, ranks: Ranks) -> Network:
+def build_critic(settings: LearnerSettings, ranks: Ranks, policy: Network) -> Network:
     """Load a decoder, and put a new value head on it."""
     model, values = load_in_parts(settings.critic_model, needs_head=False)
     with Generators(derive_seed(settings.trainer.seed, "value head")):
         head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1)
         nn.init.normal_(head.weight, std=0.01 / head.in_features**0.5)  # so that the first values are near 0
         nn.init.zeros_(head.bias)
-    return _shard(decoder_of(model), values, settings, ranks, head)
+    vision = _shared_vision(settings.critic_model, settings, policy) or _vision(model, settings, ranks, changes=False)
+    return _shard(decoder_of(model), values, vision, settings, ranks, head)
+
+
+def _vision(
+    model: Any, settings: LearnerSettings, ranks: Ranks, changes: bool, is_engines_tower: bool = False
+) -> Vision | None:
+    """Set up a model's tower, if it has one. `changes` says that its weights do, so that nothing can be cached."""
+    if not (tower := take_tower(model)):
+        return None
+    if changes:
+        # The token budget knows nothing of an image's patches, so the tower's activations are always recomputed.
+        _recompute([part for part in tower.modules() if isinstance(part, GradientCheckpointingLayer)])
+        return Vision(tower, cache=None, is_engines_tower=False)
+    tower.freeze(ranks.device, ranks.dtype)
+    return Vision(tower, FeatureCache(tower, settings.model.image_cache_mib, settings.deterministic), is_engines_tower)
+
+
+def _shared_vision(model: ModelSettings, settings: LearnerSettings, policy: Network) -> Vision | None:
+    """Return the policy's frozen tower and its cache, if this model has the same tower."""
+    is_same = (model.path, model.override_config) == (settings.model.path, settings.model.override_config)
+    return policy.vision if is_same and not policy.tower else None
 
 
 def _shard(
     model: Any,
     values: Values,
+    vision: Vision | None,
     settings: LearnerSettings,
     ranks: Ranks,
     value_head: nn.Module | None = None,
@@ -70,7 +101,7 @@ def _shard(
     """
     compute_dtype = ranks.dtype
     master_dtype = getattr(torch, settings.mesh.model_dtype)
-    network = Network(model, ranks.device, compute_dtype, value_head)
+    network = Network(model, ranks.device, compute_dtype, value_head, vision, placeholder_ids(settings.model))
     precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     experts = network.shape.experts
@@ -94,12 +125,14 @@ def _shard(
     network.choose_path(settings.model.use_remove_padding, ranks.first_objection)
     if settings.model.enable_gradient_checkpointing:
         kept_layers = settings.kept_layers if network.packed else 0  # they were counted for the prefix tree
-        for block in blocks[: max(len(blocks) - kept_layers, 0)]:
-            # Transformers' own switch works only in training mode, which would turn dropout on.
-            block.forward = functools.partial(  # type: ignore[method-assign]
-                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-            )
+        _recompute(blocks[: max(len(blocks) - kept_layers, 0)])
     return network
+
+
+def _recompute(blocks: list[Any]) -> None:
+    """Turn activation checkpointing on. transformers' own switch works only in training mode, which has dropout."""
+    for block in blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def _gather_ahead(blocks: list[Any]) -> None:

@@ -2,7 +2,7 @@
 
 Both give the model's `inputs`, the `targets` to score, and the flat positions (`predictors`) whose outputs predict
 them. Their `paths` hold the flat position of every input of each sequence, out of `size` positions, of which this rank
-has the slice `local`.
+has the slice `local`. For a micro-batch with images, `inputs_with` takes the place of `inputs`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,9 @@ from verl_ext.kernels.attention import AttentionOptions
 from verl_ext.kernels.base import Kernels
 from verl_ext.kernels.prefix_tree import PrefixTree, TokenSequence
 from verl_ext.kernels.transfers import to_device
+from verl_ext.kernels.tree_attention import TreeAttention
 from verl_ext.learner.sequence_split import SequenceSplit
+from verl_ext.learner.vision import BatchImages
 
 
 class PaddedLayout:
@@ -31,6 +33,15 @@ class PaddedLayout:
         self.size, self.local = rows.size, slice(0, rows.size)
         self.predictors = np.concatenate([row * width + sequence.predictors for row, sequence in enumerate(sequences)])
         self.targets = np.concatenate([sequence.targets for sequence in sequences])
+
+    def inputs_with(self, images: BatchImages, decoder: Any) -> dict[str, Any]:
+        tokens, placement = self.inputs["input_ids"], images.laid_out(self.paths, self.size)
+        inputs = images.reader.decoder_inputs(decoder, tokens, placement, images.features)
+        if images.reader.has_two_way_layers:
+            within_rows = placement.last_seen.reshape(tokens.shape) % tokens.shape[1]
+            return inputs | {"attention_mask": images.reader.dense_masks(within_rows, inputs["inputs_embeds"])}
+        # Without a mask, transformers would take the padding's positions for the starts of further sequences.
+        return inputs | {"attention_mask": torch.ones_like(tokens)}
 
     def local_rows(self, column: Column) -> Column:
         return column
@@ -48,7 +59,7 @@ class TreeLayout:
     def __init__(
         self, sequences: Sequence[TokenSequence], kernels: Kernels, device: torch.device, split: SequenceSplit | None
     ) -> None:
-        self._split, self._device = split, device
+        self._split, self._device, self._kernels = split, device, kernels
         tree = self._tree = PrefixTree(sequences)
         tree.pad(split.size if split else 1)
         self._attention = kernels.attention(tree, device)
@@ -69,6 +80,19 @@ class TreeLayout:
     @property
     def inputs(self) -> dict[str, Any]:
         return {"input_ids": self._input_ids, "position_ids": self._position_ids, "attend": self._attend}
+
+    def inputs_with(self, images: BatchImages, decoder: Any) -> dict[str, Any]:
+        reader, placement = images.reader, images.laid_out(self.paths, self.size)
+        inputs = reader.decoder_inputs(decoder, self._input_ids, placement.select(self.local), images.features)
+        if not reader.has_two_way_layers:
+            return inputs | {"attend": self._attend}
+        two_way = self._kernels.attention(self._tree.looking_ahead(placement.last_seen), self._device)
+
+        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            attention = two_way if reader.is_two_way(options.window) else self._attention
+            return self._through(attention, query, key, value, options)
+
+        return inputs | {"attend": attend}
 
     def local_rows(self, column: Column) -> Column:
         """From a column with a row for each target of the micro-batch, select the rows of this rank's `targets`."""
@@ -105,9 +129,14 @@ class TreeLayout:
         return torch.cat(outputs, 1)
 
     def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        return self._through(self._attention, query, key, value, options)
+
+    def _through(
+        self, attention: TreeAttention, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         if self._split:
-            return self._split.attend(self._attention, query, key, value, options)
-        return self._attention(query, key, value, options)
+            return self._split.attend(attention, query, key, value, options)
+        return attention(query, key, value, options)
 
 
 Layout = TreeLayout | PaddedLayout

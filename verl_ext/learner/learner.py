@@ -47,20 +47,22 @@ class Learner:
         if self.algorithm.needs_reference and (settings.reference_model or not settings.model.lora_rank):
             reference = settings.reference_model or settings.model
             is_updated = bool(settings.ref.update_freq)
-            self.reference = sharded(building.build_frozen(reference, settings, ranks, is_updated))
+            self.reference = sharded(building.build_frozen(reference, settings, ranks, self.policy.network, is_updated))
         elif self.algorithm.needs_reference:  # with LoRA, the reference shares the policy's base weights
             self.policy.keep_first_adapters()
         separate_reference = settings.reference_model
         self._reference_stops = StopTokens.if_different(settings, separate_reference) if separate_reference else None
         self.teachers = [
             Teacher(
-                sharded(building.build_frozen(teacher, settings, ranks), temperature=1.0),
+                sharded(building.build_frozen(teacher, settings, ranks, self.policy.network), temperature=1.0),
                 StopTokens.if_different(settings, teacher),
             )
             for teacher in settings.teachers
         ]
         if self.algorithm.needs_critic:
-            self.critic = sharded(building.build_critic(settings, ranks), optimizer=settings.critic.optim)
+            self.critic = sharded(
+                building.build_critic(settings, ranks, self.policy.network), optimizer=settings.critic.optim
+            )
         self.notes = self.policy.network.notes + self._split_sequences()
         self._expert_load = ExpertLoad(self.policy.network, self.policy.network.shape)
         self._router_training = RouterTraining(self.policy, settings, ranks.gather_data)

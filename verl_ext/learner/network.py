@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from verl_ext.core.columns import SAMPLING_MASK, Ragged, concatenate
+from verl_ext.core.errors import RunError
 from verl_ext.kernels import kernels_for
 from verl_ext.kernels.attention import IMPLEMENTATION_NAME
 from verl_ext.kernels.fused_head import FusedHead
-from verl_ext.kernels.log_probs import Head, LogitTransform, RowReducer
+from verl_ext.kernels.log_probs import Head, LogitTransform, RowReducer, ban_bias
 from verl_ext.kernels.prefix_tree import TokenSequence
 from verl_ext.kernels.sampling_mask import log_probs_within, rows_within
 from verl_ext.kernels.transfers import to_device
@@ -22,6 +23,7 @@ from verl_ext.learner.layouts import Layout, PaddedLayout, TreeLayout
 from verl_ext.learner.routers import Routers, Routing
 from verl_ext.learner.sequence_split import SequenceSplit
 from verl_ext.learner.upcasting import computing_in_float32
+from verl_ext.learner.vision import BatchImages, Vision
 from verl_ext.models.architecture import PROBE_ERRORS, Architecture, agree, describe_probe_error
 from verl_ext.models.layers import decoder_of, mixers_of
 from verl_ext.models.shape import shape_of
@@ -59,12 +61,22 @@ class Network(nn.Module):
     """
 
     def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, value_head: nn.Module | None = None
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        value_head: nn.Module | None = None,
+        vision: Vision | None = None,
+        banned_ids: tuple[int, ...] = (),
     ) -> None:
+        """The softmax leaves out `banned_ids`, as the engine's does."""
         super().__init__()
-        self.model, self.value_head = model, value_head
+        self.model, self.value_head, self.vision = model, value_head, vision
+        self.tower = vision.tower if vision and not vision.cache else None
+        """A vision tower whose weights change. It is sharded, saved and sent with the rest of the network."""
         self.device, self.compute_dtype, self.kernels = device, dtype, kernels_for(device.type)
         self.architecture, self.shape = Architecture.of(model), shape_of(model)
+        self._ban = ban_bias(banned_ids, self.shape.vocabulary).to(device) if banned_ids else None
         self.packed = self.chunked = False
         self.split: SequenceSplit | None = None
         self.routers: Routers | None = None
@@ -92,8 +104,9 @@ class Network(nn.Module):
             if self.packed
             else PaddedLayout(sequences, self.device)
         )
+        images = self._read_images(sequences)
         if self.value_head is not None:
-            hidden = self._hidden_states(layout).index_select(0, self._indices(layout.predictors))
+            hidden = self._hidden_states(layout, images).index_select(0, self._indices(layout.predictors))
             return Scores(layout.complete(self.value_head(hidden)[:, 0].float()))
         masks: Any = None
         if replays and any(SAMPLING_MASK in sequence.columns for sequence in sequences):
@@ -101,7 +114,10 @@ class Network(nn.Module):
         score = self._score_in_chunks if self.chunked else self._score_with_full_logits
         if self.routers:
             self.routers.begin(layout, self.split, sequences if replays else ())
-        *tensors, _ = score(layout, temperature, reducer, masks)
+        scores = score(layout, images, temperature, reducer, masks)
+        if self.vision and self.tower and isinstance(self, FSDPModule):
+            scores = scores._replace(main=scores.main + self.vision.zero())
+        *tensors, _ = scores
         # Copies, because FSDP warns of outputs that are views.
         complete = [None if part is None else layout.complete(part).clone() for part in tensors]
         return Scores._make([*complete, self.routers.end() if self.routers else None])
@@ -141,9 +157,19 @@ class Network(nn.Module):
         self.packed = packed
 
     def _score_with_full_logits(
-        self, layout: Layout, temperature: float, reducer: RowReducer | None, masks: Ragged | None
+        self,
+        layout: Layout,
+        images: BatchImages | None,
+        temperature: float,
+        reducer: RowReducer | None,
+        masks: Ragged | None,
     ) -> Scores:
-        logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
+        if images:  # a wrapper's own `forward` would want pixels
+            logits = self.architecture.logits(self.model.get_output_embeddings()(self._hidden_states(layout, images)))
+        else:
+            logits = self.model(**layout.inputs, use_cache=False).logits.flatten(0, 1)
+        if self._ban is not None:
+            logits = logits + self._ban.to(logits.dtype)
         upcast = LogitTransform()  # the model has applied its own scale and cap, so this only converts to float32
         # These log-probs are [targets, vocabulary]. One expression, so that no intermediate of that size stays alive.
         rows = (upcast(logits.index_select(0, self._indices(layout.predictors))) / temperature).log_softmax(-1)
@@ -156,11 +182,18 @@ class Network(nn.Module):
         return Scores(log_probs_within(log_probs, kept, masks), entropy, reduced, log_probs)
 
     def _score_in_chunks(
-        self, layout: Layout, temperature: float, reducer: RowReducer | None, masks: Ragged | None
+        self,
+        layout: Layout,
+        images: BatchImages | None,
+        temperature: float,
+        reducer: RowReducer | None,
+        masks: Ragged | None,
     ) -> Scores:
-        hidden, positions = self._hidden_states(layout), layout.predictors
+        hidden, positions = self._hidden_states(layout, images), layout.predictors
         make_head = FusedHead if self.kernels.fuses_head else Head
-        head = make_head(self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels)
+        head = make_head(
+            self.model.get_output_embeddings(), self.architecture.logits, temperature, self.kernels, self._ban
+        )
         if masks is None:
             scores = Scores(*head(hidden, positions, layout.targets))
         else:
@@ -174,14 +207,25 @@ class Network(nn.Module):
             )
         return scores._replace(reduced=head.reduce_rows(hidden, positions, reducer, masks)) if reducer else scores
 
-    def _hidden_states(self, layout: Layout) -> Tensor:
-        inputs = layout.inputs
+    def _read_images(self, sequences: Sequence[TokenSequence]) -> BatchImages | None:
+        if not any(sequence.items for sequence in sequences):
+            return None
+        if not self.vision:
+            raise RunError(
+                f"{self.model.name_or_path} cannot read images, but must score an episode that has one. Name a model "
+                "that can, or with several teachers give such rows to one that can."
+            )
+        return self.vision.read(sequences)
+
+    def _hidden_states(self, layout: Layout, images: BatchImages | None) -> Tensor:
+        decoder = decoder_of(self.model)
+        inputs = layout.inputs_with(images, decoder) if images else layout.inputs
         if self.packed:
             # transformers waits for the GPU to look for packed sequences unless it gets a mask, and in a recurrent
             # model to look for padding if that mask has two dimensions. Our attention reads no mask.
-            mask = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+            mask = torch.ones_like(layout.inputs["input_ids"], dtype=torch.bool)
             inputs = inputs | {"attention_mask": mask[None] if self.architecture.recurrent else mask}
-        return decoder_of(self.model)(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        return decoder(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
     def _indices(self, values: np.ndarray) -> Tensor:
         return to_device(values.astype(np.int64), self.device)

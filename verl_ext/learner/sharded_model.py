@@ -25,6 +25,7 @@ from verl_ext.learner.network import Network, Scores
 from verl_ext.learner.packing import micro_batch_splitter, tokens_and_flops
 from verl_ext.learner.ranks import Ranks
 from verl_ext.learner.usage import Work
+from verl_ext.models.checkpoint_layout import saved_buffers
 from verl_ext.models.layers import experts_of
 from verl_ext.system.timeline import span
 
@@ -73,7 +74,7 @@ class ShardedModel:
         self._reshard()
         # Use the transformers model's names, without the parts that our wrapper and peft add.
         self.parameters = {
-            name.removeprefix("model.").replace(".default.", "."): parameter
+            name.removeprefix("model.").removeprefix("tower.").replace(".default.", "."): parameter
             for name, parameter in network.named_parameters()
             if parameter.requires_grad or optimizer is None
         }
@@ -197,8 +198,8 @@ class ShardedModel:
 
     def buffers(self) -> dict[str, Shard]:
         """Return the untrained tensors that belong in a saved model. Each rank has them whole."""
-        saved = self.network.model.state_dict().keys()
-        return {name: Shard(b, 0, tuple(b.shape)) for name, b in self.network.model.named_buffers() if name in saved}
+        owners = filter(None, (self.network.model, self.network.tower))
+        return {name: Shard(b, 0, tuple(b.shape)) for owner in owners for name, b in saved_buffers(owner).items()}
 
     def optimizer_state(self) -> dict[str, Shard]:
         shards: dict[str, Shard] = {}

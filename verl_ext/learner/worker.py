@@ -18,6 +18,7 @@ from verl_ext.checkpoint.files import Checksums, damaged_files
 from verl_ext.checkpoint.sources import policy_of
 from verl_ext.config.settings import LearnerSettings, WeightSettings
 from verl_ext.core.episode import EpisodeStore
+from verl_ext.core.stored_images import StoredImage, from_columns
 from verl_ext.core.summaries import Summary, Update
 from verl_ext.kernels.threads import set_threads
 from verl_ext.learner import persistence
@@ -238,8 +239,12 @@ class LearnerWorker:
     async def _read_local_samples(self, batch: list[Summary], step: int = 0) -> list[Sample]:
         assigned = self._learner.local_episodes(batch, step)
         stored = await self._store.get([episode.key for episode, _ in assigned])
+        images: dict[str, StoredImage] = {}
+        for key in dict.fromkeys(filter(None, (episode.images_key for episode, _ in assigned))):
+            [columns] = await self._store.get([key])  # a group at a time, so that few copies exist at once
+            images |= from_columns(columns)
         return [
-            Sample(episode, values, micro_batch)
+            Sample(episode, values, micro_batch, images)
             for (episode, micro_batch), values in zip(assigned, stored, strict=True)
         ]
 

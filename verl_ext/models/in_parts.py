@@ -17,6 +17,7 @@ from verl_ext.models.internals import conversion_rules, dot_natural_key, rename_
 from verl_ext.models.layers import experts_of
 from verl_ext.models.loading import load_causal_lm, load_checked, prepare_for_text
 from verl_ext.models.stored import stored_tensors
+from verl_ext.models.tower import take_tower
 
 Values = Callable[[nn.Parameter], Tensor]
 """Returns the real values of one of the model's parameters, in their stored precision."""
@@ -37,7 +38,8 @@ def load_in_parts(settings: ModelSettings, needs_head: bool = True) -> tuple[Any
     for name in stackers:  # each placeholder is one expanded zero, which takes no memory
         stack = skeleton.get_parameter(name)
         stored[name] = stack.new_zeros((), device="cpu").expand(stack.shape)
-    options = {"config": skeleton.config, "generation_config": skeleton.generation_config, "dtype": skeleton.dtype}
+    config = tower.config if (tower := take_tower(skeleton)) else skeleton.config  # a tower's keeps the placeholders
+    options = {"config": config, "generation_config": skeleton.generation_config, "dtype": skeleton.dtype}
     model, _, _ = load_checked(type(skeleton), path=None, state_dict=stored, **options)
     model = prepare_for_text(model, settings)
     placeholder_names = {model.get_parameter(name): name for name in stackers}

@@ -1,5 +1,6 @@
 """The private and undocumented names of transformers and torch that `models/` needs. A missing one is a clear error."""
 
+import copy
 from typing import Any
 
 import torch
@@ -51,3 +52,11 @@ def build_from_config(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
 def is_compiler_error(error: Exception) -> bool:
     """Return whether `torch.compile` raised the error. Its errors have no public base class."""
     return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
+def with_children(module: nn.Module, names: list[str]) -> Any:
+    """Return a shallow copy of a module that has only the named children, which it shares with the original."""
+    children = private_attribute(module, "_modules", "torch")
+    twin = copy.copy(module)
+    vars(twin)["_modules"] = {name: children[name] for name in names}
+    return twin

@@ -13,10 +13,12 @@ from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import split_revision
 from verl_ext.core.seeding import Generators
+from verl_ext.data.vision_families import FAMILIES
 from verl_ext.models.config import load_model_config
 from verl_ext.models.internals import build_from_config
-from verl_ext.models.layers import decoder_of, drop_towers, is_wrapper, towers_of
+from verl_ext.models.layers import decoder_of, drop_towers, is_wrapper, towers_of, vision_towers_of
 from verl_ext.models.rotary import fix_rotary_scaling
+from verl_ext.models.tower import split_off_tower
 
 # An unused head or tower in the files is harmless. An unused tensor inside a decoder layer means that a part of the
 # model would be left out. The first pattern matches "model.layers.3.mlp.up_proj.weight" or "gpt.h.3.c_proj.bias".
@@ -45,7 +47,8 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
     model, missing, unused = load_checked(
         auto_class(config), path, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **options
     )
-    towers = tuple(f"{name}." for name in towers_of(model))
+    needed = vision_towers_of(model) if _needs_tower(model, settings) else []
+    towers = tuple(f"{name}." for name in towers_of(model) if name not in needed)
     missing = [name for name in missing if not name.startswith(towers)]
     if not needs_head:
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
@@ -62,13 +65,20 @@ def load_causal_lm(settings: ModelSettings, dtype: torch.dtype | str, needs_head
 
 
 def prepare_for_text(model: Any, settings: ModelSettings) -> Any:
-    """Drop the towers, which are never run or trained, and make the stock layers compute what the config says."""
+    """Leave a plain language model that computes what its config says. `take_tower` then gets its vision tower."""
+    _recompute_constants(model)
+    if _needs_tower(model, settings):
+        split_off_tower(model, settings)
     drop_towers(model)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         decoder_of(model).set_attn_implementation("eager")  # the default implementation silently ignores the soft cap
-    _recompute_constants(model)
     fix_rotary_scaling(model, settings)
     return model
+
+
+def _needs_tower(model: Any, settings: ModelSettings) -> bool:
+    """A teacher in a run with images may be a text model, if it gets text rows only."""
+    return bool(settings.reads_images) and model.config.model_type in FAMILIES
 
 
 def _recompute_constants(model: Any) -> None:

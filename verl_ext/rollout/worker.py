@@ -16,7 +16,7 @@ import torch
 from verl_ext.checkpoint.migrations.records import settle_recorded_failures
 from verl_ext.config.settings import RolloutSettings
 from verl_ext.core.cache_usage import CacheUsage
-from verl_ext.core.episode import EpisodeStore
+from verl_ext.core.episode import Episode, EpisodeStore
 from verl_ext.core.redaction import remember
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.summaries import Aborted, Attempt, Group
@@ -31,6 +31,7 @@ from verl_ext.rewards.failures import settle_failures
 from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise
+from verl_ext.rollout.images import image_columns, require_readable, with_images_key
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy, Sampler
 from verl_ext.system.activity import ActivityMonitor, bounded_waits
 from verl_ext.system.concurrency import together
@@ -121,13 +122,12 @@ class RolloutWorker:
             settle_recorded_failures(task.record, list(episodes.values()))
         else:
             settle_failures(list(episodes.values()), settings.reward, attempt.validation)
-        if not attempt.validation:
-            await self._store.put(
-                {key: episode.columns() for key, episode in episodes.items() if not episode.reward.left_out}
-            )
+        has_images = not attempt.validation and await self._put(episodes, attempt.images_key)
         with_versions = settings.trainer.has_free_schedule and not attempt.validation
         baseline = greedy.episode.reward if greedy else None
         summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
+        if has_images:
+            summary = with_images_key(summary, attempt.images_key)
         if not settings.trainer.record_episodes:
             return summary
         return replace(summary, record=record_of(task, {policy.seed: policy.episode for policy in all_policies}))
@@ -210,10 +210,21 @@ class RolloutWorker:
         greedy_seed = derive_seed(settings.engine.seed, task.draw)
         return policies, RecordingPolicy(greedy_sampler, f"{attempt.ticket}/greedy", greedy_seed)
 
+    async def _put(self, episodes: dict[str, Episode], images_key: str) -> bool:
+        """Store the episodes that are not left out, and their images. Return whether there were any images."""
+        included = {key: episode for key, episode in episodes.items() if not episode.reward.left_out}
+        is_frozen = not self._settings.engine.model.trains_tower
+        images = await image_columns(included.values(), self._engine.engine, is_frozen)
+        columns = {key: episode.columns() for key, episode in included.items()}
+        await self._store.put(columns | ({images_key: images} if images else {}))
+        return bool(images)
+
     async def _play_all(self, task: Task, policies: list[RecordingPolicy]) -> None:
         async def play(policy: RecordingPolicy) -> None:
             await self._environment.play(task, policy)
             self._work_done += 1
 
+        if policies:
+            await require_readable(task, bool(self._settings.engine.model.reads_images))
         await together(map(play, policies))
         await self._scorer.complete(policy.episode for policy in policies)

@@ -122,7 +122,7 @@ class Replicas:
         try:
             while True:
                 attempt = Attempt(ticket=next(self._tickets), validation=validation, transcribe=transcribe)
-                keys = [] if validation else attempt.keys(self._settings.training.size)
+                keys = [] if validation else [*attempt.keys(self._settings.training.size), attempt.images_key]
                 async with replica.lock:  # wait for a replacement or a load to end
                     worker = replica.worker
                 try:

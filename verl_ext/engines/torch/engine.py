@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from verl_ext.config.settings import EngineSettings
+from verl_ext.core.images import Images
 from verl_ext.engines.base import Completion, Request
 from verl_ext.engines.torch.model import TorchModel
 from verl_ext.kernels.threads import set_threads
@@ -36,8 +37,13 @@ class TorchEngine:
         self._aborted: set[str] = set()
         self._results: dict[str, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
-        self.tokens_generated = 0
         self.usage = model.batcher.usage
+
+    @property
+    def tokens_generated(self) -> int:
+        """An image counts as one, since a step with many of them may take minutes."""
+        vision = self._model.vision
+        return self._model.batcher.tokens_generated + (vision.cache.computed if vision else 0)
 
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> TorchEngine:
@@ -56,6 +62,11 @@ class TorchEngine:
 
     async def load_weights(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
         await self._on_thread(self._model.load_weights, buckets)
+
+    async def image_features(self, images: Images) -> dict[str, bytes]:
+        assert self._model.vision
+        features = await self._on_thread(self._model.vision.cache.features, images)
+        return {digest: one.as_bytes() for digest, one in features.items()}
 
     async def sleep(self) -> None:
         await self._on_thread(self._model.release_memory)
@@ -81,7 +92,6 @@ class TorchEngine:
                 ended = dict.fromkeys(self._results, error)
                 self._arrived = []
                 self._model.batcher.abort(set(ended))
-            self.tokens_generated = self._model.batcher.tokens_generated
             for request_id, outcome in ended.items():
                 result = self._results.pop(request_id)
                 self._aborted.discard(request_id)

@@ -48,11 +48,11 @@ def padded(rows: int) -> int:
     return rows + padding
 
 
-def decode(decoder: Any, attention: PagedAttention, tokens: Tensor, positions: Tensor) -> Tensor:
-    """Return the last hidden states as [rows, hidden], for tokens and positions as [rows]."""
-    count = len(tokens)
-    tokens, positions = (F.pad(part, (0, padded(count) - count)) for part in (tokens, positions))
-    hidden = decoder.embed_tokens(tokens)
+def decode(decoder: Any, attention: PagedAttention, embeddings: Tensor, positions: Tensor) -> Tensor:
+    """Return the last hidden states. They and the embeddings are [rows, hidden], and the positions [rows]."""
+    count = len(embeddings)
+    padding = padded(count) - count
+    hidden, positions = F.pad(embeddings, (0, 0, 0, padding)), F.pad(positions, (0, padding))
     cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))  # [rows, 1, head_dim]
     sin[..., : sin.shape[-1] // 2].neg_()  # see `_rotate`
     shared_window = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None

@@ -24,6 +24,7 @@ from verl_ext.engines.torch.invariant_layers import (
 from verl_ext.engines.torch.prefix_cache import PrefixCache
 from verl_ext.engines.torch.routing import RoutingRecorder
 from verl_ext.engines.torch.runners import PagedRunner, PlainRunner
+from verl_ext.engines.torch.vision import Vision
 from verl_ext.kernels import kernels_for
 from verl_ext.kernels.attention import IMPLEMENTATION_NAME
 from verl_ext.kernels.rounding import add_rounded
@@ -31,9 +32,11 @@ from verl_ext.kernels.threads import threads
 from verl_ext.models.adapters import Adapter, AdapterReader, adapted_tensors
 from verl_ext.models.architecture import PROBE_ERRORS, Architecture, agree, describe_probe_error
 from verl_ext.models.checkpoint_layout import require_arrival
+from verl_ext.models.feature_cache import FeatureCache
 from verl_ext.models.layers import decoder_of
 from verl_ext.models.loading import load_causal_lm
 from verl_ext.models.shape import shape_of
+from verl_ext.models.tower import take_tower
 
 _PROBE_PROMPTS = [[5, 6, 7, 8, 9, 4, 6, 5], [5, 6, 7, 4], *([4 + index, 9] for index in range(5))]
 """The first prompt's answer is compared. The second shares a prefix with it, and the rest fill the batch."""
@@ -76,6 +79,8 @@ class TorchModel:
         else:
             arrived = set(self._set_each(tensors))
         require_arrival(self._needed_names, arrived, "The torch engine")
+        if self.vision and self._tower_names:
+            self.vision.cache.clear()
         self.batcher.forget()
 
     def release_memory(self) -> None:
@@ -96,10 +101,16 @@ class TorchModel:
         self._dtype = dtype
         lora = settings.model if settings.model.lora_rank else None
         if hasattr(self, "batcher"):  # so that two copies are never in memory together
-            del self.batcher, self._model
+            del self.batcher, self._model, self.vision
             gc.collect()
         self._model: Any = load_causal_lm(settings.model, self._dtype)
         self._model.to(self._device).requires_grad_(False)
+        self.vision: Vision | None = None
+        if tower := take_tower(self._model):
+            tower.freeze(self._device, dtype)
+            self.vision = Vision(FeatureCache(tower, settings.model.image_cache_mib, settings.deterministic))
+        self._tower_names = set(dict(tower.named_parameters())) if tower and settings.model.trains_tower else set()
+        """The tower's tensors, if the learner sends them too."""
         self._base_weights: dict[str, Tensor] = {}
         """With LoRA, the original values of the adapted tensors outside the invariant layers."""
         self._reloaded_layers: set[torch.nn.Module] = set()
@@ -108,6 +119,7 @@ class TorchModel:
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             names.setdefault(parameter, []).append(name)
         self._aliases = {aliases[0]: aliases for aliases in names.values()}  # a tied head has two names
+        self._aliases |= {name: [name] for name in self._tower_names}
         self._adapter_reader = AdapterReader(self._model, lora.lora_scale, lora.target_parameters) if lora else None
         self._needed_names = adapted_tensors(self._model, lora) if lora else list(self._aliases)
         shape = shape_of(self._model)
@@ -116,12 +128,13 @@ class TorchModel:
         numbers_per_token = max(shape.kv_elements_per_token, self._model.get_input_embeddings().embedding_dim)
         tokens_that_fit = settings.kv_cache_bytes // (numbers_per_token * self._dtype.itemsize)
         self._capacity = max(tokens_that_fit, settings.model.max_length, _MIN_CACHE_SLOTS)
-        self._set_runner(PlainRunner(self._model, self._recorder), settings.max_num_seqs)
+        self._set_runner(PlainRunner(self._model, self._recorder, self.vision), settings.max_num_seqs)
 
     def _layer_with(self, name: str) -> tuple[Any, str]:
         """Return the layer that now holds the named tensor, and the name of the tensor within that layer."""
         owner, _, attribute = name.rpartition(".")
-        layer = self._model.get_submodule(owner)
+        model = self.vision.cache.tower if self.vision and name in self._tower_names else self._model
+        layer: Any = model.get_submodule(owner)
         if isinstance(stack := getattr(layer, attribute), InvariantStack):  # it replaced a tensor of experts
             return stack, "weight"
         return layer, attribute
@@ -177,7 +190,7 @@ class TorchModel:
             make_experts_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
             make_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
             runner = PagedRunner(
-                self._model, self._capacity, settings.max_num_seqs, settings.deterministic, self._recorder
+                self._model, self._capacity, settings.max_num_seqs, settings.deterministic, self._recorder, self.vision
             )
             self._set_runner(runner, settings.max_num_seqs)
             [alone] = self._complete(_PROBE_PROMPTS[:1])

@@ -13,8 +13,9 @@ One layer's cache, `stored`, is [slots, 2, kv_heads, width]: for each slot, the 
 
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -42,6 +43,11 @@ class Tile:
     """For each query, its row in this forward pass, or -1 where there is none."""
     slots: np.ndarray
     """The cache slot of each token of its sequence."""
+    last_seen: int = -1
+    """Under two-way attention, the last position of the image to which all its queries belong. -1 for text.
+
+    Text and each image get tiles of their own, so that what follows a text token cannot change its tile's shape.
+    """
 
     def earliest(self, window: Window | None) -> int:
         """Return the first position that the tile's first query attends to."""
@@ -49,7 +55,8 @@ class Tile:
 
     def keys(self, window: Window | None) -> range:
         """Return the positions that the tile attends to, rounded out to whole tiles."""
-        return range(self.earliest(window) // TILE * TILE, (self.first_position // TILE + 1) * TILE)
+        last = max(self.first_position, self.last_seen)
+        return range(self.earliest(window) // TILE * TILE, (last // TILE + 1) * TILE)
 
 
 class _GatheredCall:
@@ -71,7 +78,8 @@ class _GatheredCall:
         # The positions of the queries and of the keys, which broadcast to a mask of [tiles, 1, queries, keys].
         positions = np.add.outer([tile.first_position for tile in tiles], np.arange(self.tile_size))[:, None, :, None]
         keys = np.add.outer([span.start for span in spans], np.arange(len(spans[0])))[:, None, None]
-        visible = (keys <= positions) & (keys >= (window.earliest(positions) if window else 0))
+        last_seen = np.maximum(positions, np.array([tile.last_seen for tile in tiles])[:, None, None, None])
+        visible = (keys <= last_seen) & (keys >= (window.earliest(positions) if window else 0))
         self.mask = additive_mask(torch.from_numpy(visible), dtype)
 
     def attend(self, queries: Tensor, stored: Tensor, options: AttentionOptions) -> Tensor:
@@ -194,14 +202,14 @@ class _TritonCall:
         tables = {id(tile.slots): tile.slots for tile in tiles}  # the tiles of a sequence share its table
         starts = dict(zip(tables, accumulate(map(len, tables.values()), initial=0), strict=False))
         queries = sorted(
-            (row, starts[id(tile.slots)], position)
+            (row, starts[id(tile.slots)], position, max(position, tile.last_seen))
             for tile in tiles
             for position, row in enumerate(tile.rows, tile.first_position)
             if row >= 0
         )
-        rows, table_starts, positions = np.array(queries).T
+        rows, table_starts, positions, last_seen = np.array(queries).T
         earliest = window.earliest(positions) if window else 0
-        spans = np.stack([table_starts + earliest, table_starts + positions + 1], 1)
+        spans = np.stack([table_starts + earliest, table_starts + last_seen + 1], 1)
         self.output_rows, self._spans = (torch.from_numpy(np.ascontiguousarray(p)).to(device) for p in (rows, spans))
         self._slots = torch.from_numpy(np.concatenate(list(tables.values()))).to(device)
 
@@ -217,7 +225,16 @@ _Call = _GatheredCall | _InPlaceCall | _TritonCall
 class PagedAttention:
     """Holds the KV cache of every layer, and computes attention over it. Call `prepare` before each forward pass."""
 
-    def __init__(self, capacity: int, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool,
+        is_two_way: Callable[[Window | None], bool] = lambda _: False,
+    ) -> None:
+        """`is_two_way` says whether the layers with a window let an image's tokens see those that follow them."""
+        self._is_two_way = is_two_way
         self._capacity, self._device, self._dtype, self._deterministic = capacity, device, dtype, deterministic
         self._stored: dict[torch.nn.Module, Tensor] = {}
         self.prepare([], [])
@@ -265,10 +282,12 @@ class PagedAttention:
 
     def _plan(self, window: Window | None, tile_by_tile: bool) -> list[_Call]:
         """Divide the pass's tiles among kernel calls."""
-        if gpu.uses_triton(self._device):
-            return [_TritonCall(self._tiles, window, self._device)]
-        calls: list[_Call] = []
         tiles = self._tiles
+        if not self._is_two_way(window):
+            tiles = [replace(tile, last_seen=-1) if tile.last_seen >= 0 else tile for tile in tiles]
+        if gpu.uses_triton(self._device):
+            return [_TritonCall(tiles, window, self._device)]
+        calls: list[_Call] = []
         if self._dtype == torch.float32:
             if singles := [tile for tile in tiles if len(tile.rows) == 1]:
                 calls.append(_InPlaceCall(singles, window))

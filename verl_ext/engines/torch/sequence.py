@@ -14,6 +14,7 @@ from verl_ext.core.columns import ROUTED_EXPERTS, SAMPLING_MASK, Columns, PerPos
 from verl_ext.engines.base import Completion, FinishReason, Request
 from verl_ext.engines.torch.prefix_cache import Node
 from verl_ext.engines.torch.routing import RoutingRecorder
+from verl_ext.models.image_inputs import Placement
 
 
 class Sequence:
@@ -38,6 +39,8 @@ class Sequence:
         """How many entries of `slots` the runner has filled in."""
         self.drafted = 0
         """During a pass, how many of the last tokens are drafts."""
+        self.placement: Placement
+        """In a run with images, what they mean for each position. `Vision.prepare` sets it."""
         self.past: Any = None
         """The model's own cache, which only `PlainRunner` uses."""
         self._sampled = {position for span in request.sampled for position in span}

@@ -48,7 +48,9 @@ def _kept_ids(log_probs: Tensor) -> list[np.ndarray]:
 
 
 def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Return the log-probs after temperature, min-p, top-k and top-p. A token that is cut off has -inf."""
+    """Return the log-probs after the ban, temperature, min-p, top-k and top-p. A token that is cut off has -inf."""
+    if sampling.banned_ids:
+        logits = logits.index_fill(-1, torch.tensor(sampling.banned_ids, device=logits.device), -torch.inf)
     if sampling.temperature == 0:
         return log_softmax(logits)
     if sampling.temperature != 1:

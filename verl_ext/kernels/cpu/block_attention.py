@@ -51,7 +51,7 @@ class BlockAttention:
     """The `TreeAttention` of a CPU learner.
 
     Each branch attends causally to itself and without a mask to its ancestors. If a sliding window hides some of those
-    keys, the tree is cut into fixed blocks with explicit masks instead.
+    keys, or an image's tokens look ahead, the tree is cut into fixed blocks with explicit masks instead.
     """
 
     def __init__(self, tree: PrefixTree) -> None:
@@ -68,7 +68,7 @@ class BlockAttention:
     def pieces(self, window: Window | None) -> _Tiles:
         """Return the tiles for a window. They are cached, because all layers with that window use the same ones."""
         if window not in self._tiles:
-            if self._tree.effective_window(window):
+            if self._tree.effective_window(window) or self._tree.last_seen is not None:
                 masked = [_Tile.of(block) for block in self._tree.blocks(BLOCK, window)]
                 self._tiles[window] = _Tiles(primary=masked, ancestral=[])
             else:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import warnings
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,11 +88,16 @@ class QueueStore:
         self._client.close()
 
     async def _write(self, episodes: dict[str, Columns]) -> None:
-        rows = list(map(_as_fields, episodes.values()))
-        with span("queue put"):
-            fields = TensorDict({name: _nested([row[name] for row in rows]) for name in rows[0]}, len(rows))
-            meta = await self._client.async_kv_retrieve_meta(list(episodes), _PARTITION, create=True)
-            await self._client.async_put(fields, meta)
+        """One call takes only keys with the same fields, and a group's images have others than its episodes."""
+        by_fields: defaultdict[frozenset[str], dict[str, dict[str, np.ndarray]]] = defaultdict(dict)
+        for key, columns in episodes.items():
+            row = _as_fields(columns)
+            by_fields[frozenset(row)][key] = row
+        for names, rows in by_fields.items():
+            with span("queue put"):
+                fields = {name: _nested([row[name] for row in rows.values()]) for name in sorted(names)}
+                meta = await self._client.async_kv_retrieve_meta(list(rows), _PARTITION, create=True)
+                await self._client.async_put(TensorDict(fields, len(rows)), meta)
 
 
 def _as_fields(columns: Columns) -> dict[str, np.ndarray]:
