@@ -33,6 +33,7 @@ GEMMA4_TOKENS = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token"
 GEMMA4_TOKENS |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
 QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
 TILES = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+DEEPER = {"num_hidden_layers": 6, "layer_types": GEMMA["layer_types"] * 3}  # or no later layer reads what full ones do
 UNTIED = {"tie_word_embeddings": False}
 EXPERTS = ROUTED | {"num_experts": 4}
 
@@ -52,7 +53,7 @@ def gemma4(**text):
     return {
         # With a tied head, a random Gemma 4 all but surely repeats its last token, whatever it has seen.
         "config": in_wrapper(
-            GEMMA4 | UNTIED | text, GEMMA4_TOWER | {"position_embedding_size": 64, "patch_size": 4}, **UNTIED
+            GEMMA4 | DEEPER | UNTIED | text, GEMMA4_TOWER | {"position_embedding_size": 64, "patch_size": 4}, **UNTIED
         ),
         "ids": {f"{name}_id": token for name, token in GEMMA4_TOKENS.items() if name != "eoa_token"}
         | {"video_token_id": "<|video|>"},

@@ -6,10 +6,13 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from tests import image_trial
 from tests.families import save_family
 from tests.family_trial import TEMPERATURE, plain_model
+from tests.image_trial import ImageTrial
 from tests.integration.test_torch_engine import complete, largest_gap, weights_of
 from tests.plans import tiny_plan
+from tests.vision_families import save_vision_family
 from verl_ext.core.errors import UserError
 from verl_ext.engines.base import Request, Sampling
 from verl_ext.engines.torch import gpu, gpu_probe, invariant_rows
@@ -156,3 +159,13 @@ def test_a_recurrent_model_loses_the_claim_beside_a_package_of_tuned_kernels(tmp
     (tmp_path / "fla.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     assert "package fla" in gpu_probe.find_gpu_problem(None, recurrent=True)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_images_get_their_attention_and_positions(tmp_path, family):
+    trial = ImageTrial(save_vision_family(tmp_path, family))
+    trial.requests = trial.requests[2:3]
+    answers = trial.generate()
+    assert (
+        not trial.engine.notes and trial.gap(trial.plain(image_trial.plain_model(trial.path), answers), answers) < 1e-4
+    )

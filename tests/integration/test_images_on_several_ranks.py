@@ -1,6 +1,7 @@
 """Images under FSDP and sequence parallelism, on real ranks over gloo, and with a learner's other models."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -27,8 +28,11 @@ def folder_of(tmp_path_factory):
     return functools.cache(lambda name, seed=0: save_vision_family(tmp_path_factory.mktemp("model"), name, seed=seed))
 
 
-def chosen(samples, keys):
-    return [one for one in samples if one.summary.key in keys]
+def text_and_one_image(samples):
+    """A group of three, of which only the last has an image."""
+    for one in (group := [samples[0], samples[1], samples[3]]):
+        one.summary = replace(one.summary, draw=0)
+    return group
 
 
 def ranks_with_images(build, samples):
@@ -57,12 +61,12 @@ def test_split_sequences_give_the_gradient_of_one_process(on_two_ranks, folder_o
 
 def test_the_tower_trains_while_one_rank_has_no_image(on_two_ranks, folder_of):
     trial = ImageTrial(folder_of("llava"), TRAINED)
-    answers, keys = trial.generate(), ("0/0", "0/1", "1/0", "1/1")
+    answers = trial.generate()
     run = functools.partial(on_two_ranks, trial.path, [*SETTINGS, TRAINED], reads_images=True)
-    samples = chosen(trial.samples(answers), keys)
+    samples = text_and_one_image(trial.samples(answers))
     assert sorted(run(ranks_with_images, samples)) == [False, True]
     (_, found, *_), _ = run(metrics_and_gradients, functools.partial(list, samples))
-    _, expected, *_ = metrics_and_gradients(trial.new_learner, lambda: chosen(trial.samples(answers), keys))
+    _, expected, *_ = metrics_and_gradients(trial.new_learner, lambda: text_and_one_image(trial.samples(answers)))
     assert np.abs(found["policy.model.multi_modal_projector.linear_1.weight"]).max() > 1e-4
     torch.testing.assert_close(found, expected, atol=2e-6, rtol=1e-3)
 

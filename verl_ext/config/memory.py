@@ -68,7 +68,7 @@ def estimate_memory(plan: Resolved, sizes: Sizes) -> Memory:
     memory = _estimate(plan, sizes, kept_layers=0)
     if plan.given.model.enable_gradient_checkpointing or memory.capacity_source != "a GPU":
         return memory
-    if not _has_predictable_activations(plan, shape):
+    if sizes.trains_tower or not _has_predictable_activations(plan, shape):
         return memory
     room = _USABLE_SHARE * memory.capacity - memory.training_peak
     kept_layers = int(room / (_KEPT_ACTIVATIONS_MARGIN * layer_activations(plan, shape)))
@@ -103,6 +103,11 @@ def _estimate(plan: Resolved, sizes: Sizes, kept_layers: int) -> Memory:
 
     persistent, gradients = _learner_state(plan, shape)
     persistent += sizes.frozen_parameters * _DTYPE_BYTES[fsdp.dtype] / plan.learner_shards
+    # A frozen tower is whole on every rank, and a trained one is while a pass runs. Its activations are not counted.
+    persistent += sizes.tower_parameters * _DTYPE_BYTES[fsdp.dtype]
+    if sizes.trains_tower:
+        tower_shard = sizes.tower_parameters * _DTYPE_BYTES[fsdp.model_dtype] / plan.learner_shards
+        persistent, gradients = persistent + 3 * tower_shard, gradients + tower_shard
     activations = _activations(plan, shape, kept_layers)
     training = persistent + gradients + activations
 
@@ -111,6 +116,7 @@ def _estimate(plan: Resolved, sizes: Sizes, kept_layers: int) -> Memory:
     in_experts = shape.experts.layers * shape.experts.parameters if shape.experts else 0
     # vLLM divides the experts over all of a replica's GPUs, and everything else over the tensor-parallel ones.
     engine_weights = ((shape.parameters - in_experts) / tp_size + in_experts / plan.gpus_per_replica) * bytes_per_weight
+    engine_weights += sizes.tower_parameters * _DTYPE_BYTES[rollout.dtype]
     kv_numbers_per_token = sum(2 * math.ceil(layer.key_heads / tp_size) * layer.width for layer in shape.attention)
     longest_kv = plan.max_length * kv_numbers_per_token * _DTYPE_BYTES[rollout.dtype]
     if plan.device == "cuda" and rollout.name == "vllm":  # the cache takes what is left of vLLM's share of the GPU

@@ -107,3 +107,6 @@ class Sizes:
     reward_model_parameters: int = 0
     frozen_parameters: int = 0
     """The parameters of the teachers, and of a reference that is a different model."""
+    tower_parameters: int = 0
+    """The parameters of the policy's vision tower, if the run reads images."""
+    trains_tower: bool = False

@@ -14,6 +14,7 @@ def run_conditions(learner: LearnerSettings, rollout: RolloutSettings, machines:
     """Return what may change on a resume but affects rounding: hardware, library versions and the split of the work."""
     # These libraries count only if the run uses them.
     used: dict[str, object] = {"peft": learner.model.lora_rank, "vllm": rollout.engine.name == "vllm"}
+    used["pillow"] = learner.model.reads_images
     used |= dict.fromkeys(("math-verify", "sympy"), rollout.reward.uses_builtin)
     names = dict.fromkeys(name for machine in machines for name in machine if used.get(name, True))
     # Where the machines differ, all their values are listed, as in "2.8.0 / 2.9.0".

@@ -67,7 +67,7 @@ class Preflight:
         yield await self._agreement("log-prob gap", first)
         yield await self._repeatability(first)
         max_prompt_length = self.learner.model.max_length - self.rollout.training.sampling.max_tokens
-        longest = await self._generate([replace(self.tasks[0], token_ids=self._tokens(max_prompt_length, seed=0))])
+        longest = await self._generate([self._task_with(self._tokens(max_prompt_length, seed=0))])
         yield await self._agreement(f"longest sequence ({self.learner.model.max_length:,} tokens)", longest[:1])
         async for check in self._training():
             yield check
@@ -190,13 +190,17 @@ class Preflight:
             extras = dict.fromkeys(["score", *self.learner.algorithm.gdpo_weights], score)
             episodes[f"preflight/{number}"] = Episode([segment], reward=Reward(score, extras))
         await self.workers.store.put({key: episode.columns() for key, episode in episodes.items()})
-        task = replace(self.tasks[0], token_ids=[0])
+        task = self._task_with([0])
         group = summarise(task, episodes, transcribe=False, with_versions=False, teacher_key=self.rollout.teacher_key)
         return list(group.episodes)
 
     def _tokens(self, count: int, seed: int) -> list[int]:
-        """Return `count` tokens, drawn at random from the tasks' prompts."""
-        return random.Random(seed).choices([token for task in self.tasks for token in task.token_ids or ()], k=count)
+        """Return `count` tokens, drawn at random from the text of the tasks' prompts."""
+        texts = [chunk for task in self.tasks for chunk in task.model_input.chunks() if isinstance(chunk, list)]
+        return random.Random(seed).choices([token for text in texts for token in text], k=count)
+
+    def _task_with(self, token_ids: list[int]) -> Task:
+        return replace(self.tasks[0], token_ids=token_ids, image_spans=())
 
 
 def _since(began: float) -> str:

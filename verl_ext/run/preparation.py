@@ -39,11 +39,12 @@ from verl_ext.models.preflight import (
     template_warning,
 )
 from verl_ext.models.shape import shape_of
+from verl_ext.models.tower import take_tower
 from verl_ext.rewards.builtin import is_code, scorer_for
 from verl_ext.rewards.model import check_reward_model
 from verl_ext.run.exactness import run_conditions, why_inexact
 from verl_ext.run.gpu_checks import check_model_on_gpus
-from verl_ext.run.image_checks import may_get_images, with_images
+from verl_ext.run.image_checks import check_other_readers, may_get_images, with_images
 from verl_ext.run.revisions import model_names, pinned_revisions
 from verl_ext.run.trial import Trial
 from verl_ext.system.concurrency import run_sync
@@ -156,7 +157,11 @@ class Preparation:
             shape_of(self.model),
             check_reward_model(plan.reward_model) if plan.reward_model else 0,
             sum(check_frozen_model(model, plan.model, data.tokenizer, role, key) for model, role, key in frozen),
+            sum(parameter.numel() for parameter in tower.parameters()) if (tower := take_tower(self.model)) else 0,
+            plan.model.trains_tower,
         )
+        if data.has_images:
+            check_other_readers(plan, self.first_tasks(TRIED_TASKS))
         for model, role, _ in frozen:
             self._check_context(model)
             if warning := template_warning(model, data.tokenizer, role):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from verl_ext.system.machine import query_gpus
 
-LIBRARIES = "torch", "triton", "transformers", "tokenizers", "numpy", "peft", "vllm", "math-verify", "sympy"
+LIBRARIES = "torch", "triton", "transformers", "tokenizers", "numpy", "peft", "vllm", "math-verify", "sympy", "pillow"
 _VECTOR_INSTRUCTIONS = re.compile(r"avx|amx|fma|sve|asimd|bf16|i8mm")
 _INSTRUCTION_LIMITS = "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"
 
