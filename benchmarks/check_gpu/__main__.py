@@ -26,7 +26,7 @@ def main() -> int:
     began = time.time()
     import torch
 
-    from benchmarks.check_gpu import agreement, runs
+    from benchmarks.check_gpu import agreement, images, runs
     from benchmarks.check_gpu.models import CHECKED, TIMED, Setup, save_model
     from benchmarks.check_gpu.stages import Stage, run_stages
 
@@ -41,6 +41,7 @@ def main() -> int:
         setups = [Setup(Path(folder), device, model) for model in CHECKED]
         timed = Setup(Path(folder), device, TIMED)
         side_by_side = [(check, setup) for check in for_each_model for setup in setups]
+        side_by_side += [(images.frozen_tower, timed), (images.trained_tower, timed)]
         stages = [
             Stage(70, [(save_model, setup) for setup in (*setups, timed)], is_needed=True),
             Stage(290, [(agreement.attention, timed), (agreement.head, timed), *side_by_side]),
