@@ -108,3 +108,5 @@ def test_a_reference_that_cannot_take_the_images_is_refused_at_the_start(lab, pi
 def test_images_are_never_left_out_in_silence(lab, pictured):
     with pytest.raises(UserError, match=r"has images, but .*reads_images is false"):
         lab.run(*pictured, "model.reads_images=false")
+    with pytest.raises(UserError, match=r"reads_images is true, but .* has no vision tower"):
+        lab.run("model.reads_images=true")

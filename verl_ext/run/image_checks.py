@@ -18,6 +18,8 @@ _COMPARED_TASKS = 8
 def may_get_images(plan: Plan, earlier: Identity | None) -> bool:
     """Return whether the run must be ready for images, whatever its rows hold. `earlier` is the run being resumed."""
     config = plan.config
+    if config.model.reads_images and (reason := why_no_images(plan.model)):
+        raise UserError(f"{READS_IMAGES} is true, but {reason}. Unset it.")
     if config.model.reads_images is not None:
         return config.model.reads_images
     if earlier:
