@@ -20,6 +20,9 @@ actor_rollout_ref:
   rollout:
     n: 8
     dtype: float32
+    val_kwargs: # sampled as in training
+      n: 4
+      temperature: 1.0
 
 algorithm:
   filter_groups:
@@ -32,4 +35,4 @@ reward:
 
 trainer:
   experiment_name: pictures
-  total_training_steps: 10
+  total_training_steps: 6
