@@ -1,5 +1,6 @@
 """A real MCP server. Files in the folder CONTROL make it hang, die or refuse. With a port, it serves HTTP."""
 
+import base64
 import os
 import sys
 import time
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import uvicorn
 from mcp import MCPError
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Audio, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp_types import BlobResourceContents, EmbeddedResource
 from starlette.responses import Response
 
 CONTROL = Path(os.environ["CONTROL"])
@@ -48,6 +50,10 @@ def lookup(user: str):
         return f"{os.environ.get('SERVICE_TOKEN')} {os.environ.get('UNLISTED_API_KEY')}"
     if user == "photo":
         return ["first", Image(data=b"1", format="png"), "x" * 2**21]
+    if user == "chart":
+        png = (CONTROL / "chart.png").read_bytes()
+        blob = BlobResourceContents(uri="file:///chart.png", mime_type="image/png", blob=base64.b64encode(png).decode())
+        return ["first", Image(data=png, format="png"), EmbeddedResource(resource=blob), Audio(data=b"1", format="wav")]
     return str(sum(user.encode()))
 
 

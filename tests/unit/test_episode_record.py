@@ -8,6 +8,7 @@ import pytest
 from tests.samples import sample
 from verl_ext.core.columns import Ragged
 from verl_ext.core.episode import Episode, Segment, Turn
+from verl_ext.core.errors import RunError
 from verl_ext.core.images import Image
 from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.environments.replay import _input_record, _recorded_input
@@ -82,7 +83,11 @@ def test_the_prefix_tree_shares_nothing_from_where_digests_differ():
 def test_an_item_is_never_cut_and_survives_an_episode_record():
     observed = ModelInput([5], CAT, DOG, [6, 7])
     assert observed.chunks(4) == [DOG, [6, 7]]
-    with pytest.raises(ValueError, match="inside the item cat"):
+    with pytest.raises(ValueError, match=f"inside the item {CAT.image.digest}"):
         observed.chunks(2)
-    assert _recorded_input(json.loads(json.dumps(_input_record(observed)))) == observed
+    recorded = json.loads(json.dumps(_input_record(observed)))
+    replayed = _recorded_input(recorded, observed.images)
+    assert replayed == observed and [image.data for image in replayed.images.values()] == [b"cat", b"dog"]
+    with pytest.raises(RunError, match=f"episodes/images/{DOG.image.digest} is missing"):
+        _recorded_input(recorded, {CAT.image.digest: CAT.image})
     assert _input_record(ModelInput([5, 6])) == [5, 6]  # as earlier releases wrote it

@@ -13,6 +13,7 @@ from verl_ext.compat.trl.content import text_of_blocks
 from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.compat.trl.state import RunLength, logging_functions
 from verl_ext.config.keys import FIELDS
+from verl_ext.tools.results import parts_of_output
 
 
 @dataclass(slots=True)
@@ -71,8 +72,9 @@ def test_log_extra_needs_a_value_for_each_completion():
 def test_only_content_blocks_are_taken_for_such():
     records = [{"type": "text", "text": "a", "page": 3}], [{"type": "video", "title": "a"}], [], ["a"]
     assert [text_of_blocks(value) for value in records] == [None] * 4
-    with pytest.raises(ValueError, match="Only text"):
-        text_of_blocks([{"type": "text", "text": "a"}, {"type": "image", "image": object()}])
+    assert not any(map(parts_of_output, [*records, [{"type": "image", "url": "https://a/b.png", "title": "a"}]]))
+    with pytest.raises(ValueError, match="returned audio"):
+        parts_of_output([{"type": "text", "text": "a"}, {"type": "audio", "audio": object()}])
 
 
 def test_the_keys_that_the_manual_gives_for_grpo_config_exist():

@@ -35,6 +35,8 @@ class Batch:
         """The first event, such as a timeout, that another run with the same settings might not have."""
         self.records: list[str] = []
         """The lines that `trainer.record_episodes` writes, one for each examined group."""
+        self.recorded_images: dict[str, bytes] = {}
+        """The files of their images, by digest."""
         self.outcomes: list[tuple[int, Verdict]] = []
         """The row number and the verdict of each examined draw."""
         self.drop_counts: DropCounts | None = None
@@ -72,10 +74,11 @@ class Batch:
         self._sources[group.data_source].update(prompts_examined=1, groups_kept=int(verdict is Verdict.KEPT))
         if group.record:
             self.records.append(group.record)
+            self.recorded_images |= group.recorded_images
         if len(self.dumped) < self._settings.trainer.dumped_groups:
             self.dumped.append(group)
         if verdict is Verdict.KEPT:
-            self.groups.append(replace(group, transcripts=[], record=None))
+            self.groups.append(replace(group, transcripts=[], thumbnails={}, record=None, recorded_images={}))
             # With the filter off, groups that are all wrong or all right are kept. Count them as such too.
             outcome = uniform_outcome([episode.reward for episode in group.included_episodes])
             if outcome and not self._settings.algorithm.filter_groups.enable:

@@ -25,6 +25,8 @@ DUMP_FOLDERS = ROLLOUTS, VALIDATION
 RECORDED_ROLLOUTS = "episodes/rollouts"
 RECORDED_VALIDATION = "episodes/validation"
 RECORD_FOLDERS = RECORDED_ROLLOUTS, RECORDED_VALIDATION
+RECORDED_IMAGES = "episodes/images"
+THUMBNAILS = "thumbnails"
 RECORDED_AGENT = "episodes/agent.json"
 PARTIAL = ".partial-"  # begins the name of a folder that is being written or deleted
 
@@ -48,6 +50,14 @@ TIMED = "saved_by_timer"  # an empty file, which marks a checkpoint that only `t
 
 def dump(folder: str, step: int) -> Path:
     return Path(folder, f"{step}.jsonl")
+
+
+def recorded_image(digest: str) -> Path:
+    return Path(RECORDED_IMAGES, digest)
+
+
+def thumbnail(digest: str) -> Path:
+    return Path(THUMBNAILS, f"{digest}.jpg")
 
 
 def timeline(step: int) -> Path:

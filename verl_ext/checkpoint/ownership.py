@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.image_files import unused_images
 from verl_ext.core.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ _WRITTEN_BY_A_RUN = (
     names.LATEST,
     "profile/step_*.json",
     "*_run_id.txt",
-    *(f"{folder}/*" for folder in _STEP_FOLDERS),
+    *(f"{folder}/*" for folder in (*_STEP_FOLDERS, names.RECORDED_IMAGES)),
 )
 _MARK_SEARCH_BYTES = 4096
 _NOT_IN_MANIFEST = names.MANIFEST, names.MANIFEST_CHECKSUM, names.TIMED, names.VALIDATED
@@ -77,8 +78,13 @@ def require_replaceable(report: Path, mark: bytes) -> None:
 
 
 def dumps_after(run_dir: Path, step: int | None) -> list[Path]:
-    """Return the dumps and episode records of the steps after `step`, or of all steps if that is None."""
-    return [path for path in _step_files(run_dir) if (step is None or int(path.stem) > step) and _is_dump(path)]
+    """Return the dumps and episode records of the steps after `step`, or of all steps if that is None.
+
+    They are followed by the image files that no earlier step needs.
+    """
+    dumps = list(filter(_is_dump, _step_files(run_dir)))
+    later = [path for path in dumps if step is None or int(path.stem) > step]
+    return later + unused_images(run_dir, set(dumps) - set(later))
 
 
 def interrupted_writes(run_dir: Path) -> list[Path]:

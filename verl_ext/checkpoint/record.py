@@ -2,13 +2,16 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from verl_ext.checkpoint import names
+from verl_ext.checkpoint.image_files import recorded_images
 from verl_ext.checkpoint.run_folder import read_run_file
 from verl_ext.core.errors import UserError
+from verl_ext.core.task import Task
 
 _DRAW = re.compile(rb'\{"draw":(\d+),')
 """The beginning of a line, such as `{"draw":17,`. Matching it saves parsing the whole line."""
@@ -17,7 +20,7 @@ Index = dict[int, tuple[Path, int]]
 
 
 class Record:
-    """The `episodes/` folder of a run with `trainer.record_episodes`. It gives the line of JSON for any draw."""
+    """The `episodes/` folder of a run with `trainer.record_episodes`. It gives any task its line of JSON."""
 
     def __init__(self, run_dir: Path, replaying_dir: Path) -> None:
         self._run_dir = run_dir
@@ -38,17 +41,22 @@ class Record:
         """The settings of the recorded run, or an empty dict if its `run.json` was not kept with the record."""
         return dict(read_run_file(self._run_dir).get("settings", {}))
 
-    def of_training(self, draw: int) -> str | None:
-        return _line(self._training, draw)
+    def for_training(self, task: Task) -> Task:
+        return self._with_line(task, self._training)
 
     def has_validation(self, step: int) -> bool:
         return (self._run_dir / names.dump(names.RECORDED_VALIDATION, step)).exists()
 
-    def of_validation(self, step: int, draw: int) -> str | None:
+    def for_validation(self, step: int, task: Task) -> Task:
         if step not in self._validations:
             # Only one validation runs at a time, so the index of the previous one is dropped.
             self._validations = {step: _index([self._run_dir / names.dump(names.RECORDED_VALIDATION, step)])}
-        return _line(self._validations[step], draw)
+        return self._with_line(task, self._validations[step])
+
+    def _with_line(self, task: Task, index: Index) -> Task:
+        """Add the draw's line and its images, which travel with the task since a worker may not see this folder."""
+        line = _line(index, task.draw)
+        return replace(task, record=line, recorded_images=recorded_images(self._run_dir, line or ""))
 
     @cached_property
     def _training(self) -> Index:

@@ -60,6 +60,10 @@ class Group:
     """Each episode's line in the dumps, if the driver asked for them."""
     record: str | None = None
     """The group's line in the episode record, if `trainer.record_episodes` is on."""
+    recorded_images: dict[str, bytes] = field(default_factory=dict)
+    """By digest, the files of the images that this line names, other than the prompt's."""
+    thumbnails: dict[str, bytes] = field(default_factory=dict)
+    """By digest, a thumbnail of each image in `transcripts`."""
 
     @property
     def included_episodes(self) -> list[Summary]:

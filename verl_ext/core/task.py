@@ -40,6 +40,8 @@ class Task:
     """The prompt, if the row has it as text and not as messages."""
     record: str | None = None
     """In a replay, this draw's line in the episode record."""
+    recorded_images: dict[str, Image] = field(default_factory=dict)
+    """By digest, the images that this line names, other than the prompt's."""
     template_variables: dict[str, Any] = field(default_factory=dict)
     """The chat template's variables: the run's, overridden by the row's `chat_template_kwargs`."""
     images: dict[str, Image] = field(default_factory=dict)

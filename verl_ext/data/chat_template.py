@@ -11,11 +11,12 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.images import BadImage, Images, split_at_marks
 from verl_ext.core.model_input import ModelInput
 from verl_ext.data.cells import BadRow
-from verl_ext.data.content_blocks import images_in
+from verl_ext.data.content_blocks import images_in, with_text
 from verl_ext.data.long_text import WindowedTokenizer
 from verl_ext.data.processor import Processor
 from verl_ext.data.rendering import SYSTEM_ROLES, Message, Renderer, WriteCall
 from verl_ext.data.template_variables import RESERVED
+from verl_ext.data.tool_images import with_tool_images_moved
 from verl_ext.data.turn_ends import TurnEnds
 
 Variables = dict[str, Any] | None
@@ -94,9 +95,16 @@ class ChatTemplate:
         return self._render(messages, options, len(messages) if dummy_turns is None else dummy_turns, images)
 
     def _render(self, messages: list[Message], options: dict[str, Any], dummy_turns: int, images: Images | None) -> str:
-        """Render with the tokenizer's template. With images, the processor's comes first, if it has another one."""
+        """Render the messages. Where the template shows no images in tools' results, a user's message brings them."""
         if not (images := images_in(messages, images or {})):
             return self._renderer.render(messages, options, dummy_turns)
+        if (moved := with_tool_images_moved(messages, images)) != messages:
+            with suppress(BadRow):
+                return self._render_images(messages, options, dummy_turns, images)
+        return self._render_images(moved, options, dummy_turns, images)
+
+    def _render_images(self, messages: list[Message], options: dict[str, Any], dummy_turns: int, images: Images) -> str:
+        """Render with the processor's template if it has one of its own, and else with the tokenizer's."""
         render = partial(self._renderer.render, dummy_turns=dummy_turns, images=images, image_token=self.processor.mark)
         source = self.processor.stock.chat_template if self._model.custom_chat_template is None else None
         if isinstance(source, str) and source != self.source and ("tools" in source or "tools" not in options):
@@ -156,14 +164,19 @@ class ChatTemplate:
         """What the template writes after an assistant's turn: at the conversation's end, and before a user's turn."""
         try:
             closing = self.render_closed([_QUESTION, _ANSWER]).partition(_TURN_MARK)[2]
-            with_next_turn = self._after(_ANSWER, [_QUESTION | {"content": _LATER_MARK}], None)
+            with_next_turn = self._after(_ANSWER, [_QUESTION | {"content": _LATER_MARK}], None, None)
             before_user = with_next_turn.partition(_LATER_MARK)[0]
         except BadRow:  # the template needs a row's variables, or has a fault that `following` will report
             closing = before_user = ""
         return TurnEnds(self.tokenizer, closing, before_user)
 
     def following(
-        self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...], variables: Variables = None
+        self,
+        turn: Message,
+        messages: list[Message],
+        stop_ids: tuple[int, ...],
+        variables: Variables = None,
+        images: Images | None = None,
     ) -> str | None:
         """Return the text that closes a sampled turn, shows the later `messages`, and opens the next turn.
 
@@ -173,17 +186,17 @@ class ChatTemplate:
         """
         # Each way of rendering is first tried with marks in place of the texts, to see that no message goes missing.
         marked = [
-            message | {"content": _LATER_MARK}
+            with_text(message, _LATER_MARK, images or {})
             if message["content"].strip() and not message.get("tool_calls")
             else message
             for message in messages
         ]
-        count = sum(message["content"] == _LATER_MARK for message in marked)
-        probe = self._after_calls(turn, marked, stop_ids, variables)
+        count = sum(message["content"].endswith(_LATER_MARK) for message in marked)
+        probe = self._after_calls(turn, marked, stop_ids, variables, images)
         if probe is not None and probe.count(_LATER_MARK) >= count:
-            return self._after_calls(turn, messages, stop_ids, variables)
-        if self._after(_ANSWER, marked, variables).count(_LATER_MARK) >= count:
-            return self._after(_ANSWER, messages, variables)
+            return self._after_calls(turn, messages, stop_ids, variables, images)
+        if self._after(_ANSWER, marked, variables, images).count(_LATER_MARK) >= count:
+            return self._after(_ANSWER, messages, variables, images)
         # Some message is missing from the text after the turn, so the template has moved it further up.
         if any(message["role"] in SYSTEM_ROLES for message in messages):
             return None
@@ -207,7 +220,12 @@ class ChatTemplate:
         return self._windows.whole(text[covered:])
 
     def _after_calls(
-        self, turn: Message, messages: list[Message], stop_ids: tuple[int, ...], variables: Variables
+        self,
+        turn: Message,
+        messages: list[Message],
+        stop_ids: tuple[int, ...],
+        variables: Variables,
+        images: Images | None,
     ) -> str | None:
         """Render `messages` after a dummy turn that has a tool call for each result, from the end of that turn on.
 
@@ -228,7 +246,7 @@ class ChatTemplate:
             function = {"name": name, "arguments": {"text": _TURN_MARK}}
             calls.append({"id": result.get("tool_call_id", _DUMMY_CALL_ID), "type": "function", "function": function})
         try:
-            text = self._after(_ANSWER | {"content": "", "tool_calls": calls}, messages, variables, marks=len(calls))
+            text = self._after(_ANSWER | {"content": "", "tool_calls": calls}, messages, variables, images, len(calls))
         except BadRow:
             return None
         # The text begins inside the last dummy call. Skip the rest of that, up to the first end of turn.
@@ -236,9 +254,15 @@ class ChatTemplate:
         closings = [at for end in ends if end and (at := text.find(end)) >= 0]
         return text[min(closings) :] if closings else None
 
-    def _after(self, turn: Message, messages: list[Message], variables: Variables, marks: int = 1) -> str:
+    def _after(
+        self, turn: Message, messages: list[Message], variables: Variables, images: Images | None, marks: int = 1
+    ) -> str:
         """Render `messages` after a dummy turn that has `marks` marks, and return the text after its last mark."""
-        pieces = self.render([_QUESTION, turn, *messages], None, variables, dummy_turns=2).split(_TURN_MARK, marks)
+        text = self.render([_QUESTION, turn, *messages], None, variables, dummy_turns=2, images=images)
+        if _TURN_MARK not in text and images_in(messages, images or {}) and not turn.get("tool_calls"):
+            # The template takes only lists of blocks, which the dummy turn gets once it must be shown.
+            text = self.render([_QUESTION, turn, *messages], None, variables, dummy_turns=1, images=images)
+        pieces = text.split(_TURN_MARK, marks)
         if len(pieces) == 1:
             raise BadRow("the chat template leaves out the assistant's earlier turns. Give one that keeps them.")
         return pieces[-1]

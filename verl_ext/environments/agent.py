@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from verl_ext.config.settings import RewardSettings
+from verl_ext.core.content import images_of
 from verl_ext.core.episode import Episode, Reward
 from verl_ext.core.outages import Failure, pause_before
 from verl_ext.core.task import Task
@@ -103,7 +104,7 @@ class Agent:
             episode.reward = replace(reward, nondeterministic=outcome.program_timed_out)
         else:
             episode.text = episode.text if outcome.answer is None else outcome.answer
-            await self._scorer.submit(episode, agent_request(task, policy, self._renderer, exchanges, outcome))
+            await self._scorer.submit(episode, agent_request(task, policy, conversation, exchanges, outcome))
 
     async def _outcome(self, task: Task, conversation: Conversation, session: AttemptSession) -> Conclusion | Failure:
         try:
@@ -129,14 +130,14 @@ class Agent:
 
 
 def agent_request(
-    task: Task, policy: Policy, renderer: ChatRenderer, exchanges: list[Exchange], conclusion: Conclusion
+    task: Task, policy: Policy, conversation: Conversation, exchanges: list[Exchange], conclusion: Conclusion
 ) -> RewardRequest:
     """Return what the reward gets for an agent's episode, whose last turn counts as the answer."""
     episode, last = policy.episode, exchanges[-1]
     turns = episode.activity.turns if episode.activity else 0
     facts: dict[str, Any] = {"tool_rewards": [], "tool_metrics": [], "turn_scores": [], "num_turns": turns}
     task = replace(task, extra_info=task.extra_info | facts | conclusion.facts)
-    request = reward_request(task, episode, policy.seed, renderer.tokenizer, last.observed_text)
+    request = reward_request(task, episode, policy.seed, conversation.renderer.tokenizer, last.observed_text)
     if (answer := conclusion.answer) is not None:
         request = replace(request, response=answer, raw_last_turn=answer, before_last_turn="")
     came_through_endpoint = last.number is None  # Then `chat.messages` does not have the last turn.
@@ -144,6 +145,7 @@ def agent_request(
     return replace(
         request,
         conversation=_with_thinking(messages, exchanges),
+        conversation_images={image.digest: image for image in images_of(messages, conversation.images)},
         environment_extras=conclusion.extras,
         environment=conclusion.environment,
         tool_lists=conclusion.tool_lists,

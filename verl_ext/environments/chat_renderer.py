@@ -9,6 +9,7 @@ from typing import Any
 
 from verl_ext.config.settings import AgentSettings
 from verl_ext.core.episode import Turn
+from verl_ext.core.images import Images
 from verl_ext.core.model_input import ModelInput
 from verl_ext.data.cells import BadRow
 from verl_ext.data.chat_template import ChatTemplate, Message, Variables
@@ -16,6 +17,7 @@ from verl_ext.data.tokenizer import stop_token_ids
 from verl_ext.data.turn_ends import Overlap
 from verl_ext.environments.calls import FORMATS, ParsedReply, RawReply, Schemas
 from verl_ext.environments.calls.detection import formats_of
+from verl_ext.environments.image_reader import ImageReader
 from verl_ext.rewards.answers.thinking import THINKING_TAG, closing_tag
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class ChatRenderer:
         self.call_format = self._formats[0]
         """The format in which calls are written, and which is tried first on a reply."""
         self.template = ChatTemplate(settings.prompts, tokenizer, self.call_format.write)
+        self.image_reader = ImageReader(settings.prompts, self.template)
         self.end_token_ids = stop_token_ids(settings.prompts.model, tokenizer)
         """The model's own tokens that end a turn."""
         self.stop: tuple[str, ...] = ()
@@ -134,20 +137,20 @@ class ChatRenderer:
         return self._special.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
 
     def continuation(
-        self, turn: Turn, reply: Message, messages: list[Message], variables: Variables, limit: int
+        self, turn: Turn, reply: Message, messages: list[Message], variables: Variables, limit: int, images: Images
     ) -> tuple[str, ModelInput | None] | None:
         """Return the text and the tokens that show the model `messages` after its `turn`, which gave `reply`.
 
         Returns None if the template cannot append them. Only the tokens are None if the text is far over `limit`.
         """
-        text = self.template.following(reply, messages, self.end_token_ids, variables)
+        text = self.template.following(reply, messages, self.end_token_ids, variables, images)
         if text is None:
             return None
         hand_over, end = self._own_format.stop, self.template.turn_ends.end
         has_results = bool(messages) and messages[0]["role"] == "tool"
         if has_results and end and text.startswith(end) and self.decode(turn.answer.tokens[-1:]) == hand_over:
             text = f"{hand_over}{text.removeprefix(end)}"  # Llama ends a call with another token than its template.
-        return text, self.template.encode_following(text, self._overlap(turn, text).covered, limit)
+        return text, self.template.encode_following(text, self._overlap(turn, text).covered, limit, images)
 
     def _sampled_end(self, turn: Turn) -> str:
         """Return the part of the template's end of turn that the model wrote itself."""

@@ -32,7 +32,7 @@ async def start_environment(
     renderer = ChatRenderer(settings.agent, tokenizer)
     single_turn = SingleTurn(tokenizer, scorer)
     if settings.agent.episode_function:
-        endpoint = Endpoint()
+        endpoint = Endpoint(takes_images=renderer.image_reader.reads_images)
         script = EpisodeFunction(endpoint)
         await endpoint.start()
         cleanup.push_async_callback(endpoint.close)

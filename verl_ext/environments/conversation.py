@@ -41,6 +41,8 @@ class Conversation:
     def __init__(self, renderer: ChatRenderer, task: Task, policy: Policy) -> None:
         self.renderer, self._settings, self._task, self._policy = renderer, renderer.settings, task, policy
         self._exchanges: list[Exchange] = []
+        self.images = dict(task.images)
+        """By digest, the images of the task and of all requests so far."""
         self._request_counts: Counter[str] = Counter()
         self._sequential_turns = 0
         self._replies_before_overflow = 0
@@ -81,11 +83,14 @@ class Conversation:
         if not self.has_turns_left:
             self.limit = "max_turns"
             return None
+        self.images |= request.images
         exchange, digests = self._new_exchange(request, in_order)
         if not exchange or (room := self._tokens_left(exchange.turn)) <= 0:
             self._refuse_as_too_long(exchange, in_order)
             return None
         turn = exchange.turn
+        if self._refuses_images_of(turn, in_order):
+            return None
         rules = astuple(request.rules) if request.rules != ReplyRules() else ()
         content = json.dumps([digests, exchange.tools, request.max_tokens, request.stop, in_order, *rules], default=str)
         exchange.request = content
@@ -163,6 +168,19 @@ class Conversation:
             "data.max_prompt_length or data.max_response_length."
         )
 
+    def _refuses_images_of(self, turn: Turn, in_order: bool) -> bool:
+        """Treat a context with more than `limit_images` images as one that is too long."""
+        limit = self._settings.prompts.limit_images
+        if limit is None or (count := len(turn.context()[0].items)) <= limit:
+            return False
+        self._refuse_as_too_long(None, in_order=True)
+        if in_order:
+            return True
+        raise ContextTooLong(
+            f"This model's maximum context length is {limit} image(s). However, your messages have {count}. Please "
+            "leave some out, or raise actor_rollout_ref.rollout.limit_images."
+        )
+
     def _turn_seed(self, exchange: Exchange) -> int:
         if exchange.number is None:
             return derive_seed(self._policy.seed, "request", exchange.request, exchange.repeat)
@@ -187,7 +205,9 @@ class Conversation:
         if parent:
             new_messages = (messages if parent.rules.json_schema == schema else shown)[len(parent.digests) :]
             room = self._tokens_left(Turn(ModelInput(), seed=0, parent=parent.turn))  # before the new messages
-            continuation = self.renderer.continuation(parent.turn, parent.messages[-1], new_messages, variables, room)
+            continuation = self.renderer.continuation(
+                parent.turn, parent.messages[-1], new_messages, variables, room, self.images
+            )
         observed: ModelInput | None
         if continuation:
             text, observed = continuation
@@ -197,7 +217,7 @@ class Conversation:
         else:  # a new or rewritten conversation, which is rendered whole
             parent = None
             room = self._settings.prompts.max_prompt_length + self._settings.prompts.max_response_length
-            text, observed = self.renderer.template.encode(shown, tools, variables, room)
+            text, observed = self.renderer.template.encode(shown, tools, variables, room, self.images)
         if observed is None:
             return None, digests
         turn = Turn(observed, seed=0, parent=parent.turn if parent else None, stop=request.stop + self.renderer.stop)

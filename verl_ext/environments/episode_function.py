@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+from verl_ext.core.content import chat_block, in_blocks, is_image
 from verl_ext.core.outages import Failure
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
@@ -41,17 +42,19 @@ class EpisodeFunction:
         await session.open()
         turns = _TurnSampler(conversation, session)
         episode_seed = derive_seed(session.seed, "task") % 2**32
-        agent_task = AgentTask(task.row, task.ground_truth, session.setup_seed % 2**32, task.messages, episode_seed)
+        messages = in_blocks(task.messages, task.images, chat_block)
+        agent_task = AgentTask(task.row, task.ground_truth, session.setup_seed % 2**32, messages, episode_seed)
         session.on_request = turns.for_chat
         try:
             with self._endpoint.serving(turns.for_endpoint) as key:
-                return await turns.run_function(RunFunction(agent_task, self._endpoint.url, key))
+                conclusion = await turns.run_function(RunFunction(agent_task, self._endpoint.url, key))
         except Failure as failure:
             if _AGENTS_OWN_LIMIT.search(failure.message):
                 conversation.limit = "max_turns"
             # Agent libraries raise on a reply that they cannot use. Like a limit, that must not stop the run.
             is_models_doing = bool(conversation.limit) or conversation.ends_with_faulty_reply
             raise replace(failure, at_limit=is_models_doing and not failure.nondeterministic) from None
+        return await _with_marks(conclusion, conversation)
 
 
 class _TurnSampler:
@@ -96,14 +99,29 @@ class _TurnSampler:
     async def for_chat(self, request: TurnRequest) -> TurnResult | str:
         """Answer `chat.generate`. A string is the message of the error that it should raise."""
         try:
-            exchange = await self._sample(request, in_order=True, parses_calls=True)
+            exchange = await self._sample(await self._checked(request), in_order=True, parses_calls=True)
         except BadRow as error:
             return f"chat.generate(): {error}"
-        return TurnResult(exchange.reply, exchange.messages) if exchange else TurnResult()
+        if not exchange:
+            return TurnResult()
+        return TurnResult(exchange.reply, in_blocks(exchange.messages, self._conversation.images, chat_block))
 
-    async def for_endpoint(self, request: TurnRequest) -> Exchange | None:
+    async def for_endpoint(self, request: TurnRequest, count: int) -> list[Exchange | None]:
+        """Sample `count` choices. Their images are read once beforehand, so that the choices begin in their order."""
+        request = await self._checked(request)
         parses_calls = bool(request.tools) and request.rules.max_calls != 0
-        return await self._sample(request, in_order=False, parses_calls=parses_calls)
+        choices = (self._sample(request, in_order=False, parses_calls=parses_calls) for _ in range(count))
+        return await asyncio.gather(*choices)
+
+    async def _checked(self, request: TurnRequest) -> TurnRequest:
+        """Return the request with its messages in standard form, or raise `BadRow` if a field is invalid."""
+        _check_fields(request)
+        messages, images = await self._conversation.renderer.image_reader.read_messages(request.messages)
+        filled = [
+            message | {"content": message.get("content") or ""} if isinstance(message, dict) else message
+            for message in messages
+        ]
+        return replace(request, messages=[as_message(message, "messages") for message in filled], images=images)
 
     async def _next_change(self) -> None:
         """Wait until the function ends, or a turn starts or finishes."""
@@ -127,7 +145,6 @@ class _TurnSampler:
         """
         if self._error:
             raise asyncio.CancelledError
-        request = _checked(request)
         if request.tools:
             self._conversation.renderer.warn_of_lost_tools(request.tools)
         task = asyncio.create_task(self._conversation.ask(request, in_order, parses_calls))
@@ -154,8 +171,21 @@ def _engine_error(task: asyncio.Task[Any]) -> BaseException | None:
     return None if isinstance(error, BadRow) else error
 
 
-def _checked(request: TurnRequest) -> TurnRequest:
-    """Return the request with its messages in standard form, or raise `BadRow` if a field is invalid."""
+async def _with_marks(conclusion: Conclusion, conversation: Conversation) -> Conclusion:
+    """Take the images out of the function's last `chat.messages`, which the reward gets."""
+    messages = conclusion.messages or []
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    if not any(is_image(block) for content in contents if isinstance(content, list) for block in content):
+        return conclusion
+    try:
+        messages, images = await conversation.renderer.image_reader.read_messages(messages)
+    except BadRow:  # The model cannot have seen these messages, so the reward gets those of its last turn.
+        return replace(conclusion, messages=None)
+    conversation.images |= images
+    return replace(conclusion, messages=messages)
+
+
+def _check_fields(request: TurnRequest) -> None:
     if not request.messages or not isinstance(request.messages, list):
         raise BadRow("'messages' must be a list with at least one message.")
     if not (isinstance(request.tools, list | None) and all(map(is_schema, request.tools or ()))):
@@ -164,8 +194,3 @@ def _checked(request: TurnRequest) -> TurnRequest:
         raise BadRow("'max_tokens' must be a whole number above 0.")
     if not all(isinstance(stop, str) and stop for stop in request.stop):
         raise BadRow("'stop' must be text, or a list of texts, and none may be empty.")
-    filled = [
-        message | {"content": message.get("content") or ""} if isinstance(message, dict) else message
-        for message in request.messages
-    ]
-    return replace(request, messages=[as_message(message, "messages") for message in filled])

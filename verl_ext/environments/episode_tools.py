@@ -68,8 +68,8 @@ class EpisodeTools:
         self.seconds = 0.0
         """The time spent waiting for tools."""
 
-    async def reset(self) -> str | None:
-        """Set the environment up, if there is one, and return the text that it adds to the prompt."""
+    async def reset(self) -> str | ToolResult | None:
+        """Set the environment up, if there is one, and return what it adds to the prompt."""
         if not (environment := self._providers.environment):
             return None
         session = await self._open(environment)

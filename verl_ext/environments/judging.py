@@ -3,6 +3,7 @@
 from typing import Any
 
 from verl_ext.core.episode import Episode
+from verl_ext.core.model_input import Item
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.rewards.request import RewardRequest
@@ -28,6 +29,7 @@ def reward_request(task: Task, episode: Episode, seed: int, tokenizer: Any, befo
 
 
 def _whole_response(episode: Episode, tokenizer: Any) -> str:
-    """Return the text of each segment from its first sampled token on, without special tokens."""
-    responses = [segment.tokens[segment.trained.index(True) :] for segment in episode.segments if any(segment.trained)]
+    """Return the text of each segment from its first sampled token on, without special tokens and images."""
+    chunks = [segment.input.chunks(segment.trained.index(True)) for segment in episode.segments if any(segment.trained)]
+    responses = [[token for chunk in each if not isinstance(chunk, Item) for token in chunk] for each in chunks]
     return "\n".join(tokenizer.decode(tokens, skip_special_tokens=True) for tokens in responses)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from verl_ext.config.settings import AgentSettings
 from verl_ext.core.episode import Episode, Turn
 from verl_ext.core.errors import UserError
+from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.core.task import Task
 from verl_ext.data.cells import BadRow
 from verl_ext.environments.agent import agent_request
@@ -87,9 +88,15 @@ async def preview(settings: AgentSettings, tokenizer: Any, task: Task) -> Previe
         raise UserError(f"The chat template leaves out messages of the role '{message['role']}'. {_TEMPLATE_FIX}")
     conversation.conclude(retries=0, seconds=0.0)
     text = "".join(
-        f"{renderer.decode(turn.observed.tokens)}⟦{renderer.decode(turn.answer.tokens)}⟧"
-        for turn in policy.episode.turns
+        f"{_text_of(turn.observed, renderer)}⟦{renderer.decode(turn.answer.tokens)}⟧" for turn in policy.episode.turns
     )
     facts = {"tool_rewards": [0.0], "tool_metrics": [{}]} if settings.tools else {}
-    request = agent_request(task, policy, renderer, [last], Conclusion(facts=facts))
+    request = agent_request(task, policy, conversation, [last], Conclusion(facts=facts))
     return Preview(text, request, renderer.format_warning)
+
+
+def _text_of(observed: ModelInput, renderer: ChatRenderer) -> str:
+    return "".join(
+        f"<image: {len(chunk.tokens)} tokens>" if isinstance(chunk, Item) else renderer.decode(chunk)
+        for chunk in observed.chunks()
+    )

@@ -6,12 +6,13 @@ from dataclasses import asdict, replace
 from itertools import zip_longest
 from typing import Any
 
-from verl_ext.checkpoint.names import FORMAT_VERSION
+from verl_ext.checkpoint.names import FORMAT_VERSION, RECORDED_IMAGES
 from verl_ext.core.episode import Activity, Episode, Reward, Turn
 from verl_ext.core.errors import RunError
-from verl_ext.core.images import Image
+from verl_ext.core.images import Images
 from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.core.redaction import without_known_secrets
+from verl_ext.core.summaries import Group
 from verl_ext.core.task import Task
 from verl_ext.environments.base import Policy
 
@@ -19,7 +20,19 @@ _STORED_KEYS = {"nondeterministic": "by_chance"}
 """The fields of `Reward` that have another name in a record, in every format."""
 
 
-def record_of(task: Task, episodes: dict[int, Episode]) -> str:
+def with_record(group: Group, task: Task, episodes: dict[int, Episode]) -> Group:
+    """Add its record to a group. The prompt's images are left out, since a replay reads the data again."""
+    turns = (turn for episode in episodes.values() for turn in episode.turns)
+    files = {
+        digest: image.data
+        for turn in turns
+        for digest, image in turn.observed.images.items()
+        if digest not in task.images
+    }
+    return replace(group, record=_record_of(task, episodes), recorded_images=files)
+
+
+def _record_of(task: Task, episodes: dict[int, Episode]) -> str:
     """Return a group's line of JSON, with its episodes by their seeds.
 
     A replay samples again, which also gives it the engine's columns. The recorded tokens serve only to detect a
@@ -58,13 +71,13 @@ def _input_record(observed: ModelInput) -> list[Any]:
     ]
 
 
-def _recorded_input(entries: list[Any]) -> ModelInput:
-    return ModelInput(
-        *(
-            Item(tuple(entry["tokens"]), Image(entry["digest"], b"")) if isinstance(entry, dict) else [entry]
-            for entry in entries
-        )
-    )
+def _recorded_input(entries: list[Any], images: Images) -> ModelInput:
+    def item(entry: dict[str, Any]) -> Item:
+        if (digest := entry["digest"]) not in images:
+            raise RunError(f"The record's {RECORDED_IMAGES}/{digest} is missing or damaged. Restore that file.")
+        return Item(tuple(entry["tokens"]), images[digest])
+
+    return ModelInput(*(item(entry) if isinstance(entry, dict) else [entry] for entry in entries))
 
 
 def _recorded_reward(stored: dict[str, Any]) -> Reward:
@@ -86,10 +99,10 @@ class Replay:
 
     async def play(self, task: Task, policy: Policy) -> None:
         record, sibling = self._record(task, policy.seed)
-        episode = policy.episode
+        episode, images = policy.episode, task.images | task.recorded_images
         for number, recorded in enumerate(record["turns"]):
             turn = Turn(
-                observed=_recorded_input(recorded["observed"]) if recorded["observed"] else task.model_input,
+                observed=_recorded_input(recorded["observed"], images) if recorded["observed"] else task.model_input,
                 seed=recorded["seed"],
                 parent=None if recorded["parent"] is None else episode.turns[recorded["parent"]],
                 max_tokens=recorded["max_tokens"],

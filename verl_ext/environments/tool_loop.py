@@ -13,6 +13,8 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from verl_ext.core.content import Parts, images_among, marked, with_texts_joined
+from verl_ext.core.images import BadImage, Image, Images
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
 from verl_ext.core.text import encodable
@@ -24,7 +26,7 @@ from verl_ext.environments.conversation import Conversation, Exchange
 from verl_ext.environments.episode_tools import EpisodeTools
 from verl_ext.environments.hosting.chat import TurnRequest
 from verl_ext.system.concurrency import together
-from verl_ext.tools.base import CallTool, Conclusion, ToolResult
+from verl_ext.tools.base import CallTool, Conclusion, ToolResult, lasting_failure, tool_error
 
 
 class ToolLoop:
@@ -34,12 +36,12 @@ class ToolLoop:
         self._renderer, self._settings = renderer, renderer.settings
 
     async def run(self, task: Task, conversation: Conversation, tools: EpisodeTools) -> Conclusion:
-        messages = await self._first_messages(task, tools)
+        messages, images = await self._first_messages(task, tools)
         prompt_length = len(messages) - (messages[-1]["role"] == "assistant")  # The first reply continues a prefill.
         results: list[ToolResult] = []
         tool_lists = {}
         rounds = 0  # of tool results, which verl calls user turns
-        while exchange := await conversation.ask(TurnRequest(messages)):
+        while exchange := await conversation.ask(TurnRequest(messages, images=images)):
             messages = list(exchange.messages)
             if not exchange.calls:
                 break
@@ -50,11 +52,12 @@ class ToolLoop:
                 conversation.limit = "max_turns"
             if conversation.limit:
                 break
-            turn_results = await self._run_calls(task, exchange, tools)
+            turn_results = await self._run_calls(task, exchange, tools, conversation.images)
             results += turn_results
             rounds += 1
             for (call_id, call), result in zip(exchange.calls, turn_results, strict=True):
-                messages.append(self._result_message(call_id, call, result.text, tools))
+                messages.append(self._result_message(call_id, call, result, tools))
+                images |= {image.digest: image for image in images_among(result.parts)}
                 if result.as_list is not None:
                     tool_lists[call_id] = result.as_list
                 if result.mistake:
@@ -68,23 +71,45 @@ class ToolLoop:
         }
         return replace(conclusion, facts=conclusion.facts | facts, tool_lists=tool_lists)
 
-    def _result_message(self, call_id: str, call: Call, text: str, tools: EpisodeTools) -> Message:
-        text = self._renderer.escape_special_tokens(
-            shortened(text, self._settings.max_tool_response_length, self._settings.tool_response_truncate_side)
-        )
+    def _result_message(self, call_id: str, call: Call, result: ToolResult, tools: EpisodeTools) -> Message:
+        length, side = self._settings.max_tool_response_length, self._settings.tool_response_truncate_side
+        content = self._content(with_shortened_text(result.parts or [result.text], length, side))
         name = {"name": call.name} if call.name in tools.kinds else {}
-        return {"role": "tool", "content": encodable(text), "tool_call_id": call_id} | name
+        return {"role": "tool", "content": content, "tool_call_id": call_id} | name
 
-    async def _first_messages(self, task: Task, tools: EpisodeTools) -> list[Message]:
-        """Return the prompt, with the text that the environment's `reset` adds to it."""
-        text = await tools.reset()
+    def _content(self, parts: Parts) -> str:
+        """Return a tool's parts as a message's content, in which no text can end a turn or stand for an image."""
+        escape = self._renderer.escape_special_tokens
+        parts = [encodable(escape(part)) if isinstance(part, str) else part for part in with_texts_joined(parts)]
+        return marked(parts) if self._renderer.image_reader.reads_images else "".join(map(str, parts))
+
+    async def _first_messages(self, task: Task, tools: EpisodeTools) -> tuple[list[Message], dict[str, Image]]:
+        """Return the prompt, with what the environment's `reset` adds to it, and the images of that addition."""
         messages = copy.deepcopy(task.messages)
-        if text:
-            last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-            last["content"] += self._renderer.escape_special_tokens(text)
-        return messages
+        if not (addition := await tools.reset()):
+            return messages, {}
+        try:
+            result = ToolResult(addition) if isinstance(addition, str) else await self._checked(addition, "reset()")
+        except BadImage as error:
+            raise lasting_failure(f"The image that reset() returned cannot be used: {error}") from None
+        last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
+        last["content"] += self._content(result.parts or [result.text])
+        return messages, {image.digest: image for image in images_among(result.parts)}
 
-    async def _run_calls(self, task: Task, exchange: Exchange, tools: EpisodeTools) -> list[ToolResult]:
+    async def _checked(self, result: ToolResult, who: str) -> ToolResult:
+        """Return the result as the model can read it. Raises `BadImage` if one of its images cannot be used."""
+        reader = self._renderer.image_reader
+        if not result.parts:
+            return result
+        if reader.reads_images:
+            await reader.check(images_among(result.parts))
+            return result
+        if result.needs_images:
+            raise lasting_failure(f"{who} returned an image, but {reader.why_not}")
+        reader.warn_of_unread_images(who)
+        return replace(result, parts=())
+
+    async def _run_calls(self, task: Task, exchange: Exchange, tools: EpisodeTools, images: Images) -> list[ToolResult]:
         """Return a result for each call of a turn. The calls run concurrently if all are async, else in order."""
         schemas = argument_schemas(task.tools)
         calls = [call for _, call in exchange.calls]
@@ -102,8 +127,14 @@ class ToolLoop:
                 seed=derive_seed(exchange.turn.seed, "tool", number),
                 messages=exchange.messages if is_class else [],
                 tools_kwargs=without_nulls(task.extra_info.get("tools_kwargs") or {}) if is_class else {},
+                images=images if is_class else {},
             )
-            return refusals[number] or await tools.call(request)
+            returned = refusals[number] or await tools.call(request)
+            try:
+                return await self._checked(returned, f"The tool '{call.name}'")
+            except BadImage as error:
+                failed = tool_error(call.name, f"its image cannot be used: {error}")
+                return replace(returned, text=failed.text, mistake=failed.mistake, parts=())
 
         if all(tools.kinds.get(call.name) in ("async", "class", None) for call in calls):  # None: refused as unknown
             return await together(map(result, range(len(calls))))
@@ -135,6 +166,26 @@ def shortened(text: str, length: int | None, side: str) -> str:
     if side == "right":
         return f"{text[:length]}...(truncated)"
     return f"{text[: length // 2]}...(truncated)...{text[len(text) - length // 2 :]}"
+
+
+def with_shortened_text(parts: Parts, length: int | None, side: str) -> Parts:
+    """Shorten the parts' text as a whole. Images take no characters, and one from the removed text stays at the cut."""
+    text = "".join(part for part in parts if isinstance(part, str))
+    if length is None or len(text) <= length:
+        return parts
+    short = shortened(text, length, side)
+    head, tail = {"left": (0, length), "right": (length, 0)}.get(side, (length // 2, length // 2))
+    kept: list[str | Image] = []
+    position = start = 0  # in `text`, and in `short`
+    for part in parts:
+        if isinstance(part, str):
+            position += len(part)
+            continue
+        rest = len(text) - position
+        place = len(short) - rest if rest <= tail else min(position, head)
+        kept += [short[start:place], part]
+        start = place
+    return [*kept, short[start:]]
 
 
 def _mistake(kind: str, problem: str) -> ToolResult:

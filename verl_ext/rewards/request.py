@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_ext.compat.trl.environments import EnvironmentCopy
+from verl_ext.core.content import images_of, without_marks
+from verl_ext.core.images import Image, Images
 from verl_ext.core.task import Task
 from verl_ext.data.chat_template import Message, with_reply
 
@@ -29,6 +31,8 @@ class RewardRequest:
     step: int = 0
     conversation: list[Message] | None = None
     """All the messages of an agent's episode. None means the task's messages, followed by the response."""
+    conversation_images: Images = field(default_factory=dict)
+    """The images that the marks in `conversation` stand for."""
     model_score: float = 0.0
     """The reward model's score, if there is one."""
     environment_extras: dict[str, Any] | None = None
@@ -47,3 +51,28 @@ class RewardRequest:
     @property
     def messages(self) -> list[Message]:
         return self.conversation or with_reply(self.task.messages, {"role": "assistant", "content": self.response})
+
+    @property
+    def images(self) -> Images:
+        """By digest, the images of the prompt and of the conversation."""
+        return {**self.task.images, **self.conversation_images}
+
+    @property
+    def images_in_order(self) -> list[Image]:
+        """The prompt's images, followed by those that the episode added."""
+        of_prompt, added = images_of(self.task.messages, self.images), images_of(self.messages, self.images)
+        for image in of_prompt:
+            if image in added:
+                added.remove(image)
+        return of_prompt + added
+
+    @property
+    def text_messages(self) -> list[Message]:
+        """The messages for a model that reads only text."""
+        images = self.images
+        return [
+            message | {"content": without_marks(message["content"], images, "[image]")}
+            if images_of([message], images)
+            else message
+            for message in self.messages
+        ]

@@ -17,6 +17,7 @@ import numpy as np
 
 from verl_ext.compat.verl.scorers import verl_rule_for
 from verl_ext.config.settings import RewardPart, RewardSettings
+from verl_ext.core.content import with_pictures
 from verl_ext.core.episode import Reward
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import is_outage, is_transient, retry_after
@@ -91,7 +92,8 @@ class RewardRunner:
             if signature.takes != "trl_group":
                 requests = [self._with_solution_str(request) for request in requests]
             # The function gets copies, so that changing an argument cannot affect a later call.
-            return function(**copy.deepcopy(signature.arguments(requests) | part.function.reward_kwargs))
+            arguments = copy.deepcopy(signature.arguments(requests) | part.function.reward_kwargs)
+            return function(**with_pictures(arguments) if any(request.images for request in requests) else arguments)
 
         return _LoadedPart(part, call, takes_group=signature.takes != "answer")
 

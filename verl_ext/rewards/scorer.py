@@ -30,6 +30,10 @@ if TYPE_CHECKING:  # Importing it would load torch.
 
 logger = logging.getLogger(__name__)
 _MIN_LOGGED_PAUSE_S = 10
+UNSEEN_IMAGES = (
+    "The reward model reads only text, and gets [image] in place of each image. If the score depends on them, call a "
+    "judge from a reward function that names the argument `images`."
+)
 
 
 class Scorer:
@@ -45,6 +49,7 @@ class Scorer:
         self.pool = ProcessPool(handler, settings.processes, settings.timeout_s, "scoring", "reward.timeout_s")
         self._call_slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else nullcontext()
         self._next_warning_at = 0.0
+        self._has_warned_of_images = False
         self._cleanup = ExitStack()
 
     async def start(self) -> None:
@@ -91,7 +96,8 @@ class Scorer:
             if self._models:
                 # Siblings go to the same model, because they end at about the same time and can share a batch.
                 model = self._models[requests[0].task.draw % len(self._models)]
-                scores = await together(model.score(one.messages, one.task.template_variables) for one in requests)
+                self._warn_of_added_images(requests)
+                scores = await together(model.score(one.text_messages, one.task.template_variables) for one in requests)
                 requests = [
                     replace(request, model_score=score) for request, score in zip(requests, scores, strict=True)
                 ]
@@ -103,6 +109,12 @@ class Scorer:
                 with bounded_waits:
                     await asyncio.sleep(self._pause(attempt, max(reward.retry_after_s for reward in rewards)))
         return rewards
+
+    def _warn_of_added_images(self, requests: list[RewardRequest]) -> None:
+        """Warn once that the reward model misses an agent's images. Of the data's, the run warns at its start."""
+        if not self._has_warned_of_images and any(one.images != one.task.images for one in requests):
+            self._has_warned_of_images = True
+            logger.warning("%s", UNSEEN_IMAGES)
 
     async def _score_group(self, requests: list[RewardRequest]) -> list[Reward]:
         """Score a group in one call, without letting one answer make the call fail for all.

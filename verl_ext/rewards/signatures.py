@@ -6,13 +6,14 @@ from typing import Any
 
 from verl_ext.compat.trl.rewards import TRL_ARGUMENTS, trl_arguments
 from verl_ext.config.settings import RewardPart, RewardSettings
+from verl_ext.core.content import in_blocks, trl_block, without_marks
 from verl_ext.core.errors import UserError
 from verl_ext.rewards.request import RewardRequest
 from verl_ext.user_code.tool_schemas import without_partial
 from verl_ext.user_code.tools import accepted_arguments, environment_factories, required_arguments
 
 VERL_ARGUMENTS = ("data_source", "ground_truth", "extra_info", "solution_str")
-EXTRA_ARGUMENTS = ("prompt", "messages", "raw_response", "response_ids", "finish_reason", "step")
+EXTRA_ARGUMENTS = ("prompt", "messages", "raw_response", "response_ids", "finish_reason", "step", "images")
 """verl has none of these, so they go only to a function that names them, and never into `**kwargs`."""
 BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
 _AVAILABLE = {
@@ -71,5 +72,9 @@ def _argument(request: RewardRequest, name: str) -> Any:
     if name == "solution_str":
         return request.response
     if name == "prompt":
-        return request.task.text
+        return without_marks(request.task.text, request.images, "<image>")
+    if name == "messages":
+        return in_blocks(request.messages, request.images, trl_block)
+    if name == "images":
+        return request.images_in_order
     return getattr(request.task if name in VERL_ARGUMENTS else request, name)

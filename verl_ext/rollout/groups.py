@@ -1,6 +1,8 @@
 """Turning a draw's episodes into the small summaries that the driver gets."""
 
+import asyncio
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -8,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from verl_ext.core.episode import Episode, Reward
+from verl_ext.core.images import Image
+from verl_ext.core.model_input import ItemSpan
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.summaries import Group, Summary
 from verl_ext.core.task import Task
+from verl_ext.core.thumbnails import thumbnail_of
 
 
 def summarise(
@@ -38,10 +43,19 @@ def summarise(
         draw=task.draw,
         row_index=task.row_index,
         data_source=task.data_source,
-        prompt_checksum=_checksum(task.token_ids or []),
+        prompt_checksum=_checksum(task.token_ids or [], task.image_spans),
         episodes=tuple(summaries),
         transcripts=without_known_secrets(transcripts),
     )
+
+
+async def with_thumbnails(group: Group, task: Task, episodes: Iterable[Episode]) -> Group:
+    """Add the thumbnails of a group that has lines for the dumps. They are made on a thread."""
+    images = {image for episode in episodes if group.transcripts for image in _images_of(task, episode).values()}
+    if not images:
+        return group
+    thumbnails = await asyncio.to_thread(lambda: {image.digest: thumbnail_of(image) for image in images})
+    return replace(group, thumbnails=thumbnails)
 
 
 def _greedy_baseline(greedy: Reward, episodes: dict[str, Episode]) -> float:
@@ -67,7 +81,7 @@ def _summary(key: str, task: Task, episode: Episode) -> Summary:
         segment_lengths=tuple(len(segment.tokens) for segment in episode.segments),
         segment_items=items if any(items) else (),
         truncated=episode.end == "length",
-        token_checksum=_checksum(tokens[prompt_length:]),
+        token_checksum=_checksum(tokens[prompt_length:], (span for spans in items for span in spans)),
         versions=(min(versions, default=0), max(versions, default=0)),
         end=episode.end,
         activity=episode.activity,
@@ -79,6 +93,8 @@ def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
     optional: dict[str, Any] = {"end": episode.end} if episode.activity else {}
     if episode.activity or reward.left_out:
         optional["left_out"] = reward.left_out
+    if images := _images_of(task, episode):
+        optional["images"] = [{"digest": digest, "size": list(image.size)} for digest, image in images.items()]
     return (
         {
             "draw": task.draw,
@@ -97,8 +113,14 @@ def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
     )
 
 
-def _checksum(tokens: list[int]) -> int:
-    return zlib.crc32(np.array(tokens, dtype=np.int32).data)
+def _images_of(task: Task, episode: Episode) -> dict[str, Image]:
+    """Return the images of the prompt, and those that the model read in this episode."""
+    return task.images | {digest: image for turn in episode.turns for digest, image in turn.observed.images.items()}
+
+
+def _checksum(tokens: list[int], spans: Iterable[ItemSpan]) -> int:
+    digests = "".join(span.digest for span in spans)  # Two images may have the same tokens.
+    return zlib.crc32(digests.encode(), zlib.crc32(np.array(tokens, dtype=np.int32).data))
 
 
 def _is_small(name: str, value: Any) -> bool:

@@ -26,11 +26,11 @@ from verl_ext.data.vision_families import placeholder_ids
 from verl_ext.engines import start_engine
 from verl_ext.environments.base import Environment
 from verl_ext.environments.choice import start_environment
-from verl_ext.environments.replay import record_of
+from verl_ext.environments.replay import with_record
 from verl_ext.rewards.failures import settle_failures
 from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
-from verl_ext.rollout.groups import summarise
+from verl_ext.rollout.groups import summarise, with_thumbnails
 from verl_ext.rollout.images import image_columns, require_readable, with_images_key
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy, Sampler
 from verl_ext.system.activity import ActivityMonitor, bounded_waits
@@ -128,9 +128,10 @@ class RolloutWorker:
         summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
         if has_images:
             summary = with_images_key(summary, attempt.images_key)
+        summary = await with_thumbnails(summary, task, episodes.values())
         if not settings.trainer.record_episodes:
             return summary
-        return replace(summary, record=record_of(task, {policy.seed: policy.episode for policy in all_policies}))
+        return with_record(summary, task, {policy.seed: policy.episode for policy in all_policies})
 
     async def abort(self, ticket: int) -> None:
         if running := self._running_groups.pop(ticket, None):

@@ -155,7 +155,7 @@ class Run(Preparation):
 
         async def training_task(draw: int, drop_counts: DropCounts | None) -> Task:
             task = await loader.task(rows, draw, drop_counts)
-            return replace(task, record=self.record.of_training(draw)) if self.record else task
+            return self.record.for_training(task) if self.record else task
 
         schedule = Schedule(plan.trainer, self.total_steps)
         epochs = plan.config.trainer.total_epochs

@@ -70,13 +70,22 @@ def evaluate(
 
         answers, groups = run_until_stopped(supervise)
     if save:
-        lines = (json.dumps(line, default=str) + "\n" for group in groups for line in group.transcripts)
-        write_atomically(save, "".join(lines))
+        _save_answers(save, groups)
     if dropped := sum(1 for group in groups if not group.episodes):
         logger.warning("%d prompts were too long, and are left out.", dropped)
     for warning in failure_warnings(groups).values():
         logger.warning("%s", safe_message(warning))
     return evaluation_summary(answers)
+
+
+def _save_answers(file: Path, groups: list[Group]) -> None:
+    """Write the answers, and the thumbnails of their images into a folder beside them, as a run does."""
+    lines = (json.dumps(line, default=str) + "\n" for group in groups for line in group.transcripts)
+    write_atomically(file, "".join(lines))
+    for digest, content in (entry for group in groups for entry in group.thumbnails.items()):
+        if not (path := file.parent / names.thumbnail(digest)).exists():
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, content)
 
 
 def _loadable(model: Model, scratch: Path, dtype: Any) -> str:

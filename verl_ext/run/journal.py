@@ -56,6 +56,7 @@ class Journal:
 
     def write_episode_records(self, step: int, batch: Batch) -> None:
         """Write the batch's episode records. This comes before the update, so that a failed update can be replayed."""
+        self._tracker.write_images(names.recorded_image, batch.recorded_images)
         self._write_lines(names.RECORDED_ROLLOUTS, step, batch.records)
 
     async def worker_metrics(self, step: int) -> dict[str, float]:
@@ -94,6 +95,8 @@ class Journal:
             for group in batch.dumped
             for episode, transcript in zip(group.episodes, group.transcripts, strict=True)
         ]
+        for group in batch.dumped:
+            self._tracker.write_images(names.thumbnail, group.thumbnails)
         self._dump(names.ROLLOUTS, step, lines)
         metrics = timings | update.metrics | batch.metrics(step) | worker_metrics
         rollout_busy_s = workers.replicas.busy_s - self._busy_s_at_begin
@@ -110,6 +113,9 @@ class Journal:
         self._note_skipped_updates(step, metrics)
 
     def record_validation(self, step: int, metrics: dict[str, float], groups: list[Group]) -> None:
+        for group in groups:
+            self._tracker.write_images(names.thumbnail, group.thumbnails)
+            self._tracker.write_images(names.recorded_image, group.recorded_images)
         self._dump(names.VALIDATION, step, [transcript for group in groups for transcript in group.transcripts])
         self._write_lines(names.RECORDED_VALIDATION, step, [group.record for group in groups if group.record])
         for key, message in failure_warnings(groups).items():

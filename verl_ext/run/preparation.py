@@ -42,6 +42,7 @@ from verl_ext.models.shape import shape_of
 from verl_ext.models.tower import take_tower
 from verl_ext.rewards.builtin import is_code, scorer_for
 from verl_ext.rewards.model import check_reward_model
+from verl_ext.rewards.scorer import UNSEEN_IMAGES
 from verl_ext.run.exactness import run_conditions, why_inexact
 from verl_ext.run.gpu_checks import check_model_on_gpus
 from verl_ext.run.image_checks import check_other_readers, may_get_images, with_images
@@ -107,6 +108,8 @@ class Preparation:
         self.total_steps = plan.total_steps(len(data.train))
         self.notes += data.notes
         self.warnings |= {warning: warning for warning in data.warnings}
+        if data.has_images and plan.reward_model:
+            self.warn("reward_model_images", UNSEEN_IMAGES)
         if ignored := [name for name in plan.model.override_config if is_ignored_override(name)]:
             self.notes.append(f"Without effect in {KEY}: {', '.join(ignored)}.")
         if plan.model.lora_rank and len(plan.model.override_config) > len(ignored):

@@ -74,8 +74,8 @@ class Validator:
         async def play(draw: int) -> Group:
             async with slots:
                 task = await self.tasks(draw)
-                task = replace(task, record=self.record.of_validation(version, draw)) if self.record else task
-                questions[draw] = hashlib.sha256(repr((task.token_ids, task.ground_truth)).encode()).hexdigest()
+                task = self.record.for_validation(version, task) if self.record else task
+                questions[draw] = hashlib.sha256(repr((task.model_input.keys, task.ground_truth)).encode()).hexdigest()
                 transcribe = draw < self.settings.dumped_groups
                 return await self.play(task, transcribe)
 

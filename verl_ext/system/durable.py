@@ -26,11 +26,11 @@ def append_durably(path: Path, content: bytes) -> None:
         raise
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Replace the file so that a reader, even after a crash, finds either the old text or the new."""
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace the file so that a reader, even after a crash, finds either the old content or the new."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         sync(draft)
         draft.replace(path)
     finally:

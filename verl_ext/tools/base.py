@@ -10,6 +10,8 @@ from typing import Any
 
 from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.compat.verl.keys import AGENT
+from verl_ext.core.content import Parts
+from verl_ext.core.images import Images
 from verl_ext.core.outages import Failure
 from verl_ext.core.redaction import redacted
 from verl_ext.core.task import Task
@@ -28,8 +30,9 @@ class CallTool:
     arguments: dict[str, Any]
     seed: int
     messages: list[Message]
-    """The conversation so far. Only verl's tool classes get it, and `tools_kwargs`."""
+    """The conversation so far. Only verl's tool classes get it, `tools_kwargs` and `images`."""
     tools_kwargs: dict[str, Any]
+    images: Images = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class ToolResult:
     """The result, if the tool returned a list."""
     ends_episode: bool = False
     """True if the environment is done, so that the model gets no further turn."""
+    parts: Parts = ()
+    """If it has images, these and its texts. A model that reads images gets them in place of `text`."""
+    needs_images: bool = False
+    """True if `text` is no substitute for `parts`, so that the episode fails in a run that reads no images."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +84,11 @@ class ToolSession(ABC):
     async def open(self) -> None:
         """Get what the calls need, such as a process or a connection. This may wait for one to be free."""
 
-    async def reset(self) -> str | None:
-        """Set the episode's problem up, and return any text to add to the prompt. Only an environment is asked."""
+    async def reset(self) -> str | ToolResult | None:
+        """Set the episode's problem up, and return what to add to the prompt: text, or a result if it has images.
+
+        Only an environment is asked.
+        """
         return None
 
     @abstractmethod

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from verl_ext.compat.nemo_gym import ORIGINAL_ROW, REQUEST, response_of
 from verl_ext.compat.verl.keys import AGENT
+from verl_ext.core.content import in_blocks, responses_block, with_data_urls
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import Failure
 from verl_ext.core.redaction import redacted
@@ -84,7 +85,8 @@ class _NemoGymSession(ToolSession):
         if original := task.extra_info.get(ORIGINAL_ROW):
             self._row: dict[str, Any] = json.loads(original)
         else:  # a row in another format, whose columns the server gets as they are
-            self._row = plain(task.row) | {REQUEST: {"input": task.messages}}
+            messages = in_blocks(task.messages, task.images, responses_block)
+            self._row = plain(with_data_urls(task.row)) | {REQUEST: {"input": messages}}
 
     async def open(self) -> None:
         self._http = client_session(self._server.url)

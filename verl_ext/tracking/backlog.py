@@ -16,7 +16,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._changes: deque[Callable[[], None]] = deque()
-        self._files: dict[Path, str] = {}
+        self._files: dict[Path, str | bytes] = {}
         self._lock = threading.Lock()  # loggers and the report write warnings from other threads
         self.dropped_files: list[Path] = []
 
@@ -24,7 +24,7 @@ class Backlog:
         """Queue a change to a file. Changes are made in order, and one that fails must leave its file as it was."""
         self._changes.append(change)
 
-    def add_file(self, path: Path, text: str) -> None:
+    def add_file(self, path: Path, text: str | bytes) -> None:
         """Queue the whole content of a file, in place of any content that already waits for that path."""
         with self._lock:
             self._files[path] = text

@@ -20,7 +20,7 @@ SCRIPTS = (
     *("dom", "format", "runs", "view"),
     *("steps", "legend", "gestures", "chart", "lines", "stacks", "curves"),
     *("summary", "table", "metrics", "settings"),
-    *("search", "answer", "groups"),
+    *("search", "images", "answer", "groups"),
     "main",
 )
 """The files in page/, which run in this order and share one scope."""

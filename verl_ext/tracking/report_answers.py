@@ -10,6 +10,7 @@ from typing import Any
 from verl_ext.checkpoint.names import ROLLOUTS, VALIDATION
 from verl_ext.tracking import history
 from verl_ext.tracking.history import Row, is_finite
+from verl_ext.tracking.report_images import describe_images, image_sizes
 from verl_ext.tracking.report_values import evenly_spaced, short_number, short_text
 
 PROMPTS_WANTED = {ROLLOUTS: 8, VALIDATION: 64}
@@ -24,7 +25,12 @@ MIN_TURN_CHARACTERS = 400
 
 
 def describe_dumps(folder: Path, budget: int) -> Row:
-    """Return the groups in a dump folder, in about `budget` characters, and a note on what was left out."""
+    """Return the groups in a dump folder, in about `budget` characters, and a note on what was left out.
+
+    The thumbnails of their images may take as many characters again.
+    """
+    image_budget = budget
+    sizes_of_images: dict[str, str] = {}
     paths = history.dump_files(folder)
     sizes = {}
     for step, path in paths.items():
@@ -34,8 +40,10 @@ def describe_dumps(folder: Path, budget: int) -> Row:
     limit = None if sum(sizes.values()) <= budget else MAX_CHARACTERS
 
     def groups_at(step: int) -> Iterator[Row]:
-        draws = groupby(history.read_rows(paths[step]), key=lambda line: line.get("draw"))
-        return (_group(step, list(lines), limit) for _, lines in draws)
+        for _, of_draw in groupby(history.read_rows(paths[step]), key=lambda line: line.get("draw")):
+            lines = list(of_draw)
+            sizes_of_images.update(image_sizes(lines))
+            yield _group(step, lines, limit)
 
     steps = list(sizes)
     if limit and len(steps) > MIN_STEPS[folder.name]:
@@ -67,7 +75,11 @@ def describe_dumps(folder: Path, budget: int) -> Row:
     if is_cut:
         selection.append("the first prompts of each step")
     note = f"A sample: {', and '.join(selection)}. The rest is in {folder.name}/." if selection else ""
-    return {"groups": sorted(groups, key=lambda group: group["step"]), "note": note}
+    groups.sort(key=lambda group: group["step"])
+    if not sizes_of_images:
+        return {"groups": groups, "note": note}
+    images, images_note = describe_images(folder.parent, groups, sizes_of_images, image_budget)
+    return {"groups": groups, "note": f"{note} {images_note}".strip(), "images": images}
 
 
 def _size(value: Any) -> int:

@@ -15,7 +15,10 @@ from verl_ext.tracking.report_values import evenly_spaced, short_number
 
 MAX_POINTS = 10_000
 TEXT_BUDGET = 3_000_000
-"""The characters of answers that the report holds over all runs: this many for training, and again for validation."""
+"""The characters of answers that the report holds over all runs: this many for training, and again for validation.
+
+Thumbnails may take as many again.
+"""
 
 
 def describe_runs(run_dirs: list[Path]) -> Row:

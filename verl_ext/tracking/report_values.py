@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from verl_ext.core.images import MARK
 from verl_ext.tracking.history import is_finite
 
 T = TypeVar("T")
@@ -28,7 +29,11 @@ def short_text(value: Any, limit: int | None) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if limit is None or len(text) <= limit:
         return text
-    return f"{text[: limit // 2]} [… {len(text) - limit:,} characters left out …] {text[-limit // 2 :]}"
+    start, stop = limit // 2, len(text) - (limit - limit // 2)
+    for mark in MARK.finditer(text):  # An image is shown or left out whole.
+        start = mark.end() if mark.start() < start < mark.end() else start
+        stop = mark.start() if mark.start() < stop < mark.end() else stop
+    return f"{text[:start]} [… {stop - start:,} characters left out …] {text[stop:]}" if start < stop else text
 
 
 def evenly_spaced(items: Sequence[T], limit: int) -> Sequence[T]:

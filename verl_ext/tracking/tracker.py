@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
@@ -92,6 +92,13 @@ class Tracker:
         """Write a dump or a timeline, at this path within the run folder."""
         self._backlog.add_file(self._settings.run_dir / path, text)
         self._flush_if_possible()
+
+    def write_images(self, path_of: Callable[[str], Path], files: Mapping[str, bytes]) -> None:
+        """Write those of some images' files, which are by digest, that the run folder does not have yet."""
+        for digest, content in files.items():
+            if not (path := self._settings.run_dir / path_of(digest)).exists():
+                self._backlog.add_file(path, content)
+                self._flush_if_possible()
 
     def flush(self) -> None:
         """Raise `OSError` unless all that was logged is on the disk, which a checkpoint relies on."""

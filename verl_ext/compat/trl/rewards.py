@@ -5,6 +5,8 @@ from itertools import dropwhile
 from typing import Any, Protocol
 
 from verl_ext.compat.trl.state import TrainerState, logging_functions
+from verl_ext.core.content import in_blocks, trl_block, without_marks
+from verl_ext.core.images import Images
 from verl_ext.core.task import Task
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "environments", "trainer_state", "log_metric", "log_extra")
@@ -24,6 +26,9 @@ class Completion(Protocol):
     def conversation(self) -> list[dict[str, Any]] | None: ...
 
     @property
+    def images(self) -> Images: ...
+
+    @property
     def tool_lists(self) -> dict[str, list[Any]]: ...
 
     @property
@@ -34,7 +39,8 @@ def trl_arguments(task: Task, completions: Sequence[Completion], state: TrainerS
     """Return the keyword arguments for the completions of one prompt, except `environments`.
 
     As in TRL, prompts and completions are text if the row's prompt is text, and otherwise lists of messages. If an
-    agent runs the task (`task.uses_agent`), a completion may have several turns, so they are always messages.
+    agent runs the task (`task.uses_agent`), a completion may have several turns, so they are always messages. Images
+    are still `Image` objects here.
     """
     as_text = task.plain_prompt is not None and not task.uses_agent
     # Every column of the row is an argument. These two are supplied even if the row lacks them or has None there.
@@ -43,8 +49,11 @@ def trl_arguments(task: Task, completions: Sequence[Completion], state: TrainerS
         if value is not None or name not in columns:
             columns[name] = value
     count = len(completions)
+    prompt: Any = in_blocks(task.messages, task.images, trl_block, for_text_too=bool(task.images))  # as TRL does
+    if as_text:
+        prompt = without_marks(task.plain_prompt or "", task.images, "<image>")
     return {str(name): [value] * count for name, value in columns.items() if name != "prompt"} | {
-        "prompts": [task.plain_prompt if as_text else task.messages] * count,
+        "prompts": [prompt] * count,
         "completions": [
             completion.response if as_text else _as_messages(task, completion) for completion in completions
         ],
@@ -63,7 +72,8 @@ def _as_messages(task: Task, completion: Completion) -> list[dict[str, Any]]:
     if [message["role"] for message in conversation[: len(prompt_roles)]] == prompt_roles:
         conversation = conversation[len(prompt_roles) :]
     # An agent may also have added to the prompt, or replaced it. So drop whatever still precedes an assistant turn.
-    messages = list(dropwhile(lambda message: message["role"] != "assistant", conversation))
+    turns = dropwhile(lambda message: message["role"] != "assistant", conversation)
+    messages = in_blocks(turns, completion.images, trl_block)
     for number, message in enumerate(messages):
         if (call_id := message.get("tool_call_id")) in completion.tool_lists:
             messages[number] = message | {"content": completion.tool_lists[call_id]}

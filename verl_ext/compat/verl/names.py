@@ -73,6 +73,8 @@ class AgentData:
     request_id: str
     tools_kwargs: dict[str, Any]
     extra_fields: dict[str, Any]
+    image_data: list[Any] | None = None
+    """The PIL images of `messages`, if they have any."""
 
 
 class BaseTool:

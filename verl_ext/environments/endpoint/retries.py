@@ -13,7 +13,8 @@ from verl_ext.environments.hosting.chat import TurnRequest
 
 _RETRY_COUNT = "x-stainless-retry-count"
 """The header in which OpenAI's clients number their attempts."""
-Sample = Callable[[TurnRequest], Awaitable[Exchange | None]]
+Sample = Callable[[TurnRequest, int], Awaitable[list[Exchange | None]]]
+"""Samples this many choices for a request."""
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Completions:
         if not completion and identical and request.headers.get(_RETRY_COUNT, "0") != "0":
             completion = identical[-1]
         if not completion:
-            completion = _Completion(asyncio.gather(*(self._sample(turn_request) for _ in range(count))), connection)
+            completion = _Completion(asyncio.ensure_future(self._sample(turn_request, count)), connection)
             identical.append(completion)
         completion.connection = connection
         exchanges = await asyncio.shield(completion.exchanges)

@@ -21,6 +21,8 @@ from verl_ext.environments.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 MAX_BYTES = 16 * 2**20
+MAX_BYTES_WITH_IMAGES = 128 * 2**20
+"""An agent sends all its images with each request."""
 MODEL = "policy"
 _HARMLESS_FIELDS = {"model", "user", "metadata", "store", "include", "prompt_cache_key", "safety_identifier"}
 
@@ -35,10 +37,11 @@ class _Episode(NamedTuple):
 class Endpoint:
     """The HTTP server, on loopback. Each running episode has its own API key, which routes its requests."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool = False) -> None:
+        self._max_bytes = MAX_BYTES_WITH_IMAGES if takes_images else MAX_BYTES
         self._episodes: dict[str, _Episode] = {}
         self._ignored: set[str] = set()
-        application = web.Application(client_max_size=MAX_BYTES, middlewares=[self._guard])
+        application = web.Application(client_max_size=self._max_bytes, middlewares=[self._guard])
         application.router.add_post("/v1/chat/completions", self._complete)
         application.router.add_post("/v1/responses", self._respond)
         application.router.add_get("/v1/models", _models)
@@ -77,7 +80,7 @@ class Endpoint:
         except BadRow as error:
             return error_response(400, str(error))
         except web.HTTPRequestEntityTooLarge:
-            message = f"A request may have at most {MAX_BYTES:,} bytes."
+            message = f"A request may have at most {self._max_bytes:,} bytes."
             return error_response(413, message, code="context_length_exceeded")
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
             message = "Only POST /v1/chat/completions, POST /v1/responses and GET /v1/models are served."

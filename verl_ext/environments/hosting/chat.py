@@ -5,6 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import PIL.Image
+
+from verl_ext.core.content import chat_block, is_image, read_image
+from verl_ext.core.images import BadImage, Images
+
 Message = dict[str, Any]
 
 
@@ -21,7 +26,7 @@ class AgentTask:
     seed: int
     """A seed below 2**32 for setting the problem up. Siblings share it, so that their rewards can be compared."""
     messages: list[Message] = field(default_factory=list)
-    """The prompt."""
+    """The prompt. A message with images has a list of blocks, as OpenAI's Chat Completions API takes them."""
     episode_seed: int = 0
     """A seed below 2**32 that differs between siblings."""
 
@@ -78,6 +83,8 @@ class TurnRequest:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     rules: ReplyRules = ReplyRules()
+    images: Images = field(default_factory=dict)
+    """The checked images that marks in `messages` stand for, besides those that the conversation already has."""
 
 
 @dataclass(frozen=True)
@@ -113,11 +120,11 @@ class Chat:
         self._lock = asyncio.Lock()
         """Makes concurrent calls of `generate` wait for each other, since each one extends `messages`."""
 
-    def add(self, role: str, content: str, **fields: Any) -> None:
-        """Append a message. The model sees it, and is not trained on it."""
-        if not isinstance(content, str):
-            raise TypeError(f"A message's content is text, not {type(content).__name__}.")
-        self.messages.append({"role": role, "content": content, **fields})
+    def add(self, role: str, content: str | PIL.Image.Image | list[Any], **fields: Any) -> None:
+        """Append a message: text, an image, or a list of both. The model sees it, and is not trained on it."""
+        if not isinstance(content, str | PIL.Image.Image | list):
+            raise TypeError(f"A message's content is text, an image or a list, not {type(content).__name__}.")
+        self.messages.append(as_sent({"role": role, "content": content, **fields}))
 
     async def generate(
         self, max_tokens: int | None = None, stop: str | Sequence[str] = (), tools: list[Any] | None = None
@@ -125,8 +132,29 @@ class Chat:
         """Sample the assistant's next turn, and add it to `messages`. `tools` are schemas for the chat template."""
         async with self._lock:
             stops = (stop,) if isinstance(stop, str) else tuple(stop)
-            answer = await self._ask(TurnRequest(list(self.messages), tools, max_tokens, stops))
+            answer = await self._ask(TurnRequest(list(map(as_sent, self.messages)), tools, max_tokens, stops))
             if isinstance(answer, str):  # the rollout worker's reason for refusing the request
                 raise ValueError(answer)
             self.messages[:] = answer.messages or self.messages
             return answer.reply
+
+
+def as_sent(message: Any) -> Any:
+    """Return a message with its images as data URLs, so that no pixels travel and any OpenAI client can send it."""
+    content = message.get("content") if isinstance(message, dict) else None
+    blocks = [content] if isinstance(content, PIL.Image.Image) else content
+    if not (isinstance(blocks, list) and any(map(is_image, blocks))):
+        return message
+
+    def sent(block: Any) -> Any:
+        match block:
+            case str():
+                return chat_block(block)
+            case {"image_url": {"url": str()}}:
+                return block
+        return chat_block(read_image(block)) if is_image(block) else block
+
+    try:
+        return message | {"content": list(map(sent, blocks))}
+    except BadImage as error:
+        raise ValueError(f"An image in a message cannot be used: {error}") from None

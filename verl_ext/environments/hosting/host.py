@@ -11,7 +11,7 @@ import os
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -19,19 +19,22 @@ from typing import Any
 from verl_ext.compat.trl.content import text_of_blocks
 from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.compat.verl.names import AgentData
+from verl_ext.core.content import images_of, in_blocks, is_image, read_image, trl_block, with_pictures
 from verl_ext.core.errors import UserError
+from verl_ext.core.images import BadImage
 from verl_ext.core.outages import Failure, is_outage, is_transient, retry_after
 from verl_ext.core.redaction import known_secrets
 from verl_ext.core.seeding import Generators, derive_seed
 from verl_ext.core.text import encodable
 from verl_ext.core.values import as_extras, plain
-from verl_ext.environments.hosting.chat import Chat
+from verl_ext.environments.hosting.chat import Chat, as_sent
 from verl_ext.environments.hosting.loading import AgentCode, ForkableCode
 from verl_ext.environments.hosting.requests import Conclude, CopyEnvironment, EpisodeRequest, Reset, RunFunction
 from verl_ext.processes.connection import Connection
 from verl_ext.sandbox.choice import SandboxChoice, use_by_default
 from verl_ext.sandbox.timeouts import TimeoutWatch
 from verl_ext.tools.base import CallTool, Conclusion, ToolResult, tool_error
+from verl_ext.tools.results import parts_of_output
 from verl_ext.user_code import Reads, UserCode, describe, reads_by
 from verl_ext.user_code.tool_schemas import without_partial
 from verl_ext.user_code.tools import CLEANUP_METHODS, Toolbox, accepted_arguments, is_cleanup_method
@@ -119,7 +122,8 @@ class EpisodeHandler:
                 return _as_reply(work, _prompt_addition, "reset()")
             case CallTool():
                 work = _call_seeded(partial(self._call_tool, request), request.seed)
-                return _as_reply(work, _tool_result, f"The tool '{request.name}'", partial(_error_result, request.name))
+                name = request.name
+                return _as_reply(work, partial(_tool_result, name), f"The tool '{name}'", partial(_error_result, name))
             case Conclude():
                 get_reward = getattr(self._environment, "get_reward", lambda: None)
                 work = _call_seeded(get_reward, derive_seed(self._seed, "end"))
@@ -132,7 +136,8 @@ class EpisodeHandler:
             case RunFunction():
                 chat = Chat(list(request.task.messages), owner.request, request.base_url, request.api_key)
                 assert self._code.function
-                work = _call_seeded(partial(self._code.function, request.task, chat), self._setup_seed)
+                task = replace(request.task, row=with_pictures(request.task.row))
+                work = _call_seeded(partial(self._code.function, task, chat), self._setup_seed)
                 return _as_reply(work, partial(self._conclusion, chat=chat), "The episode function")
 
     def _reset(self, row: dict[str, Any], name: str | None) -> Any:
@@ -140,7 +145,7 @@ class EpisodeHandler:
         if not (reset := getattr(self._environment, "reset", None)):
             return None
         seed = {"seed": self._setup_seed % 2**32} if "seed" in inspect.signature(reset).parameters else {}
-        return reset(**(seed | accepted_arguments(reset, row)))
+        return reset(**(seed | with_pictures(accepted_arguments(reset, row))))
 
     def _call_tool(self, call: CallTool) -> Any:
         tool = self._code.tools.get(call.name)
@@ -155,7 +160,9 @@ class EpisodeHandler:
 
     async def _call_verl_tool(self, tool: Any, call: CallTool) -> Any:
         create_kwargs = (call.tools_kwargs.get(call.name) or {}).get("create_kwargs") or {}
-        data = AgentData(call.messages, f"{self._seed:032x}", call.tools_kwargs, self._extra_fields)
+        messages = with_pictures(in_blocks(call.messages, call.images, trl_block))
+        pictures = with_pictures(images_of(call.messages, call.images)) or None
+        data = AgentData(messages, f"{self._seed:032x}", call.tools_kwargs, self._extra_fields, pictures)
         instance_id, _ = await Generators(self._setup_seed).awaiting(tool.create(create_kwargs=create_kwargs))
         try:
             return await tool.execute(instance_id, call.arguments, agent_data=data)
@@ -172,7 +179,7 @@ class EpisodeHandler:
         extras = None if score is None else as_extras(score)
         if extras and not isinstance(score, Mapping):
             extras["acc"] = extras["score"]  # as for a reward that returns a bare number
-        messages, answer = (plain(chat.messages), chat.answer) if chat else (None, None)
+        messages, answer = (plain(list(map(as_sent, chat.messages))), chat.answer) if chat else (None, None)
         return Conclusion(extras, facts, messages, answer, program_timed_out=self._watch.saw_timeout)
 
 
@@ -210,29 +217,46 @@ async def _as_reply(
         return Failure(f"{who} failed: {error}", retryable=False, nondeterministic=False)
 
 
-def _prompt_addition(text: Any) -> str | None:
+def _prompt_addition(text: Any) -> str | ToolResult | None:
+    try:
+        if parts := parts_of_output(text):
+            return ToolResult("", parts=parts, needs_images=True)
+    except BadImage as error:
+        raise ValueError(f"Its image cannot be used: {error}") from None
     if (joined := text_of_blocks(text)) is not None:
         text = joined
     if not isinstance(text, str | None):
-        raise ValueError(f"It returned {text!r:.200}. Return text for the prompt, or None.")
+        raise ValueError(f"It returned {text!r:.200}. Return text or images for the prompt, or None.")
     return text and encodable(text)
 
 
-def _tool_result(output: Any) -> ToolResult:
+def _tool_result(name: str, output: Any) -> ToolResult:
     """Convert what a tool returned: any value, or verl's tuple (response, reward, metrics)."""
     if isinstance(output, ToolResult):
         return output
     response: Any
-    parts = output if _is_verl_tuple(output) else (output,)
-    response, reward, metrics = (*parts, None, None)[:3]
+    response, reward, metrics = (*(output if _is_verl_tuple(output) else (output,)), None, None)[:3]
+    try:
+        result = _shown(response)
+    except BadImage as error:
+        result = tool_error(name, f"its image cannot be used: {error}")
+    return replace(result, reward=as_extras(reward or 0)["score"], metrics=plain(metrics or {}))
+
+
+def _shown(response: Any) -> ToolResult:
+    """Return what the model reads of a tool's response."""
     if type(response).__name__ == "ToolResponse":  # by name, since it may be verl's class or our stand-in
-        if response.image or response.video:
-            raise ValueError("It returned an image or a video. Only text is supported.")
+        if response.video:
+            raise ValueError("It returned video. Only text and images are supported.")
+        if response.image:  # verl shows them before the text
+            parts = (*map(read_image, response.image), encodable(response.text or ""))
+            return ToolResult("", parts=parts, needs_images=True)
         response = response.text or ""
+    if found := parts_of_output(response):
+        return ToolResult("", parts=found, needs_images=True)
     if (text := text_of_blocks(response)) is None:
         text = json.dumps(plain(response), ensure_ascii=False) if isinstance(response, Mapping) else str(response)
-    as_list = plain(response) if isinstance(response, list) else None
-    return ToolResult(encodable(text), as_extras(reward or 0)["score"], plain(metrics or {}), as_list=as_list)
+    return ToolResult(encodable(text), as_list=plain(response) if isinstance(response, list) else None)
 
 
 def _is_verl_tuple(output: Any) -> bool:
@@ -240,7 +264,8 @@ def _is_verl_tuple(output: Any) -> bool:
     if not isinstance(output, tuple) or not 1 <= len(output) <= 3:
         return False
     response, reward, metrics = (*output, None, None)[:3]
-    is_response = isinstance(response, str | Mapping) or type(response).__name__ == "ToolResponse"
+    has_image = any(map(is_image, response if isinstance(response, list) else [response]))
+    is_response = has_image or isinstance(response, str | Mapping) or type(response).__name__ == "ToolResponse"
     return is_response and isinstance(reward, Real | None) and isinstance(metrics, Mapping | None)
 
 

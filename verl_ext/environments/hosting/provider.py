@@ -36,7 +36,7 @@ class _PythonSession(ToolSession):
     async def open(self) -> None:
         await self._process.open()
 
-    async def reset(self) -> str | None:
+    async def reset(self) -> str | ToolResult | None:
         row, name = self._task.row, chosen_environment(self._task.extra_info, self._settings.prompts.routing)
         if name is not None:  # As in TRL, the column that chooses it is not passed on.
             row = {column: value for column, value in row.items() if column != ENVIRONMENT}

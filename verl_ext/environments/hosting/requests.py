@@ -12,7 +12,7 @@ from verl_ext.tools.base import CallTool
 
 @dataclass(frozen=True)
 class Reset:
-    """Create the environment and reset it. The reply is the text that it adds to the prompt, or None."""
+    """Create the environment and reset it. The reply is what it adds to the prompt, or None."""
 
     row: dict[str, Any]
     name: str | None = None

@@ -9,6 +9,7 @@ import json
 import logging
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,12 +19,14 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import CallToolResult, Tool
 
+from verl_ext.core.content import Parts
 from verl_ext.core.outages import Failure
 from verl_ext.core.text import encodable
 from verl_ext.tools.base import ToolResult, tool_error
 from verl_ext.tools.http import CONNECT_S, may_use_proxy, request_failure
 from verl_ext.tools.mcp.config import ServerEntry, without
 from verl_ext.tools.mcp.stdio import StdioServer
+from verl_ext.tools.results import parts_of_mcp_blocks
 
 T = TypeVar("T")
 _CLOSE_S = 5.0
@@ -75,13 +78,19 @@ class McpConnection:
         """Return what the model should read, which may be an error. Raises a `Failure` if the server fails."""
         # JSON can spell half of a surrogate pair, which the client could not encode.
         arguments = json.loads(encodable(json.dumps(arguments, ensure_ascii=False)))
+        parts: Parts = ()
         try:
             result = await self._request(self._client.call_tool(name, arguments))
             text, is_error = _text_of(result), result.is_error
+            texts = [without(self._entry.secrets, _block_text(block)) for block in result.content]
+            parts = parts_of_mcp_blocks([block.model_dump() for block in result.content], texts)
         except (MCPError, ValueError, RuntimeError) as error:  # The server refused the call, or gave no valid result.
             text, is_error = str(error), True
         text = without(self._entry.secrets, encodable(text))
-        return tool_error(name, text.removeprefix(f"Error executing tool {name}: ")) if is_error else ToolResult(text)
+        if not is_error:
+            return ToolResult(text, parts=parts)
+        error_result = tool_error(name, text.removeprefix(f"Error executing tool {name}: "))
+        return replace(error_result, parts=parts and (tool_error(name, "").text, *parts))
 
     async def close(self) -> None:
         """End the session. A server that is stuck or has failed gets no time to end by itself."""

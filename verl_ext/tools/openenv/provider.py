@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from verl_ext.compat.verl.keys import AGENT
+from verl_ext.core.content import with_data_urls
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import Failure
 from verl_ext.core.task import Task
@@ -33,6 +34,7 @@ from verl_ext.tools.base import (
 from verl_ext.tools.http import base_url, client_session, requesting
 from verl_ext.tools.openenv.capacity import Capacity
 from verl_ext.tools.openenv.socket import EnvironmentSocket, ServerError
+from verl_ext.tools.results import parts_of_mcp_blocks, parts_of_observation
 
 logger = logging.getLogger(__name__)
 _POLL_S = 0.1
@@ -144,18 +146,21 @@ class _OpenEnvSession(ToolSession):
         server = self._server
         self._socket = await server.connect(server.capacity, _PATIENCE_IN_DEADLINES * server.timeout_s)
 
-    async def reset(self) -> str | None:
+    async def reset(self) -> str | ToolResult | None:
         assert self._socket
         # Without an id the server would draw one at random, and it might show in an observation.
         arguments: dict[str, Any] = {"seed": self._setup_seed % 2**32, "episode_id": f"{self._seed:016x}"}
-        for name, value in plain(self._task.row).items():
+        for name, value in plain(with_data_urls(self._task.row)).items():
             if value is not None and name not in _TRAINERS_COLUMNS:
                 arguments[name] = int(value) if name == "seed" and str(value).isdecimal() else value  # CSV has text.
         try:
-            text = _observation_text((await self._socket.request("reset", arguments)).get("observation", {}))
+            observation = (await self._socket.request("reset", arguments)).get("observation", {})
         except ServerError as error:
             raise lasting_failure(f"{self._server.name} failed in reset: {error}") from None
-        return f"\n\n{text}" if text else None
+        shown = await asyncio.to_thread(_observed, observation)  # Compressing rows of pixels takes a while.
+        if shown.parts:
+            return ToolResult(f"\n\n{shown.text}", parts=("\n\n", *shown.parts))
+        return f"\n\n{shown.text}" if shown.text else None
 
     async def call(self, call: CallTool) -> ToolResult:
         assert self._socket
@@ -171,7 +176,8 @@ class _OpenEnvSession(ToolSession):
         reward = checked_reward(step.get("reward") or 0.0, self._server.name)
         self._rewards.append(reward)
         self._is_done = bool(step.get("done"))
-        return replace(_result(call, step.get("observation", {})), reward=reward, ends_episode=self._is_done)
+        result = await asyncio.to_thread(_result, call, step.get("observation", {}))
+        return replace(result, reward=reward, ends_episode=self._is_done)
 
     async def conclude(self, messages: list[Message]) -> Conclusion:
         return scored(sum(self._rewards, 0.0), {"done": self._is_done})
@@ -205,17 +211,18 @@ async def _listed_tools(socket: EnvironmentSocket) -> list[dict[str, Any]]:
 def _result(call: CallTool, observation: dict[str, Any]) -> ToolResult:
     """Return what the model reads of a step. A tool's observation wraps MCP's result, or an error."""
     if not observation.keys() >= {"tool_name", "result"}:
-        return ToolResult(_observation_text(observation))
+        return _observed(observation)
     if error := observation.get("error"):
         return tool_error(call.name, encodable(error["message"]))
     result = observation["result"]
     if isinstance(result, dict) and isinstance(blocks := result.get("content"), list):
-        result = "\n".join(block.get("text", f"[{block.get('type')} that cannot be shown]") for block in blocks)
-    return ToolResult(_as_text(result))
+        texts = [block.get("text", f"[{block.get('type')} that cannot be shown]") for block in blocks]
+        return ToolResult(_as_text("\n".join(texts)), parts=parts_of_mcp_blocks(blocks, texts))
+    return ToolResult(_as_text(result), parts=parts_of_observation(result))
 
 
-def _observation_text(observation: dict[str, Any]) -> str:
-    """Return an observation as JSON, or as it is if it is one text.
+def _observed(observation: dict[str, Any]) -> ToolResult:
+    """Return an observation as JSON, or as it is if it is one text or one image in base64.
 
     `metadata` is meant for the trainer, and may hold the answer. It is shown only if there is no other field.
     """
@@ -223,8 +230,9 @@ def _observation_text(observation: dict[str, Any]) -> str:
     fields = fields or observation.get("metadata") or {}
     values = list(fields.values())
     if not values:
-        return ""
-    return _as_text(values[0] if len(values) == 1 and isinstance(values[0], str) else fields)
+        return ToolResult("")
+    shown = values[0] if len(values) == 1 and isinstance(values[0], str) else fields
+    return ToolResult(_as_text(shown), parts=parts_of_observation(shown))
 
 
 def _as_text(value: Any) -> str:

@@ -33,7 +33,7 @@ function turnCard(turn, pattern) {
       turn.error && element("span", "error", "failed: ", highlighted("", turn.error, pattern)),
       turn.tokens != null && count(turn.tokens, "token"),
       turn.trained ? "trained" : "not trained"),
-    turn.text && highlighted("text", turn.text, pattern),
+    turn.text && illustrated("text", turn.text, pattern),
     ...turn.calls.map((call) => highlighted("text call", callText(call), pattern)));
 }
 

@@ -5,7 +5,7 @@ const LONGEST_INLINE_TRUTH = 80;
 
 // The reader's filter: a `pattern` in any text, and a `trait` of an answer. Either may be missing.
 function wantedAnswers(group, { pattern, trait }) {
-  const holds = (texts) => !pattern || texts.some((text) => pattern.test(text));
+  const holds = (texts) => !pattern || texts.some((text) => pattern.test(withoutImages(text)));
   const inPrompt = holds([group.prompt, group.truth, group.source]);
   return group.answers.filter((answer) => (inPrompt || holds(textsOf(answer))) && (!trait || traitsOf(answer).includes(trait)));
 }
@@ -23,7 +23,7 @@ function groupCard(group, { pattern }, labels, body) {
   const truth = group.truth && highlighted(isShort ? "" : "text scrolls prompt", `expected: ${group.truth}`, pattern);
   return element("article", "card group",
     facts(...labels, group.source && highlighted("", group.source, pattern), isShort && truth),
-    highlighted("text scrolls prompt", group.prompt, pattern), !isShort && truth, body);
+    illustrated("text scrolls prompt", group.prompt, pattern), !isShort && truth, body);
 }
 
 // `find(groups, steps, wish)` fills the section's `menus`, and returns one drawing function for each card.
