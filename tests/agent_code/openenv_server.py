@@ -1,10 +1,12 @@
-"""A real OpenEnv server whose environment has tools: `python openenv_server.py PORT SESSIONS`."""
+"""A real OpenEnv server whose environment has tools: `python openenv_server.py PORT SESSIONS [look]`."""
 
+import base64
 import sys
 import time
 
 import uvicorn
 from fastmcp import FastMCP
+from fastmcp.utilities.types import Image
 from openenv.core.env_server import Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
@@ -27,10 +29,18 @@ class Tally(MCPEnvironment):
             self.total += by
             return self.total
 
+        def look():
+            """Show the row's image."""
+            return ["Here:", Image(data=base64.b64decode(self.image.partition(",")[2]), format="png")]
+
+        if "look" in sys.argv:
+            tools.tool(look)
         super().__init__(tools)
 
-    def reset(self, seed=None, question=""):
-        self.total = 0
+    def reset(self, seed=None, question="", image=None):
+        self.total, self.image = 0, image
+        if image:
+            return Observation(metadata={"screenshot": image})
         return Observation(metadata={"message": f"{len(question)} start {seed % 1000}"})
 
     async def step_async(self, action, **kwargs):

@@ -149,23 +149,27 @@ def test_a_user_message_brings_the_images_that_a_template_does_not_take_from_too
     ],
 )
 def test_published_templates_show_a_tools_images_after_the_call(model, name, token):
-    tokenizer = byte_tokenizer((FOLDER / f"{name}.jinja").read_text(), [token])
+    tokenizer = byte_tokenizer((FOLDER / f"{name}.jinja").read_text(), [token, "<|tool_response>"])
     template = ChatTemplate(plan_of(model, "model.custom_chat_template=any").data, tokenizer)
     template.processor.mark = token
     turn = {"role": "assistant", "content": "", "tool_calls": [{"id": "0" * 9, "function": {"name": "show"}}]}
     result = {"role": "tool", "name": "show", "tool_call_id": "0" * 9, "content": f"seen {ONE.mark}{TWO.mark}"}
-    text = template.following(turn, [result], (), images={ONE.digest: ONE, TWO.digest: TWO})
+    stop_ids = (tokenizer.convert_tokens_to_ids("<|tool_response>"),)  # with which Gemma 4 ends a call
+    text = template.following(turn, [result], stop_ids, images={ONE.digest: ONE, TWO.digest: TWO})
     assert MARK.findall(text) == [ONE.digest, TWO.digest] and "seen" in text and token not in text
     assert "'type'" not in text
 
 
-def test_an_mcp_server_gives_images_and_image_resources(model, tmp_path):
+def test_an_mcp_server_gives_images_and_image_resources(model, tmp_path, caplog):
     (tmp_path / "chart.png").write_bytes(ONE.data)
     server = f"rollout.agent.mcp_config={stdio_config(tmp_path)}", "rollout.agent.mcp_stateless=local"
     scripts = [[call("lookup", user=user), ""] for user in ("chart", "photo")]
     [chart, broken], tokenizer = episodes_of(plan_of(model, *server, "reward.num_workers=0"), *scripts)
     assert result_in(chart, tokenizer) == "first[one][one][audio that cannot be shown]"
     assert ONE.digest in chart.segments[0].input.images and "is no PNG" in result_in(broken, tokenizer)
+    unread, _ = episodes_of(plan_of(model, *server, "reward.num_workers=0", reads_images=False), *[scripts[0]] * 2)
+    assert result_in(unread[1], tokenizer).startswith("first\n[image that cannot be shown]\n")
+    assert caplog.text.count("returned an image, which the model does not see") == 1
 
 
 def test_a_run_that_reads_no_images_says_why(model, agent_model):

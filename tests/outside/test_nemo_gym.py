@@ -10,6 +10,8 @@ from tests.agents import CODE, agent_settings, dumped, said
 from tests.commands import ROOT, assert_identical
 from tests.servers import free_port, opened, request, serving, started
 from tests.task import metrics_of
+from tests.vision_families import noise_image, save_vision_family
+from verl_ext.core.content import responses_block
 from verl_ext.core.errors import UserError
 from verl_ext.core.outages import Failure
 from verl_ext.tools.nemo_gym import NemoGymServer
@@ -67,3 +69,13 @@ def test_only_a_judge_that_is_down_is_an_outage(url, expected, is_outage):
 def test_another_kind_of_server_is_refused(url):
     with pytest.raises(UserError, match="has no /verify"):
         asyncio.run(NemoGymServer(f"{url}/other", 10).discover())
+
+
+def test_a_rows_image_reaches_the_model(lab, url, tmp_path):
+    image, model = noise_image(0), save_vision_family(tmp_path / "model", "qwen2_5_vl")
+    requests = [{"input": [{"role": "user", "content": list(map(responses_block, [text, image]))}]} for text in "ab"]
+    rows = [{"responses_create_params": each, "initial_count": 1, "expected_count": 1} for each in requests]
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    keys = f"data.train_files={file}", f"rollout.agent.nemo_gym_url={url}", "trainer.total_training_steps=1"
+    lines = dumped(lab.run(*agent_settings(model, *keys, *FEW, *OWN_SCORE)))
+    assert lines and all(image.mark in line["prompt"] and line["score"] == 1 for line in lines)

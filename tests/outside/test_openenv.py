@@ -10,6 +10,7 @@ from tests.agents import CODE, agent_settings, dumped, said
 from tests.commands import ROOT, assert_identical
 from tests.servers import free_port, opened, request, serving, started
 from tests.task import metrics_of
+from tests.vision_families import noise_image
 from verl_ext.core.outages import Failure
 from verl_ext.tools.openenv.provider import OpenEnvServer
 
@@ -99,4 +100,16 @@ def test_the_recipes_action_is_offered_as_the_tool_step():
             assert (await session.conclude([])).extras == {"score": 1, "acc": 1, "done": True}
 
     with server("-m", "uvicorn", "recipes.openenv_server.app:app", "--port", "PORT") as (url, _):
+        asyncio.run(scenario(url))
+
+
+def test_images_travel_both_ways():
+    async def scenario(url):
+        async with started(OpenEnvServer(url, 30, 1)) as provider, opened(provider, row={"image": image}) as session:
+            assert (await session.reset()).parts == ("\n\n", image)
+            result = await session.call(request("look"))
+            assert (result.parts, result.text) == (("Here:", image), "Here:\n[image that cannot be shown]")
+
+    image = noise_image(0)
+    with server(CODE / "openenv_server.py", "PORT", 1, "look") as (url, _):
         asyncio.run(scenario(url))

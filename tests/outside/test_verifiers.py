@@ -5,6 +5,7 @@ import pytest
 from tests.agents import CODE, agent_settings, dumped, said
 from tests.commands import ROOT, assert_identical
 from tests.task import metrics_of
+from tests.vision_families import noise_image, save_vision_family
 from verl_ext.compat.verifiers.episodes import EpisodePlayer
 from verl_ext.core.errors import UserError
 
@@ -70,3 +71,10 @@ def test_an_outage_leaves_an_episode_out_and_a_bug_does_not(train):
 def test_what_is_unsafe_or_wrong_is_refused(name, config, message):
     with pytest.raises(UserError, match=message):
         EpisodePlayer([f"verifiers://{name}"], config)
+
+
+def test_a_tasksets_images_reach_the_model(train, tmp_path):
+    model = save_vision_family(tmp_path / "model", "qwen2_5_vl")
+    lines = dumped(train("verifiers://pictured", f"model.path={model}", "trainer.total_training_steps=1"))
+    assert {line["images"][0]["digest"] for line in lines} == {noise_image(seed).digest for seed in (0, 1)}
+    assert all([turn["role"] for turn in line["turns"]] == ["assistant"] for line in lines)  # after the task's prompt

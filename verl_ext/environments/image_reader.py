@@ -62,7 +62,8 @@ class ImageReader:
         return self._read_messages(messages)
 
     def _read_messages(self, messages: list[Any]) -> tuple[list[Any], Images]:
-        read, images = [], {}
+        read = []
+        images: dict[str, Image] = {}
         for number, message in enumerate(messages, 1):
             try:
                 parts = self._parts_of(message)

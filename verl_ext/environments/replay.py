@@ -22,13 +22,8 @@ _STORED_KEYS = {"nondeterministic": "by_chance"}
 
 def with_record(group: Group, task: Task, episodes: dict[int, Episode]) -> Group:
     """Add its record to a group. The prompt's images are left out, since a replay reads the data again."""
-    turns = (turn for episode in episodes.values() for turn in episode.turns)
-    files = {
-        digest: image.data
-        for turn in turns
-        for digest, image in turn.observed.images.items()
-        if digest not in task.images
-    }
+    images = (image for episode in episodes.values() for image in episode.images.values())
+    files = {image.digest: image.data for image in images if image.digest not in task.images}
     return replace(group, record=_record_of(task, episodes), recorded_images=files)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from verl_ext.core.episode import Episode, Reward
-from verl_ext.core.images import Image
 from verl_ext.core.model_input import ItemSpan
 from verl_ext.core.redaction import without_known_secrets
 from verl_ext.core.summaries import Group, Summary
@@ -51,7 +50,7 @@ def summarise(
 
 async def with_thumbnails(group: Group, task: Task, episodes: Iterable[Episode]) -> Group:
     """Add the thumbnails of a group that has lines for the dumps. They are made on a thread."""
-    images = {image for episode in episodes if group.transcripts for image in _images_of(task, episode).values()}
+    images = {image for episode in episodes if group.transcripts for image in (task.images | episode.images).values()}
     if not images:
         return group
     thumbnails = await asyncio.to_thread(lambda: {image.digest: thumbnail_of(image) for image in images})
@@ -93,7 +92,7 @@ def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
     optional: dict[str, Any] = {"end": episode.end} if episode.activity else {}
     if episode.activity or reward.left_out:
         optional["left_out"] = reward.left_out
-    if images := _images_of(task, episode):
+    if images := task.images | episode.images:
         optional["images"] = [{"digest": digest, "size": list(image.size)} for digest, image in images.items()]
     return (
         {
@@ -111,11 +110,6 @@ def _transcript(task: Task, sibling: int, episode: Episode) -> dict[str, Any]:
         | optional
         | episode.dump_fields
     )
-
-
-def _images_of(task: Task, episode: Episode) -> dict[str, Image]:
-    """Return the images of the prompt, and those that the model read in this episode."""
-    return task.images | {digest: image for turn in episode.turns for digest, image in turn.observed.images.items()}
 
 
 def _checksum(tokens: list[int], spans: Iterable[ItemSpan]) -> int:

@@ -19,7 +19,7 @@ from typing import Any
 from verl_ext.compat.trl.content import text_of_blocks
 from verl_ext.compat.trl.environments import EnvironmentCopy
 from verl_ext.compat.verl.names import AgentData
-from verl_ext.core.content import images_of, in_blocks, is_image, read_image, trl_block, with_pictures
+from verl_ext.core.content import Parts, images_of, in_blocks, is_image, read_image, trl_block, with_pictures
 from verl_ext.core.errors import UserError
 from verl_ext.core.images import BadImage
 from verl_ext.core.outages import Failure, is_outage, is_transient, retry_after
@@ -249,7 +249,7 @@ def _shown(response: Any) -> ToolResult:
         if response.video:
             raise ValueError("It returned video. Only text and images are supported.")
         if response.image:  # verl shows them before the text
-            parts = (*map(read_image, response.image), encodable(response.text or ""))
+            parts: Parts = [*map(read_image, response.image), encodable(response.text or "")]
             return ToolResult("", parts=parts, needs_images=True)
         response = response.text or ""
     if found := parts_of_output(response):
