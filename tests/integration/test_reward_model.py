@@ -9,9 +9,11 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from tests.plans import tiny_plan
 from tests.tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
+from tests.unit.test_images_in_results import REQUEST
 from tests.unit.test_reward_runner import PROMPT
 from verl_ext.core.errors import UserError
 from verl_ext.rewards.model_worker import RewardModelWorker
+from verl_ext.rewards.scorer import Scorer
 
 KEY = "reward.reward_model"
 ANSWERS = ["42", "it is 42 and no more", "", "4" * 60, "no"] * 4
@@ -96,3 +98,18 @@ def test_a_run_adds_its_weighted_score_and_refuses_a_model_without_a_head(lab, t
         assert extras["score"] == pytest.approx(extras["custom/score"] + 2 * extras["reward_model/score"])
     with pytest.raises(UserError, match="would be random"):
         lab.run(*judged_by(lab.model))
+
+
+def test_it_reads_a_word_for_each_image_and_the_run_says_so(tmp_path, caplog):
+    async def scenario():
+        await worker.load(settings.model)
+        await scorer.start()
+        rewards = [await scorer.score(REQUEST) for _ in range(2)]
+        await scorer.close()
+        return rewards[1].score
+
+    model, worker = save_judge(tmp_path), RewardModelWorker(threads=1)
+    scorer = Scorer(settings := tiny_plan("none", *judged_by(tmp_path), "reward.num_workers=0").reward, [worker])
+    expected = alone(model, "<bos>user: [image]What?\nassistant: a\ntool: b[image]\n")
+    assert asyncio.run(scenario()) == pytest.approx(expected, abs=1e-6)
+    assert caplog.text.count("The reward model reads only text") == 1
