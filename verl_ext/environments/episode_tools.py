@@ -91,7 +91,10 @@ class EpisodeTools:
             try:
                 async with self._running():
                     result = await session.call(call)
-                return replace(result, text=without_known_secrets(result.text)) if result.mistake else result
+                if not result.mistake:
+                    return result
+                text, *parts = without_known_secrets([result.text, *result.parts])
+                return replace(result, text=text, parts=tuple(parts))
             except Failure as failure:
                 if not (failure.retryable and session.can_repeat(call)):
                     raise
