@@ -87,7 +87,7 @@ def test_verls_batch_functions_and_scorers_run_without_verl(lab, written):
         2.25,
     }
     with pytest.raises(UserError, match="Without verl, only default_compute_score"):
-        lab.run(*settings, f"{CUSTOM}.path={written('from verl.utils.reward_score import geo3k')}")
+        lab.run(*settings, f"{CUSTOM}.path={written('from verl.utils.reward_score import rlla')}")
 
 
 @pytest.mark.parametrize(

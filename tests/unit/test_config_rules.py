@@ -178,7 +178,7 @@ def test_every_resource_key_without_a_counterpart_is_listed_once_and_changes_not
         ("reward.functions.a.wieght=1", "reward.functions.a.wieght"),
         ("actor.strategy=megatron", "strategy=megatron is not supported"),
         ("actor.megatron.tensor_model_parallel_size=2", "Megatron"),
-        ("rollout.engine_kwargs.vllm.mm_cache=1", "text only"),
+        ("rollout.engine_kwargs.vllm.mm_processor_kwargs.max_pixels=9", "data.mm_processor_kwargs"),
         ("trainer.v1.sampler.custom_sampler.path=s.py", "filter_groups.function"),
         ("rollout.response_length=5", "follows data.max_response_length"),
         ("rollout.max_model_len=5", "cut answers short"),

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from verl_ext.config.changes import MODEL_PATHS, TEACHERS
+from verl_ext.config.changes import MODEL_PATHS, READS_IMAGES, TEACHERS
 from verl_ext.config.secrets import comparable, reconciled
 from verl_ext.config.settings import AlgorithmSettings, DataSettings, RewardSettings
+from verl_ext.data.processor import stored_settings
 from verl_ext.data.stream import Datasets
 from verl_ext.data.tokenizer import stop_token_ids
 from verl_ext.models.identity import config_identity, content, tokenizer_identity, weights_identity
@@ -31,6 +32,8 @@ class RunInputs:
         settings[TEACHERS] = {key: weights_identity(path) for key, path in self.settings[TEACHERS].items()}
         settings |= tokenizer_settings(self.prompts, self.data.tokenizer)
         settings["model.config"] = config_identity(self.prompts.model.path)
+        if self.settings.get(READS_IMAGES):
+            settings["model.processor"] = content(stored_settings(self.prompts.model))
         settings["data.train_files"] = f"content {self.data.train.fingerprint[:12]}"
         settings["reward.code"] = content([part.code.digest if part.code else None for part in self.reward.parts])
         return settings | {key: content(code.digest) for key, code in self.algorithm_code.items()}

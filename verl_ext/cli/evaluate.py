@@ -40,6 +40,7 @@ _WITHOUT_TRAINING = {
     "trainer.early_stop_patience": None,
     f"{ARR}.actor": {
         "expert_parallel_size": 1,
+        "freeze_vision_tower": True,
         "router_replay": {"mode": "disabled"},
         "fsdp_config": {"fsdp_size": -1},
     },

@@ -1,7 +1,7 @@
 """The training command. With `trainer.dry_run`, it only describes what training would do."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from verl_ext.config.describe import describe_plan
 from verl_ext.config.schema import Config
 from verl_ext.core.redaction import redacted
 from verl_ext.core.result import RunResult
+from verl_ext.core.task import Task
 from verl_ext.core.text import printable
 from verl_ext.run.launch import launch, prepared_run
 from verl_ext.system.machine import gpu_count
@@ -38,9 +39,7 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
         lines = [describe_plan(plan, len(data.train), len(data.validation or ()), run.sizes, run.inexact)]
         lines += [f"{'Start':<12} {'refused' if run.refusal else start}", *map(printable, run.notes)]
         for task in run.first_tasks(2):
-            lines += ["", f"Prompt of draw {task.draw} (row {task.row_index}, {len(task.token_ids or ())} tokens):"]
-            lines += [f"  {printable(line)}" for line in task.text.splitlines()]
-            lines.append(f"Ground truth: {printable(repr(task.ground_truth))[:200]}")
+            lines += ["", *_describe_task(task)]
     if run.trial.episode_preview:
         lines += ["", "A made-up episode. Only the tokens between ⟦ and ⟧ are trained on:"]
         lines += [f"  {printable(line)}" for line in run.trial.episode_preview.splitlines()]
@@ -54,3 +53,17 @@ def dry_run(config: Config, objects: Mapping[str, Any] | None) -> RunResult:
     if run.refusal:
         raise run.refusal
     return RunResult(plan.run_dir)
+
+
+def _describe_task(task: Task) -> Iterator[str]:
+    """Yield the lines that show a prompt. An image is one numbered mark in it, however many tokens it takes."""
+    count = f", {len(task.image_spans)} image(s)" if task.image_spans else ""
+    yield f"Prompt of draw {task.draw} (row {task.row_index}, {len(task.token_ids or ())} tokens{count}):"
+    text, images = task.text, []
+    for number, (start, stop, digest) in enumerate(task.image_spans, 1):
+        image = task.images[digest]
+        text = text.replace(image.mark, f"[image {number}]", 1)
+        images.append(f"Image {number}: {image.size[0]:,} x {image.size[1]:,} pixels, {stop - start:,} tokens")
+    yield from (f"  {printable(line)}" for line in text.splitlines())
+    yield from images
+    yield f"Ground truth: {printable(repr(task.ground_truth))[:200]}"

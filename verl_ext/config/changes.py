@@ -17,7 +17,7 @@ FREE_TO_CHANGE = expand(
     f"{ARR}.actor.expert_parallel_size",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",
     f"{ARR}.ref.on_load_failure",
-    f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",
+    f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*,limit_images}}",
     f"{ARR}.rollout.{{kv_cache_gib,gpu_memory_utilization,enable_*,enforce_eager,free_cache_engine,weight_bucket_mib}}",
     f"{AGENT}.{{function,environment,timeout_s,max_*,in_process}}",
     f"{AGENT}.{{mcp_*,*_url,verifiers_config}}",  # What they lead to counts, as part of the agent's code.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from verl_ext.config.checks import guarantee
 from verl_ext.config.experts import expert_ranks
+from verl_ext.config.inputs import Inputs
 from verl_ext.config.memory import estimate_memory, gib
 from verl_ext.config.resolved import Resolved
 from verl_ext.config.settings import SEQUENCE_MEAN_LOSSES
@@ -15,10 +16,11 @@ Lines = Iterator[tuple[str, str]]
 
 
 def describe_plan(
-    plan: Resolved, train_rows: int, validation_rows: int, models: Sizes, inexact: str | None = None
+    plan: Inputs, train_rows: int, validation_rows: int, models: Sizes, inexact: str | None = None
 ) -> str:
     lines = [
         *_sizes(plan, train_rows, validation_rows, models.policy),
+        *_images(plan),
         *_algorithm(plan),
         *_workers(plan, inexact),
         *_experts(plan, models.policy),
@@ -58,6 +60,14 @@ def _sizes(plan: Resolved, train_rows: int, validation_rows: int, shape: ModelSh
             f"{_count(trainer.total_epochs, 'epoch')} ({trainer.total_epochs * train_rows:,} prompts examined)"
         )
     yield "Run", "validation only" if config.trainer.val_only else f"ends after {' or '.join(limits)}"
+
+
+def _images(plan: Inputs) -> Lines:
+    if plan.reads_images and plan.model.trains_tower:
+        yield "Images", "the vision tower is trained, so it runs again after each update"
+    elif plan.reads_images:
+        cache = f"{plan.model.image_cache_mib:,} MiB"
+        yield "Images", f"the vision tower is frozen, and each worker keeps up to {cache} of its features"
 
 
 def _algorithm(plan: Resolved) -> Lines:

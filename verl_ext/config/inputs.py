@@ -88,6 +88,7 @@ class Inputs(Resolved):
             needs_answer=not has_other_reward or any(part.path is None for part in reward.functions.values()),
             routing=routing,
             timeout_s=self.config.trainer.stall_timeout_s,
+            limit_images=self.config.rollout.limit_images,
         )
 
     @cached_property

@@ -97,6 +97,16 @@ def config_notes(config: Config) -> Iterator[str]:
             yield from no_effect_notes(config, why, pattern)
 
 
+def image_notes(config: Config, reads_images: bool) -> Iterator[str]:
+    """Yield the notes that depend on whether the run reads images, which only its data and its model can tell."""
+    if not reads_images:
+        data_keys = "data.{image_key,max_image_pixels,mm_processor_kwargs}"
+        worker_keys = f"{ARR}.{{model.image_cache_mib,rollout.limit_images}}"
+        yield from no_effect_notes(config, "in a run without images", data_keys, worker_keys)
+    elif config.model.lora_rank and not config.actor.freeze_vision_tower:
+        yield f"With LoRA the vision tower stays frozen, although {ARR}.actor.freeze_vision_tower is false."
+
+
 def _sampling_mask_notes(config: Config) -> Iterator[str]:
     rollout = config.rollout
     if rollout.records_masks and rollout.top_k <= 0:

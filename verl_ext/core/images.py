@@ -7,21 +7,32 @@ text tells two images apart, and the images themselves travel beside it, by thei
 import hashlib
 import io
 import re
+import struct
 import urllib.request
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import PIL.ExifTags
 import PIL.Image
-import PIL.ImageOps
+import PIL.ImageCms
 
 MARK = re.compile(r"<image:([0-9a-f]{32})>")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow reads more, but some of those through outside programs, such as PostScript through Ghostscript."""
+_TURNS = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_270,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation, what turns a picture upright. Pillow's `exif_transpose` fails on tags that it cannot rewrite."""
 _QUARTER_TURNS = range(5, 9)  # the EXIF orientations that swap width and height
 
 
@@ -50,7 +61,7 @@ class Image:
         """Compress a picture without loss."""
         file = io.BytesIO()
         with _reading():
-            as_seen(picture).save(file, "PNG", compress_level=3, icc_profile=None)
+            as_seen(picture).save(file, "PNG", compress_level=3)
         return cls.of(file.getvalue())
 
     @classmethod
@@ -67,11 +78,11 @@ class Image:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The width and the height, once it is turned upright. No pixel is decoded for this."""
+        """The width and the height, once it is turned upright. Only a rare kind of PNG must be decoded for this."""
         with _reading(), self._file() as picture:
-            # PNG's own `getexif` decodes all pixels, in case the tag comes after them.
-            exif = picture.getexif() if b"eXIf" in self.data else PIL.Image.Image.getexif(picture)
-            is_turned = exif.get(PIL.ExifTags.Base.Orientation) in _QUARTER_TURNS
+            if picture.format == "PNG" and _has_tags_after_pixels(self.data):
+                picture.load()
+            is_turned = _orientation(picture) in _QUARTER_TURNS
             is_turned &= picture.format != "TIFF"  # whose size Pillow has already turned
             return (picture.height, picture.width) if is_turned else picture.size
 
@@ -117,13 +128,52 @@ def split_at_marks(text: str, images: Images) -> list[str | Image]:
 
 
 def as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Return a picture as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
-    picture = PIL.ImageOps.exif_transpose(picture)
+    """Return a picture as a viewer shows it: upright, in 8-bit sRGB, and on white where it is transparent."""
+    picture.load()  # which turns a TIFF, and finds the tags at a PNG's end
+    turn, profile = _TURNS.get(_orientation(picture)), picture.info.get("icc_profile")
     if picture.mode.startswith(("I", "F")):  # `convert` would clip these at 255, and leave a white image
         picture = _in_8_bits(picture)
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    picture = (_in_srgb(picture, profile) if profile else picture).convert("RGB")
+    picture = picture if turn is None else picture.transpose(turn)
+    picture.info = {}  # or a second reading would apply the turn and the profile again
+    return picture
+
+
+def _orientation(picture: PIL.Image.Image) -> int:
+    """Return the EXIF orientation, from the tags read so far. As in a viewer, damaged tags leave a picture as it is."""
+    try:
+        # PNG's own `getexif` would decode all pixels.
+        orientation = PIL.Image.Image.getexif(picture).get(PIL.ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
+    return orientation if isinstance(orientation, int) else 1
+
+
+def _has_tags_after_pixels(png: bytes) -> bool:
+    """Say whether EXIF or XMP tags, which may turn the picture, follow the pixels of a PNG file."""
+    at, after_pixels = 8, False
+    while at < len(png):  # A chunk is its content's length, its name, the content and a checksum.
+        start = png[at + 4 : at + 32]
+        if after_pixels and (start.startswith(b"eXIf") or start[4:].startswith((b"Raw profile type exif", b"XML:"))):
+            return True
+        after_pixels |= start.startswith(b"IDAT")
+        at += int.from_bytes(png[at : at + 4]) + 12
+    return False
+
+
+def _in_srgb(picture: PIL.Image.Image, profile: bytes) -> PIL.Image.Image:
+    """Convert from the picture's ICC profile, such as a phone's Display P3. One that does not fit is ignored."""
+    with suppress(PIL.ImageCms.PyCMSError, OSError, ImportError):  # Pillow may be built without colour management
+        source = PIL.ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" not in (source.profile.profile_description or ""):
+            colours = picture if picture.mode in ("CMYK", "L") else picture.convert("RGB")
+            converted = PIL.ImageCms.profileToProfile(
+                colours, source, PIL.ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
+            return converted or picture
+    return picture
 
 
 def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:

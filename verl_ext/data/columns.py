@@ -1,6 +1,6 @@
 """Finds which column of a file means what, from the settings and the usual names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
@@ -99,3 +99,14 @@ def require_answer_key(data: DataSettings, files: Sequence[ColumnRoles]) -> None
         raise UserError(
             f"No data file has the column '{data.answer_key}', which data.answer_key names. Check the name."
         )
+
+
+def require_image_key(data: DataSettings, columns: Iterable[str]) -> None:
+    """Refuse a `data.image_key` that no file has. verl's default is let pass, as scripts for text have it."""
+    key = data.image_key
+    if (
+        key not in (None, "images")
+        and not data.transform_code
+        and not any(is_image_name(name, key) for name in columns)
+    ):
+        raise UserError(f"No data file has the column '{key}', which data.image_key names. Check the name.")

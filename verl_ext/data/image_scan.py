@@ -1,10 +1,13 @@
 """Reads every image of a source once at start-up, to check it and to learn its digest and size. It keeps no pixels."""
 
 import hashlib
+import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -15,6 +18,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.images import Image
 from verl_ext.data.cells import BadRow
 from verl_ext.data.image_cells import StoredImage
+from verl_ext.data.image_lengths import Size
 from verl_ext.data.media import holds_media
 from verl_ext.data.roles import ColumnRoles
 from verl_ext.data.row_images import IMAGE_TAG, entries_of, has_image_blocks, with_images_read
@@ -28,8 +32,11 @@ PROBED_ROWS = 2000
 """On how many rows a transform is tried, to see whether it gives images."""
 _THREADS = 4
 _ROWS_AT_ONCE = 64
+_REPORT_S = 15
 
-Size = tuple[int, int]
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
 Result = TypeVar("Result")
 
 
@@ -43,6 +50,8 @@ class SourceImages:
     """By row, the widths and heights."""
     stray_tags: list[int] = field(default_factory=list)
     """The rows that have `<image>` in their text, but no image."""
+    skipped: list[int] = field(default_factory=list)
+    """The rows on which the transform was not run."""
 
     def __bool__(self) -> bool:
         return bool(self.names)
@@ -61,9 +70,13 @@ class SourceImages:
 
 def find_image_columns(table: Table, roles: ColumnRoles) -> tuple[str, ...]:
     """Return the columns of the usual names, or of `data.image_key`, in which some cell holds an image."""
-    is_image = entries_of if roles.settings.image_key else holds_media
+    is_image = partial(_holds_image, roles)
     columns = filter(roles.may_hold_images, table.columns)
     return tuple(column for column in columns if any(map(is_image, _filled_cells(table, column))))
+
+
+def _holds_image(roles: ColumnRoles, cell: Any) -> bool:
+    return bool(entries_of(cell)) and (bool(roles.settings.image_key) or holds_media(cell))
 
 
 def _filled_cells(table: Table, column: str) -> Iterator[Any]:
@@ -85,50 +98,49 @@ class ImageScan:
         """Refuse the first row whose images are faulty. `one_of_each_kind` is what `check_table` has returned."""
         found = SourceImages()
         rows: Iterable[int] = self._rows
-        if not self._builder.code:
-            kinds = map(self._source.row, one_of_each_kind)
-            if not self._roles.image_columns and not any(map(self._entries, kinds)):
-                return found
-        elif not (entries := next(filter(None, map(self._entries, map(self._row, self._probes()))), None)):
+        if (first := self._first_with_images(one_of_each_kind)) is None:
             return found
-        elif any(isinstance(entry, PIL.Image.Image) for entry in entries):
+        self._check(first, row := self._row(first))
+        try:
+            self._builder.template.processor  # noqa: B018  A model that reads no images is refused before all are read.
+        except UserError as error:
+            raise UserError(f"{self._source.table.where(first)}: {error}") from None
+        if any(isinstance(entry, PIL.Image.Image) for entry in self._entries(row)):
             # The transform works on pixels, which is too slow for all rows. What it starts from still counts.
-            rows = sorted(self._decoded | {self._first_with_images})
-            for index, images in _in_threads(
-                self._before_transform, ((row, self._source.row(row)) for row in self._rows)
-            ):
+            rows = sorted(self._decoded | {first})
+            found.skipped = sorted(set(self._rows).difference(rows))
+            for index, images in self._in_threads(self._before_transform, self._rows, self._source.row):
                 found.add(index, images)
-        for index, (images, has_tag) in _in_threads(self._check, ((row, self._row(row)) for row in rows)):
+            found.sizes.clear()
+        for index, (images, has_tag) in self._in_threads(self._check, rows, self._row):
             found.add(index, images)
             if has_tag and not images:
                 found.stray_tags.append(index)
         return found
 
+    def _first_with_images(self, one_of_each_kind: list[int]) -> int | None:
+        columns = self._roles.image_columns
+        filled = (row for row in self._rows if self._entries(self._source.row(row)))
+        tried = chain(islice(filled, _ROWS_AT_ONCE) if columns else (), one_of_each_kind)
+        if self._builder.code:  # For a model that reads no images, a search is not worth the time.
+            tried = chain(tried, self._spread(PROBED_ROWS if self._builder.settings.model.reads_images else 1))
+        return next((row for row in tried if self._entries(self._row(row))), None)
+
     def _spread(self, count: int) -> list[int]:
         return np.unique(np.linspace(0, len(self._rows) - 1, count).round().astype(int)).tolist()
 
-    def _probes(self) -> Iterator[int]:
-        """Yield the rows on which to try the transform. For a model that reads no images, few are worth the time."""
-        columns = self._roles.image_columns
-        filled = (row for row in self._rows if any(entries_of(self._source.row(row).get(name)) for name in columns))
-        spread = self._spread(PROBED_ROWS if self._builder.settings.model.reads_images else 1)
-        for row in chain(islice(filled, _ROWS_AT_ONCE) if columns else (), spread):
-            self._first_with_images = row
-            yield row
-
-    def _row(self, index: int) -> dict[str, Any]:
+    def _row(self, index: int) -> Row:
         where = self._source.table.where(index)
         return self._builder.transform(self._source.row(index), 0, self._start + index, where)
 
-    def _entries(self, row: dict[str, Any]) -> list[Any]:
+    def _entries(self, row: Row) -> list[Any]:
         """Return what a row has in place of images, without reading any."""
-        entries = [entry for name in filter(self._roles.may_hold_images, row) for entry in entries_of(row[name])]
-        if not (self._roles.settings.image_key or any(map(holds_media, entries))):
-            entries = []
+        cells = (row[name] for name in filter(self._roles.may_hold_images, row))
+        entries = [entry for cell in cells if _holds_image(self._roles, cell) for entry in entries_of(cell)]
         prompt = row.get(self._roles.prompt_column or "")
         return [*entries, prompt] if has_image_blocks(prompt) else entries
 
-    def _read(self, row: dict[str, Any], decodes: bool, images: list[StoredImage]) -> dict[str, Any]:
+    def _read(self, row: Row, decodes: bool, images: list[StoredImage]) -> Row:
         def read(entry: Any) -> Image:
             images.append(stored := self._builder.read_image(entry, self._source.folder))
             if decodes or stored.image.may_be_cut_off:
@@ -137,7 +149,7 @@ class ImageScan:
 
         return with_images_read(row, self._roles.image_column(row), self._roles.prompt_column, read)
 
-    def _check(self, index: int, row: dict[str, Any]) -> tuple[list[StoredImage], bool]:
+    def _check(self, index: int, row: Row) -> tuple[list[StoredImage], bool]:
         """Return a row's images, and whether its text has `<image>` left in it."""
         images: list[StoredImage] = []
         try:
@@ -147,17 +159,23 @@ class ImageScan:
             raise UserError(f"{self._source.table.where(index)}: {error}") from None
         return images, any(IMAGE_TAG in message["content"] for message in messages)
 
-    def _before_transform(self, index: int, row: dict[str, Any]) -> list[StoredImage]:
+    def _before_transform(self, index: int, row: Row) -> list[StoredImage]:
         images: list[StoredImage] = []
         with suppress(BadRow):  # the transform may repair it
             self._read(row, False, images)
         return images
 
-
-def _in_threads(
-    work: Callable[[int, dict[str, Any]], Result], rows: Iterator[tuple[int, dict[str, Any]]]
-) -> Iterator[tuple[int, Result]]:
-    """Yield each row's number and result, in order. Threads hide the wait for files, and hash in parallel."""
-    with ThreadPoolExecutor(_THREADS, thread_name_prefix="images") as pool:
-        while some := dict(islice(rows, _ROWS_AT_ONCE)):
-            yield from zip(some, pool.map(work, some, some.values()), strict=True)
+    def _in_threads(
+        self, work: Callable[[int, Row], Result], indices: Iterable[int], row_at: Callable[[int], Row]
+    ) -> Iterator[tuple[int, Result]]:
+        """Yield each row's number and result, in order. Threads hide the wait for files, and hash in parallel."""
+        remaining, reported = iter(indices), time.monotonic()
+        with ThreadPoolExecutor(_THREADS, thread_name_prefix="images") as pool:
+            while some := list(islice(remaining, _ROWS_AT_ONCE)):
+                rows = list(map(row_at, some))  # not in the threads, since a transform seeds the global generators
+                yield from zip(some, pool.map(work, some, rows), strict=True)
+                if time.monotonic() > reported + _REPORT_S:
+                    logger.info(
+                        "%s: checked the images of %d of %d rows.", self._source.name, some[-1], len(self._rows)
+                    )
+                    reported = time.monotonic()

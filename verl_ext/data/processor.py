@@ -91,6 +91,17 @@ class Processor:
             ) from None
 
 
+def stored_settings(model: ModelSettings) -> list[dict[str, Any]]:
+    """Return what the model's files say of its processor and its image processor, for a resume to compare."""
+    from transformers import ImageProcessingMixin, ProcessorMixin
+
+    processor = from_pretrained(ProcessorMixin.get_processor_dict, model.path)[0]
+    images = from_pretrained(ImageProcessingMixin.get_image_processor_dict, model.path)[0]
+    unused = {"processor_class", "image_processor", "video_processor", "feature_extractor", "transformers_version"}
+    unused |= {"chat_template"} if model.custom_chat_template is not None else set()
+    return [{name: value for name, value in stored.items() if name not in unused} for stored in (processor, images)]
+
+
 def _load(model: ModelSettings, config: Any) -> Any:
     """Build the processor from its parts, since loading it whole needs torchvision for the part that reads video."""
     from transformers import PROCESSOR_MAPPING

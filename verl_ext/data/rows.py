@@ -22,6 +22,7 @@ from verl_ext.data.checks import check_table
 from verl_ext.data.columns import find_roles
 from verl_ext.data.digest import table_digest
 from verl_ext.data.distinct import row_codes
+from verl_ext.data.image_lengths import ESTIMATE_ERROR, Size, estimate_lengths
 from verl_ext.data.image_scan import ImageScan, SourceImages, find_image_columns
 from verl_ext.data.questions import SEPARATOR, question_texts, with_image_names
 from verl_ext.data.roles import ColumnRoles
@@ -122,10 +123,14 @@ class Rows:
         return RawRow(draw, epoch, row, source.table.where(index), source.row(index), self.roles[number], source.folder)
 
     def are_examined(self, rows: np.ndarray) -> np.ndarray:
-        """Say for each row whether start-up reads it. It does not read the later rows of a large generator."""
+        """Say for each row whether start-up reads it. It does not read the later rows of a large generator.
+
+        Nor does it read most rows whose transform works on pixels.
+        """
         source_of_row = np.searchsorted(self.starts, rows, side="right") - 1
         examined_ends = np.add(self.starts[:-1], list(map(len, self.tables)))
-        return rows < examined_ends[source_of_row]
+        skipped = [start + index for start, images in self._images_by_start for index in images.skipped]
+        return (rows < examined_ends[source_of_row]) & ~np.isin(rows, skipped)
 
     @cached_property
     def questions(self) -> pa.ChunkedArray:
@@ -156,19 +161,31 @@ class Rows:
             sizes = pc.binary_length(texts).fill_null(0).to_numpy()
             messages = pc.count_substring(texts, SEPARATOR).fill_null(0).to_numpy() + 1
             bounds.append(sizes * repeats + messages * self._overhead(roles))
-        return np.concatenate(bounds) + self.image_tokens
+        return np.concatenate(bounds) + np.ceil(self.image_tokens * (1 + ESTIMATE_ERROR)).astype(int)
 
     @cached_property
     def image_tokens(self) -> np.ndarray:
-        """For each examined row, the tokens that its images take."""
+        """For each examined row, about how many tokens its images take."""
+        shown = {
+            start + index: sizes for start, images in self._images_by_start for index, sizes in images.sizes.items()
+        }
+        first_row = {size: row for row, sizes in reversed(shown.items()) for size in sizes}
+
+        def measure(size: Size) -> int:
+            try:
+                return self.builder.template.processor.length(size)
+            except BadImage as error:
+                raise UserError(f"{self.raw_row(first_row[size]).where}: an image cannot be used: {error}") from None
+
         tokens = np.zeros(len(self), np.int64)
-        for start, source, images in zip(self.starts, self.sources, self.images, strict=False):
-            for index, sizes in images.sizes.items():
-                try:
-                    tokens[start + index] = sum(map(self.builder.template.processor.length, sizes))
-                except BadImage as error:
-                    raise UserError(f"{source.table.where(index)}: an image cannot be used: {error}") from None
+        if shown:
+            lengths = estimate_lengths(self.builder.template.processor, first_row, measure)
+            tokens[list(shown)] = [sum(map(lengths.__getitem__, sizes)) for sizes in shown.values()]
         return tokens
+
+    @property
+    def _images_by_start(self) -> Iterator[tuple[int, SourceImages]]:
+        return zip(self.starts, self.images, strict=False)
 
     def _overhead(self, roles: ColumnRoles) -> int:
         """Return the most tokens that the templates add to one message."""

@@ -12,19 +12,22 @@ from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.task import Task
-from verl_ext.data.columns import headings, require_answer_key
+from verl_ext.data.columns import headings, require_answer_key, require_image_key
 from verl_ext.data.curriculum import DropCounts
+from verl_ext.data.image_lengths import ESTIMATE_ERROR
 from verl_ext.data.order import Mixture, Order
 from verl_ext.data.routing import routing_warnings
 from verl_ext.data.rows import Rows
 from verl_ext.data.selection import occur_in, select, texts_at
 from verl_ext.data.sources import open_sources
 from verl_ext.data.sources.base import SourceContext
-from verl_ext.data.tasks import OVERLONG_FIX, RawRow, TaskBuilder, length_of
+from verl_ext.data.tasks import RawRow, TaskBuilder, length_of, overlong_fix
 from verl_ext.data.tokenizer import load_tokenizer
 
 SAMPLE_ROWS = 2000
 """How many rows start-up tokenises where an estimate is enough, or where a transform rules out a full check."""
+RECOUNTED_ROWS = 32
+"""For how many prompts whose estimated length is close to the limit the processor is run on the images' real sizes."""
 
 
 class TaskStream:
@@ -83,6 +86,9 @@ class TaskStream:
         for row in rows.one_of_each_kind[:SAMPLE_ROWS]:  # the template may fail on one, or leave a message out
             builder.build_uncut(rows.raw_row(row))
         self._check_lengths(label, notes)
+        if rows.has_images and builder.settings.on_overlong_prompt not in ("error", "drop"):
+            # An image is never cut, so this raises if the largest alone are too long.
+            builder.build(rows.raw_row(int(self.chosen[rows.image_tokens[self.chosen].argmax()])))
 
     def _check_lengths(self, label: str, notes: list[str]) -> None:
         """Tokenise the prompts that may be overlong, or a sample of them, and refuse or note those that are."""
@@ -96,15 +102,22 @@ class TaskStream:
         tried = candidates
         if len(candidates) > SAMPLE_ROWS and (has_transform or not refuse):
             tried = candidates[np.linspace(0, len(candidates) - 1, SAMPLE_ROWS).astype(int)]
-        overlong = []
+        overlong: list[tuple[tuple[bool, int], str, str]] = []
+        recounts = 0
         for number, row in enumerate(tried, 1):
-            task = builder.build_uncut(raw := rows.raw_row(int(row)))
+            image_tokens = int(rows.image_tokens[row])
+            task, tokens = builder.build_with_length(raw := rows.raw_row(int(row)), image_tokens)
+            if image_tokens and tokens:  # That was an estimate, which must not alone refuse a run.
+                is_close = abs(tokens - limit) <= ESTIMATE_ERROR * image_tokens and recounts < RECOUNTED_ROWS
+                if is_close or (tokens > limit and not overlong):
+                    task, tokens = builder.build_with_length(raw, 0)
+                    recounts += 1
             self.data_sources.add(task.data_source)
             self.has_images |= bool(task.images)
-            if builder.is_overlong(task):
+            if tokens is None or tokens > limit:
                 # A prompt that was too long to tokenise counts as longer than any that has tokens.
-                size = task.token_ids is None, len(task.token_ids or task.text)
-                overlong.append((size, length_of(task), raw.where))
+                size = tokens is None, tokens or len(task.text)
+                overlong.append((size, length_of(task, tokens), raw.where))
             if refuse and overlong and number >= SAMPLE_ROWS:  # enough to show the size of the problem
                 tried = tried[:number]
                 break
@@ -124,7 +137,7 @@ class TaskStream:
             f"data.max_prompt_length={limit}; the longest found has {length} ({where})."
         )
         if refuse:
-            raise UserError(f"{finding} {OVERLONG_FIX}")
+            raise UserError(f"{finding} {overlong_fix(self.has_images)}")
         if policy == "drop" and count == len(self):
             raise UserError(f"{finding} Dropping them would leave nothing: raise the limit.")
         notes.append(f"{finding} They are {'dropped' if policy == 'drop' else f'cut ({policy})'}.")
@@ -170,6 +183,7 @@ def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str,
     if has_val_files:
         val_rows = Rows(open_sources(data.validation, context), data, builder, notes, warnings)
     require_answer_key(data, train_rows.roles + val_rows.roles)
+    require_image_key(data, (name for table in train_rows.tables + val_rows.tables for name in table.columns))
     train, val = select(train_rows, len(val_rows) if has_val_files else 0, notes)
     if has_val_files and len(val):
         warnings += _overlap_warnings(train_rows, train, val_rows, val)

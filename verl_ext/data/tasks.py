@@ -4,7 +4,10 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
+
+import PIL.Image
 
 from verl_ext.config.settings import DataSettings
 from verl_ext.core.errors import UserError
@@ -21,11 +24,6 @@ from verl_ext.data.routing import RowRoute, route_row
 from verl_ext.data.row_images import with_images_read
 from verl_ext.data.template_variables import row_variables
 from verl_ext.user_code.files import describe
-
-OVERLONG_FIX = (
-    "Raise data.max_prompt_length, drop such prompts with data.filter_overlong_prompts=true, "
-    "or cut them with data.truncation=left, right or middle."
-)
 
 
 @dataclass(frozen=True)
@@ -88,14 +86,17 @@ class TaskBuilder:
                 "Raise or unset that, or remove the row."
             )
 
-    def build_uncut(self, raw: RawRow) -> Task:
-        """Build the task without applying the length limit. A prompt far over the limit gets no token ids."""
+    def build_uncut(self, raw: RawRow, stand_in: Image | None = None) -> Task:
+        """Build the task without applying the length limit. A prompt far over the limit gets no token ids.
+
+        `stand_in` takes the place of each image, which is then not read.
+        """
         values = self.transform(raw.values, raw.epoch, raw.index, raw.where)
         roles = raw.roles
         shown: list[Image] = []
 
         def read(entry: Any) -> Image:
-            shown.append(self.read_image(entry, raw.folder).shown())
+            shown.append(stand_in or self.read_image(entry, raw.folder).shown())
             return shown[-1]
 
         with _naming_the_row(raw):
@@ -131,6 +132,22 @@ class TaskBuilder:
             image_spans=prompt.items if prompt else (),
         )
 
+    def build_with_length(self, raw: RawRow, image_tokens: int) -> tuple[Task, int | None]:
+        """Build the task uncut, and count its tokens. If its images' tokens are given, it gets blank images instead."""
+        task = self.build_uncut(raw, self._blank if image_tokens else None)
+        if task.token_ids is None:
+            return task, None
+        blank_tokens = len(task.image_spans) * self._blank_length if image_tokens else 0
+        return task, len(task.token_ids) - blank_tokens + image_tokens
+
+    @cached_property
+    def _blank(self) -> Image:
+        return Image.of_pil(PIL.Image.new("RGB", (64, 64)))
+
+    @cached_property
+    def _blank_length(self) -> int:
+        return self.template.processor.length(self._blank.size)
+
     def is_overlong(self, task: Task) -> bool:
         return task.token_ids is None or len(task.token_ids) > self.settings.max_prompt_length
 
@@ -143,9 +160,8 @@ class TaskBuilder:
         if self.settings.on_overlong_prompt == "drop":
             return replace(task, token_ids=None, image_spans=())
         if self.settings.on_overlong_prompt == "error":
-            raise UserError(
-                f"{raw.where}: the prompt has {length_of(task)}, over the limit of {limit} tokens. {OVERLONG_FIX}"
-            )
+            length, fix = length_of(task, len(task.token_ids or ())), overlong_fix(bool(task.images))
+            raise UserError(f"{raw.where}: the prompt has {length}, over the limit of {limit} tokens. {fix}")
         if task.images:
             with _naming_the_row(raw):
                 return cut_text_only(task, self.template, limit, self.settings.on_overlong_prompt)
@@ -167,9 +183,19 @@ def _with_pil_images(value: Any) -> Any:
     return value.open() if isinstance(value, Image) else value
 
 
-def length_of(task: Task) -> str:
+def overlong_fix(has_images: bool) -> str:
+    smaller = "make images smaller with data.mm_processor_kwargs, " if has_images else ""
+    return (
+        f"Raise data.max_prompt_length, {smaller}drop such prompts with data.filter_overlong_prompts=true, "
+        "or cut them with data.truncation=left, right or middle."
+    )
+
+
+def length_of(task: Task, tokens: int | None) -> str:
     """Describe a prompt's length for a message: in tokens, or in characters if it was too long to tokenise."""
-    return f"{len(task.token_ids)} tokens" if task.token_ids else f"{len(task.text):,} characters"
+    if not tokens:
+        return f"{len(task.text):,} characters"
+    return f"{tokens} tokens with its images" if task.images else f"{tokens} tokens"
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Loads the policy's tokenizer, and finds its stop tokens."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +25,21 @@ def load_tokenizer(model: ModelSettings) -> Any:
         ) from None
     if model.custom_chat_template is not None:
         tokenizer.chat_template = model.custom_chat_template
+    elif not tokenizer.chat_template:
+        tokenizer.chat_template = _processor_template(path)
     return tokenizer
+
+
+def _processor_template(path: str) -> str | None:
+    """Return the template in `chat_template.json`, where older vision models have it for their processor alone."""
+    try:
+        file = find_file(path, "chat_template.json")
+    except (OSError, ValueError):
+        return None
+    try:
+        return json.loads(file.read_bytes())["chat_template"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"chat_template.json of '{path}' holds no chat template. Restore the file.") from None
 
 
 def tokenizer_path(model: ModelSettings) -> str:

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from verl_ext.compat import reasoning_gym
-from verl_ext.compat.verl.scorers import CODE_SOURCES, ScoringRule, verl_rule_for
+from verl_ext.compat.verl.data_sources import verl_rule_for
+from verl_ext.compat.verl.scorers import CODE_SOURCES, ScoringRule
 from verl_ext.core.errors import UserError
 from verl_ext.core.votes import INVALID, vote_key
 from verl_ext.rewards.answers.final_answer import factorial_readings, final_answer, read_truth

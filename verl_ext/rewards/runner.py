@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from verl_ext.compat.verl.scorers import verl_rule_for
+from verl_ext.compat.verl.data_sources import verl_rule_for
 from verl_ext.config.settings import RewardPart, RewardSettings
 from verl_ext.core.content import with_pictures
 from verl_ext.core.episode import Reward

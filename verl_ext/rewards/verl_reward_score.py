@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from verl_ext.compat.verl import scorers
+from verl_ext.compat.verl import geometry3k, scorers
 from verl_ext.compat.verl.names import REWARD_SCORE
 from verl_ext.core.votes import INVALID
 from verl_ext.rewards.builtin import is_code, scorer_for
@@ -230,6 +230,7 @@ _MATH = _by_name(
 )
 _SUBMODULES = {
     "gsm8k": _by_name(compute_score=gsm8k_score, extract_solution=gsm8k_answer),
+    "geo3k": _by_name(geometry3k.compute_score, geometry3k.acc_reward, geometry3k.format_reward),
     "math_dapo": _by_name(
         last_boxed_only_string,
         remove_boxed,

@@ -20,7 +20,7 @@ from verl_ext.config.checks import nondeterminism_reason
 from verl_ext.config.disk_space import disk_space_warning
 from verl_ext.config.experts import expert_keys_in_use, expert_notes
 from verl_ext.config.memory_advice import memory_problem
-from verl_ext.config.notes import no_effect_notes
+from verl_ext.config.notes import image_notes, no_effect_notes
 from verl_ext.config.plan import make_plan
 from verl_ext.config.schema import Config
 from verl_ext.config.secrets import comparable
@@ -106,7 +106,7 @@ class Preparation:
             self.notes += expert_notes(plan, self.sizes.policy)
             self.learner = plan.learner_for(self.sizes)
         self.total_steps = plan.total_steps(len(data.train))
-        self.notes += data.notes
+        self.notes += [*data.notes, *image_notes(plan.config, plan.reads_images)]
         self.warnings |= {warning: warning for warning in data.warnings}
         if data.has_images and plan.reward_model:
             self.warn("reward_model_images", UNSEEN_IMAGES)

@@ -73,7 +73,7 @@ VALUE_ALIASES: dict[str, dict[Any, Any]] = _with_expanded_keys(
         f"{ARR}.rollout.expert_parallel_size": {None: 1},
         f"{ARR}.actor.router_replay.mode": {None: "disabled"},
         f"{ARR}.actor.expert_parallel_size": {None: "auto"},
-        "data.source_weights": {None: {}},
+        "data.{source_weights,mm_processor_kwargs}": {None: {}},
         "reward.sandbox_fusion.max_concurrent": {None: 64},
         f"{{{ARR}.actor,critic}}.optim.lr_warmup_steps": {None: -1},
         f"{{{ARR}.actor,critic}}.optim.min_lr_ratio": {None: 0.0},

@@ -12,7 +12,6 @@ from verl_ext.core.votes import INVALID
 ScoringRule = Callable[[str, str, bool], float | dict[str, Any]]
 """Takes the response, the ground truth, and whether the response was cut off at the length limit."""
 
-MATH_SOURCES = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
 CODE_SOURCES = ("codecontests", "apps", "codeforces", "taco")
 CODE_CASES = 10
 """For those sources, the score is the share of this many first cases that pass."""
@@ -29,15 +28,6 @@ DAPO_EDITS = [
 # What each normalisation deletes: spacing, degree signs and the like.
 DAPO_NOISE = re.compile(r'\\text\{[s.]?\}(\^[23])?|\\mathrm\{th\}|\^\\circ|\^\{\\circ\}|\\;|,\\!|\{,\}|"|\\dots')
 MATH_NOISE = re.compile(r"\\!|\\left|\\right|\^\{\\circ\}|\^\\circ|\\\$|\\%")
-
-
-def verl_rule_for(source: str) -> ScoringRule | None:
-    """Return the rule that verl applies to a data source, or None if it has none that compares answers as text."""
-    if source in ("math_dapo", "math", "math_dapo_reasoning") or source.startswith("aime"):
-        return math_dapo
-    if source in MATH_SOURCES:
-        return math_boxed
-    return gsm8k if source == "openai/gsm8k" else None
 
 
 def gsm8k(response: str, truth: str, truncated: bool) -> float:
