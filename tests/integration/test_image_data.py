@@ -15,8 +15,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
+import verl_ext
 from tests.data_files import verl_row, write
-from tests.plans import tiny_plan
+from tests.plans import spell, tiny_plan
 from tests.tiny import save_tiny
 from tests.vision_families import VISION_FAMILIES, noise, noise_image, save_vision_family
 from verl_ext.core.errors import UserError
@@ -320,6 +321,51 @@ def test_published_templates_give_the_stock_processors_tokens(family, tmp_path, 
 
 def stock_block(part):
     return {"type": "image"} if isinstance(part, Image) else {"type": "text", "text": part}
+
+
+def test_the_dry_run_a_resume_and_eval_see_the_images(family, tmp_path, capsys):
+    model = shutil.copytree(family("qwen2_5_vl"), tmp_path / "model")
+    write(tmp_path / "cat.png", CAT.data)
+    file = write(tmp_path / "a.jsonl", [row("Is <image> a cat?", image="cat.png"), row("Text")])
+    sizes = "data.max_response_length=2", "data.train_batch_size=2", "rollout.n=2", "actor.ppo_mini_batch_size=null"
+    local = (
+        "trainer.runtime=local",
+        "reward.num_workers=0",
+        "rollout.name=torch",
+        f"trainer.default_local_dir={tmp_path}/run",
+    )
+    once = "trainer.total_training_steps=1", "data.val_split=0", "algorithm.filter_groups.enable=false"
+    settings = spell([f"model.path={model}", *sizes, *local, *once])
+
+    def dry_run(*more, data=file):
+        verl_ext.train(*settings, *spell(more), "trainer.dry_run=true", data=data)
+        return capsys.readouterr().out
+
+    plan = dry_run()
+    assert "Is <|vision_start|>[image 1]<|vision_end|> a cat?bot:\nImage 1: 112 x 84 pixels, 12 tokens" in plan
+    assert "the vision tower is frozen" in plan
+    assert "the vision tower is trained" in dry_run("actor.freeze_vision_tower=false")
+    assert "With LoRA the vision tower stays frozen" in dry_run("actor.freeze_vision_tower=false", "model.lora_rank=2")
+    assert "Without effect in a run without images: data.image_key" in dry_run(
+        "data.image_key=images", data=[row("?")] * 2
+    )
+
+    verl_ext.train(*settings, "data.dataloader_num_workers=1", data=file)
+    assert "goes on from step 1" in dry_run()
+    write(tmp_path / "cat.png", noise_image(3).data)
+    with pytest.raises(UserError, match=r"data\.train_files"):
+        dry_run()
+    write(tmp_path / "cat.png", CAT.data)
+    stored = json.loads((model / "preprocessor_config.json").read_text())
+    write(model / "preprocessor_config.json", json.dumps(stored | {"image_mean": [0.1, 0.1, 0.1]}))
+    with pytest.raises(UserError, match=r"model\.processor"):
+        dry_run()
+
+    def has_image(prompts, completions, image, **_):
+        return [float(picture is not None) for picture in image]
+
+    scores = verl_ext.evaluate(model, "data.max_response_length=2", "reward.num_workers=0", data=file, reward=has_image)
+    assert scores["default"]["mean_score"] == 0.5
 
 
 def test_the_pictures_show_their_counts_and_the_control_does_not():

@@ -146,6 +146,7 @@ def _sized(size: tuple[int, int], sizing: dict[str, Any], step: int) -> tuple[in
     if "resized_width" in sizing or "resized_height" in sizing:
         raise BadImage("it has only one of resized_width and resized_height. Give both.")
     rounded_area = math.prod(max(round(side / step), 1) * step for side in size)
+    to_whole: Callable[[float], int]
     if rounded_area > sizing.get("max_pixels", math.inf):
         area, to_whole = sizing["max_pixels"], math.floor
     elif rounded_area < sizing.get("min_pixels", 0):

@@ -36,5 +36,6 @@ def estimate_lengths(
     others: dict[int, int] = {}  # by the count of placeholders, the most other tokens that came with it
     for at, length in measured.items():
         others[counts[at]] = max(length - counts[at], others.get(counts[at], 0))
-    lengths = counts + np.ceil(np.interp(counts, *zip(*sorted(others.items()), strict=True))).astype(int)
+    known = sorted(others)
+    lengths = counts + np.ceil(np.interp(counts, known, [others[count] for count in known])).astype(int)
     return dict(zip(sizes, lengths.tolist(), strict=True))
