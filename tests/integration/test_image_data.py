@@ -334,6 +334,7 @@ def test_the_dry_run_a_resume_and_eval_see_the_images(family, tmp_path, capsys):
         "rollout.name=torch",
         f"trainer.default_local_dir={tmp_path}/run",
     )
+    sizes += ("data.max_prompt_length=100",)
     once = "trainer.total_training_steps=1", "data.val_split=0", "algorithm.filter_groups.enable=false"
     settings = spell([f"model.path={model}", *sizes, *local, *once])
 
@@ -364,8 +365,8 @@ def test_the_dry_run_a_resume_and_eval_see_the_images(family, tmp_path, capsys):
     def has_image(prompts, completions, image, **_):
         return [float(picture is not None) for picture in image]
 
-    scores = verl_ext.evaluate(model, "data.max_response_length=2", "reward.num_workers=0", data=file, reward=has_image)
-    assert scores["default"]["mean_score"] == 0.5
+    scores = verl_ext.evaluate(model, *spell(sizes), "reward.num_workers=0", data=file, reward=has_image)
+    assert scores["default"]["avg_at_k"]["mean"] == 0.5
 
 
 def test_the_pictures_show_their_counts_and_the_control_does_not():

@@ -119,6 +119,12 @@ def test_a_ppo_script_starts_from_verls_defaults():
     assert "py_executable" in note
 
 
+def test_the_resume_path_that_verls_scripts_leave_in_is_without_effect():
+    config, [note] = load("trainer.resume_from_path=checkpoints/")
+    assert (config.trainer.resume_from_path, config.trainer.resume_mode) == (None, "auto")
+    assert note == "Without effect here: trainer.resume_from_path."
+
+
 def test_the_naive_manager_turns_the_default_penalty_off():
     config, _ = load_config(spelled_out("reward_model.reward_manager=naive"))
     assert not config.reward.reward_kwargs.overlong_buffer_cfg.enable

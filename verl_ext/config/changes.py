@@ -17,7 +17,7 @@ FREE_TO_CHANGE = expand(
     f"{ARR}.actor.expert_parallel_size",
     f"{ARR}.{{actor,ref}}.fsdp_config.{{*_offload,fsdp_size}}",
     f"{ARR}.ref.on_load_failure",
-    f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*,limit_images}}",
+    f"{ARR}.rollout.{{val_kwargs.*,num_workers,*_parallel_size,nnodes,n_gpus_per_node,max_num_*}}",
     f"{ARR}.rollout.{{kv_cache_gib,gpu_memory_utilization,enable_*,enforce_eager,free_cache_engine,weight_bucket_mib}}",
     f"{AGENT}.{{function,environment,timeout_s,max_*,in_process}}",
     f"{AGENT}.{{mcp_*,*_url,verifiers_config}}",  # What they lead to counts, as part of the agent's code.
@@ -61,7 +61,7 @@ def result_settings(plan: Inputs) -> dict[str, Any]:
         FREEZE_TOWER: not plan.model.trains_tower,
     }
     if not plan.reads_images:  # these keys then do nothing, and count as their defaults
-        settings |= {"data.image_key": None, "data.mm_processor_kwargs": {}}
+        settings |= {"data.image_key": None, "data.mm_processor_kwargs": {}, f"{ARR}.rollout.limit_images": None}
     if plan.config.rollout.records_masks:  # so that writing out the implied bound is no change
         settings[f"{ARR}.rollout.top_k"] = plan.config.rollout.training_sampling(max_tokens=1).top_k
     if plan.config.data.val_files:

@@ -260,8 +260,16 @@ def _unused_models(draft: Draft) -> None:
 
 
 def _resume_path(draft: Draft) -> None:
-    """Let `trainer.resume_from_path` imply `trainer.resume_mode=resume_path`."""
-    if path := draft.values["trainer.resume_from_path"]:
+    """Let `trainer.resume_from_path` imply `trainer.resume_mode=resume_path`.
+
+    Some of verl's scripts fill the key with `checkpoints/`, the folder of all runs, which verl ignores without that
+    mode. Any other path that is no checkpoint is refused, since its user would not want to start afresh.
+    """
+    path = draft.values["trainer.resume_from_path"]
+    if path in ("checkpoints", "checkpoints/") and draft.values["trainer.resume_mode"] != "resume_path":
+        draft.values["trainer.resume_from_path"] = None
+        draft.without_effect.append("trainer.resume_from_path")
+    elif path:
         if draft.values["trainer.resume_mode"] == "disable":
             raise UserError(
                 f"trainer.resume_from_path={path} does not go with trainer.resume_mode=disable. Remove one."

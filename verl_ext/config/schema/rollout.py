@@ -183,7 +183,7 @@ class Rollout(Section):
     max_num_batched_tokens: PositiveInt = 8192
     """Tokens in one forward pass of the engine."""
     limit_images: PositiveInt | None = None
-    """The most images in a prompt. A row with more is refused. Null: as many as fit its length."""
+    """The most images in a prompt or an agent's context. A row with more is refused. Null: as many as fit."""
     kv_cache_gib: PositiveFloat = 2.0
     """Size of the KV cache of the torch engine, and of vLLM on CPU."""
     gpu_memory_utilization: PositiveFraction = 0.5
