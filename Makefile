@@ -21,6 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-dev install-vllm demo test test-integration test-with-ray test-without-ray test-vllm test-wheel
 .PHONY: install-outside test-outside check-cuda check-gpu lint docs bench bench-quick bench-learning bench-scaling
+.PHONY: test-vllm-images
 
 install: .venv/.installed
 install-dev: .venv/.installed-dev
@@ -49,6 +50,10 @@ test-without-ray: install-dev
 test-vllm: install-vllm
 	$(VLLM_BIN)/python -m pytest tests/vllm --junitxml=.venv-vllm/junit.xml
 	@if grep -q '<skipped' .venv-vllm/junit.xml; then echo "A vLLM test was skipped." >&2; exit 1; fi
+
+# Every family that reads images on vLLM's CPU build. It takes about five minutes.
+test-vllm-images: install-vllm
+	ALL_VISION_FAMILIES=1 $(VLLM_BIN)/python -m pytest tests/vllm/test_images.py
 
 # OpenEnv and NeMo Gym are only servers here, so their tests share the agents' process.
 test-outside: install-outside

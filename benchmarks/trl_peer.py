@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from transformers import TrainerCallback
+from datasets import Dataset, Image
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import learning_task as task
-from benchmarks import waiting_tool
+from benchmarks import pictures, waiting_tool
 from benchmarks.held_out import HeldOut, IsRight
 from benchmarks.machine import has_vllm
 from benchmarks.varied_reward import compute_score
@@ -51,11 +51,11 @@ def _trainer(
     micro_batch: int,
     score: IsRight,
     settings: dict[str, Any],
-    model: str = MODEL,
+    model: Any = MODEL,
     **options: Any,
 ) -> GRPOTrainer:
     def reward(completion_ids: list, reward_model: list, **_: Any) -> list[float]:
-        tokenizer = trainer.processing_class
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         return [
             score(
                 tokenizer.decode(ids, skip_special_tokens=True), row["ground_truth"], ids[-1] != tokenizer.eos_token_id
@@ -88,6 +88,8 @@ def _trainer(
         "output_dir": tempfile.mkdtemp(dir=Path(data).parent),
     }
     rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
+    if "image" in rows.column_names:
+        rows = rows.cast_column("image", Image())
     trainer = GRPOTrainer(model, reward, GRPOConfig(**common | settings), rows, **options)
     return trainer
 
@@ -147,6 +149,28 @@ def steps_in_bfloat16(model: str, data: str, prompts: int, length: int, count: i
     trainer = _trainer(data, prompts, 1, lambda *_: random.random(), settings, model, callbacks=[callback])
     trainer.train()
     return callback.seconds, _logged(trainer, "completions/mean_length")
+
+
+def picture_steps(path: str, data: str, count: int) -> dict[str, Any]:
+    """Time steps on pictures, with the tower and the connector frozen, and one group in a micro-batch."""
+    model, callback = AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32), _AfterStep(lambda: False)
+    for frozen in (model.model.vision_model, model.model.connector):
+        frozen.requires_grad_(False)
+    settings = {"max_steps": count, "learning_rate": pictures.LEARNING_RATE, "model_init_kwargs": None}
+    settings |= {"max_completion_length": pictures.RESPONSE_TOKENS, "use_cpu": True, "use_vllm": False}
+    settings["generation_kwargs"] = {"suppress_tokens": [model.config.image_token_id]}
+    trainer = _trainer(
+        data,
+        pictures.PROMPTS,
+        SIBLINGS,
+        lambda text, truth, _: compute_score(text, truth),
+        settings,
+        model,
+        callbacks=[callback],
+        processing_class=AutoProcessor.from_pretrained(path, do_image_splitting=False, padding_side="left"),
+    )
+    trainer.train()
+    return {"step_s": callback.seconds, "response_length": _logged(trainer, "completions/mean_length")}
 
 
 class _OneDnnLinear(torch.autograd.Function):

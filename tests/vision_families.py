@@ -50,11 +50,10 @@ def qwen(processor, text, patch, **tower):
 
 
 def gemma4(**text):
+    tower = {"position_embedding_size": 64, "patch_size": 4, "default_output_length": 70}  # vLLM reads the last
     return {
         # With a tied head, a random Gemma 4 all but surely repeats its last token, whatever it has seen.
-        "config": in_wrapper(
-            GEMMA4 | DEEPER | UNTIED | text, GEMMA4_TOWER | {"position_embedding_size": 64, "patch_size": 4}, **UNTIED
-        ),
+        "config": in_wrapper(GEMMA4 | DEEPER | UNTIED | text, GEMMA4_TOWER | tower, **UNTIED),
         "ids": {f"{name}_id": token for name, token in GEMMA4_TOKENS.items() if name != "eoa_token"}
         | {"video_token_id": "<|video|>"},
         "named": GEMMA4_TOKENS,

@@ -108,3 +108,10 @@ def mismatches(source: Path, files: list[Path]) -> list[str]:
 def variables_of(source: Path) -> set[str]:
     """Return the environment variables that a release reads."""
     return set(re.findall(r'(?m)^    "(VLLM_\w+)":', (source / "vllm/envs.py").read_text()))
+
+
+def image_arguments_of(source: Path, module: str) -> set[str]:
+    """Return the names of the tensors that one of a release's models takes for images."""
+    text = (source / f"vllm/model_executor/models/{module}.py").read_text()
+    [method] = re.findall(r"(?s)def _parse_and_validate_image_input\(.*?\n    def ", text)
+    return set(re.findall(r'kwargs\.pop\(\s*"(\w+)"', method))

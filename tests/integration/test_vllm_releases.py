@@ -4,17 +4,19 @@ import re
 import shutil
 
 import pytest
+import torch
 
 from tests.plans import tiny_plan
 from tests.vllm_releases import (
     ENGINE,
     calls_with_our_arguments,
     fetch_source,
+    image_arguments_of,
     mismatches,
     supported_releases,
     variables_of,
 )
-from verl_ext.engines.vllm import options
+from verl_ext.engines.vllm import images, options
 
 # One mistake of each kind: the file, the right text, and the wrong text. mypy must name the part that is misspelt.
 MISTAKES = [
@@ -28,7 +30,13 @@ MISTAKES = [
     ("options.py", '"skip_tokenizer_init"', '"wrong_engine_argument"'),
     ("options.py", '"flat_logprobs"', '"wrong_sampling_argument"'),
     ("options.py", '"processed_logprobs"', '"wrong_choice"'),
-    ("options.py", '"cache_salt"', '"wrong_prompt_key"'),
+    ("options.py", '"mm_device_do_normalize"', '"wrong_image_argument"'),
+    ("engine.py", '"prompt_token_ids"', '"wrong_prompt_key"'),
+    ("engine.py", "renderer.mm_processor_cache", "renderer.wrong_cache"),
+    ("engine.py", "scheduler.encoder_cache_size", "scheduler.wrong_size"),
+    ("images.py", "cache.touch_sender_cache_item", "cache.wrong_cache_method"),
+    ("images.py", "offset=span.start", "wrong_range_argument=span.start"),
+    ("images.py", "MultiModalFieldConfig.shared", "MultiModalFieldConfig.wrong_field_kind"),
     ("outputs.py", "table.start_indices]", "table.wrong_field]"),
     ("adapter.py", "lora_path=folder", "wrong_adapter_argument=folder"),
     ("weights.py", "parallel_config.world_size_across_dp", "parallel_config.wrong_property"),
@@ -74,3 +82,15 @@ def test_our_environment_variables_exist(release, source, monkeypatch):
     settings = tiny_plan("model", "rollout.name=vllm").engine.replace(deterministic=True)
     names = {name for device in ("cpu", "cuda") for name in options.environment(settings.replace(device=device), 1)}
     assert {name for name in names if name.startswith("VLLM_")} - variables_of(source) == set()
+
+
+@pytest.mark.parametrize(
+    ("family", "module"),
+    [(name, name) for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "llava", "mistral3")]
+    + [("gemma3", "gemma3_mm"), ("gemma4", "gemma4_mm"), ("glm4v", "glm4_1v")],
+)
+def test_each_model_reads_the_tensors_that_we_give_it_for_an_image(source, family, module):
+    names = ["pixel_values", "pixel_attention_mask", "image_position_ids"]
+    names += ["image_grid_thw"] if family.startswith(("qwen", "glm")) else []
+    joined, stacked = images.tower_arguments(family, dict.fromkeys(names, torch.zeros(1, 1)))
+    assert {*joined, *stacked} == image_arguments_of(source, module) - {"image_embeds"}

@@ -12,6 +12,7 @@ import pytest
 from tests.tiny import VOCAB_SIZE, save_tiny, tiny_model
 from tests.vllm.engines import (
     PROMPT,
+    TEMPERATURE,
     buckets_of,
     check_updates,
     engine_core,
@@ -25,7 +26,6 @@ from tests.vllm.engines import (
 from verl_ext.core.columns import ROUTED_EXPERTS, SAMPLING_MASK
 from verl_ext.core.episode import Segment
 from verl_ext.core.errors import WorkerLost
-from verl_ext.core.model_input import Item, ModelInput
 from verl_ext.engines.torch.token_choice import choose_tokens
 from verl_ext.rollout.policy import PausableEngine
 
@@ -98,19 +98,18 @@ class TestTiedModel:
         assert run(PausableEngine(engine).sample(answer, asked)) == "length"
         assert len(answer.tokens) == len(answer.columns[SAMPLING_MASK]) == 12
 
-    def test_prompts_with_other_items_share_no_cache(self, running, monkeypatch):
+    @pytest.mark.parametrize("options", [{}, {"temperature": 0.0}, {"top_k": 3, "records_mask": True}])
+    def test_banned_ids_are_never_sampled_and_have_no_share_in_log_probs(self, running, model, options):
         engine, run = running
-        cached, add_request = [], engine._llm.add_request
-
-        async def watched(*arguments, **named):
-            stream = await add_request(*arguments, **named)
-            put, stream.put = stream.put, lambda output: (cached.append(output.num_cached_tokens), put(output))
-            return stream
-
-        monkeypatch.setattr(engine._llm, "add_request", watched)
-        for digest in ("cat", "cat", "dog"):
-            run(engine.generate(request(prompt=ModelInput(Item((9, 9), digest), PROMPT))))
-        assert cached == [0, 64, 0]
+        banned = tuple({*run(engine.generate(request(**options))).tokens, *range(100)})
+        answer = run(engine.generate(request(banned_ids=banned, **options)))
+        logits = logits_of(model, PROMPT, answer) * (TEMPERATURE if "temperature" in options else 1)
+        logits[:, banned] = -np.inf
+        kept = logits.topk(options.get("top_k", VOCAB_SIZE))
+        expected = logits[range(12), answer.tokens] - kept.values.logsumexp(-1)
+        assert answer.log_probs == pytest.approx(expected.tolist(), abs=1e-3)
+        if "top_k" in options:
+            assert answer.columns[SAMPLING_MASK].values.tolist() == kept.indices.sort().values.flatten().tolist()
 
     @pytest.mark.parametrize("ending", ["length", "stop string", "abort"])
     def test_routed_experts_come_through_the_front_end_however_an_answer_ends(self, running, monkeypatch, ending):

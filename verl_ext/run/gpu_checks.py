@@ -8,6 +8,7 @@ from verl_ext.compat.verl.keys import ARR
 from verl_ext.config.determinism import cannot_hold
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
+from verl_ext.engines.vllm.image_support import has_two_way_attention
 from verl_ext.models.layers import mixers_of
 
 _MIXER_KERNELS = "fla", "causal_conv1d", "mamba_ssm"  # transformers uses each if it can import it
@@ -22,6 +23,8 @@ def check_model_on_gpus(model: Any, engine: EngineSettings) -> list[str]:
     has_linear_attention = any(hasattr(mixer, "head_k_dim") for mixer in mixers_of(model).values())
     if has_linear_attention and not engine.deterministic and not find_spec("fla"):
         return ["This model's linear attention trains much faster with the extra `linear-attention` installed."]
+    if engine.name == "vllm" and engine.model.reads_images and engine.deterministic:
+        return ["So that the run repeats, vLLM's vision tower takes one image at a time, which is slower."]
     return []
 
 
@@ -35,6 +38,8 @@ def _determinism_problems(model: Any, engine: EngineSettings) -> Iterator[str]:
         yield cannot_hold(f"vLLM is not batch-invariant for the {mixers[0]} layers of {name}", use_torch)
     if engine.name == "vllm" and getattr(model.config.get_text_config(), "kv_lora_rank", None):
         yield cannot_hold(f"vLLM's latent attention for {name} rounds by what its cache happens to hold", use_torch)
+    if engine.name == "vllm" and engine.model.reads_images and has_two_way_attention(model.config):
+        yield cannot_hold(f"vLLM may choose the attention kernel of {name} by whether a batch has an image", use_torch)
     if mixers and (package := next(filter(find_spec, _MIXER_KERNELS), None)):
         reason = f"the {mixers[0]} layers of {name} would run on {package}, whose kernels may differ from run to run"
         yield cannot_hold(reason, "Uninstall that package")

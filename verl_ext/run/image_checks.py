@@ -11,6 +11,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.task import Task
 from verl_ext.data.processor import Processor
 from verl_ext.data.vision_families import why_no_images
+from verl_ext.engines.vllm.image_support import why_vllm_reads_no_images
 
 _COMPARED_TASKS = 8
 
@@ -25,7 +26,7 @@ def may_get_images(plan: Plan, earlier: Identity | None) -> bool:
     if earlier:
         return bool(earlier.settings.get(READS_IMAGES))
     has_other_source = config.rollout.has_agent or plan.replayed or config.data.transform.path
-    if not has_other_source or why_no_images(plan.model):
+    if not has_other_source or why_no_images(plan.model) or why_vllm_reads_no_images(plan.engine):
         return False
     try:
         Processor(plan.model)

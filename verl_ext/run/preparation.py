@@ -29,6 +29,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.shape import Sizes
 from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
+from verl_ext.engines.vllm.image_support import require_image_support
 from verl_ext.models.config import KEY, is_ignored_override
 from verl_ext.models.preflight import (
     check_experts,
@@ -97,6 +98,7 @@ class Preparation:
         self.data = data = open_data(plan.data, revisions=data_revisions)
         if data.has_images and not plan.reads_images:
             self.plan = plan = with_images(plan)
+        require_image_support(plan.engine)
         critic = plan.learner.critic_model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.engine.ignore_eos)
         if trains:

@@ -6,7 +6,7 @@ import asyncio
 import multiprocessing
 import os
 from collections.abc import Coroutine, Iterable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,14 +16,16 @@ from verl_ext.config.determinism import require_invariant_vllm
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import WorkerLost
 from verl_ext.core.hub import from_pretrained
+from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Completion, Request
 from verl_ext.engines.vllm.adapter import AdapterSlot
+from verl_ext.engines.vllm.image_support import require_image_support
+from verl_ext.engines.vllm.images import ImageInputs
 from verl_ext.engines.vllm.options import (
     engine_arguments,
     engine_notes,
     environment,
     may_return_masks,
-    prompt_argument,
     replayed_layers,
     sampling_arguments,
 )
@@ -34,6 +36,7 @@ from verl_ext.processes.tree import kill_and_wait, with_descendants
 
 if TYPE_CHECKING:
     from vllm import AsyncLLMEngine, RequestOutput
+    from vllm.inputs import MultiModalInput, TokensInput
     from vllm.v1.engine.output_processor import RequestOutputCollector
 
     from verl_ext.engines.vllm.statistics import EngineStatistics
@@ -43,6 +46,7 @@ def launch(settings: EngineSettings, threads: int) -> tuple[AsyncLLMEngine, Engi
     """Start vLLM with the environment that it needs, and then restore this process's. Return its processes too."""
     if settings.deterministic and settings.device == "cuda":
         require_invariant_vllm()
+    require_image_support(settings)
     before = dict(os.environ)
     os.environ.update(environment(settings, threads))
     try:
@@ -60,6 +64,11 @@ def launch(settings: EngineSettings, threads: int) -> tuple[AsyncLLMEngine, Engi
         if may_return_masks(settings) and getattr(config, "use_v2_model_runner", True):
             arguments.pop("return_sampling_mask", None)  # the user may have given it too
             config = AsyncEngineArgs(**arguments, return_sampling_mask=True).create_engine_config(offline)
+        if settings.model.reads_images and settings.device == "cpu":
+            # A prompt must not be cut before an image for want of room in the tower's step: see `engine_arguments`.
+            scheduler = config.scheduler_config
+            room = scheduler.max_num_seqs * config.model_config.max_model_len
+            scheduler.max_num_encoder_input_tokens = scheduler.encoder_cache_size = room
         # Inside a Ray actor, vLLM would pass these on to its processes, which must not use Ray.
         config.parallel_config.placement_group = config.parallel_config.ray_runtime_env = None
         statistics, earlier = EngineStatistics(), multiprocessing.active_children()
@@ -107,6 +116,7 @@ class VllmEngine:
         self,
         settings: EngineSettings,
         translator: WeightTranslator,
+        images: ImageInputs | None,
         llm: AsyncLLMEngine,
         statistics: EngineStatistics,
         processes: list[BaseProcess],
@@ -118,6 +128,7 @@ class VllmEngine:
         self._returns_masks = llm.model_config.return_sampling_mask
         self._replayed_layers = replayed_layers(settings)
         self._translator = translator
+        self._images = images
         self.notes = engine_notes(settings, self._returns_masks)
         self.invariance_problem: str | None = None
         self._settings = settings
@@ -130,8 +141,9 @@ class VllmEngine:
     @classmethod
     async def start(cls, settings: EngineSettings, threads: int) -> VllmEngine:
         translator = await asyncio.to_thread(WeightTranslator, settings)
+        images = await asyncio.to_thread(ImageInputs, settings) if settings.model.reads_images else None
         llm, statistics, processes = await asyncio.to_thread(launch, settings, threads)
-        return cls(settings, translator, llm, statistics, processes)
+        return cls(settings, translator, images, llm, statistics, processes)
 
     @property
     def tokens_generated(self) -> int:
@@ -181,7 +193,7 @@ class VllmEngine:
 
         if self._asleep:
             raise RuntimeError("vLLM is asleep: load weights before generating")
-        # Having no tokenizer, vLLM does not check the ids, and a bad id would kill its core.
+        # Without a tokenizer, vLLM does not check the ids, and a bad id would kill its core.
         tokens = request.prompt.tokens
         if not tokens or min(tokens) < 0 or max(tokens) >= self._vocab_size:
             raise ValueError(f"request {request.id} needs a prompt of token ids from 0 to {self._vocab_size - 1}")
@@ -190,19 +202,29 @@ class VllmEngine:
         kind = RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY
         self._submitting[request.id] = False
         try:
-            stream = await self._llm.add_request(
-                request.id,
-                prompt_argument(request.prompt),
-                SamplingParams(**arguments, output_kind=kind),
-                lora_request=self._adapter.request,
-                priority=request.priority,
-            )
+            async with self._sending(request.prompt) as prompt:
+                stream = await self._llm.add_request(
+                    request.id,
+                    prompt,
+                    SamplingParams(**arguments, output_kind=kind),
+                    lora_request=self._adapter.request,
+                    priority=request.priority,
+                )
         finally:
             aborted = self._submitting.pop(request.id)
         self._running.add(request.id)
         if aborted:
             await self._llm.abort(request.id)
         return stream, arguments["max_tokens"]
+
+    def _sending(self, prompt: ModelInput) -> AbstractAsyncContextManager[TokensInput | MultiModalInput]:
+        """Return a context that gives the prompt in vLLM's form."""
+        if not prompt.items:
+            text: TokensInput = {"type": "token", "prompt_token_ids": prompt.tokens}
+            return nullcontext(text)
+        if self._images is None:
+            raise ValueError("this prompt has an image, but vLLM was started without the vision tower")
+        return self._images.sending(prompt, self._llm.renderer.mm_processor_cache)
 
     async def abort(self, request_ids: list[str]) -> None:
         await asyncio.sleep(0)  # lets calls of `generate` that are scheduled but not yet started register themselves
@@ -223,6 +245,7 @@ class VllmEngine:
 
     async def _update(self, buckets: Iterable[Bucket]) -> None:
         llm, model = self._llm, self._settings.model
+        # Sleeping and pausing both empty the prefix cache, and the cache of the tower's features too.
         if self._asleep:
             await llm.wake_up(tags=["weights"])  # the KV cache comes last, which leaves room for the buckets
         else:

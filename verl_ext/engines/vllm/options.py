@@ -1,21 +1,17 @@
 """Translating our settings for vLLM: its engine arguments, environment variables and sampling parameters."""
 
-import hashlib
+import math
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import split_revision
-from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Request
 from verl_ext.models.checkpoint_layout import empty_model
 from verl_ext.models.config import changed_fields, load_model_config
 from verl_ext.models.layers import decoder_of, expert_layer_numbers, is_wrapper, mixers_of
 from verl_ext.system.versions import vllm_release
-
-if TYPE_CHECKING:
-    from vllm.inputs import TokensInput
 
 OWNER_VARIABLE = "VERL_EXT_VLLM_OWNER"  # holds the pid of the process that starts vLLM; see `worker.exit_with`
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM sizes its adapter slot to one of these
@@ -60,10 +56,22 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if settings.quantization:
         arguments["quantization"] = settings.quantization
     config = load_model_config(model.path, model.trust_remote_code, model.override_config)
-    mixers = mixers_of(empty_model(config, model.trust_remote_code)).values()
+    empty = empty_model(config, model.trust_remote_code)
+    mixers = mixers_of(empty).values()
     if replayed_layers(settings):
         arguments["enable_return_routed_experts"] = True
-    if is_wrapper(config):
+    _state_implied_fields(arguments["hf_overrides"], empty, bool(model.reads_images))
+    if model.reads_images:
+        arguments |= {
+            # vLLM's processor needs these two. It makes the largest image, for which memory is then set aside.
+            "skip_tokenizer_init": False,
+            "mm_processor_kwargs": model.processor_kwargs,
+            "limit_mm_per_prompt": {"image": model.max_length, "video": 0, "audio": 0},
+            "mm_processor_cache_gb": model.image_cache_mib / 1024,
+            "mm_device_do_normalize": False,  # our pixels are normalised already
+            "skip_mm_profiling": settings.device == "cpu",  # where the KV cache has a given size
+        }
+    elif is_wrapper(config):
         arguments["language_model_only"] = True
     takes_adapters = model.lora_rank and not model.merges_lora
     # Skip loading weights that are about to be replaced. Not with a draft model: it would get dummy weights too.
@@ -101,6 +109,17 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if not arguments["enable_chunked_prefill"]:
         arguments["max_num_batched_tokens"] = max(arguments["max_num_batched_tokens"], arguments["max_model_len"])
     return arguments
+
+
+def _state_implied_fields(overrides: dict[str, Any], model: Any, reads_images: bool) -> None:
+    """Add to the config's overrides what transformers knows by the family, and vLLM only if the config says it."""
+    family = model.config.model_type
+    if family == "glm4v":
+        overrides.setdefault("text_config", {})["attention_bias"] = True
+    rotary = next((part for part in model.modules() if hasattr(part, "mrope_section")), None)
+    if reads_images and rotary:  # how three-row positions divide the frequencies; in text, all three are equal
+        rope = overrides.setdefault("text_config", {}).setdefault("rope_parameters", {})
+        rope |= {"mrope_section": list(rotary.mrope_section), "mrope_interleaved": family.startswith("qwen3")}
 
 
 def replayed_layers(settings: EngineSettings) -> list[int]:
@@ -164,17 +183,6 @@ def may_return_masks(settings: EngineSettings) -> bool:
     return settings.records_masks and (validation.is_truncated or not validation.temperature)
 
 
-def prompt_argument(prompt: ModelInput) -> "TokensInput":
-    """Return the prompt in vLLM's form.
-
-    vLLM's prefix cache sees only token ids, so a salt keeps apart prompts that differ in other items, such as images.
-    """
-    argument: TokensInput = {"type": "token", "prompt_token_ids": prompt.tokens}
-    if prompt.items:
-        argument["cache_salt"] = hashlib.sha256(repr(prompt.items).encode()).hexdigest()
-    return argument
-
-
 def sampling_arguments(request: Request, vocab_size: int, returns_masks: bool) -> dict[str, Any]:
     """Return the arguments of `SamplingParams`. `returns_masks` says whether vLLM's own sampling masks are on."""
     sampling = request.sampling
@@ -198,6 +206,8 @@ def sampling_arguments(request: Request, vocab_size: int, returns_masks: bool) -
         # An engine that returns routed experts does so for every request, and one that needs none skips its prompt's.
         "routed_experts_prompt_start": request.recorded if sampling.records_routing else len(request.prompt) - 1,
     }
+    if sampling.banned_ids:  # applied before temperature and truncation, so log-probs are normalised without them
+        arguments["logit_bias"] = dict.fromkeys(sampling.banned_ids, -math.inf)
     if returns_masks:  # vLLM then refuses a request that is greedy or has no top_k, so ask for an equivalent one
         if not sampling.temperature:
             arguments |= _GREEDY_BY_TOP_K

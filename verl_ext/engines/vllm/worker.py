@@ -78,7 +78,8 @@ class WeightAudit:
     def unloaded_tensors(self) -> list[str]:
         """During an update, return the parameters of the layers that have received nothing."""
         worker = cast("Worker", self)
-        is_tied = getattr(worker.model_config.hf_text_config, "tie_word_embeddings", False)
+        configs = worker.model_config.hf_config, worker.model_config.hf_text_config  # a wrapper may say it in either
+        is_tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         names = []
         for name, layer in worker.get_model().named_modules():
             info = layerwise.get_layerwise_info(layer)
