@@ -265,8 +265,9 @@ def test_what_the_model_cannot_read_gets_400_and_the_episode_goes_on(model):
         for cause, block in refused.items():
             with pytest.raises(openai.BadRequestError, match=cause):
                 client.chat.completions.create(model="any", messages=[user(block)])
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="limit_images") as too_many:
             client.chat.completions.create(model="any", messages=[*messages, user(chat_block(ONE))])
+        assert too_many.value.code == "context_length_exceeded"
         choices = client.chat.completions.create(model="any", messages=messages, n=3).choices
         return [choice.message.content for choice in choices]
 
