@@ -66,7 +66,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
             # vLLM's processor needs these two. It makes the largest image, for which memory is then set aside.
             "skip_tokenizer_init": False,
             "mm_processor_kwargs": model.processor_kwargs,
-            "limit_mm_per_prompt": {"image": model.max_length, "video": 0, "audio": 0},
+            "limit_mm_per_prompt": {"image": settings.limit_images or model.max_length, "video": 0, "audio": 0},
             "mm_processor_cache_gb": model.image_cache_mib / 1024,
             "mm_device_do_normalize": False,  # our pixels are normalised already
             "skip_mm_profiling": settings.device == "cpu",  # where the KV cache has a given size
