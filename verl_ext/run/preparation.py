@@ -15,7 +15,7 @@ from verl_ext.checkpoint.manifest import Checkpoint, Identity
 from verl_ext.checkpoint.migrations.settings import truncated_without_masks, upgrade_notes, upgrade_settings
 from verl_ext.checkpoint.record import Record
 from verl_ext.checkpoint.resume import Resume
-from verl_ext.config.changes import MASK_REPLAY, result_settings
+from verl_ext.config.changes import MASK_REPLAY, READS_IMAGES, result_settings
 from verl_ext.config.checks import nondeterminism_reason
 from verl_ext.config.disk_space import disk_space_warning
 from verl_ext.config.experts import expert_keys_in_use, expert_notes
@@ -29,6 +29,7 @@ from verl_ext.core.errors import UserError
 from verl_ext.core.shape import Sizes
 from verl_ext.core.task import Task
 from verl_ext.data.stream import open_data
+from verl_ext.data.vision_families import why_no_images
 from verl_ext.engines.vllm.image_support import require_image_support
 from verl_ext.models.config import KEY, is_ignored_override
 from verl_ext.models.preflight import (
@@ -46,7 +47,7 @@ from verl_ext.rewards.model import check_reward_model
 from verl_ext.rewards.scorer import UNSEEN_IMAGES
 from verl_ext.run.exactness import run_conditions, why_inexact
 from verl_ext.run.gpu_checks import check_model_on_gpus
-from verl_ext.run.image_checks import check_other_readers, may_get_images, with_images
+from verl_ext.run.image_checks import can_read_images, require_same_tokens
 from verl_ext.run.revisions import model_names, pinned_revisions
 from verl_ext.run.trial import Trial
 from verl_ext.system.concurrency import run_sync
@@ -86,7 +87,7 @@ class Preparation:
         """Pin the hub revisions, read the data and check the models. `earlier` describes the run being resumed."""
         revisions = pinned_revisions(model_names(result_settings(self.plan)), earlier)
         self.plan = plan = replace(self.plan, revisions=revisions)
-        if may_get_images(plan, earlier):
+        if self._may_get_images(earlier):
             self.plan = plan = replace(plan, reads_images=True)
         self.notes += [
             f"{name} stays at one revision. To repeat this run after an upload, name {plan.located(name)}."
@@ -97,7 +98,9 @@ class Preparation:
         data_revisions = {key: commit for key, commit in earlier.revisions.items() if "://" in key} if earlier else {}
         self.data = data = open_data(plan.data, revisions=data_revisions)
         if data.has_images and not plan.reads_images:
-            self.plan = plan = with_images(plan)
+            if plan.config.model.reads_images is False:
+                raise UserError(f"The data has images, but {READS_IMAGES} is false. Unset it, or leave the images out.")
+            self.plan = plan = replace(plan, reads_images=True)
         require_image_support(plan.engine)
         critic = plan.learner.critic_model if plan.uses_critic else None
         self.model = check_models(plan.model, critic, data.tokenizer, needs_stop=not plan.rollout.engine.ignore_eos)
@@ -135,6 +138,18 @@ class Preparation:
                 why = "while no built-in scorer gets code"
                 self.notes += no_effect_notes(plan.config, why, "reward.{sandbox,sandbox_fusion}.*")
 
+    def _may_get_images(self, earlier: Identity | None) -> bool:
+        """Return whether the run must be ready for images, whatever its rows hold."""
+        plan, config = self.plan, self.plan.config
+        if config.model.reads_images and (reason := why_no_images(plan.model)):
+            raise UserError(f"{READS_IMAGES} is true, but {reason}. Unset it.")
+        if config.model.reads_images is not None:
+            return config.model.reads_images
+        if earlier:
+            return bool(earlier.settings.get(READS_IMAGES))
+        has_other_source = config.rollout.has_agent or plan.replayed or config.data.transform.path
+        return bool(has_other_source) and can_read_images(plan.model, plan.engine)
+
     def _check_code_tasks(self, sources: set[str]) -> None:
         """Refuse to score code without a sandbox that works, or if the first rows' truths are no tests."""
         from verl_ext.rewards.code.runner import CodeRunner
@@ -166,7 +181,7 @@ class Preparation:
             plan.model.trains_tower,
         )
         if data.has_images:
-            check_other_readers(plan, self.first_tasks(TRIED_TASKS))
+            self._check_other_readers([task for task in self.first_tasks(TRIED_TASKS) if task.images])
         for model, role, _ in frozen:
             self._check_context(model)
             if warning := template_warning(model, data.tokenizer, role):
@@ -179,6 +194,19 @@ class Preparation:
             keys = data.train.data_sources if column == "data_source" else set()
             for key in sorted(keys | {task.column(column) for task in self.first_tasks(TRIED_TASKS)}):
                 teacher_number(distillation, key)  # raises if no teacher has this key
+
+    def _check_other_readers(self, tasks: list[Task]) -> None:
+        """Check that the reference, the critic and the teachers can take the images of these tasks."""
+        plan, learner = self.plan, self.plan.learner
+        if learner.reference_model:
+            require_same_tokens("reference", learner.reference_model, plan.model, tasks)
+        if plan.uses_critic and learner.critic_model:
+            require_same_tokens("critic", learner.critic_model, plan.model, tasks)
+        if distillation := plan.algorithm.distillation:
+            key = plan.rollout.teacher_key
+            for number, teacher in enumerate(learner.teachers):
+                its_tasks = [t for t in tasks if teacher_number(distillation, t.column(key) if key else "") == number]
+                require_same_tokens("teacher", teacher, plan.model, its_tasks)
 
     def _check_context(self, model: ModelSettings) -> None:
         if problem := context_problem(model):
