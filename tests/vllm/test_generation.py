@@ -101,7 +101,7 @@ class TestTiedModel:
     @pytest.mark.parametrize("options", [{}, {"temperature": 0.0}, {"top_k": 3, "records_mask": True}])
     def test_banned_ids_are_never_sampled_and_have_no_share_in_log_probs(self, running, model, options):
         engine, run = running
-        banned = tuple({*run(engine.generate(request(**options))).tokens, *range(100)})
+        banned = tuple({*run(engine.generate(request(**options))).tokens, *range(VOCAB_SIZE // 2)})
         answer = run(engine.generate(request(banned_ids=banned, **options)))
         logits = logits_of(model, PROMPT, answer) * (TEMPERATURE if "temperature" in options else 1)
         logits[:, banned] = -np.inf

@@ -89,7 +89,7 @@ def front_end(plan):
 def test_an_engine_sleeps_and_wakes_to_the_whole_model_in_one_buffer_a_gpu(model_folder, shared_buffers):
     plan = plan_for(model_folder(), gpus=2, tensor_model_parallel_size=2)
     llm, loaded = front_end(plan)
-    engine = VllmEngine(plan, WeightTranslator(plan), llm, EngineStatistics(), processes=[])
+    engine = VllmEngine(plan, WeightTranslator(plan), None, llm, EngineStatistics(), processes=[])
     asyncio.run(engine.sleep())
     asyncio.run(engine.load_weights(buckets_of((model := tiny_model()).named_parameters())))
     assert [(name, keywords) for name, _, keywords in llm.method_calls if name != "collective_rpc"] == [
