@@ -85,7 +85,7 @@ def trace(plan, config):
             if settings.model.lora_rank:
                 with patch("torch.nn.Module._apply", lambda self, *_, **__: self):  # fake tensors cannot be moved
                     add_adapters(model, settings.model, seed=0)
-            policy = building._shard(model, lambda tensor: tensor.data, settings, ranks)
+            policy = building._shard(model, lambda tensor: tensor.data, None, settings, ranks)
             policy.chunked, policy.split = True, ranks.split
             tracker = TotalTracker()
             tracker.track_external(*map(local, policy.parameters()))

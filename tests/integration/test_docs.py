@@ -7,6 +7,7 @@ import subprocess
 import sys
 from inspect import signature
 
+import PIL.Image
 import pytest
 
 from tests.agents import agent_settings, dumped
@@ -76,7 +77,7 @@ def test_python_examples_run(text, lab, agent_model, model_folder, tmp_path):
         )
         assert not any(line["left_out"] for line in dumped(run_dir))
     else:
-        exec(compile(text, script, "exec"), names := {})
+        exec(compile(text, script, "exec"), names := {"MAP": PIL.Image.new("RGB", (300, 300))})
         for name, arguments in CALLS.items():
             assert name not in names or names[name](*arguments()) is not None
         assert "compute_score" not in names or score(names, "It is 2") is not None
@@ -86,6 +87,7 @@ def test_python_examples_run(text, lab, agent_model, model_folder, tmp_path):
 def score(names, response, truth="2"):
     offered = {"solution_str": response, "raw_response": response, "ground_truth": truth}
     offered |= {"data_source": "default", "extra_info": {"unit": "days"}, "prompt": "How many?"}
+    offered["images"] = [PIL.Image.new("RGB", (2, 3))]
     return names["compute_score"](**{name: offered[name] for name in signature(names["compute_score"]).parameters})
 
 
@@ -131,5 +133,6 @@ CALLS = {
     "advantage": lambda: [_loss_inputs()[0].advantages],
     "loss": _loss_inputs,
     "lookup": lambda: ["Tom"],
+    "zoom": lambda: [10, 20],
     "keep": lambda: [[0.0, 1.0]],
 }

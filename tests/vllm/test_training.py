@@ -44,19 +44,19 @@ def assert_it_followed(run_dir, count):
     assert all(0 < row["perf/kv_cache_peak_share"] < 1 and row["perf/preemptions"] == 0 for row in steps)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gemma3_wrapper"])
-def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path, family):
-    run_dir = lab.run(f"model.path={save_family(tmp_path, family)}", *TRAINING, "trainer.total_training_steps=3")
-    assert_it_followed(run_dir, 3)
+def test_vllm_follows_every_update_and_serves_the_export(lab, tmp_path):
+    path = save_family(tmp_path, "gemma3_wrapper")
+    assert_it_followed(run_dir := lab.run(f"model.path={path}", *TRAINING, "trainer.total_training_steps=3"), 3)
     exported = str(run_dir / "global_step_3/actor/huggingface")
     with started(plan_for(exported, kv_cache_gib=0.1).replace(awaits_weights=False)) as (engine, call):
         answer = call(engine.generate(request()))
     assert gap(plain_model(exported), answer) < 1e-3 < 0.01 < gap(plain_model(tmp_path), answer)
 
 
-def test_truncated_sampling_leaves_no_gap(lab):
-    run_dir = lab.run(*TRAINING, "rollout.top_p=0.5", "rollout.top_k=40")
-    assert_it_followed(run_dir, 2)
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_experts_and_truncated_sampling_leave_no_gap(lab, tmp_path, family):
+    truncated = "rollout.top_p=0.5", "rollout.top_k=40", "trainer.total_training_steps=3"
+    assert_it_followed(run_dir := lab.run(f"model.path={save_family(tmp_path, family)}", *TRAINING, *truncated), 3)
     assert all(1 < row["rollout/sampling_mask_size_mean"] < 40 for row in metrics_of(run_dir)[1:])
 
 

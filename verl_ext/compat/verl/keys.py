@@ -71,6 +71,7 @@ VALUE_ALIASES: dict[str, dict[Any, Any]] = _with_expanded_keys(
         f"{ARR}.{{rollout,actor.fsdp_config,ref.fsdp_config}}.dtype": {"bf16": "bfloat16", "fp32": "float32"},
         f"{ARR}.actor.fsdp_config.model_dtype": {"bf16": "bfloat16", "fp32": "float32", None: "float32"},
         f"{ARR}.rollout.expert_parallel_size": {None: 1},
+        f"{ARR}.actor.freeze_vision_tower": {None: True},
         f"{ARR}.actor.router_replay.mode": {None: "disabled"},
         f"{ARR}.actor.expert_parallel_size": {None: "auto"},
         "data.{source_weights,mm_processor_kwargs}": {None: {}},
