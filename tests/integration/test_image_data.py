@@ -13,6 +13,8 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import verl_ext
@@ -386,3 +388,48 @@ def test_the_pictures_show_their_counts_and_the_control_does_not():
     assert set(pictures["shuffled"]) == set(pictures["validation"])
     replies = [(" 3", False), ("3", True), ("3.", False), ("2", False)]
     assert [scorer_for("pictures")(reply, "3", truncated)["score"] for reply, truncated in replies] == [1, 0, 0, 0]
+
+
+def dry_run(model, rows, tmp_path, *settings):
+    write(tmp_path / "cat.png", CAT.data)
+    sizes = "data.val_split=0", "data.train_batch_size=1", "data.max_prompt_length=100", "data.max_response_length=2"
+    file = write(tmp_path / "a.jsonl", rows)
+    given = f"model.path={model}", f"data.train_files={file}", f"trainer.default_local_dir={tmp_path}/run"
+    verl_ext.train(*spell([*sizes, *given, "trainer.dry_run=true", "reward.num_workers=0", *settings]))
+
+
+@pytest.mark.parametrize(
+    ("unread", "sign"),
+    [({"file_name": "cat.png"}, "'file_name' names an image file"), ({"question": "<image>?"}, "no row has an image")],
+)
+def test_a_model_that_reads_images_does_not_answer_without_them_unasked(family, tmp_path, unread, sign):
+    rows = [{"question": "What is it?", "answer": "cat"} | unread]
+    with pytest.raises(UserError, match=sign):
+        dry_run(family("qwen2_5_vl"), rows, tmp_path)
+    dry_run(family("qwen2_5_vl"), rows, tmp_path, "model.reads_images=false")
+
+
+def test_the_name_of_a_file_that_does_not_exist_is_only_text(load):
+    assert load([row("Rename it", old_name="absent.png")]).unread_images is None
+
+
+def test_deep_images_that_come_out_almost_black_get_a_warning(load, tmp_path):
+    ramp = np.linspace(0, 1, 64 * 64).reshape(64, 64)
+    PIL.Image.fromarray((ramp * 4095).astype(np.uint16)).save(tmp_path / "12.png")
+    PIL.Image.fromarray((ramp * 1.02).astype(np.float32)).save(tmp_path / "float.tif")
+    assert np.asarray(Image.of((tmp_path / "float.tif").read_bytes()).open()).mean() == pytest.approx(130, abs=1)
+    [warning] = load([row("One", image="float.tif"), row("Two", image="12.png")]).warnings
+    assert "line 2" in warning and "almost black" in warning
+
+
+def test_a_class_label_as_the_answer_gets_a_warning(load, tmp_path):
+    features = {"label": {"names": ["cat", "dog"], "_type": "ClassLabel"}, "question": {"dtype": "string"}}
+    table = pa.Table.from_pylist([{"question": "What is it?", "label": 1}])
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "a.parquet")
+    assert "number of a class" in load(str(tmp_path / "a.parquet")).warnings[0]
+
+
+def test_tiles_that_do_not_fit_their_tokens_are_refused_at_start_up(load, family):
+    with pytest.raises(UserError, match=r"^data\.mm_processor_kwargs: .*image_seq_len is 1\."):
+        load([row("What?", image="cat.png")], "data.mm_processor_kwargs.image_seq_len=1", model=family("idefics3"))

@@ -58,7 +58,10 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Return a message for each setting that has changed, by its key. No message quotes a secret, even a stored one."""
     # An old checkpoint may hold secrets in the clear. So match what is unchanged, mask the rest, and match again.
     before = reconciled(comparable(reconciled(before, now)), now)
-    return {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+    found = {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+    if "data.train_files" in found and now.get(READS_IMAGES):
+        found["data.train_files"] += " (the rows, or an image file that they name)"
+    return found
 
 
 def changed_files(before: dict[str, dict[str, str]], now: dict[str, dict[str, str]]) -> dict[str, str]:

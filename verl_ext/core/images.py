@@ -33,6 +33,7 @@ _TURNS = {
     8: PIL.Image.Transpose.ROTATE_90,
 }
 """By EXIF orientation, what turns a picture upright. Pillow's `exif_transpose` fails on tags that it cannot rewrite."""
+_ALMOST_BLACK = 16  # of 255, which is where 12 bits of 16 end
 _QUARTER_TURNS = range(5, 9)  # the EXIF orientations that swap width and height
 
 
@@ -93,6 +94,14 @@ class Image:
         if data.startswith(b"\xff\xd8"):  # JPEG: the end of the image follows the start of the last scan
             return not data.endswith(b"\xff\xd9") and data.rfind(b"\xff\xd9") <= data.rfind(b"\xff\xda")
         return data.startswith(b"\x89PNG") and not data.endswith(b"IEND\xaeB`\x82")
+
+    @property
+    def uses_little_of_its_range(self) -> bool:
+        """True if it is grey of more than 8 bits and not blank, but comes out almost black."""
+        with _reading(), self._file() as picture:
+            if not picture.mode.startswith(("I", "F")):
+                return False
+            return bool(np.asarray(picture).any() and np.asarray(_in_8_bits(picture)).max() <= _ALMOST_BLACK)
 
     def require_at_most(self, pixels: int) -> None:
         width, height = self.size
@@ -180,8 +189,9 @@ def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Scale 16-bit grey. 32-bit integers and floats have no fixed range, so theirs is the first usual one that fits."""
     values: Any = np.nan_to_num(np.asarray(picture, np.float32))
     ranges = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((top for top in ranges if values.max() <= top), values.max())
-    grey = PIL.Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    overshoot = 2 if picture.mode == "F" else 1  # resampling takes floats a little past white
+    white = next((top for top in ranges if values.max() <= overshoot * top), values.max())
+    grey = PIL.Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
     if (transparent := picture.info.get("transparency")) is not None:
         grey.paste(255, mask=PIL.Image.fromarray(values == transparent))
     return grey

@@ -44,7 +44,8 @@ class Folder:
             raise
         except FileNotFoundError:
             start = f", which starts at {self.path or Path.cwd()}" if _is_relative(name) else ""
-            raise BadImage(f"there is no file '{name:.200}'. Check the path{start}.") from None
+            slashes = " Write / between folders." if "\\" in name else ""
+            raise BadImage(f"there is no file '{name:.200}'. Check the path{start}.{slashes}") from None
         except Exception as error:  # every file system has its own exceptions
             raise BadImage(f"'{name:.200}' cannot be read ({error!s:.200}). Check that it is within reach.") from None
 

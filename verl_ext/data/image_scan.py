@@ -50,6 +50,8 @@ class SourceImages:
     """By row, the widths and heights."""
     stray_tags: list[int] = field(default_factory=list)
     """The rows that have `<image>` in their text, but no image."""
+    dark: set[int] = field(default_factory=set)
+    """Of the rows that were decoded, those with an image of more than 8 bits that comes out almost black."""
     skipped: list[int] = field(default_factory=list)
     """The rows on which the transform was not run."""
 
@@ -92,11 +94,12 @@ class ImageScan:
         """`share` is the part of all rows that this source has."""
         self._source, self._roles, self._builder, self._start = source, roles, builder, start
         self._rows = range(len(source.table))
+        self._dark: set[int] = set()
         self._decoded = set(self._spread(max(round(DECODED_ROWS * share), 1)))
 
     def run(self, one_of_each_kind: list[int]) -> SourceImages:
         """Refuse the first row whose images are faulty. `one_of_each_kind` is what `check_table` has returned."""
-        found = SourceImages()
+        found = SourceImages(dark=self._dark)
         rows: Iterable[int] = self._rows
         if (first := self._first_with_images(one_of_each_kind)) is None:
             return found
@@ -104,7 +107,8 @@ class ImageScan:
         try:
             self._builder.template.processor  # noqa: B018  A model that reads no images is refused before all are read.
         except UserError as error:
-            raise UserError(f"{self._source.table.where(first)}: {error}") from None
+            is_in_config = str(error).startswith("data.")
+            raise (error if is_in_config else UserError(f"{self._source.table.where(first)}: {error}")) from None
         if any(isinstance(entry, PIL.Image.Image) for entry in self._entries(row)):
             # The transform works on pixels, which is too slow for all rows. What it starts from still counts.
             rows = sorted(self._decoded | {first})
@@ -155,6 +159,8 @@ class ImageScan:
         try:
             messages = self._roles.messages(self._read(row, index in self._decoded, images))
             self._builder.require_few_images(len(images))
+            if index in self._decoded and any(stored.image.uses_little_of_its_range for stored in images):
+                self._dark.add(index)
         except BadRow as error:
             raise UserError(f"{self._source.table.where(index)}: {error}") from None
         return images, any(IMAGE_TAG in message["content"] for message in messages)

@@ -16,6 +16,7 @@ MEDIA_REFERENCE = re.compile(
     re.IGNORECASE,
 )
 """Text that stands for media: a file name such as `cat.png`, a URL, or base64."""
+IMAGE_FILE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
 UNSEEN = "so the model would answer without it."
 
 

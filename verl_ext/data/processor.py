@@ -32,6 +32,7 @@ class Processor:
         config = require_vision_family(model)
         self.stock = _load(model, config)
         """transformers' processor. It has no parts for video or audio."""
+        _require_fitting_tiles(self.stock, config)
         self.mark: str = self.stock.image_token
         """What a chat template writes for an image."""
         self.placeholder_id: int = config.image_token_id
@@ -133,6 +134,18 @@ def _load(model: ModelSettings, config: Any) -> Any:
         ) from None
     parts["tokenizer"] = load_tokenizer(model)  # a copy of its own, since some processors add tokens to it
     return ImagesOnly(**{name: value for name, value in (stored | options).items() if name in arguments} | parts)
+
+
+def _require_fitting_tiles(processor: Any, config: Any) -> None:
+    """Idefics3's processor is told a tile's size and its number of tokens apart, so the two may disagree."""
+    if config.model_type == "idefics3":
+        side = processor.image_processor.max_image_size["longest_edge"]
+        features = (side // config.vision_config.patch_size // config.scale_factor) ** 2
+        if features != processor.image_seq_len:
+            raise UserError(
+                f"{_KEY}: the vision tower makes {features} features of a tile of {side} pixels, but image_seq_len is "
+                f"{processor.image_seq_len}. Set {_KEY}.image_seq_len={features}, or change max_image_size back."
+            )
 
 
 def _require_known(options: dict[str, Any], known: set[str]) -> None:

@@ -31,6 +31,7 @@ from verl_ext.data.sources.base import TaskSource
 from verl_ext.data.table import BATCH_ROWS, Table, count_matches, split_by_type
 from verl_ext.data.tasks import RawRow, TaskBuilder
 from verl_ext.data.template import placeholders
+from verl_ext.data.unread_images import sign_of_unread_images
 from verl_ext.data.visibility import leak_warnings, unused_column_notes, unused_task_columns
 
 TOKEN_SLACK = 8
@@ -56,6 +57,8 @@ class Rows:
         self.sources, self.settings, self.builder = sources, settings, builder
         self.roles: list[ColumnRoles] = []
         self.images: list[SourceImages] = []
+        self.unread_images: list[str] = []
+        """For each source that has no images but seems meant to, its place and the sign of that."""
         self.starts = [0]
         """The number of each source's first row, and then the total."""
         self.one_of_each_kind: list[int] = []
@@ -95,9 +98,20 @@ class Rows:
         self.images.append(images)
         if not images:
             roles = replace(roles, image_columns=())
+            if sign := sign_of_unread_images(first, roles, source.folder):
+                self.unread_images.append(f"{table.where(0)}: {sign}")
         elif images.stray_tags:
             text = "the prompt has <image>, but the row has no image, so that is plain text in rows like this."
             warnings.setdefault(text, table.where(images.stray_tags[0]))
+        if images.dark:
+            text = (
+                "an image of 16 or 32 bits comes out almost black in rows like this, as 12-bit data does. Scale it to "
+                "the whole range of 16 bits, or save it in 8."
+            )
+            warnings.setdefault(text, table.where(min(images.dark)))
+        if roles.answer_column in table.class_columns and not transformed:
+            text = f"the answer is the number of a class in '{roles.answer_column}', and not its name. If the model "
+            warnings.setdefault(f"{text}should write the name, put that in with data.transform.", table.name)
         kinds += {len(sizes): index for index, sizes in reversed(images.sizes.items())}.values()
         self.one_of_each_kind += [start + index for index in kinds if not transformed]
         samples = {

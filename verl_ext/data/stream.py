@@ -169,6 +169,8 @@ class Datasets:
     revisions: dict[str, str]
     """By hub data set, the commit that is read."""
     has_images: bool = False
+    unread_images: str | None = None
+    """A sign that some source was meant to have images, with its place."""
 
 
 def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str, str] | None = None) -> Datasets:
@@ -198,7 +200,8 @@ def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str,
     for rows in (train_rows, val_rows):
         rows.forget_questions()
     has_images = training.has_images or bool(validation and validation.has_images)
-    return Datasets(training, validation, builder.tokenizer, notes, warnings, context.revisions, has_images)
+    unread = next(iter(train_rows.unread_images + val_rows.unread_images), None)
+    return Datasets(training, validation, builder.tokenizer, notes, warnings, context.revisions, has_images, unread)
 
 
 def _overlap_warnings(train_rows: Rows, train: np.ndarray, val_rows: Rows, val: np.ndarray) -> Iterator[str]:

@@ -38,6 +38,8 @@ class Table:
     """What messages call the entries of `lines`: a spreadsheet has rows."""
     suspect_cells: dict[tuple[int, str], SuspectCell] = field(default_factory=dict)
     """By line and column. A row that holds only errors is read as blank, so it is recorded here alone."""
+    class_columns: tuple[str, ...] = ()
+    """The columns whose numbers stand for names, as the file's metadata says of a `datasets.ClassLabel`."""
     is_json: ClassVar[bool] = False
     """True for a `JsonTable`, which stores its rows as JSON text."""
 

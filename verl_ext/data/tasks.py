@@ -184,9 +184,14 @@ def _with_pil_images(value: Any) -> Any:
 
 
 def overlong_fix(has_images: bool) -> str:
-    smaller = "make images smaller with data.mm_processor_kwargs, " if has_images else ""
+    if has_images:
+        return (
+            "Raise data.max_prompt_length, or make images smaller with data.mm_processor_kwargs, as with max_pixels or "
+            "do_image_splitting=false. data.filter_overlong_prompts=true drops such prompts, and data.truncation cuts "
+            "only their text."
+        )
     return (
-        f"Raise data.max_prompt_length, {smaller}drop such prompts with data.filter_overlong_prompts=true, "
+        "Raise data.max_prompt_length, drop such prompts with data.filter_overlong_prompts=true, "
         "or cut them with data.truncation=left, right or middle."
     )
 

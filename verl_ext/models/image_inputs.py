@@ -68,8 +68,8 @@ class ImageReader:
             places = start + np.flatnonzero(tokens[start:stop] == self._placeholder)
             if len(places) != len(values):
                 raise RunError(
-                    f"{self._text_config.model_type} makes {len(values)} features of an image that takes {len(places)} "
-                    "tokens. A run's models must all process images alike, and data.mm_processor_kwargs must fit them."
+                    f"A vision tower makes {len(values)} features of an image that takes {len(places)} tokens. Check "
+                    "that data.mm_processor_kwargs fits the model, and that any other model has the same processor."
                 )
             placement.image[places], placement.feature[places] = digest, np.arange(len(places))
             run_ends = places[np.append(np.diff(places) > 1, True)]

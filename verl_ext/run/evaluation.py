@@ -36,8 +36,10 @@ def evaluate(
     config: Config, objects: Mapping[str, Any] | None = None, save: Path | None = None
 ) -> dict[str, SourceSummary]:
     """Score the config's model, which may be a checkpoint or a run folder. `save` names a file for the answers."""
-    if save and (save.exists() or not os.access(save.absolute().parent, os.W_OK)):
-        raise UserError(f"{save} exists, or its folder cannot be written. Name a new file for the answers.")
+    if save and save.exists():
+        raise UserError(f"{save} exists. Name a new file for the answers.")
+    if save and not os.access(save.absolute().parent, os.W_OK):
+        raise UserError(f"The folder of {save} is missing, or cannot be written. Make it, or name another.")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         config = config.replace(**{"trainer.default_local_dir": str(scratch)})

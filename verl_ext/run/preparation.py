@@ -97,6 +97,8 @@ class Preparation:
         # `revisions` holds models by their config key, and data sets by their URL.
         data_revisions = {key: commit for key, commit in earlier.revisions.items() if "://" in key} if earlier else {}
         self.data = data = open_data(plan.data, revisions=data_revisions)
+        if data.unread_images:
+            self._refuse_unread_images(data.unread_images, earlier)
         if data.has_images and not plan.reads_images:
             if plan.config.model.reads_images is False:
                 raise UserError(f"The data has images, but {READS_IMAGES} is false. Unset it, or leave the images out.")
@@ -149,6 +151,17 @@ class Preparation:
             return bool(earlier.settings.get(READS_IMAGES))
         has_other_source = config.rollout.has_agent or plan.replayed or config.data.transform.path
         return bool(has_other_source) and can_read_images(plan.model, plan.engine)
+
+    def _refuse_unread_images(self, sign: str, earlier: Identity | None) -> None:
+        """Stop a model that reads images from answering without them, unless the user has chosen that."""
+        config = self.plan.config
+        if config.model.reads_images is False or why_no_images(self.plan.model):
+            return
+        problem = f"{sign}, so the model would answer without it. Name that column with data.image_key"
+        if earlier or config.rollout.has_agent:  # A run may go on as it began, and an agent may show the images itself.
+            self.warn("unread_images", f"{problem}.")
+        else:
+            raise UserError(f"{problem}, or set {READS_IMAGES}=false if the text is enough.")
 
     def _check_code_tasks(self, sources: set[str]) -> None:
         """Refuse to score code without a sandbox that works, or if the first rows' truths are no tests."""

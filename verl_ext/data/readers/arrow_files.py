@@ -1,5 +1,6 @@
 """Reads parquet and Arrow files, without the metadata of the library that wrote them."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,17 @@ def checked_table(name: str, schema: pa.Schema, source: Iterable[pa.RecordBatch]
             raise UserError(f"{name}, row {sum(map(len, batches)) + index + 1}: {TOO_LARGE}")
         batches.append(batch)
     table = pa.Table.from_batches(batches, schema.remove_metadata())
-    return Table(name, table.select([column for column in schema.names if not column.startswith("__index_level_")]))
+    table = table.select([column for column in schema.names if not column.startswith("__index_level_")])
+    return Table(name, table, class_columns=_class_columns(schema))
+
+
+def _class_columns(schema: pa.Schema) -> tuple[str, ...]:
+    """They only lead to a warning, so metadata that cannot be read names none."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return tuple(name for name, kind in features.items() if isinstance(kind, dict) and "names" in kind)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return ()
 
 
 def _depth(kind: pa.DataType) -> int:

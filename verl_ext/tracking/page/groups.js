@@ -70,12 +70,14 @@ function findValidationPairs(groups, steps, wish) {
     const step = fillMenu(menu, steps, view.get(menu), fallback?.[0]);
     return groups.filter((group) => String(group.step) === step);
   };
-  const late = new Map(groupsAt("validation-late", steps.at(-1)).map((group) => [group.draw, group]));
+  // After a change of the data, a draw may have another prompt or image.
+  const question = (group) => JSON.stringify([group.draw, group.prompt]);
+  const late = new Map(groupsAt("validation-late", steps.at(-1)).map((group) => [question(group), group]));
   const side = (group) => element("div", "",
     facts(element("b", "", `Step ${group.step}`), group.size > 1 && `mean score ${number(group.score)}`), answerCards(group, wish));
   return groupsAt("validation-early", steps[0])
-    .filter((group) => late.has(group.draw))
-    .map((group) => [...new Set([group, late.get(group.draw)])])
+    .filter((group) => late.has(question(group)))
+    .map((group) => [...new Set([group, late.get(question(group))])])
     .filter((pair) => pair.some((group) => wantedAnswers(group, wish).length))
     .map((pair) => () => groupCard(pair[0], wish, [`prompt ${pair[0].draw}`], element("div", "pair", ...pair.map(side))));
 }
