@@ -28,7 +28,7 @@ def write_rows(folder: Path, pictures: list[bytes]) -> Path:
     """Write one row for each picture, in a form that both trainers read."""
     rows = []
     for number, picture in enumerate(pictures):
-        (file := folder / f"picture_{number}").write_bytes(picture)
+        (file := folder / f"picture_{number}.{PIL.Image.open(io.BytesIO(picture)).format}").write_bytes(picture)
         prompt = [
             {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "How many shapes are there?"}]}
         ]
