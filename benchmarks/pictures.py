@@ -12,7 +12,7 @@ import numpy as np
 import PIL.Image
 
 from benchmarks.ours import rows_of, training
-from benchmarks.processes import ROOT, call
+from benchmarks.processes import ROOT, allocator_variables, call
 from benchmarks.workloads import SIBLINGS, read_rows
 from verl_ext.system.machine import local_threads
 
@@ -63,16 +63,15 @@ def speed(folder: Path, model: str, steps: int, trainers: list[str]) -> None:
     print(f"{model}: {PROMPTS} prompts x {SIBLINGS} answers, a frozen tower, float32, {local_threads()} threads")
     for trainer in trainers:
         if trainer == "trl":
-            figures = call("trl_peer.picture_steps", folder, model, str(data), count)
+            figures = call("trl_peer.picture_steps", folder, model, str(data), count, env=allocator_variables())
             seconds, lengths = figures["step_s"], figures["response_length"]
         else:
             sizes = f"data.train_batch_size={PROMPTS}", f"rollout.n={SIBLINGS}", "data.max_prompt_length=128"
             rows, _ = run_steps(folder, model, data, count, *sizes)
             seconds, lengths = ([row[name] for row in rows] for name in ("timing_s/step", "response_length/mean"))
-        means[trainer] = statistics.mean(seconds[1:])
-        each = ", ".join(f"{step:.1f}" for step in seconds[1:])
-        length = statistics.mean(lengths[1:])
-        print(f"{trainer}: {means[trainer]:.1f} s a step ({each}; warm-up {seconds[0]:.1f}), {length:.1f} tokens each")
+        means[trainer], length = (statistics.mean(values[1:] or values) for values in (seconds, lengths))
+        each = ", ".join(f"{step:.1f}" for step in seconds)
+        print(f"{trainer}: {means[trainer]:.1f} s a step (all: {each}), {length:.1f} tokens each", flush=True)
     if len(means) == 2:
         print(f"TRL's step takes {means['trl'] / means['ours']:.1f} times as long.")
 
@@ -119,7 +118,7 @@ def main() -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
     timing = kinds.add_parser("speed", help="a step of ours beside TRL's")
     timing.add_argument("--model", default=MODEL, help="an Idefics3")
-    timing.add_argument("--steps", type=int, default=2, help="how many are timed, after one that warms up")
+    timing.add_argument("--steps", type=int, default=2, help="how many are timed after the first; 0 times that one")
     timing.add_argument("--trainers", nargs="+", choices=("ours", "trl"), default=["ours", "trl"])
     kinds.add_parser("memory", help="peak memory on a tiny model with large pictures")
     options = parser.parse_args()

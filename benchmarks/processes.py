@@ -110,6 +110,14 @@ def watch(
         psutil.wait_procs(family, timeout=10)
 
 
+def allocator_variables() -> dict[str, str]:
+    """Return our workers' settings of glibc's allocator, which TRL gets too."""
+    from verl_ext.kernels import process_variables
+
+    variables = process_variables("cpu", deterministic=False, trains=False, contended=False)
+    return {name: value for name, value in variables.items() if name.startswith(("MALLOC", "GLIBC"))}
+
+
 def call(function: str, folder: Path, *arguments: Any, **options: Any) -> dict[str, Any]:
     """Call `benchmarks.<module>.<function>` in a process of its own. Arguments and the result travel as JSON."""
     result = folder / "result.json"

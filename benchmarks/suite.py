@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import learning, ours, sampling, tiny_runs
 from benchmarks.machine import has_vllm
-from benchmarks.processes import ROOT, MeasurementFailed, call
+from benchmarks.processes import ROOT, MeasurementFailed, allocator_variables, call
 from benchmarks.workloads import WORKLOADS, write_data
 from verl_ext.kernels import process_variables
 from verl_ext.system.machine import gpu_count, local_threads
@@ -35,9 +35,7 @@ class Suite:
 
     def __init__(self, folder: Path, gsm8k: str) -> None:
         self._folder, self._gsm8k = folder, gsm8k
-        variables = process_variables("cpu", deterministic=False, trains=False, contended=False)
-        self._for_trl = {name: value for name, value in variables.items() if name.startswith(("MALLOC", "GLIBC"))}
-        """TRL gets the same allocator settings as our workers."""
+        self._for_trl = allocator_variables()
 
     def speed(self) -> Measurements:
         folder, chosen = self._folder, self._steps("short")
