@@ -1,5 +1,6 @@
 """A step's kept groups, and the statistics of all the draws that were examined to find them."""
 
+import bisect
 import hashlib
 import math
 from collections import Counter, defaultdict
@@ -9,6 +10,7 @@ from numbers import Real
 from verl_ext.algorithms.group_filter import Verdict, uniform_outcome
 from verl_ext.buffer.agent_metrics import AgentMetrics
 from verl_ext.config.settings import BufferSettings
+from verl_ext.core.progress import OpenDraw
 from verl_ext.core.summaries import Group, Summary, keys_of
 from verl_ext.data.curriculum import DropCounts
 from verl_ext.rewards.failures import FailureScore, describe_nondeterministic_failure
@@ -17,7 +19,7 @@ from verl_ext.rewards.failures import FailureScore, describe_nondeterministic_fa
 class Batch:
     """Collects one step's groups and their metrics.
 
-    Groups are added in draw order, so every sum and digest is reproducible.
+    Groups are added in an order that timing cannot change, so every sum and digest is reproducible.
     """
 
     def __init__(self, settings: BufferSettings) -> None:
@@ -41,6 +43,9 @@ class Batch:
         """The row number and the verdict of each examined draw."""
         self.drop_counts: DropCounts | None = None
         """The curriculum's state after this batch."""
+        self.open_draws: tuple[OpenDraw, ...] = ()
+        """The draws that partial rollouts carry into the next step."""
+        self.has_run_out_of_draws = False
         self._sources: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._examined: list[tuple[str, Summary]] = []
         """Every episode that is not left out, with its data source."""
@@ -75,14 +80,26 @@ class Batch:
         if group.record:
             self.records.append(group.record)
             self.recorded_images |= group.recorded_images
-        if len(self.dumped) < self._settings.trainer.dumped_groups:
-            self.dumped.append(group)
+        bisect.insort(self.dumped, group, key=lambda dumped: dumped.draw)
+        if len(self.dumped) > self._settings.trainer.dumped_groups:
+            self.dumped.pop()
+        if group.unused_tokens:
+            self.counts["tokens_wasted"] += group.unused_tokens
+            self.inexact = self.inexact or f"an episode of draw {group.draw} went another way when it was run again"
         if verdict is Verdict.KEPT:
             self.groups.append(replace(group, transcripts=[], thumbnails={}, record=None, recorded_images={}))
             # With the filter off, groups that are all wrong or all right are kept. Count them as such too.
             outcome = uniform_outcome([episode.reward for episode in group.included_episodes])
             if outcome and not self._settings.algorithm.filter_groups.enable:
                 self.counts[outcome] += 1
+
+    def skip(self) -> list[str]:
+        """Give up the kept groups, and return their keys."""
+        keys = self.keys
+        self.counts["skips"] += 1
+        self.counts[Verdict.KEPT] -= len(self.groups)
+        self.groups = []
+        return keys
 
     def score_failed_groups(self) -> None:
         """Score the groups in which every episode failed. With no sibling to go by, they get the step's worst score."""

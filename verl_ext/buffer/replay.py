@@ -5,7 +5,6 @@ finished draws allow, starts more draws, and sleeps again. `Admission` does the 
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,11 +12,11 @@ from typing import Protocol
 from verl_ext.algorithms.group_filter import Verdict
 from verl_ext.buffer.admission import Admission
 from verl_ext.buffer.batch import Batch
+from verl_ext.buffer.limits import accepts_short_batch, require_few_failures
 from verl_ext.config.settings import BufferSettings
-from verl_ext.core.errors import RewardFailures, SamplingExhausted, WorkerLost
+from verl_ext.core.errors import WorkerLost
 from verl_ext.core.summaries import Group
 
-logger = logging.getLogger(__name__)
 _CLEAR_AT = 2048  # unneeded keys are cleared in bulk, once there are this many
 Judge = Callable[[Group, list[float] | None], Verdict]
 """The filter. It gets a group, and the rewards after the KL penalty if it goes by those."""
@@ -128,7 +127,7 @@ class ReplayBuffer:
             for draw in admission.advance():
                 self._examine(self._draws.pop(draw))
             if admission.decided:
-                self._check_failures()
+                require_few_failures(self.batch)
                 return
             if not self._carry_over:
                 for draw in admission.surplus():
@@ -187,54 +186,13 @@ class ReplayBuffer:
         if entry.outcome is not Verdict.KEPT:
             self._unneeded_keys += entry.group.keys
         if self.batch.counts["prompts_examined"] >= self._settings.data.train_batch_size:
-            self._check_failures()
-
-    def _check_failures(self) -> None:
-        """Stop the run if more than half of the batch's episodes were left out, or could not be scored."""
-        counts = self.batch.counts
-        if 2 * counts["left_out"] > counts["answers"]:
-            raise RewardFailures(
-                f"{counts['left_out']} of {counts['answers']} episodes were left out, so the run stops. "
-                f"The first failure:\n{self.batch.first_left_out}"
-            )
-        if 2 * (counts["failures"] - counts["failures_at_limit"]) > counts["answers"]:
-            raise RewardFailures(
-                f"Scoring failed for {counts['failures']} of {counts['answers']} answers, so the run stops. Make your "
-                f"code take any text, or raise its timeout_s. The first failure:\n{self.batch.first_failure}"
-            )
+            require_few_failures(self.batch)
 
     def _accepts_short_batch(self) -> bool:
-        """Apply `on_exhausted` at the cap.
-
-        Return True to train on the groups so far, or False to skip them and go on.
-        """
-        batch = self.batch
-        rule = self._settings.algorithm.filter_groups
-        problem = f"Sampling reached its cap of {self._settings.draw_cap} prompts a step, with {batch.describe()}."
-        if rule.on_exhausted == "train_partial" and batch.groups:
-            logger.warning("%s Training on those kept.", problem)
+        if accepts_short_batch(self.batch, self._settings):
             return True
-        if rule.on_exhausted == "stop":
-            raise SamplingExhausted(f"{problem} {self._advice()}, or set algorithm.filter_groups.on_exhausted.")
-        if batch.counts["skips"] == rule.max_consecutive_skips:
-            raise SamplingExhausted(
-                f"{problem} That makes {rule.max_consecutive_skips} skips in a row. {self._advice()}."
-            )
-        logger.warning("%s Skipping them.", problem)
-        batch.counts["skips"] += 1
-        batch.counts[Verdict.KEPT] -= len(batch.groups)
-        self._unneeded_keys += batch.keys
-        batch.groups = []
+        self._unneeded_keys += self.batch.skip()
         return False
-
-    def _advice(self) -> str:
-        too_easy = self.batch.counts[Verdict.ALL_RIGHT] > self.batch.counts[Verdict.ALL_WRONG]
-        first = (
-            "harder prompts" if too_easy else "easier prompts, a longer data.max_response_length, a check of the reward"
-        )
-        return (
-            f"Try {first}, a larger actor_rollout_ref.rollout.n or a higher algorithm.filter_groups.max_num_gen_batches"
-        )
 
     async def _cancel_all(self) -> None:
         entries = list(self._draws.values())

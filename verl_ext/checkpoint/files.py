@@ -39,6 +39,14 @@ def sync_and_checksum(folder: Path, files: Iterable[Path]) -> Checksums:
     return checksums
 
 
+def write_files(folder: Path, contents: dict[str, bytes]) -> Checksums:
+    """Write files by their relative paths, flush them to disk, and return their checksums."""
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    return sync_and_checksum(folder, (folder / name for name in contents))
+
+
 def damaged_files(folder: Path, checksums: Checksums) -> dict[str, str]:
     """Check the files against their checksums, and return a message for each that fails, by its relative path."""
 

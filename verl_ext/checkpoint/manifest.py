@@ -12,7 +12,7 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.files import Checksums, checksum, damaged_files, sync_and_checksum
 from verl_ext.checkpoint.ownership import rescue_additions
 from verl_ext.core.errors import UserError
-from verl_ext.core.progress import Progress
+from verl_ext.core.progress import OpenDraw, Progress
 from verl_ext.system.durable import sync, write_atomically
 
 _TIMED_CHECKPOINTS_KEPT = 2
@@ -58,9 +58,11 @@ class Damaged(Exception):
 
 def commit(partial: Path, progress: Progress, identity: Identity, versions: list[int], checksums: Checksums) -> Path:
     """Add the state and the manifest to the temporary folder that the ranks wrote, and rename it to its final name."""
-    state = asdict(progress) | asdict(identity) | {"versions": versions}
+    state: dict[str, Any] = asdict(progress) | asdict(identity) | {"versions": versions}
     del state["format"]  # the manifest has it
     state[_DROP_COUNTS_KEY] = state.pop("drop_counts")
+    for open_draw in state["open_draws"]:
+        del open_draw["key"]  # it depends on timing, and means nothing to another store
     (partial / names.STATE).write_text(json.dumps(state, indent=1, sort_keys=True))
     files = checksums | sync_and_checksum(partial, [partial / names.STATE])
     write_atomically(
@@ -85,6 +87,9 @@ def note_validation(folder: Path, progress: Progress) -> None:
 def _read_state(folder: Path) -> dict[str, Any]:
     state = dict(json.loads((folder / names.STATE).read_text()))
     state["drop_counts"] = state.pop(_DROP_COUNTS_KEY, None)
+    state["open_draws"] = tuple(
+        OpenDraw(**fields, key=names.open_draw(fields["draw"])) for fields in state.get("open_draws", ())
+    )
     with suppress(OSError, ValueError, TypeError, KeyError):  # if this file is unreadable, a resume validates again
         validated = json.loads((folder / names.VALIDATED).read_text())
         state |= {"validated_step": validated["validated_step"], "best": dict(validated["best"])}

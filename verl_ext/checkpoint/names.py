@@ -74,6 +74,11 @@ def version(number: int) -> str:
     return f"versions/{number}"
 
 
+def open_draw(draw: int) -> str:
+    """Return the name of the file with an open draw's answers so far."""
+    return f"open_draws/{draw}.safetensors"
+
+
 def random_state(rank: int) -> str:
     return f"actor/random_rank_{rank}.json"
 

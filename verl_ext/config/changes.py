@@ -62,6 +62,11 @@ def result_settings(plan: Inputs) -> dict[str, Any]:
     }
     if not plan.reads_images:  # these keys then do nothing, and count as their defaults
         settings |= {"data.image_key": None, "data.mm_processor_kwargs": {}, f"{ARR}.rollout.limit_images": None}
+    if plan.config.trainer.has_partial_schedule:
+        rollout = plan.config.rollout
+        settings |= {f"{ARR}.rollout.{name}": getattr(rollout, name) for name in ("partial_tokens", "partial_groups")}
+    else:  # these keys then do nothing
+        settings = {key: value for key, value in settings.items() if ".partial_" not in key}
     if plan.config.rollout.records_masks:  # so that writing out the implied bound is no change
         settings[f"{ARR}.rollout.top_k"] = plan.config.rollout.training_sampling(max_tokens=1).top_k
     if plan.config.data.val_files:

@@ -137,9 +137,10 @@ def _placement(plan: Resolved) -> Iterator[str]:
                 f"{parallelism} would spread a replica over nodes, which have {node_gpus} GPUs each. "
                 f"Use a divisor of {node_gpus}."
             )
-    if plan.shares_gpus and trainer.max_staleness and trainer.schedule == "fixed_lag":
+    if plan.shares_gpus and trainer.lag and not trainer.has_free_schedule:
+        key = "partial_lag" if trainer.has_partial_schedule else "max_staleness"
         yield (
-            f"trainer.max_staleness={trainer.max_staleness} overlaps generation with training, which cannot happen "
+            f"trainer.{key}={trainer.lag} overlaps generation with training, which cannot happen "
             f"on shared GPUs: give rollout a pool with {ARR}.rollout.nnodes."
         )
 

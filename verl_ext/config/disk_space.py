@@ -50,8 +50,8 @@ def _adapter_parameters(model: Any, rank: int) -> int:
 def _checkpoint_bytes(plan: Resolved, policy_bytes: int, model_bytes: int) -> int:
     config = plan.config
     total = _COPIES_WITH_ADAMW * policy_bytes
-    if config.trainer.schedule == "fixed_lag":  # earlier versions are saved too, since they generate the next batches
-        total += config.trainer.max_staleness * policy_bytes
+    if not config.trainer.has_free_schedule:  # earlier versions are saved too, since they generate the next batches
+        total += config.trainer.lag * policy_bytes
     if "hf_model" in config.actor.checkpoint.save_contents:
         total += policy_bytes
     if plan.uses_critic:

@@ -231,7 +231,7 @@ def _overhead(plan: Resolved, shape: ModelShape) -> float:
     embedding = dtype_size * shape.vocabulary * shape.hidden  # the largest tensor, which a bucket must hold whole
     bucket = min(one_version, max(rollout.weight_bucket_mib * 2**20, embedding))
     # While generation runs ahead, the learners keep each version that an engine may still need.
-    kept_versions = (trainer.max_staleness + 1) * one_version / plan.learner_shards if trainer.max_staleness else 0
+    kept_versions = (trainer.lag + 1) * one_version / plan.learner_shards if trainer.lag else 0
     return processes * _CUDA_CONTEXT_BYTES + process_groups * _NCCL_BUFFER_BYTES + 2 * bucket + kept_versions
 
 

@@ -20,6 +20,8 @@ def config_notes(config: Config) -> Iterator[str]:
     yield from _sampling_mask_notes(config)
     if config.trainer.record_episodes and config.trainer.schedule == "free":
         yield "Under trainer.schedule=free, timing decides what is sampled, so the record cannot be replayed."
+    if config.trainer.record_episodes and config.trainer.has_partial_schedule:
+        yield "Under trainer.schedule=partial, the record lacks the open draws, so it cannot be replayed."
     if actor.fsdp_config.model_dtype == "bfloat16" and actor.optim.lr < _SMALLEST_BFLOAT16_RATE:
         yield (
             f"With {ARR}.actor.fsdp_config.model_dtype=bfloat16, most updates at a rate of {actor.optim.lr:g} are "
@@ -47,6 +49,7 @@ def config_notes(config: Config) -> Iterator[str]:
         ),
         (distillation_loss.use_policy_gradient, "without use_policy_gradient", "distillation.*.clip_ratio_*"),
         (distillation_loss.use_task_rewards, "without use_task_rewards", "distillation.*.distillation_loss_coef"),
+        (config.trainer.has_partial_schedule, "under this schedule", f"{{trainer,{ARR}.rollout}}.partial_*"),
         (config.data.curriculum.enable, "while the curriculum is off", "data.curriculum.*"),
         (
             algorithm.filter_groups.enable,

@@ -63,6 +63,7 @@ class Plan(Inputs):
                 size=rollout.val_kwargs.n, sampling=rollout.validation_sampling(max_tokens)
             ),
             trainer=config.trainer,
+            partial_tokens=rollout.partial_tokens,
             greedy_baseline=config.algorithm.adv_estimator == "remax",
             teacher_key=config.distillation.teacher_key if len(config.distillation.teachers) > 1 else None,
             secrets=known_secrets(),
@@ -125,7 +126,7 @@ class Plan(Inputs):
     @cached_property
     def weights(self) -> settings.WeightSettings:
         trainer, rollout = self.config.trainer, self.config.rollout
-        takes_turns = not trainer.max_staleness and not trainer.has_free_schedule
+        takes_turns = not trainer.lag
         is_one_cpu_learner = self.device == "cpu" and trainer.num_learners == 1 and len(self.gpus_by_node) == 1
         is_float32 = rollout.dtype == self.config.actor.fsdp_config.model_dtype == "float32"
         return settings.WeightSettings(
@@ -146,6 +147,7 @@ class Plan(Inputs):
             trainer=config.trainer,
             draw_cap=self.draw_cap,
             group_capacity=self.engine_slots / config.rollout.n,
+            partial_groups=config.rollout.partial_groups,
         )
 
     @cached_property
@@ -174,7 +176,7 @@ class Plan(Inputs):
             replicas=self.config.rollout.num_workers,
             gpus_per_replica=self.gpus_per_replica,
             storage_units=storage.num_data_storage_units or len(self.gpus_by_node),
-            overlaps=trainer.max_staleness > 0,
+            overlaps=trainer.lag > 0,
             deterministic=self.deterministic,
             timeout_s=trainer.resource_timeout_s,
         )

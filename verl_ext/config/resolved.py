@@ -62,7 +62,7 @@ class Resolved:
     def shares_gpus(self) -> bool:
         """Whether generation and training must take turns."""
         # In one process, the torch engine's cache has a fixed size, so it can generate beside an update.
-        overlaps = self.is_local and self.config.rollout.name == "torch" and self.config.trainer.max_staleness > 0
+        overlaps = self.is_local and self.config.rollout.name == "torch" and self.config.trainer.lag > 0
         return self.device == "cuda" and not self.config.rollout.nnodes and not overlaps
 
     @property
@@ -189,6 +189,8 @@ def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
         f"{ARR}.rollout.name": "vllm" if gpus else "torch",
         f"{ARR}.rollout.dtype": precision,
         f"{ARR}.rollout.seed": seed,
+        f"{ARR}.rollout.partial_tokens": min(max(data.max_response_length // 16, 16), 512),
+        f"{ARR}.rollout.partial_groups": 2 * data.train_batch_size,
         # As many replicas as the GPUs hold; on CPU, one for each node of a rollout pool.
         f"{ARR}.rollout.num_workers": max(1, (rollout_gpus // gpus_per_replica) if gpus else rollout.nnodes),
         f"{ARR}.rollout.max_num_seqs": (256 if rollout.name == "torch" else 1024) if gpus else 96,

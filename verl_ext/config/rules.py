@@ -201,6 +201,15 @@ def _running(config: Config) -> Iterator[str]:
     trainer = config.trainer
     if trainer.schedule == "free" and not trainer.max_staleness:
         yield "trainer.schedule=free needs trainer.max_staleness of 1 or more."
+    if trainer.has_partial_schedule and trainer.max_staleness <= trainer.partial_lag:
+        yield (
+            "trainer.schedule=partial carries answers across updates, so trainer.max_staleness must be above "
+            f"trainer.partial_lag={trainer.partial_lag}. Try {trainer.partial_lag + 3}."
+        )
+    if trainer.has_partial_schedule and not config.rollout.enable_prefix_caching:
+        yield f"trainer.schedule=partial needs {ARR}.rollout.enable_prefix_caching=true, to go on after a round."
+    if trainer.has_partial_schedule and trainer.replay_episodes:
+        yield "trainer.replay_episodes does not go with trainer.schedule=partial: a record lacks the open draws."
     if trainer.schedule == "free" and trainer.deterministic is True:
         yield "trainer.deterministic=true cannot hold under trainer.schedule=free, where timing matters: use fixed_lag."
     if trainer.val_only and not trainer.val_before_train:

@@ -183,6 +183,7 @@ class RolloutSettings:
     training: GroupSettings
     validation: GroupSettings
     trainer: schema.Trainer
+    partial_tokens: int
     greedy_baseline: bool
     """Whether each prompt also gets a greedy answer, for ReMax."""
     teacher_key: str | None
@@ -309,6 +310,7 @@ class BufferSettings:
     """The most draws that a step examines."""
     group_capacity: float
     """How many whole groups the engines hold at once."""
+    partial_groups: int
     per_source_metrics: bool = False
     """Whether metrics are also given for each data source."""
 

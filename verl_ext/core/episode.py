@@ -90,6 +90,14 @@ class Turn:
             sampled.append(range(length - len(turn.answer.tokens), length))
         return ModelInput(*chunks, *self.observed.chunks()), tuple(sampled)
 
+    def sampled_by(self, version: int) -> tuple[range, ...]:
+        """Return the positions, in the context and the answer so far, that the newest weights `version` sampled."""
+        spans, end = [], 0
+        for turn in self._chain():
+            end += len(turn.observed) + len(turn.answer.tokens)
+            spans.append(range(end - turn.answer.versions.count(version), end))
+        return tuple(spans)
+
     def answer_from(self, position: int) -> Segment:
         """Return the answer, with its `PerPosition` columns beginning at this position of the context.
 
@@ -175,6 +183,8 @@ class Episode:
     """The agent's counts. It is None for a single answer to a prompt."""
     dump_fields: dict[str, Any] = field(default_factory=dict)
     """Fields that are added to, or replace those of, the episode's line in the dumps."""
+    turns_may_overlap: bool = False
+    """Whether it has asked for a turn through the endpoint, where several may be under way at once."""
 
     def add(self, turn: Turn) -> int:
         """Append a finished turn to the segment that it continues, or to a new one. Return that segment's index."""

@@ -64,6 +64,8 @@ class Group:
     """By digest, the files of the images that this line names, other than the prompt's."""
     thumbnails: dict[str, bytes] = field(default_factory=dict)
     """By digest, a thumbnail of each image in `transcripts`."""
+    unused_tokens: int = 0
+    """Under partial rollouts, the tokens of turns that an episode did not ask for when it was run again."""
 
     @property
     def included_episodes(self) -> list[Summary]:
@@ -106,6 +108,10 @@ class Attempt:
     @property
     def images_key(self) -> str:
         return f"{self.ticket}/images"
+
+    def answers_key(self, rounds: int) -> str:
+        """Return the key of a partial rollout's answers, as they are after so many rounds."""
+        return f"{self.ticket}/answers/{rounds}"
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,10 @@ class Loader:
         problem = outcome.crash_reason or f"gave no prompt in {self._settings.timeout_s:g} s (trainer.stall_timeout_s)"
         raise RunError(f"{stream.raw_row(draw, drop_counts).where}: a loader {problem}. Check the transform.")
 
+    async def task_of_row(self, stream: TaskStream, draw: int, row: int) -> Task:
+        """Return the task of a draw whose row is known."""
+        return await asyncio.wrap_future(self._thread.submit(stream.task_of_row, draw, row))
+
     def _prefetch(self, stream: TaskStream, draw: int, drop_counts: DropCounts | None) -> None:
         """Have the pool build `draw` and the draws after it, and cancel the calls that are no longer of use."""
         # `DropCounts` is immutable, so another object means new counts, under which a draw may get another row.

@@ -60,6 +60,10 @@ class TaskStream:
     def task(self, draw: int, drop_counts: DropCounts | None = None) -> Task:
         return self._builder.build(self.raw_row(draw, drop_counts))
 
+    def task_of_row(self, draw: int, row: int) -> Task:
+        epoch, _, _ = self.order.locate(draw)
+        return self._builder.build(self.rows.raw_row(row, draw, epoch))
+
     def raw_row(self, draw: int, drop_counts: DropCounts | None = None) -> RawRow:
         """Return the row of a draw.
 

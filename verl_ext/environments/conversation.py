@@ -83,6 +83,7 @@ class Conversation:
         if not self.has_turns_left:
             self.limit = "max_turns"
             return None
+        self._policy.episode.turns_may_overlap |= not in_order
         self.images |= request.images
         exchange, digests = self._new_exchange(request, in_order)
         if not exchange or (room := self._tokens_left(exchange.turn)) <= 0:

@@ -17,6 +17,7 @@ from verl_ext.core.task import Task
 from verl_ext.data.routing import tool_name
 from verl_ext.environments.hosting.provider import PythonTools
 from verl_ext.environments.hosting.sessions import allow_open_files
+from verl_ext.system.activity import session_waits
 from verl_ext.tools.base import CallTool, Conclusion, Message, ToolProvider, ToolResult, ToolSession
 
 
@@ -135,7 +136,8 @@ class EpisodeTools:
         if provider not in self._sessions:
             session = provider.session(self._task, *self._seeds)
             if not self._sessions:
-                await self._providers.episode_slots.acquire()
+                with session_waits:
+                    await self._providers.episode_slots.acquire()
             self._sessions[provider] = session
             await session.open()
         return self._sessions[provider]

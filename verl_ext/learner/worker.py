@@ -3,7 +3,7 @@
 import asyncio
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
@@ -13,11 +13,14 @@ from typing import Any, TypeVar
 import torch
 
 from verl_ext.algorithms.sample import Sample
+from verl_ext.checkpoint import names
 from verl_ext.checkpoint.export import Written, write_share
-from verl_ext.checkpoint.files import Checksums, damaged_files
+from verl_ext.checkpoint.files import Checksums, damaged_files, write_files
 from verl_ext.checkpoint.sources import policy_of
 from verl_ext.config.settings import LearnerSettings, WeightSettings
 from verl_ext.core.episode import EpisodeStore
+from verl_ext.core.progress import OpenDraw
+from verl_ext.core.stored_answers import read_answers, write_answers
 from verl_ext.core.stored_images import StoredImage, from_columns
 from verl_ext.core.summaries import Summary, Update
 from verl_ext.kernels.threads import set_threads
@@ -50,6 +53,8 @@ class LearnerWorker:
         self._calls_begun = self._calls_ended = 0
         self._loaded: Learner | None = None
         self._snapshots: list[persistence.Snapshot] = []
+        self._answers: dict[str, bytes] = {}
+        """The files of the snapshot's open draws, by their names."""
         self._before_update: tuple[int, dict[str, Any]] | None = None
         """While an update is unfinished, the learner's update count and random state from before it."""
         self._activity = ActivityMonitor()
@@ -109,8 +114,11 @@ class LearnerWorker:
         self._loaded = self._before_update = None
         await self._compute(self._cleanup.close)
 
-    async def restore(self, folder: Path, with_reference: bool) -> None:
+    async def restore(self, folder: Path, with_reference: bool, open_draws: Sequence[OpenDraw]) -> None:
         await self._compute(persistence.restore, self._learner, folder, with_reference)
+        for open_draw in open_draws:
+            file = await asyncio.to_thread((folder / names.open_draw(open_draw.draw)).read_bytes)
+            await write_answers(self._store, open_draw.key, file)
 
     async def final_rewards(self, group: list[Summary], kl_coefficient: float) -> dict[str, float]:
         """Return the rewards after KL of this rank's part of a group.
@@ -172,8 +180,8 @@ class LearnerWorker:
         """Free the published versions that are older than `oldest_needed`."""
         self._sender.withdraw(oldest_needed)
 
-    async def snapshot(self, versions: list[int], copied: bool) -> None:
-        """Capture the state for a checkpoint, with these earlier versions of the weights, for `write_snapshot`.
+    async def snapshot(self, versions: list[int], copied: bool, open_draws: Sequence[OpenDraw]) -> None:
+        """Capture the state for `write_snapshot`, with these earlier versions of the weights and these open draws.
 
         If it is `copied`, training may go on while it is written.
         """
@@ -186,6 +194,7 @@ class LearnerWorker:
             state = self._before_update[1] if self._before_update else persistence.random_state_of(self._learner)
             return persistence.Snapshot(self._learner, earlier, copied, self._description, state)
 
+        self._answers = {names.open_draw(each.draw): await read_answers(self._store, each.key) for each in open_draws}
         if self._before_update:  # an update failed, and the compute thread may be stuck in a collective
             self._snapshots = [await asyncio.to_thread(take)]
         else:
@@ -193,7 +202,9 @@ class LearnerWorker:
 
     async def write_snapshot(self, folder: Path) -> Checksums:
         with span("write checkpoint"):
-            return await asyncio.to_thread(self._snapshots.pop().write, folder)
+            answers, self._answers = self._answers, {}
+            checksums = await asyncio.to_thread(self._snapshots.pop().write, folder)
+            return checksums | await asyncio.to_thread(write_files, folder, answers)
 
     async def damaged_files(self, folder: Path, checksums: Checksums) -> dict[str, str]:
         return await asyncio.to_thread(damaged_files, folder, checksums)

@@ -14,7 +14,9 @@ from typing import Any
 from verl_ext.core.episode import Episode, Segment, Turn
 from verl_ext.core.sampling import Sampling
 from verl_ext.core.seeding import derive_seed
+from verl_ext.core.task import Task
 from verl_ext.engines.base import Completion, Engine, FinishReason, IsComplete, Request
+from verl_ext.environments.base import Environment
 from verl_ext.system.timeline import span
 from verl_ext.weights.shards import Bucket
 
@@ -40,7 +42,7 @@ class PausableEngine:
         self.running.set()
 
     async def sample(self, answer: Segment, request: Request) -> FinishReason:
-        """Sample a whole answer into the empty segment, in as many requests as it takes.
+        """Sample the rest of an answer into its segment, in as many requests as it takes.
 
         If cancelled, the segment keeps what it has.
         """
@@ -129,11 +131,18 @@ class RecordingPolicy:
         """The number of tokens sampled so far, including those of turns that were cancelled."""
         return sum(len(turn.answer.tokens) for turn in self._turns)
 
+    async def play(self, environment: Environment, task: Task) -> None:
+        await environment.play(task, self)
+
     async def sample(self, turn: Turn, may_continue: bool = False) -> None:
+        turn.finish_reason = await self._sampler.engine.sample(turn.answer, self._request(turn, may_continue))
+
+    def _request(self, turn: Turn, may_continue: bool) -> Request:
+        """Count a new turn, and return the request for its whole answer."""
         sampler = self._sampler
         context, sampled = turn.context()
         self._turns.append(turn)
-        request = Request(
+        return Request(
             id=f"{self._key}/{len(self._turns)}",
             prompt=context,
             sampling=replace(sampler.sampling, max_tokens=turn.max_tokens or sampler.sampling.max_tokens),
@@ -144,4 +153,3 @@ class RecordingPolicy:
             may_continue=may_continue,
             is_complete=sampler.stop_check(turn.stop),
         )
-        turn.finish_reason = await sampler.engine.sample(turn.answer, request)

@@ -3,6 +3,8 @@
 The driver waits in one `play` call for each draw, many at once. `play` waits for the draw's episodes, and then for the
 store. The episodes wait for the engine, the user's code and the scorer. `abort` cancels them, and `play` then returns
 `Aborted`. `pause` and `load_weights` may come at any time; `policy.py` says how a running answer continues after them.
+
+A partial rollout takes the place of `play` with `open`, one `advance` for each round, and a `save` at each step's end.
 """
 
 import asyncio
@@ -19,6 +21,7 @@ from verl_ext.core.cache_usage import CacheUsage
 from verl_ext.core.episode import Episode, EpisodeStore
 from verl_ext.core.redaction import remember
 from verl_ext.core.seeding import derive_seed
+from verl_ext.core.stored_answers import read_answers, write_answers
 from verl_ext.core.summaries import Aborted, Attempt, Group
 from verl_ext.core.task import Task
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
@@ -32,6 +35,7 @@ from verl_ext.rewards.model_worker import RewardModelWorker
 from verl_ext.rewards.scorer import Scorer
 from verl_ext.rollout.groups import summarise, with_thumbnails
 from verl_ext.rollout.images import image_columns, require_readable, with_images_key
+from verl_ext.rollout.partial import OpenGroup, free_sessions_on_demand
 from verl_ext.rollout.policy import PausableEngine, RecordingPolicy, Sampler
 from verl_ext.system.activity import ActivityMonitor, bounded_waits
 from verl_ext.system.concurrency import together
@@ -55,6 +59,8 @@ class RolloutWorker:
         self._switching_weights = False
         self._running_groups: dict[int, asyncio.Task[Any]] = {}
         """The task that runs each attempt's episodes, by the attempt's ticket."""
+        self._open_groups: dict[int, OpenGroup] = {}
+        """The partial rollouts among them."""
         self._activity = ActivityMonitor()
         self._cleanup = AsyncExitStack()
         """The clean-up of everything that the current run has set up."""
@@ -93,6 +99,9 @@ class RolloutWorker:
         model_stop_ids = () if settings.engine.ignore_eos else stop_token_ids(settings.engine.model, self._tokenizer)
         self._stop_ids = tuple(sorted({*model_stop_ids, *settings.engine.stop_token_ids}))
         self._banned_ids = placeholder_ids(settings.engine.model)
+        if settings.agent and settings.trainer.has_partial_schedule:
+            freeing = asyncio.create_task(free_sessions_on_demand(self._open_groups.values()))
+            self._cleanup.callback(freeing.cancel)
         return self._engine.engine.notes
 
     async def close(self) -> None:
@@ -105,35 +114,49 @@ class RolloutWorker:
 
     async def play(self, task: Task, attempt: Attempt) -> Group | Aborted:
         """Generate and score a task's group. Validation episodes are not stored, since nothing is learned from them."""
-        settings = self._settings
-        policies, greedy = self._policies(task, attempt)
-        all_policies = [*policies.values(), greedy] if greedy else list(policies.values())
-        running = self._running_groups[attempt.ticket] = asyncio.create_task(self._play_all(task, all_policies))
+        policies = self._policies(task, attempt, RecordingPolicy)
+        running = self._running_groups[attempt.ticket] = asyncio.create_task(self._play_all(task, policies))
         try:
             await asyncio.wait([running])
         finally:
             self._running_groups.pop(attempt.ticket, None)
             running.cancel()
-        episodes = {key: policy.episode for key, policy in policies.items()}
         if running.cancelled():
-            return Aborted(sum(policy.tokens_sampled for policy in all_policies))
+            return Aborted(sum(policy.tokens_sampled for policy in policies))
         running.result()  # raises the error of a failed episode
-        if task.record and settings.trainer.replay_episodes:
-            settle_recorded_failures(task.record, list(episodes.values()))
-        else:
-            settle_failures(list(episodes.values()), settings.reward, attempt.validation)
-        has_images = not attempt.validation and await self._put(episodes, attempt.images_key)
-        with_versions = settings.trainer.has_free_schedule and not attempt.validation
-        baseline = greedy.episode.reward if greedy else None
-        summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
-        if has_images:
-            summary = with_images_key(summary, attempt.images_key)
-        summary = await with_thumbnails(summary, task, episodes.values())
-        if not settings.trainer.record_episodes:
-            return summary
-        return with_record(summary, task, {policy.seed: policy.episode for policy in all_policies})
+        return await self._conclude(task, attempt, policies)
+
+    async def open(self, task: Task, attempt: Attempt, answers_key: str | None) -> None:
+        """Begin a partial rollout, which samples nothing until `advance`. `answers_key` names what it has so far."""
+        saved = await read_answers(self._store, answers_key) if answers_key else None
+        group = self._open_groups[attempt.ticket] = OpenGroup(task, attempt, self._settings.partial_tokens, saved)
+        group.start(self._play_all(task, self._policies(task, attempt, group.new_policy)))
+        self._running_groups[attempt.ticket] = group.playing
+
+    async def advance(self, ticket: int, rounds: int) -> Group | Aborted | None:
+        """Let a partial rollout have so many rounds in all. Return its group, or None if it needs more."""
+        group = self._open_groups.get(ticket)
+        has_ended = group and await group.advance(rounds)
+        if not group or group.playing.cancelled():
+            return Aborted(0)
+        if not has_ended:
+            return None
+        await self.abort(ticket)  # only to forget it
+        summary = await self._conclude(group.task, group.attempt, group.policies)
+        await self._save(group, rounds)
+        return replace(summary, unused_tokens=group.unused_tokens)
+
+    async def save(self, ticket: int, rounds: int) -> Aborted | None:
+        """Wait until a partial rollout has used up so many rounds, and store its answers."""
+        if group := self._open_groups.get(ticket):
+            await group.finish_rounds(rounds)
+        if not group or group.playing.cancelled():
+            return Aborted(0)
+        await self._save(group, rounds)
+        return None
 
     async def abort(self, ticket: int) -> None:
+        self._open_groups.pop(ticket, None)
         if running := self._running_groups.pop(ticket, None):
             running.cancel()
 
@@ -179,7 +202,8 @@ class RolloutWorker:
 
     async def progress(self) -> int | None:
         """Return a count that rises while the worker works, or None if it is idle or only waits for the user's code."""
-        is_generating = self._running_groups and self._engine.running.is_set() and not bounded_waits.count
+        has_work = len(self._running_groups) > sum(group.is_idle for group in self._open_groups.values())
+        is_generating = has_work and self._engine.running.is_set() and not bounded_waits.count
         if self._switching_weights or is_generating:
             return self._engine.engine.tokens_generated + self._work_done
         return None
@@ -187,13 +211,15 @@ class RolloutWorker:
     async def timeline(self, name: str, since: float) -> list[dict[str, Any]]:
         return trace_events(name, since)
 
-    def _policies(self, task: Task, attempt: Attempt) -> tuple[dict[str, RecordingPolicy], RecordingPolicy | None]:
-        """Return each sibling's policy by its store key, and the policy for ReMax's greedy answer if one is needed.
+    def _policies(
+        self, task: Task, attempt: Attempt, new_policy: Callable[[Sampler, str, int], RecordingPolicy]
+    ) -> list[RecordingPolicy]:
+        """Return each sibling's policy, and then the policy for ReMax's greedy answer if one is needed.
 
         A task whose prompt was dropped gets none.
         """
         if not task.token_ids:
-            return {}, None
+            return []
         settings = self._settings
         stream = "validation" if attempt.validation else "sample"
         group = settings.validation if attempt.validation else settings.training
@@ -201,15 +227,38 @@ class RolloutWorker:
         priority = -1 if attempt.validation else task.draw  # Lower goes first, and the trainer waits for validation.
         setup_seed = derive_seed(settings.trainer.seed, "set-up", stream, task.draw)
         sampler = Sampler(self._engine, sampling, tuple(settings.engine.stop), self._tokenizer, priority, setup_seed)
-        policies = {
-            key: RecordingPolicy(sampler, key, derive_seed(settings.engine.seed, stream, task.draw, sibling))
+        policies = [
+            new_policy(sampler, key, derive_seed(settings.engine.seed, stream, task.draw, sibling))
             for sibling, key in enumerate(attempt.keys(group.size))
-        }
+        ]
         if not (policies and settings.greedy_baseline) or attempt.validation:
-            return policies, None
+            return policies
         greedy_sampler = replace(sampler, sampling=replace(sampling, temperature=0, records_mask=False))
         greedy_seed = derive_seed(settings.engine.seed, task.draw)
-        return policies, RecordingPolicy(greedy_sampler, f"{attempt.ticket}/greedy", greedy_seed)
+        return [*policies, new_policy(greedy_sampler, f"{attempt.ticket}/greedy", greedy_seed)]
+
+    async def _conclude(self, task: Task, attempt: Attempt, policies: Sequence[RecordingPolicy]) -> Group:
+        """Store a group whose episodes have all been played, and return what the driver gets of it."""
+        settings = self._settings
+        keys = attempt.keys((settings.validation if attempt.validation else settings.training).size)
+        episodes = {key: policy.episode for key, policy in zip(keys, policies, strict=False)}
+        if task.record and settings.trainer.replay_episodes:
+            settle_recorded_failures(task.record, list(episodes.values()))
+        else:
+            settle_failures(list(episodes.values()), settings.reward, attempt.validation)
+        has_images = not attempt.validation and await self._put(episodes, attempt.images_key)
+        with_versions = settings.trainer.mixes_versions and not attempt.validation
+        baseline = policies[-1].episode.reward if len(policies) > len(keys) else None
+        summary = summarise(task, episodes, attempt.transcribe, with_versions, baseline, settings.teacher_key)
+        if has_images:
+            summary = with_images_key(summary, attempt.images_key)
+        summary = await with_thumbnails(summary, task, episodes.values())
+        if not settings.trainer.record_episodes:
+            return summary
+        return with_record(summary, task, {policy.seed: policy.episode for policy in policies})
+
+    async def _save(self, group: OpenGroup, rounds: int) -> None:
+        await write_answers(self._store, group.attempt.answers_key(rounds), group.encoded_answers())
 
     async def _put(self, episodes: dict[str, Episode], images_key: str) -> bool:
         """Store the episodes that are not left out, and their images. Return whether there were any images."""
@@ -222,7 +271,7 @@ class RolloutWorker:
 
     async def _play_all(self, task: Task, policies: list[RecordingPolicy]) -> None:
         async def play(policy: RecordingPolicy) -> None:
-            await self._environment.play(task, policy)
+            await policy.play(self._environment, task)
             self._work_done += 1
 
         if policies:

@@ -17,18 +17,19 @@ from verl_ext.config.secrets import storable
 from verl_ext.config.settings import RolloutSettings
 from verl_ext.core.errors import Interrupted, RunError, UserError
 from verl_ext.core.progress import Progress
-from verl_ext.core.task import Task
 from verl_ext.core.text import safe_message
 from verl_ext.data.curriculum import DropCounts
 from verl_ext.data.loader import Loader
 from verl_ext.run.collector import Collector
 from verl_ext.run.exactness import THREADS, run_conditions
 from verl_ext.run.journal import Journal
+from verl_ext.run.open_draws import with_usable_open_draws
 from verl_ext.run.preparation import Preparation
 from verl_ext.run.saver import Saver
 from verl_ext.run.schedule import Schedule
 from verl_ext.run.supervisor import Supervisor
 from verl_ext.run.trainer import Trainer
+from verl_ext.run.training_tasks import TrainingTasks
 from verl_ext.run.validation import Validator
 from verl_ext.runtime.workers import Workers
 from verl_ext.tracking.loggers import missing_loggers
@@ -91,11 +92,12 @@ class Run(Preparation):
         needs_base = self.algorithm.needs_reference or bool(self.plan.model.lora_rank)
         progress = self._resume.first_progress(start, self.identity, needs_base)
         progress = replace(progress, inexact=progress.inexact or self.inexact or found.invariance_problem)
+        progress = with_usable_open_draws(progress, self.plan.buffer, self._end, self._tracker.warn)
         self._announce_guarantee(progress)
         if start:
             with_reference = bool(self.plan.trainer.on_reference_load_failure) and not start.reference_problem
             await supervisor.while_starting(
-                workers.learners.restore(start.folder, with_reference), "the checkpoint", workers
+                workers.learners.restore(start.folder, with_reference, progress.open_draws), "the checkpoint", workers
             )
             logger.info("Resuming from %s", start.folder)
         self._tracker.start(progress.step if start else None)
@@ -123,6 +125,12 @@ class Run(Preparation):
         self._tracker.warn(
             f"restart_{time.time()}", f"{reason}, from step {self.start.progress.step if self.start else 0}."
         )
+
+    @property
+    def _end(self) -> int | None:
+        """The first draw past the last epoch, if there is a last."""
+        epochs = self.plan.config.trainer.total_epochs
+        return epochs * len(self.data.train) if epochs else None
 
     def _threads_to_keep(self) -> list[int] | None:
         """Return the checkpoint's thread counts, if reusing them keeps the run bit-for-bit reproducible."""
@@ -152,21 +160,13 @@ class Run(Preparation):
     ) -> Trainer:
         plan = self.plan
         rows, held_out = self.data.train, self.data.validation
-
-        async def training_task(draw: int, drop_counts: DropCounts | None) -> Task:
-            task = await loader.task(rows, draw, drop_counts)
-            return self.record.for_training(task) if self.record else task
-
+        tasks = TrainingTasks(loader, rows, self.record, self.has_data_of(self.start))
         schedule = Schedule(plan.trainer, self.total_steps)
-        epochs = plan.config.trainer.total_epochs
-        end = epochs * len(rows) if epochs else None
         curriculum = plan.data.curriculum
         saved_counts = progress.drop_counts if self.has_data_of(self.start) else None
         drop_counts = DropCounts.decode(curriculum, saved_counts, rows.row_count) if curriculum.enable else None
         buffer = replace(plan.buffer, per_source_metrics=len(rows.data_sources) > 1)
-        collector = Collector(
-            buffer, schedule, self.algorithm, workers, training_task, progress.cursor, end, drop_counts
-        )
+        collector = Collector(buffer, schedule, self.algorithm, workers, tasks, progress, self._end, drop_counts)
         validator = Validator(
             plan.trainer,
             size=len(held_out or ()),

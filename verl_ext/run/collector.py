@@ -5,19 +5,22 @@ the batch needs, and then for the engines, which validation may hold. The traine
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from verl_ext.algorithms.base import Algorithm
 from verl_ext.algorithms.group_filter import Verdict
 from verl_ext.buffer.batch import Batch
+from verl_ext.buffer.partial import PartialBuffer
 from verl_ext.buffer.replay import ReplayBuffer
 from verl_ext.config.settings import BufferSettings
-from verl_ext.core.progress import Progress
+from verl_ext.core.progress import OpenDraw, Progress
 from verl_ext.core.summaries import Group
-from verl_ext.core.task import Task
 from verl_ext.data.curriculum import DropCounts
 from verl_ext.run.schedule import Schedule
+from verl_ext.run.training_tasks import TrainingTasks
+from verl_ext.runtime.open_rollout import OpenRollout
 from verl_ext.runtime.workers import Workers
 from verl_ext.system.timeline import span
 
@@ -31,17 +34,22 @@ class Collector:
         schedule: Schedule,
         algorithm: Algorithm,
         workers: Workers,
-        task_of_draw: Callable[[int, DropCounts | None], Awaitable[Task]],
-        cursor: int,
+        tasks: TrainingTasks,
+        progress: Progress,
         end: int | None,
         drop_counts: DropCounts | None,
     ) -> None:
         """`end` is the first draw past the last epoch, if there is one. `drop_counts` is the curriculum's state."""
         self._schedule = schedule
         self._workers = workers
-        self._task_of_draw = task_of_draw
+        self._tasks = tasks
+        self._transcribes = settings.trainer.dumped_groups > 0
         self._drop_counts = drop_counts
-        self.buffer = ReplayBuffer(settings, self, algorithm.judge, cursor, end)
+        self.buffer = (
+            PartialBuffer(settings, self, algorithm.judge, progress, end)
+            if settings.trainer.has_partial_schedule
+            else ReplayBuffer(settings, self, algorithm.judge, progress.cursor, end)
+        )
         self._batches: asyncio.Queue[Batch | Exception | None] = asyncio.Queue()
         self._engines_lock = asyncio.Lock()
         self._version_released = asyncio.Event()
@@ -53,7 +61,8 @@ class Collector:
         if not self._collecting:
             self._collecting = asyncio.create_task(self._collect_all(progress.step + 1))
         self._version_released.set()
-        self.buffer.reconsider()
+        if isinstance(self.buffer, ReplayBuffer):
+            self.buffer.reconsider()
 
     async def next_batch(self) -> Batch | None:
         """Return the next batch, or None after the last epoch. An error is raised only after the batches before it."""
@@ -84,6 +93,11 @@ class Collector:
             if isinstance(batch := self._batches.get_nowait(), Batch):
                 await self.clear(batch.keys)
 
+    async def clear_open_draws(self) -> None:
+        """Clear the answers of the open draws, which `stop` leaves for the last checkpoint."""
+        if isinstance(self.buffer, PartialBuffer):
+            await self.buffer.clear_answers()
+
     async def _collect_all(self, number: int) -> None:
         """Queue the batches from batch `number` on. After them may come None, if the data ran out, or an error."""
         try:
@@ -103,9 +117,12 @@ class Collector:
             await self._version_released.wait()
         async with self.engines_at(version):
             with span("collect"):
-                batch = await self.buffer.collect(
-                    version, lambda: self._schedule.batches_ahead(number, self._released.step)
-                )
+                if isinstance(self.buffer, PartialBuffer):
+                    batch = await self.buffer.collect(trained_step=self._released.step)
+                else:
+                    batch = await self.buffer.collect(
+                        version, lambda: self._schedule.batches_ahead(number, self._released.step)
+                    )
         if batch and self._drop_counts:
             unjudged = Verdict.FAILED, Verdict.DROPPED
             kept_by_row = ((row, verdict is Verdict.KEPT) for row, verdict in batch.outcomes if verdict not in unjudged)
@@ -115,8 +132,15 @@ class Collector:
     # The methods below are those that the replay buffer calls on its source.
 
     async def produce(self, draw: int, transcribe: bool) -> Group:
-        task = await self._task_of_draw(draw, self._drop_counts)
+        task = await self._tasks.of_draw(draw, self._drop_counts)
         return await self._workers.replicas.play(task, transcribe=transcribe)
+
+    def open(self, draw: int, restored: OpenDraw | None) -> OpenRollout:
+        tasks = self._tasks
+        load_task = (
+            partial(tasks.of_open_draw, restored) if restored else partial(tasks.of_draw, draw, self._drop_counts)
+        )
+        return OpenRollout(self._workers.replicas, load_task, restored.key if restored else None, self._transcribes)
 
     async def final_rewards(self, group: Group) -> list[float]:
         return await self._workers.learners.final_rewards(group.included_episodes, self._released.kl_coefficient)

@@ -83,7 +83,7 @@ def prepared_run(
         if not config.trainer.dry_run and not joins and (problem := missing_resources(plan, gpus)):
             raise UserError(problem)
         if plan.is_local:
-            overlaps = plan.trainer.max_staleness > 0
+            overlaps = plan.trainer.lag > 0
             variables = process_variables(plan.device, plan.deterministic, trains=False, contended=overlaps)
             stack.enter_context(variables_set(variables))
         uses_ray = starts_workers and not plan.is_local

@@ -54,7 +54,7 @@ class Saver:
         with span("save_checkpoint", timing):
             await self._wait_for_write()
             self._restart_timer()
-            versions = await self._snapshot(copied=self._settings.async_save)
+            versions = await self._snapshot(progress, copied=self._settings.async_save)
             self._writing = asyncio.create_task(self._try_to_write(progress, versions))
             if not self._settings.async_save:
                 await self._wait_for_write()
@@ -75,7 +75,7 @@ class Saver:
             try:
                 self._tracker.flush()
                 if not folder.exists():
-                    versions = await self._snapshot(copied=False)
+                    versions = await self._snapshot(progress, copied=False)
                     await self._write(progress, versions, timed=mark_as_timed)
                 if not timed:
                     (folder / names.TIMED).unlink(missing_ok=True)
@@ -107,10 +107,11 @@ class Saver:
             await asyncio.shield(self._writing)
             self._writing = None
 
-    async def _snapshot(self, copied: bool) -> list[int]:
+    async def _snapshot(self, progress: Progress, copied: bool) -> list[int]:
         """Have the learners capture their state, as a copy if `copied`. Return the earlier versions that it holds."""
         versions = self._schedule.versions_to_save(self._workers.weights.versions)
-        await self._unless_stalled(self._workers.learners.snapshot(versions, copied), self._settings.run_dir)
+        taking = self._workers.learners.snapshot(versions, copied, progress.open_draws)
+        await self._unless_stalled(taking, self._settings.run_dir)
         return versions
 
     async def _try_to_write(self, progress: Progress, versions: list[int]) -> None:

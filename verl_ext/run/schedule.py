@@ -2,6 +2,8 @@
 
 With staleness s, batch k waits for version k-1-s. Under `fixed_lag`, exactly that version generates it. Under `free`,
 the engines load each version as it appears, and k-1-s is the oldest that a token may come from.
+
+`partial` waits as `fixed_lag` does, with `partial_lag` in place of s. That version then samples on in all open draws.
 """
 
 from dataclasses import dataclass
@@ -19,19 +21,19 @@ class Schedule:
     @property
     def is_synchronous(self) -> bool:
         """Whether generation and training alternate, so that the engines are idle during an update."""
-        return not self.settings.max_staleness and not self.settings.has_free_schedule
+        return not self.settings.lag
 
     @property
     def engines_follow_the_learner(self) -> bool:
         """Whether the engines load each new version as soon as it is published."""
-        return self.settings.has_free_schedule or not self.settings.max_staleness
+        return self.settings.has_free_schedule or not self.settings.lag
 
     def is_over(self, step: int) -> bool:
         return self.total_steps is not None and step >= self.total_steps
 
     def version_for(self, batch: int) -> int:
         """Return the version that this batch waits for."""
-        return max(batch - 1 - self.settings.max_staleness, 0)
+        return max(batch - 1 - self.settings.lag, 0)
 
     def versions_to_save(self, published: list[int]) -> list[int]:
         """Return the earlier versions that a checkpoint must hold besides the current weights."""

@@ -4,7 +4,7 @@ There is only one loop. Synchronous training is the case of staleness 0.
 
 Who waits for whom: each step releases its version to the `Collector`, whose background task generates the batches, and
 waits for the next batch. It then waits for the learners' update. That runs as a task of its own, so that it can finish
-and be saved even if a lost worker cancels the loop. Under `fixed_lag`, validation and the collector take turns
+and be saved even if a lost worker cancels the loop. Except under `free`, validation and the collector take turns
 at the engines.
 """
 
@@ -79,6 +79,7 @@ class Trainer:
                 await self.save_after_failure()
                 with suppress(Exception):  # only the first error is reported
                     await asyncio.wait_for(self.collector.stop(), _IDLE_S)
+                    await asyncio.wait_for(self.collector.clear_open_draws(), _IDLE_S)
             elif not isinstance(error, WorkerLost):  # after a lost worker, the caller calls `save_after_failure`
                 await self._finish(export=not isinstance(error, Interrupted))
             raise
@@ -92,6 +93,8 @@ class Trainer:
         try:
             if not await self.workers.learners.are_alive():
                 return
+            if self.schedule.settings.has_partial_schedule and await self.workers.find_dead_worker():
+                return  # the open draws' answers were in the store
             if self._updating and not await self._wait_for_intact_state(self._updating):
                 return
             await self._record_step(with_worker_metrics=False)
@@ -146,6 +149,8 @@ class Trainer:
             progress,
             step=progress.step + 1,
             cursor=progress.cursor + batch.counts["prompts_examined"],
+            open_draws=batch.open_draws,
+            has_run_out_of_draws=batch.has_run_out_of_draws,
             kl_coefficient=update.kl_coefficient,
             inexact=progress.inexact or self.journal.note_inexact(batch.inexact),
             drop_counts=batch.drop_counts.encode() if batch.drop_counts else None,
@@ -213,6 +218,7 @@ class Trainer:
         self._has_tried_to_save = True
         if self.progress.step:
             await self.saver.save_last(self.progress, export=export and not self.stop.requested.is_set())
+        await self.collector.clear_open_draws()
 
     def activity(self) -> str:
         """Describe what the loop is waiting for."""

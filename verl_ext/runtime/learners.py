@@ -1,7 +1,7 @@
 """The learner ranks, as the driver sees them."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,6 +10,7 @@ from verl_ext.checkpoint.files import Checksums
 from verl_ext.checkpoint.ownership import put_aside
 from verl_ext.config.settings import LearnerSettings, WeightSettings
 from verl_ext.core.errors import WorkerLost
+from verl_ext.core.progress import OpenDraw
 from verl_ext.core.summaries import Summary, Update
 from verl_ext.system.concurrency import together
 
@@ -38,8 +39,9 @@ class Learners:
         notes, self.base_fingerprint = loaded[0]
         return notes
 
-    async def restore(self, checkpoint: Path, with_reference: bool) -> None:
-        await together(rank.restore(checkpoint, with_reference) for rank in self.ranks)
+    async def restore(self, checkpoint: Path, with_reference: bool, open_draws: Sequence[OpenDraw] = ()) -> None:
+        """Load a checkpoint, and put the answers of its `open_draws` into the store."""
+        await together(rank.restore(checkpoint, with_reference, share) for rank, share in self._shares(open_draws))
 
     async def update(self, step: int, batch: list[Summary], kl_coefficient: float) -> Update:
         """Train on a batch, and return rank 0's result."""
@@ -76,8 +78,8 @@ class Learners:
         rewards = {key: reward for part in parts for key, reward in part.items()}
         return [rewards[episode.key] for episode in group]
 
-    async def snapshot(self, versions: list[int], copied: bool) -> None:
-        await together(rank.snapshot(versions, copied) for rank in self.ranks)
+    async def snapshot(self, versions: list[int], copied: bool, open_draws: Sequence[OpenDraw] = ()) -> None:
+        await together(rank.snapshot(versions, copied, share) for rank, share in self._shares(open_draws))
 
     async def write_snapshot(self, folder: Path) -> Checksums:
         parts = await _gather_all(rank.write_snapshot(folder) for rank in self.ranks)
@@ -102,6 +104,9 @@ class Learners:
             shares = await _gather_all(rank.write_export(checkpoint, draft) for rank in self.ranks)
             await asyncio.to_thread(export.complete, draft, shares, output)
         return existed
+
+    def _shares(self, open_draws: Sequence[OpenDraw]) -> "list[tuple[LearnerWorker, Sequence[OpenDraw]]]":
+        return [(rank, open_draws[index :: len(self.ranks)]) for index, rank in enumerate(self.ranks)]
 
 
 async def _gather_all(writes: Iterable[Awaitable[T]]) -> list[T]:

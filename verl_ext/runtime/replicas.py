@@ -10,7 +10,8 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,8 @@ class _Replica:
     worker: "Worker[RolloutWorker]"
     version: int | None = 0
     """The version of its weights, or None while it is paused."""
-    running_groups: int = 0
+    groups: int = 0
+    """The groups that are running on it, or suspended there."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while its weights are loaded or its worker is replaced."""
 
@@ -59,6 +61,7 @@ class Replicas:
         self._replicas = [
             _Replica(index, runtime.start_rollout_worker(index)) for index in range(runtime.replica_count)
         ]
+        self._running_groups = 0
         self._busy_s = self._busy_since = 0.0
         self._longest_sync_s = 0.0
 
@@ -69,8 +72,7 @@ class Replicas:
     @property
     def busy_s(self) -> float:
         """The seconds so far during which at least one group was being generated."""
-        is_busy = any(replica.running_groups for replica in self._replicas)
-        return self._busy_s + (time.monotonic() - self._busy_since if is_busy else 0)
+        return self._busy_s + (time.monotonic() - self._busy_since if self._running_groups else 0)
 
     async def connect(self, open_store: Callable[[], EpisodeStore], store: EpisodeStore) -> None:
         self._open_store, self._store = open_store, store
@@ -117,22 +119,57 @@ class Replicas:
 
         With `transcribe`, the group comes with its episodes' text. If cancelled, this leaves no key in the store.
         """
-        replica = min(self._replicas, key=lambda replica: replica.running_groups)
-        self._add_running(replica, +1)
+        index = self.reserve()
         try:
-            while True:
-                attempt = Attempt(ticket=next(self._tickets), validation=validation, transcribe=transcribe)
-                keys = [] if validation else [*attempt.keys(self._settings.training.size), attempt.images_key]
-                async with replica.lock:  # wait for a replacement or a load to end
-                    worker = replica.worker
-                try:
-                    return await self._play_on(worker, task, attempt, keys)
-                except WorkerLost as error:
-                    self.waste["draws_redone"] += 1
-                    # Shielded, so that cancelling this draw cannot leave the worker half replaced.
-                    await asyncio.shield(self._recover(replica, worker, error, keys))
+            with self.generating():
+                while True:
+                    attempt = self.new_attempt(validation=validation, transcribe=transcribe)
+                    worker = await self.worker_of(index)
+                    try:
+                        return await self._play_on(worker, task, attempt)
+                    except WorkerLost as error:
+                        self.waste["draws_redone"] += 1
+                        # Shielded, so that cancelling this draw cannot leave the worker half replaced.
+                        await asyncio.shield(self._recover(index, worker, error, attempt))
         finally:
-            self._add_running(replica, -1)
+            self.release(index)
+
+    def reserve(self) -> int:
+        """Return the index of the replica with the fewest groups, and count one more there until `release`."""
+        replica = min(self._replicas, key=lambda replica: replica.groups)
+        replica.groups += 1
+        return replica.index
+
+    def release(self, index: int) -> None:
+        self._replicas[index].groups -= 1
+
+    async def worker_of(self, index: int) -> "Worker[RolloutWorker]":
+        """Return a replica's worker, after any replacement or load that is under way."""
+        async with self._replicas[index].lock:
+            return self._replicas[index].worker
+
+    async def replace(self, index: int, lost: Worker[object], error: WorkerLost) -> None:
+        """Replace a lost worker, unless that has been done."""
+        await self._synchronise(self._replicas[index], lost, error)
+
+    def new_attempt(self, validation: bool = False, transcribe: bool = False) -> Attempt:
+        return Attempt(ticket=next(self._tickets), validation=validation, transcribe=transcribe)
+
+    def keys_of(self, attempt: Attempt) -> list[str]:
+        """Return the keys under which an attempt may store its episodes."""
+        return [] if attempt.validation else [*attempt.keys(self._settings.training.size), attempt.images_key]
+
+    async def clear(self, keys: list[str]) -> None:
+        await self._store.clear(keys)
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Count the time of this block in `busy_s`."""
+        self._add_running(+1)
+        try:
+            yield
+        finally:
+            self._add_running(-1)
 
     async def take_metrics(self) -> dict[str, float]:
         """Return the engines' metrics since the last call. Replicas whose lock is held are left out."""
@@ -159,13 +196,13 @@ class Replicas:
         reward_models = [worker.call for worker in self._runtime.reward_models]
         return await replica.worker.call.load(self._settings, self._profiling, reward_models)
 
-    def _add_running(self, replica: _Replica, change: int) -> None:
-        """Change a replica's count of running groups, after adding up the busy time under the old count."""
+    def _add_running(self, change: int) -> None:
+        """Change the count of running groups, after adding up the busy time under the old count."""
         self._busy_s = self.busy_s
         self._busy_since = time.monotonic()
-        replica.running_groups += change
+        self._running_groups += change
 
-    async def _play_on(self, worker: "Worker[RolloutWorker]", task: Task, attempt: Attempt, keys: list[str]) -> Group:
+    async def _play_on(self, worker: "Worker[RolloutWorker]", task: Task, attempt: Attempt) -> Group:
         """Run one attempt on one worker. If cancelled, abort it there and wait for its end before clearing its keys."""
         call = asyncio.create_task(worker.call.play(task, attempt))
         try:
@@ -180,21 +217,20 @@ class Replicas:
             result = None if call.cancelled() or call.exception() else call.result()
             self.waste["tokens_wasted"] += result.tokens if result else 0
             if not isinstance(result, Aborted):  # an aborted attempt has stored nothing
-                await self._store.clear(keys)
+                await self.clear(self.keys_of(attempt))
             raise
 
     async def _watch(self, replica: _Replica) -> None:
         while True:
-            async with replica.lock:
-                worker = replica.worker
+            worker = await self.worker_of(replica.index)
             error = await until_lost(worker, self._trainer.stall_timeout_s)
             worker.kill()  # this makes the calls that wait for a stalled worker fail
-            await self._recover(replica, worker, error, keys=[])
+            await self.replace(replica.index, worker, error)
 
-    async def _recover(self, replica: _Replica, lost: Worker[object], error: WorkerLost, keys: list[str]) -> None:
+    async def _recover(self, index: int, lost: Worker[object], error: WorkerLost, attempt: Attempt) -> None:
         """Replace a lost worker, and clear the keys that it may have written."""
-        await self._synchronise(replica, lost, error)
-        await self._store.clear(keys)
+        await self.replace(index, lost, error)
+        await self.clear(self.keys_of(attempt))
 
     async def _synchronise(
         self, replica: _Replica, lost: Worker[object] | None = None, error: WorkerLost | None = None

@@ -10,11 +10,8 @@ _BUSY_CPU_SHARE = 0.25  # of one core
 _BUSY_BYTES = 1 << 20  # read and written between two checks
 
 
-class BoundedWaits:
-    """Counts the waits under way in this process that have their own deadline, such as for a tool or a reward.
-
-    Put `with bounded_waits:` around such a wait. While the count is above 0, the worker is not taken for stalled.
-    """
+class WaitCount:
+    """Counts the waits of one kind that are under way in this process. Put a `with` block of it around each."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -26,7 +23,10 @@ class BoundedWaits:
         self.count -= 1
 
 
-bounded_waits = BoundedWaits()
+bounded_waits = WaitCount()
+"""Waits with their own deadline, such as for a tool or a reward. During one, the worker is not taken for stalled."""
+session_waits = WaitCount()
+"""Waits of an episode for one of a limited number of sessions or processes, which other episodes hold."""
 
 
 class ActivityMonitor:

@@ -36,9 +36,11 @@ class Trainer(Section):
     deterministic: bool | Literal["auto"] = "auto"
     """Bit-for-bit runs: `auto` (wherever nearly free), `true` (or refuse), `false`."""
     max_staleness: NonNegativeInt = 0
-    """Steps by which generation may run ahead of training."""
-    schedule: Literal["fixed_lag", "free"] = "fixed_lag"
-    """`fixed_lag` is reproducible; under `free`, answers continue across weight updates."""
+    """Steps by which the weights that sampled a token may be older than those that train on it."""
+    schedule: Literal["fixed_lag", "partial", "free"] = "fixed_lag"
+    """Under [`partial`](algorithm.md#partial-rollouts), answers go on across updates. Under `free` too, by timing."""
+    partial_lag: NonNegativeInt = 0
+    """Under `partial`, steps by which the engines' weights trail. At 1, a rollout pool generates during each update."""
     weight_transfer: Literal["auto", "object_store", "broadcast"] = "auto"
     """How weights reach the engines. Auto: `broadcast` on GPUs, where they then never leave the devices."""
     max_log_prob_gap: NonNegativeFloat | None = None
@@ -109,8 +111,21 @@ class Trainer(Section):
 
     @property
     def has_free_schedule(self) -> bool:
-        """Whether the schedule is `free`, under which an answer may go on under newer weights."""
         return self.schedule == "free"
+
+    @property
+    def has_partial_schedule(self) -> bool:
+        return self.schedule == "partial"
+
+    @property
+    def mixes_versions(self) -> bool:
+        """Whether an answer may go on under newer weights."""
+        return self.schedule != "fixed_lag"
+
+    @property
+    def lag(self) -> int:
+        """The steps by which generation may run ahead of training. At 0, the two take turns."""
+        return self.partial_lag if self.has_partial_schedule else self.max_staleness
 
     @property
     def dumped_groups(self) -> float:

@@ -22,7 +22,7 @@ from verl_ext.environments.hosting.loading import load_for_threads
 from verl_ext.processes.connection import Request
 from verl_ext.processes.helper import ForkServer, HelperProcess
 from verl_ext.sandbox.choice import use_by_default
-from verl_ext.system.activity import bounded_waits
+from verl_ext.system.activity import bounded_waits, session_waits
 from verl_ext.tools.base import timeout_failure
 from verl_ext.user_code import Reads, reads_by
 
@@ -67,7 +67,8 @@ class EpisodeProcessPool:
 
     async def acquire(self, seed: int, setup_seed: int) -> HelperProcess:
         """Wait for a free slot, and start an episode's process in it. Raises `OSError` if it does not start."""
-        await self._slots.acquire()
+        with session_waits:
+            await self._slots.acquire()
         try:
             if self._settings.in_process:
                 return await HelperProcess.on_thread(host.EpisodeHandler(self._code, seed, setup_seed), "episode")

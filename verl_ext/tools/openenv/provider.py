@@ -7,6 +7,7 @@ import asyncio
 import json
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from verl_ext.core.outages import Failure
 from verl_ext.core.task import Task
 from verl_ext.core.text import encodable
 from verl_ext.core.values import plain
-from verl_ext.system.activity import bounded_waits
+from verl_ext.system.activity import bounded_waits, session_waits
 from verl_ext.tools.base import (
     CallTool,
     Conclusion,
@@ -57,6 +58,7 @@ class OpenEnvServer(ToolServer):
         self._url = base_url(url, f"{AGENT}.openenv_url").removesuffix("/ws")
         self.timeout_s, self._workers = timeout_s, workers
         self._has_warned = False
+        self._cleanup = ExitStack()
 
     async def discover(self) -> None:
         async with client_session(self._url) as http, requesting(self.name, self.timeout_s):
@@ -78,17 +80,20 @@ class OpenEnvServer(ToolServer):
 
     async def start(self) -> None:
         self.capacity = Capacity(self._workers)
+        if self._workers > 1:  # another worker may be waiting for one of this one's sessions, and cannot say so
+            self._cleanup.enter_context(session_waits)
 
     def session(self, task: Task, seed: int, setup_seed: int) -> ToolSession:
         return _OpenEnvSession(self, task, seed, setup_seed)
 
     async def close(self) -> None:
-        pass
+        self._cleanup.close()
 
     async def connect(self, capacity: Capacity, patience_s: float) -> EnvironmentSocket:
         """Return an open session, which holds a place in `capacity`. A server that stays full is an outage."""
         while True:
-            await capacity.acquire()
+            with session_waits:
+                await capacity.acquire()
             try:
                 if socket := await self._wait_for_place(capacity, patience_s):
                     return socket
@@ -104,7 +109,7 @@ class OpenEnvServer(ToolServer):
             await asyncio.sleep(_POLL_S)
         while not (socket := await self._socket_unless_full(capacity)) and not capacity.is_exceeded:
             self._check_wait(time.monotonic() - began, patience_s)
-            with bounded_waits:
+            with bounded_waits, session_waits:
                 await asyncio.sleep(_POLL_S)
         return socket
 
