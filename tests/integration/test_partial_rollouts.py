@@ -128,11 +128,11 @@ def test_the_cap_stops_or_shortens_a_step(lab):
 @pytest.mark.parametrize("agent", [TOOLS, function("game")], ids=["tools", "function"])
 def test_an_agents_open_episode_is_run_again_from_its_saved_answers(lab, agent_model, agent):
     settings = *agent_settings(agent_model, agent), *PARTIAL, *SHORT, "rollout.partial_groups=3", "trainer.save_freq=1"
-    whole = lab.run(*settings, "rollout.stop=[a,b,c,d,e,f,g,h,i,j,k,l]")
+    settings += "rollout.partial_tokens=5", "rollout.multi_turn.max_turn_tokens=[4,8]"
+    whole = lab.run(*settings)
     step = next(step for step in (1, 2) if any(len(turns) > 1 for turns in saved_answers(whole, step)))
-    # With two processes for six episodes, the suspended ones must also give theirs up.
-    few = "rollout.stop=[a,b,c,d,e,f,g,h,i,j,k,l]", "rollout.agent.max_processes=2"
-    assert_identical(whole, lab.run(*settings, *few, from_step(whole, step)))
+    # With a single process for all episodes, a suspended one must also give it up.
+    assert_identical(whole, lab.run(*settings, "rollout.agent.max_processes=1", from_step(whole, step)))
 
 
 def test_a_tool_that_answers_otherwise_after_a_resume_marks_the_run(lab, agent_model, tmp_path, monkeypatch):
@@ -152,10 +152,12 @@ def test_a_tool_that_answers_otherwise_after_a_resume_marks_the_run(lab, agent_m
 
 def test_turns_through_the_endpoint_are_never_cut(lab, agent_model, tmp_path):
     (file := tmp_path / "client.py").write_text(
-        "from openai import OpenAI\n"
+        "import json\n"
+        "from urllib.request import Request, urlopen\n"
         "def play(task, chat):\n"
-        "    client = OpenAI(base_url=chat.base_url, api_key=chat.api_key)\n"
-        "    client.chat.completions.create(model='any', messages=task.messages, n=3)\n"
+        "    body = json.dumps({'model': 'any', 'messages': task.messages, 'n': 3}).encode()\n"
+        "    headers = {'Authorization': f'Bearer {chat.api_key}', 'Content-Type': 'application/json'}\n"
+        "    urlopen(Request(f'{chat.base_url}/chat/completions', body, headers)).read()\n"
     )
     settings = *agent_settings(agent_model, f"rollout.agent.function={file}:play"), *PARTIAL, *SHORT
     whole = lab.run(*settings, "trainer.save_freq=1")

@@ -10,6 +10,7 @@ gets the answers that it had. That is how it goes on after a checkpoint, a lost 
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +20,11 @@ from verl_ext.core.task import Task
 from verl_ext.environments.base import Environment
 from verl_ext.rollout.policy import RecordingPolicy, Sampler
 from verl_ext.rollout.saved_answers import Answers, SavedAnswer, decode_answers, encode_answers, turn_digest
-from verl_ext.system.activity import session_waits
+from verl_ext.system.activity import bounded_waits, session_waits
 
 logger = logging.getLogger(__name__)
 _POLL_S = 0.1
+_OVERLAP_PATIENCE_S = 10
 
 
 class OpenGroup:
@@ -140,6 +142,8 @@ class SuspendablePolicy(RecordingPolicy):
         self._asked.add(digest := turn_digest(request))
         answer = self.answers.setdefault(digest, SavedAnswer())
         turn.answer = answer.segment
+        if answer.turns_asked:
+            await self._wait_for_overlapping_turns(answer.turns_asked)
         while answer.finish_reason is None:
             length = whole_length = request.sampling.max_tokens
             # With overlapping turns, timing would decide which of them gets a round's last tokens. So they are not cut.
@@ -156,11 +160,18 @@ class SuspendablePolicy(RecordingPolicy):
             reason = await engine.sample(turn.answer, part)
             if reason == "stop" or length == whole_length:
                 answer.finish_reason = reason
+                answer.turns_asked = len(self._asked) if self.episode.turns_may_overlap else 0
         turn.finish_reason = answer.finish_reason
         group.notify()
 
     def _has_tokens_left(self) -> bool:
         return self.tokens_sampled < self._group.allowed_tokens
+
+    async def _wait_for_overlapping_turns(self, count: int) -> None:
+        """Hold a saved answer back for the turns that were asked while it was sampled, so that they overlap again."""
+        self._group.notify()
+        with suppress(TimeoutError), bounded_waits:  # the episode may have gone another way
+            await asyncio.wait_for(self._group.until(lambda: len(self._asked) >= count), _OVERLAP_PATIENCE_S)
 
     async def _wait_for_tokens(self) -> None:
         if self._has_tokens_left():

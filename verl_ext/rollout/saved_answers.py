@@ -26,6 +26,8 @@ class SavedAnswer:
 
     segment: Segment = field(default_factory=Segment)
     finish_reason: str | None = None
+    turns_asked: int = 0
+    """If the episode's turns may overlap, how many it had asked for when this answer was finished."""
 
 
 Answers = dict[str, SavedAnswer]
@@ -46,7 +48,7 @@ def encode_answers(by_seed: dict[int, Answers]) -> bytes:
             f"{seed}/{digest}/{answer.finish_reason or _UNFINISHED}/{name}": np.ascontiguousarray(values)
             for seed, answers in by_seed.items()
             for digest, answer in answers.items()
-            for name, values in _fields(answer.segment).items()
+            for name, values in _fields(answer).items()
         }
     )
 
@@ -58,13 +60,15 @@ def decode_answers(file: bytes) -> dict[int, Answers]:
         fields[seed, digest, reason][field_name] = values
     by_seed: dict[int, Answers] = {}
     for (seed, digest, reason), arrays in fields.items():
-        answer = SavedAnswer(_segment(arrays), None if reason == _UNFINISHED else reason)
+        answer = SavedAnswer(_segment(arrays), None if reason == _UNFINISHED else reason, int(arrays["turns_asked"][0]))
         by_seed.setdefault(int(seed), {})[digest] = answer
     return by_seed
 
 
-def _fields(segment: Segment) -> dict[str, np.ndarray]:
-    fields = {"tokens": np.array(segment.tokens, np.int32), "versions": np.array(segment.versions, np.int32)}
+def _fields(answer: SavedAnswer) -> dict[str, np.ndarray]:
+    segment = answer.segment
+    numbers = {"tokens": segment.tokens, "versions": segment.versions, "turns_asked": [answer.turns_asked]}
+    fields = {name: np.array(values, np.int32) for name, values in numbers.items()}
     for name, column in segment.columns.items():
         if isinstance(column, Ragged):
             kind = "per_position" if isinstance(column, PerPosition) else "ragged"
