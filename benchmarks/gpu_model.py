@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.schedule_model import Engine, on_policy_step, partial_steps
 from tests.published_sizes import plan_and_shape
+from verl_ext.buffer.partial import window_for
 from verl_ext.config.memory import estimate_memory
 from verl_ext.config.plan import Plan
 from verl_ext.core.episode import Reward
+from verl_ext.core.progress import Progress
 from verl_ext.core.shape import ModelShape, Sizes
 from verl_ext.core.summaries import Summary
 from verl_ext.learner.balance import Balancer, lock_step_flops
@@ -21,7 +24,9 @@ FLOPS = 0.45 * 989e12
 MEMORY_BYTES, WITHIN_NODE_BYTES, BETWEEN_NODES_BYTES = 0.7 * 3.35e12, 200e9, 100e9
 """Bytes per second that a GPU reads from its memory, and that it gathers within a node and across nodes."""
 DECODING_STEP_S = 0.002  # the fixed cost, apart from memory reads and matmuls
-KEEP_RATE, PROMPT = 0.5, 200
+ATTENTION_IN_PREFILL = 1.1  # as a factor on the matmuls
+KEEP_RATE, PROMPT, STEPS = 0.5, 200, 6
+ROLLOUT = "actor_rollout_ref.rollout"
 SPLIT = "actor_rollout_ref.actor.ulysses_sequence_parallel_size"
 CLUSTERS = (
     ("dapo_7b_one_node", "data.max_response_length=20480"),
@@ -30,6 +35,8 @@ CLUSTERS = (
     ("dapo_32b",),
 )
 MEDIANS = {"gsm8k_one_gpu": 250, "dapo_7b_one_node": 2000, "dapo_32b": 6000}
+PARTIAL = {"dapo_7b_one_node": (192, 256), "dapo_32b": (384, 2048)}
+"""The quickest `partial_groups` and `partial_tokens` of eight pairs that were tried in this model."""
 
 
 def lengths(plan: Plan, groups: int, median: int, rng: np.random.Generator) -> np.ndarray:
@@ -71,27 +78,40 @@ def busy_share(plan: Plan, shape: ModelShape, median: int, trials: int = 6) -> d
     return {"busy": work / waited, "repeated": tokens / needed - 1}
 
 
-def generation_s(plan: Plan, shape: ModelShape, answers: np.ndarray) -> float:
-    """Simulate one replica with its share of the answers, a hundred decoding steps at a time. Return the seconds."""
-    gpus, memory, seconds = plan.gpus_per_replica, estimate_memory(plan, Sizes(shape)), 0.0
-    waiting, token_bytes = (
-        answers.ravel()[:: plan.config.rollout.num_workers].tolist(),
-        2 * shape.kv_elements_per_token / gpus,
-    )
-    running: list[list[int]] = []
-    while waiting or running:
-        cached = sum(PROMPT + done for done, _ in running)
-        while (
-            waiting and len(running) < plan.config.rollout.max_num_seqs and cached * token_bytes < 0.8 * memory.kv_cache
-        ):
-            running.append([0, waiting.pop()])
-            cached += PROMPT + running[-1][1] // 2  # its average share of the cache
-        read = memory.engine_weights + token_bytes * sum(PROMPT + done for done, _ in running)
-        seconds += 100 * (
-            DECODING_STEP_S + max(read / MEMORY_BYTES, 2 * shape.active_parameters * len(running) / gpus / FLOPS)
+def engine_of(plan: Plan, shape: ModelShape, median: int) -> Engine:
+    gpus, memory = plan.gpus_per_replica, estimate_memory(plan, Sizes(shape))
+    token_bytes, matmul_s = 2 * shape.kv_elements_per_token / gpus, 2 * shape.active_parameters / gpus / FLOPS
+
+    def decoding_step_s(answers: int, contexts: float) -> float:
+        return DECODING_STEP_S + max(
+            (memory.engine_weights + token_bytes * contexts) / MEMORY_BYTES, matmul_s * answers
         )
-        running = [[done + 100, length] for done, length in running if done + 100 < length]
-    return seconds
+
+    return Engine(
+        slots=plan.config.rollout.max_num_seqs,
+        cache_tokens=memory.kv_cache / token_bytes,
+        prompt=PROMPT,
+        max_response=plan.config.data.max_response_length,
+        decoding_step_s=decoding_step_s,
+        prefill_s_per_token=ATTENTION_IN_PREFILL * matmul_s,
+        tick=median // 24,
+    )
+
+
+def generation(preset: str, *settings: str) -> dict[str, float]:
+    """Return the mean seconds that a step generates, and those of them that compute contexts again."""
+    (plan, shape), rng = plan_and_shape(preset, *settings), np.random.default_rng(0)
+    engine, rollout = engine_of(plan, shape, MEDIANS[preset]), plan.config.rollout
+
+    def draw_group() -> tuple[np.ndarray, bool]:
+        return lengths(plan, 1, MEDIANS[preset], rng)[0], rng.random() < KEEP_RATE
+
+    if plan.trainer.has_partial_schedule:
+        window = window_for(plan.buffer, Progress(kl_coefficient=0))
+        return partial_steps(engine, rollout.num_workers, window, rollout.partial_tokens, draw_group, STEPS)
+    batch = plan.config.data.train_batch_size
+    steps = [on_policy_step(engine, rollout.num_workers, batch, draw_group) for _ in range(STEPS)]
+    return {name: float(np.mean([step[name] for step in steps])) for name in steps[0]}
 
 
 def phases(preset: str) -> dict[str, float]:
@@ -104,7 +124,7 @@ def phases(preset: str) -> dict[str, float]:
     rounds = [micro_batch.flops / plan.sequence_ranks / FLOPS for micro_batch in micro_batches[0]]
     updates = batch // groups
     return {
-        "generation": generation_s(plan, shape, lengths(plan, int(batch / KEEP_RATE), median, rng)),
+        "generation": generation(preset)["generation"],
         "old log-probs": (updates - 1) * sum(max(compute, gathering) for compute in rounds),
         # Forward, recomputation and backward. The weights are gathered twice, and float32 gradients are reduced.
         "update": updates * 4 * sum(max(compute, gathering) for compute in rounds),
@@ -122,7 +142,13 @@ def simulate() -> dict[str, Any]:
             "split": plan.sequence_ranks,
         }
         rows += [row | {"median": median} | busy_share(plan, shape, median) for median in (2000, 6000)]
-    return {"balance": rows, "phases": {preset: phases(preset) for preset in MEDIANS}}
+    schedule = "trainer.schedule=partial", "trainer.max_staleness=2"
+    partial = {
+        preset: {"groups": groups, "tokens": tokens}
+        | generation(preset, *schedule, f"{ROLLOUT}.partial_groups={groups}", f"{ROLLOUT}.partial_tokens={tokens}")
+        for preset, (groups, tokens) in PARTIAL.items()
+    }
+    return {"balance": rows, "phases": {preset: phases(preset) for preset in MEDIANS}, "partial": partial}
 
 
 if __name__ == "__main__":

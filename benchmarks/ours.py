@@ -70,6 +70,8 @@ def steps(folder: Path, name: str, data: str, count: int, *changes: str) -> dict
         "generation_s": [row["timing_s/gen"] for row in rows],
         "update_s": [row["timing_s/update_actor"] for row in rows],
         "response_length": [row["response_length/mean"] for row in rows],
+        "tokens_generated": [row["sampling/tokens_generated"] for row in rows],
+        "tokens_wasted": [row["sampling/tokens_wasted"] for row in rows],
         "first_token_s": min(end for name, _, end in _spans(_events(run_dir, 1)) if name == _ENGINE) - run.launched,
         "peak_bytes": run.peak_bytes,
         "learner_bytes": learner_bytes,

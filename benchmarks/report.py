@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from benchmarks import learning
@@ -48,9 +48,24 @@ def modelled_tables(model: dict[str, Any]) -> list[str]:
     phases = (
         (f"`{name}`", *(f"{seconds:,.1f} s" for seconds in row.values())) for name, row in model["phases"].items()
     )
+    partial = []
+    for name, row in model.get("partial", {}).items():
+        default = model["phases"][name]
+        default_s = sum(default.values())
+        ratio = default_s / (default_s - default["generation"] + row["generation"])
+        seconds = (f"{row[part]:,.1f} s" for part in ("generation", "recomputing"))
+        partial.append((f"`{name}`", f"{row['groups']}", f"{row['tokens']:,}", *seconds, f"{ratio:.2f}×"))
+    partial_columns = (
+        "Open groups",
+        "Tokens a round",
+        "Generation",
+        "Of that, contexts again",
+        "Step, against the default",
+    )
     return [
         _table(("Modelled, not measured", "Sequence ranks", "Median answer", "Busy share", "Tokens repeated"), balance),
         _table(("Modelled, not measured", "Generation", "Old log-probs", "Update", "Weight sync"), phases),
+        _table(("Partial rollouts, modelled", *partial_columns), iter(partial)),
     ]
 
 
@@ -96,6 +111,13 @@ def _beside_peers(results: Results) -> Iterator[Row]:
                 yield _against(
                     label, _warm_median(run["step_s"]) / groups, peers[key], theirs and theirs / groups, "s", share
                 )
+    if run := results.get("ours.dapo_shape.partial"):
+        # Work moves between the steps, and the first begins more than it trains on. So all of them count, on each side.
+        workload = WORKLOADS["dapo_shape"]
+        groups = workload.prompts // workload.kept_one_in
+        for peer, key in {"the default": "ours.dapo_shape", "TRL": "trl.dapo_shape"}.items():
+            theirs = figure(key, lambda result: mean(result["step_s"]) / groups)
+            yield _against("The same with partial rollouts", mean(run["step_s"]) / groups, peer, theirs, "s")
     if run := results.get("ours.generation"):
         theirs = figure("vllm.generation", lambda result: _warm_median(result["tokens_per_s"]))
         share = f"{_warm_median(run['flop_per_s']) / _peak(results):.0%}"

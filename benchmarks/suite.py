@@ -22,6 +22,7 @@ VLLM_ON_CPU = {"kv_cache_memory_bytes": 2**31, "block_size": 32, "enforce_eager"
 QUICK = "ours.short", "ours.generation", "ours.commands"
 # The steps to measure, ours and TRL's. TRL's long steps take minutes, and vary little because it pads every answer.
 STEPS = {"short": (6, 3), "long_answers": (3, 2), "dapo_shape": (3, 1), "episodes": (3, 1), "long_prompts": (3, 2)}
+PARTIAL, PARTIAL_STEPS = ("trainer.schedule=partial", "trainer.max_staleness=2"), 6
 CONTINUOUS = {
     "use_transformers_continuous_batching": True,
     "transformers_continuous_batching_config": {"num_blocks": 128, "max_batch_tokens": 1024},
@@ -40,7 +41,10 @@ class Suite:
     def speed(self) -> Measurements:
         folder, chosen = self._folder, self._steps("short")
         chosen["trl.short.onednn"] = partial(self._trl_steps, "short", CONTINUOUS, True)
-        chosen |= self._steps("long_answers") | self._steps("dapo_shape") | self._steps("episodes")
+        chosen |= self._steps("long_answers") | self._steps("dapo_shape")
+        arguments = "dapo_shape", self._data("dapo_shape"), PARTIAL_STEPS, *PARTIAL
+        chosen["ours.dapo_shape.partial"] = partial(ours.steps, folder, *arguments)
+        chosen |= self._steps("episodes")
         chosen["ours.generation"] = partial(self._as_a_worker, "generation.ours", self._data("long_answers"), 4)
         chosen["vllm.generation"] = partial(self._vllm, 4)
         chosen["ours.tail"] = partial(self._as_a_worker, "generation.tail", self._data("long_answers"), 2, 256)

@@ -1,5 +1,6 @@
 """What follows from a config and the hardware: every `auto` and null made concrete."""
 
+import math
 import os
 from dataclasses import dataclass
 from operator import attrgetter
@@ -189,8 +190,8 @@ def _automatic_values(config: Config, gpus: int) -> dict[str, Any]:
         f"{ARR}.rollout.name": "vllm" if gpus else "torch",
         f"{ARR}.rollout.dtype": precision,
         f"{ARR}.rollout.seed": seed,
-        f"{ARR}.rollout.partial_tokens": min(max(data.max_response_length // 16, 16), 512),
-        f"{ARR}.rollout.partial_groups": 2 * data.train_batch_size,
+        f"{ARR}.rollout.partial_tokens": max(data.max_response_length // 16, 16),
+        f"{ARR}.rollout.partial_groups": max(data.train_batch_size, math.ceil(32 / rollout.n)),
         # As many replicas as the GPUs hold; on CPU, one for each node of a rollout pool.
         f"{ARR}.rollout.num_workers": max(1, (rollout_gpus // gpus_per_replica) if gpus else rollout.nnodes),
         f"{ARR}.rollout.max_num_seqs": (256 if rollout.name == "torch" else 1024) if gpus else 96,

@@ -204,7 +204,7 @@ def _running(config: Config) -> Iterator[str]:
     if trainer.has_partial_schedule and trainer.max_staleness <= trainer.partial_lag:
         yield (
             "trainer.schedule=partial carries answers across updates, so trainer.max_staleness must be above "
-            f"trainer.partial_lag={trainer.partial_lag}. Try {trainer.partial_lag + 3}."
+            f"trainer.partial_lag={trainer.partial_lag}. Try {trainer.partial_lag + 2}."
         )
     if trainer.has_partial_schedule and not config.rollout.enable_prefix_caching:
         yield f"trainer.schedule=partial needs {ARR}.rollout.enable_prefix_caching=true, to go on after a round."

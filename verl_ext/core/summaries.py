@@ -89,6 +89,14 @@ class Aborted:
     """The number of tokens that had been sampled in vain."""
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """What a rollout worker returns in place of a group that needs another round."""
+
+    episodes: int
+    """About how many of its episodes are still open. That only serves to balance the replicas."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
     """The driver's instructions for one rollout of a draw.

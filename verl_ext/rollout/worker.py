@@ -22,7 +22,7 @@ from verl_ext.core.episode import Episode, EpisodeStore
 from verl_ext.core.redaction import remember
 from verl_ext.core.seeding import derive_seed
 from verl_ext.core.stored_answers import read_answers, write_answers
-from verl_ext.core.summaries import Aborted, Attempt, Group
+from verl_ext.core.summaries import Aborted, Attempt, Group, Unfinished
 from verl_ext.core.task import Task
 from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
 from verl_ext.data.vision_families import placeholder_ids
@@ -133,14 +133,14 @@ class RolloutWorker:
         group.start(self._play_all(task, self._policies(task, attempt, group.new_policy)))
         self._running_groups[attempt.ticket] = group.playing
 
-    async def advance(self, ticket: int, rounds: int) -> Group | Aborted | None:
-        """Let a partial rollout have so many rounds in all. Return its group, or None if it needs more."""
+    async def advance(self, ticket: int, rounds: int) -> Group | Unfinished | Aborted:
+        """Let a partial rollout have so many rounds in all. Return its group, unless it needs more."""
         group = self._open_groups.get(ticket)
         has_ended = group and await group.advance(rounds)
         if not group or group.playing.cancelled():
             return Aborted(0)
         if not has_ended:
-            return None
+            return Unfinished(sum(not policy.has_ended for policy in group.policies))
         await self.abort(ticket)  # only to forget it
         summary = await self._conclude(group.task, group.attempt, group.policies)
         await self._save(group, rounds)

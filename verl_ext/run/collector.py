@@ -43,7 +43,6 @@ class Collector:
         self._schedule = schedule
         self._workers = workers
         self._tasks = tasks
-        self._transcribes = settings.trainer.dumped_groups > 0
         self._drop_counts = drop_counts
         self.buffer = (
             PartialBuffer(settings, self, algorithm.judge, progress, end)
@@ -140,7 +139,7 @@ class Collector:
         load_task = (
             partial(tasks.of_open_draw, restored) if restored else partial(tasks.of_draw, draw, self._drop_counts)
         )
-        return OpenRollout(self._workers.replicas, load_task, restored.key if restored else None, self._transcribes)
+        return OpenRollout(self._workers.replicas, load_task, restored)
 
     async def final_rewards(self, group: Group) -> list[float]:
         return await self._workers.learners.final_rewards(group.included_episodes, self._released.kl_coefficient)

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from verl_ext.core.errors import WorkerLost
-from verl_ext.core.summaries import Aborted, Attempt, Group
+from verl_ext.core.progress import OpenDraw
+from verl_ext.core.summaries import Aborted, Attempt, Group, Unfinished
 from verl_ext.core.task import Task
 from verl_ext.runtime.base import Worker
 from verl_ext.runtime.replicas import Replicas
@@ -14,7 +15,8 @@ from verl_ext.runtime.replicas import Replicas
 if TYPE_CHECKING:
     from verl_ext.rollout.worker import RolloutWorker
 
-_Call = Callable[["RolloutWorker", int], Coroutine[Any, Any, Group | Aborted | None]]
+_Result = Group | Unfinished | Aborted | None
+_Call = Callable[["RolloutWorker", int], Coroutine[Any, Any, _Result]]
 """A call to a rollout worker, which gets the attempt's ticket."""
 
 
@@ -27,33 +29,34 @@ class OpenRollout:
 
     row: int
 
-    def __init__(
-        self, replicas: Replicas, load_task: Callable[[], Awaitable[Task]], answers_key: str | None, transcribe: bool
-    ) -> None:
-        self._replicas, self._load_task, self._transcribe = replicas, load_task, transcribe
-        self.answers_key = answers_key
-        self._replica: int | None = replicas.reserve()
-        """The index of its replica, until the rollout has ended."""
+    def __init__(self, replicas: Replicas, load_task: Callable[[], Awaitable[Task]], restored: OpenDraw | None) -> None:
+        self._replicas, self._settings, self._load_task = replicas, replicas.settings, load_task
+        self.answers_key = restored.key if restored else None
+        self._replica = replicas.open_tokens.index(min(replicas.open_tokens))
+        self._rounds, self._open_tokens = restored.rounds if restored else 0, 0
+        self._note_open(self._settings.training.size)
+        self._has_ended = False
         self._task: Task | None = None
         self._opened: tuple[Worker[RolloutWorker], Attempt] | None = None
-        self._call: asyncio.Task[Group | Aborted | None] | None = None
-        self._rounds = 0
+        self._call: asyncio.Task[_Result] | None = None
 
     async def advance(self, rounds: int) -> Group | None:
-        group = await self._call_worker(rounds, lambda worker, ticket: worker.advance(ticket, rounds))
-        if group:
-            self._note_saved()
-            self._release()
-        return group
+        result = await self._call_worker(rounds, lambda worker, ticket: worker.advance(ticket, rounds))
+        if isinstance(result, Unfinished):
+            self._note_open(result.episodes)
+            return None
+        self._note_saved()
+        self._end()
+        return result
 
     async def save(self, rounds: int) -> None:
         await self._call_worker(rounds, lambda worker, ticket: worker.save(ticket, rounds))
         self._note_saved()
 
     async def abort(self) -> None:
-        if self._replica is None:
+        if self._has_ended:
             return
-        self._release()
+        self._end()
         if not (self._opened and self._call):
             return
         worker, attempt = self._opened
@@ -66,9 +69,8 @@ class OpenRollout:
             await self._call
         await self._replicas.clear(self._unreturned_keys(attempt))
 
-    async def _call_worker(self, rounds: int, call: _Call) -> Group | None:
+    async def _call_worker(self, rounds: int, call: _Call) -> Group | Unfinished | None:
         replicas, replica = self._replicas, self._replica
-        assert replica is not None
         task = self._task = self._task or await self._load_task()
         self.row, self._rounds = task.row_index, rounds
         while True:
@@ -79,7 +81,7 @@ class OpenRollout:
                 self._opened = None
             is_new = self._opened is None
             if self._opened is None:
-                self._opened = worker, replicas.new_attempt(transcribe=self._transcribe)
+                self._opened = worker, replicas.new_attempt(transcribe=self._settings.trainer.dumped_groups > 0)
             self._call = asyncio.create_task(self._send(worker, task, self._opened[1], is_new, call))
             try:
                 with replicas.generating():
@@ -92,7 +94,7 @@ class OpenRollout:
 
     async def _send(
         self, worker: "Worker[RolloutWorker]", task: Task, attempt: Attempt, is_new: bool, call: _Call
-    ) -> Group | Aborted | None:
+    ) -> _Result:
         if is_new:
             await worker.call.open(task, attempt, self.answers_key)
         return await call(worker.call, attempt.ticket)
@@ -106,7 +108,13 @@ class OpenRollout:
         keys = [*self._replicas.keys_of(attempt), attempt.answers_key(self._rounds)]
         return [key for key in keys if key != self.answers_key]
 
-    def _release(self) -> None:
-        if self._replica is not None:
-            self._replicas.release(self._replica)
-        self._replica = None
+    def _note_open(self, episodes: int) -> None:
+        """Update the replica's load. Each round waits for the slowest replica, which has the most tokens cached."""
+        settings = self._settings
+        expected_length = self._rounds * settings.partial_tokens + settings.training.sampling.max_tokens // 3 + 1
+        self._replicas.open_tokens[self._replica] += episodes * expected_length - self._open_tokens
+        self._open_tokens = episodes * expected_length
+
+    def _end(self) -> None:
+        self._note_open(episodes=0)
+        self._has_ended = True

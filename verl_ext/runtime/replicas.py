@@ -42,8 +42,7 @@ class _Replica:
     worker: "Worker[RolloutWorker]"
     version: int | None = 0
     """The version of its weights, or None while it is paused."""
-    groups: int = 0
-    """The groups that are running on it, or suspended there."""
+    running_groups: int = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while its weights are loaded or its worker is replaced."""
 
@@ -61,7 +60,9 @@ class Replicas:
         self._replicas = [
             _Replica(index, runtime.start_rollout_worker(index)) for index in range(runtime.replica_count)
         ]
-        self._running_groups = 0
+        self.open_tokens = [0] * runtime.replica_count
+        """For each replica, about how many tokens of its cache the open draws of partial rollouts will need."""
+        self._waiting_calls = 0
         self._busy_s = self._busy_since = 0.0
         self._longest_sync_s = 0.0
 
@@ -72,7 +73,7 @@ class Replicas:
     @property
     def busy_s(self) -> float:
         """The seconds so far during which at least one group was being generated."""
-        return self._busy_s + (time.monotonic() - self._busy_since if self._running_groups else 0)
+        return self._busy_s + (time.monotonic() - self._busy_since if self._waiting_calls else 0)
 
     async def connect(self, open_store: Callable[[], EpisodeStore], store: EpisodeStore) -> None:
         self._open_store, self._store = open_store, store
@@ -82,7 +83,7 @@ class Replicas:
         self, settings: RolloutSettings, trainer: TrainerSettings, weights: WeightChannel, profiling: bool
     ) -> list[str]:
         """Load the engines. Return notes for the user."""
-        self._settings = settings
+        self.settings = settings
         self._trainer = trainer
         self._weights = weights
         self._profiling = profiling
@@ -119,7 +120,9 @@ class Replicas:
 
         With `transcribe`, the group comes with its episodes' text. If cancelled, this leaves no key in the store.
         """
-        index = self.reserve()
+        replica = min(self._replicas, key=lambda replica: replica.running_groups)
+        replica.running_groups += 1
+        index = replica.index
         try:
             with self.generating():
                 while True:
@@ -132,16 +135,7 @@ class Replicas:
                         # Shielded, so that cancelling this draw cannot leave the worker half replaced.
                         await asyncio.shield(self._recover(index, worker, error, attempt))
         finally:
-            self.release(index)
-
-    def reserve(self) -> int:
-        """Return the index of the replica with the fewest groups, and count one more there until `release`."""
-        replica = min(self._replicas, key=lambda replica: replica.groups)
-        replica.groups += 1
-        return replica.index
-
-    def release(self, index: int) -> None:
-        self._replicas[index].groups -= 1
+            replica.running_groups -= 1
 
     async def worker_of(self, index: int) -> "Worker[RolloutWorker]":
         """Return a replica's worker, after any replacement or load that is under way."""
@@ -157,7 +151,7 @@ class Replicas:
 
     def keys_of(self, attempt: Attempt) -> list[str]:
         """Return the keys under which an attempt may store its episodes."""
-        return [] if attempt.validation else [*attempt.keys(self._settings.training.size), attempt.images_key]
+        return [] if attempt.validation else [*attempt.keys(self.settings.training.size), attempt.images_key]
 
     async def clear(self, keys: list[str]) -> None:
         await self._store.clear(keys)
@@ -165,11 +159,11 @@ class Replicas:
     @contextmanager
     def generating(self) -> Iterator[None]:
         """Count the time of this block in `busy_s`."""
-        self._add_running(+1)
+        self._add_waiting(+1)
         try:
             yield
         finally:
-            self._add_running(-1)
+            self._add_waiting(-1)
 
     async def take_metrics(self) -> dict[str, float]:
         """Return the engines' metrics since the last call. Replicas whose lock is held are left out."""
@@ -194,13 +188,13 @@ class Replicas:
 
     async def _load(self, replica: _Replica) -> list[str]:
         reward_models = [worker.call for worker in self._runtime.reward_models]
-        return await replica.worker.call.load(self._settings, self._profiling, reward_models)
+        return await replica.worker.call.load(self.settings, self._profiling, reward_models)
 
-    def _add_running(self, change: int) -> None:
-        """Change the count of running groups, after adding up the busy time under the old count."""
+    def _add_waiting(self, change: int) -> None:
+        """Change the count of calls that wait for a group, after adding up the busy time under the old count."""
         self._busy_s = self.busy_s
         self._busy_since = time.monotonic()
-        self._running_groups += change
+        self._waiting_calls += change
 
     async def _play_on(self, worker: "Worker[RolloutWorker]", task: Task, attempt: Attempt) -> Group:
         """Run one attempt on one worker. If cancelled, abort it there and wait for its end before clearing its keys."""

@@ -159,9 +159,9 @@ class Rollout(Section):
     seed: Auto[NonNegativeInt] = UNSET
     """Seed of sampling alone. Null: `trainer.seed`."""
     partial_tokens: Auto[PositiveInt] = UNSET
-    """An episode's tokens in a round of partial rollouts. Null: a 16th of the longest answer, from 16 to 512."""
+    """An episode's tokens in a round of partial rollouts. Null: a 16th of the longest answer, and at least 16."""
     partial_groups: Auto[PositiveInt] = UNSET
-    """The groups that partial rollouts generate at once. Null: twice `data.train_batch_size`."""
+    """The groups that partial rollouts generate at once. Null: `data.train_batch_size`, or enough for 32 answers."""
     val_kwargs: ValSampling = ValSampling()
     dtype: Precision = "auto"
     """The engine's precision. Auto: bfloat16 on GPUs, float32 on CPU."""
