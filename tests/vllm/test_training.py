@@ -99,6 +99,15 @@ def test_vllm_follows_agents_and_stops_at_strings(lab, agent_model):
     )
 
 
+def test_partial_rollouts_go_on_in_vllm_with_tools_and_masks(lab, agent_model):
+    partial = "trainer.schedule=partial", "trainer.max_staleness=2", "rollout.partial_tokens=3", "actor.optim.lr=0"
+    sampling = "rollout.top_k=200", "rollout.multi_turn.max_turn_tokens=8", "rollout.n=2", "data.train_batch_size=2"
+    run_dir = lab.run(*agent_settings(agent_model, TOOLS, *partial, *sampling, "trainer.total_training_steps=4"))
+    assert any(len(set(line["versions"])) > 1 for line in dumped(run_dir)) and said(dumped(run_dir), "tool")
+    steps = metrics_of(run_dir)[1:]
+    assert all(row["rollout/log_prob_gap_max"] < 1e-3 and not row["sampling/tokens_wasted"] for row in steps)
+
+
 def test_merged_adapters_are_broadcast_and_a_killed_core_is_replaced(lab, tmp_path):
     async def kill_the_core(_, run_dir):
         while steps_done(run_dir) < 1:
