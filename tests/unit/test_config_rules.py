@@ -204,6 +204,8 @@ def test_every_resource_key_without_a_counterpart_is_listed_once_and_changes_not
         ("actor.optim.lr_warmup_steps_ratio=0.1", "total_training_steps"),
         ("filter.metric=seq_final_reward algorithm.use_kl_in_reward=true trainer.max_staleness=1", "while sampling"),
         ("trainer.schedule=free", "max_staleness"),
+        ("trainer.schedule=partial trainer.max_staleness=1 trainer.partial_lag=1", "must be above"),
+        ("trainer.schedule=partial trainer.max_staleness=1 trainer.replay_episodes=first", "open draws"),
         ("trainer.schedule=free trainer.max_staleness=1 trainer.deterministic=true", "fixed_lag"),
         ("data.gen_batch_size=8", "allows 80 prompts"),
         ("overlong.enable=true overlong.len=99 data.max_response_length=50", "limit of 50"),
