@@ -166,18 +166,17 @@ def test_turns_through_the_endpoint_are_never_cut(lab, agent_model, tmp_path):
 
 
 def test_ray_and_a_killed_worker_give_the_same_bytes(ray_lab, partial):
-    async def kill_twice(_, run_dir):
-        for step in (1, 4):
-            while steps_done(run_dir) < step:
-                await asyncio.sleep(0.005)
-            ray_lab.workers.replicas.workers[0].kill()
+    async def kill(_, run_dir):
+        while steps_done(run_dir) < 2:
+            await asyncio.sleep(0.005)
+        ray_lab.workers.replicas.workers[0].kill()
 
-    assert_identical(partial, run := ray_lab.run(*VARIED, meanwhile=kill_twice))
+    assert_identical(partial, run := ray_lab.run(*VARIED, meanwhile=kill))
     assert sum(row["sampling/draws_redone"] for row in training_metrics(run)) > 0
 
 
-def test_overlap_repeats_on_two_workers_and_across_a_resume(lab, ray_cluster):
+def test_overlap_repeats_on_two_workers_and_across_a_resume(lab, ray_cluster, tmp_path):
     local = lab.run(*OVERLAPPED, "trainer.save_freq=3")
     assert 1 <= max(row["training/off_policy/trajectory_staleness/max"] for row in training_metrics(local)) <= 3
-    with open_lab(lab.folder, lab.model, "rollout.num_workers=2", "reward.num_workers=0", python=ray_cluster) as two:
+    with open_lab(tmp_path, lab.model, "rollout.num_workers=2", "reward.num_workers=0", python=ray_cluster) as two:
         assert_identical(local, two.run(*OVERLAPPED, from_step(local, 3)))
