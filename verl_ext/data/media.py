@@ -10,13 +10,14 @@ MEDIA_NAME = re.compile(
     r"(_?\d+|_(url|path|file|filename|name|byte|data|base64)s?)?"
 )
 """Names of a column or field with media, such as `images`, `image_1` or `video_url`."""
+_IMAGE_SUFFIXES = "png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m"
 MEDIA_REFERENCE = re.compile(
-    r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m|svg|mp[34]|mov|avi|mkv|webm|wav|flac|ogg|m4a)\s*$"
+    rf"\.({_IMAGE_SUFFIXES}|svg|mp[34]|mov|avi|mkv|webm|wav|flac|ogg|m4a)\s*$"
     r"|^(data:|\w+://|[\w+/]{64})",
     re.IGNORECASE,
 )
 """Text that stands for media: a file name such as `cat.png`, a URL, or base64."""
-IMAGE_FILE_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
+IMAGE_FILE_NAME = re.compile(rf"\.({_IMAGE_SUFFIXES})\s*$", re.IGNORECASE)
 UNSEEN = "so the model would answer without it."
 
 
