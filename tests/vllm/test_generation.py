@@ -119,6 +119,8 @@ class TestTiedModel:
 
         def with_routing(outputs, *arguments, **named):
             for output in outputs:
+                if output.request_id not in engine._llm.output_processor.request_states:
+                    continue  # the core may still send tokens of a request that was aborted, which vLLM drops
                 first = len(PROMPT) + len(done) - 1 if done else 20
                 done.extend(output.new_token_ids)
                 positions = np.arange(first, len(PROMPT) + len(done) - 1)
