@@ -106,12 +106,12 @@ def _shard(
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     experts = network.shape.experts
     expert_split = ranks.expert_split if experts and experts.is_divisible else None
-    copied: set[nn.Parameter] = set()
+    copied: set[int] = set()  # ids, since the parameters themselves would keep their unsharded values alive
     for module in [*blocks, network]:
         with network.kernels.loading():
             for parameter in module.parameters():
-                if parameter not in copied and type(parameter.data) is torch.Tensor:  # a sharded one is a new object
-                    copied.add(parameter)
+                if id(parameter) not in copied and type(parameter.data) is torch.Tensor:  # and not sharded yet
+                    copied.add(id(parameter))
                     is_constant = not parameter.requires_grad and not is_updated
                     dtype = compute_dtype if is_constant and parameter.dtype == compute_dtype else master_dtype
                     # Copy it, so that it no longer depends on the memory-mapped file.
