@@ -22,7 +22,7 @@ from verl_ext.data.selection import occur_in, select, texts_at
 from verl_ext.data.sources import open_sources
 from verl_ext.data.sources.base import SourceContext
 from verl_ext.data.tasks import RawRow, TaskBuilder, length_of, overlong_fix
-from verl_ext.data.tokenizer import load_tokenizer
+from verl_ext.data.tokenizer import load_and_share_tokenizer
 
 SAMPLE_ROWS = 2000
 """How many rows start-up tokenises where an estimate is enough, or where a transform rules out a full check."""
@@ -179,7 +179,8 @@ class Datasets:
 
 def open_data(data: DataSettings, tokenizer: Any = None, revisions: Mapping[str, str] | None = None) -> Datasets:
     """Read and check the data. Pass `tokenizer` if it is loaded already, and on a resume the earlier `revisions`."""
-    builder = TaskBuilder(data.prompts, load_tokenizer(data.prompts.model) if tokenizer is None else tokenizer)
+    tokenizer = load_and_share_tokenizer(data.prompts.model) if tokenizer is None else tokenizer
+    builder = TaskBuilder(data.prompts, tokenizer)
     notes = [] if builder.template.is_used else ["Prompts are plain text, without a chat template."]
     warnings: list[str] = []
     context = SourceContext(headings(data), notes, dict(revisions or {}), data.reasoning_gym)

@@ -3,10 +3,13 @@
 import json
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from verl_ext.config.settings import ModelSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.hub import find_file, from_pretrained
+
+_shared: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 
 
 def load_tokenizer(model: ModelSettings) -> Any:
@@ -28,6 +31,22 @@ def load_tokenizer(model: ModelSettings) -> Any:
     elif not tokenizer.chat_template:
         tokenizer.chat_template = _processor_template(path)
     return tokenizer
+
+
+def load_and_share_tokenizer(model: ModelSettings) -> Any:
+    """Load the tokenizer from its files as a run begins, and keep it for `shared_tokenizer` while the run holds it."""
+    tokenizer = _shared[_sharing_key(model)] = load_tokenizer(model)
+    return tokenizer
+
+
+def shared_tokenizer(model: ModelSettings) -> Any:
+    """Return the driver's tokenizer if the driver is this process, as in the local runtime. Otherwise load one."""
+    tokenizer = _shared.get(_sharing_key(model))
+    return load_tokenizer(model) if tokenizer is None else tokenizer
+
+
+def _sharing_key(model: ModelSettings) -> tuple[object, ...]:
+    return model.path, model.lora_adapter_path, model.custom_chat_template, model.trust_remote_code
 
 
 def _processor_template(path: str) -> str | None:

@@ -12,6 +12,7 @@ from verl_ext.checkpoint import names
 from verl_ext.checkpoint.description import Description
 from verl_ext.checkpoint.files import Checksums, sync_and_checksum
 from verl_ext.checkpoint.shards import Shard, ShardReader, write_shards
+from verl_ext.data.tokenizer import shared_tokenizer
 from verl_ext.learner.learner import Learner
 
 
@@ -60,7 +61,7 @@ def describe(learner: Learner) -> Description | None:
     """Return the model's config and tokenizer for the checkpoint on rank 0, which writes them, and None elsewhere."""
     if learner.ranks.rank != 0:
         return None
-    description = Description.of(learner.settings.model)
+    description = Description.of(learner.settings.model, shared_tokenizer(learner.settings.model))
     if learner.settings.model.lora_rank:
         return description.with_adapter(learner.policy.network.model.peft_config["default"])
     return description

@@ -24,7 +24,7 @@ from verl_ext.core.seeding import derive_seed
 from verl_ext.core.stored_answers import read_answers, write_answers
 from verl_ext.core.summaries import Aborted, Attempt, Group, Unfinished
 from verl_ext.core.task import Task
-from verl_ext.data.tokenizer import load_tokenizer, stop_token_ids
+from verl_ext.data.tokenizer import shared_tokenizer, stop_token_ids
 from verl_ext.data.vision_families import placeholder_ids
 from verl_ext.engines import start_engine
 from verl_ext.environments.base import Environment
@@ -83,7 +83,7 @@ class RolloutWorker:
                 await self._reward_model.load(settings.reward.model)
 
         async def prepare_environment() -> None:
-            self._tokenizer = load_tokenizer(settings.engine.model)
+            self._tokenizer = shared_tokenizer(settings.engine.model)
             self._scorer = Scorer(settings.reward, [self._reward_model] if self._reward_model else reward_pool)
             self._environment = await start_environment(settings, self._tokenizer, self._scorer, self._cleanup)
 
