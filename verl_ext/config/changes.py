@@ -40,6 +40,7 @@ MODEL_PATHS = (
     "reward.reward_model.model_path",
 )
 MASK_REPLAY = f"{ARR}.rollout.replay_sampling_mask"
+PRECISIONS = f"{ARR}.rollout.dtype", f"{ARR}.actor.fsdp_config.dtype"
 READS_IMAGES = f"{ARR}.model.reads_images"
 FREEZE_TOWER = f"{ARR}.actor.freeze_vision_tower"
 TEACHERS = "distillation.teacher_models"

@@ -15,13 +15,14 @@ from verl_ext.checkpoint.manifest import Checkpoint, Identity
 from verl_ext.checkpoint.migrations.settings import truncated_without_masks, upgrade_notes, upgrade_settings
 from verl_ext.checkpoint.record import Record
 from verl_ext.checkpoint.resume import Resume
-from verl_ext.config.changes import MASK_REPLAY, READS_IMAGES, result_settings
+from verl_ext.config.changes import MASK_REPLAY, PRECISIONS, READS_IMAGES, result_settings
 from verl_ext.config.checks import nondeterminism_reason
 from verl_ext.config.disk_space import disk_space_warning
 from verl_ext.config.experts import expert_keys_in_use, expert_notes
+from verl_ext.config.keys import settings_of
 from verl_ext.config.memory_advice import memory_problem
 from verl_ext.config.notes import image_notes, no_effect_notes
-from verl_ext.config.plan import make_plan
+from verl_ext.config.plan import Plan, make_plan
 from verl_ext.config.schema import Config
 from verl_ext.config.secrets import comparable
 from verl_ext.config.settings import ModelSettings, RewardSettings
@@ -275,7 +276,9 @@ class Preparation:
             config = _with_mask_replay_of(resumed_or_replayed.settings, config)
         if earlier:
             config = self._with_solution_str_of(earlier, config)
-        self.plan = make_plan(config, self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent)
+        if start:
+            config = self._with_precision_of(start.identity, config)
+        self.plan = self._plan_for(config)
         self.read_inputs(earlier=earlier)
         plan = self.plan
         if "strftime_now" in str(self.data.tokenizer.chat_template) and not given.data.chat_template_date:
@@ -305,6 +308,9 @@ class Preparation:
         except UserError as refusal:
             self.refusal = refusal
 
+    def _plan_for(self, config: Config) -> Plan:
+        return make_plan(config, self.plan.gpus_per_node, self.plan.objects, self.plan.recorded_agent)
+
     def _with_solution_str_of(self, earlier: Identity, config: Config) -> Config:
         """Keep scoring the last turn in a run that began so, as runs with verl's defaults did in earlier releases."""
         began_with_last_turn = earlier.settings.get(_SOLUTION, "last_turn") == "last_turn"
@@ -315,6 +321,22 @@ class Preparation:
                 f"{_SOLUTION} stays last_turn, as the run began. To change it, name it in trainer.allow_changes."
             )
         return config.replace(**{_SOLUTION: "last_turn"})
+
+    def _with_precision_of(self, earlier: Identity, config: Config) -> Config:
+        """Keep the checkpoint's precision wherever `auto` would now choose another."""
+        given, resolved = settings_of(config), result_settings(self._plan_for(config))
+        kept = {
+            key: earlier.settings[key]
+            for key in PRECISIONS
+            if given[key] == "auto"
+            and key not in config.trainer.allow_changes
+            and earlier.settings[key] != resolved[key]
+        }
+        self.notes += [
+            f"{key} stays {dtype}, as the run began. To change it, name it in trainer.allow_changes."
+            for key, dtype in kept.items()
+        ]
+        return config.replace(**kept)
 
     def _try_user_code(self) -> None:
         """Call the reward, or the agent, on one task, so that a fault in the user's code shows before workers start."""
