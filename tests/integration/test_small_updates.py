@@ -24,7 +24,7 @@ def test_the_engine_and_a_bfloat16_export_get_an_update_at_a_rate_of_a_millionth
 
     def watch(self, buckets):
         buckets = list(buckets)
-        loaded.extend(bucket[NAME].clone() for bucket in buckets if NAME in bucket)
+        loaded.extend(bucket[NAME].to(torch.bfloat16, copy=True) for bucket in buckets if NAME in bucket)
         load_weights(self, buckets)
 
     monkeypatch.setattr(TorchModel, "load_weights", watch)

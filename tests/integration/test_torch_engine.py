@@ -177,6 +177,7 @@ def test_a_shared_prefix_is_computed_and_stored_once(model_folder):
     ("family", "config", "settings"),
     [
         ("llama", {}, []),
+        ("llama", {}, ["rollout.dtype=bfloat16"]),
         ("mistral", {"sliding_window": 8}, ["rollout.enable_prefix_caching=false"]),
         ("qwen3", {}, ["rollout.kv_cache_gib=1e-9", "data.max_prompt_length=80", "data.max_response_length=100"]),
     ],
@@ -277,9 +278,10 @@ def test_logits_that_are_not_finite_are_named_as_the_cause(value):
         choose_tokens(torch.tensor([[0.0, value, 1.0]]), [0], [0.5], Sampling(max_tokens=1))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_grouped_heads_in_place_and_gathered_in_bfloat16_match_transformers(model_folder, family):
+@pytest.mark.parametrize(("family", "activation"), [("llama", "gelu"), ("qwen3", "silu")])
+def test_grouped_heads_in_place_and_gathered_in_bfloat16_match_transformers(model_folder, family, activation):
     config, batch = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 96}, requests(2)
+    config["hidden_act"] = activation  # with GELU the stock decoder runs, whose bfloat16 cache is gathered
     for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.3)):
         engine = TorchModel(tiny_plan(model_folder(family, **config), f"rollout.dtype={dtype}").engine)
         assert not any("one sequence at a time" in note for note in engine.notes)

@@ -78,9 +78,12 @@ def test_parameters_that_are_not_float32_are_left_alone(dtype):
     assert parameter.dtype == dtype
 
 
-def test_only_a_lone_float32_learner_that_takes_turns_with_its_engines_shares():
+def test_only_a_lone_learner_with_float32_masters_that_takes_turns_with_its_engines_shares():
     assert tiny_plan("model").weights.in_place and not tiny_plan("model", "rollout.nnodes=1").weights.in_place
     others = "trainer.max_staleness=1", "trainer.num_learners=2", "rollout.dtype=bfloat16"
     assert [setting for setting in others if tiny_plan("model", setting).weights.in_place] == []
     schedules = "trainer.schedule=free", "trainer.schedule=partial"
     assert [tiny_plan("model", one, "trainer.max_staleness=1").weights.in_place for one in schedules] == [False, True]
+    both = "rollout.dtype=bfloat16", "actor.fsdp_config.dtype=bfloat16"
+    assert tiny_plan("model", *both).weights.in_place
+    assert not tiny_plan("model", *both, "rollout.name=vllm").weights.in_place

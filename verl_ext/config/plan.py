@@ -128,12 +128,15 @@ class Plan(Inputs):
         trainer, rollout = self.config.trainer, self.config.rollout
         takes_turns = not trainer.lag
         is_one_cpu_learner = self.device == "cpu" and trainer.num_learners == 1 and len(self.gpus_by_node) == 1
-        is_float32 = rollout.dtype == self.config.actor.fsdp_config.model_dtype == "float32"
+        fsdp = self.config.actor.fsdp_config
+        # The torch engine rounds what it reads to the nearest value, which is right if the learner does the same.
+        rounds_alike = rollout.name == "torch" and rollout.dtype == fsdp.dtype
+        reads_masters = fsdp.model_dtype == "float32" and (rollout.dtype == "float32" or rounds_alike)
         return settings.WeightSettings(
             dtype="float32" if self.model.lora_rank else rollout.dtype,
-            rounds_stochastically=self.config.actor.fsdp_config.dtype == "float32",
+            rounds_stochastically=fsdp.dtype == "float32",
             bucket_bytes=rollout.weight_bucket_mib * 2**20,
-            in_place=trainer.weight_transfer == "auto" and takes_turns and is_one_cpu_learner and is_float32,
+            in_place=trainer.weight_transfer == "auto" and takes_turns and is_one_cpu_learner and reads_masters,
             transfer=self.weight_transfer,
             takes_turns=takes_turns,
         )

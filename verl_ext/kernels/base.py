@@ -45,6 +45,18 @@ class Kernels:
         `head` is the network's output layer, or None for a critic.
         """
 
+    def rounds_for(self, network: nn.Module) -> bool:
+        """Return whether `round_matmuls` can run this network in bfloat16, so that FSDP need not cast its weights."""
+        return False
+
+    def round_matmuls(self, network: nn.Module) -> bool:
+        """After `tune`, have the network round its weights and its matmuls to bfloat16. Return whether it now does."""
+        return False
+
+    def constant_weights(self) -> AbstractContextManager[None]:
+        """Return a context within which no weight changes, so that passes may share copies of the weights."""
+        return nullcontext()
+
     def plan_passes(
         self, cut: Cut, budget: int, logits_of: Callable[[list[int]], int] | None
     ) -> tuple[list[list[int]], Callable[[list[Pass]], None]]:

@@ -102,6 +102,10 @@ def _shard(
     compute_dtype = ranks.dtype
     master_dtype = getattr(torch, settings.mesh.model_dtype)
     network = Network(model, ranks.device, compute_dtype, value_head, vision, placeholder_ids(settings.model))
+    is_mixed = (compute_dtype, master_dtype) == (torch.bfloat16, torch.float32)
+    kernels_round = is_mixed and ranks.count == 1 and network.kernels.rounds_for(network)
+    if kernels_round:  # only weights and matmuls are rounded, and activations stay in float32
+        network.compute_dtype = torch.float32
     precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     experts = network.shape.experts
@@ -120,11 +124,14 @@ def _shard(
             for layer in experts_of(module).values():
                 expert_split.divide(layer)
                 fully_shard(layer, mesh=expert_split.mesh, mp_policy=precision)
-        if ranks.mesh is not None:
+        if ranks.mesh is not None and not kernels_round:
             fully_shard(module, mesh=ranks.mesh, mp_policy=precision)
     if expert_split:
         _gather_ahead(blocks)
     network.choose_path(settings.model.use_remove_padding, ranks.first_objection)
+    if kernels_round and not network.kernels.round_matmuls(network):
+        network.float()
+        network.notes.append("The learner computes in float32, because its fused layers change this model's output.")
     if settings.model.enable_gradient_checkpointing:
         kept_layers = settings.kept_layers if network.packed else 0  # they were counted for the prefix tree
         _recompute(blocks[: max(len(blocks) - kept_layers, 0)])

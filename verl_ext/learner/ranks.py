@@ -22,8 +22,8 @@ _NO_OBJECTION = "-"
 class Ranks:
     """This process's place among the learners.
 
-    `sharded` means that the models are wrapped in FSDP, and then `join` must be called first. A single rank uses FSDP
-    too on a GPU or with bfloat16, since FSDP moves and casts the weights.
+    `sharded` means that the models may be wrapped in FSDP, and then `join` must be called first. A single rank needs
+    FSDP too on a GPU, to move the weights, and in bfloat16, to cast them, unless its kernels do that.
     """
 
     def __init__(self, settings: MeshSettings, rank: int = 0, gpu: int = 0) -> None:

@@ -111,7 +111,8 @@ class ShardedModel:
         # Every pass is a collective, so a rank that runs out of work joins in with one token and no loss.
         parts += [[]] * (max(map(len, by_rank)) - len(parts))
         forward = partial(network, temperature=self._temperature, reducer=reducer, replays=replays)
-        run_passes([partial(self._pass, part, on_scores, backward, forward, sequences) for part in parts])
+        with network.kernels.constant_weights():
+            run_passes([partial(self._pass, part, on_scores, backward, forward, sequences) for part in parts])
         self._reshard()
         for sample in samples:
             sample.move_to_host()

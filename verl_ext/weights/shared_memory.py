@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from verl_ext.weights.shards import round_up
 
@@ -57,9 +58,9 @@ class SharedWeights:
 def move_to_shared_memory(parameters: dict[str, nn.Parameter], buckets: list[list[str]]) -> SharedWeights | None:
     """Move the parameters' storage into shared memory. `buckets` lists the names in each bucket.
 
-    Return None, with nothing moved, if a parameter is not float32 or the system refuses.
+    Return None, with nothing moved, if a parameter is not float32, if FSDP manages it, or if the system refuses.
     """
-    if any(parameter.dtype != torch.float32 for parameter in parameters.values()):
+    if any(parameter.dtype != torch.float32 or isinstance(parameter, DTensor) for parameter in parameters.values()):
         return None
     if not hasattr(os, "memfd_create"):
         return None

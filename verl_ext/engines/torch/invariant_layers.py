@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from verl_ext.engines.torch import gpu, internals
+from verl_ext.engines.torch import gpu
+from verl_ext.engines.torch.bfloat16_matmul import Bfloat16Matmul
 from verl_ext.engines.torch.invariant_operations import opaque
+from verl_ext.kernels import internals
 from verl_ext.kernels.rounding import add_rounded
 from verl_ext.models.adapters import Adapter
 
@@ -20,7 +22,7 @@ Matmul = Callable[[Tensor], Tensor]
 
 
 class PrepackedMatmul:
-    """oneDNN's matmul with a prepacked weight, which is the fastest for few rows.
+    """oneDNN's float32 matmul with a prepacked weight, which is the fastest for few rows.
 
     Two workarounds keep it invariant, and `matmul_for` checks that they suffice. A single row is doubled, because with
     AVX-512 oneDNN sums a long row in another order if it comes alone. A plain matmul goes through an activation that
@@ -72,14 +74,14 @@ def plain_matmul(weight: Tensor) -> Matmul:
 
 
 @functools.cache
-def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
+def _prepacking_is_invariant(shape: torch.Size) -> bool:
     """Return whether, for a random weight of this shape, small batches get the same bits as they do in a large one."""
     if not torch.backends.mkldnn.is_available():
         return False
     generator = torch.Generator().manual_seed(0)
-    rows = torch.rand(150, shape[1], generator=generator).to(dtype) - 0.5
+    rows = torch.rand(150, shape[1], generator=generator) - 0.5
     try:
-        matmul = PrepackedMatmul(torch.rand(min(shape[0], 2048), shape[1], generator=generator).to(dtype) - 0.5)
+        matmul = PrepackedMatmul(torch.rand(min(shape[0], 2048), shape[1], generator=generator) - 0.5)
 
         def every_form(rows: Tensor) -> Tensor:
             plain, active = matmul(rows), matmul.with_silu(rows)
@@ -87,7 +89,7 @@ def _prepacking_is_invariant(shape: torch.Size, dtype: torch.dtype) -> bool:
 
         together = every_form(rows)
         return all(torch.equal(every_form(rows[1 : 1 + size]), together[1 : 1 + size]) for size in (1, 2, 5, 17, 70))
-    except RuntimeError:  # this processor has no such kernel for this dtype
+    except RuntimeError:  # this processor has no such kernel
         return False
 
 
@@ -95,7 +97,9 @@ def matmul_for(weight: Tensor, deterministic: bool = True) -> Callable[[Tensor],
     """Choose the matmul for weights like this one, [outputs, inputs]. Return a function from weight to `Matmul`."""
     if gpu.uses_triton(weight.device):
         return triton_matmul if deterministic else plain_matmul
-    if _prepacking_is_invariant(weight.shape, weight.dtype):
+    if weight.dtype == torch.bfloat16:
+        return Bfloat16Matmul
+    if _prepacking_is_invariant(weight.shape):
         return PrepackedMatmul
     return tiled_matmul if deterministic else plain_matmul
 

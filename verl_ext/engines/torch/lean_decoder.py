@@ -1,15 +1,18 @@
-"""A hand-written decoder for Llama and similar models in float32 on CPU, with fewer operations than transformers' one.
+"""A hand-written decoder for Llama and similar models on CPU, with fewer operations than transformers' one.
 
 Each matmul streams its weights through the processor's caches and evicts everything else. A small operation between two
 of them therefore costs far more than its arithmetic.
+
+With bfloat16 weights, the residual stream, the norms, attention and the KV cache stay in float32.
 """
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from verl_ext.engines.torch.bfloat16_matmul import Bfloat16Matmul, tile_rows
 from verl_ext.engines.torch.invariant_layers import InvariantLinear, PrepackedMatmul
 from verl_ext.engines.torch.paged_attention import PagedAttention
 from verl_ext.kernels.attention import AttentionOptions, Window
@@ -23,12 +26,13 @@ _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama",
 def supports(model: Any) -> bool:
     """Return whether `decode` can run this model."""
     decoder = decoder_of(model)
-    if type(decoder).__module__ not in _FAMILIES or decoder.config.hidden_act != "silu" or model.dtype != torch.float32:
+    if type(decoder).__module__ not in _FAMILIES or decoder.config.hidden_act != "silu":
         return False
     linears = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, InvariantLinear)}
     may_have_bias = "q_proj", "k_proj", "v_proj"
     return all(
-        isinstance(layer.matmul, PrepackedMatmul) and (layer.bias is None or name.endswith(may_have_bias))
+        isinstance(layer.matmul, PrepackedMatmul | Bfloat16Matmul)
+        and (layer.bias is None or name.endswith(may_have_bias))
         for name, layer in linears.items()
     )
 
@@ -51,8 +55,9 @@ def padded(rows: int) -> int:
 def decode(decoder: Any, attention: PagedAttention, embeddings: Tensor, positions: Tensor) -> Tensor:
     """Return the last hidden states. They and the embeddings are [rows, hidden], and the positions [rows]."""
     count = len(embeddings)
-    padding = padded(count) - count
-    hidden, positions = F.pad(embeddings, (0, 0, 0, padding)), F.pad(positions, (0, padding))
+    # In bfloat16, one padding to whole tiles here spares each matmul its own.
+    padding = -count % tile_rows() if embeddings.dtype == torch.bfloat16 else padded(count) - count
+    hidden, positions = F.pad(embeddings.float(), (0, 0, 0, padding)), F.pad(positions, (0, padding))
     cos, sin = (part[0, :, None] for part in decoder.rotary_emb(hidden, positions[None]))  # [rows, 1, head_dim]
     sin[..., : sin.shape[-1] // 2].neg_()  # see `_rotate`
     shared_window = decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
@@ -77,8 +82,8 @@ def decode(decoder: Any, attention: PagedAttention, embeddings: Tensor, position
     return _normalise(hidden[:count], decoder.norm)
 
 
-def _normalise(rows: Tensor, norm: nn.Module) -> Tensor:
-    return torch.rms_norm(rows, rows.shape[-1:], norm.weight, norm.variance_epsilon)  # type: ignore[arg-type]
+def _normalise(rows: Tensor, norm: Any) -> Tensor:
+    return torch.rms_norm(rows, rows.shape[-1:], norm.weight.float(), norm.variance_epsilon)
 
 
 def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from verl_ext.config.settings import EngineSettings
 from verl_ext.core.errors import UserError
 from verl_ext.core.model_input import ModelInput
 from verl_ext.engines.base import Completion, Request, Sampling
-from verl_ext.engines.torch import gpu
+from verl_ext.engines.torch import bfloat16_matmul, gpu
 from verl_ext.engines.torch.batcher import Batcher, Runner
 from verl_ext.engines.torch.gpu_probe import find_gpu_problem
-from verl_ext.engines.torch.invariant_experts import InvariantStack, make_experts_invariant
+from verl_ext.engines.torch.invariant_experts import InvariantStack, ListedStack, make_experts_invariant
 from verl_ext.engines.torch.invariant_layers import (
     InvariantLinear,
     make_invariant,
@@ -23,7 +23,7 @@ from verl_ext.engines.torch.invariant_layers import (
 )
 from verl_ext.engines.torch.prefix_cache import PrefixCache
 from verl_ext.engines.torch.routing import RoutingRecorder
-from verl_ext.engines.torch.runners import PagedRunner, PlainRunner
+from verl_ext.engines.torch.runners import PagedRunner, PlainRunner, cache_dtype
 from verl_ext.engines.torch.vision import Vision
 from verl_ext.kernels import kernels_for
 from verl_ext.kernels.attention import IMPLEMENTATION_NAME
@@ -125,10 +125,13 @@ class TorchModel:
         shape = shape_of(self._model)
         experts = shape.experts if settings.records_routing else None
         self._recorder = RoutingRecorder(self._model, experts) if experts else None
-        numbers_per_token = max(shape.kv_elements_per_token, self._model.get_input_embeddings().embedding_dim)
-        tokens_that_fit = settings.kv_cache_bytes // (numbers_per_token * self._dtype.itemsize)
-        self._capacity = max(tokens_that_fit, settings.model.max_length, _MIN_CACHE_SLOTS)
+        self._numbers_per_token = max(shape.kv_elements_per_token, self._model.get_input_embeddings().embedding_dim)
+        self._size_cache(dtype)
         self._set_runner(PlainRunner(self._model, self._recorder, self.vision), settings.max_num_seqs)
+
+    def _size_cache(self, dtype: torch.dtype) -> None:
+        tokens_that_fit = self._settings.kv_cache_bytes // (self._numbers_per_token * dtype.itemsize)
+        self._capacity = max(tokens_that_fit, self._settings.model.max_length, _MIN_CACHE_SLOTS)
 
     def _layer_with(self, name: str) -> tuple[Any, str]:
         """Return the layer that now holds the named tensor, and the name of the tensor within that layer."""
@@ -189,6 +192,7 @@ class TorchModel:
             decoder_of(self._model).set_attn_implementation(IMPLEMENTATION_NAME)
             make_experts_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
             make_invariant(self._model, settings.deterministic, keep_base=bool(settings.model.lora_rank))
+            self._size_cache(cache_dtype(self._model))
             runner = PagedRunner(
                 self._model, self._capacity, settings.max_num_seqs, settings.deterministic, self._recorder, self.vision
             )
@@ -209,11 +213,20 @@ class TorchModel:
             return f"it calls {unknown}, which may round by the batch (trainer.deterministic=false batches it anyway)"
         if self._dtype != final_dtype:
             return None
+        if settings.deterministic:
+            self._note_invariance(bfloat16_matmul.find_problem(layer.matmul for layer in self._linear_layers()))
         if settings.deterministic and alone != together:
             self._note_invariance("torch engine is not batch-invariant for this model on this processor")
         if runner.recurrence:
             self._set_runner(runner, runner.recurrence.fit_into(settings.kv_cache_bytes))
         return None
+
+    def _linear_layers(self) -> Iterator[InvariantLinear]:
+        for layer in self._model.modules():
+            if isinstance(layer, InvariantLinear):
+                yield layer
+            elif isinstance(layer, ListedStack):
+                yield from layer.experts
 
     def _note_invariance(self, problem: str | None) -> None:
         """Take the claim of equal bits away if there is a problem, or stop if the user insists on that claim."""

@@ -23,6 +23,11 @@ from verl_ext.models.image_inputs import Placement
 from verl_ext.models.layers import cache_argument, decoder_of
 
 
+def cache_dtype(model: Any) -> torch.dtype:
+    """Return the dtype in which a `PagedRunner` keeps this model's keys and values."""
+    return torch.float32 if lean_decoder.supports(model) else model.dtype
+
+
 class PagedRunner:
     """Runs the uncached tokens of all sequences in one forward pass. A token that several of them share is run once."""
 
@@ -39,10 +44,10 @@ class PagedRunner:
         self._model, self._device, self._vision = model, model.device, vision
         self._looks_ahead = bool(vision and vision.reader.has_two_way_layers)
         is_two_way = vision.reader.is_two_way if vision else lambda _: False
-        self._attention = PagedAttention(capacity, model.device, model.dtype, deterministic, is_two_way)
+        self.lean = lean_decoder.supports(model)
+        self._attention = PagedAttention(capacity, model.device, cache_dtype(model), deterministic, is_two_way)
         self._transform_logits = architecture.logits
         self.recurrent = architecture.recurrent
-        self.lean = lean_decoder.supports(model)
         self.overhead_rows = lean_decoder.OVERHEAD_ROWS if self.lean else 0
         self.recurrence = Recurrence(model, max_sequences, deterministic) if self.recurrent else None
         self.operations = InvariantOperations(matmul_for, model.device) if deterministic else None

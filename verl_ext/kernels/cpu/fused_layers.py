@@ -1,4 +1,4 @@
-"""Fused forward and backward passes for Llama-style float32 layers, on a single CPU learner.
+"""Fused forward and backward passes for Llama-style layers, on a single CPU learner.
 
 They save fewer activations than autograd would, and add each weight's gradient straight to its `.grad`. They replace
 `forward` on the stock modules, whose parameters stay where they are.
@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from verl_ext.kernels.cpu.matmuls import add_matmul, linear, matmul
 from verl_ext.kernels.cpu.paired_passes import in_turn
+from verl_ext.kernels.cpu.precision import Precision
 
 # The model families whose norms and MLPs are known to use Llama's formulas.
 _FAMILIES = "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3", "Granite"
@@ -27,10 +27,10 @@ def gradient_of(weight: Tensor) -> Tensor:
     return weight.grad
 
 
-def _add_weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
+def _add_weight_gradient(weight: Tensor, grad_outputs: Tensor, inputs: Tensor, precision: Precision) -> None:
     """Add to `.grad` inside the matmul. Autograd would allocate a new tensor for each micro-batch, then add it."""
     if weight.requires_grad:
-        in_turn(weight, lambda: add_matmul(gradient_of(weight), grad_outputs.T, inputs))
+        in_turn(weight, lambda: precision.add_matmul(gradient_of(weight), grad_outputs.T, inputs))
 
 
 def _add_row_sums(parameter: Tensor | None, rows: Tensor) -> None:
@@ -42,19 +42,20 @@ def _add_row_sums(parameter: Tensor | None, rows: Tensor) -> None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, precision: Precision) -> Tensor:
+        inputs = precision.operand(inputs)
         ctx.save_for_backward(inputs)
-        ctx.weight, ctx.bias = weight, bias
-        return linear(inputs, weight, bias)
+        ctx.weight, ctx.bias, ctx.precision = weight, bias, precision
+        return precision.linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        [inputs] = ctx.saved_tensors
-        rows = grad.flatten(0, -2)
-        _add_weight_gradient(ctx.weight, rows, inputs.flatten(0, -2))
-        _add_row_sums(ctx.bias, rows)
-        grad_inputs = matmul(rows, ctx.weight).view(inputs.shape) if ctx.needs_input_grad[0] else None
-        return grad_inputs, None, None
+        [inputs], precision = ctx.saved_tensors, ctx.precision
+        rows = precision.operand(grad.flatten(0, -2))
+        _add_weight_gradient(ctx.weight, rows, inputs.flatten(0, -2), precision)
+        _add_row_sums(ctx.bias, grad)
+        grad_inputs = precision.linear(rows, ctx.weight.T).view(inputs.shape) if ctx.needs_input_grad[0] else None
+        return grad_inputs, None, None, None
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -64,24 +65,29 @@ class _GatedMlp(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
-        gate, up = linear(inputs, gate_weight), linear(inputs, up_weight)
-        ctx.save_for_backward(inputs, gate, up)
-        ctx.weights = gate_weight, up_weight, down_weight
-        return linear(F.silu(gate).mul_(up), down_weight)
+    def forward(
+        ctx: Any, inputs: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, precision: Precision
+    ) -> Tensor:
+        inputs = precision.operand(inputs)
+        gate, up = precision.linear(inputs, gate_weight), precision.linear(inputs, up_weight)
+        ctx.save_for_backward(inputs, precision.operand(gate), precision.operand(up))  # a matmul's results lose nothing
+        ctx.weights, ctx.precision = (gate_weight, up_weight, down_weight), precision
+        return precision.linear(F.silu(gate).mul_(up), down_weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate_weight, up_weight, down_weight = ctx.weights
-        inputs, gate, up, rows = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, grad))
+        (gate_weight, up_weight, down_weight), precision = ctx.weights, ctx.precision
+        inputs, gate, up, rows = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, precision.operand(grad)))
+        gate, up = gate.to(grad.dtype), up.to(grad.dtype)
         activated = F.silu(gate)
-        _add_weight_gradient(down_weight, rows, activated * up)
-        grad_hidden = matmul(rows, down_weight)
-        grad_up = activated.mul_(grad_hidden)
-        grad_gate = torch.ops.aten.silu_backward(grad_hidden.mul_(up), gate)
-        _add_weight_gradient(gate_weight, grad_gate, inputs)
-        _add_weight_gradient(up_weight, grad_up, inputs)
-        return add_matmul(matmul(grad_gate, gate_weight), grad_up, up_weight).view(grad.shape), None, None, None
+        _add_weight_gradient(down_weight, rows, activated * up, precision)
+        grad_hidden = precision.linear(rows, down_weight.T)
+        grad_up = precision.operand(activated.mul_(grad_hidden))
+        grad_gate = precision.operand(torch.ops.aten.silu_backward(grad_hidden.mul_(up), gate))
+        _add_weight_gradient(gate_weight, grad_gate, inputs, precision)
+        _add_weight_gradient(up_weight, grad_up, inputs, precision)
+        grad_inputs = precision.add_linear(precision.linear(grad_gate, gate_weight.T), grad_up, up_weight.T)
+        return grad_inputs.view(grad.shape), None, None, None, None
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -91,11 +97,11 @@ class _RmsNorm(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, precision: Precision) -> Tensor:
         scale = inputs.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         ctx.save_for_backward(inputs, scale)
-        ctx.weight = weight
-        return (inputs * scale).mul_(weight)
+        ctx.parameter, ctx.weight = weight, precision.rounded(weight)
+        return (inputs * scale).mul_(ctx.weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -103,16 +109,16 @@ class _RmsNorm(torch.autograd.Function):
         weight = ctx.weight
         normed = inputs * scale
         grad_times_normed = grad * normed
-        _add_row_sums(weight, grad_times_normed)
+        _add_row_sums(ctx.parameter, grad_times_normed)
         minus_mean = (grad_times_normed @ weight)[..., None] / -len(weight)
-        return normed.mul_(minus_mean).addcmul_(grad, weight).mul_(scale), None, None
+        return normed.mul_(minus_mean).addcmul_(grad, weight).mul_(scale), None, None, None
 
 
 class _Embedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None, precision: Precision) -> Tensor:
         ctx.tokens, ctx.weight, ctx.padding = tokens.flatten(), weight, padding
-        return F.embedding(tokens, weight)
+        return precision.rounded(F.embedding(tokens, weight))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
@@ -121,7 +127,7 @@ class _Embedding(torch.autograd.Function):
             rows = rows.masked_fill((ctx.tokens == ctx.padding)[:, None], 0)
         weight, tokens = ctx.weight, ctx.tokens
         in_turn(weight, lambda: gradient_of(weight).index_add_(0, tokens, rows))
-        return None, None, None
+        return None, None, None, None
 
 
 def _is_plain_gated_mlp(layer: Any) -> bool:
@@ -131,36 +137,42 @@ def _is_plain_gated_mlp(layer: Any) -> bool:
     return all(type(part) is nn.Linear and part.bias is None for part in parts)
 
 
-def _fused_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
+def _fused_forward(layer: Any, precision: Precision) -> Callable[[Tensor], Tensor] | None:
     """Return the fused replacement for a layer's `forward`, or None if there is none for its type."""
     if type(layer) is nn.Linear:
-        return lambda inputs: _Linear.apply(inputs, layer.weight, layer.bias)
+        return lambda inputs: _Linear.apply(inputs, layer.weight, layer.bias, precision)
     if type(layer) is nn.Embedding:
-        return lambda tokens: _Embedding.apply(tokens, layer.weight, layer.padding_idx)
+        return lambda tokens: _Embedding.apply(tokens, layer.weight, layer.padding_idx, precision)
     if type(layer).__name__ in _NORMS:
-        return lambda inputs: _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon)
+        return lambda inputs: _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon, precision)
     if _is_plain_gated_mlp(layer):
-        return lambda x: _GatedMlp.apply(x, layer.gate_proj.weight, layer.up_proj.weight, layer.down_proj.weight)
+        return lambda x: _GatedMlp.apply(
+            x, layer.gate_proj.weight, layer.up_proj.weight, layer.down_proj.weight, precision
+        )
     return None
 
 
-def use_fused_layers(model: nn.Module, enabled: bool) -> None:
-    """Switch the fused layers on or off, for every layer of the model that has one."""
+def use_fused_layers(model: nn.Module, precision: Precision | None) -> None:
+    """Switch the fused layers on in this precision, or with None off, for every layer of the model that has one."""
     for layer in model.modules():
-        forward = _fused_forward(layer)
+        forward = _fused_forward(layer, precision or Precision())
         if forward is None:
             continue
-        if enabled:
+        if precision:
             vars(layer)["forward"] = forward  # an instance attribute, which hides the class's method
         else:
             vars(layer).pop("forward", None)
 
 
-def all_parameters_fused(model: nn.Module) -> bool:
-    """Return whether fused layers compute the gradient of every trained parameter.
+def all_parameters_fused(model: nn.Module, frozen_too: bool = False) -> bool:
+    """Return whether every trained parameter lies in a fused layer.
 
     Only then can micro-batches run in pairs: autograd would add a gradient whenever it is ready, in no fixed order.
     """
-    owners = [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
+    owners = [
+        layer
+        for layer in model.modules()
+        if any(frozen_too or p.requires_grad for p in layer.parameters(recurse=False))
+    ]
     is_known_family = any(type(layer).__name__ in _NORMS for layer in model.modules())
-    return is_known_family and all(map(_fused_forward, owners))
+    return is_known_family and all(_fused_forward(layer, Precision()) for layer in owners)

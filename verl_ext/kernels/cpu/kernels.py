@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from verl_ext.kernels.base import Cut, Kernels, Pass
-from verl_ext.kernels.cpu import block_attention, matmuls
+from verl_ext.kernels.cpu import block_attention
 from verl_ext.kernels.cpu.fused_layers import all_parameters_fused, gradient_of, use_fused_layers
 from verl_ext.kernels.cpu.paired_passes import run_in_pairs, turn
+from verl_ext.kernels.cpu.precision import Bfloat16Precision, Precision
 from verl_ext.kernels.prefix_tree import PrefixTree
 from verl_ext.kernels.threads import threads
 from verl_ext.kernels.tree_attention import TreeAttention
@@ -31,6 +32,7 @@ class CpuKernels(Kernels):
     """Whether the fused layers of `fused_layers.py` are in use."""
     runs_passes_in_pairs = False
     """Whether two micro-batches may run at once."""
+    _precision = Precision()
 
     def attention(self, tree: PrefixTree, device: torch.device) -> TreeAttention:
         return block_attention.BlockAttention(tree)
@@ -40,13 +42,25 @@ class CpuKernels(Kernels):
         return threads(1)
 
     def tune(self, network: nn.Module, head: nn.Module | None, still_agrees: Callable[[], bool]) -> None:
-        use_fused_layers(network, enabled=True)
+        use_fused_layers(network, self._precision)
         self.uses_fused_layers = still_agrees()
-        use_fused_layers(network, enabled=self.uses_fused_layers)
+        use_fused_layers(network, self._precision if self.uses_fused_layers else None)
         # The gradient of the output layer's bias goes through autograd, which would add it in no fixed order.
         self.runs_passes_in_pairs = (
             self.uses_fused_layers and all_parameters_fused(network) and (head is None or head.bias is None)
         )
+
+    def rounds_for(self, network: nn.Module) -> bool:
+        return all_parameters_fused(network, frozen_too=True)
+
+    def round_matmuls(self, network: nn.Module) -> bool:
+        if self.uses_fused_layers:
+            self._precision = Bfloat16Precision()
+            use_fused_layers(network, self._precision)
+        return self.uses_fused_layers
+
+    def constant_weights(self) -> AbstractContextManager[None]:
+        return self._precision.constant_weights()
 
     def plan_passes(
         self, cut: Cut, budget: int, logits_of: Callable[[list[int]], int] | None
@@ -63,11 +77,11 @@ class CpuKernels(Kernels):
         return turn(section)
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return matmuls.linear(inputs, weight, bias)
+        return self._precision.linear(inputs, weight, bias)
 
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if total.dtype == right.dtype:
-            matmuls.add_matmul(total, left, right)
+            self._precision.add_matmul(total, left, right)
         else:
             super().add_matmul(total, left, right)
 
