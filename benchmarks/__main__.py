@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.learning import plot
 from benchmarks.machine import stolen_share
+from benchmarks.precision import in_both
 from benchmarks.processes import ROOT, MeasurementFailed, call
 from benchmarks.report import render
 from benchmarks.suite import Suite
@@ -33,6 +34,11 @@ def read_arguments() -> argparse.Namespace:
         sets.add_argument(f"--{name}", dest="set", action="store_const", const=name, default="speed", help=meaning)
     parser.add_argument("--gsm8k", default=GSM8K, help="a file with the columns `question` and `answer`")
     parser.add_argument("--only", nargs="*", metavar="GLOB", help="measure only these, and keep the other results")
+    parser.add_argument(
+        "--bfloat16",
+        action=argparse.BooleanOptionalAction,
+        help="measure in bfloat16 too (default: if the processor has instructions for it, or on a GPU)",
+    )
     parser.add_argument("--results", type=Path, help="where results are kept (default: benchmarks/results)")
     return parser.parse_args()
 
@@ -43,6 +49,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         measurements = getattr(Suite(folder, arguments.gsm8k), arguments.set)()
+        if call("machine.has_bfloat16", folder)["found"] if arguments.bfloat16 is None else arguments.bfloat16:
+            measurements = in_both(measurements, getattr(Suite(folder, arguments.gsm8k, "bfloat16"), arguments.set)())
         patterns = ["*"] if arguments.only is None else arguments.only
         if unknown := [pattern for pattern in patterns if not fnmatch.filter(measurements, pattern)]:
             raise UserError(f"No measurement matches {unknown[0]}. Choose from: {', '.join(measurements)}.")

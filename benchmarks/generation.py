@@ -24,14 +24,14 @@ def _rounds(data: str, count: int) -> list[list[list[int]]]:
     return [prompts[PROMPTS * index : PROMPTS * (index + 1)] for index in range(count)]
 
 
-def ours(data: str, count: int) -> dict[str, Any]:
+def ours(data: str, count: int, *settings: str) -> dict[str, Any]:
     from benchmarks.flops import forward, joined
     from benchmarks.plans import model_plan
     from verl_ext.engines.base import Request, Sampling
     from verl_ext.engines.torch.engine import TorchEngine
 
     async def measure() -> dict[str, Any]:
-        engine = await TorchEngine.start(model_plan(MODEL).engine, local_threads())
+        engine = await TorchEngine.start(model_plan(MODEL, *settings).engine, local_threads())
         rates, flop_rates, sampling = [], [], Sampling(max_tokens=TOKENS)
         for prompts in _rounds(data, count):
             started = time.perf_counter()
@@ -80,7 +80,7 @@ def tail(data: str, groups: int, tokens: int) -> dict[str, Any]:
 def vllm(data: str, count: int, settings: dict[str, Any]) -> dict[str, Any]:
     from vllm import LLM, SamplingParams
 
-    common = {"dtype": "float32", "max_model_len": 512, "skip_tokenizer_init": True, "generation_config": "vllm"}
+    common = {"max_model_len": 512, "skip_tokenizer_init": True, "generation_config": "vllm"}
     engine, rates = LLM(MODEL, disable_log_stats=True, **common | settings), []
     sampling = SamplingParams(n=SIBLINGS, max_tokens=TOKENS, ignore_eos=True, logprobs=0, detokenize=False)
     for prompts in _rounds(data, count):

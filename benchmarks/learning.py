@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks import learning_task as task
 from benchmarks.ours import common, training
+from benchmarks.precision import BFLOAT16
 from benchmarks.processes import ROOT, call
 from benchmarks.workloads import SIBLINGS
 from verl_ext.checkpoint.names import METRICS
@@ -16,11 +17,12 @@ from verl_ext.tracking.history import read_steps
 
 Results = dict[str, dict[str, Any]]
 SIDES = {"trl.learning": "TRL", "ours.learning": "verl-ext, no filter", "ours.filtered": "verl-ext, DAPO's filter"}
+SIDES[f"{BFLOAT16}ours.learning"] = "verl-ext in bfloat16, no filter"
 _ACCURACY = f"val-core/{task.SOURCE}/acc/mean@1"
-_COLOURS = "#767676", "#0072b2", "#d55e00"
+_COLOURS = "#767676", "#0072b2", "#d55e00", "#009e73"
 
 
-def ours(folder: Path, seed: int, filtered: bool) -> dict[str, Any]:
+def ours(folder: Path, seed: int, filtered: bool, *changes: str) -> dict[str, Any]:
     """Train with one seed. The returned `seconds` run from launch to each validation, less the
     time spent validating.
     """
@@ -42,6 +44,7 @@ def ours(folder: Path, seed: int, filtered: bool) -> dict[str, Any]:
         f"trainer.test_freq={task.MEASURED_EVERY}",
         # One more step than we wait for, so that the run is killed before its last save.
         f"trainer.total_training_steps={task.STEPS + 1}",
+        *changes,
     ]
     seen: list[float] = []
     with training(folder, *settings) as (run, run_dir):
@@ -72,10 +75,11 @@ def _runs(results: Results, side: str, figure: str) -> np.ndarray:
 
 def rows(results: Results) -> Iterator[tuple[str, ...]]:
     """Yield the table's rows. The time is that of the first validation at which the mean reaches TRL's final mean."""
-    if not all(len(_runs(results, side, "accuracy")) for side in SIDES):
+    measured = {side: label for side, label in SIDES.items() if len(_runs(results, side, "accuracy"))}
+    if "trl.learning" not in measured:
         return
     goal, theirs = (_runs(results, "trl.learning", figure)[:, -1].mean() for figure in ("accuracy", "seconds"))
-    for side, label in SIDES.items():
+    for side, label in measured.items():
         accuracy, seconds = _runs(results, side, "accuracy"), _runs(results, side, "seconds").mean(0)
         reached = np.flatnonzero(accuracy.mean(0) >= goal)
         first = f"{seconds[reached[0]]:.0f} s, step {reached[0] * task.MEASURED_EVERY}" if len(reached) else "never"

@@ -18,13 +18,21 @@ def has_vllm() -> bool:
     return util.find_spec("vllm") is not None
 
 
+def has_bfloat16() -> dict[str, bool]:
+    from verl_ext.kernels import bfloat16
+
+    return {"found": bool(gpu_count()) or bfloat16.has_instructions()}
+
+
 def describe() -> dict[str, Any]:
     import torch
 
     cpu_info = Path("/proc/cpuinfo")
     lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    hardware = f"{local_threads()} cores of {name} ({torch.backends.cpu.get_cpu_capability()})"
+    extensions = [kind.upper() for kind in ("avx512_bf16", "amx_bf16") if torch.cpu.get_capabilities().get(kind)]
+    instructions = ", ".join([torch.backends.cpu.get_cpu_capability(), *extensions])
+    hardware = f"{local_threads()} cores of {name} ({instructions})"
     hardware += f", {psutil.virtual_memory().total / 2**30:.0f} GiB"
     hardware += f", one {torch.cuda.get_device_name()}" if gpu_count() else ", no GPU"
     versions = {"Python": platform.python_version()}

@@ -6,6 +6,7 @@ from statistics import mean, median
 from typing import Any
 
 from benchmarks import learning
+from benchmarks.precision import BFLOAT16, quicker, without_seed
 from benchmarks.workloads import TARGET_ACCURACY, WORKLOADS
 
 Results = dict[str, dict[str, Any]]
@@ -25,7 +26,8 @@ def render(results: Results) -> str:
         f"{machines[-1]['hardware']}. Matmuls peaked at {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s "
         f"(median {median(peaks):.0f}). The host took up to {stolen:.0%} "
         "of a measurement's time.\n" + ", ".join(f"{name} {version}" for name, version in versions.items()) + ".",
-        _table(("Measure", "verl-ext", "Peer", "Ratio", "Share of the FLOP limit"), _beside_peers(results)),
+        _table(("In float32", "verl-ext", "Peer", "Ratio", "Share of the FLOP limit"), _beside_peers(results)),
+        _table(("Each side in its quicker precision", "verl-ext", "Peer", "Ratio"), _in_quicker_precision(results)),
         _table(("Step", "Generation", "Update", "The rest", "Mean answer (TRL's)"), _parts(results)),
         _table(("Start-up", "Time", "Against the imports"), _start_up(results)),
         _table(("The tail of a batch", "Passes", "Time"), _tail(results)),
@@ -99,6 +101,15 @@ def _beside_peers(results: Results) -> Iterator[Row]:
     def figure(name: str, read: Callable[[Any], float]) -> float | None:
         return read(results[name]) if name in results else None
 
+    def with_precisions(row: Row, *sides: str) -> Row:
+        """Add to our cell and the peer's the precision that `quicker` chose for these measurements, if it did."""
+        chosen = {without_seed(name): result.get("precision") for name, result in results.items()}
+        cells = (
+            f"{cell} in {chosen[side]}" if chosen.get(side) else cell
+            for cell, side in zip(row[1:3], sides, strict=True)
+        )
+        return row[0], *cells, *row[3:]
+
     for name, workload in WORKLOADS.items():
         if run := results.get(f"ours.{name}"):
             flop = [a + b for a, b in zip(run["generation_flop"], run["update_flop"], strict=True)]
@@ -108,28 +119,38 @@ def _beside_peers(results: Results) -> Iterator[Row]:
             for key in [key for key in peers if key in results] or [f"trl.{name}"]:
                 theirs = figure(key, lambda result: _warm_median(result["step_s"]))
                 share = _share(results, flop, run["step_s"])
-                yield _against(
+                row = _against(
                     label, _warm_median(run["step_s"]) / groups, peers[key], theirs and theirs / groups, "s", share
                 )
+                yield with_precisions(row, f"ours.{name}", key)
     if run := results.get("ours.dapo_shape.partial"):
         # Work moves between the steps, and the first begins more than it trains on. So all of them count, on each side.
         workload = WORKLOADS["dapo_shape"]
         groups = workload.prompts // workload.kept_one_in
         for peer, key in {"the default": "ours.dapo_shape", "TRL": "trl.dapo_shape"}.items():
             theirs = figure(key, lambda result: mean(result["step_s"]) / groups)
-            yield _against("The same with partial rollouts", mean(run["step_s"]) / groups, peer, theirs, "s")
+            row = _against("The same with partial rollouts", mean(run["step_s"]) / groups, peer, theirs, "s")
+            yield with_precisions(row, "ours.dapo_shape.partial", key)
     if run := results.get("ours.generation"):
         theirs = figure("vllm.generation", lambda result: _warm_median(result["tokens_per_s"]))
         share = f"{_warm_median(run['flop_per_s']) / _peak(results):.0%}"
-        yield _against("Generation alone", _warm_median(run["tokens_per_s"]), "vLLM", theirs, "tokens/s", share)
+        row = _against("Generation alone", _warm_median(run["tokens_per_s"]), "vLLM", theirs, "tokens/s", share)
+        yield with_precisions(row, "ours.generation", "vllm.generation")
     ours, trl = (
         [r["seconds"] for n, r in results.items() if n.startswith(f"{side}.target")] for side in ("ours", "trl")
     )
     if ours:
-        yield _against(f"Launch to {TARGET_ACCURACY:.0%} held out", median(ours), "TRL", median(trl or [0]), "s")
+        row = _against(f"Launch to {TARGET_ACCURACY:.0%} held out", median(ours), "TRL", median(trl or [0]), "s")
+        yield with_precisions(row, "ours.target", "trl.target")
     if run := results.get("ours.long_answers"):
         theirs = figure("trl.long_answers", lambda result: result["peak_bytes"] / 1e9)
-        yield _against("Long answers: peak memory", run["peak_bytes"] / 1e9, "TRL", theirs, "GB")
+        row = _against("Long answers: peak memory", run["peak_bytes"] / 1e9, "TRL", theirs, "GB")
+        yield with_precisions(row, "ours.long_answers", "trl.long_answers")
+
+
+def _in_quicker_precision(results: Results) -> Iterator[Row]:
+    if any(name.startswith(BFLOAT16) for name in results):
+        yield from (row[:-1] for row in _beside_peers(quicker(results)))  # the FLOP limit is that of float32
 
 
 def _start_up(results: Results) -> Iterator[Row]:

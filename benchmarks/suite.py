@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks import learning, ours, sampling, tiny_runs
 from benchmarks.machine import has_vllm
+from benchmarks.precision import our_settings
 from benchmarks.processes import ROOT, MeasurementFailed, allocator_variables, call
 from benchmarks.workloads import WORKLOADS, write_data
 from verl_ext.kernels import process_variables
@@ -34,22 +35,28 @@ Measurements = dict[str, Callable[[], Result]]
 class Suite:
     """The sets of measurements. Each of ours is followed by its peer's, so that both see the same machine load."""
 
-    def __init__(self, folder: Path, gsm8k: str) -> None:
-        self._folder, self._gsm8k = folder, gsm8k
+    def __init__(self, folder: Path, gsm8k: str, precision: str = "float32") -> None:
+        self._folder, self._gsm8k, self._precision = folder, gsm8k, precision
+        self._our_precision = our_settings(precision)
+        self._trl_precision = {"bf16": precision == "bfloat16"}  # autocast, with float32 master weights like ours
         self._for_trl = allocator_variables()
 
     def speed(self) -> Measurements:
         folder, chosen = self._folder, self._steps("short")
         chosen["trl.short.onednn"] = partial(self._trl_steps, "short", CONTINUOUS, True)
         chosen |= self._steps("long_answers") | self._steps("dapo_shape")
-        arguments = "dapo_shape", self._data("dapo_shape"), PARTIAL_STEPS, *PARTIAL
+        arguments = "dapo_shape", self._data("dapo_shape"), PARTIAL_STEPS, *PARTIAL, *self._our_precision
         chosen["ours.dapo_shape.partial"] = partial(ours.steps, folder, *arguments)
         chosen |= self._steps("episodes")
-        chosen["ours.generation"] = partial(self._as_a_worker, "generation.ours", self._data("long_answers"), 4)
+        chosen["ours.generation"] = partial(
+            self._as_a_worker, "generation.ours", self._data("long_answers"), 4, *self._our_precision
+        )
         chosen["vllm.generation"] = partial(self._vllm, 4)
         chosen["ours.tail"] = partial(self._as_a_worker, "generation.tail", self._data("long_answers"), 2, 256)
         for seed in SEEDS:
-            chosen[f"ours.target.{seed}"] = partial(ours.to_target, folder, f"trainer.seed={seed}", *OUR_BEST_START)
+            chosen[f"ours.target.{seed}"] = partial(
+                ours.to_target, folder, f"trainer.seed={seed}", *OUR_BEST_START, *self._our_precision
+            )
             chosen[f"trl.target.{seed}"] = partial(self._trl_to_target, seed)
         chosen["ours.one_step"] = partial(tiny_runs.one_step, folder, 3)
         chosen["ours.commands"] = partial(ours.quick_answers, folder)
@@ -61,9 +68,9 @@ class Suite:
     def learning(self) -> Measurements:
         chosen: Measurements = {}
         for seed in SEEDS:
-            chosen[f"ours.learning.{seed}"] = partial(learning.ours, self._folder, seed, False)
+            chosen[f"ours.learning.{seed}"] = partial(learning.ours, self._folder, seed, False, *self._our_precision)
             chosen[f"trl.learning.{seed}"] = partial(learning.trl, self._folder, seed, self._for_trl)
-            chosen[f"ours.filtered.{seed}"] = partial(learning.ours, self._folder, seed, True)
+            chosen[f"ours.filtered.{seed}"] = partial(learning.ours, self._folder, seed, True, *self._our_precision)
         return chosen
 
     def scaling(self) -> Measurements:
@@ -86,12 +93,14 @@ class Suite:
 
     def _steps(self, name: str) -> Measurements:
         return {
-            f"ours.{name}": partial(ours.steps, self._folder, name, self._data(name), STEPS[name][0]),
+            f"ours.{name}": partial(
+                ours.steps, self._folder, name, self._data(name), STEPS[name][0], *self._our_precision
+            ),
             f"trl.{name}": partial(self._trl_steps, name, CONTINUOUS if name in ("short", "dapo_shape") else {}),
         }
 
-    def _trl_steps(self, name: str, *options: Any) -> Result:
-        arguments = name, self._data(name), STEPS[name][1], *options
+    def _trl_steps(self, name: str, settings: dict[str, Any], onednn: bool = False) -> Result:
+        arguments = name, self._data(name), STEPS[name][1], settings | self._trl_precision, onednn
         return call("trl_peer.steps", self._folder, *arguments, track_memory=True, env=self._for_trl)
 
     def _as_a_worker(self, function: str, *arguments: Any) -> Result:
@@ -100,7 +109,7 @@ class Suite:
         )
 
     def _trl_to_target(self, seed: int) -> Result:
-        settings = {"learning_rate": 2e-5, "max_steps": 40, "seed": seed}
+        settings = {"learning_rate": 2e-5, "max_steps": 40, "seed": seed} | self._trl_precision
         result = call("trl_peer.to_target", self._folder, self._data("short"), 4, settings, env=self._for_trl)
         return result | {"seconds": result["ended"] - result["launched"]}
 
@@ -115,5 +124,6 @@ class Suite:
         if not gpu_count():
             env |= {"OMP_NUM_THREADS": str(local_threads()), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
             env |= {"VLLM_USE_V2_MODEL_RUNNER": "0", "LD_PRELOAD": ctypes.util.find_library("tcmalloc_minimal") or ""}
-        arguments = self._data("long_answers"), rounds, {} if gpu_count() else VLLM_ON_CPU
+        settings = {"dtype": self._precision} | ({} if gpu_count() else VLLM_ON_CPU)
+        arguments = self._data("long_answers"), rounds, settings
         return call("generation.vllm", self._folder, *arguments, python=python, env=env)

@@ -43,3 +43,17 @@ def test_a_curve_reaches_the_peers_last_accuracy_by_the_mean_of_its_seeds_or_nev
     }
     assert row(results, "verl-ext, DAPO's filter") == ["0%, 50%, 70%", "80%, 60%", "40 s, step 10", "5.0×"]
     assert row(results, "verl-ext, no filter")[2:] == ["never", ""]
+
+
+def test_each_side_counts_in_its_quicker_precision_and_the_float32_rows_stay():
+    def trl(seconds):
+        return {"step_s": [1, seconds], "response_length": [1, 1]}
+
+    results = {"ours.short": our_steps(1, 8), "bfloat16.ours.short": our_steps(99, 4)}
+    results |= {"trl.short": trl(32), "bfloat16.trl.short": trl(40)}
+    results |= {f"ours.target.{seed}": {"seconds": seconds} for seed, seconds in enumerate([1, 20, 30])}
+    results |= {f"bfloat16.ours.target.{seed}": {"seconds": seconds} for seed, seconds in enumerate([15, 16, 40])}
+    table = render({name: result | {"machine": MACHINE} for name, result in results.items()})
+    assert "| Short answers: a step | 8.0 s | TRL 32.0 s | 4.00× | 25% |" in table
+    assert "| Short answers: a step | 4.0 s in bfloat16 | TRL 32.0 s in float32 | 8.00× |" in table
+    assert "| Launch to 60% held out | 16.0 s in bfloat16 | not measured |" in table
