@@ -92,11 +92,13 @@ class Suite:
         return str(write_data(WORKLOADS[name], self._gsm8k, self._folder))
 
     def _steps(self, name: str) -> Measurements:
+        # Under autocast, TRL's continuous batching fails: accelerate tries to convert its cache to float32.
+        is_continuous = name in ("short", "dapo_shape") and self._precision == "float32"
         return {
             f"ours.{name}": partial(
                 ours.steps, self._folder, name, self._data(name), STEPS[name][0], *self._our_precision
             ),
-            f"trl.{name}": partial(self._trl_steps, name, CONTINUOUS if name in ("short", "dapo_shape") else {}),
+            f"trl.{name}": partial(self._trl_steps, name, CONTINUOUS if is_continuous else {}),
         }
 
     def _trl_steps(self, name: str, settings: dict[str, Any], onednn: bool = False) -> Result:
