@@ -110,3 +110,11 @@ def test_images_are_never_left_out_in_silence(lab, pictured):
         lab.run(*pictured, "model.reads_images=false")
     with pytest.raises(UserError, match=r"reads_images is true, but .* has no vision tower"):
         lab.run("model.reads_images=true")
+
+
+def test_a_llama_style_model_reads_images_in_bfloat16(lab, pictured, tmp_path):
+    bfloat16 = "rollout.dtype=bfloat16", "actor.fsdp_config.dtype=bfloat16", "trainer.total_training_steps=1"
+    model = f"model.path={save_vision_family(tmp_path, 'idefics3')}", "data.max_prompt_length=100"
+    metrics = metrics_of(lab.run(*pictured, *model, *bfloat16))[-1]
+    lab.loop.run_until_complete(lab.workers.learners.ranks[0].close())  # its process group would outlive the test
+    assert 0 < metrics["rollout/log_prob_gap_mean"] < 0.02 and metrics["actor/grad_norm"] > 0
