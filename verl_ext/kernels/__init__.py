@@ -1,4 +1,4 @@
-"""The operations whose best form depends on the device. All that is tuned for CPUs lies in `cpu/`."""
+"""The operations whose best form depends on the device. The learner's tuning for CPUs lies in `cpu/`."""
 
 from typing import TYPE_CHECKING
 

@@ -93,7 +93,7 @@ class Fsdp(Section):
     """`actor_rollout_ref.actor.fsdp_config`: precision, sharding and offloading."""
 
     dtype: Precision = "auto"
-    """Compute precision. Auto: bfloat16 on GPUs, float32 on CPU."""
+    """Compute precision. Auto: bfloat16 on GPUs, float32 on CPU, and on a resume the checkpoint's."""
     model_dtype: Literal["float32", "bfloat16"] = "float32"
     """Precision of the master weights and the optimizer's state. bfloat16 halves them, and loses small updates."""
     param_offload: bool = False

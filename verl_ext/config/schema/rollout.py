@@ -164,7 +164,7 @@ class Rollout(Section):
     """The groups that partial rollouts generate at once. Null: `data.train_batch_size`, or enough for 32 answers."""
     val_kwargs: ValSampling = ValSampling()
     dtype: Precision = "auto"
-    """The engine's precision. Auto: bfloat16 on GPUs, float32 on CPU."""
+    """The engine's precision. Auto: bfloat16 on GPUs, float32 on CPU, and on a resume the checkpoint's."""
     num_workers: Auto[PositiveInt] = UNSET
     """Engine replicas. Null: as many as the GPUs hold, 1 on CPU."""
     tensor_model_parallel_size: PositiveInt = 1

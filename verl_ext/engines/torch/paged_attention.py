@@ -5,8 +5,8 @@ Queries are grouped in *tiles*. With `TILE` = 32, the prompt tokens at positions
 63 the next, and so on, even if some of them are already cached. A sampled token is a tile of one.
 
 `_GatheredCall` copies each tile's keys out of the cache, padded to a multiple of `TILE`, and runs tiles of one shape as
-the items of a batch. In float32 on CPU, sampled tokens take `_InPlaceCall` instead, which needs no copy. On a GPU,
-all tokens take `_TritonCall`.
+the items of a batch. With a float32 cache on CPU, sampled tokens take `_InPlaceCall` instead, which needs no copy.
+On a GPU, all tokens take `_TritonCall`.
 
 One layer's cache, `stored`, is [slots, 2, kv_heads, width]: for each slot, the keys and then the values.
 """
