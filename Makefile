@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-dev install-vllm demo test test-integration test-with-ray test-without-ray test-vllm test-wheel
 .PHONY: install-outside test-outside check-cuda check-gpu lint docs bench bench-quick bench-learning bench-scaling
-.PHONY: test-vllm-images
+.PHONY: test-vllm-images test-bfloat16
 
 install: .venv/.installed
 install-dev: .venv/.installed-dev
@@ -54,6 +54,10 @@ test-vllm: install-vllm
 # Every family that reads images on vLLM's CPU build. It takes about five minutes.
 test-vllm-images: install-vllm
 	ALL_VISION_FAMILIES=1 $(VLLM_BIN)/python -m pytest tests/vllm/test_images.py
+
+# The tests of bfloat16 on a CPU, with oneDNN's bfloat16 kernel. It needs AVX-512.
+test-bfloat16: install-dev
+	BFLOAT16_KERNEL=1 $(BIN)/python -m pytest tests/integration/test_bfloat16.py
 
 # OpenEnv and NeMo Gym are only servers here, so their tests share the agents' process.
 test-outside: install-outside

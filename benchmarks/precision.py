@@ -9,7 +9,7 @@ Results = dict[str, dict[str, Any]]
 Measurements = dict[str, Callable[[], dict[str, Any]]]
 BFLOAT16 = "bfloat16."
 """What the name of a measurement in bfloat16 starts with."""
-_COMPARED = "*.short", "*.long_answers", "*.dapo_shape", "*.episodes", "*.generation", "*.target.*", "ours.learning.*"
+_COMPARED = "*.short", "*.long_answers", "*.dapo_shape*", "*.episodes", "*.generation", "*.target.*", "ours.learning.*"
 
 
 def our_settings(precision: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
-"""bfloat16 on a CPU. These tests take oneDNN's bfloat16 kernel where the processor has one, and else its stand-in."""
+"""bfloat16 on a CPU, through oneDNN's float32 kernel on every machine. `make test-bfloat16` takes its bfloat16 one."""
 
 import asyncio
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -31,6 +32,17 @@ BFLOAT16 = "rollout.dtype=bfloat16", "actor.fsdp_config.dtype=bfloat16"
 STEP = 2**-8  # the largest relative error of rounding to bfloat16
 
 
+@pytest.fixture(autouse=True)
+def chosen_kernel(monkeypatch):
+    if os.environ.get("BFLOAT16_KERNEL"):
+        assert bfloat16.has_kernel(), "oneDNN has no bfloat16 kernel for this processor."
+    else:
+        monkeypatch.setattr(bfloat16, "has_kernel", lambda: False)
+    bfloat16_matmul._may_use_threads.cache_clear()
+    yield
+    bfloat16_matmul._may_use_threads.cache_clear()
+
+
 def matrices(*shapes):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator) for shape in shapes]
@@ -40,9 +52,9 @@ def rounded(values):
     return values.bfloat16().float()
 
 
-@pytest.fixture(params=["this processor's", "without oneDNN", "torch's own bfloat16"])
+@pytest.fixture(params=["oneDNN", "without oneDNN", "torch's own bfloat16"])
 def each_kernel(request, monkeypatch):
-    if request.param != "this processor's":
+    if request.param != "oneDNN":
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
         monkeypatch.setattr(bfloat16, "has_kernel", lambda: request.param == "torch's own bfloat16")
     bfloat16_matmul._may_use_threads.cache_clear()
