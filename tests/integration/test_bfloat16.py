@@ -1,7 +1,10 @@
 """bfloat16 on a CPU, through oneDNN's float32 kernel on every machine. `make test-bfloat16` takes its bfloat16 one."""
 
 import asyncio
+import gc
 import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -238,3 +241,11 @@ def test_a_run_repeats_on_any_transport_and_resumes_in_its_precision(lab):
 def test_a_float32_engine_takes_the_weights_of_a_bfloat16_learner(lab, model_folder, family):
     run_dir = lab.run(f"model.path={model_folder(family)}", "actor.fsdp_config.dtype=bfloat16")
     assert metrics_of(run_dir)[-1]["rollout/log_prob_gap_mean"] < 0.03
+
+
+def test_after_a_sharded_run_the_process_can_fork_as_ray_does(lab, model_folder):
+    lab.run(f"model.path={model_folder('gpt2')}", *BFLOAT16)
+    lab.loop.run_until_complete(lab.workers.learners.ranks[0].close())
+    gc.collect()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(subprocess.call, ["true"], preexec_fn=lambda: None).result() == 0

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import debug
 
 from verl_ext.core.private_api import private_attribute
 
@@ -15,3 +16,8 @@ def attention_implementation(config: Any) -> str:
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the dicts of a module's parameters and buffers. Unlike `setattr`, they accept any tensor."""
     return private_attribute(module, "_parameters", "torch"), private_attribute(module, "_buffers", "torch")
+
+
+def clear_sharding_caches() -> None:
+    """Drop the meshes that DTensor has cached on this thread."""
+    private_attribute(debug, "_clear_sharding_prop_cache", "torch")()

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from verl_ext.config.settings import MeshSettings
 from verl_ext.core.errors import RunError
 from verl_ext.learner.expert_split import ExpertSplit
+from verl_ext.learner.internals import clear_sharding_caches
 from verl_ext.learner.sequence_split import SequenceSplit
 from verl_ext.system.rendezvous import choose_interface, open_store
 
@@ -126,6 +127,9 @@ class Ranks:
     def leave(self) -> None:
         if self.mesh is not None:
             dist.destroy_process_group()
+            # A cached mesh keeps its process group alive. A fork from another thread, as when Ray starts, would free it
+            # in the child, and crash there on joining gloo's threads.
+            clear_sharding_caches()
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order, on every rank."""
