@@ -87,7 +87,7 @@ class LearnerWorker:
             self._cleanup.callback(self._ranks.leave)
         self._loaded = learner = await self._compute(Learner, self._settings, self._ranks, total_steps)
         ranks, parameters = self._ranks, learner.policy.parameters
-        shapes = {name: shard.shape for name, shard in learner.policy.weights().items()}
+        shapes = {name: shard.shape for name, shard in (await self._compute(learner.policy.weights)).items()}
         self._sender = await self._compute(
             Sender, weights, self._store_shards, parameters, shapes, ranks.shard_group, ranks.device
         )
