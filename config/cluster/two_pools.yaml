@@ -4,6 +4,7 @@ trainer:
   device: cuda
   nnodes: 1
   n_gpus_per_node: 8
+  schedule: fixed_lag
   max_staleness: 1
 
 actor_rollout_ref:

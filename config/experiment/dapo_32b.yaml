@@ -16,9 +16,13 @@ actor_rollout_ref:
     tensor_model_parallel_size: 4
     gpu_memory_utilization: 0.8
     max_num_batched_tokens: 22528
+    partial_groups: 384 # what the engines' caches hold: 12 for each replica
+    partial_tokens: 2048
 
 trainer:
   experiment_name: dapo_32b
+  schedule: partial # the paper's own is fixed_lag, with max_staleness 0
+  max_staleness: 2
   test_freq: 5
   save_freq: 5
   max_actor_ckpt_to_keep: 3
