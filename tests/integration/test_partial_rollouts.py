@@ -74,6 +74,17 @@ def test_with_unchanged_weights_every_token_has_the_learners_log_prob(lab):
     assert max(row["rollout/log_prob_gap_max"] for row in steps) < 1e-4
 
 
+def test_the_window_and_the_lag_decide_which_weights_begin_a_draw(lab):
+    def first_versions(*settings):
+        unfiltered = "algorithm.filter_groups.enable=false", "trainer.total_training_steps=2"
+        run = lab.run(*VARIED, *unfiltered, "trainer.val_before_train=false", *settings)
+        return {line["versions"][0] for line in dumped(run) if line["draw"] >= 4}
+
+    assert first_versions("rollout.partial_groups=1") == {1}
+    assert first_versions("rollout.partial_groups=8") == {0}
+    assert first_versions("rollout.partial_groups=1", "trainer.partial_lag=1") == {0}
+
+
 def test_slots_and_the_delay_of_rewards_do_not_show(lab, partial, monkeypatch):
     monkeypatch.setenv("TASK_JITTER_S", "0.02")
     assert_identical(partial, lab.run(*VARIED, "rollout.max_num_seqs=3", "reward.num_workers=2"))
