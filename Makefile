@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-dev install-vllm demo test test-integration test-with-ray test-without-ray test-vllm test-wheel
 .PHONY: install-outside test-outside check-cuda check-gpu lint docs bench bench-quick bench-learning bench-scaling
-.PHONY: test-vllm-images test-bfloat16
+.PHONY: test-vllm-images test-bfloat16 bench-lengths
 
 install: .venv/.installed
 install-dev: .venv/.installed-dev
@@ -93,7 +93,7 @@ bench: .venv/.installed-bench install-vllm
 bench-quick: install
 	$(BIN)/python -m benchmarks --quick $(BENCH)
 
-bench-learning bench-scaling: bench-%: .venv/.installed-bench
+bench-learning bench-lengths bench-scaling: bench-%: .venv/.installed-bench
 	$(BIN)/python -m benchmarks --$* $(BENCH)
 
 docs: install-dev

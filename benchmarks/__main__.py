@@ -23,6 +23,7 @@ SETS = {
     "speed": "steps, generation and start-up beside the peers (the default)",
     "quick": "a few minutes: short steps and generation, no peers",
     "learning": "learning curves beside TRL's",
+    "lengths": "the same on answers of varied length, also with partial rollouts",
     "scaling": "long prompts, large batches, long answers, many rows, and the waste of sampling",
 }
 
@@ -70,8 +71,8 @@ def main() -> int:
                 failed.append(name)
     results = {path.stem: json.loads(path.read_text()) for path in sorted(results_folder.glob("*.json"))}
     (results_folder / "table.md").write_text(table := render(results))
-    if arguments.set == "learning":
-        plot(results, results_folder / "learning.png")
+    if arguments.set in ("learning", "lengths"):
+        plot(results, results_folder / f"{arguments.set}.png")
     print(table)
     if failed:
         print(f"These could not be measured: {' '.join(failed)}. Repeat them with --only.", file=sys.stderr)

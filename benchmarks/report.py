@@ -31,9 +31,7 @@ def render(results: Results) -> str:
         _table(("Step", "Generation", "Update", "The rest", "Mean answer (TRL's)"), _parts(results)),
         _table(("Start-up", "Time", "Against the imports"), _start_up(results)),
         _table(("The tail of a batch", "Passes", "Time"), _tail(results)),
-        _table(
-            ("Trainer", "Mean accuracy", "Last, by seed", "TRL's last is reached", "Sooner"), learning.rows(results)
-        ),
+        _table(learning.COLUMNS, learning.rows(results)),
         _table(("Check", "Measured", "Limit", "Met"), _checks(results)),
         _table(
             ("Slots", "Keep rate", "Time against rounds", "Worst step", "Tokens past the cursor", "Worst step"),
@@ -50,24 +48,20 @@ def modelled_tables(model: dict[str, Any]) -> list[str]:
     phases = (
         (f"`{name}`", *(f"{seconds:,.1f} s" for seconds in row.values())) for name, row in model["phases"].items()
     )
-    partial = []
-    for name, row in model.get("partial", {}).items():
-        default = model["phases"][name]
-        default_s = sum(default.values())
-        ratio = default_s / (default_s - default["generation"] + row["generation"])
-        seconds = (f"{row[part]:,.1f} s" for part in ("generation", "recomputing"))
-        partial.append((f"`{name}`", f"{row['groups']}", f"{row['tokens']:,}", *seconds, f"{ratio:.2f}×"))
-    partial_columns = (
-        "Open groups",
-        "Tokens a round",
-        "Generation",
-        "Of that, contexts again",
-        "Step, against the default",
-    )
+    partial_forms = {
+        "Modelled, not measured": "`{preset}`",
+        "Median answer": "{median:,}",
+        "Generation by default": "{default:,.0f} s",
+        "With partial rollouts": "{generation:,.0f} s",
+        "Of that, contexts again": "{recomputing:,.0f} s",
+        "A step is faster by": "{ratio:.2f}×",
+        "At best": "{limit:.2f}×",
+    }
+    partial = (tuple(form.format(**row) for form in partial_forms.values()) for row in model["partial"])
     return [
         _table(("Modelled, not measured", "Sequence ranks", "Median answer", "Busy share", "Tokens repeated"), balance),
         _table(("Modelled, not measured", "Generation", "Old log-probs", "Update", "Weight sync"), phases),
-        _table(("Partial rollouts, modelled", *partial_columns), iter(partial)),
+        _table(tuple(partial_forms), partial),
     ]
 
 
@@ -124,13 +118,16 @@ def _beside_peers(results: Results) -> Iterator[Row]:
                 )
                 yield with_precisions(row, f"ours.{name}", key)
     if run := results.get("ours.dapo_shape.partial"):
-        # Work moves between the steps, and the first begins more than it trains on. So all of them count, on each side.
+        # Work moves between the steps, and the first begins more than it trains on. So these are means over all steps.
         workload = WORKLOADS["dapo_shape"]
         groups = workload.prompts // workload.kept_one_in
         for peer, key in {"the default": "ours.dapo_shape", "TRL": "trl.dapo_shape"}.items():
             theirs = figure(key, lambda result: mean(result["step_s"]) / groups)
-            row = _against("The same with partial rollouts", mean(run["step_s"]) / groups, peer, theirs, "s")
-            yield with_precisions(row, "ours.dapo_shape.partial", key)
+            shared_steps = len(results.get(key, run)["step_s"])
+            for steps in dict.fromkeys([shared_steps, len(run["step_s"])]):
+                label = f"The same with partial rollouts, over {steps} steps"
+                row = _against(label, mean(run["step_s"][:steps]) / groups, peer, theirs, "s")
+                yield with_precisions(row, "ours.dapo_shape.partial", key)
     if run := results.get("ours.generation"):
         theirs = figure("vllm.generation", lambda result: _warm_median(result["tokens_per_s"]))
         share = f"{_warm_median(run['flop_per_s']) / _peak(results):.0%}"

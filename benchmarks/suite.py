@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import learning, ours, sampling, tiny_runs
+from benchmarks.learning_task import TASKS, LearningTask
 from benchmarks.machine import has_vllm
 from benchmarks.precision import our_settings
 from benchmarks.processes import ROOT, MeasurementFailed, allocator_variables, call
 from benchmarks.workloads import WORKLOADS, write_data
 from verl_ext.kernels import process_variables
+from verl_ext.kernels.cpu.matmuls import prefers_onednn
 from verl_ext.system.machine import gpu_count, local_threads
 
 SEEDS = 0, 1, 2
@@ -21,8 +23,7 @@ KEEP_RATES = 20, 60, 90
 OUR_BEST_START = "data.train_batch_size=4", "actor.optim.lr=2e-5", "algorithm.filter_groups.enable=false"
 VLLM_ON_CPU = {"kv_cache_memory_bytes": 2**31, "block_size": 32, "enforce_eager": True}
 QUICK = "ours.short", "ours.generation", "ours.commands"
-# The steps to measure, ours and TRL's. TRL's long steps take minutes, and vary little because it pads every answer.
-STEPS = {"short": (6, 3), "long_answers": (3, 2), "dapo_shape": (3, 1), "episodes": (3, 1), "long_prompts": (3, 2)}
+STEPS = {"short": 4, "long_answers": 3, "dapo_shape": 3, "episodes": 3, "long_prompts": 3}
 PARTIAL, PARTIAL_STEPS = ("trainer.schedule=partial", "trainer.max_staleness=2"), 6
 CONTINUOUS = {
     "use_transformers_continuous_batching": True,
@@ -43,7 +44,8 @@ class Suite:
 
     def speed(self) -> Measurements:
         folder, chosen = self._folder, self._steps("short")
-        chosen["trl.short.onednn"] = partial(self._trl_steps, "short", CONTINUOUS, True)
+        if prefers_onednn():  # otherwise our learner calls the library that TRL does
+            chosen["trl.short.onednn"] = partial(self._trl_steps, "short", CONTINUOUS, True)
         chosen |= self._steps("long_answers") | self._steps("dapo_shape")
         arguments = "dapo_shape", self._data("dapo_shape"), PARTIAL_STEPS, *PARTIAL, *self._our_precision
         chosen["ours.dapo_shape.partial"] = partial(ours.steps, folder, *arguments)
@@ -66,12 +68,10 @@ class Suite:
         return {name: measure for name, measure in self.speed().items() if name in QUICK}
 
     def learning(self) -> Measurements:
-        chosen: Measurements = {}
-        for seed in SEEDS:
-            chosen[f"ours.learning.{seed}"] = partial(learning.ours, self._folder, seed, False, *self._our_precision)
-            chosen[f"trl.learning.{seed}"] = partial(learning.trl, self._folder, seed, self._for_trl)
-            chosen[f"ours.filtered.{seed}"] = partial(learning.ours, self._folder, seed, True, *self._our_precision)
-        return chosen
+        return self._curves(TASKS["smallest"], "filtered", "algorithm.filter_groups.enable=true")
+
+    def lengths(self) -> Measurements:
+        return self._curves(TASKS["counting"], "partial", *PARTIAL)
 
     def scaling(self) -> Measurements:
         folder, chosen = self._folder, self._steps("long_prompts")
@@ -88,6 +88,15 @@ class Suite:
         chosen["ours.million_rows"] = partial(tiny_runs.million_rows, folder)
         return chosen
 
+    def _curves(self, task: LearningTask, variant: str, *variant_settings: str) -> Measurements:
+        chosen: Measurements = {}
+        for seed in SEEDS:
+            train = partial(learning.ours, self._folder, task, seed, *self._our_precision)
+            chosen[f"ours.learning.{seed}"] = train
+            chosen[f"trl.learning.{seed}"] = partial(learning.trl, self._folder, task, seed, self._for_trl)
+            chosen[f"ours.{variant}.{seed}"] = partial(train, *variant_settings)
+        return chosen
+
     def _data(self, name: str) -> str:
         return str(write_data(WORKLOADS[name], self._gsm8k, self._folder))
 
@@ -96,13 +105,13 @@ class Suite:
         is_continuous = name in ("short", "dapo_shape") and self._precision == "float32"
         return {
             f"ours.{name}": partial(
-                ours.steps, self._folder, name, self._data(name), STEPS[name][0], *self._our_precision
+                ours.steps, self._folder, name, self._data(name), STEPS[name], *self._our_precision
             ),
             f"trl.{name}": partial(self._trl_steps, name, CONTINUOUS if is_continuous else {}),
         }
 
     def _trl_steps(self, name: str, settings: dict[str, Any], onednn: bool = False) -> Result:
-        arguments = name, self._data(name), STEPS[name][1], settings | self._trl_precision, onednn
+        arguments = name, self._data(name), STEPS[name], settings | self._trl_precision, onednn
         return call("trl_peer.steps", self._folder, *arguments, track_memory=True, env=self._for_trl)
 
     def _as_a_worker(self, function: str, *arguments: Any) -> Result:

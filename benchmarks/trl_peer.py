@@ -16,8 +16,7 @@ from datasets import Dataset, Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks import learning_task as task
-from benchmarks import pictures, waiting_tool
+from benchmarks import learning_task, pictures, waiting_tool
 from benchmarks.held_out import HeldOut, IsRight
 from benchmarks.machine import has_vllm
 from benchmarks.varied_reward import compute_score
@@ -27,6 +26,7 @@ from verl_ext.rewards.builtin import addition
 
 # Sequences per micro-batch on a CPU, about 1,000 tokens. Larger ones were no faster, and took more memory.
 MICRO_BATCH = {"short": 16, "long_answers": 4, "dapo_shape": 2, "episodes": 4, "long_prompts": 1}
+MICRO_BATCH |= {"smallest": 32, "counting": 8}
 _TOOL_TURN = "<|im_end|>\n<|im_start|>tool\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -206,23 +206,25 @@ def to_target(data: str, prompts: int, settings: dict[str, Any]) -> dict[str, An
     return {"ended": callback.began + sum(callback.seconds), "step_s": callback.seconds, "accuracy": accuracies}
 
 
-def learn(data: str, held_out_data: str, seed: int) -> dict[str, Any]:
+def learn(source: str, data: str, held_out_data: str, seed: int) -> dict[str, Any]:
     """Record a learning curve. The clock stops while the held-out accuracy is measured."""
+    task = learning_task.TASKS[source]
 
     def score(text: str, truth: str, _: bool) -> float:
-        return task.compute_score(text, truth)
+        return learning_task.compute_score(source, text, truth)
 
     def measure() -> bool:
-        if len(callback.seconds) % task.MEASURED_EVERY == 0:
+        if len(callback.seconds) % task.measured_every == 0:
             accuracies.append(held_out.accuracy(trainer.model))
         return False
 
-    held_out, accuracies, callback = HeldOut(held_out_data, task.TOKENS, score), list[float](), _AfterStep(measure)
-    settings = {"seed": seed, "max_steps": task.STEPS, "learning_rate": task.LEARNING_RATE}
-    settings["max_completion_length"] = task.TOKENS
-    trainer = _trainer(data, task.PROMPTS, task.PROMPTS * SIBLINGS, score, settings, callbacks=[callback])
+    held_out, accuracies, callback = HeldOut(held_out_data, task.tokens, score), list[float](), _AfterStep(measure)
+    settings = {"seed": seed, "max_steps": task.steps, "learning_rate": task.learning_rate}
+    settings["max_completion_length"] = task.tokens
+    trainer = _trainer(data, learning_task.PROMPTS, MICRO_BATCH[source], score, settings, callbacks=[callback])
     loaded = time.time()
     measure()
     paused = time.time() - loaded
     trainer.train()
-    return {"began": callback.began - paused, "step_s": callback.seconds, "accuracy": accuracies}
+    times = {"began": callback.began - paused, "step_s": callback.seconds}
+    return times | {"accuracy": accuracies, "response_length": _logged(trainer, "completions/mean_length")}

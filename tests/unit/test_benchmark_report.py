@@ -41,8 +41,17 @@ def test_a_curve_reaches_the_peers_last_accuracy_by_the_mean_of_its_seeds_or_nev
         "ours.filtered.0": {"accuracy": [0, 0.7, 0.8], "seconds": [10, 20, 30]},
         "ours.filtered.1": {"accuracy": [0, 0.3, 0.6], "seconds": [10, 20, 50]},
     }
-    assert row(results, "verl-ext, DAPO's filter") == ["0%, 50%, 70%", "80%, 60%", "40 s, step 10", "5.0×"]
-    assert row(results, "verl-ext, no filter")[2:] == ["never", ""]
+    results = {name: curve | {"steps": [0, 5, 10], "response_length": [9, 3]} for name, curve in results.items()}
+    filtered = row(results, "verl-ext, DAPO's filter")
+    assert filtered == ["0%, 50%, 70%", "80%, 60%", "6.0 (3.0)", "40 s, step 10", "5.0×"]
+    assert row(results, "verl-ext, no filter")[3:] == ["never", ""]
+
+
+def test_partial_rollouts_count_all_steps_and_are_shown_over_the_peers_steps_too():
+    results = {"ours.dapo_shape": our_steps(10, 14), "ours.dapo_shape.partial": our_steps(12, 4, 2)}
+    table = render({name: result | {"machine": MACHINE} for name, result in results.items()})
+    assert "over 2 steps | 4.0 s | the default 6.0 s | 1.50×" in table
+    assert "over 3 steps | 3.0 s | the default 6.0 s | 2.00×" in table
 
 
 def test_each_side_counts_in_its_quicker_precision_and_the_float32_rows_stay():
