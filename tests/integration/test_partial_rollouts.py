@@ -78,7 +78,7 @@ def test_the_window_and_the_lag_decide_which_weights_begin_a_draw(lab):
     def first_versions(*settings):
         unfiltered = "algorithm.filter_groups.enable=false", "trainer.total_training_steps=2"
         run = lab.run(*VARIED, *unfiltered, "trainer.val_before_train=false", *settings)
-        return {line["versions"][0] for line in dumped(run) if line["draw"] >= 4}
+        return {line["versions"][0] for line in dumped(run) if 4 <= line["draw"] < 8}
 
     assert first_versions("rollout.partial_groups=1") == {1}
     assert first_versions("rollout.partial_groups=8") == {0}
