@@ -65,10 +65,11 @@ class Watched:
         for tick in itertools.count():
             if condition():
                 return
-            if self.process.poll() == 0:
+            if (status := self.process.poll()) == 0:
                 return
-            if self.process.poll() is not None or self.elapsed > TIMEOUT_S:
-                raise MeasurementFailed(f"{' '.join(self.process.args)}\n{self._log.read_text()[-3000:]}")
+            if status is not None or self.elapsed > TIMEOUT_S:
+                ending = "took too long" if status is None else f"ended with status {status}"
+                raise MeasurementFailed(f"{' '.join(self.process.args)} {ending}\n{self._log.read_text()[-3000:]}")
             if self._track_memory:
                 self._members = self.family() if tick % 20 == 0 else self._members
                 self._note_peak()

@@ -125,7 +125,7 @@ def _beside_peers(results: Results) -> Iterator[Row]:
             theirs = figure(key, lambda result: mean(result["step_s"]) / groups)
             shared_steps = len(results.get(key, run)["step_s"])
             for steps in dict.fromkeys([shared_steps, len(run["step_s"])]):
-                label = f"The same with partial rollouts, over {steps} steps"
+                label = f"{workload.title} with partial rollouts: a trained group, over {steps} steps"
                 row = _against(label, mean(run["step_s"][:steps]) / groups, peer, theirs, "s")
                 yield with_precisions(row, "ours.dapo_shape.partial", key)
     if run := results.get("ours.generation"):
