@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.plans import tiny_plan
 from verl_ext.compat.verl import keys as verl_keys
 from verl_ext.config import memory, schema
 from verl_ext.config.changes import result_settings
@@ -401,3 +402,10 @@ def test_the_disk_warning_counts_the_last_step_once(steps, checkpoints):
     too_large_for_any_disk = SimpleNamespace(num_parameters=lambda: 10**20)
     warning = disk_space_warning(plan("trainer.save_freq=50 trainer.save_interval_s=0"), too_large_for_any_disk, steps)
     assert f": {checkpoints} checkpoint(s)" in warning
+
+
+@pytest.mark.parametrize(("asked", "shown"), [(3, 3), (64, 4)])
+def test_the_plan_shows_no_more_open_groups_than_can_be_trained_on_in_time(asked, shown):
+    partial = "trainer.schedule=partial", "trainer.max_staleness=1", f"rollout.partial_groups={asked}"
+    plan = tiny_plan("model", "data.train_batch_size=2", *partial)
+    assert f" {shown} groups open" in describe_plan(plan, 100, 0, Sizes(SHAPE))

@@ -130,7 +130,8 @@ class Preflight:
             await together(rank.perturb() for rank in self.workers.learners.ranks)
             if not (stale := await self._agreement("perturbation", earlier)).passed:
                 break
-        return stale._replace(passed=not stale.passed, detail=f"against the old weights' answers, {stale.detail}")
+        detail = f"changed weights must disagree with the old weights' answers: {stale.detail}"
+        return stale._replace(passed=not stale.passed, detail=detail)
 
     async def _transfer(self) -> Check:
         """Send the perturbed weights to the engines, and check that they then agree with the learner again."""
