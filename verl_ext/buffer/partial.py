@@ -74,13 +74,12 @@ class _Draw:
 
 
 def window_for(settings: BufferSettings, progress: Progress, end: int | None = None) -> Window:
-    trainer = settings.trainer
     return Window(
         step=progress.step + 1,
         next_draw=progress.next_draw,
         quota=settings.data.train_batch_size,
         size=settings.partial_groups,
-        carry=trainer.max_staleness - trainer.lag,
+        carry=settings.trainer.partial_carry,
         cap=settings.draw_cap,
         end=end,
         opened_in={open_draw.draw: open_draw.step for open_draw in progress.open_draws},

@@ -132,7 +132,7 @@ def _workers(plan: Resolved, inexact: str | None) -> Lines:
     yield ("Rollout", f"{replicas}{width} {place}, {rollout.dtype}, up to {slots:,} answers at once each")
     lag = f"{trainer.schedule}, up to {_count(trainer.max_staleness, 'step')} stale"
     if trainer.has_partial_schedule:
-        trainable_in_time = (trainer.max_staleness - trainer.lag + 1) * plan.config.data.train_batch_size
+        trainable_in_time = (trainer.partial_carry + 1) * plan.config.data.train_batch_size
         groups = min(rollout.partial_groups, trainable_in_time)
         lag += f", {_count(groups, 'group')} open, {_count(rollout.partial_tokens, 'token')} a round"
     yield "Schedule", lag if trainer.max_staleness else "synchronous"

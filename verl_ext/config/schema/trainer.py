@@ -128,6 +128,11 @@ class Trainer(Section):
         return self.partial_lag if self.has_partial_schedule else self.max_staleness
 
     @property
+    def partial_carry(self) -> int:
+        """Under partial rollouts, the most steps by which a draw's training may follow the step that opened it."""
+        return self.max_staleness - self.lag
+
+    @property
     def dumped_groups(self) -> float:
         """`dump_prompts` as a limit to compare with: infinite for all."""
         return math.inf if self.dump_prompts < 0 else self.dump_prompts
